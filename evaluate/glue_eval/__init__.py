@@ -1,0 +1,1 @@
+"""Fine-tune and score a transformers encoder on GLUE."""

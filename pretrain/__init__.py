@@ -1,0 +1,1 @@
+"""Continual multi-task pretraining for BERT-style encoders."""
