@@ -1,0 +1,77 @@
+"""Faster parts for a transformers encoder on the CPU, shared by fine-tuning and pretraining.
+
+torch's CPU dropout draws one random number at a time, which costs a small model as much as its matrix products. Ours
+draws 16-bit words in bulk. On a GPU, and under torch.compile, every part here defers to torch's own kernels.
+"""
+
+import ctypes
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+
+ATTENTION = "bulk_dropout"
+PLAIN_ATTENTION = {"bert", "ernie", "roberta", "xlm-roberta", "modernbert", "distilbert", "electra"}  # no extra terms
+
+
+def speed_up(model: Any) -> None:
+    """Swap the faster parts in. The weights, and what `save_pretrained` writes, stay as they were."""
+    _keep_freed_memory()
+    for module in model.modules():
+        for name, child in module.named_children():
+            if type(child) is nn.Dropout:
+                setattr(module, name, Dropout(child.p).train(child.training))
+    if model.config.model_type in PLAIN_ATTENTION and not getattr(model.config, "is_decoder", False):
+        model.set_attn_implementation(ATTENTION)
+
+
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p) if self.training and self.p else input
+
+
+def dropout(values: Tensor, rate: float) -> Tensor:
+    threshold = round(rate * 2**16)
+    if not _bulk_suits(values) or threshold == 2**16:
+        return F.dropout(values, rate)
+    # Seeded from torch's generator, so that torch.manual_seed and activation checkpointing govern it as usual.
+    generator = np.random.SFC64(int(torch.randint(2**62, ())))
+    words = generator.random_raw(values.numel() // 4 + 1).view(np.uint16)[: values.numel()]
+    noise = np.multiply(words >= threshold, np.float32(2**16 / (2**16 - threshold)))
+    return values * torch.from_numpy(noise).view(values.shape)
+
+
+def _bulk_suits(values: Tensor) -> bool:
+    return values.device.type == "cpu" and values.dtype == torch.float32 and not torch.compiler.is_compiling()
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    rate = options.get("dropout", 0.0)
+    scale = options.get("scaling") or query.size(-1) ** -0.5
+    if rate and _bulk_suits(query):
+        scores = (query * scale) @ key.transpose(2, 3)
+        if attention_mask is not None:
+            scores += attention_mask
+        output = dropout(scores.softmax(-1), rate) @ value
+    else:
+        output = F.scaled_dot_product_attention(query, key, value, attention_mask, rate, scale=scale)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel at once, so each step would fault its activations in afresh."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        trim_threshold, mmap_max = -1, -4
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)
+
+
+AttentionInterface.register(ATTENTION, _attention)
+AttentionMaskInterface.register(ATTENTION, eager_mask)
