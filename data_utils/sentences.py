@@ -1,0 +1,34 @@
+"""Where sentences end, and where an endless paragraph is best cut."""
+
+import re
+
+MAX_PARAGRAPH_CHARS = 1 << 14
+
+# Greedy, so each finds its last place. In order of preference: a sentence's end, a space, a mark.
+_CUTS = [
+    re.compile(pattern, re.DOTALL)
+    for pattern in (r".*(?:[a-z]{4}[.!?] (?=[A-Z])|[。！？](?=\w))", r".*[.!?।؟] ", r".*\s", r".*[,.;，、]")
+]
+
+
+def split_sentences(paragraph: str) -> list[str]:
+    """The sentences of a paragraph, each with the space that follows it. Runs of white space become one space."""
+    import sentencex
+
+    if "  " in paragraph or not paragraph.isprintable():
+        paragraph = " ".join(paragraph.split())
+    # The English rules know the full stops of other scripts too.
+    sentences: list[str] = sentencex.segment("en", paragraph)
+    return sentences if sum(map(len, sentences)) == len(paragraph) else [paragraph]
+
+
+def cut_paragraph(text: str) -> list[str]:
+    """Parts of bounded length, so that memory stays flat and one long line can keep every core busy."""
+    parts, start = [], 0
+    while len(text) - start > MAX_PARAGRAPH_CHARS:
+        end = start + MAX_PARAGRAPH_CHARS
+        matches = (pattern.match(text, end - MAX_PARAGRAPH_CHARS // 4, end) for pattern in _CUTS)
+        end = next((match.end() for match in matches if match), end)
+        parts.append(text[start:end])
+        start = end
+    return [*parts, text[start:]]
