@@ -1,0 +1,39 @@
+"""The command line: flags in, a table out."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from data_utils.console import run_command
+from data_utils.settings import Parser
+from glue_eval.config import GlueSettings, load_settings
+
+log = logging.getLogger(__name__)
+
+DESCRIPTION = """Fine-tune and score a transformers encoder on GLUE, or on your own labelled files.
+
+  python -m glue_eval --config glue-quick.yaml --model runs/wiki --data-dir glue_data --save runs/wiki-glue
+
+Finished runs are kept in --save, so the same command goes on where it stopped. torchrun shares them among its ranks."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_command(lambda: _run(sys.argv[1:] if arguments is None else arguments))
+
+
+def _run(arguments: Sequence[str]) -> None:
+    parser = Parser("python -m glue_eval", DESCRIPTION)
+    parser.add_argument("--config", metavar="FILE", help="A .yaml or jiant-style .conf file, or a packaged one's name")
+    parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # from older launchers
+    parser.add_settings(GlueSettings)
+    flags = vars(parser.parse_args([argument for argument in arguments if argument != "--"]))
+    del flags["local_rank"]
+    settings = load_settings(**flags)
+
+    from glue_eval.harness import evaluate
+    from glue_eval.results import format_results
+
+    if results := evaluate(settings):
+        print(format_results(results))
+        log.info("The results and predictions are in %s", settings.save)

@@ -1,0 +1,150 @@
+"""The harness's settings, and how they are loaded: defaults, then a YAML or .conf file, then overrides."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from data_utils.errors import suggest
+from data_utils.labelled import Decoding, LabelledColumns
+from data_utils.settings import CommaList, Count, Section, find_config, read_config, setting, validate
+from glue_eval.tasks import TASKS, task_names
+
+log = logging.getLogger(__name__)
+
+# Inside the package in a wheel, beside it in a checkout.
+_HERE = Path(__file__).parent
+PACKAGED = _HERE / "config" if (_HERE / "config").is_dir() else _HERE.parent / "config"
+
+Distinct = AfterValidator(lambda values: list(dict.fromkeys(values)))
+Names = Annotated[list[str], CommaList]
+Location = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+
+
+class ExtraTask(LabelledColumns):
+    """A classification or regression task in the user's own files."""
+
+    train: Location | None = setting(None, "The training file; not needed with max_epochs 0")
+    dev: Location = setting(..., "The file to score")
+
+
+class Training(Section):
+    """What a run's outcome depends on, besides its model, data, learning rate, batch size and seed."""
+
+    max_epochs: int | None = setting(3, "Passes over the training set; 0 only scores; null leaves it to max_vals", ge=0)
+    max_seq_length: int = setting(128, "Longer examples are cut to this many tokens, or to the model's limit", ge=8)
+    optimizer: Literal["adamw", "bert_adam"] = setting(
+        "adamw", "adamw, or bert_adam: the BERT paper's Adam, which has no bias correction"
+    )
+    warmup: float = setting(0.1, "The share of steps in which the learning rate rises; it then falls to 0", ge=0, lt=1)
+    weight_decay: float = setting(0.01, "Weight decay, except on biases and norms", ge=0)
+    clip_grad: float = setting(1.0, "The largest gradient norm; 0 turns clipping off", ge=0)
+    dropout: float | None = setting(None, "Replaces every dropout rate in the model's config", ge=0, lt=1)
+    group_by_length: bool = setting(True, "Batch examples of like length together, which saves padding")
+    micro_batch_size: int | None = setting(None, "Examples in one forward pass, if a batch does not fit", ge=1)
+    precision: Literal["auto", "fp32", "bf16"] = setting("auto", "fp32, bf16, or auto: bf16 on a GPU that has it")
+    val_interval: Count | None = setting(None, "Steps between validations; by default one epoch", ge=1)
+    max_vals: int | None = setting(None, "Stop after this many validations", ge=1)
+    patience: int | None = setting(
+        None, "Stop after more than this many validations with no new best, and keep the best weights", ge=0
+    )
+    lr_patience: int | None = setting(
+        None, "Halve the learning rate after more than this many validations with no new best", ge=0
+    )
+    min_lr: float = setting(0.0, "Stop when halving takes the learning rate below this", ge=0)
+
+
+class GlueSettings(Decoding, Training):
+    model: Location | None = setting(None, "A pretraining run's folder, a transformers folder or a hub name")
+    save: Location | None = setting(None, "The folder for results, predictions and finished runs")
+    data_dir: Location | None = setting(None, "The GLUE files; without it they come from the hub's nyu-mll/glue")
+    tasks: Names = setting(list(TASKS), "GLUE tasks, such as rte,sst2; glue means all nine, and [] none")
+    extra_tasks: dict[str, ExtraTask] = setting({}, "Your own tasks, as {name: {train: FILE, dev: FILE}}")
+    lr: Annotated[list[Annotated[float, Field(gt=0)]], CommaList, Distinct] = setting(
+        [2e-5], "The peak learning rate, or several to try", min_length=1
+    )
+    batch_size: Annotated[list[Annotated[int, Field(ge=1)]], CommaList, Distinct] = setting(
+        [32], "Examples in a step, or several sizes to try", min_length=1
+    )
+    seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], CommaList, Distinct] = setting(
+        [1, 2, 3], "The seeds, as a list; each setting is run once with each", min_length=1
+    )
+    transfer_from: Names = setting([], "Tasks to fine-tune on first, in order, such as mnli")
+    transfer_to: Names | None = setting(None, "The tasks that start from that model; by default all")
+    write_predictions: Annotated[list[Literal["dev", "test"]], CommaList] = setting(
+        ["dev"], "The splits whose predictions are written: dev, test, both or []"
+    )
+    submission: bool = setting(False, "Predict the test sets and write the leaderboard's submission.zip")
+    model_labels: Names | None = setting(None, "With max_epochs 0: the class of each of the model's outputs, in order")
+    file_labels: dict[str, Names] = setting(
+        {}, "What the numbers in a task's files mean, if not as on the hub: {rte: [not_entailment, entailment]}"
+    )
+    device: str = setting("auto", "cpu, cuda, cuda:N, mps, or auto: this rank's GPU if there is one")
+    cache_dir: Location | None = setting(None, "Where hub downloads go; by default Hugging Face's own cache")
+
+    @property
+    def trains(self) -> bool:
+        return self.max_epochs != 0
+
+    @property
+    def predicts_tests(self) -> bool:
+        return self.submission or "test" in self.write_predictions
+
+    @field_validator("tasks", "transfer_from", "transfer_to")
+    @classmethod
+    def _spell_tasks_one_way(cls, names: list[str] | None) -> list[str] | None:
+        return names and list(dict.fromkeys(task for name in names for task in task_names(name) or [name]))
+
+    @field_validator("file_labels")
+    @classmethod
+    def _name_every_class(cls, orders: dict[str, list[str]]) -> dict[str, list[str]]:
+        checked = {}
+        for name, order in orders.items():
+            task = TASKS.get("".join(task_names(name)))
+            if not task or not task.classes:
+                raise ValueError(f"'{name}' is no GLUE classification task.{suggest(name, TASKS)}")
+            if {task.class_of(label) for label in order} != set(range(len(task.classes))):
+                raise ValueError(f"{name} should list {', '.join(task.classes)}, in the files' order.")
+            checked[task.name] = order
+        return checked
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        for name in self.extra_tasks:
+            if task_names(name) or not re.fullmatch(r"\w[\w.-]*", name):
+                raise ValueError(f"rename the extra task '{name}': use letters, digits, - and _, and no GLUE name.")
+        known = [*TASKS, *self.extra_tasks]
+        for key in ("tasks", "transfer_from", "transfer_to"):
+            for name in getattr(self, key) or []:
+                if name not in known:
+                    raise ValueError(f"{key}: unknown task '{name}'.{suggest(name, known)}")
+        if not self.tasks and not self.extra_tasks:
+            raise ValueError("there is nothing to score. Set tasks or extra_tasks.")
+        if self.max_epochs is None and self.max_vals is None:
+            raise ValueError("training would never end. Set max_epochs or max_vals.")
+        if self.transfer_from and not self.trains:
+            raise ValueError("transfer_from needs training, but max_epochs is 0. Drop one of them.")
+        if self.transfer_to and not self.transfer_from:
+            raise ValueError("transfer_to needs transfer_from, such as transfer_from: mnli.")
+        if self.predicts_tests and not set(self.tasks) & set(TASKS):
+            raise ValueError("only GLUE tasks have test sets. Set tasks, or drop submission and test predictions.")
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
+            raise ValueError(f"device is '{self.device}', but should be auto, cpu, cuda, cuda:N or mps.")
+        return self
+
+
+def load_settings(config: str | Path | None = None, **overrides: Any) -> GlueSettings:
+    """The settings in a .yaml or .conf file, or in the packaged one of that name, with `overrides` on top."""
+    values: dict[str, Any] = {}
+    if config is not None:
+        path = find_config(config, PACKAGED)
+        log.info("Reading %s", path)
+        if path.suffix.lower() in (".conf", ".hocon"):
+            from glue_eval.jiant import read_conf
+
+            values = read_conf(path, PACKAGED, own_keys=GlueSettings.model_fields, overridden=overrides)
+        else:
+            values = read_config(path)
+    return validate(GlueSettings, values | overrides)

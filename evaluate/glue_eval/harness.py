@@ -1,0 +1,96 @@
+"""From settings to results: read the data, plan the runs, do those not yet kept, and write what they show."""
+
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from data_utils.errors import UserError
+from data_utils.files import write_json
+from glue_eval import predictions, results
+from glue_eval.config import GlueSettings
+from glue_eval.data import TaskData, load_data
+from glue_eval.runs import Run, Runs, rank
+
+
+def check(settings: GlueSettings) -> None:
+    """Raise a `UserError` for any fault in the settings or the data. Needs no model."""
+    load_data(settings)
+    if settings.device not in ("auto", "cpu"):
+        from glue_eval.worker import choose_device
+
+        choose_device(settings.device)
+
+
+def evaluate(settings: GlueSettings) -> dict[str, Any]:
+    """Fine-tune and score `settings.model`, and return what is written to results.json in `settings.save`.
+
+    Under torchrun every rank calls this. They need no process group, and ranks other than 0 return an empty dict.
+    """
+    if not settings.model:
+        raise UserError("give --model: a pretraining run, a transformers folder or a hub name.")
+    if not settings.save:
+        raise UserError("give --save: the folder for the results.")
+    save = Path(settings.save).expanduser()
+    if save.exists() and not save.is_dir():
+        raise UserError(f"{save} is a file. Give --save a folder.")
+    data = load_data(settings)
+
+    # Only now, so that a mistake in the data is reported without the seconds that torch takes to load.
+    from glue_eval.models import Encoder, find_model, fingerprint
+    from glue_eval.worker import Worker, versions
+
+    folder = find_model(settings.model, settings.cache_dir)
+    encoder, model_hash = Encoder(folder, settings.max_seq_length), fingerprint(folder)
+    if not settings.trains:
+        for one in data.values():
+            encoder.output_classes(one.task, settings.model_labels)
+    worker = Worker(settings, encoder)
+    runs: Runs = Runs(
+        settings, model_hash, lambda run, draft: worker.do(run, draft, run.after and runs.folder(run.after))
+    )
+
+    first, plan = plan_runs(settings, data)
+    planned = [run for task_runs in plan for run in task_runs]
+    runs.take_part([*(run for run in first if run not in planned), *planned])
+    if rank() != 0:
+        return {}
+
+    outcomes = [results.choose([(run, runs.record(run)) for run in task_runs]) for task_runs in plan]
+    tests = {name: values for one in outcomes for name, values in _test_predictions(runs, *one.best).items()}
+    summary = results.summarise(settings, outcomes, encoder.max_length)
+    summary["model"] = {"name": settings.model, "sha256": model_hash, "type": encoder.config.model_type}
+    summary["versions"] = versions()
+    summary["files"], notes = predictions.write(save, settings, outcomes, tests)
+    summary["notes"] += notes
+    write_json(save / "results.json", summary)
+    return summary
+
+
+def plan_runs(settings: GlueSettings, data: dict[str, TaskData]) -> tuple[list[Run], list[list[Run]]]:
+    """The chain of runs that others start from, and the runs of each task to be scored."""
+    scored = dict.fromkeys([*settings.tasks, *settings.extra_tasks])
+    if not settings.trains:
+        return [], [[Run(data[name])] for name in scored]
+
+    grid = list(product(settings.lr, settings.batch_size, settings.seeds))
+    chain: dict[str, Run] = {}
+    last = None
+    for name in settings.transfer_from:
+        chain[name] = last = Run(data[name], *grid[0], after=last, keeps_weights=True)
+
+    plan = []
+    for name in scored:
+        if name in chain:  # its first run is the one in the chain
+            plan.append([chain[name], *(Run(data[name], *point, after=chain[name].after) for point in grid[1:])])
+        else:
+            transfers = settings.transfer_to is None or name in settings.transfer_to
+            plan.append([Run(data[name], *point, after=last if transfers else None) for point in grid])
+    return list(chain.values()), plan
+
+
+def _test_predictions(runs: Runs, run: Run, record: dict[str, Any]) -> dict[str, list[Any]]:
+    """A run's answers to the test sets. Weights are not kept, so a run from before they were asked for is repeated."""
+    if any(split.digest not in record["test"] for split in run.data.test.values()):
+        record = runs.record(replace(run, for_tests=True, keeps_weights=False))
+    return {name: record["test"][split.digest] for name, split in run.data.test.items()}

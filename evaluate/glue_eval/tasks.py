@@ -1,0 +1,127 @@
+"""What each GLUE task is: its columns, classes, metrics, official sizes and names."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Part:
+    """A dev or test set of a task."""
+
+    name: str  # in results.json for a dev set, in the submission for a test set
+    split: str  # the stem of its file in the original layout
+    rows: int | None = None  # in the official file
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    title: str  # also its folder in the original layout
+    metrics: tuple[str, ...]
+    classes: tuple[str, ...] | None  # in the order in which the hub numbers them; None for regression
+    text_keys: tuple[str, ...] = ()
+    train_rows: int | None = None
+    dev: tuple[Part, ...] = ()
+    test: tuple[Part, ...] = ()
+    numbered: bool = False  # whether the original files give labels as 0 and 1, so that everyone numbers them alike
+
+    @property
+    def headerless(self) -> tuple[str, ...]:
+        """The columns of its original train and dev files, if those have no header."""
+        return ("source", "label", "mark", "sentence") if self.name == "cola" else ()
+
+    def metrics_of(self, part: str) -> tuple[str, ...]:
+        return ("mcc",) if part == DIAGNOSTIC.name else self.metrics
+
+    def class_of(self, label: str) -> int | None:
+        """The number of the class that a label names, however it is spelt."""
+        if self.classes is None:
+            return None
+        if label in self.classes:
+            return self.classes.index(label)
+        for number, name in enumerate(self.classes):
+            if plain(label) == plain(name) or (self.name in TASKS and plain(label) in SYNONYMS.get(name, ())):
+                return number
+        return None
+
+
+def plain(name: str) -> str:
+    """A name without its case, spaces and separators. A leading minus counts: -1 is not 1."""
+    return re.sub(r"(?<=.)[\s_-]", "", name.strip().casefold())
+
+
+SYNONYMS = {
+    "unacceptable": ("ungrammatical", "notacceptable"),
+    "acceptable": ("grammatical",),
+    "negative": ("neg",),
+    "positive": ("pos",),
+    "not_equivalent": ("notparaphrase", "nonequivalent"),
+    "equivalent": ("paraphrase",),
+    "not_duplicate": ("nonduplicate", "notduplicates"),
+    "duplicate": ("duplicates",),
+    "entailment": ("entails", "entailed"),
+    "not_entailment": ("nonentailment", "noentailment", "neutral", "contradiction"),  # so an MNLI model can do RTE
+}
+
+
+def _glue(
+    title: str,
+    text_keys: tuple[str, ...],
+    classes: tuple[str, ...] | None,
+    metrics: tuple[str, ...],
+    rows: tuple[int, int, int],
+    numbered: bool = False,
+) -> Task:
+    name, (train, dev, test) = plain(title), rows
+    parts = (Part(name, "dev", dev),), (Part(title, "test", test),)
+    return Task(name, title, metrics, classes, text_keys, train, *parts, numbered)
+
+
+_ONE, _TWO, _QUESTIONS = ("sentence",), ("sentence1", "sentence2"), ("question1", "question2")
+_ACCURACY, _WITH_F1 = ("accuracy",), ("accuracy", "f1")
+_ENTAILMENT = ("entailment", "not_entailment")
+CORRELATIONS = ("pearson", "spearman")
+STSB_RANGE = (0.0, 5.0)
+
+# The diagnostic set has no training data: the MNLI model answers it. Only its "full" edition has labels.
+DIAGNOSTIC = Part("ax", "diagnostic-full", 1_104)
+MISMATCHED = Part("mnli-mm", "dev_mismatched", 9_832)
+
+TASKS = {
+    task.name: task
+    for task in [
+        _glue("CoLA", _ONE, ("unacceptable", "acceptable"), ("mcc",), (8_551, 1_043, 1_063), numbered=True),
+        _glue("SST-2", _ONE, ("negative", "positive"), _ACCURACY, (67_349, 872, 1_821), numbered=True),
+        _glue("MRPC", _TWO, ("not_equivalent", "equivalent"), _WITH_F1, (3_668, 408, 1_725), numbered=True),
+        _glue("STS-B", _TWO, None, CORRELATIONS, (5_749, 1_500, 1_379)),
+        _glue("QQP", _QUESTIONS, ("not_duplicate", "duplicate"), _WITH_F1, (363_846, 40_430, 390_965), numbered=True),
+        Task(
+            "mnli",
+            "MNLI",
+            _ACCURACY,
+            ("entailment", "neutral", "contradiction"),
+            ("premise", "hypothesis"),
+            train_rows=392_702,
+            dev=(Part("mnli", "dev_matched", 9_815), MISMATCHED, DIAGNOSTIC),
+            test=(
+                Part("MNLI-m", "test_matched", 9_796),
+                Part("MNLI-mm", "test_mismatched", 9_847),
+                Part("AX", "diagnostic", 1_104),
+            ),
+        ),
+        _glue("QNLI", ("question", "sentence"), _ENTAILMENT, _ACCURACY, (104_743, 5_463, 5_463)),
+        _glue("RTE", _TWO, _ENTAILMENT, _ACCURACY, (2_490, 277, 3_000)),
+        _glue("WNLI", _TWO, _ENTAILMENT[::-1], _ACCURACY, (635, 71, 146), numbered=True),
+    ]
+}
+TITLES = {name: task.title for name, task in TASKS.items()} | {"mnli": "MNLI-m", "mnli-mm": "MNLI-mm", "ax": "AX"}
+
+_NICKNAMES = {"sst": "sst2", "sts": "stsb"} | dict.fromkeys(
+    ["mnlim", "mnlimm", "mnlimatched", "mnlimismatched", "ax", "diagnostic", "gluediagnostic"], "mnli"
+)
+
+
+def task_names(name: str) -> list[str]:
+    """The GLUE tasks that a name stands for: all for `glue`, none if it is no such name."""
+    name = _NICKNAMES.get(plain(name), plain(name))
+    return list(TASKS) if name in ("glue", "all") else [name] if name in TASKS else []

@@ -1,0 +1,173 @@
+"""A Hugging Face hub on loopback that serves models and data sets from a folder, counts requests and can misbehave.
+
+<root>/models/<owner>/<name>/<files>      <root>/datasets/<owner>/<name>/<files>
+
+with MockHub(root) as hub:
+    hub.patch(monkeypatch)                # for this process; give `hub.environment` to a child process
+    hub.corrupt("model.safetensors", times=1)
+    ...
+    assert hub.gets("model.safetensors") == 2
+"""
+
+import hashlib
+import json
+import math
+import re
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "0123456789abcdef0123456789abcdef01234567"
+LARGE = (".safetensors", ".bin", ".parquet")  # the hub names these by SHA-256, and the rest by git's SHA-1
+FILE = re.compile(r"/(?P<kind>datasets/)?(?P<repo>.+?)/resolve/(?P<revision>[^/]+)/(?P<name>.+)")
+API = re.compile(r"/api/(?P<kind>models|datasets)/(?P<repo>.+?)(/(?P<what>revision|tree)/(?P<revision>[^/]+).*)?")
+
+
+@dataclass
+class Fault:
+    times: float = math.inf
+    seconds: float = 0
+    status: int = 200
+    corrupt: bool = False
+
+
+class MockHub:
+    def __init__(self, root):
+        self.root = Path(root)
+        self.requests = []  # (method, path), in order of arrival
+        self.stalled = threading.Event()  # set once a slowed download is half sent
+        self._faults = {}
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.hub = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._closing.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    @property
+    def environment(self):
+        """The variables that point a new process at this hub."""
+        return {
+            "HF_ENDPOINT": self.url,
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+
+    def patch(self, monkeypatch):
+        """Point this process, whose client read the environment at import, and its children at this hub."""
+        from huggingface_hub import constants, hf_api
+
+        for name, value in self.environment.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(hf_api.api, "endpoint", self.url)
+
+    def gets(self, name=""):
+        """How often files whose path ends in `name` were downloaded."""
+        return sum(method == "GET" and "/resolve/" in path and path.endswith(name) for method, path in self.requests)
+
+    def slow(self, name, seconds, times=math.inf):
+        """Pause half-way through sending files whose path ends in `name`."""
+        self._faults[name] = Fault(times, seconds=seconds)
+
+    def fail(self, name, status=403, times=math.inf):
+        """Refuse their download. The client retries a 5xx status for about 20 s, and a 4xx not at all."""
+        self._faults[name] = Fault(times, status=status)
+
+    def corrupt(self, name, times=math.inf):
+        """Send wrong bytes of the right length."""
+        self._faults[name] = Fault(times, corrupt=True)
+
+    def mend(self):
+        self._faults.clear()
+
+    def _next_fault(self, path):
+        with self._lock:
+            for name, fault in self._faults.items():
+                if path.endswith(name) and fault.times > 0:
+                    fault.times -= 1
+                    return fault
+        return Fault()
+
+
+def _git_hash(content):
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+
+
+def _etag(file):
+    content = file.read_bytes()
+    return hashlib.sha256(content).hexdigest() if file.suffix in LARGE else _git_hash(content)
+
+
+def _tree_entry(folder, file):
+    entry = {"type": "file", "path": file.relative_to(folder).as_posix(), "size": file.stat().st_size}
+    large = {"lfs": {"oid": _etag(file), "size": entry["size"], "pointerSize": 130}} if file.suffix in LARGE else {}
+    return entry | {"oid": _git_hash(file.read_bytes())} | large
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        hub.requests.append((self.command, path))
+        route = API.fullmatch(path) or FILE.fullmatch(path)
+        if not route or ".." in path:
+            return self._send(404)
+        folder = hub.root / (route["kind"] or "models") / route["repo"]
+        if not folder.is_dir():
+            return self._send(404, {"X-Error-Code": "RepoNotFound"})
+        commit = route["revision"] if re.fullmatch("[0-9a-f]{40}", route["revision"] or "") else COMMIT
+        if route.re is FILE:
+            return self._file(
+                folder / route["name"], commit, hub._next_fault(path) if self.command == "GET" else Fault()
+            )
+        tree = [_tree_entry(folder, file) for file in sorted(folder.rglob("*")) if file.is_file()]
+        about = {"id": route["repo"], "sha": commit, "siblings": [{"rfilename": entry["path"]} for entry in tree]}
+        body = json.dumps(tree if route["what"] == "tree" else about).encode()
+        return self._send(200, {"Content-Type": "application/json"}, body)
+
+    do_HEAD = do_GET
+
+    def _file(self, file, commit, fault):
+        if not file.is_file():
+            return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if fault.status != 200:
+            return self._send(fault.status)
+        body = file.read_bytes()
+        if fault.corrupt:
+            body = body[:-1] + bytes([body[-1] ^ 0xFF])
+        return self._send(200, {"ETag": f'"{_etag(file)}"', "X-Repo-Commit": commit}, body, fault.seconds)
+
+    def _send(self, status, headers=None, body=b"", pause_s=0):
+        with suppress(ConnectionError):  # tests kill their clients
+            self.send_response(status)
+            for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body[: len(body) // 2])
+                if pause_s:
+                    self.server.hub.stalled.set()
+                    self.server.hub._closing.wait(pause_s)
+                self.wfile.write(body[len(body) // 2 :])
+
+    def log_message(self, *_):
+        pass
