@@ -14,6 +14,7 @@ from data_utils.reading import MAX_RECORD_CHARS, InputFile
 TEXT_NAMES = ("text", "content", "body", "document", "article", "sentence", "paragraph", "passage")
 SEPARATORS = "\t,;|"
 ONE_COLUMN = "\x1f"  # a separator that text does not hold, so that a lone column's commas are text
+FENCE = re.compile(r"```\w*\s*")  # around a table that was pasted from Markdown
 SAMPLE_CHARS = 1 << 21
 MAX_TITLE_ROWS = 20
 
@@ -37,7 +38,7 @@ class Dialect:
             except csv.Error as error:
                 yield line, error
             else:
-                if any(map(str.strip, row)):
+                if any(map(str.strip, row)) and not (len(row) == 1 and FENCE.fullmatch(row[0])):
                     yield line, row
 
     def sample(self, text: str, count: int | None = 200) -> list[tuple[int, list[str]]]:
@@ -58,7 +59,7 @@ def read_delimited(file: InputFile) -> Iterator[tuple[int, dict[str, str]]]:
     file.notes.append(f"separated by {separator}" + ("" if dialect.quoted else " and unquoted"))
     if first_line > rows[0][0]:
         file.notes.append(f"read from line {first_line}")
-    if _is_data(header) and not _names_text(file, header):
+    if _is_data(header) and not _names(header, "text"):
         names = [str(number) for number in range(1, len(header) + 1)]
         header = []
         file.notes.append("no header")
@@ -77,16 +78,11 @@ def read_delimited(file: InputFile) -> Iterator[tuple[int, dict[str, str]]]:
             yield line, dict(zip(names, row, strict=False))
 
 
-def has_text_header(file: InputFile) -> bool:
-    """Whether a file whose name does not tell is a table: a header names a text column, and most rows fit it."""
-    for separator in SEPARATORS:
-        rows = [row for _, row in Dialect(separator).sample(file.head, 2 * MAX_TITLE_ROWS)]
-        for at, row in enumerate(rows[:MAX_TITLE_ROWS]):
-            if len(row) > 1 and _names_text(file, row) and not _is_data(row):
-                fitting = [len(other) == len(row) for other in rows[at + 1 :]]
-                if 2 * sum(fitting) >= len(fitting) > 0:
-                    return True
-    return False
+def is_table(file: InputFile) -> bool:
+    """For a file whose name does not tell: most rows fit `delim`, or fit a header that names a text column."""
+    if file.reading.delim:
+        return _fit(file, Dialect(file.reading.delim), file.head)[1] > 0.5
+    return any(_fit(file, Dialect(separator), file.head)[0] for separator in SEPARATORS)
 
 
 def _dialect(file: InputFile, sample: str) -> Dialect:
@@ -111,34 +107,30 @@ def _dialect(file: InputFile, sample: str) -> Dialect:
 def _fit(file: InputFile, dialect: Dialect, sample: str) -> tuple[bool, float]:
     """How well a separator explains the sample: by a header with a text column, then by rows of one width."""
     rows = [row for _, row in dialect.sample(sample)]
-    if not rows:
-        return False, 0
-    named = any(_names_text(file, row) and not _is_data(row) for row in rows[:MAX_TITLE_ROWS])
-    if dialect.separator == ONE_COLUMN:
-        return named, 1 if named else 0.5
     width = _usual_width(rows)
+    header = next((at for at, row in enumerate(rows[:MAX_TITLE_ROWS]) if _is_text_header(file, row, width)), None)
+    if dialect.separator == ONE_COLUMN:
+        return header is not None, 0.5
     if width < 2:
         return False, 0
-    return named, sum(len(row) == width for row in rows) / len(rows)
+    below = rows if header is None else rows[header + 1 :]
+    share = sum(len(row) == width for row in below) / max(len(below), 1)
+    return header is not None and share >= 0.5, share + 0.01
 
 
 def _header(file: InputFile, rows: list[tuple[int, list[str]]]) -> tuple[int, list[str]]:
     """The table's first row. A title above it has fewer cells, or is one cell padded with empty ones."""
     width = _usual_width([row for _, row in rows])
     top = rows[:MAX_TITLE_ROWS]
-    for line, row in top:
-        if _names_text(file, row) and not _is_data(row) and len(row) >= min(width, 2):
-            return line, _trimmed(row, rows)
-    for line, row in top:
-        if len(row) >= width and sum(bool(cell.strip()) for cell in row) >= min(width, 2):
-            return line, _trimmed(row, rows)
-    raise UserError(f"{file.path} has no header or full row in its first {MAX_TITLE_ROWS}. Set delim or data_format.")
-
-
-def _trimmed(header: list[str], rows: list[tuple[int, list[str]]]) -> list[str]:
-    """A header without the empty cell that a trailing separator adds, unless the rows have that column too."""
-    width = _usual_width([row for _, row in rows])
-    return header[:width] if not any(header[width:]) else header
+    full = [(line, row) for line, row in top if len(row) >= width and _filled(row) >= min(width, 2)]
+    named = [(line, row) for line, row in top if _is_text_header(file, row, width)]
+    # Below a plausible header, a cell that says "article" is more likely a value than a name.
+    if named and full and not _is_data(full[0][1]) and full[0][0] < named[0][0]:
+        named = [(line, row) for line, row in named if _names(row, file.reading.text_key or "text")]
+    if not named and not full:
+        raise UserError(f"{file.path} has no full row in its first {MAX_TITLE_ROWS}. Set delim or data_format.")
+    line, row = (named or full)[0]
+    return line, row if any(row[width:]) else row[:width]  # a trailing separator adds an empty cell
 
 
 def _usual_width(rows: list[list[str]]) -> int:
@@ -154,10 +146,17 @@ def _column_names(header: list[str]) -> list[str]:
     return names
 
 
-def _names_text(file: InputFile, row: list[str]) -> bool:
-    key = (file.reading.text_key or "").casefold()
-    wanted = TEXT_NAMES if not key or key.isdigit() else (key, *TEXT_NAMES)
-    return any(cell.strip().casefold() in wanted for cell in row if len(cell) < 200)
+def _is_text_header(file: InputFile, row: list[str], width: int) -> bool:
+    wide_enough = len(row) >= min(width, 2) and 2 * _filled(row) >= width
+    return wide_enough and _names(row, file.reading.text_key or "text", *TEXT_NAMES) and not _is_data(row)
+
+
+def _names(row: list[str], *names: str) -> bool:
+    return any(cell.strip().casefold() == name.casefold() for cell in row if len(cell) < 200 for name in names)
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
 
 
 def _is_data(row: list[str]) -> bool:

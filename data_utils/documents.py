@@ -95,7 +95,8 @@ def _is_wrapped(text: str) -> bool:
     forced = sum(
         len(line) + 1 + len(word) > 0.9 * width and not _SENTENCE_END.search(line[-8:]) for line, word in breaks
     )
-    return 30 <= width <= 200 and forced > 0.6 * len(breaks)
+    overlong = sum(len(line) > 1.3 * width for line in lines)
+    return 30 <= width <= 200 and forced > 0.6 * len(breaks) and overlong < 0.1 * len(breaks)
 
 
 def _has_blank_line(file: InputFile) -> bool:

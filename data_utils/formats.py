@@ -3,7 +3,7 @@
 import json
 import re
 
-from data_utils.delimited import has_text_header
+from data_utils.delimited import is_table
 from data_utils.errors import UserError
 from data_utils.reading import DataFormat, InputFile
 
@@ -38,7 +38,7 @@ def format_of(file: InputFile) -> DataFormat:
             f"{file.path} is HTML or XML. Extract its text first (WikiExtractor does so for Wikipedia dumps), "
             "or set data_format: text to train on the markup."
         )
-    if file.suffix in (".csv", ".tsv", ".tab", ".psv") or file.reading.delim or has_text_header(file):
+    if file.suffix in (".csv", ".tsv", ".tab", ".psv") or is_table(file):
         return "csv"
     if WIKITEXT_TITLE.match(head):
         return "wikitext"

@@ -26,7 +26,7 @@ def prepare(
     cache_dir: str | Path | None = None,
     workers: int | None = None,
 ) -> tuple[Store, bool]:
-    """The store of some files, folders and globs, and whether it was built now. A store's own folder is opened as is."""
+    """The store of some files, folders and globs, and whether it was built now. A store's folder is opened as is."""
     if store := _given_store(paths):
         if store.tokenizer_key != tokenizer.key:
             raise UserError(

@@ -41,7 +41,7 @@ BYTE_ORDER_MARKS = {  # UTF-32's first, since one of them begins like UTF-16's
 NOT_CORPUS = re.compile(r"\..*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|(README|LICEN[CS]E)(\.md|\.txt|\.rst)?")
 
 # Undecodable bytes become a lone surrogate, which no real text holds, so that the reader can name their line.
-codecs.register_error("mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("mark", lambda error: ("\udcff", error.end))
 
 
 class ReadSettings(Section):

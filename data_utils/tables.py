@@ -68,7 +68,7 @@ def _json_lines(file: InputFile) -> Iterator[tuple[int, Any]]:
             yield number, _DECODER.decode(line.removesuffix(","))
         except ValueError as error:
             cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            file.bad_record(number, f"the line is cut off or is not JSON ({cause})")
+            file.bad_record(number, f"{line[:30]!r} is cut off or is not JSON ({cause})")
         except RecursionError:
             file.bad_record(number, TOO_DEEP)
 
@@ -100,7 +100,7 @@ def _json_values(file: InputFile) -> Iterator[tuple[int, Any]]:
                     if near_the_end and read_on():
                         continue
                     line += buffer.count("\n", at, error.pos)
-                    problem = f"the JSON is cut off or broken ({error.msg.removesuffix(' at')})"
+                    problem = f"the JSON is cut off or broken ({error.msg}: {buffer[error.pos : error.pos + 30]!r})"
                     if near_the_end:
                         return file.bad_record(line, problem)
                     raise UserError(f"{file.path}, line {line}: {problem}. Mend it, or set data_format.") from None
