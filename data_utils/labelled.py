@@ -126,7 +126,7 @@ def to_rows(path: Path, records: Records, text_keys: Sequence[str], label_key: s
     rows = []
     for line, record in records:
         for key in text_keys:
-            if not isinstance(record.get(key), str | int | float):
+            if not isinstance(record.get(key), str | int | float) or _is_nan(record[key]):
                 raise UserError(f"{path}, line {line}: '{key}' is {record.get(key)!r:.40}, not text. Mend that row.")
         label = _label(path, line, record.get(label_key)) if label_key else ""
         rows.append(Row(line, tuple(str(record[key]) for key in text_keys), names.get(label, label)))
@@ -136,10 +136,14 @@ def to_rows(path: Path, records: Records, text_keys: Sequence[str], label_key: s
 def _label(path: Path, line: int, value: object) -> str:
     if isinstance(value, list | dict):
         raise UserError(f"{path}, line {line}: the label is {value!r:.40}. Give each row one class or number.")
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if value is None or _is_nan(value):
         return ""
     text = str(value).lower() if isinstance(value, bool) else str(value).strip()
     return re.sub(r"^\+?(-?\d+)(\.0*)?$", r"\1", text)  # a column with gaps often turns 1 into 1.0
+
+
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float) and math.isnan(value)  # how pandas writes a gap
 
 
 def _stored_names(path: Path, label_key: str | None) -> dict[str, str]:

@@ -41,14 +41,11 @@ def evaluate(settings: GlueSettings) -> dict[str, Any]:
     from glue_eval.worker import Worker, versions
 
     folder = find_model(settings.model, settings.cache_dir)
-    encoder, model_hash = Encoder(folder, settings.max_seq_length), fingerprint(folder)
+    encoder, model_hash = Encoder(folder, settings.max_seq_length, settings.cache_dir), fingerprint(folder)
     if not settings.trains:
         for one in data.values():
             encoder.output_classes(one.task, settings.model_labels)
-    worker = Worker(settings, encoder)
-    runs: Runs = Runs(
-        settings, model_hash, lambda run, draft: worker.do(run, draft, run.after and runs.folder(run.after))
-    )
+    runs = Runs(settings, model_hash, Worker(settings, encoder).do)
 
     first, plan = plan_runs(settings, data)
     planned = [run for task_runs in plan for run in task_runs]

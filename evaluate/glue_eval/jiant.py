@@ -4,13 +4,13 @@ pyhocon would fetch an included URL and only warn about a missing file, so inclu
 """
 
 import logging
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from pyhocon import ConfigException, ConfigFactory
-from pyhocon.config_parser import STR_SUBSTITUTION
 from pyparsing import ParseBaseException
 
 from data_utils.errors import UserError
@@ -24,19 +24,21 @@ RENAMED = {"max_seq_len": "max_seq_length", "target_tasks": "tasks"}
 SWITCHES = {"do_pretrain": False, "do_target_task_training": True, "do_full_eval": True}
 TRANSLATED = {*RENAMED, *SWITCHES, "pretrain_tasks", "write_preds", "write_strict_glue_format"}
 
-# Strings and comments are matched too, so that the word "include" inside them is passed over.
-TOKENS = re.compile(
-    r"""(?P<string> \"\"\".*?\"\"\" | "(?:\\.|[^"\\\n])*" )
-      | (?P<comment> (?:\#|//)[^\n]* )
-      | (?<![\w$]) include (?: \s* (?:required\s*\(\s*)? (?:file\s*\(\s*)? "(?P<file>[^"\n]*)" (?:[ \t]*\))*
-                            | (?=\s+(?:required|url|package|classpath|file)\b) )""",
-    re.VERBOSE | re.DOTALL | re.IGNORECASE,
-)
+# Strings and comments are matched too, so that what stands inside them is passed over.
+STRING = r'(?P<string> """.*?""" | "(?:\\.|[^"\\\n])*" )'
+LOCAL_FILE = r'\s* (?:required\s*\(\s*)? (?:file\s*\(\s*)? "(?P<file>[^"\n]*)" (?:[ \t]*\))*'
+INCLUDE = rf"(?<![\w$]) include (?: {LOCAL_FILE} | (?![\w./-] | \s*[=:{{]) )"  # in any form, unless it is a key
+TOKENS = re.compile(rf"{STRING} | (?P<comment> (?:\#|//)[^\n]* ) | {INCLUDE}", re.VERBOSE | re.DOTALL | re.IGNORECASE)
+VARIABLES = re.compile(rf"{STRING} | \$\{{ \s* (?P<name>\w+) \s* \}}", re.VERBOSE | re.DOTALL)
 
 
 def read_conf(path: Path, packaged: Path, own_keys: Collection[str], overridden: Collection[str]) -> dict[str, Any]:
     """The settings in a .conf file, not yet validated. It may use `own_keys` beside jiant's."""
-    conf = _parse(_expand(path, packaged, seen=[]), path, resolve=True).as_plain_ordered_dict()
+    text = _expand(path, packaged, seen=[])
+    # jiant's files name environment variables that only jiant needs. Quoted, they matter only in a key that we use.
+    known = {None, *_parse(text, path, resolve=False), *os.environ}
+    text = VARIABLES.sub(lambda match: match[0] if match["name"] in known else f'"{match[0]}"', text)
+    conf = _parse(text, path, resolve=True).as_plain_ordered_dict()
     if ignored := sorted(key for key in conf if key not in TRANSLATED and key not in own_keys):
         log.info("%s: these keys are ignored: %s", path.name, ", ".join(ignored))
     conf = {key: value for key, value in conf.items() if key not in ignored}
@@ -131,8 +133,7 @@ def _read(path: Path) -> str:
 
 def _parse(text: str, path: Path, resolve: bool) -> Any:
     try:
-        # An unset variable is left as text: it matters only in a key that we use.
-        tree = ConfigFactory.parse_string(text, resolve=resolve, unresolved_value=STR_SUBSTITUTION)
+        tree = ConfigFactory.parse_string(text, resolve=resolve)
     except ParseBaseException as error:
         raise UserError(f"{path}, line {error.lineno}: cannot read '{error.line.strip():.60}' as HOCON.") from None
     except (ConfigException, RecursionError) as error:

@@ -11,6 +11,7 @@ import torch
 
 from data_utils import hub
 from data_utils.errors import UserError
+from data_utils.tokenizer import load_tokenizer
 from glue_eval.batches import Encoded
 from glue_eval.fast import speed_up
 from glue_eval.tasks import TASKS, Task
@@ -47,14 +48,20 @@ def fingerprint(folder: Path) -> str:
 class Encoder:
     """A model folder that is known to load, with its tokenizer."""
 
-    def __init__(self, folder: Path, max_seq_length: int) -> None:
+    def __init__(self, folder: Path, max_seq_length: int, cache_dir: str | None = None) -> None:
         from transformers import AutoConfig, AutoTokenizer
 
         self.folder = folder
+        # With no config of its own, transformers would lower-case the text for a cased vocabulary.
+        is_bare = (folder / "vocab.txt").is_file() and not (folder / "tokenizer_config.json").is_file()
+        vocabulary = load_tokenizer(folder, cache_dir).path if is_bare else folder
         with _loading(folder):
             self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, split_special_tokens=True, trust_remote_code=False)
-        model, self.untrained = _load(folder, self.config)
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                vocabulary, split_special_tokens=True, trust_remote_code=False
+            )
+        with torch.random.fork_rng([]):
+            model, self.untrained = _load(folder, self.config)
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) or self.tokenizer.pad_token_id is None:
             raise UserError(f"{folder} holds no tokenizer with a padding token. Save the model's tokenizer there.")
         if len(self.tokenizer) > (rows := model.get_input_embeddings().num_embeddings):

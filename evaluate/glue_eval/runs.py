@@ -23,7 +23,7 @@ from glue_eval.data import TaskData
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-RECORD = "result.json"
+RECORD, WEIGHTS = "result.json", "model"
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,14 @@ class Run:
         return [*self.after.earlier_tasks, self.after.data.task.name] if self.after else []
 
 
-class Runs:
-    """The finished runs of one model under `save`. `work` does a run, may write in its folder, and gives its record."""
+# Does a run and returns its record, given where to keep the weights and where to find those that it starts from.
+Work = Callable[[Run, Path | None, Path | None], dict[str, Any]]
 
-    def __init__(self, settings: GlueSettings, model_hash: str, work: Callable[[Run, Path], dict[str, Any]]) -> None:
+
+class Runs:
+    """The finished runs of one model, under `save`."""
+
+    def __init__(self, settings: GlueSettings, model_hash: str, work: Work) -> None:
         self.root = Path(str(settings.save)).expanduser() / "runs"
         self.work = work
         relevant = set(Training.model_fields) if settings.trains else {"max_seq_length", "precision", "model_labels"}
@@ -74,6 +78,8 @@ class Runs:
             return False
         try:
             read_versioned(folder / RECORD, FORMAT_VERSION)
+            if run.keeps_weights and not any((folder / WEIGHTS).glob("*.safetensors")):
+                raise Damaged(f"{folder} has lost its weights.")
         except Damaged as damage:
             log.warning("%s The run will be done again.", damage)
             with suppress(FileNotFoundError):  # another rank saw it first
@@ -107,9 +113,12 @@ class Runs:
                     self._do(run, draft)
 
     def _do(self, run: Run, draft: Path) -> None:
+        start = None
         if run.after:
             self.record(run.after)
-        write_json(draft / RECORD, {"format_version": FORMAT_VERSION, **self._inputs(run), **self.work(run, draft)})
+            start = self.folder(run.after) / WEIGHTS
+        record = self.work(run, draft / WEIGHTS if run.keeps_weights else None, start)
+        write_json(draft / RECORD, {"format_version": FORMAT_VERSION, **self._inputs(run), **record})
 
     def _inputs(self, run: Run) -> dict[str, Any]:
         data = run.data

@@ -38,8 +38,8 @@ class Worker:
         self.settings = settings
         self.encoded: dict[str, Encoded] = {}
 
-    def do(self, run: Run, folder: Path, start: Path | None) -> dict[str, Any]:
-        """The record of a run, which starts from the weights kept in `start` if that is given."""
+    def do(self, run: Run, keep_in: Path | None, start: Path | None) -> dict[str, Any]:
+        """The record of a run, which starts from the weights in `start` if that is given."""
         began, data = time.monotonic(), run.data
         try:
             # The caller's random numbers are left as they were.
@@ -49,8 +49,8 @@ class Worker:
             test = {split.digest: self._predict(model, data, split) for split in data.test.values()}
         except torch.OutOfMemoryError:
             raise UserError(f"{run.title} ran out of memory. Set a small --micro-batch-size, such as 8.") from None
-        if run.keeps_weights:
-            self.encoder.save(model, folder / "model")
+        if keep_in:
+            self.encoder.save(model, keep_in)
         metrics, seconds = _score(data, dev), time.monotonic() - began
         log.info("%s: %s in %.0f s", run.title, percent(task_score(metrics)), seconds)
         return {
@@ -70,7 +70,7 @@ class Worker:
             return self.encoder.as_trained().to(self.device), Progress()
         assert run.lr and run.batch_size and run.seed is not None
         torch.manual_seed(run.seed)
-        model = self.encoder.for_task(data.task, self.settings.dropout, start and start / "model").to(self.device)
+        model = self.encoder.for_task(data.task, self.settings.dropout, start).to(self.device)
 
         def validate() -> float | None:
             dev = {name: self._predict(model, data, split) for name, split in data.dev.items()}
