@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -78,7 +79,7 @@ class Corpus:
                 progress.reach(done := done + size)
                 file.warn_of_skipped()
                 self.skipped_records += file.skipped
-                self._note(str(path), ", ".join(file.notes))
+                self._note(os.fsencode(path).decode(errors="replace"), ", ".join(file.notes))
 
     def _note(self, name: str, read_as: str) -> None:
         self._sources.setdefault(read_as, {"first_file": name, "files": 0, "read_as": read_as})["files"] += 1

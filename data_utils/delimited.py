@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import NamedTuple
 
 from data_utils.errors import UserError
 from data_utils.reading import MAX_RECORD_CHARS, InputFile
@@ -49,7 +50,7 @@ class Dialect:
 
 def read_delimited(file: InputFile) -> Iterator[tuple[int, dict[str, str]]]:
     with file.open_text() as stream:
-        sample = stream.read(SAMPLE_CHARS).lstrip("\ufeff")
+        sample = (stream.read(SAMPLE_CHARS) + stream.readline(MAX_RECORD_CHARS)).lstrip("\ufeff")
     dialect = _dialect(file, sample)
     if not (rows := dialect.sample(sample)):
         return
@@ -81,8 +82,8 @@ def read_delimited(file: InputFile) -> Iterator[tuple[int, dict[str, str]]]:
 def is_table(file: InputFile) -> bool:
     """For a file whose name does not tell: most rows fit `delim`, or fit a header that names a text column."""
     if file.reading.delim:
-        return _fit(file, Dialect(file.reading.delim), file.head)[1] > 0.5
-    return any(_fit(file, Dialect(separator), file.head)[0] for separator in SEPARATORS)
+        return _fit(file, Dialect(file.reading.delim), file.head).share > 0.5
+    return any(_fit(file, Dialect(separator), file.head).names_text for separator in SEPARATORS)
 
 
 def _dialect(file: InputFile, sample: str) -> Dialect:
@@ -104,32 +105,42 @@ def _dialect(file: InputFile, sample: str) -> Dialect:
     return max(dialect, replace(dialect, quoted=False), key=sound_rows)
 
 
-def _fit(file: InputFile, dialect: Dialect, sample: str) -> tuple[bool, float]:
-    """How well a separator explains the sample: by a header with a text column, then by rows of one width."""
-    rows = [row for _, row in dialect.sample(sample)]
+class Fit(NamedTuple):
+    """How well a separator explains a sample, in order of weight."""
+
+    names_text: bool  # a header names a text column, and most rows have one width
+    has_header: bool
+    share: float  # of the rows that have the usual width
+
+
+def _fit(file: InputFile, dialect: Dialect, sample: str) -> Fit:
+    rows = [row for _, row in dialect.sample(sample) if row]
     width = _usual_width(rows)
     header = next((at for at, row in enumerate(rows[:MAX_TITLE_ROWS]) if _is_text_header(file, row, width)), None)
     if dialect.separator == ONE_COLUMN:
-        return header is not None, 0.5
+        return Fit(header is not None, False, 0.5)
     if width < 2:
-        return False, 0
-    below = rows if header is None else rows[header + 1 :]
-    share = sum(len(row) == width for row in below) / max(len(below), 1)
-    return header is not None and share >= 0.5, share + 0.01
+        return Fit(False, False, 0)
+    share = sum(len(row) == width for row in rows[header:]) / len(rows[header:])
+    first_wide = next(row for row in rows if len(row) > 1)
+    return Fit(header is not None and share > 0.5, header is not None or not _is_data(first_wide), share)
 
 
 def _header(file: InputFile, rows: list[tuple[int, list[str]]]) -> tuple[int, list[str]]:
     """The table's first row. A title above it has fewer cells, or is one cell padded with empty ones."""
     width = _usual_width([row for _, row in rows])
-    top = rows[:MAX_TITLE_ROWS]
-    full = [(line, row) for line, row in top if len(row) >= width and _filled(row) >= min(width, 2)]
-    named = [(line, row) for line, row in top if _is_text_header(file, row, width)]
-    # Below a plausible header, a cell that says "article" is more likely a value than a name.
-    if named and full and not _is_data(full[0][1]) and full[0][0] < named[0][0]:
-        named = [(line, row) for line, row in named if _names(row, file.reading.text_key or "text")]
-    if not named and not full:
+    wide = [(line, row) for line, row in rows[:MAX_TITLE_ROWS] if len(row) >= min(width, 2)]
+    if not wide:
         raise UserError(f"{file.path} has no full row in its first {MAX_TITLE_ROWS}. Set delim or data_format.")
-    line, row = (named or full)[0]
+    named = [(line, row) for line, row in wide if _is_text_header(file, row, width)]
+    full = [(line, row) for line, row in wide if len(row) >= width and _filled(row) >= min(width, 2)][:1]
+    if full and _is_data(full[0][1]):
+        full = []
+    elif full:  # below a plausible header, a cell that says "article" is more likely a value than a name
+        named = [
+            (line, row) for line, row in named if line <= full[0][0] or _names(row, file.reading.text_key or "text")
+        ]
+    line, row = (named or full or wide)[0]
     return line, row if any(row[width:]) else row[:width]  # a trailing separator adds an empty cell
 
 

@@ -7,7 +7,8 @@ from data_utils.delimited import is_table
 from data_utils.errors import UserError
 from data_utils.reading import DataFormat, InputFile
 
-DOC_OPENING = re.compile(r"""\s*<doc(\s+\w+\s*=\s*("[^\n]*?"|'[^\n]*?'|[^\s>]+))*\s*>""", re.IGNORECASE)
+# A quoted title may hold `>`, so a tag with quotes ends at a quote.
+DOC_OPENING = re.compile(r"""\s*<doc(\s[^>"'\n]*|\s[^\n]*?["'] ?|\s[^>\n]*)?>""", re.IGNORECASE)
 WIKITEXT_TITLE = re.compile(r" ?= [^=\n][^\n]* = *\n")
 ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|.{257}ustar(\0|  \0)", re.DOTALL)
 OFFICE_FILE = re.compile(rb"%PDF-|\xd0\xcf\x11\xe0|\{\\rtf")
@@ -43,7 +44,7 @@ def format_of(file: InputFile) -> DataFormat:
     if WIKITEXT_TITLE.match(head):
         return "wikitext"
     # A damaged first line or a title must not turn records into prose.
-    lines = head.split("\n", 20)[:20]
+    lines = list(filter(str.strip, head.split("\n", 20)[:20]))
     if sum(map(_is_json_object, lines)) > len(lines) / 3:
         return "jsonl"
     if any(line.startswith("<doc id=") for line in lines):

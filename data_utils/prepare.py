@@ -17,6 +17,7 @@ from data_utils.workers import encode_paragraphs, usable_cores
 log = logging.getLogger(__name__)
 
 TOKENIZER_SAMPLE_CHARS = 200_000_000
+MANY_UNKNOWN_TOKENS = 0.05
 
 
 def prepare(
@@ -53,7 +54,12 @@ def prepare(
             return Store(target), False
         _remove_if_damaged(target)
     built = build_once(target, build)
-    return Store(target), built
+    store = Store(target)
+    if built and (unknown := store.summary()["unknown_tokens"] / len(store.tokens)) > MANY_UNKNOWN_TOKENS:
+        log.warning(
+            "%.0f%% of the tokens of %s are unknown to the tokenizer; another may suit", 100 * unknown, _named(paths)
+        )
+    return store, built
 
 
 def train_tokenizer(

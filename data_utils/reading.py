@@ -9,6 +9,7 @@ import logging
 import lzma
 import os
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -132,9 +133,9 @@ class InputFile:
 
     @cached_property
     def head(self) -> str:
-        """The beginning of the text."""
+        """The beginning of the text, to make guesses from."""
         with self.open_text() as text:
-            return text.read(HEAD_SIZE).lstrip("\ufeff")
+            return text.read(HEAD_SIZE).lstrip("\ufeff").replace("\udcff", "\ufffd")
 
     @cached_property
     def encoding(self) -> str:
@@ -149,9 +150,8 @@ class InputFile:
                 f"{self.path} is not text: it holds NUL bytes. Leave it out or, if it is UTF-16 with no byte-order "
                 "mark, set encoding: utf-16-le (or utf-16-be)."
             )
-        # Other encodings hardly ever spell valid UTF-8, so the setting does not garble UTF-8 files in the same folder.
-        plainly_utf8 = not head.isascii() and "\udcff" not in codecs.getincrementaldecoder("utf-8")("mark").decode(head)
-        return "utf-8" if plainly_utf8 or not chosen else chosen
+        # Other encodings seldom spell valid UTF-8, so the setting need not garble UTF-8 files in the same folder.
+        return chosen if chosen and not _mostly_utf8(head) else "utf-8"
 
     def lines(self, *, checked: bool = True) -> Iterator[tuple[int, str]]:
         """Numbered lines, with their endings. Unless `checked`, the caller must pass them through `decodable`."""
@@ -222,6 +222,8 @@ def first_surrogate(text: str) -> int | None:
 
 def find_files(name: str) -> list[Path]:
     """The files that a path or a glob stands for, in an order that is the same on every machine."""
+    if sys.getfilesystemencoding() == "ascii":  # under LC_ALL=C, a name from a config still means its UTF-8 bytes
+        name = os.fsdecode(name.encode(errors="surrogateescape"))
     path = Path(name).expanduser()
     matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
     files = [file for match in matches for file in _files_in(match)]
@@ -246,6 +248,13 @@ def _files_in(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         for name in sorted(os.listdir(path), key=os.fsencode):  # noqa: PTH208
             if not NOT_CORPUS.fullmatch(name):
                 yield from _files_in(path / name, (*above, real))
+
+
+def _mostly_utf8(head: bytes) -> bool:
+    text = codecs.getincrementaldecoder("utf-8")("mark").decode(head)
+    invalid = text.count("\udcff")
+    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
+    return valid > 2 * invalid
 
 
 def _decompressed(raw: io.BufferedReader) -> Any:
