@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -104,16 +105,23 @@ Records = Sequence[tuple[int, Mapping[str, Any]]]
 
 
 def find_keys(path: Path, records: Records, choices: Sequence[Sequence[str]], what: str, mend: str) -> list[str]:
-    """The first choice of keys that the records have, in the file's own spelling."""
+    """As `match_keys`, on the records' keys. With no match, the error names `what` is lacking and the `mend`."""
     if not records:
         raise UserError(f"{path} holds no rows.")
     present = list(dict.fromkeys(key for _, record in records[:1000] for key in record))
+    if keys := match_keys(present, choices):
+        return keys
+    wanted = " with ".join(f"'{key}'" for key in choices[0]) if len(choices) == 1 else f"of {what}"
+    raise UserError(f"{path} has no column {wanted}. Its keys are: {', '.join(map(str, present)):.300}. {mend}.")
+
+
+def match_keys(present: Sequence[str], choices: Sequence[Sequence[str]]) -> list[str] | None:
+    """The first choice of keys that is present, in the spelling in which it is present."""
     spellings = {_plain(key): key for key in present}
     for keys in choices:
         if all(_plain(key) in spellings for key in keys):
             return [key if key in present else spellings[_plain(key)] for key in keys]
-    wanted = " with ".join(f"'{key}'" for key in choices[0]) if len(choices) == 1 else f"of {what}"
-    raise UserError(f"{path} has no column {wanted}. Its keys are: {', '.join(map(str, present)):.300}. {mend}.")
+    return None
 
 
 def _plain(key: object) -> str:
@@ -130,6 +138,9 @@ def to_rows(path: Path, records: Records, text_keys: Sequence[str], label_key: s
                 raise UserError(f"{path}, line {line}: '{key}' is {record.get(key)!r:.40}, not text. Mend that row.")
         label = _label(path, line, record.get(label_key)) if label_key else ""
         rows.append(Row(line, tuple(str(record[key]) for key in text_keys), names.get(label, label)))
+    for column, key in enumerate(text_keys):
+        if not any(row.texts[column].strip() for row in rows):
+            raise UserError(f"{path}: the column '{key}' is empty in every row. Check that it is the text's.")
     return rows
 
 
@@ -179,7 +190,7 @@ def to_number(path: Path, row: Row) -> float:
     except ValueError:
         pass
     raise UserError(
-        f"{path}, line {row.line}: the label '{row.label:.40}' is no number. Write it like 3.5, or leave it empty."
+        f"{path}, line {row.line}: the label {row.label!r:.40} is no number. Write it like 3.5, or leave it empty."
     )
 
 
@@ -191,9 +202,11 @@ def _has_fractions(rows: Sequence[Row]) -> bool:
 
 
 def _spell_alike(path: Path, labels: list[str]) -> list[str]:
-    """Labels that differ only in case are one class, under its commonest spelling."""
-    usual: dict[str, str] = {}
+    """Labels that differ only in case, width or a full stop are one class, under its commonest spelling."""
+    commonest: dict[str, str] = {}
+    usual = {}
     for label, _ in Counter(labels).most_common():
-        if usual.setdefault(label.casefold(), label) != label:
-            log.warning("%s: the label '%s' is read as '%s'", path, label, usual[label.casefold()])
-    return [usual[label.casefold()] for label in labels]
+        usual[label] = commonest.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        if usual[label] != label:
+            log.warning("%s: the label '%s' is read as '%s'", path, label, usual[label])
+    return [usual[label] for label in labels]

@@ -83,7 +83,7 @@ def _load_glue(task: Task, settings: GlueSettings) -> TaskData:
             return None
         split = _read_split(data, files, settings, labels)
         if len(split.texts) != part.rows:
-            data.note(f"{files[0].name} gives {len(split.texts):,} rows, not the official {part.rows:,}.")
+            data.note(f"{files[0].name} gives {len(split.texts):,} row(s), not the official {part.rows:,}.")
         return split
 
     if settings.trains:
@@ -101,18 +101,18 @@ def _load_glue(task: Task, settings: GlueSettings) -> TaskData:
 def _read_split(data: TaskData, files: list[Path], settings: GlueSettings, has_labels: bool) -> Split:
     task = data.task
     reading = settings.reading if has_labels else settings.reading.model_copy(update={"skip_bad_records": False})
+    choices = [keys for keys in [task.text_keys, *labelled.TEXT_KEYS] if len(keys) == len(task.text_keys)]
     texts: list[tuple[str, ...]] = []
     labels: list[float] = []
     indices: list[str] = []
     skipped = 0
     for path in files:
         if ".tsv" in map(str.lower, path.suffixes):
-            records, ragged = read_tsv(path, reading, task.headerless)
+            records, ragged = read_tsv(path, reading, choices, task.headerless)
         else:
             records, ragged = list(read_records(path, reading)), []
         if ragged and not has_labels:
             raise UserError(f"{path}, line {ragged[0]}: the row does not fit the header, and needs an answer. Mend it.")
-        choices = [keys for keys in [task.text_keys, *labelled.TEXT_KEYS] if len(keys) == len(task.text_keys)]
         text_keys = labelled.find_keys(path, records, choices, "text", f"Name them {' and '.join(task.text_keys)}")
         if has_labels:
             # Some copies give a label's name beside its number. The name cannot be misread.
@@ -150,7 +150,7 @@ def _labels(data: TaskData, path: Path, rows: Sequence[Row], order: Sequence[str
             continue
         if (number := task.class_of(by_number.get(row.label, row.label))) is None:
             raise UserError(
-                f"{path}, line {row.line}: '{row.label:.40}' is no label of {task.title}. "
+                f"{path}, line {row.line}: {row.label!r:.40} is no label of {task.title}. "
                 f"Use {', '.join(task.classes)}, or their numbers from 0."
             )
         classes[row.label] = number

@@ -1,41 +1,43 @@
-"""GLUE's original tab-separated files, in which a quotation mark is an ordinary character."""
+"""GLUE's original tab-separated files, in which a quotation mark is an ordinary character.
+
+The corpus reader will not do for them: CoLA has no header, and some editions have short rows, which must be counted.
+"""
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from data_utils.delimited import MAX_TITLE_ROWS, Dialect
+from data_utils.errors import UserError
+from data_utils.labelled import match_keys
 from data_utils.reading import ReadSettings, read_lines
 from data_utils.tables import read_records
 
 log = logging.getLogger(__name__)
 
-QUOTED = re.compile(r'"(?:[^"]|"")*"')
+Rows = list[tuple[int, list[str]]]
+FOLLOWS_CSV_RULES = re.compile(r'(?:(?:"(?:[^"]|"")*+"|[^"\t\n]*+)[\t\n])*+')
 
 
 def read_tsv(
-    path: Path, reading: ReadSettings, headerless: Sequence[str] = ()
+    path: Path, reading: ReadSettings, text_keys: Sequence[Sequence[str]], headerless: Sequence[str]
 ) -> tuple[list[tuple[int, dict[str, Any]]], list[int]]:
     """The records with their line numbers, and the lines skipped for having too few or too many columns.
 
-    `headerless` names the columns if the file may come with no header.
+    The header is the row that holds one of the choices of `text_keys`. If there is none, `headerless` stands in.
     """
-    rows = [(number, line.split("\t")) for number, line in read_lines(path, reading) if line.strip()]
-    start = next((index for index, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1), None)
-    if start is None:  # saved again with another separator
-        return list(read_records(path, reading)), []
-    if _quoted_by_a_spreadsheet([cell for _, cells in rows[start:] for cell in cells if '"' in cell]):
-        rows = [
-            (number, [cell[1:-1].replace('""', '"') if '"' in cell else cell for cell in cells])
-            for number, cells in rows
-        ]
-
-    header = _trimmed(rows[start][1], 0)
-    if len(header) == len(headerless) and header[headerless.index("label")].strip().isdecimal():
+    rows = _rows(list(read_lines(path, reading)))
+    start = next((at for at, (_, cells) in enumerate(rows[:MAX_TITLE_ROWS]) if match_keys(cells, text_keys)), None)
+    if start is not None:
+        header, rows = _trimmed(rows[start][1], 0), rows[start + 1 :]
+    elif any(len(_trimmed(cells, len(headerless))) == len(headerless) > 0 for _, cells in rows):
         header = list(headerless)
-    else:
-        rows = rows[start + 1 :]  # anything above the header is a title
+    else:  # perhaps saved again with another separator
+        return list(read_records(path, reading)), []
+
     records, ragged = [], []
     for number, cells in rows:
         if len(cells := _trimmed(cells, len(header))) == len(header):
@@ -43,15 +45,26 @@ def read_tsv(
         else:
             ragged.append(number)
     if ragged:
-        log.warning(
-            "%s: %d row(s) lack its %d columns, the first at line %d", path, len(ragged), len(header), ragged[0]
-        )
+        problem = f"{path}, line {ragged[0]}: {len(ragged):,} row(s) from here on do not have {len(header)} columns."
+        if len(ragged) > len(records):
+            raise UserError(f"{problem} Check that the header is whole and that tabs separate the columns.")
+        log.warning("%s", problem)
     return records, ragged
 
 
-def _quoted_by_a_spreadsheet(cells: Sequence[str]) -> bool:
-    """Whether every cell with a quotation mark follows CSV's rules. In the originals, most do not."""
-    return all(map(QUOTED.fullmatch, cells))
+def _rows(lines: Sequence[tuple[int, str]]) -> Rows:
+    """The cells of each row. A spreadsheet adds CSV's quoting, which most quotation marks in the originals break."""
+    plain = [(number, line.split("\t")) for number, line in lines if line.strip()]
+    ended = [line + "\n" for _, line in lines]
+    if not any('"' in line for line in ended) or not FOLLOWS_CSV_RULES.fullmatch("".join(ended)):
+        return plain
+    quoted = [(lines[at - 1][0], cells) for at, cells in Dialect("\t").rows(ended) if isinstance(cells, list)]
+    # Two stray marks can still look like one long quoted cell, which would swallow sound rows.
+    return max(quoted, plain, key=_full_rows)
+
+
+def _full_rows(rows: Rows) -> int:
+    return max(Counter(len(cells) for _, cells in rows).values(), default=0)
 
 
 def _trimmed(cells: list[str], keep: int) -> list[str]:

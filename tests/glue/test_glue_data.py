@@ -93,9 +93,15 @@ def test_variants_of_a_file_give_the_same_rows(tmp_path, name, content):
 @pytest.mark.parametrize("options", [{}, {"quoting": csv.QUOTE_ALL}, {"delimiter": ";"}])
 def test_a_file_saved_again_with_csv_quoting(tmp_path, options):
     (tmp_path / "RTE").mkdir()
+    rows = [*ROWS, ("two\nlines", "a\ttab", "entailment")]
     with (tmp_path / "RTE/dev.tsv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, **{"delimiter": "\t"} | options).writerows([("sentence1", "sentence2", "label"), *ROWS])
-    assert read(tmp_path).dev["rte"].texts == TEXTS
+        csv.writer(file, **{"delimiter": "\t"} | options).writerows([("sentence1", "sentence2", "label"), *rows])
+    assert read(tmp_path).dev["rte"].texts == [row[:2] for row in rows]
+
+
+def test_two_stray_quotation_marks_do_not_merge_rows(tmp_path):
+    put(tmp_path, "RTE/dev.tsv", HEADER + '0\t"One\tb\tentailment\n1\ttwo"\tb\tentailment\n')
+    assert read(tmp_path).dev["rte"].texts == [('"One', "b"), ('two"', "b")]
 
 
 def test_columns_move_between_splits_and_cola_has_no_header(toy_glue):
@@ -112,7 +118,7 @@ def test_short_and_unlabelled_rows_are_skipped_and_reported(tmp_path):
     assert data.notes == [
         "RTE: skipped 1 row(s) of dev.tsv with the wrong number of columns, the first at line 5.",
         "RTE: skipped 1 row(s) of dev.tsv with no label, the first at line 6.",
-        "RTE: dev.tsv gives 3 rows, not the official 277.",
+        "RTE: dev.tsv gives 3 row(s), not the official 277.",
     ]
 
 
@@ -132,6 +138,7 @@ def test_a_test_set_loses_no_row_and_is_put_in_index_order(tmp_path):
         ("rte", HEADER + "0\ta\tb\t-1\n", "no row of .* has a label"),
         ("rte", HEADER + "0\ta\tb\tmaybe\n", "line 2: 'maybe' is no label of RTE"),
         ("rte", "x\ty\tlabel\na\tb\t0\n", "Its keys are: x, y, label"),
+        ("rte", HEADER + "0,a,b,0\n", "line 2: 1 row.* do not have 4 columns"),
         ("rte", "", "holds no rows"),
         ("rte", RTE.encode("latin-1"), "line 3.*encoding"),
         ("stsb", HEADER + "0\ta\tb\t3,8\n", "line 2: the label '3,8' is no number"),
@@ -163,10 +170,10 @@ def test_bare_label_numbers_follow_the_hub_with_a_note_or_else_the_setting(tmp_p
 
 
 def test_shards_are_joined_and_a_missing_one_is_noticed(tmp_path):
-    put_parquet(tmp_path / "rte/validation-00000-of-00002.parquet", LABELS[:2], texts=TEXTS[:2])
+    put_parquet(tmp_path / "rte/validation-00000-of-00002.parquet", LABELS[:1], texts=TEXTS[:1])
     with pytest.raises(UserError, match="one of 2"):
         read(tmp_path)
-    put_parquet(tmp_path / "rte/validation-00001-of-00002.parquet", LABELS[2:], texts=TEXTS[2:])
+    put_parquet(tmp_path / "rte/validation-00001-of-00002.parquet", LABELS[1:], texts=TEXTS[1:])
     assert read(tmp_path).dev["rte"].texts == TEXTS
 
 

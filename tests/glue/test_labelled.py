@@ -42,7 +42,7 @@ def test_other_columns_are_listed_and_can_be_named(read):
 @pytest.mark.parametrize(
     ("written", "labels", "classes"),
     [
-        (["spam", "ham ", "Spam", "spam"], ["spam", "ham", "spam", "spam"], ["ham", "spam"]),
+        (["spam", "ham ", "Spam.", "spam"], ["spam", "ham", "spam", "spam"], ["ham", "spam"]),
         ([1, 0.0, "1.0"], ["1", "0", "1"], ["0", "1"]),
         ([True, False], ["true", "false"], ["false", "true"]),
         ([-1, 1, "+1"], ["-1", "1", "1"], ["-1", "1"]),
@@ -68,6 +68,7 @@ def test_unlabelled_rows_are_dropped_and_reported(read, caplog):
         (with_labels(0.5, 1.5, "n/a"), "line 3: the label 'n/a' is no number"),
         (with_labels("0,5", "1,5"), "line 1: the label '0,5' is no number"),
         (with_labels("a", ["a", "b"]), "line 2.*one class or number"),
+        ([{"text": "", "label": "a"}], "'text' is empty in every row"),
         (with_labels(-1, -1), "no row of .* has a label"),
         ([*with_labels("a"), {"text": None, "label": "b"}], "line 2: 'text' is None, not text"),
     ],
