@@ -4,6 +4,7 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from data_utils.console import run_command
 from data_utils.settings import Parser
@@ -22,14 +23,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return run_command(lambda: _run(sys.argv[1:] if arguments is None else arguments))
 
 
-def _run(arguments: Sequence[str]) -> None:
+def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
     parser = Parser("python -m glue_eval", DESCRIPTION)
     parser.add_argument("--config", metavar="FILE", help="A .yaml or jiant-style .conf file, or a packaged one's name")
     parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # from older launchers
     parser.add_settings(GlueSettings)
     flags = vars(parser.parse_args([argument for argument in arguments if argument != "--"]))
     del flags["local_rank"]
-    settings = load_settings(**flags)
+    return flags
+
+
+def _run(arguments: Sequence[str]) -> None:
+    settings = load_settings(**parse_flags(arguments))
 
     from glue_eval.harness import evaluate
     from glue_eval.results import format_results
