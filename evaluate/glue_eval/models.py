@@ -98,7 +98,7 @@ class Encoder:
         return _faster(model)
 
     def save(self, model: Any, folder: Path) -> None:
-        with _quiet():
+        with quiet_transformers():
             model.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
 
@@ -178,7 +178,7 @@ def _is_dropout(key: str, rate: object) -> bool:
 @contextmanager
 def _loading(folder: Path) -> Iterator[None]:
     try:
-        with _quiet():
+        with quiet_transformers():
             yield
     except Exception as error:  # transformers, tokenizers, safetensors and torch each raise their own
         cause = str(error).strip().split("\n")[0]
@@ -186,7 +186,7 @@ def _loading(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Without transformers' bars and its report on new weights, which we check ourselves."""
     from transformers.utils import logging
 
