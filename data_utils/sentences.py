@@ -4,6 +4,8 @@ import re
 
 MAX_PARAGRAPH_CHARS = 1 << 14
 
+_ENDINGS = tuple(" 。｡．！？」』）")  # a space, or a mark of the scripts that have none
+
 # Greedy, so each finds its last place. In order of preference: a sentence's end, a space, a mark.
 _CUTS = [
     re.compile(pattern, re.DOTALL)
@@ -18,7 +20,12 @@ def split_sentences(paragraph: str) -> list[str]:
     if "  " in paragraph or not paragraph.isprintable():
         paragraph = " ".join(paragraph.split())
     # The English rules know the full stops of other scripts too.
-    sentences: list[str] = sentencex.segment("en", paragraph)
+    sentences: list[str] = []
+    for part in sentencex.segment("en", paragraph):
+        if sentences and not (part.startswith(" ") or sentences[-1].endswith(_ENDINGS)):
+            sentences[-1] += part  # an end inside a word, as in "Yahoo!News", would change that word's tokens
+        elif part:
+            sentences.append(part)
     return sentences if sum(map(len, sentences)) == len(paragraph) else [paragraph]
 
 

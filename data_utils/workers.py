@@ -100,7 +100,7 @@ def _ask(process: subprocess.Popen[bytes], batch: Batch, presplit: bool) -> Enco
         codes, openings = pickle.load(process.stdout)
     except (BrokenPipeError, EOFError, pickle.UnpicklingError):
         raise UserError(
-            f"a tokenising process ended with status {process.wait()}. If memory ran out, prepare with fewer workers."
+            f"a tokenising process ended with status {process.wait()}. If memory ran out, use fewer cores (taskset)."
         ) from None
     return codes, openings
 

@@ -56,6 +56,7 @@ def test_a_document_has_one_hash_in_every_store_and_hashes_are_uniform(write, bu
     [
         ("Dr. Stone paid 3.14 pounds, i.e. very little. He left.", 2),
         ("it was late. we went home. nobody spoke.", 3),
+        ("They read Yahoo!News daily. Fine.", 2),
         ("中文中文。文中文。中。", 3),
         (textwrap.fill("The lantern by the harbour window burned all through the winter night. " * 6, 50), 6),
     ],

@@ -78,7 +78,7 @@ def test_ids_are_those_of_stock_transformers(pair, words):
 
 def test_a_stored_document_is_tokenised_as_a_whole_text_would_be(pair, write, build, prose):
     ours, theirs = pair
-    paragraphs = [prose(5), "It ends (here). “Does it?” Yes.", prose(3, seed=1)]
+    paragraphs = [prose(5), "It ends (here). “Does it?” Yes.No, ask Yahoo!News or (why?).Then go.", prose(3, seed=1)]
     store = build(write("a.txt", "\n".join(paragraphs)), tokenizer=ours, text_layout="file")
     assert store.tokens.tolist() == theirs(" ".join(paragraphs), add_special_tokens=False)["input_ids"]
 
