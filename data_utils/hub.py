@@ -7,6 +7,7 @@ bytes of the right length. A warm start makes no request. No code from a reposit
 import hashlib
 import logging
 import re
+import sys
 from pathlib import Path
 
 from data_utils.errors import UserError
@@ -43,19 +44,19 @@ def fetch(name: str, cache_dir: str | Path | None = None, *, weights: bool = Tru
 
     cache = Path(cache_dir).expanduser() / "hub" if cache_dir else Path(constants.HF_HUB_CACHE)
     repository = cache / f"models--{name.replace('/', '--')}"
-    if (folder := _cached(repository, weights)) and not _corrupt(folder):
+    if (folder := _cached(repository, weights)) and not corrupt_files(folder):
         return folder
     with locked(repository):
         for _ in range(2):
             folder = _cached(repository, weights)
-            if folder and not (corrupt := _corrupt(folder)):
+            if folder and not (corrupt := corrupt_files(folder)):
                 return folder
             for file in corrupt if folder else []:
                 log.warning("%s does not match its hash; fetching it again", file)
                 file.resolve().unlink()
                 file.unlink(missing_ok=True)
             folder = _download(name, cache, repository, weights)
-        if corrupt := _corrupt(folder):
+        if corrupt := corrupt_files(folder):
             raise UserError(f"{corrupt[0]} was downloaded again and still does not match its hash. Check your proxy.")
     return folder
 
@@ -79,8 +80,10 @@ def _receipt(repository: Path, folder: Path, weights: bool) -> Path:
 
 
 def _download(name: str, cache: Path, repository: Path, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, utils
 
+    if not sys.stderr.isatty():
+        utils.disable_progress_bars()
     log.info("Fetching %s%s", name, "" if weights else "'s tokenizer")
     try:
         for patterns in WEIGHT_FILES if weights else ([],):
@@ -102,7 +105,7 @@ def _download(name: str, cache: Path, repository: Path, weights: bool) -> Path:
     return folder
 
 
-def _corrupt(folder: Path) -> list[Path]:
+def corrupt_files(folder: Path) -> list[Path]:
     """The cache names each blob by its hash: SHA-256 for large files, git's SHA-1 for small ones."""
     corrupt = []
     for file in folder.iterdir():

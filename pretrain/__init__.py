@@ -1,1 +1,15 @@
-"""Continual multi-task pretraining for BERT-style encoders."""
+"""Continual multi-task pretraining for BERT-style encoders.
+
+The names below are the public API. Every module of this package is private, and may change between releases.
+"""
+
+from data_utils.errors import UserError
+from data_utils.settings import setting
+from pretrain.config import load_settings
+from pretrain.exporting import export
+from pretrain.launch import train
+from pretrain.planning import plan
+from pretrain.stopping import Stopped
+from pretrain.tasks.base import SentenceTask, TokenTask
+
+__all__ = ["SentenceTask", "Stopped", "TokenTask", "UserError", "export", "load_settings", "plan", "setting", "train"]

@@ -62,7 +62,7 @@ def from_hub(task: Task, split: str, cache_dir: str | None) -> list[Path]:
         except Exception as error:  # the client raises its own errors and those of whichever HTTP library it uses
             cause = str(error).strip().split("\n")[0]
             break
-        if Path(file) not in hub._corrupt(Path(file).parent):
+        if Path(file) not in hub.corrupt_files(Path(file).parent):
             return [Path(file)]
         cause = "it does not match its hash."
     raise UserError(

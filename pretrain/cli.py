@@ -1,0 +1,241 @@
+"""The command line. Results go to standard output; progress and logs go to standard error."""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from data_utils.console import run_command, table
+from data_utils.errors import UserError, suggest
+from data_utils.settings import Parser
+from pretrain import config
+from pretrain.planning import Plan, weighted_sources
+from pretrain.settings import SECTIONS, Settings
+from pretrain.stopping import Stopped
+
+USAGE = """\
+Continual multi-task pretraining for BERT-style encoders.
+
+  python -m pretrain [--config FILE] [settings]      train; the same command again resumes
+  python -m pretrain plan     [settings] [--json]    stages, budgets and steps; needs no data
+  python -m pretrain prepare  [settings] [--json]    build the token stores ahead of a run
+  python -m pretrain examples [settings] [--count N] what the model sees for each task, with labels
+  python -m pretrain export   RUN_OR_CHECKPOINT --to DIR
+  python -m pretrain report   RUN [RUN ...]          one self-contained HTML page
+  python -m pretrain compare  --config study.yaml    variants x seeds at equal tokens, one table
+
+Settings come from the defaults, then the file, then flags. Try the demo: python -m pretrain --config stage.yaml"""
+ANY_BUDGET = "1B"  # for the commands that look at data and train nothing
+
+
+def main(arguments: list[str] | None = None) -> int:
+    words = sys.argv[1:] if arguments is None else arguments
+
+    def dispatch() -> int | None:
+        if not words:
+            raise UserError(f"say what to do.\n\n{USAGE}")
+        if words[0].startswith("-"):
+            return _train(words)
+        if words[0] not in COMMANDS:
+            raise UserError(f"unknown command '{words[0]}'.{suggest(words[0], COMMANDS)}")
+        return COMMANDS[words[0]](words[1:])
+
+    return run_command(dispatch)
+
+
+def _parse(
+    parser: Parser, words: list[str], read: Callable[[str | None], dict[str, Any]]
+) -> tuple[Any, dict[str, Any]]:
+    """The command's own options, and the raw settings from the file and the flags."""
+    own = {action.dest for action in parser._actions} | {"config"}
+    # The file and the task modules come first, since a module's tasks bring flags of their own.
+    early = Parser("", add_help=False)
+    early.add_argument("--config")
+    early.add_argument("--task-modules", "--task_modules", nargs="+", default=argparse.SUPPRESS)
+    first, _ = early.parse_known_args(words)
+    values = read(first.config)
+    config.load_task_modules(values | vars(first))
+
+    parser.add_argument("--config", metavar="FILE", help="a YAML file, or the name of a packaged one")
+    for section in (*SECTIONS, config.task_options_section()):
+        parser.add_settings(section, section.__doc__)
+    options = parser.parse_args(words)
+    return options, values | {key: value for key, value in vars(options).items() if key not in own}
+
+
+def _parser(command: str, description: str, *, json_flag: bool = False) -> Parser:
+    parser = Parser(f"python -m pretrain {command}".strip(), description, usage="%(prog)s [options]")
+    if json_flag:
+        parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _without_budget(values: dict[str, Any]) -> Settings:
+    return config.resolve(values if values.get("stages") else {"train_tokens": ANY_BUDGET} | values)
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, ensure_ascii=False))
+
+
+def _leads() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _stoppable(work: Callable[[], object]) -> int | None:
+    """Do the work; if it stops early, say so and give its exit status."""
+    try:
+        work()
+    except Stopped as stopped:
+        if _leads():
+            print(stopped, file=sys.stderr)
+        return stopped.exit_status
+    return None
+
+
+def _train(words: list[str]) -> int | None:
+    settings = config.resolve(_parse(_parser("", USAGE), words, config.read_file)[1])
+    from pretrain.launch import train
+
+    def work() -> None:
+        train(settings)
+        if _leads():
+            _print_outcome(settings)
+
+    return _stoppable(work)
+
+
+def _print_outcome(settings: Settings) -> None:
+    from glue_eval.results import format_results
+    from pretrain.handoff import read_results
+    from pretrain.history import read_metrics, stage_table
+    from pretrain.run_folder import RunFolder
+
+    folder = RunFolder(str(settings.save))
+    header, rows = stage_table(read_metrics(folder.metrics), folder.record()["plan"]["stages"])
+    if rows:
+        print(f"\nWhat each task learnt, on held-out text at each stage's end:\n\n{table(header, rows, left=3)}")
+    for stage, results in read_results(folder).items() if settings.glue is not None else ():
+        print(f"\nFine-tuned from {stage}:\n\n{format_results(results)}")
+    here = Path.cwd()
+    run = shlex.quote(str(folder.path.relative_to(here) if folder.path.is_relative_to(here) else folder.path))
+    print(
+        f"\nThe model is in {run}/model, and the curves are in {run}/report.html. To try next:\n"
+        f"  see the examples   python -m pretrain examples --config {run}/config.yaml\n"
+        f"  add a task         python -m pretrain --config {run}/config.yaml --add-tasks TASK=TOKENS\n"
+        f"  score on GLUE      python -m glue_eval --model {run} --config glue-quick.yaml --save {run}/glue\n"
+        "  use your own text  python -m pretrain --config domain.yaml --train-data MY_TEXT --save runs/mine"
+    )
+
+
+def _plan(words: list[str]) -> None:
+    options, values = _parse(_parser("plan", "Print a run's stages.", json_flag=True), words, config.read_file)
+    plan = Plan(config.resolve(values))
+    plan.warn()
+    if options.json:
+        _print_json(plan.to_json())
+    else:
+        print(plan)
+
+
+def _prepare(words: list[str]) -> None:
+    options, values = _parse(_parser("prepare", "Build a run's token stores.", json_flag=True), words, config.read_file)
+    from data_utils.prepare import prepare
+    from pretrain.data import all_sources, check_paths, training_sources
+    from pretrain.start import Start
+
+    settings = _without_budget(values)
+    plan = Plan(settings)
+    check_paths(settings, plan)
+    tokenizer = Start.find(settings, plan, weights=False).tokenizer
+    main_sources = list(weighted_sources(settings.train_data)) if settings.train_data else training_sources(plan)
+    sources = dict.fromkeys([*main_sources, *all_sources(settings, plan)])
+    prepared = {source: prepare(source, tokenizer, settings, settings.cache_dir) for source in sources}
+    if not options.json:
+        print(
+            "\n\n".join(
+                store.describe() + ("" if built else "\n(found in the cache)") for store, built in prepared.values()
+            )
+        )
+        return
+    stores = {source: store.summary() | {"built": built} for source, (store, built) in prepared.items()}
+    main = [stores[source] for source in main_sources]
+    totals = {key: sum(one[key] for one in main) for key, value in main[0].items() if type(value) is int}
+    _print_json(main[0] | totals | {"built": any(one["built"] for one in main), "stores": list(stores.values())})
+
+
+def _examples(words: list[str]) -> None:
+    parser = _parser("examples", "Show examples as the model gets them.", json_flag=True)
+    parser.add_argument("--count", type=int, default=2, metavar="N", help="examples for each task (default: 2)")
+    options, values = _parse(parser, words, config.read_file)
+    if options.count < 1:
+        raise UserError("--count should be 1 or more.")
+    from pretrain import show
+    from pretrain.data import check_paths, load_data
+    from pretrain.start import Start
+
+    settings = _without_budget(values)
+    plan = Plan(settings)
+    check_paths(settings, plan)
+    data = load_data(settings, plan, Start.find(settings, plan, weights=False).tokenizer)
+    shown = show.examples(plan, data.batcher, options.count)
+    if options.json:
+        _print_json(shown)
+    else:
+        print(show.format_examples(plan, shown))
+
+
+def _export(words: list[str]) -> None:
+    parser = _parser("export", "Write a checkpoint as a folder for stock transformers.")
+    parser.add_argument("source", metavar="RUN_OR_CHECKPOINT", help="a checkpoint, or a run for its newest one")
+    parser.add_argument("--to", required=True, metavar="DIR", help="the folder to write")
+    parser.add_argument("--task", help="with task embeddings: the task whose vector is folded in (default: mlm)")
+    options = parser.parse_args(words)
+    from pretrain.exporting import export
+
+    print(export(options.source, options.to, task=options.task))
+
+
+def _report(words: list[str]) -> None:
+    parser = _parser("report", "Write one self-contained page about a run, or several overlaid.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument(
+        "--to", type=Path, metavar="FILE", help="the page to write (default: report.html in the first run)"
+    )
+    options = parser.parse_args(words)
+    from pretrain.report import write_report
+
+    print(write_report(options.runs, options.to))
+
+
+def _compare(words: list[str]) -> int | None:
+    parser = _parser("compare", "Run a study. Settings given as flags hold for all its variants; --save is its folder.")
+    from pretrain import study
+
+    found: list[study.Study] = []
+
+    def read_base(name: str | None) -> dict[str, Any]:
+        found.append(study.read_study(name))
+        return found[0].base_values()
+
+    _, values = _parse(parser, words, read_base)
+
+    def work() -> None:
+        if text := study.compare(found[0], values):
+            print(text)
+
+    return _stoppable(work)
+
+
+COMMANDS: dict[str, Callable[[list[str]], int | None]] = {
+    "plan": _plan,
+    "prepare": _prepare,
+    "examples": _examples,
+    "export": _export,
+    "report": _report,
+    "compare": _compare,
+}

@@ -1,0 +1,90 @@
+"""Turns a checkpoint into a folder for stock transformers, with a model card."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from data_utils.errors import UserError, suggest
+from data_utils.files import read_versioned, written_aside
+from data_utils.settings import format_count
+from data_utils.tokenizer import Tokenizer
+from pretrain import checkpoint
+from pretrain.checkpoint import Checkpoint
+from pretrain.tasks import MLM
+
+FORMAT_VERSION = 1
+ORIGIN = "pretraining.json"
+
+
+def export(source: str | Path, to: str | Path, *, task: str | None = None) -> Path:
+    """Write a checkpoint, or a run's newest, as a transformers folder.
+
+    With task embeddings, `task`'s vector (MLM's by default) is folded into the model, which then needs no task id.
+    """
+    return export_checkpoint(checkpoint.find(source), Path(to).expanduser(), task)
+
+
+def export_checkpoint(saved: Checkpoint, to: Path, task: str | None = None) -> Path:
+    origin = {"run": saved.run["id"], "step": saved.progress.step, "tokens": saved.progress.tokens, "task": task}
+    origin_text = json.dumps({"format_version": FORMAT_VERSION, **origin}, indent=2) + "\n"
+    if to.exists() and (not to.is_dir() or (any(to.iterdir()) and not (to / ORIGIN).is_file())):
+        raise UserError(f"{to} exists and is no earlier export, so it is not replaced. Give a new folder.")
+
+    from safetensors.torch import load_file
+
+    from pretrain.weights import load_model, read_config, save_model
+
+    folder = saved.path / checkpoint.ENCODER
+    model = load_model(folder, read_config(folder))
+    fold_task_vector(model, load_file(saved.path / checkpoint.TASKS), task)
+    with written_aside(to.resolve()) as draft:
+        save_model(model, Tokenizer(folder), draft)
+        (draft / "README.md").write_text(model_card(saved, model.config), encoding="utf-8")
+        (draft / ORIGIN).write_text(origin_text, encoding="utf-8")
+        for own in to.iterdir() if to.exists() else ():  # what the user has put beside an earlier export stays
+            if not (draft / own.name).exists():
+                (shutil.copytree if own.is_dir() else shutil.copyfile)(own, draft / own.name)
+    return to
+
+
+def is_export_of(folder: Path, saved: Checkpoint) -> bool:
+    if not (folder / ORIGIN).is_file():
+        return False
+    origin = read_versioned(folder / ORIGIN, FORMAT_VERSION)
+    return (origin["run"], origin["step"]) == (saved.run["id"], saved.progress.step)
+
+
+def fold_task_vector(model: Any, task_state: dict[str, Any], task: str | None) -> None:
+    """Every token gets one token-type row, so adding the vector to each row adds it to each token."""
+    vectors = {
+        key.removesuffix(".vector"): value for key, value in task_state.items() if key.split(".")[1:] == ["vector"]
+    }
+    if task and task not in vectors:
+        advice = suggest(task, vectors) if vectors else " It was trained without task_embeddings."
+        raise UserError(f"the checkpoint has no vector for the task '{task}'.{advice}")
+    if (vector := vectors.get(task or MLM)) is not None:
+        model.base_model.embeddings.token_type_embeddings.weight.data += vector
+
+
+def model_card(saved: Checkpoint, config: Any) -> str:
+    plan, init, left = saved.run["plan"], saved.run["init"], saved.progress.tokens
+    origin = f"from `{Path(init).name if Path(init).is_absolute() else init}`" if init else "from scratch"
+    rows = []
+    for stage in plan["stages"]:
+        tasks = ", ".join(f"{key} {format_count(tokens)}" for key, tokens in stage["tasks"].items())
+        shape, done = f"{stage['batch_size']} x {stage['seq_length']}", min(left, stage["tokens"])
+        rows.append(f"| {stage['name']} | {tasks} | {', '.join(stage['data'])} | {shape} | {done:,} |")
+        left -= done
+    always = f" `{MLM}` joined every step." if plan["always"] else ""
+    return "\n".join(
+        [
+            "---\nlibrary_name: transformers\npipeline_tag: fill-mask\n---\n",
+            f"# A {config.model_type} encoder of {config.num_hidden_layers} layers x {config.hidden_size}\n",
+            f"Trained {origin} with continual-pretrain, for {saved.progress.step:,} of {plan['steps']:,} planned steps "
+            f"({saved.progress.tokens:,} tokens).{always}\n",
+            "| Stage | Planned tasks and tokens | Data | Rows | Tokens trained |\n|---|---|---|---|---|",
+            *rows,
+            "\nLoad it with `AutoTokenizer` and `AutoModel`, or any other of transformers' classes.\n",
+        ]
+    )

@@ -1,0 +1,107 @@
+"""A run's folder, and the decision of where in it, if anywhere, a command resumes."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from data_utils.errors import UserError
+from data_utils.files import read_versioned, write_json, write_text
+from pretrain import checkpoint, identity
+from pretrain.checkpoint import Checkpoint
+from pretrain.config import to_yaml
+from pretrain.data import shares
+from pretrain.history import read_metrics
+from pretrain.planning import Plan
+from pretrain.settings import Settings
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Past:
+    """What there is of a run already. Rank 0 finds it out and tells the others."""
+
+    record: dict[str, Any] | None = None  # as in run.json
+    checkpoint: str | None = None
+
+    def adopted_by(self, settings: Settings) -> Settings:
+        """These settings, with what the run has decided for itself: its split, and a warm-up for appended stages."""
+        if not self.record:
+            return settings.replace(split=shares(settings))
+        appended = self.appended_at(settings)
+        stages = [
+            stage.model_copy(update={"rewarm": True}) if index in appended else stage
+            for index, stage in enumerate(settings.stages or [])
+        ]
+        return settings.replace(stages=stages, split=settings.split or self.record["split"])
+
+    def appended_at(self, settings: Settings) -> list[int]:
+        if not self.record:
+            return []
+        known = len(self.record["plan"]["stages"])
+        return self.record["appended_at"] + ([known] if len(settings.stages or []) > known else [])
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config, self.metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
+        self.checkpoints, self.model, self.glue = self.path / "checkpoints", self.path / "model", self.path / "glue"
+        self.report, self._record = self.path / "report.html", self.path / "run.json"
+
+    def record(self) -> dict[str, Any]:
+        if not self._record.exists():
+            raise UserError(f"{self.path} is no run's folder: it has no run.json.")
+        return read_versioned(self._record, FORMAT_VERSION)
+
+    def find_past(self, settings: Settings) -> Past:
+        """Look for something to resume, and refuse settings that do not fit it. Writes nothing."""
+        if not self._record.exists():
+            for path in (self.config, self.metrics, self.checkpoints, self.model, self.report):
+                if path.exists():
+                    raise UserError(f"{self.path} is no run's folder, but holds a {path.name}. Give a new save folder.")
+        own = self.record() if self._record.exists() else None
+        latest = checkpoint.newest(self.checkpoints)
+        if settings.load:
+            latest = self._with_loaded(checkpoint.find(settings.load), latest, own)
+        # The checkpoint decides, so a stage that was appended but has left nothing behind can still be changed.
+        trained = any(line["split"] == "train" for line in read_metrics(self.metrics)) if not latest else True
+        past = Past(latest.run if latest else own if trained else None, str(latest.path) if latest else None)
+        if past.record:
+            adopted = past.adopted_by(settings)
+            identity.check(past.record["settings"], identity.of_settings(adopted, Plan(adopted)), self.path)
+        return past
+
+    def _with_loaded(self, loaded: Checkpoint, latest: Checkpoint | None, own: dict[str, Any] | None) -> Checkpoint:
+        if own and own["id"] != loaded.run["id"] and (latest or read_metrics(self.metrics)):
+            raise UserError(f"{self.path} holds another run than {loaded.path}. Give a new save folder.")
+        if not latest or latest.progress.step < loaded.progress.step:
+            return loaded
+        if loaded.path.parent == self.checkpoints and latest.progress.step > loaded.progress.step:
+            raise UserError(f"{self.path} has gone past {loaded.path.name}. To go back to it, give a new save folder.")
+        return latest  # the same command again goes on from where it got to
+
+    def describe(self, settings: Settings, plan: Plan, past: Past, data: identity.Identity) -> dict[str, Any]:
+        """The record of this run. Refuses data that does not fit the past."""
+        if past.record:
+            identity.check(past.record["data"], data, self.path)
+        return {
+            "format_version": FORMAT_VERSION,
+            "id": past.record["id"] if past.record else secrets.token_hex(8),
+            "init": settings.init,
+            "plan": plan.to_json(),
+            "split": settings.split,
+            "appended_at": past.appended_at(settings),
+            "settings": identity.of_settings(settings, plan),
+            "data": data,
+        }
+
+    def begin(self, record: dict[str, Any], settings: Settings, plan: Plan, resumed: Checkpoint | None) -> None:
+        """Write the record and the config, and take the log back to the step that we start from."""
+        write_json(self._record, record)
+        write_text(self.config, to_yaml(settings, list(plan.tasks)))
+        kept = b""
+        if resumed and (source := resumed.path.parent.parent / self.metrics.name).exists():
+            kept = source.read_bytes()[: resumed.progress.metrics_bytes]
+        write_text(self.metrics, kept[: kept.rfind(b"\n") + 1].decode())

@@ -1,0 +1,170 @@
+"""What a task is: how it lays out or alters an example, its labels, its head and loss, and its metric.
+
+Defining a subclass with a `name` registers it. Tasks import torch only inside `head`, so that planning a run and
+building its batches never load it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from data_utils.errors import UserError
+from data_utils.settings import Section
+from data_utils.store import Store
+from pretrain.corpus import Segment
+from pretrain.example import Example, Rows, Style, Vocabulary
+from pretrain.tasks.sampler import Sampler
+
+if TYPE_CHECKING:
+    from pretrain.encoder import Encoder
+    from pretrain.tasks.heads import GroupHead, Head
+
+REGISTRY: dict[str, type["Task"]] = {}
+
+
+def check_name(name: str) -> None:
+    if not name.isidentifier() or name != name.lower():
+        raise UserError(f"the task name '{name}' should be lower-case letters, digits and underscores.")
+    if name in REGISTRY:
+        raise UserError(f"the task name '{name}' is taken by {REGISTRY[name].__name__}. Choose another.")
+
+
+class Phase(IntEnum):
+    """The order in which a step's tasks get at an example."""
+
+    LABEL = 0
+    CORRUPT = 1
+    MASK = 2
+    SHUFFLE = 3
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a task may consult before step 0."""
+
+    vocabulary: Vocabulary
+    stores: list[Store]  # the first is the main training corpus's
+    styles: list[Style]
+    phrase_file: str | None = None
+
+
+@dataclass
+class Targets:
+    reads: np.ndarray  # (targets, k): the flat positions whose outputs the head gets
+    labels: np.ndarray  # (targets, ...)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A task's results on a validation set."""
+
+    loss: float
+    predictions: np.ndarray
+    labels: np.ndarray
+    store: Store  # of the main training corpus
+
+
+@dataclass(frozen=True)
+class Score:
+    metric: str
+    value: float
+    baseline: float  # what a trivial predictor gets
+    lower_is_better: bool = False
+
+
+class Task:
+    name: str
+    aliases: ClassVar[tuple[str, ...]] = ()
+    classes: int | None = None  # None for a regression
+    scale: float = 1.0  # a regression's typical label, so that its loss starts near 1
+    phase: ClassVar[Phase] = Phase.LABEL
+    paired: ClassVar[bool] = False  # wants rows in twos, the second continuing the first
+    needs: ClassVar[str] = "documents of at least two sentences"  # what to say of a corpus that gives no examples
+
+    class Options(Section):
+        """Each field `x` becomes the setting `<name>_x`."""
+
+    def __init_subclass__(cls) -> None:
+        for spelling in (cls.name, *vars(cls).get("aliases", ())) if "name" in vars(cls) else ():
+            check_name(spelling)
+            REGISTRY[spelling] = cls
+
+    def __init__(self, options: Section) -> None:
+        self.options = options
+
+    def set_up(self, context: Context) -> None:
+        """Get ready, before step 0. Raise `UserError` if this run cannot serve the task."""
+
+    def apply(self, example: Example, rng: np.random.Generator) -> None:
+        """Label an example, or alter it."""
+
+    def targets(self, rows: Rows) -> Targets:
+        where, labels = rows.labelled(self.name)
+        return Targets(where[:, None], labels)
+
+    def head(self, encoder: "Encoder") -> "Head | GroupHead":
+        from pretrain.tasks import heads
+
+        if self.classes is None:
+            return heads.Regressor(encoder, self.scale)
+        return heads.Classifier(encoder, self.classes)
+
+    def score(self, outcome: Outcome) -> Score:
+        labels = outcome.labels
+        if self.classes is None:
+            error = float(np.mean((outcome.predictions - labels) ** 2))
+            return Score("mse", error, float(labels.var()), lower_is_better=True)
+        majority = np.unique(labels, return_counts=True)[1].max() / len(labels)
+        return Score("accuracy", float(np.mean(outcome.predictions == labels)), float(majority))
+
+    def show(self, label: float) -> str:
+        """A label, for people."""
+        return f"{label:.2f}" if self.classes is None else str(int(label))
+
+    def explain(self, rows: Rows) -> dict[int, str]:
+        """The labels in these rows as people read them, by flat position."""
+        return {int(at): self.show(float(label)) for at, label in zip(*rows.labelled(self.name), strict=True)}
+
+    def identity(self) -> str | None:
+        """A digest of any data of the task's own, so that a resume notices a change."""
+        return None
+
+
+class TokenTask(Task):
+    """Predicts something of each token. Subclasses write `label`."""
+
+    def label(self, segment: Segment, example: Example) -> np.ndarray | Sequence[float]:
+        """One class or number for each of the segment's tokens; NaN for none."""
+        raise NotImplementedError(f"{type(self).__name__} needs a label method")
+
+    def apply(self, example: Example, rng: np.random.Generator) -> None:
+        column = example.column(self.name)
+        for segment, place in zip(example.segments, example.places, strict=True):
+            column[place] = self.label(segment, example)
+        column[~example.text] = np.nan
+
+
+Layout = tuple[Sequence[Segment], float]  # an example's segments and its label
+
+
+class SentenceTask(Task):
+    """Predicts something of a whole example, which it lays out. Most subclasses write only `arrange`."""
+
+    segments: int = 2
+    class_names: Sequence[str] = ()
+    joins_pairs: ClassVar[bool] = False  # can share a step with the paired tasks
+
+    def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
+        """Make an example of consecutive segments, which are already trimmed alike; None if they will not do."""
+        raise NotImplementedError(f"{type(self).__name__} needs an arrange method")
+
+    def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
+        """An example of at most `room` tokens, frame included, from the text near `anchor`."""
+        segments = sampler.consecutive(anchor, sampler.lengths(room, self.segments))
+        return self.arrange(segments, sampler) if segments else None
+
+    def show(self, label: float) -> str:
+        return self.class_names[int(label)] if self.class_names else super().show(label)

@@ -1,0 +1,140 @@
+"""The tasks' heads and losses.
+
+A head gets the encoder's outputs at the positions that its task reads, as (targets, k, hidden), and the labels. It
+returns the sum of its targets' losses and its predictions.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pretrain.encoder import Encoder
+from pretrain.vocabulary_loss import vocabulary_loss
+
+PROJECTION = 128
+
+
+class Head(nn.Module):
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+
+class GroupHead(nn.Module):
+    """A head whose targets are compared with each other, within groups that may span micro-batches and ranks."""
+
+    group: int
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        """A vector or several for each target."""
+        raise NotImplementedError
+
+    def compare(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """Each target's loss and prediction, given the vectors of the whole step."""
+        raise NotImplementedError
+
+    def groups(self, targets: int) -> list[range]:
+        """The candidates. A last group that would fall short reaches back, so that all are of one size."""
+        size = min(self.group, targets)
+        return [range(start := min(first, targets - size), start + size) for first in range(0, targets, size)]
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.normal_(layer.weight, std=0.02)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def transform(inputs: int, width: int) -> nn.Sequential:
+    return nn.Sequential(linear(inputs, width), nn.GELU(), nn.LayerNorm(width))
+
+
+class Classifier(Head):
+    def __init__(
+        self, encoder: Encoder, classes: int, reads: int = 1, borrowed: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        super().__init__()
+        width = encoder.width
+        self.layers = borrowed or nn.Sequential(transform(reads * width, width), linear(width, classes))
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.layers(outputs.flatten(1)).float()
+        return F.cross_entropy(logits, labels.long(), reduction="sum"), logits.argmax(1)
+
+
+class Regressor(Head):
+    def __init__(self, encoder: Encoder, scale: float, centre: float = 0.0) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(transform(encoder.width, encoder.width), linear(encoder.width, 1))
+        self.scale, self.centre = scale, centre
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        standard = self.layers(outputs[:, 0])[:, 0].float()
+        loss = F.mse_loss(standard, (labels - self.centre) / self.scale, reduction="sum")
+        return loss, standard * self.scale + self.centre
+
+
+class MaskedToken(Head):
+    """The encoder's own MLM head, run on the masked positions alone. Its weights stay the encoder's."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.transform, self.decoder = encoder.mlm_transform, encoder.model.get_output_embeddings
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        decoder, ids = self.decoder(), labels[:, 0]
+        return vocabulary_loss(self.transform(outputs[:, 0]), decoder.weight, decoder.bias, ids), ids[:0]
+
+
+class SpanBoundary(Head):
+    OFFSETS = 32  # tokens further into a span share the last vector
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        width, self.embeddings = encoder.width, encoder.model.get_input_embeddings
+        self.offsets = nn.Embedding(self.OFFSETS, width)
+        self.layers = nn.Sequential(transform(3 * width, width), transform(width, width))
+        self.bias = nn.Parameter(torch.zeros(len(self.embeddings().weight)))
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        ids, offsets = labels.unbind(1)
+        features = torch.cat([outputs.flatten(1), self.offsets(offsets.clamp(max=self.OFFSETS - 1))], 1)
+        return vocabulary_loss(self.layers(features), self.embeddings().weight, self.bias, ids), ids[:0]
+
+
+class Contrast(GroupHead):
+    def __init__(self, encoder: Encoder, group: int, temperature: float) -> None:
+        super().__init__()
+        self.projection = linear(encoder.width, PROJECTION)
+        self.group, self.temperature = group, temperature
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return F.normalize(self.projection(outputs).float(), dim=-1)
+
+    def compare(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        groups = self.groups(len(vectors))
+        size = len(groups[0])
+        pairs = torch.arange(len(vectors), device=vectors.device)
+        firsts = (pairs // size * size).clamp(max=len(vectors) - size)
+        candidates = torch.stack([vectors[group.start : group.stop, 1] for group in groups])
+        queries = F.pad(vectors[:, 0], (0, 0, 0, len(groups) * size - len(vectors))).view_as(candidates)
+        logits = (queries @ candidates.mT).flatten(0, 1)[: len(vectors)].float() / self.temperature
+        correct = (logits.argmax(1) == pairs - firsts).float()
+        losses = F.cross_entropy(logits, pairs - firsts, reduction="none")
+        return losses, torch.stack([correct, torch.full_like(correct, 1 / size)], 1)
+
+
+class Attract(Head):
+    """Reads an example's [CLS] and then its partner's row; the labels say which of those positions are its tokens."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.summary, self.token = linear(encoder.width, PROJECTION), linear(encoder.width, PROJECTION)
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        own = F.normalize(self.summary(outputs[:, 0]).float(), dim=-1)
+        tokens = F.normalize(self.token(outputs).float(), dim=-1)
+        partner = (tokens * labels[..., None]).sum(1) / labels.sum(1, keepdim=True).clamp(min=1)
+        return (1 - (own * partner).sum(1)).sum(), torch.stack([own, partner], 1)

@@ -1,0 +1,121 @@
+"""A file of labelled texts or text pairs as a task. ERNIE's relevance task, `ir`, is one of these."""
+
+import hashlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from data_utils.errors import UserError
+from data_utils.labelled import Labelled, LabelledColumns, read_labelled
+from data_utils.settings import setting
+from pretrain.corpus import Document, Segment
+from pretrain.tasks.base import Context, Layout, SentenceTask
+from pretrain.tasks.sampler import Sampler
+
+if TYPE_CHECKING:
+    from pretrain.encoder import Encoder
+    from pretrain.tasks.heads import GroupHead, Head
+
+HELD_OUT_ONE_IN = 20
+
+
+class LabelledTask(SentenceTask):
+    """Predict the class or number that the user's file gives."""
+
+    needs = "labelled rows that fit in seq_length"
+
+    class Options(LabelledColumns, SentenceTask.Options):
+        data: str | None = setting(None, "the file of labelled texts or text pairs")
+        valid_data: str | None = setting(None, "held-out rows; by default, a twentieth of the file")
+
+    options: Options
+
+    def set_up(self, context: Context) -> None:
+        if not self.options.data:
+            raise UserError(f"the task {self.name} reads your own labelled file. Name it with {self.data_setting}.")
+        train = read_labelled(Path(self.options.data), self.options)
+        parts = [train]
+        if self.options.valid_data:
+            parts.append(read_labelled(Path(self.options.valid_data), self._columns_like(train)))
+        self._read_labels(parts)
+        texts = [row for part in parts for row in part.texts]
+        self._tokenise(texts, context)
+        # By the first text, so that a query never stands on both sides.
+        self.keys = np.array([int.from_bytes(hashlib.sha256(row[0].encode()).digest()[:7]) for row in texts])
+        if self.options.valid_data:
+            held_out = np.arange(len(texts)) >= len(train.texts)
+        else:
+            distinct = np.unique(self.keys)
+            held_out = self.keys >= distinct[-max(1, len(distinct) // HELD_OUT_ONE_IN)]
+        usable = (np.diff(self.bounds).reshape(len(texts), -1) > 0).all(1)
+        self.rows = {False: np.flatnonzero(usable & ~held_out), True: np.flatnonzero(usable & held_out)}
+        if not all(map(len, self.rows.values())):
+            raise UserError(f"{self.options.data} has too few different texts to train {self.name} and to score it.")
+
+    @property
+    def data_setting(self) -> str:
+        return f"labelled_tasks.{self.name}.data"
+
+    def _columns_like(self, train: Labelled) -> LabelledColumns:
+        return self.options.model_copy(update={"regression": train.classes is None})
+
+    def _read_labels(self, parts: list[Labelled]) -> None:
+        labels: list[Any] = [label for part in parts for label in part.labels]
+        if len({len(part.texts[0]) for part in parts}) > 1:
+            raise UserError(f"of {self.options.data} and {self.options.valid_data}, only one holds pairs.")
+        self.segments = len(parts[0].texts[0])
+        if classes := parts[0].classes:
+            if len(classes) == 1:
+                raise UserError(
+                    f"every row of {self.options.data} has the label '{classes[0]}', so there is nothing to learn."
+                )
+            if unknown := set(labels) - set(classes):
+                raise UserError(f"{self.options.valid_data} has labels that training lacks: {sorted(unknown)[:5]}.")
+            self.class_names, self.classes = classes, len(classes)
+            numbers = {name: number for number, name in enumerate(classes)}
+            labels = [numbers[label] for label in labels]
+        self.labels = np.array(labels, np.float32)
+
+    def _tokenise(self, texts: list[tuple[str, ...]], context: Context) -> None:
+        encoded = context.vocabulary.tokenizer.encode_batch([text for row in texts for text in row])
+        self.tokens, self.flags = (np.concatenate(arrays) for arrays in zip(*encoded, strict=True))
+        self.bounds = np.append(0, np.cumsum([len(ids) for ids, _ in encoded]))
+        self.store = context.stores[0]  # lends its statistics to the token tasks
+
+    def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
+        rows = self.rows[sampler.held_out]
+        row = int(rows[sampler.choose(len(rows))])
+        segments = []
+        for text in range(row * self.segments, (row + 1) * self.segments):
+            part = slice(*self.bounds[text : text + 2])
+            document = Document(self.tokens[part], self.flags[part], self.store, key=text)
+            segments.append(Segment(document, 0, len(document)))
+        # Trimming keeps a label true only while most of the text is left, so it is for texts longer than a row.
+        excess = sum(map(len, segments)) + sampler.vocabulary.frame(self.segments) - room
+        if excess > 0 and room < sampler.seq_length:
+            return None
+        for _ in range(excess):
+            max(segments, key=len).stop -= 1
+        return segments, float(self.labels[row])
+
+    def head(self, encoder: "Encoder") -> "Head | GroupHead":
+        from pretrain.tasks import heads
+
+        if self.classes:
+            return super().head(encoder)
+        labels = self.labels[self.rows[False]]
+        return heads.Regressor(encoder, float(labels.std()) or 1.0, centre=float(labels.mean()))
+
+    def identity(self) -> str:
+        return hashlib.sha256(b"".join(a.tobytes() for a in (self.tokens, self.bounds, self.labels))).hexdigest()
+
+
+class Relevance(LabelledTask):
+    """ERNIE: is this title strongly relevant, weakly relevant or unrelated to the query?"""
+
+    name = "ir"
+
+    @property
+    def data_setting(self) -> str:
+        return "ir_data"

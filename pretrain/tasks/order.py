@@ -1,0 +1,117 @@
+"""Sentence tasks about order and distance.
+
+Each gathers the segments for all of its classes before it draws the label, so that no class is rarer, shorter or
+differently cut because it was harder to find.
+"""
+
+from itertools import permutations
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from data_utils.settings import Section, setting
+from pretrain.corpus import Segment
+from pretrain.tasks.base import Layout, Outcome, Score, SentenceTask, Task
+from pretrain.tasks.sampler import Sampler
+
+if TYPE_CHECKING:
+    from pretrain.encoder import Encoder
+    from pretrain.tasks.heads import GroupHead, Head
+
+
+def one_of(choices: list[list[Segment]], sampler: Sampler) -> Layout:
+    label = sampler.choose(len(choices))
+    return choices[label], label
+
+
+class SentenceOrder(SentenceTask):
+    """Are two adjacent segments in order, or swapped?"""
+
+    name, aliases = "so", ("sop",)
+    classes, class_names = 2, ("in order", "swapped")
+    joins_pairs = True
+
+    def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
+        return one_of([segments, segments[::-1]], sampler)
+
+
+class NextSentence(SentenceTask):
+    """Does B follow A, or come from another document?"""
+
+    name = "nsp"
+    classes, class_names = 2, ("follows", "other document")  # in the order of BERT's pretrained head
+    needs = "at least two documents, of at least two sentences"
+
+    def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
+        a, b = segments
+        other = sampler.unrelated(b)
+        return one_of([[a, b], [a, other]], sampler) if other else None
+
+    def head(self, encoder: "Encoder") -> "Head | GroupHead":
+        from pretrain.tasks import heads
+
+        own = encoder.next_sentence_head()
+        return heads.Classifier(encoder, 2, borrowed=own) if own else super().head(encoder)
+
+
+class PreviousSentence(SentenceTask):
+    """Does B follow A, precede it, or come from another document?"""
+
+    name, aliases = "psp", ("asp",)
+    classes, class_names = 3, ("follows", "precedes", "other document")
+    needs = NextSentence.needs
+
+    def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
+        a, b = segments[:: 1 - 2 * sampler.choose(2)]
+        other = sampler.unrelated(b)
+        return one_of([segments, segments[::-1], [a, other]], sampler) if other else None
+
+
+class SentenceDistance(SentenceTask):
+    """Is B adjacent to A, elsewhere in its document, or from another one?"""
+
+    name, aliases = "sd", ("sdp",)
+    classes, class_names = 3, ("adjacent", "same document", "other document")
+    needs = "at least two documents, of at least three sentences"
+
+    def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
+        lengths = sampler.lengths(room, 2)
+        segments = sampler.consecutive(anchor, [*lengths, lengths[1]])  # so that a distant one is sure to exist
+        if not segments or not (other := sampler.unrelated(segments[1])):
+            return None
+        a, b, after = segments
+        return one_of([[a, b], [a, sampler.distant(a, b) or after], [a, other]], sampler)
+
+
+class Reorder(SentenceTask):
+    """ERNIE's sentence reordering: which permutation of a passage's 1 to m segments is this?"""
+
+    name = "reorder"
+    needs = "documents of as many sentences as reorder_segments"
+
+    class Options(Task.Options):
+        segments: int = setting(3, "the most segments that `reorder` cuts a passage into", ge=2, le=6)
+
+    options: Options
+
+    def __init__(self, options: Section) -> None:
+        super().__init__(options)
+        self.segments = self.options.segments
+        self.orders = [order for n in range(1, self.segments + 1) for order in permutations(range(n))]
+        self.classes = len(self.orders)
+        self.class_names = [" ".join(str(index + 1) for index in order) for order in self.orders]
+
+    def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
+        if not sampler.consecutive(anchor, sampler.lengths(room, self.segments)):
+            return None  # a place must serve every class, or the short orders would be commoner
+        label = sampler.choose(len(self.orders))
+        order = self.orders[label]
+        segments = sampler.consecutive(anchor, sampler.lengths(room, len(order)))
+        return ([segments[index] for index in order], label) if segments else None
+
+    def score(self, outcome: Outcome) -> Score:
+        # The separators show how many segments there are, so the trivial predictor knows that much.
+        counts = np.bincount(outcome.labels.astype(int), minlength=len(self.orders))
+        sizes = np.array([len(order) for order in self.orders])
+        baseline = sum(counts[sizes == size].max() for size in set(sizes)) / counts.sum()
+        return Score("accuracy", super().score(outcome).value, float(baseline))

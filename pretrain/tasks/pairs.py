@@ -1,0 +1,72 @@
+"""Tasks on consecutive passages that are encoded apart. Rows come in twos, whose first examples are a pair."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from data_utils.settings import setting
+from pretrain.example import Rows
+from pretrain.tasks.base import Outcome, Score, Targets, Task
+
+if TYPE_CHECKING:
+    from pretrain.encoder import Encoder
+    from pretrain.tasks.heads import GroupHead, Head
+
+
+class PairTask(Task):
+    paired = True
+    needs = "documents of at least two sentences (four, when summed with so)"
+
+    def explain(self, rows: Rows) -> dict[int, str]:
+        count, length = rows.ids.shape
+        return {row * length: f"{'continues' if row % 2 else 'continued in'} row {row ^ 1}" for row in range(count)}
+
+
+class QuickThoughts(PairTask):
+    """Pick each passage's continuation from a group of candidates."""
+
+    name, aliases = "rg", ("qt",)
+
+    class Options(Task.Options):
+        group: int = setting(16, "candidates for each `rg` query, or all of a step's pairs if they are fewer", ge=2)
+        temperature: float = setting(0.1, "divides `rg`'s cosines", gt=0)
+
+    options: Options
+
+    def targets(self, rows: Rows) -> Targets:
+        reads = np.arange(0, rows.ids.size, rows.ids.shape[1]).reshape(-1, 2)
+        return Targets(reads, np.zeros(len(reads), np.float32))
+
+    def head(self, encoder: "Encoder") -> "GroupHead":
+        from pretrain.tasks import heads
+
+        return heads.Contrast(encoder, self.options.group, self.options.temperature)
+
+    def score(self, outcome: Outcome) -> Score:
+        correct, chance = outcome.predictions.mean(0).tolist()
+        return Score("accuracy", correct, chance)
+
+
+class FastSent(PairTask):
+    """Draw each passage's [CLS] projection towards its partner's token projections."""
+
+    name = "fs"
+
+    def targets(self, rows: Rows) -> Targets:
+        count, length = rows.ids.shape
+        partners = np.arange(count) ^ 1
+        reads = np.arange(count * length).reshape(count, length)[partners]
+        reads[:, 0] = np.arange(count) * length  # our own [CLS] takes the place of the partner's
+        return Targets(reads, (rows.text & (rows.owners == 1))[partners].astype(np.float32))
+
+    def head(self, encoder: "Encoder") -> "Head":
+        from pretrain.tasks import heads
+
+        return heads.Attract(encoder)
+
+    def score(self, outcome: Outcome) -> Score:
+        """The baseline is the cosine to any passage. Nothing pushes vectors apart, so both may go to 1: a collapse."""
+        own, partner = outcome.predictions.transpose(1, 0, 2)
+        baseline = float(own.mean(0) @ partner.mean(0))
+        metric = "cosine (collapsed)" if baseline > 0.9 else "cosine"
+        return Score(metric, float((own * partner).sum(1).mean()), baseline)

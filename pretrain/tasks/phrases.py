@@ -1,0 +1,94 @@
+"""Finds the phrases and names that `knowledge` masking hides whole.
+
+A phrase is a run of capitalised words, an entry of the user's list, or a frequent word n-gram whose words occur
+together far more often than chance (high PMI at every place where it could be cut in two). N-grams are mined from a
+fixed sample of each corpus and matched by a rolling hash of their token ids.
+"""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+
+from data_utils.errors import UserError
+from data_utils.store import CAPITAL, SENTENCE_START, WORD_START, Store
+from pretrain.corpus import Corpus
+from pretrain.example import Example, Vocabulary
+
+SAMPLE_TOKENS = 4_000_000
+LONGEST_MINED = 4  # words
+MIN_COUNT = 5
+MIN_PMI = 5.0  # nats: about 150 times as often as chance
+_TOKEN_FACTOR, _WORD_FACTOR = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
+
+
+class Phrases:
+    def __init__(self, stores: list[Store], vocabulary: Vocabulary, listed: str | None) -> None:
+        self.is_word = np.zeros(len(vocabulary.is_text), bool)
+        for piece, index in vocabulary.tokenizer.vocab().items():
+            self.is_word[index] = vocabulary.is_text[index] and any(map(str.isalnum, piece.lstrip("Ġ▁")))
+        own = _read_list(Path(listed), vocabulary) if listed else []
+        self.longest = max([LONGEST_MINED, *map(len, own)])
+        hashes = np.array([_ngrams(words, len(words))[-1][0] for words in own], np.uint64)
+        self.listed = hashlib.sha256(np.sort(hashes).tobytes()).hexdigest()
+        self.known = {store.key: np.unique(np.concatenate([hashes, *self._mine(store)])) for store in stores}
+
+    def inside(self, example: Example, starts: np.ndarray) -> np.ndarray:
+        """Which of the word starts carry on a phrase that an earlier word began."""
+        at = starts.nonzero()[0]
+        capital = example.flags[at] & CAPITAL != 0
+        joined = np.append(False, capital[1:] & capital[:-1] & (example.flags[at[1:]] & SENTENCE_START == 0))
+        known = self.known[example.segments[0].document.store.key]
+        for size, grams in enumerate(_ngrams(_word_hashes(example.ids, at), self.longest)[1:], 2):
+            for first in (known.searchsorted(grams, "right") > known.searchsorted(grams)).nonzero()[0].tolist():
+                joined[first + 1 : first + size] = True
+        inside = np.zeros(len(example), bool)
+        inside[at[joined]] = True
+        return inside
+
+    def _mine(self, store: Store) -> list[np.ndarray]:
+        sample = Corpus(store, 0, min(SAMPLE_TOKENS, int(store.offsets[-1])))
+        documents = [sample.document(number) for number in range(sample.documents)]
+        ids = np.concatenate([document.tokens for document in documents])
+        flags = np.concatenate([document.flags for document in documents])
+        at = np.flatnonzero(flags & (WORD_START | SENTENCE_START))
+        is_word, opens = self.is_word[ids[at]], flags[at] & SENTENCE_START != 0
+        found, counts, whole = [], [], is_word
+        for size, grams in enumerate(_ngrams(_word_hashes(ids, at), LONGEST_MINED), 1):
+            _, inverse, totals = np.unique(grams, return_inverse=True, return_counts=True)
+            counts.append(totals[inverse].astype(np.float64))
+            if size > 1:
+                whole = whole[:-1] & is_word[size - 1 :] & ~opens[size - 1 :]
+                apart = [counts[cut - 1][: len(grams)] * counts[size - cut - 1][cut:] for cut in range(1, size)]
+                pmi = np.log(counts[-1] * len(at) / np.max(apart, axis=0))
+                found.append(grams[whole & (counts[-1] >= MIN_COUNT) & (pmi >= MIN_PMI)])
+        return found
+
+
+def _word_hashes(ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    offsets = np.arange(len(ids)) - np.repeat(starts, np.diff(starts, append=len(ids)))
+    mixed = (ids.astype(np.uint64) + np.uint64(1) + (offsets.astype(np.uint64) << np.uint64(32))) * _TOKEN_FACTOR
+    return np.add.reduceat((mixed ^ mixed >> np.uint64(29)) * _TOKEN_FACTOR, starts)
+
+
+def _ngrams(words: np.ndarray, longest: int) -> list[np.ndarray]:
+    """For n from 1 to `longest`, the hash of the n-gram that starts at each word."""
+    grams = [words]
+    for size in range(2, longest + 1):
+        grams.append(grams[-1][:-1] * _WORD_FACTOR + words[size - 1 :])
+    return grams
+
+
+def _read_list(path: Path, vocabulary: Vocabulary) -> list[np.ndarray]:
+    try:
+        lines = [" ".join(line.split()) for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"phrase_file should be a UTF-8 file of one phrase a line: {error}") from None
+    # Byte-level tokenizers give a word other ids after a space.
+    encoded = vocabulary.tokenizer.encode_batch([*lines, *(f"a {line}" for line in lines)])
+    phrases = []
+    for number, (ids, flags) in enumerate(encoded):
+        if len(ids):
+            words = _word_hashes(ids, np.union1d([0], np.flatnonzero(flags & WORD_START)))
+            phrases.append(words[1:] if number >= len(lines) else words)
+    return [words for words in phrases if len(words) > 1]

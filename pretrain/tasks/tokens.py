@@ -1,0 +1,81 @@
+"""Token tasks whose labels are read off the text and its document."""
+
+import numpy as np
+
+from data_utils.store import CAPITAL
+from pretrain.corpus import Segment
+from pretrain.example import Example
+from pretrain.tasks.base import Context, TokenTask
+
+SPAN = 8192  # tokens of a document that the frequency tasks look at
+
+
+def surroundings(segment: Segment) -> Segment:
+    """The segment's whole document or, in a huge one, the `SPAN` tokens around it."""
+    size = max(SPAN, len(segment))
+    start = max(0, min(segment.start - (size - len(segment)) // 2, len(segment.document) - size))
+    return Segment(segment.document, start, min(start + size, len(segment.document)))
+
+
+class Capitalisation(TokenTask):
+    """Did the token begin with a capital in the raw text?"""
+
+    name = "cap"
+    classes = 2
+
+    def label(self, segment: Segment, example: Example) -> np.ndarray:
+        return segment.flags & CAPITAL != 0
+
+
+class TokenLength(TokenTask):
+    """How many characters does the token have?"""
+
+    name, aliases = "wlen", ("tlp",)
+    scale = 4.0
+
+    def label(self, segment: Segment, example: Example) -> np.ndarray:
+        return example.vocabulary.tokenizer.piece_lengths[segment.tokens]
+
+
+class TermFrequency(TokenTask):
+    """How often does the token occur in its document, from 0 to 10 for the commonest?"""
+
+    name = "tf"
+    scale = 3.0
+
+    def weights(self, ids: np.ndarray, segment: Segment) -> np.ndarray | float:
+        return 1.0
+
+    def label(self, segment: Segment, example: Example) -> np.ndarray:
+        around = surroundings(segment)
+        ids = around.tokens.astype(np.intp)
+        scores = np.bincount(ids)[ids] * example.vocabulary.is_text[ids] * self.weights(ids, segment)
+        return scores[segment.start - around.start : segment.stop - around.start] * (10 / (scores.max() or 1))
+
+
+class TfIdf(TermFrequency):
+    """As `tf`, weighted by ln(documents / documents that hold the token)."""
+
+    name = "tf_idf"
+    scale = 2.0
+
+    def set_up(self, context: Context) -> None:
+        self.idf = {s.key: np.log(len(s.hashes) / s.document_frequency.clip(min=1)) for s in context.stores}
+
+    def weights(self, ids: np.ndarray, segment: Segment) -> np.ndarray:
+        return self.idf[segment.document.store.key][ids]
+
+
+class TokenDocumentRelation(TokenTask):
+    """ERNIE: does the token also occur in its document outside this example?"""
+
+    name = "tdr"
+    classes = 2
+
+    def label(self, segment: Segment, example: Example) -> np.ndarray:
+        around = surroundings(segment)
+        outside = np.ones(len(around), bool)
+        for shown in example.segments:
+            if shown.document.key == segment.document.key:
+                outside[max(shown.start - around.start, 0) : max(shown.stop - around.start, 0)] = False
+        return np.isin(segment.tokens, around.tokens[outside], kind="table")

@@ -1,0 +1,55 @@
+"""Cross-entropy over a vocabulary without ever holding all the logits.
+
+The logits of a small model's step are larger than all its other activations together. So we take the targets a chunk
+at a time, turn each chunk's logits into their own gradient in place, and keep only the gradients of the inputs.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CPU_CHUNK = 128  # targets; small enough for the logits to stay in the cache
+
+
+def vocabulary_loss(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor) -> Tensor:
+    """The summed cross-entropy of `features @ weight.T + bias` against `ids`."""
+    if features.is_cuda or torch.is_autocast_enabled(features.device.type):
+        return F.cross_entropy(F.linear(features, weight, bias).float(), ids, reduction="sum")
+    loss: Tensor = _Chunked.apply(features, weight, bias, ids, torch.is_grad_enabled())
+    return loss
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, train: bool) -> Tensor:
+        loss = features.new_zeros(())
+        if train:
+            ctx.gradients = (
+                torch.empty_like(features),
+                torch.zeros_like(weight),
+                None if bias is None else torch.zeros_like(bias),
+            )
+        buffer = features.new_empty(min(CPU_CHUNK, len(ids)), len(weight))
+        for start in range(0, len(ids), CPU_CHUNK):
+            chunk, wanted = features[start : start + CPU_CHUNK], ids[start : start + CPU_CHUNK]
+            logits, at = buffer[: len(chunk)], (torch.arange(len(chunk)), wanted)
+            torch.mm(chunk, weight.T, out=logits)
+            if bias is not None:
+                logits += bias
+            torch.softmax(logits, 1, out=logits)
+            loss -= logits[at].clamp(min=torch.finfo(logits.dtype).tiny).log().sum()  # caps a target's loss at 87
+            if train:
+                to_features, to_weight, to_bias = ctx.gradients
+                logits[at] -= 1
+                torch.mm(logits, weight, out=to_features[start : start + CPU_CHUNK])
+                to_weight.addmm_(logits.T, chunk)
+                if to_bias is not None:
+                    to_bias += logits.sum(0)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if gradient is None else gradient.mul_(upstream[0]) for gradient in gradients), None, None
