@@ -17,6 +17,9 @@ def run_command(command: Callable[[], int | None]) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # torch's threads spin while they wait for each other, so one other busy process slows a step fourfold or more.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     _set_up_logging(quiet=os.environ.get("RANK", "0") != "0")
     try:
         return command() or 0

@@ -10,6 +10,23 @@ from pretrain.exporting import export
 from pretrain.launch import train
 from pretrain.planning import plan
 from pretrain.stopping import Stopped
-from pretrain.tasks.base import SentenceTask, TokenTask
+from pretrain.corpus import Segment
+from pretrain.example import Example
+from pretrain.tasks.base import Context, SentenceTask, TokenTask
+from pretrain.tasks.sampler import Sampler
 
-__all__ = ["SentenceTask", "Stopped", "TokenTask", "UserError", "export", "load_settings", "plan", "setting", "train"]
+__all__ = [
+    "Context",
+    "Example",
+    "Sampler",
+    "Segment",
+    "SentenceTask",
+    "Stopped",
+    "TokenTask",
+    "UserError",
+    "export",
+    "load_settings",
+    "plan",
+    "setting",
+    "train",
+]

@@ -22,7 +22,8 @@ class Encoder(nn.Module):
         if settings.apex_layer_norm:
             apex.fuse_layer_norms(model)
         if settings.checkpoint_activations:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            enable = getattr(model, "activation_checkpointing_enable", None)  # its name in later transformers
+            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
         if settings.compile:
             for layer in self.family.layers(model.base_model):
                 layer.compile()

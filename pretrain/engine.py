@@ -80,8 +80,7 @@ class Engine:
         targets = {name: int(total) for name, total in zip(step.trained, totals, strict=True) if total}
         if not targets:
             return StepResult({}, {}, int(real))
-        if not self.model.training:
-            self.model.train()
+        self.model.train()
         # DDP averages over ranks, and we want the sum.
         factors = [self.settings.loss_weights.get(name, 1) * self.world.size / total for name, total in targets.items()]
         sums = torch.zeros(len(targets), device=self.world.device)

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping
+from functools import reduce
 
 import numpy as np
 import torch
@@ -55,9 +56,10 @@ class Model(nn.Module):
         return {name: self.parts[name].head(outputs) for name, outputs in self._outputs(batch, active, grouped).items()}
 
     def _outputs(self, batch: Batch, active: tuple[str, ...], tasks: list[str]) -> dict[str, Tensor]:
-        vectors = [vector for name in active if (vector := self.parts[name].vector) is not None]
+        vectors: list[Tensor] = [vector for name in active if (vector := self.parts[name].vector) is not None]
         inputs = map(self._tensor, (batch.ids, batch.types, batch.positions, batch.owners, batch.reads))
-        outputs = self.encoder(*inputs, shift=torch.stack(vectors).sum(0) if vectors else None)
+        # Not torch.stack(...).sum(0), whose backward would give all the vectors one shared gradient buffer.
+        outputs = self.encoder(*inputs, shift=reduce(torch.add, vectors) if vectors else None)
         reads = {name: self._tensor(batch.targets[name].reads) for name in tasks}
         return {name: outputs.index_select(0, at.flatten()).unflatten(0, at.shape) for name, at in reads.items()}
 

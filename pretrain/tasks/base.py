@@ -14,6 +14,7 @@ import numpy as np
 from data_utils.errors import UserError
 from data_utils.settings import Section
 from data_utils.store import Store
+from data_utils.tokenizer import Tokenizer
 from pretrain.corpus import Segment
 from pretrain.example import Example, Rows, Style, Vocabulary
 from pretrain.tasks.sampler import Sampler
@@ -49,6 +50,10 @@ class Context:
     stores: list[Store]  # the first is the main training corpus's
     styles: list[Style]
     phrase_file: str | None = None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.vocabulary.tokenizer
 
 
 @dataclass

@@ -33,7 +33,7 @@ class Discourse(SentenceTask):
 
     def set_up(self, context: Context) -> None:
         self.class_names, self.classes = self.options.markers, len(self.options.markers)
-        tokenizer = context.vocabulary.tokenizer
+        tokenizer = context.tokenizer
         lead = len(tokenizer.encode("a")[0])
         self.spellings: dict[tuple[int, ...], int] = {}
         for label, marker in enumerate(self.options.markers):

@@ -78,7 +78,7 @@ class LabelledTask(SentenceTask):
         self.labels = np.array(labels, np.float32)
 
     def _tokenise(self, texts: list[tuple[str, ...]], context: Context) -> None:
-        encoded = context.vocabulary.tokenizer.encode_batch([text for row in texts for text in row])
+        encoded = context.tokenizer.encode_batch([text for row in texts for text in row])
         self.tokens, self.flags = (np.concatenate(arrays) for arrays in zip(*encoded, strict=True))
         self.bounds = np.append(0, np.cumsum([len(ids) for ids, _ in encoded]))
         self.store = context.stores[0]  # lends its statistics to the token tasks
