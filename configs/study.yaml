@@ -12,7 +12,7 @@ base:
   lr: 3e-4
   warmup: 0.1
   split: 97,3
-  eval_rows: 1024
+  eval_rows: 512
 variants:
   mlm: {modes: mlm}
   sum: {schedule: sum}

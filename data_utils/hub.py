@@ -8,6 +8,7 @@ import hashlib
 import logging
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from data_utils.errors import UserError
@@ -101,7 +102,11 @@ def _download(name: str, cache: Path, repository: Path, weights: bool) -> Path:
             "Check the name and the network, or give a local folder."
         ) from None
     names = [file.name for pattern in SMALL_FILES + patterns for file in folder.glob(pattern)]
-    write_text(_receipt(repository, folder, weights), "\n".join(names))
+    with suppress(OSError):  # a cache that others filled may be read-only
+        write_text(_receipt(repository, folder, weights), "\n".join(names))
+        for name in names:  # the client starts a killed download afresh, and leaves its beginning behind
+            for leftover in (repository / "blobs").glob(f"{(folder / name).resolve().name}*.incomplete"):
+                leftover.unlink()
     return folder
 
 

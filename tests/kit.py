@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
@@ -198,7 +199,7 @@ class Process:
     def kill(self):
         if self.child.poll() is None:
             for process in [psutil.Process(self.child.pid), *self.children(recursive=True)]:
-                if process.is_running():
+                with suppress(psutil.NoSuchProcess):
                     process.kill()
         self.child.wait()
 
