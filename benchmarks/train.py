@@ -36,8 +36,7 @@ SIZES = {"tiny": (2, 128, 32), "mini": (4, 256, 32), "base": (12, 768, 8)}  # la
 GPU = torch.cuda.is_available()
 GPU_ROWS = 256
 MIX = {"modes": "mlm,rg,so,tf_idf", "schedule": "continual"}
-# The last stage of the four-task continual schedule, in which all of its tasks take turns.
-LAST_STAGE_OF_MIX = {"rg": 1, "so": 1, "tf_idf": 4}
+MIX_SHARES = {"rg": 1, "so": 1, "tf_idf": 1}  # as over a whole `continual` run; a turn of three steps has one of each
 Tick = Callable[[], None]  # called after each step
 
 
@@ -51,8 +50,8 @@ class Job:
     steps: int  # in a turn
 
     def settings(self, **more: Any) -> Any:
-        shape = {"num_layers": self.layers, "hidden_size": self.width, "batch_size": self.rows, "seq_length": LENGTH}
-        return pretrain.load_settings(train_data=self.corpus, tokenizer=TOKENIZER, split=[1], **shape, **more)
+        more |= {"num_layers": self.layers, "hidden_size": self.width, "batch_size": self.rows, "seq_length": LENGTH}
+        return pretrain.load_settings(train_data=self.corpus, tokenizer=TOKENIZER, split=[1], **more)
 
     def config(self) -> Any:
         heads = {"num_attention_heads": self.width // 64, "intermediate_size": 4 * self.width}
@@ -132,7 +131,8 @@ def serve(pipe: Connection, job: Job, save: str, work: Callable[..., None], opti
             torch.cuda.synchronize()
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         pipe.send((time.perf_counter() - began, (torch.cuda.max_memory_allocated() if GPU else resident - idle) - kept))
-        pipe.recv()
+        if pipe.recv() == "stop":
+            sys.exit()
         began = time.perf_counter()
 
     work(job, tick, save, **options)
@@ -161,8 +161,9 @@ def race(size: str, job: Job, repeats: int, save: str) -> list[list[str]]:
             f"{name}, compiled": (work, more | {"compiled": True}) for name, (work, more) in contenders.items()
         }
     if size == "mini":
-        contenders["ours, four tasks"] = (ours, {"tasks": LAST_STAGE_OF_MIX})
-    pipes, processes, context = {}, [], multiprocessing.get_context("spawn")
+        contenders["ours, four tasks"] = (ours, {"tasks": MIX_SHARES})
+    pipes: dict[str, Connection] = {}
+    processes, context = [], multiprocessing.get_context("spawn")
 
     def turn(name: str) -> tuple[float, float]:
         pipes[name].send(None)
@@ -183,6 +184,9 @@ def race(size: str, job: Job, repeats: int, save: str) -> list[list[str]]:
             print(
                 f"ours at mini: peak {peaks['ours'] / 1e6:.0f} MB, and {later / 1e6:.0f} MB after ten times the steps"
             )
+        for pipe, process in zip(pipes.values(), processes, strict=True):
+            pipe.send("stop")
+            process.join()
     finally:
         for process in processes:
             process.kill()
@@ -228,7 +232,7 @@ def main() -> None:
     rows = []
     for size in options.sizes.split(","):
         layers, width, cpu_rows = SIZES[size]
-        steps = 30 if GPU else 1 if size == "base" else 2
+        steps = 30 if GPU else 1 if size == "base" else 3
         job = Job(options.corpus, layers, width, GPU_ROWS if GPU else cpu_rows, options.threads, steps)
         with tempfile.TemporaryDirectory() as save:
             rows += race(size, job, options.repeats, save)

@@ -11,6 +11,11 @@ from data_utils.errors import UserError
 PACKAGES = ("pretrain", "glue_eval", "data_utils")
 
 
+def rank() -> int:
+    """This process's number under torchrun. Only rank 0 prints."""
+    return int(os.environ.get("RANK", "0"))
+
+
 def run_command(command: Callable[[], int | None]) -> int:
     """Run a command line's body and return its exit status: 2 for a user's mistake."""
     for stream in (sys.stdout, sys.stderr):
@@ -20,7 +25,7 @@ def run_command(command: Callable[[], int | None]) -> int:
     if "OMP_WAIT_POLICY" not in os.environ:
         # torch's threads spin while they wait for each other, so one other busy process slows a step fourfold or more.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    _set_up_logging(quiet=os.environ.get("RANK", "0") != "0")
+    _set_up_logging(quiet=rank() != 0)
     try:
         return command() or 0
     except UserError as error:

@@ -48,18 +48,17 @@ def fetch(name: str, cache_dir: str | Path | None = None, *, weights: bool = Tru
     if (folder := _cached(repository, weights)) and not corrupt_files(folder):
         return folder
     with locked(repository):
-        for _ in range(2):
-            folder = _cached(repository, weights)
-            if folder and not (corrupt := corrupt_files(folder)):
-                return folder
-            for file in corrupt if folder else []:
-                log.warning("%s does not match its hash; fetching it again", file)
-                file.resolve().unlink()
-                file.unlink(missing_ok=True)
-            folder = _download(name, cache, repository, weights)
+        folder = _cached(repository, weights) or _download(name, cache, repository, weights)
+        if not (corrupt := corrupt_files(folder)):
+            return folder
+        for file in corrupt:
+            log.warning("%s does not match its hash; fetching it again", file)
+            file.resolve().unlink()
+            file.unlink(missing_ok=True)
+        folder = _download(name, cache, repository, weights)
         if corrupt := corrupt_files(folder):
             raise UserError(f"{corrupt[0]} was downloaded again and still does not match its hash. Check your proxy.")
-    return folder
+        return folder
 
 
 def _cached(repository: Path, weights: bool) -> Path | None:

@@ -205,6 +205,8 @@ class _Store(argparse.Action):
     """Stores a flag's text, reading `null`, `[...]` and `{key: value}` as YAML."""
 
     def __call__(self, _: Any, namespace: Any, values: str | Sequence[Any] | None, flag: str | None = None) -> None:
+        if self.nargs == "+" and hasattr(namespace, self.dest):
+            raise UserError(f"{flag} is given twice. List all of its values after one {flag}.")
         value: Any = values[0] if isinstance(values, list) and len(values) == 1 else values
         if isinstance(value, str) and re.fullmatch(r"null|\[.*\]|\{(.*:.*)?\}", value, re.DOTALL):
             value = parse_yaml(value, str(flag))

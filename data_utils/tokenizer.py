@@ -26,6 +26,7 @@ from data_utils.files import Damaged, build_once, cache_root
 log = logging.getLogger(__name__)
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
+VOCABULARY_FILES = {"tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spiece.model"}
 USUAL_NAMES = {
     "pad_token": ("[PAD]", "<pad>"),
     "unk_token": ("[UNK]", "<unk>"),
@@ -166,7 +167,7 @@ def load_tokenizer(name_or_folder: str | Path, cache_dir: str | Path | None = No
         files = {"tokenizer.json" if source.suffix == ".json" else "vocab.txt": source}
     else:
         files = {file: source / file for file in hub.SMALL_FILES if (source / file).is_file()}
-    if not files.keys() & {"tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spiece.model"}:
+    if not files.keys() & VOCABULARY_FILES:
         raise UserError(f"'{name}' holds no tokenizer (tokenizer.json or vocab.txt). Set tokenizer to one that does.")
     contents = {file: path.read_bytes() for file, path in files.items()}
     digests = {file: hashlib.sha256(content).hexdigest() for file, content in contents.items()}

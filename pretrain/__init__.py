@@ -6,12 +6,12 @@ The names below are the public API. Every module of this package is private, and
 from data_utils.errors import UserError
 from data_utils.settings import setting
 from pretrain.config import load_settings
+from pretrain.corpus import Segment
+from pretrain.example import Example
 from pretrain.exporting import export
 from pretrain.launch import train
 from pretrain.planning import plan
 from pretrain.stopping import Stopped
-from pretrain.corpus import Segment
-from pretrain.example import Example
 from pretrain.tasks.base import Context, SentenceTask, TokenTask
 from pretrain.tasks.sampler import Sampler
 

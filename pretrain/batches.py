@@ -83,6 +83,8 @@ class Batcher:
             else:
                 laid_out = [[Example([segment], self.vocabulary, stage.style) for segment in window]]
             for examples in laid_out:
+                for earlier, example in pairwise(examples):
+                    example.offset = earlier.offset + len(earlier)
                 for example in examples:
                     for task in tasks:
                         task.apply(example, rng)
@@ -101,9 +103,8 @@ class Batcher:
             found += bool(_lay_out(layout, corpus.anywhere(sampler.rng), [style.seq_length] * unit, sampler, style))
             if found == enough:
                 return None
-        task = next((task for name in step.tasks if (task := self.tasks[name]).paired), layout)
-        assert task
-        return f"{task.name} needs {task.needs}"
+        wanting = layout if layout and unit == 1 else next(self.tasks[n] for n in step.tasks if self.tasks[n].paired)
+        return f"{wanting.name} needs {wanting.needs}"
 
 
 def _divide(rows: range, parts: int, unit: int) -> list[range]:

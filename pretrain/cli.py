@@ -2,20 +2,31 @@
 
 import argparse
 import json
-import os
+import logging
 import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from data_utils.console import run_command, table
+from data_utils.console import rank, run_command, table
 from data_utils.errors import UserError, suggest
-from data_utils.settings import Parser
-from pretrain import config
+from data_utils.prepare import prepare
+from data_utils.settings import Parser, find_config
+from glue_eval.results import format_results
+from pretrain import config, show, study
+from pretrain.data import all_sources, check_paths, load_data, training_sources
+from pretrain.exporting import export
+from pretrain.handoff import read_results
+from pretrain.history import read_metrics, stage_table
+from pretrain.launch import train
 from pretrain.planning import Plan, weighted_sources
+from pretrain.run_folder import RunFolder
 from pretrain.settings import SECTIONS, Settings
+from pretrain.start import Start
 from pretrain.stopping import Stopped
+
+log = logging.getLogger(__name__)
 
 USAGE = """\
 Continual multi-task pretraining for BERT-style encoders.
@@ -48,9 +59,9 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _parse(
-    parser: Parser, words: list[str], read: Callable[[str | None], dict[str, Any]]
-) -> tuple[Any, dict[str, Any]]:
-    """The command's own options, and the raw settings from the file and the flags."""
+    parser: Parser, words: list[str], read: Callable[[str | None], dict[str, Any]] = config.read_file
+) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """The command's own options, the file's raw settings, and those of the flags."""
     own = {action.dest for action in parser._actions} | {"config"}
     # The file and the task modules come first, since a module's tasks bring flags of their own.
     early = Parser("", add_help=False)
@@ -64,7 +75,7 @@ def _parse(
     for section in (*SECTIONS, config.task_options_section()):
         parser.add_settings(section, section.__doc__)
     options = parser.parse_args(words)
-    return options, values | {key: value for key, value in vars(options).items() if key not in own}
+    return options, values, {key: value for key, value in vars(options).items() if key not in own}
 
 
 def _parser(command: str, description: str, *, json_flag: bool = False) -> Parser:
@@ -82,41 +93,32 @@ def _print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, ensure_ascii=False))
 
 
-def _leads() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
 def _stoppable(work: Callable[[], object]) -> int | None:
     """Do the work; if it stops early, say so and give its exit status."""
     try:
         work()
     except Stopped as stopped:
-        if _leads():
+        if rank() == 0:
             print(stopped, file=sys.stderr)
         return stopped.exit_status
     return None
 
 
 def _train(words: list[str]) -> int | None:
-    settings = config.resolve(_parse(_parser("", USAGE), words, config.read_file)[1])
-    from pretrain.launch import train
+    _, values, flags = _parse(_parser("", USAGE), words)
+    settings = config.resolve(values | flags)
 
     def work() -> None:
         train(settings)
-        if _leads():
+        if rank() == 0:
             _print_outcome(settings)
 
     return _stoppable(work)
 
 
 def _print_outcome(settings: Settings) -> None:
-    from glue_eval.results import format_results
-    from pretrain.handoff import read_results
-    from pretrain.history import read_metrics, stage_table
-    from pretrain.run_folder import RunFolder
-
     folder = RunFolder(str(settings.save))
-    header, rows = stage_table(read_metrics(folder.metrics), folder.record()["plan"]["stages"])
+    header, rows = stage_table(read_metrics(folder.metrics), folder.record()["plan"])
     if rows:
         print(f"\nWhat each task learnt, on held-out text at each stage's end:\n\n{table(header, rows, left=3)}")
     for stage, results in read_results(folder).items() if settings.glue is not None else ():
@@ -133,8 +135,8 @@ def _print_outcome(settings: Settings) -> None:
 
 
 def _plan(words: list[str]) -> None:
-    options, values = _parse(_parser("plan", "Print a run's stages.", json_flag=True), words, config.read_file)
-    plan = Plan(config.resolve(values))
+    options, values, flags = _parse(_parser("plan", "Print a run's stages.", json_flag=True), words)
+    plan = Plan(config.resolve(values | flags))
     plan.warn()
     if options.json:
         _print_json(plan.to_json())
@@ -143,12 +145,8 @@ def _plan(words: list[str]) -> None:
 
 
 def _prepare(words: list[str]) -> None:
-    options, values = _parse(_parser("prepare", "Build a run's token stores.", json_flag=True), words, config.read_file)
-    from data_utils.prepare import prepare
-    from pretrain.data import all_sources, check_paths, training_sources
-    from pretrain.start import Start
-
-    settings = _without_budget(values)
+    options, values, flags = _parse(_parser("prepare", "Build a run's token stores.", json_flag=True), words)
+    settings = _without_budget(values | flags)
     plan = Plan(settings)
     check_paths(settings, plan)
     tokenizer = Start.find(settings, plan, weights=False).tokenizer
@@ -171,14 +169,10 @@ def _prepare(words: list[str]) -> None:
 def _examples(words: list[str]) -> None:
     parser = _parser("examples", "Show examples as the model gets them.", json_flag=True)
     parser.add_argument("--count", type=int, default=2, metavar="N", help="examples for each task (default: 2)")
-    options, values = _parse(parser, words, config.read_file)
+    options, values, flags = _parse(parser, words)
     if options.count < 1:
         raise UserError("--count should be 1 or more.")
-    from pretrain import show
-    from pretrain.data import check_paths, load_data
-    from pretrain.start import Start
-
-    settings = _without_budget(values)
+    settings = _without_budget(values | flags)
     plan = Plan(settings)
     check_paths(settings, plan)
     data = load_data(settings, plan, Start.find(settings, plan, weights=False).tokenizer)
@@ -195,8 +189,6 @@ def _export(words: list[str]) -> None:
     parser.add_argument("--to", required=True, metavar="DIR", help="the folder to write")
     parser.add_argument("--task", help="with task embeddings: the task whose vector is folded in (default: mlm)")
     options = parser.parse_args(words)
-    from pretrain.exporting import export
-
     print(export(options.source, options.to, task=options.task))
 
 
@@ -214,18 +206,12 @@ def _report(words: list[str]) -> None:
 
 def _compare(words: list[str]) -> int | None:
     parser = _parser("compare", "Run a study. Settings given as flags hold for all its variants; --save is its folder.")
-    from pretrain import study
+    options, _, flags = _parse(parser, words, lambda name: study.read_study(name).base_values())
 
-    found: list[study.Study] = []
-
-    def read_base(name: str | None) -> dict[str, Any]:
-        found.append(study.read_study(name))
-        return found[0].base_values()
-
-    _, values = _parse(parser, words, read_base)
+    log.info("Reading the study from %s", find_config(options.config, config.PACKAGED))
 
     def work() -> None:
-        if text := study.compare(found[0], values):
+        if text := study.compare(study.read_study(options.config), flags):
             print(text)
 
     return _stoppable(work)

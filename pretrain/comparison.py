@@ -28,7 +28,7 @@ def collect(folders: dict[str, list[Path]], start_results: dict[str, Any]) -> Sa
                 task = f"{track.held_out}: " * several_sets + track.task
                 column = f"{task} {track.metric}"
                 _add(samples[name], column, track.last)
-                _add(samples[name], f"{task} forgot", track.forgotten(folder.record()["plan"]["stages"]))
+                _add(samples[name], f"{task} forgot", track.forgotten(folder.record()["plan"]))
                 _add(samples[START], column, None if column in known_at_start else track.start)
             for task, entry in _entries(read_results(folder).get(FINAL, {})).items():
                 _add(samples[name], f"{task} score", entry["score"])

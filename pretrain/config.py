@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _HERE = Path(__file__).parent
 PACKAGED = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / "configs"  # a wheel, or a checkout
-PATH_KEYS = ("data", "_file", "_dir", "init", "tokenizer", "load", "task_modules", "config", "train", "dev")
+PATH_KEYS = ("data", "_file", "_dir", "init", "tokenizer", "tokenizer_model_type", "load", "config", "train", "dev")
 
 
 def load_settings(config: str | Path | None = None, **overrides: Any) -> Settings:
@@ -34,7 +34,9 @@ def read_file(config: str | Path | None) -> dict[str, Any]:
         return {}
     path = find_config(config, PACKAGED)
     log.info("Reading settings from %s", path)
-    return read_config(path)
+    # A run's own config means that run, wherever it has been moved or copied to.
+    is_a_runs = path.name == "config.yaml" and (path.parent / "run.json").is_file()
+    return read_config(path) | ({"save": str(path.parent)} if is_a_runs else {})
 
 
 def resolve(values: dict[str, Any]) -> Settings:
@@ -63,7 +65,9 @@ def resolve(values: dict[str, Any]) -> Settings:
         pretrained_bert=False,
         tokenizer=tokenizer,
         tokenizer_model_type=None,
-        save=settings.save and str(Path(settings.save).expanduser().absolute()),
+        save=settings.save and _absolute(settings.save),
+        cache_dir=settings.cache_dir and _absolute(settings.cache_dir),
+        task_modules=[_absolute(module) if module.endswith(".py") else module for module in settings.task_modules],
     )
 
 
@@ -74,11 +78,14 @@ def load_task_modules(values: dict[str, Any]) -> None:
 
 def task_option_fields() -> dict[str, Any]:
     """Each task's options, as fields named `<task>_<option>`."""
-    return {
+    fields = {
         f"{name}_{option}": (field.annotation, field)
         for name, task in task_rules.registered().items()
         for option, field in task.Options.model_fields.items()
     }
+    if taken := fields.keys() & Settings.model_fields.keys():
+        raise UserError(f"a task's option would be called {min(taken)}, which is a setting. Rename the task or option.")
+    return fields
 
 
 def task_options_section() -> type[Section]:
@@ -119,7 +126,11 @@ def _anchored(value: Any, is_path: bool = False) -> Any:
     if isinstance(value, list):
         return [_anchored(item, is_path) for item in value]
     if is_path and isinstance(value, str) and value:
-        path = Path(value).expanduser()
-        if os.path.lexists(path) or next(glob.iglob(str(path), recursive=True), None):  # noqa: PTH207
-            return str(path.absolute())
+        path = _absolute(value)
+        if os.path.lexists(path) or next(glob.iglob(path, recursive=True), None):  # noqa: PTH207
+            return path
     return value
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())

@@ -113,13 +113,20 @@ class Corpus:
         lap, index = divmod(position, count)
         return self.window(permute(index, count, f"{seed} {lap}"), seq_length)
 
+    @property
+    def hashes(self) -> np.ndarray:
+        """Of its documents, ascending."""
+        return self.store.hashes[slice(self.first, self.first + self.documents) if self.only is None else self.only]
+
     def without(self, others: list["Corpus"]) -> "Corpus":
-        """A whole store's corpus, less the documents that stand in any of `others`."""
-        shared = np.zeros(self.documents, bool)
+        """A corpus of whole documents, less those that stand in any of `others`."""
+        shared = []
         for other in others:
-            theirs = other.store.hashes[other.first : other.first + other.documents]
-            shared |= theirs[theirs.searchsorted(self.store.hashes).clip(max=len(theirs) - 1)] == self.store.hashes
-        return Corpus(self.store, only=np.flatnonzero(~shared)) if shared.any() else self
+            few, many = sorted((self.hashes, other.hashes), key=len)  # so that a huge corpus is only searched
+            shared += few[many.searchsorted(few, "right") > many.searchsorted(few)].tolist()
+        if not shared:
+            return self
+        return Corpus(self.store, only=self.first + np.flatnonzero(~np.isin(self.hashes, np.array(shared, np.uint64))))
 
 
 def permute(index: int, count: int, key: str) -> int:

@@ -9,7 +9,7 @@ from data_utils.errors import UserError
 from data_utils.prepare import prepare, train_tokenizer
 from data_utils.settings import format_count
 from data_utils.store import Store, is_store
-from data_utils.tokenizer import Tokenizer, load_tokenizer
+from data_utils.tokenizer import VOCABULARY_FILES, Tokenizer, load_tokenizer
 from pretrain.batches import Batcher
 from pretrain.corpus import FEW_DOCUMENTS, Corpus, split
 from pretrain.example import Vocabulary
@@ -20,7 +20,6 @@ from pretrain.tasks.base import Context
 log = logging.getLogger(__name__)
 
 DEFAULT_VOCAB_SIZE = 30522
-TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spiece.model")
 
 
 @dataclass
@@ -60,7 +59,7 @@ def shares(settings: Settings) -> list[float]:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in TOKENIZER_FILES)
+    return any((folder / name).is_file() for name in VOCABULARY_FILES)
 
 
 def choose_tokenizer(settings: Settings, plan: Plan, model_folder: Path | None) -> Tokenizer:
@@ -90,28 +89,18 @@ def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data:
         stores[source], built = prepare(source, tokenizer, settings, settings.cache_dir)
         if built:
             log.info("%s", stores[source].describe())
-    train: dict[Source, Corpus] = {}
-    valid: dict[str, Corpus] = {}
-    test: dict[str, Corpus] = {}
-    for source in training_sources(plan):
-        train[source], *held_out = split(stores[source], shares(settings))
-        if not train[source].tokens:
-            raise UserError(f"{source_name(source)} is too small for its split. Set split to 1, and give valid_data.")
-        for sets, part in zip((valid, test), held_out, strict=True):
-            if part.tokens:
-                sets[_unused(source_name(source), sets)] = part
-        if len(stores[source].hashes) < FEW_DOCUMENTS and any(part.tokens for part in held_out):
-            log.warning(
-                "%s has under %d documents, so it is split by tokens and a document may be cut in two. "
-                "To keep documents whole, give valid_data.",
-                *(source_name(source), FEW_DOCUMENTS),
-            )
+    train, valid, test = _split_all({source: stores[source] for source in training_sources(plan)}, shares(settings))
     for sets, given, default_name in ((valid, settings.valid_data, "valid"), (test, settings.test_data, "test")):
         for name, source in named_sets(given, default_name).items():
             sets[_unused(name, sets)] = _unseen(name, Corpus(stores[source]), list(train.values()))
 
     vocabulary = Vocabulary(tokenizer)
-    context = Context(vocabulary, list(stores.values()), [stage.style for stage in plan.stages], settings.phrase_file)
+    context = Context(
+        vocabulary,
+        [part.store for part in train.values()],
+        [stage.style for stage in plan.stages],
+        settings.phrase_file,
+    )
     for task in plan.tasks.values():
         task.set_up(context)
     batcher = Batcher(train, plan.tasks, vocabulary, settings.seed)
@@ -126,6 +115,35 @@ def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data:
                     "each line one) or presplit_sentences; else drop the task."
                 )
     return Data(batcher, valid, test)
+
+
+def _split_all(
+    stores: dict[Source, Store], shares: list[float]
+) -> tuple[dict[Source, Corpus], dict[str, Corpus], dict[str, Corpus]]:
+    """Where corpora overlap, the first one decides a document's side, so appending a corpus changes no earlier one."""
+    train: dict[Source, Corpus] = {}
+    valid: dict[str, Corpus] = {}
+    test: dict[str, Corpus] = {}
+    trained: list[Corpus] = []
+    held_out: list[Corpus] = []
+    for source, store in stores.items():
+        name, (own, *others) = source_name(source), split(store, shares)
+        if len(store.hashes) >= FEW_DOCUMENTS:
+            own, others = own.without(held_out), [part.without(trained) for part in others]
+            trained.append(own)
+            held_out += others
+        elif any(part.tokens for part in others):
+            message = (
+                "%s has under %d documents, so it is split by tokens, which may cut one in two. Or give valid_data."
+            )
+            log.warning(message, name, FEW_DOCUMENTS)
+        if not own.tokens:
+            raise UserError(f"{name} is too small for its split. Set split to 1, and give valid_data.")
+        train[source] = own
+        for sets, part in zip((valid, test), others, strict=True):
+            if part.tokens:
+                sets[_unused(name, sets)] = part
+    return train, valid, test
 
 
 def log_passes(plan: Plan, data: Data) -> None:

@@ -4,14 +4,13 @@ Gradients and other device tensors travel on the main process group. Small host 
 own, so that they never make a GPU wait.
 """
 
-import json
 import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -54,11 +53,14 @@ class World:
         timeout = timedelta(seconds=settings.distributed_timeout_s)
         dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=timeout)
         self._host = dist.new_group(backend="gloo", timeout=timeout)
+        in_step = False
         try:
             yield self
+            in_step = True
         finally:
             del self._host
-            dist.destroy_process_group()
+            if in_step or backend != "nccl":  # nccl's teardown would wait for the others, and hold back our error
+                dist.destroy_process_group()
 
     def _agree_on_name(self, store: dist.Store) -> str:
         """A prefix for our keys. torchrun's store outlives a restart, and a dead attempt's keys must not be read."""
@@ -105,10 +107,9 @@ class World:
         return result
 
     def lead(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0 alone, waited for as by `together`. All get its result, which must suit JSON."""
+        """Run `work` on rank 0 alone, waited for as by `together`. All get its result."""
         result = self.together(lambda: work() if self.leads else None)
-        shared: T = json.loads(self.gather(json.dumps(result))[0]) if self.size > 1 else result
-        return shared
+        return cast(T, self.gather(result)[0])
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         while not ready():

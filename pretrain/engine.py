@@ -4,10 +4,12 @@ Each task's loss is a sum divided by its target count over the whole step, so ev
 Dropout is seeded by step and row, so a resumed run needs no saved random state.
 """
 
+import inspect
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -59,9 +61,11 @@ class Engine:
         self.optimizer = Optimizer(dict(model.named_parameters()), model.trunk(), settings)
         self.parallel = None
         if world.size > 1:  # unused parameters keep no gradient, which is what leaves an idle head untouched
-            self.parallel = DistributedDataParallel(
-                model, find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            options: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
+            # Ranks make unequal numbers of forward passes, so those must not sync. Later torch renames the switch.
+            renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+            options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
+            self.parallel = DistributedDataParallel(model, **options)
 
     def train(self, step: Step, batches: list[Batch], shares: Shares) -> StepResult:
         """Update the weights, unless a loss or the gradient is not finite, which all ranks then see alike."""
@@ -76,7 +80,7 @@ class Engine:
     def gradients(self, step: Step, batches: list[Batch], shares: Shares) -> StepResult:
         """Leave the step's clipped gradient on the parameters."""
         counts = [sum(len(batch.targets[name].labels) for batch in batches) for name in step.trained]
-        real, *totals = self.world.total([sum(np.count_nonzero(batch.owners) for batch in batches), *counts])
+        real, *totals = self.world.total([sum(int(np.count_nonzero(batch.owners)) for batch in batches), *counts])
         targets = {name: int(total) for name, total in zip(step.trained, totals, strict=True) if total}
         if not targets:
             return StepResult({}, {}, int(real))

@@ -66,6 +66,7 @@ class Example:
         self.text = vocabulary.is_text[self.ids]  # false for special tokens, which are never targets
         self.free = self.text.copy()  # text that no task has altered yet
         self.columns: dict[str, np.ndarray] = {}
+        self.offset = 0  # within its row
 
     def __len__(self) -> int:
         return len(self.ids)

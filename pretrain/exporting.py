@@ -1,12 +1,12 @@
 """Turns a checkpoint into a folder for stock transformers, with a model card."""
 
-import json
 import shutil
+import zlib
 from pathlib import Path
 from typing import Any
 
 from data_utils.errors import UserError, suggest
-from data_utils.files import read_versioned, written_aside
+from data_utils.files import read_versioned, write_json, written_aside
 from data_utils.settings import format_count
 from data_utils.tokenizer import Tokenizer
 from pretrain import checkpoint
@@ -14,7 +14,7 @@ from pretrain.checkpoint import Checkpoint
 from pretrain.tasks import MLM
 
 FORMAT_VERSION = 1
-ORIGIN = "pretraining.json"
+ORIGIN, CARD, CARD_BESIDE_YOURS = "pretraining.json", "README.md", "TRAINING.md"
 
 
 def export(source: str | Path, to: str | Path, *, task: str | None = None) -> Path:
@@ -26,10 +26,9 @@ def export(source: str | Path, to: str | Path, *, task: str | None = None) -> Pa
 
 
 def export_checkpoint(saved: Checkpoint, to: Path, task: str | None = None) -> Path:
-    origin = {"run": saved.run["id"], "step": saved.progress.step, "tokens": saved.progress.tokens, "task": task}
-    origin_text = json.dumps({"format_version": FORMAT_VERSION, **origin}, indent=2) + "\n"
-    if to.exists() and (not to.is_dir() or (any(to.iterdir()) and not (to / ORIGIN).is_file())):
-        raise UserError(f"{to} exists and is no earlier export, so it is not replaced. Give a new folder.")
+    earlier = read_origin(to)
+    if to.exists() and (not to.is_dir() or any(to.iterdir())) and (not earlier or earlier["run"] != saved.run["id"]):
+        raise UserError(f"{to} exists and is no earlier export of this run, so it is not replaced. Give a new folder.")
 
     from safetensors.torch import load_file
 
@@ -40,19 +39,25 @@ def export_checkpoint(saved: Checkpoint, to: Path, task: str | None = None) -> P
     fold_task_vector(model, load_file(saved.path / checkpoint.TASKS), task)
     with written_aside(to.resolve()) as draft:
         save_model(model, Tokenizer(folder), draft)
-        (draft / "README.md").write_text(model_card(saved, model.config), encoding="utf-8")
-        (draft / ORIGIN).write_text(origin_text, encoding="utf-8")
+        card = model_card(saved, model.config).encode()
+        edited = earlier and (to / CARD).is_file() and zlib.crc32((to / CARD).read_bytes()) != earlier["card_crc"]
+        (draft / (CARD_BESIDE_YOURS if edited else CARD)).write_bytes(card)
+        origin = {"run": saved.run["id"], "step": saved.progress.step, "tokens": saved.progress.tokens, "task": task}
+        write_json(draft / ORIGIN, {"format_version": FORMAT_VERSION, **origin, "card_crc": zlib.crc32(card)})
         for own in to.iterdir() if to.exists() else ():  # what the user has put beside an earlier export stays
             if not (draft / own.name).exists():
                 (shutil.copytree if own.is_dir() else shutil.copyfile)(own, draft / own.name)
     return to
 
 
+def read_origin(folder: Path) -> dict[str, Any] | None:
+    """The run and step that an export came from."""
+    return read_versioned(folder / ORIGIN, FORMAT_VERSION) if (folder / ORIGIN).is_file() else None
+
+
 def is_export_of(folder: Path, saved: Checkpoint) -> bool:
-    if not (folder / ORIGIN).is_file():
-        return False
-    origin = read_versioned(folder / ORIGIN, FORMAT_VERSION)
-    return (origin["run"], origin["step"]) == (saved.run["id"], saved.progress.step)
+    origin = read_origin(folder)
+    return origin is not None and (origin["run"], origin["step"]) == (saved.run["id"], saved.progress.step)
 
 
 def fold_task_vector(model: Any, task_state: dict[str, Any], task: str | None) -> None:

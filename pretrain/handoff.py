@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from data_utils.console import rank
 from data_utils.errors import UserError
 from data_utils.files import cache_root
 from data_utils.settings import Section, validate
@@ -13,7 +14,7 @@ from glue_eval import harness
 from glue_eval.config import GlueSettings, load_settings
 from pretrain import checkpoint
 from pretrain.demo import write_demo_task
-from pretrain.exporting import export_checkpoint, is_export_of
+from pretrain.exporting import export_checkpoint, is_export_of, read_origin
 from pretrain.run_folder import RunFolder
 from pretrain.settings import Settings
 
@@ -56,7 +57,7 @@ class Scorer:
         ends = [one for one in checkpoint.whole(self.folder.checkpoints) if one.progress.ends_stage]
         folders = {}
         for one in ends[:-1] if self.options.each_stage else []:
-            folders[one.progress.stage] = str(save := self.folder.glue / one.path.name)
+            folders[one.progress.stage] = str(save := _stage_end_folder(self.folder, one.progress.step))
             if not is_export_of(save / "model", one):
                 export_checkpoint(one, save / "model")
         return folders
@@ -65,6 +66,8 @@ class Scorer:
         """Every rank takes a share of the fine-tuning runs. They use no process group, so none can time out."""
         jobs = [(Path(save) / "model", Path(save)) for save in stage_folders.values()]
         for model, save in [*jobs, (self.folder.model, self.folder.glue)]:
+            if rank() and not model.exists():  # a node that cannot see rank 0's disk
+                continue
             log.info("Fine-tuning and scoring %s", os.path.relpath(model))
             try:
                 harness.evaluate(self.settings.model_copy(update={"model": str(model), "save": str(save)}))
@@ -72,11 +75,22 @@ class Scorer:
                 raise UserError(f"{error}\nThe model is safe in {model}; the same command scores it again.") from None
 
 
+def _stage_end_folder(folder: RunFolder, step: int) -> Path:
+    return folder.glue / f"step-{step:08d}"
+
+
+def keep_earlier_results(folder: RunFolder) -> None:
+    """Before a longer run's model replaces the export: its scores become those of the stage that it ended."""
+    if (origin := read_origin(folder.model)) and (results := folder.glue / "results.json").exists():
+        (kept := _stage_end_folder(folder, origin["step"])).mkdir(exist_ok=True)
+        results.replace(kept / results.name)
+
+
 def read_results(folder: RunFolder) -> dict[str, dict[str, Any]]:
     """The results that there are, by the stage at whose end they were scored."""
     ends, steps = {}, 0
     for stage in folder.record()["plan"]["stages"]:
         steps += stage["steps"]
-        ends[stage["name"]] = folder.glue / f"step-{steps:08d}" / "results.json"
+        ends[stage["name"]] = _stage_end_folder(folder, steps) / "results.json"
     ends[FINAL] = folder.glue / "results.json"
     return {name: json.loads(path.read_text(encoding="utf-8")) for name, path in ends.items() if path.is_file()}

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ class Track:
     held_out: str
     task: str
     metric: str = ""
+    note: str = ""
     baseline: float = 0.0
     lower_is_better: bool = False
     start: float | None = None
@@ -34,10 +36,11 @@ class Track:
     def last(self) -> float | None:
         return next(reversed(self.ends.values()), None)
 
-    def forgotten(self, stages: list[dict[str, Any]]) -> float | None:
+    def forgotten(self, plan: dict[str, Any]) -> float | None:
         """How much worse the last stage's end is than the best earlier end since the task was first trained."""
-        trains = [any(self.task in key.split("+") for key in stage["tasks"]) for stage in stages]
-        since = stages[trains.index(True) if any(trains) else 0 :]
+        since = dropwhile(
+            lambda stage: self.task not in "+".join([*plan["always"], *stage["tasks"]]).split("+"), plan["stages"]
+        )
         values = [self.ends[stage["name"]] for stage in since if stage["name"] in self.ends]
         if len(values) < 2:
             return None
@@ -53,7 +56,7 @@ def tracks(lines: list[Line]) -> list[Track]:
         for task, score in line["metrics"].items():
             track = found.setdefault((held_out, task), Track(held_out, task))
             track.metric, track.baseline = score["metric"], score["baseline"]
-            track.lower_is_better = score["lower_is_better"]
+            track.lower_is_better, track.note = score["lower_is_better"], score["note"]
             if line["step"]:
                 track.ends[line["stage"]] = score["value"]
             else:
@@ -62,14 +65,16 @@ def tracks(lines: list[Line]) -> list[Track]:
     return sorted(found.values(), key=lambda track: order.index(track.held_out))
 
 
-def stage_table(lines: list[Line], stages: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+def stage_table(lines: list[Line], plan: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     """The header and rows of the table that shows what each task learnt, and what it forgot again."""
     found = tracks(lines)
-    names = [stage["name"] for stage in stages if any(stage["name"] in track.ends for track in found)]
+    names = [stage["name"] for stage in plan["stages"] if any(stage["name"] in track.ends for track in found)]
     header = ["held-out set", "task", "metric", "baseline", "start", *names, *["forgot"] * (len(names) > 1)]
     rows = []
     for track in found:
-        values = [track.baseline, track.start, *map(track.ends.get, names), track.forgotten(stages)]
+        values = [track.baseline, track.start, *map(track.ends.get, names), track.forgotten(plan)]
         cells = ["-" if value is None else f"{value:.3f}" for value in values]
-        rows.append([track.held_out, track.task, track.metric, *cells][: len(header)])
+        rows.append(
+            [track.held_out, track.task, track.metric + f" ({track.note})" * bool(track.note), *cells][: len(header)]
+        )
     return header, rows

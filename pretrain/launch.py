@@ -17,7 +17,7 @@ from pretrain import checkpoint, identity, trackers
 from pretrain.checkpoint import Checkpoint, Progress
 from pretrain.data import Data, check_paths, load_data, log_passes
 from pretrain.exporting import export_checkpoint, is_export_of
-from pretrain.handoff import Scorer
+from pretrain.handoff import Scorer, keep_earlier_results
 from pretrain.planning import Plan
 from pretrain.run_folder import Past, RunFolder
 from pretrain.settings import Settings
@@ -35,9 +35,13 @@ def train(settings: Settings) -> Path:
 
     Under torchrun, every rank calls this. Raises `Stopped` after a signal or the time limit, with a checkpoint saved.
     """
+    return train_until(Stopper(settings.time_limit), settings)
+
+
+def train_until(stopper: Stopper, settings: Settings) -> Path:
     if not settings.save:
         raise UserError("the run needs a folder. Give save, as in --save runs/first.")
-    stopper, folder = Stopper(settings.time_limit), RunFolder(settings.save)
+    folder = RunFolder(settings.save)
     with ExitStack() as held:
 
         def claim() -> dict[str, Any]:
@@ -82,8 +86,7 @@ def _run(settings: Settings, past: Past, folder: RunFolder, world: "World", stop
     log.info("%s", plan)
     resumed, start, data = world.in_turn(lambda: _gather(settings, plan, past, world.size))
     record = world.lead(lambda: folder.describe(settings, plan, past, identity.of_data(plan, data)))
-    if identity.of_data(plan, data) != record["data"]:
-        raise UserError(f"rank {world.rank} finds other text than rank 0 does. Give every node the same files.")
+    world.together(lambda: _check_same_text(record, plan, data))
     progress = replace(resumed.progress) if resumed else Progress(stage=plan.stages[0].name)
     saved = resumed if resumed and resumed.path.parent == folder.checkpoints else None
     if saved and progress.step == plan.steps and not progress.unscored:
@@ -129,7 +132,13 @@ def _gather(settings: Settings, plan: Plan, past: Past, ranks: int) -> tuple[Che
     return resumed, start, load_data(settings, plan, start.tokenizer)
 
 
+def _check_same_text(record: dict[str, Any], plan: Plan, data: Data) -> None:
+    if identity.of_data(plan, data) != record["data"]:
+        raise UserError("this node has other text than rank 0's. Give every node the same files.")
+
+
 def _export(folder: RunFolder) -> None:
     final = checkpoint.find(folder.path)
     if not is_export_of(folder.model, final):
+        keep_earlier_results(folder)
         export_checkpoint(final, folder.model)

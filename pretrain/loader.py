@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Generator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import cloudpickle
 
@@ -32,8 +32,8 @@ def load_steps(
             process = stack.enter_context(_start_worker())
             stack.callback(process.kill)
             assert process.stdin and process.stdout
-            cloudpickle.dump((batcher, plan, steps[number::workers], rank, ranks), process.stdin)
-            process.stdin.close()
+            with suppress(BrokenPipeError), process.stdin:  # a death is reported where its batch is missed
+                cloudpickle.dump((batcher, plan, steps[number::workers], rank, ranks), process.stdin)
             pipes.append(process.stdout)
         for step in map(plan.step, steps):
             if not workers:

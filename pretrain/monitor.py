@@ -78,7 +78,7 @@ class Monitor:
 
     def log_training(self, step: Step) -> None:
         sums = Counter(self.progress.unlogged)
-        line = self._line("train") | {
+        line: Line = self._line("train") | {
             "loss": _losses(self.progress.unlogged),
             "lr": step.lr,
             "grad_norm": sums["grad_norm"] / sums["updates"] if sums["updates"] else None,
@@ -88,6 +88,8 @@ class Monitor:
             "data_wait": round(sums["waited_s"] / sums["seconds"], 4),
         }
         self._write(line)
+        if not sums["updates"] and not sums["skipped"]:
+            log.warning("No task had a target in the steps up to %d, so they changed nothing", self.progress.step)
         if self._bar.disable:
             left_s = (
                 (time.monotonic() - self._began) * (self.plan.tokens - step.tokens) / (step.tokens - self._first_token)

@@ -132,6 +132,7 @@ class Plan:
             self.stages.append(self._compile(stage, settings, known))
         names = [name for stage in self.stages for tasks in stage.entries for name in tasks]
         self.tasks = {name: known[name] for name in (*self.always, *names)}
+        self._note_unused(settings)
 
     @property
     def steps(self) -> int:
@@ -145,15 +146,18 @@ class Plan:
         index = bisect_right(self.stages, number, key=lambda stage: stage.first_step) - 1
         stage = self.stages[index]
         which, _ = interleave(list(stage.entries.values()), number - stage.first_step)
-        tasks = tuple(dict.fromkeys((*self.always, *list(stage.entries)[which])))
+        tasks = self.with_always(list(stage.entries)[which])
         return Step(number, stage, tasks, self.always if self.no_aux else tasks, self._lr(index, number))
+
+    def with_always(self, tasks: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.always, *tasks)))
 
     def kinds_of_step(self) -> list[Step]:
         """A step for each entry of each stage."""
         steps = []
         for stage in self.stages:
             for entry in stage.entries:
-                tasks = tuple(dict.fromkeys((*self.always, *entry)))
+                tasks = self.with_always(entry)
                 steps.append(Step(stage.first_step, stage, tasks, tasks))
         return steps
 
@@ -190,7 +194,7 @@ class Plan:
             entries,
             style,
             batch_size,
-            value("micro_batch_size"),
+            min(filter(None, (given.micro_batch_size, settings.micro_batch_size)), default=None),
             mix,
             value("lr"),
             given.rewarm,
@@ -229,6 +233,14 @@ class Plan:
         bounds = [round(rows * sum(shares[:i]) / sum(shares)) for i in range(len(shares) + 1)]
         counts = tuple(bounds[i + 1] - bounds[i] for i in range(len(shares)))
         return Mix(tuple(weights), counts, tuple(read[source] for source in weights))
+
+    def _note_unused(self, settings: Settings) -> None:
+        for name in sorted(settings.loss_weights.keys() - self.tasks.keys()):
+            self.notes.append(f"loss_weights names {name}, which no stage trains.")
+        for name in ("seq_length", "batch_size", "train_data", "masking", "mask_rate", "max_preds_per_seq", "lr"):
+            own = [getattr(stage, name) for stage in settings.stages or []]
+            if all(own) and getattr(settings, name) not in (Settings.model_fields[name].default, *own):
+                self.notes.append(f"{name} has no effect, because every stage sets its own.")
 
     def warn(self) -> None:
         for note in self.notes:

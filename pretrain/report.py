@@ -96,7 +96,7 @@ def _stage_tables(runs: list[Run]) -> list[str]:
         '"Forgot" is the fall from the best earlier stage since the task was first trained.</p>'
     ]
     for run in runs:
-        header, rows = stage_table(run.lines, run.plan["stages"])
+        header, rows = stage_table(run.lines, run.plan)
         cells = [
             [f"<th>{escape(name)}</th>" for name in header],
             *([f"<td>{escape(c)}</td>" for c in row] for row in rows),

@@ -11,6 +11,7 @@ from pretrain import checkpoint, identity
 from pretrain.checkpoint import Checkpoint
 from pretrain.config import to_yaml
 from pretrain.data import shares
+from pretrain.exporting import read_origin
 from pretrain.history import read_metrics
 from pretrain.planning import Plan
 from pretrain.settings import Settings
@@ -61,26 +62,34 @@ class RunFolder:
             for path in (self.config, self.metrics, self.checkpoints, self.model, self.report):
                 if path.exists():
                     raise UserError(f"{self.path} is no run's folder, but holds a {path.name}. Give a new save folder.")
-        own = self.record() if self._record.exists() else None
-        latest = checkpoint.newest(self.checkpoints)
-        if settings.load:
-            latest = self._with_loaded(checkpoint.find(settings.load), latest, own)
+        own, latest = self.record() if self._record.exists() else None, checkpoint.newest(self.checkpoints)
+        exported = (read_origin(self.model) or {}).get("step", 0)
+        if exported and not latest:
+            raise UserError(
+                f"{self.path} holds a model but no checkpoint. To train on, give --init {self.model} and a new --save."
+            )
         # The checkpoint decides, so a stage that was appended but has left nothing behind can still be changed.
-        trained = any(line["split"] == "train" for line in read_metrics(self.metrics)) if not latest else True
-        past = Past(latest.run if latest else own if trained else None, str(latest.path) if latest else None)
-        if past.record:
-            adopted = past.adopted_by(settings)
-            identity.check(past.record["settings"], identity.of_settings(adopted, Plan(adopted)), self.path)
+        record = latest.run if latest else own if any(line["step"] for line in read_metrics(self.metrics)) else None
+        if settings.load and latest:
+            self._refuse_to_rewind(Path(settings.load), latest)  # otherwise the same command goes on where it got to
+        elif settings.load:
+            latest = checkpoint.find(settings.load)
+            if record and record["id"] != latest.run["id"]:
+                raise UserError(f"{self.path} holds another run than {latest.path}. Give a new save folder.")
+            record = latest.run
+        past = Past(record, str(latest.path) if latest else None)
+        if record:
+            plan = Plan(adopted := past.adopted_by(settings))
+            identity.check(record["settings"], identity.of_settings(adopted, plan), self.path)
+            if exported > plan.steps:
+                raise UserError(
+                    f"{self.model} was trained for longer than these stages. Give {self.config} as --config."
+                )
         return past
 
-    def _with_loaded(self, loaded: Checkpoint, latest: Checkpoint | None, own: dict[str, Any] | None) -> Checkpoint:
-        if own and own["id"] != loaded.run["id"] and (latest or read_metrics(self.metrics)):
-            raise UserError(f"{self.path} holds another run than {loaded.path}. Give a new save folder.")
-        if not latest or latest.progress.step < loaded.progress.step:
-            return loaded
-        if loaded.path.parent == self.checkpoints and latest.progress.step > loaded.progress.step:
-            raise UserError(f"{self.path} has gone past {loaded.path.name}. To go back to it, give a new save folder.")
-        return latest  # the same command again goes on from where it got to
+    def _refuse_to_rewind(self, load: Path, latest: Checkpoint) -> None:
+        if load.resolve().parent == self.checkpoints.resolve() and load.exists() and load.name < latest.path.name:
+            raise UserError(f"{self.path} has gone past {load.name}. To go back to it, give a new save folder.")
 
     def describe(self, settings: Settings, plan: Plan, past: Past, data: identity.Identity) -> dict[str, Any]:
         """The record of this run. Refuses data that does not fit the past."""

@@ -85,7 +85,7 @@ def _with_replay(new: str, tokens: int, stages: list[StageSettings], always_mlm:
     earlier = [key for key in trained if key != new and not (always_mlm and key == MLM)]
     unit = _share(tokens, 2 * (len(earlier) + 1))
     budgets = dict.fromkeys(earlier, unit) | {new: tokens - unit * len(earlier)}
-    return StageSettings(name=f"add-{new}", tasks=budgets, rewarm=True)
+    return stages[-1].model_copy(update={"name": f"add-{new}", "tasks": budgets, "rewarm": True})
 
 
 def _share(tokens: int, parts: int) -> int:

@@ -25,7 +25,7 @@ Positive = Annotated[Count, Field(gt=0)]
 Length = Annotated[Count, Field(ge=16)]
 Rate = Annotated[float, Field(gt=0, lt=1)]
 Budgets = Annotated[dict[str, Count], Pairs]
-Corpora = Paths | dict[str, Annotated[float, Field(gt=0)]]
+Corpora = Paths | Annotated[dict[str, Annotated[float, Field(gt=0)]], Field(min_length=1)]
 NamedSets = Paths | dict[str, Paths]
 Shares = Annotated[
     list[Annotated[float, Field(ge=0)]], BeforeValidator(_parse_split), Field(min_length=1, max_length=3)
@@ -63,7 +63,7 @@ class ScheduleSettings(Section):
     incremental: bool = setting(False, "short for `schedule: incremental`")
     train_tokens: Positive | None = setting(None, "tokens per epoch, when there are no `stages`")
     epochs: Positive = setting(1, "the run's total is `train_tokens` x `epochs`")
-    add_tasks: Budgets = setting({}, "append a stage for each `task=tokens`, with ERNIE's replay of the earlier tasks")
+    add_tasks: Budgets = setting({}, "append a stage for each `task=tokens`, with ERNIE's replay of earlier tasks")
     always_mlm: bool = setting(True, "MLM joins every step")
     no_aux: bool = setting(False, "keep the tasks' inputs and drop every loss but MLM's, as a control")
     loss_weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], Pairs] = setting({}, "`task=weight`; 1 if absent")

@@ -34,7 +34,7 @@ def _of(name: str, step: Step, batcher: Batcher, count: int) -> list[Shown]:
             "row": row,
             "step_tasks": list(step.tasks),
             "ids": example.ids.tolist(),
-            "tokens": [tokenizer.piece(id_) for id_ in example.ids],
+            "tokens": [tokenizer.piece(id_) for id_ in example.ids.tolist()],
             "segment_ids": example.types.tolist(),
             "altered": np.flatnonzero(example.text & ~example.free).tolist(),
             "labels": {at: labels[row * length + at] for at in range(len(example)) if row * length + at in labels},

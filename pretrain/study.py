@@ -1,22 +1,23 @@
 """`compare`: runs variants of a base config over several seeds, at equal tokens on the same text."""
 
 import logging
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
 
+from data_utils.console import rank
 from data_utils.errors import UserError
 from data_utils.files import build_once, write_json
-from data_utils.settings import CommaList, Section, find_config, setting, validate
+from data_utils.settings import CommaList, Section, find_config, read_config, setting, validate
 from glue_eval import harness
 from pretrain import comparison, config
 from pretrain.data import all_sources, check_paths, load_data, shares
 from pretrain.handoff import glue_settings
-from pretrain.launch import train
+from pretrain.launch import train_until
 from pretrain.planning import Plan
 from pretrain.settings import Settings
 from pretrain.start import Start
+from pretrain.stopping import Stopper
 
 log = logging.getLogger(__name__)
 
@@ -40,35 +41,41 @@ class Study(Section):
 def read_study(name: str | None) -> Study:
     if name is None:
         raise UserError("compare needs a study file, as in --config study.yaml.")
-    study = validate(Study, config.read_file(name))
-    for variant in study.variants:
+    study = validate(Study, read_config(path := find_config(name, config.PACKAGED)))
+    for variant, changes in study.variants.items():
+        if taken := (changes or {}).keys() & {"save", "seed", "glue"}:
+            raise UserError(f"the variant {variant} sets {min(taken)}, which the study sets for all. Leave it out.")
         if variant == START or not re.fullmatch(r"\w[\w+.-]*", variant):
             raise UserError(
                 f"rename the variant '{variant}': it names a folder, and '{START}' is the untouched model's."
             )
-    beside = find_config(name, config.PACKAGED).parent / str(study.base)
+    beside = path.parent / str(study.base)
     if isinstance(study.base, str) and beside.is_file():
         return study.model_copy(update={"base": str(beside)})
     return study
 
 
-def compare(study: Study, base: dict[str, Any]) -> str | None:
+def compare(study: Study, flags: dict[str, Any]) -> str | None:
     """Do what is not yet done of the study. Rank 0 returns its table."""
+    if "seed" in flags:
+        raise UserError("a study has several seeds. Set seeds in its file, in place of --seed.")
+    base = study.base_values() | flags
     if not base.get("save"):
         raise UserError("the study needs a folder. Give save, as in --save runs/study.")
     folder, seeds = Path(base["save"]).expanduser().absolute(), list(dict.fromkeys(study.seeds))
     runs = {
-        name: [_settings(base, name, changes or {}, seed, folder) for seed in seeds]
+        name: [_settings(base | (changes or {}) | flags, name, seed, folder) for seed in seeds]
         for name, changes in study.variants.items()
     }
     _check_fair({name: each[0] for name, each in runs.items()})
+    first = next(iter(runs.values()))[0]
+    stopper = Stopper(first.time_limit)
     for name, each in runs.items():
         for settings in each:
             log.info("\n== %s, seed %d", name, settings.seed)
-            train(settings)
-    first = next(iter(runs.values()))[0]
+            train_until(stopper, settings)
     start_scores = _score_start(first, base.get("glue"), seeds, folder / START)
-    if os.environ.get("RANK", "0") != "0":
+    if rank():
         return None
 
     from pretrain.report import write_report
@@ -80,10 +87,8 @@ def compare(study: Study, base: dict[str, Any]) -> str | None:
     return comparison.format_comparison(samples)
 
 
-def _settings(base: dict[str, Any], name: str, changes: dict[str, Any], seed: int, folder: Path) -> Settings:
-    if taken := changes.keys() & {"save", "seed", "glue"}:
-        raise UserError(f"the variant {name} sets {min(taken)}, which the study sets for all. Leave it out.")
-    values = base | changes | {"seed": seed, "save": str(folder / name / f"seed-{seed}")}
+def _settings(values: dict[str, Any], name: str, seed: int, folder: Path) -> Settings:
+    values = values | {"seed": seed, "save": str(folder / name / f"seed-{seed}")}
     if values.get("glue") is not None:
         values["glue"] = {"seeds": [seed]} | values["glue"]  # so the spread over runs takes in fine-tuning's own
     try:

@@ -43,11 +43,13 @@ def open_trackers(settings: Settings, folder: Path, run_id: str, step: int) -> I
         if settings.wandb_project:
             import wandb
 
-            options = {"project": settings.wandb_project, "name": folder.name, "id": run_id, "resume": "allow"}
             try:
-                run = stack.enter_context(wandb.init(dir=folder, **options))
+                run = wandb.init(
+                    project=settings.wandb_project, name=folder.name, dir=folder, id=run_id, resume="allow"
+                )
             except wandb.errors.Error as error:
                 raise UserError(f"Weights & Biases: {error}\nRun `wandb login`, or set WANDB_MODE=offline.") from None
+            stack.enter_context(run)
             run.config.update(settings.model_dump(), allow_val_change=True)
             run.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint's step
             trackers.append(lambda line: run.log(scalars(line) | {"step": line["step"]}))

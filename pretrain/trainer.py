@@ -22,7 +22,7 @@ from pretrain.monitor import Monitor, add_step
 from pretrain.planning import Plan, Step
 from pretrain.run_folder import RunFolder
 from pretrain.settings import Settings
-from pretrain.stopping import Diverged, Stopped, Stopper
+from pretrain.stopping import TIME_LIMIT, Diverged, Stopped, Stopper
 from pretrain.tasks import MLM
 from pretrain.validation import Validator
 from pretrain.weights import save_model
@@ -104,7 +104,8 @@ class Trainer:
         reason = self._reason_to_stop()
         if save or reason:
             self.world.lead(self._save)
-        if reason and (progress.step < self.plan.steps or progress.unscored):
+        finished = progress.step == self.plan.steps and not progress.unscored
+        if reason and not (finished and reason == TIME_LIMIT):
             raise Stopped(reason, progress.step)
 
     def _reason_to_stop(self) -> int:

@@ -34,21 +34,27 @@ class Validator:
     def __init__(self, plan: Plan, data: Data, engine: Engine, rows: int) -> None:
         self.plan, self.engine = plan, engine
         self.store = next(iter(data.batcher.corpora.values())).store
-        first = plan.stages[0]
-        size = max(first.batch_size + first.batch_size % 2, 4)  # a later stage may bring a task that pairs rows
-        self.steps = -(-rows // size)
-        self.stage = replace(first, batch_size=size, mix=Mix((HELD_OUT,), (self.steps * size,), (0,)))
+        self.steps = {task: self._steps(task, rows) for task in plan.tasks}
         self.sets = [
             (split, name, *self._servable(name, corpus, data))
             for split, sets in (("valid", data.valid), ("test", data.test))
             for name, corpus in sets.items()
         ]
 
+    def _steps(self, task: str, rows: int) -> list[Step]:
+        first = self.plan.stages[0]
+        size = first.batch_size
+        if self.plan.tasks[task].paired:  # only its own stage's size is sure to be even, and to give each rank a pair
+            size = next(step.stage.batch_size for step in self.plan.kinds_of_step() if task in step.tasks)
+        count = -(-rows // size)
+        stage = replace(first, batch_size=size, mix=Mix((HELD_OUT,), (count * size,), (0,)))
+        return [Step(number, stage, (task,), (task,)) for number in range(count)]
+
     def _servable(self, name: str, corpus: Corpus, data: Data) -> tuple[Batcher, list[str]]:
         batcher = replace(data.batcher, corpora={HELD_OUT: corpus}, seed=0, held_out=True)
         tasks = []
         for task in self.plan.tasks:
-            if need := batcher.lacks(Step(0, self.stage, (task,), (task,)), corpus):
+            if need := batcher.lacks(self.steps[task][0], corpus):
                 log.warning("%s, so it is not scored on '%s'. Hold out more, with split or valid_data.", need, name)
             else:
                 tasks.append(task)
@@ -63,16 +69,16 @@ class Validator:
             found.append(scores := Scores(split, name))
             for task in tasks:
                 parts = []
-                for number in range(self.steps):
+                for step in self.steps[task]:
                     if stop():
                         return None
-                    parts += self._predict(batcher, Step(number, self.stage, (task,), (task,)))
+                    parts += self._predict(batcher, step)
                 self._score(task, [part for share in self.engine.world.gather(parts) for part in share], scores)
         return found
 
     def _predict(self, batcher: Batcher, step: Step) -> list[tuple[float, np.ndarray, np.ndarray]]:
         world = self.engine.world
-        active = self.plan.always if self.plan.no_aux else tuple(dict.fromkeys((*self.plan.always, *step.tasks)))
+        active = self.plan.always if self.plan.no_aux else self.plan.with_always(step.tasks)
         batches = batcher.batches(step, world.rank, world.size)
         return self.engine.predict(step, active, batches, batcher.shares(step, world.size))
 

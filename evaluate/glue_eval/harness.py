@@ -5,12 +5,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from data_utils.console import rank
 from data_utils.errors import UserError
 from data_utils.files import write_json
 from glue_eval import predictions, results
 from glue_eval.config import GlueSettings
 from glue_eval.data import TaskData, load_data
-from glue_eval.runs import Run, Runs, rank
+from glue_eval.runs import Run, Runs
 
 
 def check(settings: GlueSettings) -> None:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from data_utils.console import rank
 from data_utils.errors import UserError
 from data_utils.files import Damaged, build_once, locked, read_versioned, remove_whole, write_json, written_aside
 from glue_eval.config import GlueSettings, Training
@@ -133,7 +134,3 @@ class Runs:
             "after": run.after and self.folder(run.after).name,
             "keeps_weights": run.keeps_weights,
         }
-
-
-def rank() -> int:
-    return int(os.environ.get("RANK", "0"))

@@ -14,7 +14,7 @@ MLM = masking.MaskedLanguageModel.name
 
 def load_module(name: str) -> None:
     """Import a user's file or module, which registers the tasks that it defines."""
-    path = Path(name)
+    path = Path(name).expanduser()
     if path.suffix == ".py":
         if not path.is_file():
             raise UserError(f"task_modules: there is no file '{name}'.")

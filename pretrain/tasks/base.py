@@ -47,7 +47,7 @@ class Context:
     """What a task may consult before step 0."""
 
     vocabulary: Vocabulary
-    stores: list[Store]  # the first is the main training corpus's
+    stores: list[Store]  # of the training corpora, the main one first
     styles: list[Style]
     phrase_file: str | None = None
 
@@ -78,6 +78,7 @@ class Score:
     value: float
     baseline: float  # what a trivial predictor gets
     lower_is_better: bool = False
+    note: str = ""
 
 
 class Task:
@@ -108,6 +109,10 @@ class Task:
 
     def targets(self, rows: Rows) -> Targets:
         where, labels = rows.labelled(self.name)
+        if self.classes and (wrong := labels[(labels < 0) | (labels >= self.classes) | (labels % 1 != 0)]).size:
+            raise UserError(
+                f"{self.name} gave the label {wrong[0]:g}. Its classes are 0 to {self.classes - 1}; NaN means none."
+            )
         return Targets(where[:, None], labels)
 
     def head(self, encoder: "Encoder") -> "Head | GroupHead":

@@ -109,7 +109,7 @@ class TrigramShuffle(Task):
         distinct = (ids[:-2] != ids[1:-1]) & (ids[:-2] != ids[2:]) & (ids[1:-1] != ids[2:])  # or two orders look alike
         eligible = np.flatnonzero(free[:-2] & free[1:-1] & free[2:] & distinct)
         wanted = int(self.options.rate * len(eligible) + rng.random())
-        order, labels = np.arange(len(example)), {}
+        order, labels = np.arange(len(example)), dict[int, int]()
         for at in rng.permutation(eligible).tolist():
             if len(labels) == wanted:
                 break

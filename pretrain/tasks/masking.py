@@ -31,8 +31,9 @@ class MaskingTask(Task):
             return
         style, column = example.style, example.column(MASKED)
         count = int(style.mask_rate * np.count_nonzero(example.text) + rng.random())  # rounded so that rates are exact
-        if style.max_preds_per_seq:
-            count = min(count, style.max_preds_per_seq * len(example) // style.seq_length)
+        if cap := style.max_preds_per_seq:  # shared out along the row
+            before, through = (cap * at // style.seq_length for at in (example.offset, example.offset + len(example)))
+            count = min(count, through - before)
         if style.masking == "token":
             where = rng.permutation(example.free.nonzero()[0])[:count]
             fate = rng.random(len(where))

@@ -68,5 +68,5 @@ class FastSent(PairTask):
         """The baseline is the cosine to any passage. Nothing pushes vectors apart, so both may go to 1: a collapse."""
         own, partner = outcome.predictions.transpose(1, 0, 2)
         baseline = float(own.mean(0) @ partner.mean(0))
-        metric = "cosine (collapsed)" if baseline > 0.9 else "cosine"
-        return Score(metric, float((own * partner).sum(1).mean()), baseline)
+        cosine = float((own * partner).sum(1).mean())
+        return Score("cosine", cosine, baseline, note="collapsed" if baseline > 0.9 else "")

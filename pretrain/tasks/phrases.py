@@ -38,7 +38,7 @@ class Phrases:
         at = starts.nonzero()[0]
         capital = example.flags[at] & CAPITAL != 0
         joined = np.append(False, capital[1:] & capital[:-1] & (example.flags[at[1:]] & SENTENCE_START == 0))
-        known = self.known[example.segments[0].document.store.key]
+        known = self.known.get(example.segments[0].document.store.key, next(iter(self.known.values())))
         for size, grams in enumerate(_ngrams(_word_hashes(example.ids, at), self.longest)[1:], 2):
             for first in (known.searchsorted(grams, "right") > known.searchsorted(grams)).nonzero()[0].tolist():
                 joined[first + 1 : first + size] = True

@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from data_utils.errors import UserError
 from data_utils.store import CAPITAL
 from pretrain.corpus import Segment
 from pretrain.example import Example
 from pretrain.tasks.base import Context, TokenTask
 
 SPAN = 8192  # tokens of a document that the frequency tasks look at
+SAMPLE = 10_000_000  # tokens of a corpus that are searched for a capital
 
 
 def surroundings(segment: Segment) -> Segment:
@@ -22,6 +24,10 @@ class Capitalisation(TokenTask):
 
     name = "cap"
     classes = 2
+
+    def set_up(self, context: Context) -> None:
+        if not any((store.flags[:SAMPLE] & CAPITAL).any() for store in context.stores):
+            raise UserError(f"{self.name} needs capital letters, and the corpus has none. Give cased text, or drop it.")
 
     def label(self, segment: Segment, example: Example) -> np.ndarray:
         return segment.flags & CAPITAL != 0
@@ -60,10 +66,15 @@ class TfIdf(TermFrequency):
     scale = 2.0
 
     def set_up(self, context: Context) -> None:
+        if all(len(store.hashes) == 1 for store in context.stores):
+            raise UserError(
+                f"{self.name} needs at least two documents, and the corpus is one. Use tf, or set text_layout."
+            )
         self.idf = {s.key: np.log(len(s.hashes) / s.document_frequency.clip(min=1)) for s in context.stores}
 
     def weights(self, ids: np.ndarray, segment: Segment) -> np.ndarray:
-        return self.idf[segment.document.store.key][ids]
+        # A held-out file is too small for an idf of its own, and is scored on the labels that training gives.
+        return self.idf.get(segment.document.store.key, next(iter(self.idf.values())))[ids]
 
 
 class TokenDocumentRelation(TokenTask):

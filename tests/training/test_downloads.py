@@ -86,7 +86,8 @@ def test_a_killed_download_is_recovered_and_leaves_nothing(server, served, tmp_p
 def test_wrong_bytes_are_fetched_again_or_named(server, served, tmp_path):
     right = (served / "models" / NAME / WEIGHTS).read_bytes()
     server.corrupt(WEIGHTS, times=1)
-    assert (file := hub.fetch(NAME, tmp_path) / WEIGHTS).read_bytes() == right
+    file = hub.fetch(NAME, tmp_path) / WEIGHTS
+    assert file.read_bytes() == right
     file.write_bytes(right[:-1] + b"?")  # the disk rots
     assert (hub.fetch(NAME, tmp_path) / WEIGHTS).read_bytes() == right
     server.corrupt(WEIGHTS)
@@ -101,7 +102,9 @@ def test_a_cache_that_transformers_filled_serves_offline(server, tmp_path):
         kind.from_pretrained(NAME, cache_dir=tmp_path / "hub")
     server.requests.clear()
     code = f"from data_utils import hub; print(list(hub.fetch({NAME!r}).iterdir()))"
-    output = kit.run([sys.executable, "-c", code], tmp_path / "log", env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)})
+    output = kit.run(
+        [sys.executable, "-c", code], tmp_path / "log", env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    )
     assert WEIGHTS in output and server.requests == []
 
 

@@ -57,6 +57,8 @@ def test_low_precision_learns_and_resumes(values, tmp_path, precision):
 def test_nccl_follows_one_process(values, tmp_path):
     values |= {"precision": "fp32", "train_tokens": 4 * STEP}
     config = kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "two", distributed_backend="nccl")
-    kit.run([*kit.torchrun(2), "-m", "pretrain", "--config", config], tmp_path / "log", env={"NCCL_SOCKET_IFNAME": "lo"})
+    kit.run(
+        [*kit.torchrun(2), "-m", "pretrain", "--config", config], tmp_path / "log", env={"NCCL_SOCKET_IFNAME": "lo"}
+    )
     one = kit.train(tmp_path / "one", **values)
     torch.testing.assert_close(kit.tensors(tmp_path / "two"), kit.tensors(one), atol=1e-4, rtol=1e-3)

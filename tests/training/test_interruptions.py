@@ -106,7 +106,9 @@ def test_two_ranks_survive_signals_and_restart_by_themselves(config, tmp_path):
 
 
 def test_a_run_saved_on_two_ranks_resumes_on_one_or_three(tiny, tmp_path, command):
-    values = tiny | {"modes": "rg,so,cap", "continual_learning": True, "train_tokens": 12 * STEP, "adam_eps": 1e-3}
+    values = tiny | {"adam_eps": 1e-3}
+    # The first stage has fewer pairs of rows than there will be ranks, and `rg` is validated all the same.
+    values["stages"] = [{"tasks": {"so": 2 * STEP}, "batch_size": 4}, {"tasks": {"rg": 4 * STEP, "so+cap": 4 * STEP}}]
     values |= {"hidden_dropout": 0, "attention_dropout": 0, "save_iters": 7, "keep_checkpoints": 9}
     flags = ["--config", kit.write_config(tmp_path / "a.yaml", **values)]
     kit.run([*kit.torchrun(2), "-m", "pretrain", *flags, "--save", two := tmp_path / "two"], tmp_path / "log")

@@ -246,7 +246,7 @@ def test_max_preds_per_seq_caps_a_row(tiny):
     counts = [
         sum(np.count_nonzero(~e.free & e.text) for e in row) for row in Rig.of(**tiny, max_preds_per_seq=4).rows(9)
     ]
-    assert max(counts) == 4
+    assert max(counts) == 4 and min(counts) > 0
 
 
 def test_corruption_and_shuffle_rates(tiny):

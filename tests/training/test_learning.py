@@ -9,8 +9,8 @@ import pytest
 
 import kit
 from kit import Rig
-from pretrain import UserError
-from pretrain.tasks import registered
+from pretrain import TokenTask, UserError
+from pretrain.tasks import REGISTRY, registered
 from pretrain.tasks.labelled import LabelledTask
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "punctuation.py"
@@ -95,6 +95,36 @@ def test_a_users_task_is_labelled_trained_in_workers_and_remembered(tiny, tmp_pa
     assert "tasks.safetensors:punct.head.layers.1.weight" in kit.tensors(tmp_path / "run")
     status, _, err = command("--config", config)
     assert status == 2 and "punct_marks was ., now" in err
+
+
+def test_faults_in_a_users_task_are_named(tiny, monkeypatch):
+    for name in ("mask", "ignoring"):  # so that they are unregistered afterwards
+        monkeypatch.setitem(REGISTRY, name, None)
+        del REGISTRY[name]
+
+    class Ignoring(TokenTask):
+        name, classes = "ignoring", 2
+
+        def label(self, segment, example):
+            return [-100] * len(segment)
+
+    with pytest.raises(UserError, match=r"ignoring gave the label -100.*NaN"):
+        Rig.of(**tiny, modes="ignoring").work(0)
+
+    class Mask(TokenTask):
+        name = "mask"
+
+        class Options(TokenTask.Options):
+            rate: float = 0.5
+
+    with pytest.raises(UserError, match="mask_rate, which is a setting"):
+        Rig.of(**tiny)
+
+
+def test_cap_refuses_text_without_capitals(tiny, documents, tmp_path):
+    lower = kit.write_corpus(tmp_path / "a.txt", [[sentence.lower() for sentence in one] for one in documents])
+    with pytest.raises(UserError, match="cap needs capital"):
+        Rig.of(**tiny | {"train_data": lower}, modes="cap")
 
 
 def test_labelled_files_mix_into_stages_under_their_own_names(tiny, tmp_path):

@@ -79,17 +79,32 @@ def test_reports_overlay_runs_that_are_still_going(run, tmp_path, command):
     assert command("report", tmp_path)[0] == 2
 
 
+def test_scores_from_before_an_appended_stage_are_not_shown_as_final(run, tmp_path, command):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    assert command("--config", copy / "config.yaml", "--add-tasks", f"tf={6 * STEP}", "--glue", "null")[0] == 0
+    text = Page(copy / "report.html").text
+    assert "copy: stage-2" in text and "the final model" not in text
+    assert (kit.metrics(copy)[-1]["step"], kit.metrics(run)[-1]["step"]) == (
+        12,
+        6,
+    )  # the copy was trained, not its source
+
+
 def test_forgetting_counts_from_when_a_task_is_first_trained():
     def line(step, stage, **values):
-        scores = {k: {"metric": "m", "value": v, "baseline": 0, "lower_is_better": k == "tf"} for k, v in values.items()}
+        scores = {
+            k: {"metric": "m", "value": v, "baseline": 0, "note": "", "lower_is_better": k == "tf"}
+            for k, v in values.items()
+        }
         return {"split": "valid", "set": "a", "step": step, "stage": stage, "ends_stage": step > 0, "metrics": scores}
 
     stages = [{"name": name, "tasks": {key: 1}} for name, key in zip("xyz", ["so", "tf+cap", "rg"], strict=True)]
     lines = [line(0, "x", so=0.5, tf=9, rg=0.9), line(1, "x", so=0.8, tf=1, rg=0.9)]
     lines += [line(2, "y", so=0.7, tf=2, rg=0.9), line(3, "z", so=0.6, tf=5, rg=0.1)]
-    header, rows = stage_table(lines, stages)
+    header, rows = stage_table(lines, {"stages": stages, "always": []})
     assert header[-5:] == ["start", "x", "y", "z", "forgot"]
     assert [(row[1], row[-1]) for row in rows] == [("so", "0.200"), ("tf", "3.000"), ("rg", "-")]
+    assert stage_table(lines, {"stages": stages, "always": ["rg"]})[1][2][-1] == "0.800"
 
 
 def test_tensorboard_gets_the_logged_losses(run):
@@ -139,7 +154,9 @@ def test_a_study_runs_on_two_ranks_with_glue_and_is_not_done_twice(tiny, glue, t
 
     status, out, err = command(*words)
     assert status == 0 and row in out and err.count("This run is finished") == 4
-    unfair = kit.write_config(tmp_path / "b.yaml", base=base, variants=variants | {"long": {"epochs": 9}}, save=tmp_path)
+    unfair = kit.write_config(
+        tmp_path / "b.yaml", base=base, variants=variants | {"long": {"epochs": 9}}, save=tmp_path
+    )
     status, _, err = command("compare", "--config", unfair)
     assert status == 2 and "Make them equal" in err
 

@@ -159,6 +159,22 @@ def test_a_resume_may_change_how_the_work_is_done_and_where_the_text_lies(values
     )
 
 
+def test_a_finished_run_without_checkpoints_is_not_trained_over(values, unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    before = snapshot(run)
+    with pytest.raises(UserError, match="a model but no checkpoint"):
+        kit.train(run, **values)
+    assert snapshot(run) == before
+
+
+def test_a_resume_needs_neither_what_it_loaded_nor_the_tokenizers_old_place(values, unbroken, crashed, tmp_path):
+    moved = str(shutil.copytree(values["tokenizer"], tmp_path / "moved"))
+    kit.assert_same_run(kit.train(run := crashed(5), **values | {"tokenizer": moved, "load": "gone"}), unbroken)
+    other = kit.save_tokenizer("bpe", kit.telltale_documents(), tmp_path / "other" / "moved")
+    with pytest.raises(UserError, match="tokenizer was"):
+        kit.train(run, **values | {"tokenizer": other})
+
+
 def test_a_folder_that_is_not_ours_is_left_alone(values, tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "mine.txt").write_text("precious")
@@ -169,8 +185,9 @@ def test_a_folder_that_is_not_ours_is_left_alone(values, tmp_path):
 def test_export_replaces_only_an_export_and_keeps_what_stands_beside_it(unbroken, tmp_path):
     pretrain.export(kit.checkpoints(unbroken)[0], out := tmp_path / "out")
     (out / "notes.txt").write_text("mine")
+    (out / "README.md").write_text("edited")
     pretrain.export(unbroken, out)
-    assert (out / "notes.txt").read_text() == "mine"
+    assert [(out / name).read_text() for name in ("notes.txt", "README.md")] == ["mine", "edited"]
     assert (out / "model.safetensors").read_bytes() == (unbroken / "model/model.safetensors").read_bytes()
     with pytest.raises(UserError, match="no earlier export"):
         pretrain.export(unbroken, tmp_path)
@@ -255,6 +272,6 @@ def test_the_release_fixtures_open_resume_and_export(tmp_path, monkeypatch):
         pretrain.export("run", "exported")
         before = kit.metrics(run := Path("run"))
         pretrain.train(pretrain.load_settings("run/config.yaml"))
-        lines, expected = kit.metrics(run), json.loads(Path("expected.json").read_text())
+        lines, expected = kit.metrics(run), json.loads(Path("expected.json").read_bytes())
         assert lines[: len(before)] == before
         assert (lines[-1]["step"], lines[-1]["loss"]) == (expected["step"], pytest.approx(expected["loss"], rel=1e-4))

@@ -73,6 +73,23 @@ def test_held_out_documents_that_are_also_trained_on_are_not_scored(tiny, docume
         Rig.of(**tiny | {"split": None, "valid_data": tiny["train_data"]})
 
 
+def test_a_later_corpus_that_includes_an_earlier_one_keeps_its_documents_on_their_sides(tiny, tmp_path):
+    more = [tiny["train_data"], kit.write_corpus(tmp_path / "more.txt", kit.telltale_documents(200, seed=3))]
+    stages = [{"tasks": {"mlm": 1}}, {"tasks": {"mlm": 1}, "train_data": more}]
+    data = Rig.of(**tiny | {"split": "9999,1"}, stages=stages).data
+    trained, held_out = (
+        {part.document(number).key for part in parts.values() for number in range(part.documents)}
+        for parts in (data.batcher.corpora, data.valid)
+    )
+    assert not trained & held_out and len(trained | held_out) == 260
+
+
+def test_a_held_out_file_is_labelled_with_the_training_idf(tiny, tmp_path):
+    lone = kit.write_corpus(tmp_path / "lone.txt", kit.telltale_documents(1, (20, 20), seed=7))
+    run = kit.train(tmp_path / "run", **tiny, modes="tf_idf", valid_data=lone, train_tokens=1)
+    assert kit.metrics(run)[-1]["set"] == "valid" and kit.metrics(run)[-1]["metrics"]["tf_idf"]["baseline"] > 1
+
+
 @pytest.mark.parametrize("modes", ["mlm", "rg"])
 def test_rows_follow_the_corpus_weights(tiny, tmp_path, modes):
     other = kit.write_corpus(tmp_path / "other.txt", kit.telltale_documents(30, seed=1))
@@ -120,6 +137,8 @@ def test_one_document_serves_so_but_not_nsp(tiny, tmp_path):
     assert set(kit.metrics(run, "valid")[-1]["loss"]) == {"mlm", "so"}
     with pytest.raises(UserError, match="nsp needs at least two documents"):
         Rig.of(**values, modes="nsp")
+    with pytest.raises(UserError, match="tf_idf needs at least two documents"):
+        Rig.of(**values, modes="tf_idf")
 
 
 def test_a_copied_store_trains_with_the_text_gone(tiny, documents, tmp_path, command):

@@ -46,6 +46,8 @@ def test_flags_beat_the_file_in_any_order(command, tmp_path, flags_first):
         ("stages: [{tasks: {so: 0}}]", [], ["stage-1 has no budget"]),
         ("modes: rg\ntrain_tokens: 1M\nbatch_size: 7", [], ["rg", "even"]),
         ("modes: so,cap,tf\ntrain_tokens: 1M\nepochs: 2\nincremental: true", [], ["never reach tf"]),
+        ("train_tokens: 1M", ["--train-data", "a", "--train-data", "b"], ["--train-data is given twice"]),
+        ("train_tokens: 1M\ntrain_data: {}", [], ["train_data"]),
         ("modes: so", [], ["train_tokens"]),
         ("- a\n- b", [], ["key: value"]),
         ("a: [", [], ["line"]),
