@@ -232,7 +232,7 @@ def main() -> None:
     rows = []
     for size in options.sizes.split(","):
         layers, width, cpu_rows = SIZES[size]
-        steps = 30 if GPU else 1 if size == "base" else 3
+        steps = 30 if GPU else {"tiny": 2, "mini": 3, "base": 1}[size]
         job = Job(options.corpus, layers, width, GPU_ROWS if GPU else cpu_rows, options.threads, steps)
         with tempfile.TemporaryDirectory() as save:
             rows += race(size, job, options.repeats, save)
