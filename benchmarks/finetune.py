@@ -94,4 +94,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    raise SystemExit(run_command(main))
+    raise SystemExit(run_command(lambda _: main(), None))

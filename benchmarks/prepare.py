@@ -141,4 +141,4 @@ if __name__ == "__main__":
         name, *values = json.loads(sys.argv[2])
         print(json.dumps({"time_prepare": time_prepare, "time_datasets": time_datasets}[name](*values)))
     else:
-        sys.exit(run_command(main))
+        sys.exit(run_command(lambda _: main(), None))

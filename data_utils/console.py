@@ -16,8 +16,11 @@ def rank() -> int:
     return int(os.environ.get("RANK", "0"))
 
 
-def run_command(command: Callable[[], int | None]) -> int:
-    """Run a command line's body and return its exit status: 2 for a user's mistake."""
+def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[str] | None) -> int:
+    """Run a command on its arguments (the process's, if None) and return its exit status: 2 for a user's mistake."""
+    if arguments is None and sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        # Under LC_ALL=C with UTF-8 mode off, Python could name no file whose path is not ASCII.
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -27,7 +30,7 @@ def run_command(command: Callable[[], int | None]) -> int:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     _set_up_logging(quiet=rank() != 0)
     try:
-        return command() or 0
+        return command(list(sys.argv[1:] if arguments is None else arguments)) or 0
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -44,18 +44,17 @@ ANY_BUDGET = "1B"  # for the commands that look at data and train nothing
 
 
 def main(arguments: list[str] | None = None) -> int:
-    words = sys.argv[1:] if arguments is None else arguments
+    return run_command(_dispatch, arguments)
 
-    def dispatch() -> int | None:
-        if not words:
-            raise UserError(f"say what to do.\n\n{USAGE}")
-        if words[0].startswith("-"):
-            return _train(words)
-        if words[0] not in COMMANDS:
-            raise UserError(f"unknown command '{words[0]}'.{suggest(words[0], COMMANDS)}")
-        return COMMANDS[words[0]](words[1:])
 
-    return run_command(dispatch)
+def _dispatch(words: list[str]) -> int | None:
+    if not words:
+        raise UserError(f"say what to do.\n\n{USAGE}")
+    if words[0].startswith("-"):
+        return _train(words)
+    if words[0] not in COMMANDS:
+        raise UserError(f"unknown command '{words[0]}'.{suggest(words[0], COMMANDS)}")
+    return COMMANDS[words[0]](words[1:])
 
 
 def _parse(

@@ -26,6 +26,7 @@ figure { margin: 8px 0 0 } figcaption { font-weight: 600 } img { width: 100% }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap }
 th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #e5e7eb }
 :is(th, td):nth-child(-n + 3) { text-align: left }
+@media (max-width: 600px) { table, pre { font-size: 11px } th, td { padding: 3px 4px } }
 """
 
 

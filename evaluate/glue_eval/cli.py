@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ Finished runs are kept in --save, so the same command goes on where it stopped. 
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return run_command(lambda: _run(sys.argv[1:] if arguments is None else arguments))
+    return run_command(_run, arguments)
 
 
 def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:

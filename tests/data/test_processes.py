@@ -25,7 +25,7 @@ def main():
     store, built = prepare([corpus], Tokenizer(tokenizer), ReadSettings(), cache, int(workers))
     print(json.dumps(dict(key=store.key, built=built, tokens=len(store.tokens))))
     {after}
-sys.exit(run_command(main))
+sys.exit(run_command(lambda _: main(), None))
 """
 # Holds the builder once it has written something, until its input is closed.
 PAUSE = """

@@ -177,7 +177,7 @@ def test_a_terminal_gets_a_progress_bar_and_an_ascii_locale_does_no_harm(tiny, t
     import termios
 
     stages = [{"name": "größe", "tasks": {"so": 60 * STEP}}]
-    config = kit.write_config(tmp_path / "a.yaml", **tiny, stages=stages, save=tmp_path / "run")
+    config = kit.write_config(tmp_path / "a.yaml", **tiny, stages=stages, save=tmp_path / "läuft")
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
