@@ -160,9 +160,8 @@ def split(store: Store, shares: list[float]) -> tuple[Corpus, Corpus, Corpus]:
         else:
             bound = np.uint64(min(int(sum(shares[:part]) / total * 2**64), 2**64 - 1))
             index = min(int(store.hashes.searchsorted(bound)), int(store.offsets.searchsorted(cuts[-1])) - 2)
-            cuts.append(
-                int(store.offsets[store.hashes.searchsorted(store.hashes[max(index, 0)])])
-            )  # keep twins together
+            first_twin = store.hashes.searchsorted(store.hashes[max(index, 0)])
+            cuts.append(int(store.offsets[first_twin]))
     end, test, valid = cuts
     return Corpus(store, 0, valid), Corpus(store, valid, test), Corpus(store, test, end)
 
