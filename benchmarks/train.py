@@ -1,6 +1,6 @@
 """Pretraining speed: our trainer beside stock transformers and a large matrix product, on the same text and shapes.
 
-    python benchmarks/train.py CORPUS [--sizes tiny,mini,base] [--threads 1] [--repeats 5]
+    python benchmarks/train.py CORPUS [--sizes tiny,mini,base] [--threads 1] [--repeats 11]
 
 Each contender lives in its own process, so that none inherits another's allocator or memory. They take turns, a few
 steps at a time, and only one runs at any moment.
@@ -220,7 +220,7 @@ def main() -> None:
     parser.add_argument("corpus")
     parser.add_argument("--sizes", default=",".join(SIZES))
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=11)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     device = torch.cuda.get_device_name() if GPU else f"CPU, {options.threads} thread(s)"
