@@ -177,7 +177,10 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: --"):
             flag = re.split("[ =]", message)[2]
-            message = f"unknown flag '{flag}'.{suggest(flag, self._option_string_actions)}"
+            hint = suggest(flag, self._option_string_actions)
+            if (switch := self._option_string_actions.get(re.sub("^--no[-_]", "--", flag))) and switch.const == "true":
+                hint = f" Write '{switch.option_strings[0]} false'."
+            message = f"unknown flag '{flag}'.{hint}"
         raise UserError(message)
 
     def add_settings(self, section: type[Section], title: str | None = None) -> None:

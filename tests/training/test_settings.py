@@ -39,6 +39,7 @@ def test_flags_beat_the_file_in_any_order(command, tmp_path, flags_first):
         ("train_tokens: 1M", ["--continual-learning", "--alternating"], ["two schedules", "alternating", "continual"]),
         ("train_tokens: 1M", ["--schedule", "continul"], ["continul", "continual"]),
         ("train_tokens: 1M", ["--rg-gruop", "4"], ["--rg-gruop", "--rg-group"]),
+        ("train_tokens: 1M", ["--no-always-mlm"], ["--always-mlm false"]),
         ("train_tokens: lots", [], ["train_tokens", "2M"]),
         ("train_tokens: 1M\nlr: -1", [], ["lr", "greater than 0"]),
         ("train_tokens: 1M\nloss_weights: {sso: 2}", [], ["'sso'", "'so'"]),
