@@ -17,13 +17,13 @@ from pathlib import Path
 import torch
 import transformers
 
-from data_utils.console import run_command, table
+from data_utils.support.console import run_command, table
 from glue_eval.config import GlueSettings, load_settings
-from glue_eval.data import Split, load_data
-from glue_eval.finetune import finetune
-from glue_eval.models import Encoder, find_model
+from glue_eval.finetuning.loop import finetune
+from glue_eval.finetuning.models import Encoder, find_model
+from glue_eval.finetuning.worker import choose_device
+from glue_eval.reading.data import Split, load_data
 from glue_eval.tasks import Task
-from glue_eval.worker import choose_device
 
 LR, BATCH_SIZE = 3e-4, 32
 

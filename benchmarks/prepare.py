@@ -21,14 +21,14 @@ from typing import Any
 
 import psutil
 
-from data_utils.console import run_command, table
-from data_utils.corpus import Corpus
-from data_utils.errors import UserError
 from data_utils.prepare import prepare
-from data_utils.reading import InputFile, ReadSettings, find_files
+from data_utils.readers.corpus_files import Corpus
+from data_utils.readers.reading import InputFile, ReadSettings, find_files
 from data_utils.store import Store
-from data_utils.tokenizer import Tokenizer, load_tokenizer
-from data_utils.workers import usable_cores
+from data_utils.support.console import run_command, table
+from data_utils.support.errors import UserError
+from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
+from data_utils.tokenizing.workers import usable_cores
 
 SAMPLE_EVERY_S = 0.25
 

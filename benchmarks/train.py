@@ -26,10 +26,10 @@ import torch.nn.functional as F
 import transformers
 
 import pretrain
-from data_utils.console import table
-from pretrain.data import load_data
-from pretrain.planning import Plan
-from pretrain.start import Start
+from data_utils.support.console import table
+from pretrain.batching.corpora import load_data
+from pretrain.planning.plan import Plan
+from pretrain.training.start import Start
 
 TOKENIZER, VOCABULARY, LENGTH = "google-bert/bert-base-uncased", 30522, 128
 SIZES = {"tiny": (2, 128, 32), "mini": (4, 256, 32), "base": (12, 768, 8)}  # layers, width, rows a step on a CPU
@@ -70,8 +70,8 @@ def ours(job: Job, tick: Tick, save: str, tasks: dict[str, int], compiled: bool 
         def emit(self, record: logging.LogRecord) -> None:
             tick()
 
-    logging.getLogger("pretrain.monitor").addHandler(Ticker())
-    logging.getLogger("pretrain.monitor").setLevel(logging.INFO)
+    logging.getLogger("pretrain.training.monitor").addHandler(Ticker())
+    logging.getLogger("pretrain.training.monitor").setLevel(logging.INFO)
     stages = [{"tasks": {name: share * 10**10 for name, share in tasks.items()}}]
     pretrain.train(job.settings(stages=stages, save=save, log_interval=1, save_iters=10**9, compile=compiled))
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from data_utils.corpus import Corpus
-from data_utils.errors import UserError
-from data_utils.files import Damaged, build_once, cache_root, locked, remove_whole
-from data_utils.reading import ReadSettings
+from data_utils.readers.corpus_files import Corpus
+from data_utils.readers.reading import ReadSettings
 from data_utils.store import FORMAT_VERSION, Store, StoreWriter, is_store
-from data_utils.tokenizer import Tokenizer
-from data_utils.wordpiece import train_wordpiece
-from data_utils.workers import encode_paragraphs, usable_cores
+from data_utils.support.errors import UserError
+from data_utils.support.files import Damaged, build_once, cache_root, locked, remove_whole
+from data_utils.tokenizing.tokenizer import Tokenizer
+from data_utils.tokenizing.wordpiece import train_wordpiece
+from data_utils.tokenizing.workers import encode_paragraphs, usable_cores
 
 log = logging.getLogger(__name__)
 

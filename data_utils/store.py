@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from data_utils.encoder import CAPITAL, FLAG_BITS, FLAG_MASK, SENTENCE_START, WORD_START
-from data_utils.errors import UserError
-from data_utils.files import Damaged, read_versioned
-from data_utils.tokenizer import Tokenizer
+from data_utils.support.errors import UserError
+from data_utils.support.files import Damaged, read_versioned
+from data_utils.tokenizing.coder import CAPITAL, FLAG_BITS, FLAG_MASK, SENTENCE_START, WORD_START
+from data_utils.tokenizing.tokenizer import Tokenizer
 
 __all__ = ["CAPITAL", "FORMAT_VERSION", "SENTENCE_START", "WORD_START", "Store", "StoreWriter", "is_store"]
 

@@ -3,17 +3,17 @@
 The names below are the public API. Every module of this package is private, and may change between releases.
 """
 
-from data_utils.errors import UserError
-from data_utils.settings import setting
-from pretrain.config import load_settings
-from pretrain.corpus import Segment
-from pretrain.example import Example
-from pretrain.exporting import export
-from pretrain.launch import train
-from pretrain.planning import plan
-from pretrain.stopping import Stopped
+from data_utils.support.errors import UserError
+from data_utils.support.options import setting
+from pretrain.planning.config import load_settings
+from pretrain.planning.plan import plan
+from pretrain.run import train
+from pretrain.storage.exporting import export
 from pretrain.tasks.base import Context, SentenceTask, TokenTask
-from pretrain.tasks.sampler import Sampler
+from pretrain.text.documents import Segment
+from pretrain.text.example import Example
+from pretrain.text.sampler import Sampler
+from pretrain.training.stopping import Stopped
 
 __all__ = [
     "Context",

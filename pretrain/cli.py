@@ -9,22 +9,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from data_utils.console import rank, run_command, table
-from data_utils.errors import UserError, suggest
 from data_utils.prepare import prepare
-from data_utils.settings import Parser, find_config
-from glue_eval.results import format_results
-from pretrain import config, show, study
-from pretrain.data import all_sources, check_paths, load_data, training_sources
-from pretrain.exporting import export
+from data_utils.support.console import rank, run_command, table
+from data_utils.support.errors import UserError, suggest
+from data_utils.support.options import Parser, find_config
+from glue_eval.scoring.results import format_results
+from pretrain import study
+from pretrain.batching.corpora import all_sources, check_paths, load_data, training_sources
 from pretrain.handoff import read_results
-from pretrain.history import read_metrics, stage_table
-from pretrain.launch import train
-from pretrain.planning import Plan, weighted_sources
-from pretrain.run_folder import RunFolder
-from pretrain.settings import SECTIONS, Settings
-from pretrain.start import Start
-from pretrain.stopping import Stopped
+from pretrain.planning import config
+from pretrain.planning.plan import Plan, weighted_sources
+from pretrain.planning.settings import SECTIONS, Settings
+from pretrain.reporting import examples
+from pretrain.run import train
+from pretrain.storage.exporting import export
+from pretrain.storage.history import read_metrics, stage_table
+from pretrain.storage.run_folder import RunFolder
+from pretrain.training.start import Start
+from pretrain.training.stopping import Stopped
 
 log = logging.getLogger(__name__)
 
@@ -175,11 +177,11 @@ def _examples(words: list[str]) -> None:
     plan = Plan(settings)
     check_paths(settings, plan)
     data = load_data(settings, plan, Start.find(settings, plan, weights=False).tokenizer)
-    shown = show.examples(plan, data.batcher, options.count)
+    shown = examples.by_task(plan, data.batcher, options.count)
     if options.json:
         _print_json(shown)
     else:
-        print(show.format_examples(plan, shown))
+        print(examples.format_examples(plan, shown))
 
 
 def _export(words: list[str]) -> None:
@@ -198,7 +200,7 @@ def _report(words: list[str]) -> None:
         "--to", type=Path, metavar="FILE", help="the page to write (default: report.html in the first run)"
     )
     options = parser.parse_args(words)
-    from pretrain.report import write_report
+    from pretrain.reporting.report import write_report
 
     print(write_report(options.runs, options.to))
 

@@ -6,17 +6,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from data_utils.console import rank
-from data_utils.errors import UserError
-from data_utils.files import cache_root
-from data_utils.settings import Section, validate
+from data_utils.readers.demo_task import write_demo_task
+from data_utils.support.console import rank
+from data_utils.support.errors import UserError
+from data_utils.support.files import cache_root
+from data_utils.support.options import Section, validate
 from glue_eval import harness
 from glue_eval.config import GlueSettings, load_settings
-from pretrain import checkpoint
-from pretrain.demo import write_demo_task
-from pretrain.exporting import export_checkpoint, is_export_of, read_origin
-from pretrain.run_folder import RunFolder
-from pretrain.settings import Settings
+from pretrain.planning.settings import Settings
+from pretrain.storage import checkpoint
+from pretrain.storage.exporting import export_checkpoint, is_export_of, read_origin
+from pretrain.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -5,19 +5,20 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from data_utils.console import rank
-from data_utils.errors import UserError
-from data_utils.files import build_once, write_json
-from data_utils.settings import CommaList, Section, find_config, read_config, setting, validate
+from data_utils.support.console import rank
+from data_utils.support.errors import UserError
+from data_utils.support.files import build_once, write_json
+from data_utils.support.options import CommaList, Section, find_config, read_config, setting, validate
 from glue_eval import harness
-from pretrain import comparison, config
-from pretrain.data import all_sources, check_paths, load_data, shares
+from pretrain.batching.corpora import all_sources, check_paths, load_data, shares
 from pretrain.handoff import glue_settings
-from pretrain.launch import train_until
-from pretrain.planning import Plan
-from pretrain.settings import Settings
-from pretrain.start import Start
-from pretrain.stopping import Stopper
+from pretrain.planning import config
+from pretrain.planning.plan import Plan
+from pretrain.planning.settings import Settings
+from pretrain.reporting import comparison
+from pretrain.run import train_until
+from pretrain.training.start import Start
+from pretrain.training.stopping import Stopper
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ def compare(study: Study, flags: dict[str, Any]) -> str | None:
     if rank():
         return None
 
-    from pretrain.report import write_report
+    from pretrain.reporting.report import write_report
 
     folders = {name: [Path(str(settings.save)) for settings in each] for name, each in runs.items()}
     samples = comparison.collect(folders, start_scores)
@@ -123,7 +124,7 @@ def _score_start(settings: Settings, block: dict[str, Any] | None, seeds: list[i
         return {}
 
     def save_start(draft: Path) -> None:
-        from pretrain.weights import save_model
+        from backbones.loading import save_model
 
         plan = Plan(settings)
         start = Start.find(settings, plan)

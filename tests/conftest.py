@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from data_utils import hub
-from data_utils.errors import UserError
+import kit
+from data_utils.support import hub
+from data_utils.support.errors import UserError
+from pretrain.cli import main
 
 # Two test processes share two cores, and the models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -40,3 +42,36 @@ def hub_model():
             pytest.skip(f"{name} cannot be fetched: {error}")
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def documents():
+    return kit.telltale_documents()
+
+
+@pytest.fixture(scope="session")
+def text(documents, tmp_path_factory):
+    """The settings that name a small telltale corpus and its tokenizer."""
+    folder = tmp_path_factory.mktemp("text")
+    return {
+        "train_data": kit.write_corpus(folder / "telltale.txt", documents),
+        "tokenizer": kit.save_tokenizer("wordpiece", documents, folder / "tokenizer"),
+        "presplit_sentences": True,
+    }
+
+
+@pytest.fixture(scope="session")
+def tiny(text):
+    return kit.TINY | text
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line in this process, and returns its status, standard output and standard error."""
+
+    def run(*words):
+        capsys.readouterr()
+        status = main(list(map(str, words)))
+        return status, *capsys.readouterr()
+
+    return run

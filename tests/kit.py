@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import psutil
 
 import pretrain
-from pretrain.data import load_data
-from pretrain.planning import Plan
-from pretrain.start import Start
+from pretrain.batching.corpora import load_data
+from pretrain.planning.plan import Plan
+from pretrain.training.start import Start
 
 CORPUS_TASKS = "mlm,sbo,cap,wlen,tf,tf_idf,tdr,tgs,tc,nsp,so,psp,sd,sc,reorder,rg,fs,discourse".split(",")  # noqa: SIM905
 MARKERS = ["However", "Therefore", "Meanwhile"]
@@ -107,8 +107,8 @@ class Rig:
         return [example for row in self.rows(steps) for example in row]
 
     def engine(self, world=None):
-        from pretrain.distributed import World
-        from pretrain.engine import Engine
+        from pretrain.training.distributed import World
+        from pretrain.training.step import Engine
 
         return Engine(self.start.model(self.settings, self.plan), self.settings, world or World())
 

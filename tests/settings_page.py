@@ -4,8 +4,8 @@ from pathlib import Path
 
 import yaml
 
-from pretrain import config
-from pretrain.settings import SECTIONS
+from pretrain.planning import config
+from pretrain.planning.settings import SECTIONS
 from pretrain.tasks import registered
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"

@@ -13,8 +13,9 @@ import kit
 import pretrain
 import settings_page
 from glue_eval.cli import parse_flags
-from pretrain import cli, config, study
+from pretrain import cli, study
 from pretrain.handoff import glue_settings
+from pretrain.planning import config
 from pretrain.tasks import REGISTRY
 
 ROOT = Path(__file__).parents[1]

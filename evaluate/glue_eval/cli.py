@@ -5,8 +5,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from data_utils.console import run_command
-from data_utils.settings import Parser
+from data_utils.support.console import run_command
+from data_utils.support.options import Parser
 from glue_eval.config import GlueSettings, load_settings
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def _run(arguments: Sequence[str]) -> None:
     settings = load_settings(**parse_flags(arguments))
 
     from glue_eval.harness import evaluate
-    from glue_eval.results import format_results
+    from glue_eval.scoring.results import format_results
 
     if results := evaluate(settings):
         print(format_results(results))

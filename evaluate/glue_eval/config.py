@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from data_utils.errors import suggest
-from data_utils.labelled import Decoding, LabelledColumns
-from data_utils.settings import CommaList, Count, Section, find_config, read_config, setting, validate
+from data_utils.readers.labelled import Decoding, LabelledColumns
+from data_utils.support.errors import suggest
+from data_utils.support.options import CommaList, Count, Section, find_config, read_config, setting, validate
 from glue_eval.tasks import TASKS, task_names
 
 log = logging.getLogger(__name__)

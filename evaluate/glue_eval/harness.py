@@ -5,20 +5,20 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from data_utils.console import rank
-from data_utils.errors import UserError
-from data_utils.files import write_json
-from glue_eval import predictions, results
+from data_utils.support.console import rank
+from data_utils.support.errors import UserError
+from data_utils.support.files import write_json
 from glue_eval.config import GlueSettings
-from glue_eval.data import TaskData, load_data
-from glue_eval.runs import Run, Runs
+from glue_eval.reading.data import TaskData, load_data
+from glue_eval.scoring import predictions, results
+from glue_eval.scoring.trials import Run, Runs
 
 
 def check(settings: GlueSettings) -> None:
     """Raise a `UserError` for any fault in the settings or the data. Needs no model."""
     load_data(settings)
     if settings.device not in ("auto", "cpu"):
-        from glue_eval.worker import choose_device
+        from glue_eval.finetuning.worker import choose_device
 
         choose_device(settings.device)
 
@@ -38,8 +38,8 @@ def evaluate(settings: GlueSettings) -> dict[str, Any]:
     data = load_data(settings)
 
     # Only now, so that a mistake in the data is reported without the seconds that torch takes to load.
-    from glue_eval.models import Encoder, find_model, fingerprint
-    from glue_eval.worker import Worker, versions
+    from glue_eval.finetuning.models import Encoder, find_model, fingerprint
+    from glue_eval.finetuning.worker import Worker, versions
 
     folder = find_model(settings.model, settings.cache_dir)
     encoder, model_hash = Encoder(folder, settings.max_seq_length, settings.cache_dir), fingerprint(folder)

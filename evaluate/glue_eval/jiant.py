@@ -13,8 +13,8 @@ from typing import Any
 from pyhocon import ConfigException, ConfigFactory
 from pyparsing import ParseBaseException
 
-from data_utils.errors import UserError
-from data_utils.settings import MAX_CONFIG_BYTES, split_commas
+from data_utils.support.errors import UserError
+from data_utils.support.options import MAX_CONFIG_BYTES, split_commas
 from glue_eval.tasks import task_names
 
 log = logging.getLogger(__name__)

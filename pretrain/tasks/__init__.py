@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from data_utils.errors import UserError, suggest
+from data_utils.support.errors import UserError, suggest
 from pretrain.tasks import corruption, discourse, labelled, masking, order, pairs, tokens  # noqa: F401 (they register)
 from pretrain.tasks.base import REGISTRY, SentenceTask, Task
 

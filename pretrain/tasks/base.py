@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from data_utils.errors import UserError
-from data_utils.settings import Section
 from data_utils.store import Store
-from data_utils.tokenizer import Tokenizer
-from pretrain.corpus import Segment
-from pretrain.example import Example, Rows, Style, Vocabulary
-from pretrain.tasks.sampler import Sampler
+from data_utils.support.errors import UserError
+from data_utils.support.options import Section
+from data_utils.tokenizing.tokenizer import Tokenizer
+from pretrain.text.documents import Segment
+from pretrain.text.example import Example, Rows, Style, Vocabulary
+from pretrain.text.sampler import Sampler
 
 if TYPE_CHECKING:
-    from pretrain.encoder import Encoder
+    from backbones.encoder import Encoder
     from pretrain.tasks.heads import GroupHead, Head
 
 REGISTRY: dict[str, type["Task"]] = {}

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from data_utils.settings import setting
 from data_utils.store import WORD_START
-from pretrain.example import Example, Rows
+from data_utils.support.options import setting
 from pretrain.tasks.base import Phase, Targets, Task
+from pretrain.text.example import Example, Rows
 
 if TYPE_CHECKING:
-    from pretrain.encoder import Encoder
+    from backbones.encoder import Encoder
     from pretrain.tasks.heads import Head
 
 CORRUPTED = "corrupted"  # the column that `tc` and `sc` share

@@ -4,12 +4,12 @@ from typing import Annotated
 
 import numpy as np
 
-from data_utils.errors import UserError
-from data_utils.settings import CommaList, setting
 from data_utils.store import SENTENCE_START
-from pretrain.corpus import Segment
+from data_utils.support.errors import UserError
+from data_utils.support.options import CommaList, setting
 from pretrain.tasks.base import Context, Layout, SentenceTask, Task
-from pretrain.tasks.sampler import SHORTEST, Sampler
+from pretrain.text.documents import Segment
+from pretrain.text.sampler import SHORTEST, Sampler
 
 MARKERS = (
     "However,Therefore,Thus,Moreover,Furthermore,In addition,Additionally,For example,For instance,Instead,"

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrain.encoder import Encoder
-from pretrain.vocabulary_loss import vocabulary_loss
+from backbones.encoder import Encoder
+from backbones.vocabulary_loss import vocabulary_loss
 
 PROJECTION = 128
 

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from data_utils.errors import UserError
-from data_utils.labelled import Labelled, LabelledColumns, read_labelled
-from data_utils.settings import setting
-from pretrain.corpus import Document, Segment
+from data_utils.readers.labelled import Labelled, LabelledColumns, read_labelled
+from data_utils.support.errors import UserError
+from data_utils.support.options import setting
 from pretrain.tasks.base import Context, Layout, SentenceTask
-from pretrain.tasks.sampler import Sampler
+from pretrain.text.documents import Document, Segment
+from pretrain.text.sampler import Sampler
 
 if TYPE_CHECKING:
-    from pretrain.encoder import Encoder
+    from backbones.encoder import Encoder
     from pretrain.tasks.heads import GroupHead, Head
 
 HELD_OUT_ONE_IN = 20

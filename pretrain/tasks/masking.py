@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from data_utils.store import WORD_START
-from pretrain.example import Example, Rows
 from pretrain.tasks.base import Context, Outcome, Phase, Score, Targets, Task
 from pretrain.tasks.phrases import Phrases
+from pretrain.text.example import Example, Rows
 
 if TYPE_CHECKING:
-    from pretrain.encoder import Encoder
+    from backbones.encoder import Encoder
     from pretrain.tasks.heads import Head
 
 MASKED = "masked"  # the column of original ids, which `mlm` and `sbo` share

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from data_utils.settings import Section, setting
-from pretrain.corpus import Segment
+from data_utils.support.options import Section, setting
 from pretrain.tasks.base import Layout, Outcome, Score, SentenceTask, Task
-from pretrain.tasks.sampler import Sampler
+from pretrain.text.documents import Segment
+from pretrain.text.sampler import Sampler
 
 if TYPE_CHECKING:
-    from pretrain.encoder import Encoder
+    from backbones.encoder import Encoder
     from pretrain.tasks.heads import GroupHead, Head
 
 

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from data_utils.settings import setting
-from pretrain.example import Rows
+from data_utils.support.options import setting
 from pretrain.tasks.base import Outcome, Score, Targets, Task
+from pretrain.text.example import Rows
 
 if TYPE_CHECKING:
-    from pretrain.encoder import Encoder
+    from backbones.encoder import Encoder
     from pretrain.tasks.heads import GroupHead, Head
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from data_utils.errors import UserError
 from data_utils.store import CAPITAL, SENTENCE_START, WORD_START, Store
-from pretrain.corpus import Corpus
-from pretrain.example import Example, Vocabulary
+from data_utils.support.errors import UserError
+from pretrain.text.documents import Corpus
+from pretrain.text.example import Example, Vocabulary
 
 SAMPLE_TOKENS = 4_000_000
 LONGEST_MINED = 4  # words

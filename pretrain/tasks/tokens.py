@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from data_utils.errors import UserError
 from data_utils.store import CAPITAL
-from pretrain.corpus import Segment
-from pretrain.example import Example
+from data_utils.support.errors import UserError
 from pretrain.tasks.base import Context, TokenTask
+from pretrain.text.documents import Segment
+from pretrain.text.example import Example
 
 SPAN = 8192  # tokens of a document that the frequency tasks look at
 SAMPLE = 10_000_000  # tokens of a corpus that are searched for a capital

@@ -1,0 +1,1 @@
+"""Stock transformers encoders as the trainer and the harness run them."""

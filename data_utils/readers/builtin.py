@@ -1,0 +1,56 @@
+"""The demo corpus: English that every Python has, from its language reference and its library's docstrings.
+
+Source files are searched as text. Importing them would have side effects, and parsing them takes ten times as long.
+"""
+
+import re
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from data_utils.readers.documents import Paragraph
+
+PYTHON_DOCS = "builtin:python-docs"
+DOCUMENT_CHARS = 2000  # a document ends at the first paragraph past this, which leaves enough of them to hold some out
+MIN_DOCUMENT_CHARS = 300
+LEFT_OUT = re.compile(r"tests?|(site|dist)-packages|idlelib|turtledemo|lib2to3|encodings|pydoc_data|config-.*|_.*")
+DOCSTRING = re.compile(r'"""(.*?)"""', re.DOTALL)
+CODE = re.compile(r">>>|::=|[=*~-]{3}|\\|[{}|]|\w = |%s")
+
+
+def python_docs() -> Iterator[Paragraph]:
+    seen: set[str] = set()  # topics quote each other, and a repeat could land on both sides of a split
+    for source in _sources():
+        document: list[str] = []
+        for block in re.split(r"\n\s*\n", source):
+            paragraph = " ".join(block.split())
+            if _is_prose(paragraph) and paragraph not in seen:
+                seen.add(paragraph)
+                document.append(paragraph)
+                if sum(map(len, document)) > DOCUMENT_CHARS:
+                    yield from ((at == 0, text) for at, text in enumerate(document))
+                    document = []
+        if len(document) > 1 and sum(map(len, document)) > MIN_DOCUMENT_CHARS:
+            yield from ((at == 0, text) for at, text in enumerate(document))
+
+
+def _sources() -> Iterator[str]:
+    from pydoc_data.topics import topics
+
+    yield from (topics[name] for name in sorted(topics))
+    for path in _modules(Path(sysconfig.get_path("stdlib"))):
+        yield "\n\n".join(DOCSTRING.findall(path.read_text(encoding="utf-8", errors="replace")))
+
+
+def _modules(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.suffix == ".py":
+            yield path
+        elif path.is_dir() and not LEFT_OUT.fullmatch(path.name):
+            yield from _modules(path)
+
+
+def _is_prose(paragraph: str) -> bool:
+    if paragraph.count(" ") < 3 or not paragraph.endswith((".", ":", ".)", "?", "!")) or CODE.search(paragraph):
+        return False
+    return sum(map(str.isalpha, paragraph)) > 0.68 * len(paragraph)

@@ -1,0 +1,212 @@
+"""Labelled examples from a table: one or two texts in each row, and a class or a number."""
+
+import json
+import logging
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from data_utils.readers.reading import ReadSettings
+from data_utils.readers.tables import read_records
+from data_utils.support.errors import UserError
+from data_utils.support.options import CommaList, Section, setting, validate
+
+log = logging.getLogger(__name__)
+
+# In order of preference. Pairs come first, since QNLI's pair holds a `sentence`.
+TEXT_KEYS = [
+    ("premise", "hypothesis"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("query", "title"),
+    ("text_a", "text_b"),
+    ("text1", "text2"),
+    ("text", "text_pair"),
+    ("#1 String", "#2 String"),
+    ("text",),
+    ("sentence",),
+    ("text_a",),
+]
+LABEL_KEYS = [
+    (key,)
+    for key in ("gold_label", "label", "labels", "is_duplicate", "Quality", "class", "category", "target", "score")
+]
+UNLABELLED = ["-1", "-"]
+
+
+class Decoding(Section):
+    """The settings that the readers' messages offer as mends."""
+
+    encoding: str | None = setting(None, "The encoding, such as cp1252, of files that are not UTF-8 and have no BOM")
+    skip_bad_records: bool = setting(False, "Leave out, with a warning, labelled rows that cannot be decoded or parsed")
+
+    @property
+    def reading(self) -> ReadSettings:
+        return validate(ReadSettings, {"encoding": self.encoding, "skip_bad_records": self.skip_bad_records})
+
+
+class LabelledColumns(Decoding):
+    text_keys: Annotated[list[str], CommaList] | None = setting(
+        None, "The one or two columns of text; found unaided if plainly named", min_length=1, max_length=2
+    )
+    label_key: str | None = setting(None, "The column of labels; found unaided if plainly named")
+    regression: bool | None = setting(None, "Whether labels are numbers to predict; by default, if they have fractions")
+    unlabelled: Annotated[list[str], CommaList] | None = setting(
+        None, "Labels that mark a row as unlabelled: by default -, and -1 unless it is a score or the opposite of 1"
+    )
+
+
+@dataclass(frozen=True)
+class Labelled:
+    texts: list[tuple[str, ...]]
+    labels: list[str] | list[float]
+    classes: list[str] | None  # sorted; None for regression
+    lines: list[int]  # where each example stands in the file
+    dropped: list[int]  # the lines of the unlabelled rows
+
+
+class Row(NamedTuple):
+    line: int
+    texts: tuple[str, ...]
+    label: str  # empty if there is none
+
+
+def read_labelled(path: Path, columns: LabelledColumns) -> Labelled:
+    """The labelled rows of a JSON Lines, JSON, CSV, TSV or Parquet file. Unlabelled rows are dropped and reported."""
+    if not path.is_file():
+        raise UserError(f"there is no file '{path}'.")
+    records = list(read_records(path, columns.reading))
+    text_choices = [tuple(columns.text_keys)] if columns.text_keys else TEXT_KEYS
+    label_choices = [(columns.label_key,)] if columns.label_key else LABEL_KEYS
+    text_keys = find_keys(path, records, text_choices, "text", "Set text_keys to the right one or two")
+    [label_key] = find_keys(path, records, label_choices, "labels", "Set label_key to the right one")
+    rows = to_rows(path, records, text_keys, label_key)
+    regression = _has_fractions(rows) if columns.regression is None else columns.regression
+
+    marks = columns.unlabelled
+    if marks is None:
+        minus_one_counts = regression or {row.label for row in rows} - {"", "-"} == {"-1", "1"}
+        marks = ["-"] if minus_one_counts else UNLABELLED
+    rows, dropped = drop_unlabelled(path, rows, marks)
+    texts, lines = [row.texts for row in rows], [row.line for row in rows]
+    if regression:
+        return Labelled(texts, [to_number(path, row) for row in rows], None, lines, dropped)
+    labels = _spell_alike(path, [row.label for row in rows])
+    return Labelled(texts, labels, sorted(set(labels)), lines, dropped)
+
+
+Records = Sequence[tuple[int, Mapping[str, Any]]]
+
+
+def find_keys(path: Path, records: Records, choices: Sequence[Sequence[str]], what: str, mend: str) -> list[str]:
+    """As `match_keys`, on the records' keys. With no match, the error names `what` is lacking and the `mend`."""
+    if not records:
+        raise UserError(f"{path} holds no rows.")
+    present = list(dict.fromkeys(key for _, record in records[:1000] for key in record))
+    if keys := match_keys(present, choices):
+        return keys
+    wanted = " with ".join(f"'{key}'" for key in choices[0]) if len(choices) == 1 else f"of {what}"
+    raise UserError(f"{path} has no column {wanted}. Its keys are: {', '.join(map(str, present)):.300}. {mend}.")
+
+
+def match_keys(present: Sequence[str], choices: Sequence[Sequence[str]]) -> list[str] | None:
+    """The first choice of keys that is present, in the spelling in which it is present."""
+    spellings = {_plain(key): key for key in present}
+    for keys in choices:
+        if all(_plain(key) in spellings for key in keys):
+            return [key if key in present else spellings[_plain(key)] for key in keys]
+    return None
+
+
+def _plain(key: object) -> str:
+    return re.sub(r"[\s_-]", "", str(key).casefold())
+
+
+def to_rows(path: Path, records: Records, text_keys: Sequence[str], label_key: str | None) -> list[Row]:
+    """Each record's texts and label. Where the file says what its label numbers mean, they become those names."""
+    names = _stored_names(path, label_key)
+    rows = []
+    for line, record in records:
+        for key in text_keys:
+            if not isinstance(record.get(key), str | int | float) or _is_nan(record[key]):
+                raise UserError(f"{path}, line {line}: '{key}' is {record.get(key)!r:.40}, not text. Mend that row.")
+        label = _label(path, line, record.get(label_key)) if label_key else ""
+        rows.append(Row(line, tuple(str(record[key]) for key in text_keys), names.get(label, label)))
+    for column, key in enumerate(text_keys):
+        if not any(row.texts[column].strip() for row in rows):
+            raise UserError(f"{path}: the column '{key}' is empty in every row. Check that it is the text's.")
+    return rows
+
+
+def _label(path: Path, line: int, value: object) -> str:
+    if isinstance(value, list | dict):
+        raise UserError(f"{path}, line {line}: the label is {value!r:.40}. Give each row one class or number.")
+    if value is None or _is_nan(value):
+        return ""
+    text = str(value).lower() if isinstance(value, bool) else str(value).strip()
+    return re.sub(r"^\+?(-?\d+)(\.0*)?$", r"\1", text)  # a column with gaps often turns 1 into 1.0
+
+
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float) and math.isnan(value)  # how pandas writes a gap
+
+
+def _stored_names(path: Path, label_key: str | None) -> dict[str, str]:
+    """The class names that Hugging Face's `datasets` records in a Parquet file, by number."""
+    if path.suffix.lower() != ".parquet":
+        return {}
+    from pyarrow import parquet
+
+    try:
+        features = json.loads((parquet.read_schema(path).metadata or {})[b"huggingface"])["info"]["features"]
+        return {str(number): str(name) for number, name in enumerate(features[label_key]["names"])}
+    except (KeyError, TypeError, ValueError):
+        return {}
+
+
+def drop_unlabelled(path: Path, rows: Sequence[Row], marks: Collection[str]) -> tuple[list[Row], list[int]]:
+    """The rows that have a label, and the lines of the others."""
+    marks = {"", *marks}
+    kept = [row for row in rows if row.label not in marks]
+    dropped = [row for row in rows if row.label in marks]
+    if not kept:
+        raise UserError(f"no row of {path} has a label. Is it a test set? Give a labelled file.")
+    if dropped:
+        message = "%s: dropped %d unlabelled row(s), the first at line %d with the label '%s'"
+        log.warning(message, path, len(dropped), dropped[0].line, dropped[0].label)
+    return kept, [row.line for row in dropped]
+
+
+def to_number(path: Path, row: Row) -> float:
+    try:
+        if math.isfinite(number := float(row.label)):
+            return number
+    except ValueError:
+        pass
+    raise UserError(
+        f"{path}, line {row.line}: the label {row.label!r:.40} is no number. Write it like 3.5, or leave it empty."
+    )
+
+
+def _has_fractions(rows: Sequence[Row]) -> bool:
+    """Decimal commas or a stray word still mean regression, to be refused there and not become a thousand classes."""
+    labels = [row.label for row in rows if row.label]
+    numbers = [label for label in labels if re.fullmatch(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?", label)]
+    return 2 * len(numbers) > len(labels) and not all(label.lstrip("-").isdigit() for label in numbers)
+
+
+def _spell_alike(path: Path, labels: list[str]) -> list[str]:
+    """Labels that differ only in case, width or a full stop are one class, under its commonest spelling."""
+    commonest: dict[str, str] = {}
+    usual = {}
+    for label, _ in Counter(labels).most_common():
+        usual[label] = commonest.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        if usual[label] != label:
+            log.warning("%s: the label '%s' is read as '%s'", path, label, usual[label])
+    return [usual[label] for label in labels]

@@ -1,0 +1,1 @@
+"""Plumbing: errors, the console, atomic files, options and the hub."""

@@ -1,0 +1,75 @@
+"""What both command lines do alike: UTF-8 output, logs on standard error, tables, and errors with no traceback."""
+
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from data_utils.support.errors import UserError
+
+PACKAGES = ("pretrain", "glue_eval", "data_utils")
+
+
+def rank() -> int:
+    """This process's number under torchrun. Only rank 0 prints."""
+    return int(os.environ.get("RANK", "0"))
+
+
+def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[str] | None) -> int:
+    """Run a command on its arguments (the process's, if None) and return its exit status: 2 for a user's mistake."""
+    if arguments is None and sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        # Under LC_ALL=C with UTF-8 mode off, Python could name no file whose path is not ASCII.
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # torch's threads spin while they wait for each other, so one other busy process slows a step fourfold or more.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    _set_up_logging(quiet=rank() != 0)
+    try:
+        return command(list(sys.argv[1:] if arguments is None else arguments)) or 0
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        if error.errno is None:
+            raise
+        print(f"error: {error}", file=sys.stderr)  # a full disk or a missing permission: the message says it all
+        return 1
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: int = 1) -> str:
+    """Aligned columns: the first `left` of them flush left, the rest flush right."""
+    cells = [[str(cell) for cell in row] for row in [header, *rows]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(
+        "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row)).rstrip()
+        for row in cells
+    )
+
+
+class _Handler(logging.Handler):
+    """Writes above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + self.format(record), file=sys.stderr)
+
+
+def _set_up_logging(quiet: bool) -> None:
+    for package in PACKAGES:
+        logger = logging.getLogger(package)
+        logger.handlers = [_Handler()]
+        logger.setLevel(logging.ERROR if quiet else logging.INFO)

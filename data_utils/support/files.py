@@ -1,0 +1,178 @@
+"""Files and folders that appear whole or not at all.
+
+Everything shared is written aside and renamed into place. The lock in `build_once` only saves duplicate work: on file
+systems where locks fail or exclude nobody, the rename still lets exactly one complete copy win. Readers take no lock.
+"""
+
+import json
+import logging
+import os
+import secrets
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from data_utils.support.errors import UserError
+
+log = logging.getLogger(__name__)
+
+ABANDONED_AFTER_S = 24 * 3600  # for another host's leftovers, whose writer we cannot ask
+
+
+def cache_root(cache_dir: str | Path | None = None) -> Path:
+    """Where token stores and trained tokenizers live."""
+    chosen = cache_dir or os.environ.get("PRETRAIN_CACHE")
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "continual-pretrain"
+    return Path(chosen or default).expanduser().absolute()
+
+
+@contextmanager
+def written_aside(target: Path, *, replace: bool = True) -> Iterator[Path]:
+    """Yield a path at which to make a file or folder; it becomes `target` if the block ends without an error.
+
+    With `replace=False`, a target that appeared in the meantime is kept and our copy is dropped.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    remove_leftovers(target.parent)
+    with _scratch(target.parent) as scratch:
+        draft = scratch / target.name
+        yield draft
+        _flush(draft, file_mode=scratch.stat().st_mode & 0o666)
+        if replace and target.is_dir():
+            target.rename(scratch / f"{target.name}.old")
+        try:
+            draft.replace(target)
+        except OSError:
+            if replace or not target.exists():
+                raise
+        _fsync(target.parent)
+
+
+def build_once(target: Path, build: Callable[[Path], object]) -> bool:
+    """Have `build` fill an empty folder that becomes `target`, unless that exists. True if this call built it."""
+    if target.exists():
+        return False
+    with locked(target):
+        if target.exists():
+            return False
+        with written_aside(target, replace=False) as draft:
+            draft.mkdir()
+            build(draft)
+    return True
+
+
+@contextmanager
+def locked(target: Path, *, busy: str | None = None) -> Iterator[None]:
+    """Hold the lock beside `target`, where the file system has locks. If it is taken, wait, or fail with `busy`."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    try:
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            if busy:
+                raise UserError(busy) from None
+            log.info("Waiting for another process to finish %s", target)
+            lock.acquire()
+    except OSError as error:
+        log.warning("Cannot lock %s (%s); going on without the lock", target, error.strerror)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def remove_whole(target: Path) -> None:
+    """Delete a folder so that no reader ever sees a part of it."""
+    with _scratch(target.parent) as scratch:
+        target.rename(scratch / target.name)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete what killed writers left in `folder`."""
+    for scratch in folder.glob(".partial@*@*@*"):
+        _, host, pid, _ = scratch.name.split("@")
+        with suppress(OSError):  # another process may be removing it too
+            if host == socket.gethostname():
+                abandoned = not _alive(int(pid))
+            else:
+                newest = max(path.stat().st_mtime for path in [scratch, *scratch.rglob("*")])
+                abandoned = time.time() - newest > ABANDONED_AFTER_S
+            if abandoned:
+                remove_whole(scratch)
+
+
+def write_text(target: Path, text: str) -> None:
+    with written_aside(target) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(target: Path, value: Any) -> None:
+    write_text(target, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """Read the JSON file that describes something we stored, refusing a format newer than `version`."""
+    try:
+        record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+        newer = record["format_version"] > version
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"{path} is missing or damaged ({error}).") from None
+    if newer:
+        raise UserError(
+            f"{path} has format version {record['format_version']}, and this release reads up to {version}. "
+            "Upgrade continual-pretrain."
+        )
+    return record
+
+
+class Damaged(UserError):
+    """Something that we stored is no longer as we wrote it."""
+
+
+@contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    scratch = parent / f".partial@{socket.gethostname()}@{os.getpid()}@{secrets.token_hex(4)}"
+    scratch.mkdir()  # not mkdtemp, whose private mode would shut a group out of a shared cache
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _alive(pid: int) -> bool:
+    if os.name != "posix":
+        return True  # elsewhere os.kill is no probe
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def _flush(draft: Path, file_mode: int) -> None:
+    """Put a draft on the disk, so that a power cut after the rename cannot leave it hollow."""
+    for path in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
+        if path.is_file():
+            with suppress(OSError):  # some libraries write private files; some mounts have no modes
+                path.chmod(file_mode)
+        _fsync(path)
+
+
+def _fsync(path: Path) -> None:
+    if os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if path.is_file():  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)

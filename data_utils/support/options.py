@@ -1,0 +1,216 @@
+"""Typed settings from defaults, a YAML file and flags, in that order.
+
+A component declares its settings as a `Section`. Each field is a YAML key and a flag, and its description is the help.
+"""
+
+import argparse
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, NoReturn, TypeVar, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from data_utils.support.errors import UserError, suggest
+
+MAX_CONFIG_BYTES = 1_000_000
+MAX_CONFIG_VALUES = 100_000  # after aliases are expanded
+SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+
+S = TypeVar("S", bound=Section)
+
+
+def setting(default: Any, description: str, **limits: Any) -> Any:
+    """A field of a `Section`. `limits` are pydantic's: gt, ge, le and so on."""
+    return Field(default, description=description, **limits)
+
+
+def parse_count(value: object) -> object:
+    """Read 2M, 1.5B, 1e6 and 1_000_000."""
+    text = str(value).strip().lower().replace("_", "")
+    if match := re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+) ?([kmbgt]?)", text):
+        count = Decimal(match[1]) * SUFFIXES[match[2]]
+        if count == int(count):
+            return int(count)
+    raise ValueError("should be a whole count, such as 20000, 2M, 1.5B or 1e6")
+
+
+def format_count(count: float) -> str:
+    """Three significant digits, in the notation that `parse_count` reads."""
+    if count < 10_000:
+        return f"{count:.0f}"
+    rounded = float(f"{count:.3g}")
+    power = min(int(math.log10(rounded)) // 3, 4)
+    return f"{rounded / 1000**power:g}{' kMBT'[power]}"
+
+
+def split_commas(value: object) -> object:
+    """Let a list be written `a,b,c`."""
+    items = value if isinstance(value, list | tuple) else [value]
+    parts = [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
+    return [part.strip() if isinstance(part, str) else part for part in parts if part != ""]
+
+
+def split_pairs(value: object) -> object:
+    """Let a mapping be written `a=1,b=2`."""
+    parts = split_commas(value)
+    if isinstance(parts, list) and all(isinstance(part, str) and "=" in part for part in parts):
+        return dict(part.split("=", 1) for part in parts)
+    return value
+
+
+Count = Annotated[int, BeforeValidator(parse_count)]
+CommaList = BeforeValidator(split_commas)  # as in Annotated[list[int], CommaList]
+Pairs = BeforeValidator(split_pairs)
+Paths = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)]
+
+
+def validate(section: type[S], values: Mapping[str, Any]) -> S:
+    """Check values against a section, and word any mistake for the user."""
+    try:
+        return section.model_validate(values)
+    except ValidationError as failure:
+        problems: dict[object, str] = {}
+        for error in sorted(failure.errors(), key=lambda error: len(error["loc"])):  # the most precise one wins
+            problems[error["loc"][:1]] = _describe(section, error)
+        raise UserError("\n".join(problems.values())) from None
+
+
+def _describe(section: type[Section], error: Mapping[str, Any]) -> str:
+    path = [part + 1 if isinstance(part, int) else part for part in error["loc"] if "[" not in str(part)]
+    where = ".".join(map(str, path))
+    message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if error["type"] == "extra_forbidden":
+        for part in path[:-1]:
+            if part in section.model_fields:
+                inner = _types_within(section.model_fields[part].annotation)
+                section = next((t for t in inner if isinstance(t, type) and issubclass(t, Section)), section)
+        return f"unknown setting '{where}'.{suggest(str(path[-1]), section.model_fields)}"
+    if error["type"] == "missing":
+        return f"'{where}' is required."
+    if not where or isinstance(error["input"], dict):
+        return f"{where}: {message}" if where else message
+    return f"{where} is {error['input']!r:.80}, but {message}."
+
+
+def _types_within(annotation: Any) -> Iterator[Any]:
+    yield get_origin(annotation) or annotation
+    for argument in get_args(annotation):
+        yield from _types_within(argument)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, which plain YAML settles silently in favour of the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(text: str | bytes, source: str) -> Any:
+    try:
+        pending = [yaml.compose(text, _Loader)]
+        for node in pending:  # grows as it is walked, so a flood of aliases is caught before it is built
+            if isinstance(node, yaml.MappingNode):
+                pending += [value for _, value in node.value]
+            elif isinstance(node, yaml.SequenceNode):
+                pending += node.value
+            if len(pending) > MAX_CONFIG_VALUES:
+                raise UserError(f"{source} expands to more than {MAX_CONFIG_VALUES:,} values. Check its aliases.")
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{source}{line}: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise UserError(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise UserError(f"{source} is nested too deeply.") from None
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The settings in a YAML file, not yet validated."""
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise UserError(f"{path} is larger than {MAX_CONFIG_BYTES:,} bytes, so it is not read as a config.")
+    values = parse_yaml(path.read_bytes(), str(path))
+    if not isinstance(values, dict | None):
+        raise UserError(f"{path} should hold 'key: value' lines.")
+    return {str(key): value for key, value in (values or {}).items()}
+
+
+def find_config(name: str | Path, packaged: Path) -> Path:
+    """A config by its path or, if a bare name is no file here, among the packaged ones."""
+    path = Path(name).expanduser()
+    bare = [packaged / path, packaged / f"{path}.yaml"] if str(name) == path.name else []
+    for candidate in [path, *bare]:
+        if candidate.is_file():
+            return candidate
+    names = ", ".join(sorted(file.name for file in packaged.iterdir() if file.suffix in (".yaml", ".conf")))
+    raise UserError(f"no config file '{name}'. The packaged ones are: {names}.")
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are `UserError`s, with the nearest spelling of an unknown flag."""
+
+    def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, description=description, allow_abbrev=False, formatter_class=formatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: --"):
+            flag = re.split("[ =]", message)[2]
+            hint = suggest(flag, self._option_string_actions)
+            if (switch := self._option_string_actions.get(re.sub("^--no[-_]", "--", flag))) and switch.const == "true":
+                hint = f" Write '{switch.option_strings[0]} false'."
+            message = f"unknown flag '{flag}'.{hint}"
+        raise UserError(message)
+
+    def add_settings(self, section: type[Section], title: str | None = None) -> None:
+        """Add a flag for each field. Only the flags that are typed appear in the result, as raw values."""
+        group = self.add_argument_group(title) if title else self
+        for name, field in section.model_fields.items():
+            spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+            if f"--{name}" in self._option_string_actions:
+                continue
+            types = set(_types_within(field.annotation))
+            shape: dict[str, Any] = {}
+            if types & {list, dict, tuple}:
+                shape = {"nargs": "+"}
+            elif bool in types:
+                shape = {"nargs": "?", "const": "true"}
+            shown = "" if field.is_required() or field.default in (None, [], {}) else f" (default: {field.default})"
+            for number, spelling in enumerate(spellings):
+                text = argparse.SUPPRESS if number else f"{field.description}{shown}".replace("%", "%%")
+                group.add_argument(
+                    spelling, dest=name, action=_Store, default=argparse.SUPPRESS, metavar="X", help=text, **shape
+                )
+
+
+class _Store(argparse.Action):
+    """Stores a flag's text, reading `null`, `[...]` and `{key: value}` as YAML."""
+
+    def __call__(self, _: Any, namespace: Any, values: str | Sequence[Any] | None, flag: str | None = None) -> None:
+        if self.nargs == "+" and hasattr(namespace, self.dest):
+            raise UserError(f"{flag} is given twice. List all of its values after one {flag}.")
+        value: Any = values[0] if isinstance(values, list) and len(values) == 1 else values
+        if isinstance(value, str) and re.fullmatch(r"null|\[.*\]|\{(.*:.*)?\}", value, re.DOTALL):
+            value = parse_yaml(value, str(flag))
+        setattr(namespace, self.dest, value)

@@ -1,0 +1,159 @@
+"""Text to token ids and their flags, several times faster than the tokenizer alone.
+
+Most words of a corpus are repeats, so each is tokenised once and remembered as bytes. A batch is then one dictionary
+look-up a word and one join. A token travels as a *code*: its id, shifted left to make room for its flags.
+"""
+
+import json
+import string
+import unicodedata
+from collections.abc import Iterable, Sequence
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from data_utils.readers.sentences import split_sentences
+
+WORD_START = 1  # after white space; each punctuation mark and each CJK character is a word too
+CAPITAL = 2  # the token's first character that is no space is upper case in the raw text
+SENTENCE_START = 4
+FLAG_BITS = 3
+FLAG_MASK = (1 << FLAG_BITS) - 1
+
+REMEMBERED_WORDS = 200_000
+LONGEST_REMEMBERED_WORD = 40
+WORDS_AT_ONCE = 1000
+MAX_SENTENCE_TOKENS = 256  # a longer one is text without full stops, and is cut into runs of
+RUN_TOKENS = 48
+
+# No word holds white space, so these can stand among words. The last is a prefix: no space came before this word.
+_NEW_DOCUMENT, _NEW_SENTENCE, _UNSPACED = "\f", "\n", "\t"
+_DOCUMENT_CODE, _SENTENCE_CODE = 0xFFFFFFFF, 0xFFFFFFFE
+
+_KNOWN, _UPPER, _ALONE = 1, 2, 4
+_CJK = ((0x3400, 0x4DBF), (0x4E00, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x323AF))
+
+
+class Encoder:
+    def __init__(self, tokenizer_json: str, control_tokens: Iterable[str]) -> None:
+        from tokenizers import Tokenizer
+
+        spec = json.loads(tokenizer_json) | {"post_processor": None, "truncation": None, "padding": None}
+        _disarm(spec, set(control_tokens))
+        self._backend = Tokenizer.from_str(json.dumps(spec))
+        # Byte BPE needs to be shown the space before a word. WordPiece ignores it, and SentencePiece adds its own.
+        a, b, both = (self._backend.encode(text).ids for text in ("a", "b", "a b"))
+        self._space = "" if a + b == both else " "
+        self._bare_spaces = [id_ for id_ in map(self._backend.token_to_id, "▁Ġ" if self._space else "▁") if id_]
+        self._kinds = np.zeros(0x110000, np.uint8)  # by code point, filled in as they are met
+        self._codes = {
+            _NEW_DOCUMENT: np.uint32(_DOCUMENT_CODE).tobytes(),
+            _NEW_SENTENCE: np.uint32(_SENTENCE_CODE).tobytes(),
+        }
+
+    def encode(self, paragraphs: Sequence[tuple[bool, str]], presplit: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The codes of the paragraphs' tokens, and the index among them at which each opened document begins."""
+        words: list[str] = []
+        for opens, paragraph in paragraphs:
+            if opens:
+                words.append(_NEW_DOCUMENT)
+            spaced = not opens
+            for sentence in [paragraph] if presplit else split_sentences(paragraph):
+                if found := sentence.split():
+                    if self._space and not spaced and (opens or not sentence[0].isspace()):
+                        found[0] = _UNSPACED + found[0]
+                    words.append(_NEW_SENTENCE)
+                    words += found
+                spaced, opens = sentence[-1:].isspace(), False
+
+        marked = self._look_up(words)
+        is_token = marked < _SENTENCE_CODE
+        codes = marked[is_token]
+        marks = np.flatnonzero(~is_token)
+        positions = marks - np.arange(len(marks))
+        codes[positions[positions < len(codes)]] |= SENTENCE_START
+        if not presplit:
+            _cut_long_sentences(codes, positions)
+        return codes, positions[marked[marks] == _DOCUMENT_CODE]
+
+    def _look_up(self, words: list[str]) -> np.ndarray:
+        known = self._codes
+        # The words that came first are the frequent ones, so it is the latest that are forgotten.
+        if len(known) > REMEMBERED_WORDS:
+            for _ in range(len(known) - REMEMBERED_WORDS * 3 // 4):
+                known.popitem()
+        new = list(set(words).difference(known))
+        for start in range(0, len(new), WORDS_AT_ONCE):
+            some = new[start : start + WORDS_AT_ONCE]
+            known.update(zip(some, self._tokenise(some), strict=True))
+        joined = b"".join(map(known.__getitem__, words))
+        for word in new:
+            if len(word) > LONGEST_REMEMBERED_WORD:
+                del known[word]
+        return np.frombuffer(joined, np.uint32)
+
+    def _tokenise(self, words: list[str]) -> list[bytes]:
+        """The codes of each word, which do not depend on its neighbours."""
+        if self._space:
+            words = [word[1:] if word[0] == _UNSPACED else " " + word for word in words]
+        encoding = self._backend.encode(words, is_pretokenized=True, add_special_tokens=False)
+        ids = np.array(encoding.ids, np.uint32)
+        word = np.array(encoding.word_ids, np.int64)
+        spans = np.fromiter(chain.from_iterable(encoding.offsets), np.int64, 2 * len(ids)).reshape(-1, 2)
+
+        # Each token's first and last character, as indices into all the words laid end to end.
+        characters = np.frombuffer(("".join(words) + " ").encode("utf-32-le"), np.uint32)
+        spans += np.cumsum([0, *map(len, words)])[word, None]
+        first = spans[:, 0] + (characters[spans[:, 0]] == ord(" "))
+        last = np.maximum(spans[:, 1] - 1, first)
+
+        kinds = self._kinds_of(characters)
+        alone = (kinds & _ALONE) > 0
+        unit = np.cumsum(alone | np.roll(alone, 1))  # goes up on each side of a mark or a CJK character
+        starts_word = np.ones(len(ids), bool)
+        starts_word[1:] = (word[1:] != word[:-1]) | (unit[first[1:]] > unit[last[:-1]])
+        capital = ((kinds[first] & _UPPER) > 0) & ~np.isin(ids, self._bare_spaces)
+
+        codes = (ids << FLAG_BITS | starts_word * WORD_START | capital * CAPITAL).astype(np.uint32).tobytes()
+        bounds = 4 * np.searchsorted(word, np.arange(len(words) + 1))
+        return [codes[start:end] for start, end in pairwise(bounds.tolist())]
+
+    def _kinds_of(self, characters: np.ndarray) -> np.ndarray:
+        for point in set(characters[self._kinds[characters] == 0].tolist()):
+            character = chr(point)
+            mark = character in string.punctuation or unicodedata.category(character).startswith("P")
+            alone = mark or any(low <= point <= high for low, high in _CJK)
+            self._kinds[point] = _KNOWN | character.isupper() * _UPPER | alone * _ALONE
+        return self._kinds[characters]
+
+
+def _disarm(spec: dict[str, Any], controls: set[str]) -> None:
+    """Respell the control tokens with a space inside, so that no word of the text can match one.
+
+    The library's switch for this does not reach SentencePiece models, which hold `<s>` as an ordinary piece too.
+    """
+    model = spec["model"]
+    if "merges" in model:  # a token that merges can spell must keep its name
+        controls -= {"".join(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]}
+
+    def respelt(token: str) -> str:
+        return f"{token} control" if token in controls else token
+
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {respelt(token): id_ for token, id_ in model["vocab"].items()}
+    else:
+        model["vocab"] = [[respelt(token), score] for token, score in model["vocab"]]
+    if model.get("unk_token"):
+        model["unk_token"] = respelt(model["unk_token"])
+    for added in spec["added_tokens"]:
+        added["content"] = respelt(added["content"])
+
+
+def _cut_long_sentences(codes: np.ndarray, starts: np.ndarray) -> None:
+    bounds = np.append(starts, len(codes))
+    for at in np.flatnonzero(np.diff(bounds) > MAX_SENTENCE_TOKENS):
+        sentence = codes[bounds[at] : bounds[at + 1]]
+        words = np.flatnonzero(sentence & WORD_START)
+        cuts = np.searchsorted(words, np.arange(RUN_TOKENS, len(sentence) - RUN_TOKENS // 2, RUN_TOKENS))
+        sentence[words[cuts[cuts < len(words)]]] |= SENTENCE_START

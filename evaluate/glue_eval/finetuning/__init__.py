@@ -1,0 +1,1 @@
+"""One trial: a model, a task, a setting and a seed."""

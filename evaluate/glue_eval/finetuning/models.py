@@ -1,0 +1,201 @@
+"""The model under test: finding it, loading it with a task's head, and telling what a trained head's outputs mean."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from backbones.fast import speed_up
+from data_utils.support import hub
+from data_utils.support.errors import UserError
+from data_utils.tokenizing.tokenizer import load_tokenizer
+from glue_eval.finetuning.batches import Encoded
+from glue_eval.tasks import TASKS, Task
+
+# Families whose layers end as BERT's do, and whose classifiers read only the first token.
+FIRST_TOKEN_FAMILIES = ("bert", "camembert", "electra", "ernie", "roberta", "xlm-roberta")
+
+
+def find_model(name: str, cache_dir: str | None) -> Path:
+    """The transformers folder behind a pretraining run, a folder or a hub name."""
+    folder = hub.fetch(name, cache_dir)
+    if (folder / "model" / "config.json").is_file() and not (folder / "config.json").is_file():
+        return folder / "model"
+    for marker, what in (("run.json", "a run that has not finished"), ("checkpoint.json", "a training checkpoint")):
+        if (folder / marker).is_file() and not (folder / "config.json").is_file():
+            raise UserError(
+                f"{name} is {what}. Export it with `python -m pretrain export {name} --to DIR`, then give --model DIR."
+            )
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{name} is no folder with a config.json. Give a run, a transformers folder or a hub name.")
+    return folder
+
+
+def fingerprint(folder: Path) -> str:
+    """A hash of a model's config, tokenizer and weights, wherever they lie."""
+    patterns = hub.SMALL_FILES + next((p for p in hub.WEIGHT_FILES if any(any(folder.glob(one)) for one in p)), [])
+    digest = hashlib.sha256()
+    for file in sorted(file for pattern in patterns for file in folder.glob(pattern)):
+        with file.open("rb") as stream:
+            digest.update(file.name.encode() + hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
+
+
+class Encoder:
+    """A model folder that is known to load, with its tokenizer."""
+
+    def __init__(self, folder: Path, max_seq_length: int, cache_dir: str | None = None) -> None:
+        from transformers import AutoConfig, AutoTokenizer
+
+        self.folder = folder
+        # With no config of its own, transformers would lower-case the text for a cased vocabulary.
+        is_bare = (folder / "vocab.txt").is_file() and not (folder / "tokenizer_config.json").is_file()
+        vocabulary = load_tokenizer(folder, cache_dir).path if is_bare else folder
+        with _loading(folder):
+            self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                vocabulary, split_special_tokens=True, trust_remote_code=False
+            )
+        with torch.random.fork_rng([]):
+            model, self.untrained = _load(folder, self.config)
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) or self.tokenizer.pad_token_id is None:
+            raise UserError(f"{folder} holds no tokenizer with a padding token. Save the model's tokenizer there.")
+        if len(self.tokenizer) > (rows := model.get_input_embeddings().num_embeddings):
+            raise UserError(
+                f"the tokenizer in {folder} has {len(self.tokenizer):,} tokens, but the model only {rows:,}. "
+                "Save the model's own tokenizer there."
+            )
+        self.max_length = min(max_seq_length, _longest_input(model))
+
+    def encode(self, texts: Sequence[tuple[str, ...]]) -> Encoded:
+        has_segments = getattr(self.config, "type_vocab_size", 0) > 1
+        segments = has_segments and "token_type_ids" in self.tokenizer.model_input_names
+        return Encoded(texts, self.tokenizer, self.max_length, segments)
+
+    def as_trained(self) -> Any:
+        """The model with the head that it came with."""
+        return _faster(_load(self.folder, self.config)[0])
+
+    def for_task(self, task: Task, dropout: float | None, weights: Path | None = None) -> Any:
+        """The model, or the later `weights` of it, with a new output layer drawn from torch's generator."""
+        config = type(self.config).from_dict(self.config.to_dict())
+        config.id2label = dict(enumerate(task.classes or ["score"]))
+        config.label2id = {name: number for number, name in config.id2label.items()}
+        config.problem_type = "single_label_classification" if task.classes else "regression"
+        if dropout is not None:
+            config.update({key: dropout for key, rate in config.to_dict().items() if _is_dropout(key, rate)})
+        model, _ = _load(weights or self.folder, config)
+        # A loaded output layer of the right size may still number its classes for another task.
+        body = set(model.base_model.modules())
+        output = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear) and layer not in body][-1]
+        torch.nn.init.normal_(output.weight, std=getattr(config, "initializer_range", 0.02))
+        if output.bias is not None:
+            torch.nn.init.zeros_(output.bias)
+        return _faster(model)
+
+    def save(self, model: Any, folder: Path) -> None:
+        with quiet_transformers():
+            model.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+
+    def output_classes(self, task: Task, given: Sequence[str] | None) -> list[str] | None:
+        """The class that each output of the model's own head stands for; None for regression."""
+        if self.untrained:
+            raise UserError(
+                f"max_epochs is 0, but {self.folder} has no fine-tuned head (it lacks {self.untrained[0]}). "
+                "Give a fine-tuned model, or let it train."
+            )
+        count = self.config.num_labels
+        if (count == 1) != (task.classes is None):
+            needs = f"one for each of its {len(task.classes)} classes" if task.classes else "a single score"
+            raise UserError(f"the model has {count} output(s), but {task.title} needs {needs}. Check --tasks.")
+        if task.classes is None:
+            return None
+        if given and len(given) != count:
+            raise UserError(f"model_labels lists {len(given)} classes, but the model has {count} outputs.")
+
+        names = list(given or (re.sub("^LABEL_", "", str(self.config.id2label[n])) for n in range(count)))
+        if task.numbered and sorted(names) == ["0", "1"]:
+            names = [task.classes[int(name)] for name in names]
+        matches = [task.class_of(name) for name in names]
+        # A dev file of the user's may lack some of the model's classes, but a GLUE task's are all known.
+        if not set(matches) >= set(range(len(task.classes))) or (None in matches and task.name in TASKS):
+            raise UserError(
+                f"the model calls its outputs {', '.join(given or map(str, self.config.id2label.values()))}, but "
+                f"{task.title}'s classes are {', '.join(task.classes)}. Check --tasks, or give --model-labels with "
+                "the class of each output, in order."
+            )
+        return [name if match is None else task.classes[match] for name, match in zip(names, matches, strict=True)]
+
+
+def _load(folder: Path, config: Any) -> tuple[Any, list[str]]:
+    """A sequence classifier, and the names of the weights in its head that the folder lacks."""
+    from transformers import AutoModelForSequenceClassification
+
+    with _loading(folder):
+        model, report = AutoModelForSequenceClassification.from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            trust_remote_code=False,
+        )
+    untrained = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+    # Models trained on MLM alone have no pooler, so it counts as part of the head.
+    if lost := [name for name in untrained if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name]:
+        raise UserError(
+            f"{len(lost)} of the encoder's weights are missing from {folder} or have another shape, such as "
+            f"{lost[0]}. Check that its config.json belongs to its weights."
+        )
+    return model, untrained
+
+
+def _faster(model: Any) -> Any:
+    speed_up(model)
+    if model.config.model_type in FIRST_TOKEN_FAMILIES:
+        # After the last attention no token affects another, and only the first is read: the others can stop there.
+        after_attention = model.base_model.encoder.layer[-1].attention.output
+        after_attention.register_forward_pre_hook(lambda _, inputs: tuple(states[:, :1] for states in inputs))
+    return model
+
+
+def _longest_input(model: Any) -> int:
+    positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(positions, "padding_idx", None)  # RoBERTa's positions start after it
+    rows = getattr(model.config, "max_position_embeddings", 0)
+    return rows - (0 if padding is None else padding + 1) if rows > 0 else 2**31
+
+
+def _is_dropout(key: str, rate: object) -> bool:
+    return "dropout" in key and type(rate) in (int, float)
+
+
+@contextmanager
+def _loading(folder: Path) -> Iterator[None]:
+    try:
+        with quiet_transformers():
+            yield
+    except Exception as error:  # transformers, tokenizers, safetensors and torch each raise their own
+        cause = str(error).strip().split("\n")[0]
+        raise UserError(f"{folder} cannot be loaded as a transformers encoder: {cause}") from None
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Without transformers' bars and its report on new weights, which we check ourselves."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

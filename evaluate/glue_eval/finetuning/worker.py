@@ -1,0 +1,133 @@
+"""Does a run on this process's device: loads the model, fine-tunes it, predicts and scores."""
+
+import logging
+import os
+import platform
+import time
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from data_utils.support.errors import UserError
+from glue_eval.config import GlueSettings
+from glue_eval.finetuning.batches import Encoded
+from glue_eval.finetuning.loop import Progress, finetune, predict
+from glue_eval.finetuning.models import Encoder
+from glue_eval.reading.data import Split, TaskData
+from glue_eval.scoring.metrics import Metrics, measure, task_score
+from glue_eval.scoring.results import percent
+from glue_eval.scoring.trials import Run
+
+log = logging.getLogger(__name__)
+
+LIBRARIES = ("continual-pretrain", "torch", "transformers", "tokenizers", "numpy", "scipy", "scikit-learn")
+Predictions = list[Any]  # class names, or values; None where the model's output is not finite
+
+
+class Worker:
+    def __init__(self, settings: GlueSettings, encoder: Encoder) -> None:
+        self.encoder = encoder
+        self.device = choose_device(settings.device)
+        if settings.precision == "auto":
+            has_bf16 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
+            settings = settings.model_copy(update={"precision": "bf16" if has_bf16 else "fp32"})
+        self.settings = settings
+        self.encoded: dict[str, Encoded] = {}
+
+    def do(self, run: Run, keep_in: Path | None, start: Path | None) -> dict[str, Any]:
+        """The record of a run, which starts from the weights in `start` if that is given."""
+        began, data = time.monotonic(), run.data
+        try:
+            # The caller's random numbers are left as they were.
+            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+                model, progress = self._prepare(run, start)
+            dev = {name: self._predict(model, data, split) for name, split in data.dev.items()}
+            test = {split.digest: self._predict(model, data, split) for split in data.test.values()}
+        except torch.OutOfMemoryError:
+            raise UserError(f"{run.title} ran out of memory. Set a small --micro-batch-size, such as 8.") from None
+        if keep_in:
+            self.encoder.save(model, keep_in)
+        metrics, seconds = _score(data, dev), time.monotonic() - began
+        log.info("%s: %s in %.0f s", run.title, percent(task_score(metrics)), seconds)
+        return {
+            "metrics": metrics,
+            "progress": asdict(progress),
+            "seconds": round(seconds, 1),
+            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type,
+            "precision": self.settings.precision,
+            "versions": versions(),
+            "dev": dev,
+            "test": test,
+        }
+
+    def _prepare(self, run: Run, start: Path | None) -> tuple[Any, Progress]:
+        data = run.data
+        if data.train is None:
+            return self.encoder.as_trained().to(self.device), Progress()
+        assert run.lr and run.batch_size and run.seed is not None
+        torch.manual_seed(run.seed)
+        model = self.encoder.for_task(data.task, self.settings.dropout, start).to(self.device)
+
+        def validate() -> float | None:
+            dev = {name: self._predict(model, data, split) for name, split in data.dev.items()}
+            return task_score(_score(data, dev))
+
+        return model, finetune(
+            model,
+            self._encode(data.train),
+            data.train.labels,
+            self.settings,
+            lr=run.lr,
+            batch_size=run.batch_size,
+            seed=run.seed,
+            validate=validate,
+            title=run.title,
+        )
+
+    def _predict(self, model: Any, data: TaskData, split: Split) -> Predictions:
+        outputs = predict(model, self._encode(split), self.settings)
+        classes = (
+            data.task.classes if data.train else self.encoder.output_classes(data.task, self.settings.model_labels)
+        )
+        values = [classes[best] for best in outputs.argmax(axis=1)] if classes else outputs[:, 0].tolist()
+        return [value if finite else None for value, finite in zip(values, np.isfinite(outputs).all(1), strict=True)]
+
+    def _encode(self, split: Split) -> Encoded:
+        if split.digest not in self.encoded:
+            self.encoded[split.digest] = self.encoder.encode(split.texts)
+        return self.encoded[split.digest]
+
+
+def _score(data: TaskData, dev: dict[str, Predictions]) -> dict[str, Metrics]:
+    scores = {}
+    for name, predicted in dev.items():
+        if data.task.classes:
+            numbers = {None: None} | {label: number for number, label in enumerate(data.task.classes)}
+            predicted = [numbers.get(label, -1) for label in predicted]
+        scores[name] = measure(data.task.metrics_of(name), data.dev[name].labels, predicted)
+    return scores
+
+
+def choose_device(name: str) -> torch.device:
+    gpus = torch.cuda.device_count()
+    if name in ("auto", "cuda") and gpus:
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus)
+    device = torch.device("cpu" if name == "auto" else name)
+    available = {"cpu": True, "mps": torch.backends.mps.is_available(), "cuda": (device.index or 0) < gpus}
+    if not available[device.type]:
+        raise UserError(f"device is '{name}', but torch finds no such device here. Use --device auto.")
+    return device
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for library in LIBRARIES:
+        try:
+            found[library] = metadata.version(library)
+        except metadata.PackageNotFoundError:  # as when run from a checkout that was never installed
+            found[library] = "unknown"
+    return found

@@ -1,0 +1,1 @@
+"""The examples of GLUE's tasks and of the user's."""

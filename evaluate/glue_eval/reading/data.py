@@ -1,0 +1,197 @@
+"""The examples of every task that the settings name, with labels matched to classes by name."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from data_utils.readers import labelled
+from data_utils.readers.labelled import Row
+from data_utils.readers.tables import read_records
+from data_utils.support.errors import UserError, suggest
+from glue_eval.config import ExtraTask, GlueSettings
+from glue_eval.reading import sources
+from glue_eval.reading.tsv import read_tsv
+from glue_eval.tasks import CORRELATIONS, DIAGNOSTIC, STSB_RANGE, TASKS, Part, Task
+
+
+@dataclass(frozen=True)
+class Split:
+    files: list[Path]
+    texts: list[tuple[str, ...]]
+    labels: list[float]  # class numbers or values; none in a test set
+    skipped: int = 0
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the examples, whatever file or layout they came from."""
+        return hashlib.sha256(json.dumps([self.texts, self.labels]).encode()).hexdigest()
+
+    def describe(self) -> dict[str, Any]:
+        files = list(map(str, self.files))
+        return {"files": files, "rows": len(self.texts), "skipped": self.skipped, "sha256": self.digest}
+
+
+@dataclass(eq=False)
+class TaskData:
+    task: Task
+    train: Split | None = None
+    dev: dict[str, Split] = field(default_factory=dict)
+    test: dict[str, Split] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # what sets these files apart from the official ones
+
+    @property
+    def train_rows(self) -> int:
+        return len(self.train.texts) if self.train else 0
+
+    def note(self, text: str) -> None:
+        self.notes.append(f"{self.task.title}: {text}")
+
+
+def load_data(settings: GlueSettings) -> dict[str, TaskData]:
+    """Read all the files that the settings need, and only those."""
+    data = {}
+    for name in dict.fromkeys([*settings.tasks, *settings.extra_tasks, *settings.transfer_from]):
+        if name in TASKS:
+            data[name] = one = _load_glue(TASKS[name], settings)
+        else:
+            data[name] = one = _load_extra(name, settings.extra_tasks[name], settings.trains)
+        if one.train and len(set(one.train.labels)) < 2:
+            raise UserError(f"every row of {one.train.files[0]} has the same label. Training needs at least two.")
+    return data
+
+
+def _load_glue(task: Task, settings: GlueSettings) -> TaskData:
+    data = TaskData(task)
+
+    def read(part: Part, *, labels: bool = True, needed: bool = True) -> Split | None:
+        if settings.data_dir:
+            files = sources.in_folder(Path(settings.data_dir).expanduser(), task, part.split)
+        else:
+            files = sources.from_hub(task, part.split, settings.cache_dir)
+        if not files and needed:
+            folder = "diagnostic" if part.split == "diagnostic" else task.title
+            mend = f"leave {task.name} out of --tasks" if labels else "ask for no submission or test predictions"
+            raise UserError(
+                f"{settings.data_dir} has no {folder}/{part.split}.tsv, nor that split as Parquet or JSON Lines. "
+                f"Check --data-dir, or {mend}."
+            )
+        if not files:
+            return None
+        split = _read_split(data, files, settings, labels)
+        if len(split.texts) != part.rows:
+            data.note(f"{files[0].name} gives {len(split.texts):,} row(s), not the official {part.rows:,}.")
+        return split
+
+    if settings.trains:
+        data.train = read(Part("train", "train", task.train_rows))
+    for part in task.dev:
+        if split := read(part, needed=part.name == task.name):
+            data.dev[part.name] = split
+        elif part != DIAGNOSTIC:
+            data.note(f"there is no {part.split} file, so that set is not scored.")
+    if settings.predicts_tests and task.name in settings.tasks:
+        data.test = {part.name: split for part in task.test if (split := read(part, labels=False))}
+    return data
+
+
+def _read_split(data: TaskData, files: list[Path], settings: GlueSettings, has_labels: bool) -> Split:
+    task = data.task
+    reading = settings.reading if has_labels else settings.reading.model_copy(update={"skip_bad_records": False})
+    choices = [keys for keys in [task.text_keys, *labelled.TEXT_KEYS] if len(keys) == len(task.text_keys)]
+    texts: list[tuple[str, ...]] = []
+    labels: list[float] = []
+    indices: list[str] = []
+    skipped = 0
+    for path in files:
+        if ".tsv" in map(str.lower, path.suffixes):
+            records, ragged = read_tsv(path, reading, choices, task.headerless)
+        else:
+            records, ragged = list(read_records(path, reading)), []
+        if ragged and not has_labels:
+            raise UserError(f"{path}, line {ragged[0]}: the row does not fit the header, and needs an answer. Mend it.")
+        text_keys = labelled.find_keys(path, records, choices, "text", f"Name them {' and '.join(task.text_keys)}")
+        if has_labels:
+            # Some copies give a label's name beside its number. The name cannot be misread.
+            names = [("label_text",), *labelled.LABEL_KEYS] if task.classes else [("score",), *labelled.LABEL_KEYS]
+            [label_key] = labelled.find_keys(path, records, names, "labels", "Is it a test set? Give a labelled file")
+            rows = labelled.to_rows(path, records, text_keys, label_key)
+            rows, unlabelled = labelled.drop_unlabelled(path, rows, labelled.UNLABELLED)
+            labels += _labels(data, path, rows, settings.file_labels.get(task.name))
+            for lines, why in ((ragged, "with the wrong number of columns"), (unlabelled, "with no label")):
+                if lines:
+                    data.note(f"skipped {len(lines):,} row(s) of {path.name} {why}, the first at line {lines[0]}.")
+                    skipped += len(lines)
+        else:
+            rows = labelled.to_rows(path, records, text_keys, None)
+            indices += [str(record.get("index", record.get("idx"))) for _, record in records]
+        texts += [row.texts for row in rows]
+    if indices and all(map(str.isdecimal, indices)):  # the leaderboard matches answers by index
+        texts = [pair for _, pair in sorted(zip(map(int, indices), texts, strict=True))]
+    return Split(files, texts, labels, skipped)
+
+
+def _labels(data: TaskData, path: Path, rows: Sequence[Row], order: Sequence[str] | None) -> list[float]:
+    task = data.task
+    if task.classes is None:
+        values = [labelled.to_number(path, row) for row in rows]
+        for row, value in zip(rows, values, strict=True):
+            if not STSB_RANGE[0] <= value <= STSB_RANGE[1]:
+                raise UserError(f"{path}, line {row.line}: the score is {row.label}, but STS-B's are from 0 to 5.")
+        return values
+
+    by_number = {str(number): name for number, name in enumerate(order or task.classes)}
+    classes: dict[str, int] = {}
+    for row in rows:
+        if row.label in classes:
+            continue
+        if (number := task.class_of(by_number.get(row.label, row.label))) is None:
+            raise UserError(
+                f"{path}, line {row.line}: {row.label!r:.40} is no label of {task.title}. "
+                f"Use {', '.join(task.classes)}, or their numbers from 0."
+            )
+        classes[row.label] = number
+    if classes.keys() & by_number and not (order or task.numbered):
+        meaning = ", ".join(f"{number} {name}" for number, name in by_number.items())
+        data.note(f"{path.name} gives labels as numbers, read as on the hub ({meaning}); file_labels changes that.")
+    return [classes[row.label] for row in rows]
+
+
+def _load_extra(name: str, files: ExtraTask, trains: bool) -> TaskData:
+    if trains and not files.train:
+        raise UserError(
+            f"extra_tasks.{name} has no train file. Give one, or score a fine-tuned model with max_epochs 0."
+        )
+    paths = [Path(file).expanduser() for file in ([files.train] if trains and files.train else []) + [files.dev]]
+    first = labelled.read_labelled(paths[0], files)
+    classes = tuple(first.classes) if first.classes else None
+    data = TaskData(Task(name, name, ("accuracy", "macro_f1") if classes else CORRELATIONS, classes))
+
+    def to_split(path: Path, examples: labelled.Labelled) -> Split:
+        if len(examples.texts[0]) != len(first.texts[0]):
+            raise UserError(f"{path} and {paths[0]} differ in their text columns. Set extra_tasks.{name}.text_keys.")
+        labels: list[Any] = examples.labels
+        if classes:
+            numbers = {label: data.task.class_of(label) for label in examples.classes or []}
+            for line, label in zip(examples.lines, labels, strict=True):
+                if numbers[label] is None:
+                    raise UserError(
+                        f"{path}, line {line}: '{label}' is no label in {paths[0]}.{suggest(label, classes)}"
+                    )
+            labels = [numbers[label] for label in labels]
+        if dropped := examples.dropped:
+            data.note(f"skipped {len(dropped):,} row(s) of {path.name} with no label, the first at line {dropped[0]}.")
+        return Split([path], examples.texts, labels, len(dropped))
+
+    if not trains:
+        data.dev[name] = to_split(paths[0], first)
+        return data
+    data.train = to_split(paths[0], first)
+    # The training file settles the kind of task, and whether -1 is a class.
+    marks = ["-"] if classes and "-1" in classes else None
+    settled = {"regression": classes is None, "unlabelled": marks if files.unlabelled is None else files.unlabelled}
+    data.dev[name] = to_split(paths[1], labelled.read_labelled(paths[1], files.model_copy(update=settled)))
+    return data

@@ -1,0 +1,71 @@
+"""Where the files of a GLUE split are: in a folder, under any of their usual names, or on the hub."""
+
+import re
+from pathlib import Path
+
+from data_utils.support import hub
+from data_utils.support.errors import UserError
+from glue_eval.tasks import Task, plain, task_names
+
+HUB_REPOSITORY = "nyu-mll/glue"
+HUB_COMMIT = "bcdcba79d07bc864c1c254ccfcedcce55bcc9a8c"  # fixed, so scores repeat and a warm start makes no request
+KINDS = ("tsv", "parquet", "jsonl", "json", "csv")  # in order of preference
+FILE_NAME = re.compile(
+    rf"(?P<stem>.+?)(-\d+-of-(?P<shards>\d+))?\.(?P<kind>{'|'.join(KINDS)})(?P<packing>\.(gz|bz2|xz|zst))?", re.I
+)
+
+
+def in_folder(data_dir: Path, task: Task, split: str) -> list[Path]:
+    """The file of a split, or its shards; nothing if it is absent."""
+    if not data_dir.is_dir():
+        raise UserError(f"data_dir: there is no folder '{data_dir}'.")
+    folders = [folder for folder in [*sorted(data_dir.iterdir()), data_dir.resolve()] if folder.is_dir()]
+    for folder in folders:
+        if task_names(folder.name) != [task.name]:
+            continue
+        stems = [split.replace("dev", word) for word in ("dev", "validation", "valid", "val")]
+        if plain(folder.name) in ("ax", "diagnostic"):
+            stems = {"diagnostic": [split, "test"], "diagnostic-full": [split]}.get(split, [])
+        if files := _files(folder, stems) or _files(folder / "data", stems):
+            return files
+    return []
+
+
+def _files(folder: Path, stems: list[str]) -> list[Path]:
+    groups: dict[tuple[int, int, str, int], list[Path]] = {}
+    stems = list(map(plain, stems))
+    for file in sorted(folder.glob("*")):
+        if (name := FILE_NAME.fullmatch(file.name)) and plain(name["stem"]) in stems:
+            preference = KINDS.index(name["kind"].lower()), stems.index(plain(name["stem"])), name["packing"] or ""
+            groups.setdefault((*preference, int(name["shards"] or 1)), []).append(file)
+    if not groups:
+        return []
+    (*_, shards), files = min(groups.items())
+    if len(files) != shards:
+        raise UserError(f"{files[0]} is one of {shards} file(s), but {folder} holds {len(files)}. Copy them again.")
+    return files
+
+
+def from_hub(task: Task, split: str, cache_dir: str | None) -> list[Path]:
+    """The file of a split, downloaded if need be; nothing for the diagnostic set's labels, which the hub lacks."""
+    from huggingface_hub import hf_hub_download
+
+    if split == "diagnostic-full":
+        return []
+    stem = "ax/test" if split == "diagnostic" else f"{task.name}/{split.replace('dev', 'validation')}"
+    name, cache = f"{stem}-00000-of-00001.parquet", Path(cache_dir).expanduser() / "hub" if cache_dir else None
+    for again in (False, True):
+        try:
+            file = hf_hub_download(
+                HUB_REPOSITORY, name, repo_type="dataset", revision=HUB_COMMIT, cache_dir=cache, force_download=again
+            )
+        except Exception as error:  # the client raises its own errors and those of whichever HTTP library it uses
+            cause = str(error).strip().split("\n")[0]
+            break
+        if Path(file) not in hub.corrupt_files(Path(file).parent):
+            return [Path(file)]
+        cause = "it does not match its hash."
+    raise UserError(
+        f"{name} could not be fetched from the hub's {HUB_REPOSITORY}: {cause}\n"
+        "Check the network, or give a folder of GLUE files with --data-dir."
+    )

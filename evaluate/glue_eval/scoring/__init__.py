@@ -1,0 +1,1 @@
+"""Metrics, kept trials, and the results and predictions that are drawn from them."""

@@ -1,0 +1,1 @@
+"""A run's corpora, and the rows that each step takes from them."""

@@ -1,0 +1,171 @@
+"""From settings to what batches are built from: a tokenizer, and the training and held-out parts of each corpus."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from data_utils.prepare import prepare, train_tokenizer
+from data_utils.readers.corpus_files import Corpus as CorpusFiles
+from data_utils.store import Store, is_store
+from data_utils.support.errors import UserError
+from data_utils.support.options import format_count
+from data_utils.tokenizing.tokenizer import VOCABULARY_FILES, Tokenizer, load_tokenizer
+from pretrain.batching.batcher import Batcher
+from pretrain.planning.plan import Plan, Source, source_name
+from pretrain.planning.settings import Settings
+from pretrain.tasks.base import Context
+from pretrain.text.documents import FEW_DOCUMENTS, Corpus, split
+from pretrain.text.example import Vocabulary
+
+log = logging.getLogger(__name__)
+
+DEFAULT_VOCAB_SIZE = 30522
+
+
+@dataclass
+class Data:
+    batcher: Batcher  # of training rows
+    valid: dict[str, Corpus]
+    test: dict[str, Corpus]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.batcher.vocabulary.tokenizer
+
+
+def training_sources(plan: Plan) -> list[Source]:
+    return list(dict.fromkeys(source for stage in plan.stages for source in stage.mix.sources))
+
+
+def named_sets(paths: list[str] | dict[str, list[str]], default_name: str) -> dict[str, Source]:
+    named = paths if isinstance(paths, dict) else {default_name: paths} if paths else {}
+    return {name: tuple(source) for name, source in named.items()}
+
+
+def all_sources(settings: Settings, plan: Plan) -> list[Source]:
+    held_out = [*named_sets(settings.valid_data, "").values(), *named_sets(settings.test_data, "").values()]
+    return list(dict.fromkeys([*training_sources(plan), *held_out]))
+
+
+def check_paths(settings: Settings, plan: Plan) -> None:
+    """Name a missing corpus before any long work."""
+    for source in all_sources(settings, plan):
+        if not any(map(is_store, source)):
+            CorpusFiles(source, settings)
+
+
+def shares(settings: Settings) -> list[float]:
+    return [*(settings.split or ([1.0] if settings.valid_data else [99.0, 1.0])), 0.0, 0.0][:3]
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARY_FILES)
+
+
+def choose_tokenizer(settings: Settings, plan: Plan, model_folder: Path | None) -> Tokenizer:
+    """The one that is named, else the starting model's, else a given store's, else one trained on the first corpus."""
+    own = load_tokenizer(model_folder, settings.cache_dir) if model_folder and has_tokenizer(model_folder) else None
+    if settings.tokenizer:
+        named = load_tokenizer(settings.tokenizer, settings.cache_dir)
+        if own and not own.vocab().items() <= named.vocab().items():
+            raise UserError(
+                f"the tokenizer {settings.tokenizer} gives other ids than the one that {settings.init} was trained "
+                "with. Leave tokenizer out, or give one that only adds tokens."
+            )
+        return named
+    if own:
+        return own
+    if model_folder:
+        raise UserError(f"{settings.init} holds no tokenizer. Set tokenizer to the one that it was trained with.")
+    paths = [path for source in plan.stages[0].mix.sources for path in source]
+    paths = [path for path in paths if is_store(path)][:1] or paths
+    return train_tokenizer(paths, settings, settings.vocab_size or DEFAULT_VOCAB_SIZE, settings.cache_dir)
+
+
+def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data:
+    """Prepare what is not yet cached, split it, set the tasks up, and refuse any that a corpus cannot serve."""
+    stores: dict[Source, Store] = {}
+    for source in all_sources(settings, plan):
+        stores[source], built = prepare(source, tokenizer, settings, settings.cache_dir)
+        if built:
+            log.info("%s", stores[source].describe())
+    train, valid, test = _split_all({source: stores[source] for source in training_sources(plan)}, shares(settings))
+    for sets, given, default_name in ((valid, settings.valid_data, "valid"), (test, settings.test_data, "test")):
+        for name, source in named_sets(given, default_name).items():
+            sets[_unused(name, sets)] = _unseen(name, Corpus(stores[source]), list(train.values()))
+
+    vocabulary = Vocabulary(tokenizer)
+    context = Context(
+        vocabulary,
+        [part.store for part in train.values()],
+        [stage.style for stage in plan.stages],
+        settings.phrase_file,
+    )
+    for task in plan.tasks.values():
+        task.set_up(context)
+    batcher = Batcher(train, plan.tasks, vocabulary, settings.seed)
+    for step in plan.kinds_of_step():
+        for source in step.stage.mix.sources:
+            if need := batcher.lacks(step, train[source]):
+                facts = stores[source].summary()
+                raise UserError(
+                    f"{need}, and {source_name(source)} has too few to train on ({step.stage.name}): it was read as "
+                    f"{facts['documents']:,} document(s) with {facts['sentences']:,} sentence(s) in all.\n"
+                    "If that is wrong, set text_layout (`file` joins a file's lines into one document, `lines` makes "
+                    "each line one) or presplit_sentences; else drop the task."
+                )
+    return Data(batcher, valid, test)
+
+
+def _split_all(
+    stores: dict[Source, Store], shares: list[float]
+) -> tuple[dict[Source, Corpus], dict[str, Corpus], dict[str, Corpus]]:
+    """Where corpora overlap, the first one decides a document's side, so appending a corpus changes no earlier one."""
+    train: dict[Source, Corpus] = {}
+    valid: dict[str, Corpus] = {}
+    test: dict[str, Corpus] = {}
+    trained: list[Corpus] = []
+    held_out: list[Corpus] = []
+    for source, store in stores.items():
+        name, (own, *others) = source_name(source), split(store, shares)
+        if len(store.hashes) >= FEW_DOCUMENTS:
+            own, others = own.without(held_out), [part.without(trained) for part in others]
+            trained.append(own)
+            held_out += others
+        elif any(part.tokens for part in others):
+            message = (
+                "%s has under %d documents, so it is split by tokens, which may cut one in two. Or give valid_data."
+            )
+            log.warning(message, name, FEW_DOCUMENTS)
+        if not own.tokens:
+            raise UserError(f"{name} is too small for its split. Set split to 1, and give valid_data.")
+        train[source] = own
+        for sets, part in zip((valid, test), others, strict=True):
+            if part.tokens:
+                sets[_unused(name, sets)] = part
+    return train, valid, test
+
+
+def log_passes(plan: Plan, data: Data) -> None:
+    passes = dict.fromkeys(data.batcher.corpora, 0.0)
+    for stage in plan.stages:
+        for source, rows in zip(stage.mix.sources, stage.mix.rows, strict=True):
+            passes[source] += rows / data.batcher.corpora[source].window_count(stage.style.seq_length)
+    for source, corpus in data.batcher.corpora.items():
+        size = f"{format_count(corpus.tokens)} tokens in {corpus.documents:,} documents"
+        log.info("%s: %s for training; the run makes %.3g passes", source_name(source), size, passes[source])
+    for name, corpus in [*data.valid.items(), *data.test.items()]:
+        log.info("%s: %s tokens in %d documents held out", name, format_count(corpus.tokens), corpus.documents)
+
+
+def _unused(name: str, taken: dict[str, Corpus]) -> str:
+    return _unused(f"{name}'", taken) if name in taken else name
+
+
+def _unseen(name: str, held_out: Corpus, train: list[Corpus]) -> Corpus:
+    unseen = held_out.without(train)
+    if not unseen.tokens:
+        raise UserError(f"every document of the held-out set '{name}' is also in train_data. Give other text.")
+    if dropped := held_out.documents - unseen.documents:
+        log.warning("%d document(s) of '%s' are also in train_data, and are not scored", dropped, name)
+    return unseen

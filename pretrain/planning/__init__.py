@@ -1,0 +1,1 @@
+"""From settings to a plan. Nothing here needs data or torch."""

@@ -1,0 +1,162 @@
+"""Every setting of a run. Each is a YAML key and a flag, and its description is its help and its line in the docs."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from data_utils.readers.reading import ReadSettings
+from data_utils.support.options import CommaList, Count, Pairs, Paths, Section, setting, split_commas
+from pretrain.tasks.labelled import LabelledTask
+from pretrain.text.example import Masking
+
+
+def _parse_duration(value: object) -> object:
+    if match := re.fullmatch(r"(\d+\.?\d*) ?([smhd])", str(value)):
+        return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    return value
+
+
+def _parse_split(value: object) -> object:
+    return split_commas(value.replace("/", ",") if isinstance(value, str) else value)
+
+
+Positive = Annotated[Count, Field(gt=0)]
+Length = Annotated[Count, Field(ge=16)]
+Rate = Annotated[float, Field(gt=0, lt=1)]
+Budgets = Annotated[dict[str, Count], Pairs]
+Corpora = Paths | Annotated[dict[str, Annotated[float, Field(gt=0)]], Field(min_length=1)]
+NamedSets = Paths | dict[str, Paths]
+Shares = Annotated[
+    list[Annotated[float, Field(ge=0)]], BeforeValidator(_parse_split), Field(min_length=1, max_length=3)
+]
+LabelledFile = Annotated[LabelledTask.Options, BeforeValidator(lambda v: {"data": v} if isinstance(v, str) else v)]
+Family = Literal["bert", "ernie", "roberta", "xlm-roberta", "modernbert"]
+Schedule = Literal["sum", "alternating", "incremental", "sequential", "continual"]
+
+
+class StageSettings(Section):
+    """One of `stages`. What it leaves out, it takes from the run."""
+
+    tasks: Budgets
+    name: str | None = None
+    rewarm: bool = False
+    seq_length: Length | None = None
+    batch_size: Positive | None = None
+    micro_batch_size: Positive | None = None
+    train_data: Corpora | None = None
+    masking: Masking | None = None
+    mask_rate: Rate | None = None
+    max_preds_per_seq: Positive | None = None
+    lr: Annotated[float, Field(gt=0)] | None = None
+
+
+class ScheduleSettings(Section):
+    """Schedule"""
+
+    stages: list[StageSettings] | None = setting(None, "explicit stages, each with `tasks: {name: tokens}`")
+    modes: Annotated[list[str], CommaList] | None = setting(None, "the tasks, in order, when there are no `stages`")
+    model_type: str | None = setting(None, "X means `modes: mlm,X`")
+    schedule: Schedule | None = setting(None, "sum (the default), alternating, incremental, sequential or continual")
+    continual_learning: bool = setting(False, "short for `schedule: continual`")
+    alternating: bool = setting(False, "short for `schedule: alternating`; with `incremental`, its tasks take turns")
+    incremental: bool = setting(False, "short for `schedule: incremental`")
+    train_tokens: Positive | None = setting(None, "tokens per epoch, when there are no `stages`")
+    epochs: Positive = setting(1, "the run's total is `train_tokens` x `epochs`")
+    add_tasks: Budgets = setting({}, "append a stage for each `task=tokens`, with ERNIE's replay of earlier tasks")
+    always_mlm: bool = setting(True, "MLM joins every step")
+    no_aux: bool = setting(False, "keep the tasks' inputs and drop every loss but MLM's, as a control")
+    loss_weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], Pairs] = setting({}, "`task=weight`; 1 if absent")
+    task_modules: Paths = setting([], "Python files or modules that define tasks of your own")
+    labelled_tasks: Annotated[dict[str, LabelledFile], Pairs] = setting({}, "`name=file`: labelled data as a task")
+
+
+class ModelSettings(Section):
+    """Model"""
+
+    init: str | None = setting(None, "a hub name, model folder, run or checkpoint to start from; else from scratch")
+    pretrained_bert: bool = setting(False, "start from the model that `tokenizer` names (bert-base-uncased if none)")
+    family: Family | None = setting(None, "from scratch: bert (the default), ernie, roberta, xlm-roberta or modernbert")
+    bert_config_file: str | None = setting(None, "from scratch: a transformers config.json of any of those families")
+    num_layers: Positive | None = setting(None, "from scratch: layers (as in the family's base model)")
+    hidden_size: Positive | None = setting(None, "from scratch: width (768)")
+    num_attention_heads: Positive | None = setting(None, "from scratch: heads (one for each 64 of width)")
+    intermediate_size: Positive | None = setting(None, "from scratch: feed-forward width (in the family's proportion)")
+    max_position_embeddings: Positive | None = setting(None, "from scratch: position rows (for 512 tokens or more)")
+    hidden_dropout: float | None = setting(None, "dropout on hidden states (the model's own)", ge=0, lt=1)
+    attention_dropout: float | None = setting(None, "dropout on attention weights (the model's own)", ge=0, lt=1)
+    task_embeddings: bool = setting(False, "add a learned vector for each active task to the input embeddings")
+    checkpoint_activations: bool = setting(False, "recompute each layer in the backward pass, to save memory")
+    compile: bool = setting(False, "run the layers through torch.compile")
+    apex_layer_norm: bool = setting(False, "use NVIDIA apex's FusedLayerNorm")
+
+
+class DataSettings(ReadSettings):
+    """Data"""
+
+    train_data: Corpora = setting([], "files, folders, globs or a prepared store; or `{corpus: weight}` for several")
+    valid_data: NamedSets = setting([], "held-out text, or `{name: paths}` for several sets")
+    test_data: NamedSets = setting([], "as `valid_data`, but scored once, at the end")
+    split: Shares | None = setting(None, "shares of each corpus for train,valid,test (99,1; 1 with `valid_data`)")
+    tokenizer: str | None = setting(None, "a hub name or folder (that of `init`; from scratch, trained on the corpus)")
+    tokenizer_model_type: str | None = setting(None, "another name for `tokenizer`")
+    vocab_size: Positive | None = setting(None, "the size of a tokenizer trained on the corpus (30522)")
+    cache_dir: str | None = setting(None, "where token stores and downloads go")
+    num_workers: int | None = setting(None, "processes per rank that build batches (2 on a GPU, else 0)", ge=0)
+    seq_length: Length = setting(128, "tokens in a row")
+    masking: Masking = setting("token", "what is masked together: token, word, span or knowledge")
+    mask_rate: Rate = setting(0.15, "the share of tokens that are masked")
+    max_preds_per_seq: Positive | None = setting(None, "the most masked tokens in a row")
+    phrase_file: str | None = setting(None, "your own phrases for `knowledge` masking, one a line")
+    lazy_loader: bool = setting(True, "accepted, and always true")
+    loose_json: bool = setting(True, "accepted, and always true")
+
+
+class OptimiserSettings(Section):
+    """Optimiser"""
+
+    batch_size: Positive = setting(32, "rows in a step, over all ranks")
+    micro_batch_size: Positive | None = setting(None, "the most rows in one forward pass (a rank's whole share)")
+    optimizer: Literal["adamw", "lamb", "apex_adam", "apex_lamb"] = setting("adamw", "or lamb, apex_adam, apex_lamb")
+    lr: float = setting(1e-4, "the peak learning rate", gt=0)
+    warmup: float = setting(0.01, "the fraction of each learning-rate cycle's tokens that warms up", ge=0, le=1)
+    lr_decay_style: Literal["linear", "cosine", "constant"] = setting("linear", "linear, cosine or constant")
+    weight_decay: float = setting(0.01, "decoupled; biases and norms have none", ge=0)
+    adam_beta1: float = setting(0.9, "decay of the first moment", ge=0, lt=1)
+    adam_beta2: float = setting(0.999, "decay of the second moment", ge=0, lt=1)
+    adam_eps: float = setting(1e-6, "added to the second moment's root", gt=0)
+    clip_grad: float = setting(1.0, "the largest gradient norm; 0 for no clipping", ge=0)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "fp32, bf16, fp16, or what suits the device")
+    seed: int = setting(1234, "for weights, data order, masks and dropout", ge=0, lt=2**63)
+
+
+class RunSettings(Section):
+    """Run"""
+
+    save: str | None = setting(None, "the run's folder")
+    load: str | None = setting(None, "resume from this checkpoint or run, into `save`")
+    save_iters: Positive = setting(1000, "steps between checkpoints")
+    keep_checkpoints: Positive = setting(2, "how many of the newest to keep, besides the stage ends and the best")
+    time_limit: Annotated[float, BeforeValidator(_parse_duration), Field(gt=0)] | None = setting(
+        None, "save and stop after so many seconds, or `90m`, `23.5h`"
+    )
+    max_skipped_steps: Positive = setting(20, "stop after this many non-finite steps in a row")
+    log_interval: Positive | None = setting(None, "tokens between log lines (a twentieth of a stage, up to 100 steps)")
+    eval_tokens: Positive | None = setting(None, "tokens between validations (2,000 steps), besides the stage ends")
+    eval_rows: Positive = setting(256, "rows on which each task is scored, for each held-out set")
+    tensorboard: bool = setting(False, "also log to `<save>/tensorboard`")
+    wandb_project: str | None = setting(None, "also log to this Weights & Biases project")
+    glue: dict[str, Any] | None = setting(None, "score the result: `config`, `each_stage` and any `glue_eval` setting")
+    distributed_backend: Literal["nccl", "gloo"] | None = setting(None, "nccl or gloo (by device)")
+    distributed_timeout_s: float = setting(1800, "how long a rank waits for the others within a step", gt=0)
+    local_rank: int | None = setting(None, "this process's GPU (torchrun's LOCAL_RANK)", ge=0)
+
+
+SECTIONS = (ScheduleSettings, ModelSettings, DataSettings, OptimiserSettings, RunSettings)
+
+
+class Settings(RunSettings, OptimiserSettings, DataSettings, ModelSettings, ScheduleSettings):
+    """All of a run's settings. `load_settings` returns a subclass that also has the tasks' options."""
+
+    def replace(self, **changes: Any) -> "Settings":
+        return self.model_copy(update=changes)

@@ -1,0 +1,1 @@
+"""What people read: the report and its charts, the comparison table, and examples."""

@@ -1,0 +1,95 @@
+"""Turns a checkpoint into a folder for stock transformers, with a model card."""
+
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any
+
+from data_utils.support.errors import UserError, suggest
+from data_utils.support.files import read_versioned, write_json, written_aside
+from data_utils.support.options import format_count
+from data_utils.tokenizing.tokenizer import Tokenizer
+from pretrain.storage import checkpoint
+from pretrain.storage.checkpoint import Checkpoint
+from pretrain.tasks import MLM
+
+FORMAT_VERSION = 1
+ORIGIN, CARD, CARD_BESIDE_YOURS = "pretraining.json", "README.md", "TRAINING.md"
+
+
+def export(source: str | Path, to: str | Path, *, task: str | None = None) -> Path:
+    """Write a checkpoint, or a run's newest, as a transformers folder.
+
+    With task embeddings, `task`'s vector (MLM's by default) is folded into the model, which then needs no task id.
+    """
+    return export_checkpoint(checkpoint.find(source), Path(to).expanduser(), task)
+
+
+def export_checkpoint(saved: Checkpoint, to: Path, task: str | None = None) -> Path:
+    earlier = read_origin(to)
+    if to.exists() and (not to.is_dir() or any(to.iterdir())) and (not earlier or earlier["run"] != saved.run["id"]):
+        raise UserError(f"{to} exists and is no earlier export of this run, so it is not replaced. Give a new folder.")
+
+    from safetensors.torch import load_file
+
+    from backbones.loading import load_model, read_config, save_model
+
+    folder = saved.path / checkpoint.ENCODER
+    model = load_model(folder, read_config(folder))
+    fold_task_vector(model, load_file(saved.path / checkpoint.TASKS), task)
+    with written_aside(to.resolve()) as draft:
+        save_model(model, Tokenizer(folder), draft)
+        card = model_card(saved, model.config).encode()
+        edited = earlier and (to / CARD).is_file() and zlib.crc32((to / CARD).read_bytes()) != earlier["card_crc"]
+        (draft / (CARD_BESIDE_YOURS if edited else CARD)).write_bytes(card)
+        origin = {"run": saved.run["id"], "step": saved.progress.step, "tokens": saved.progress.tokens, "task": task}
+        write_json(draft / ORIGIN, {"format_version": FORMAT_VERSION, **origin, "card_crc": zlib.crc32(card)})
+        for own in to.iterdir() if to.exists() else ():  # what the user has put beside an earlier export stays
+            if not (draft / own.name).exists():
+                (shutil.copytree if own.is_dir() else shutil.copyfile)(own, draft / own.name)
+    return to
+
+
+def read_origin(folder: Path) -> dict[str, Any] | None:
+    """The run and step that an export came from."""
+    return read_versioned(folder / ORIGIN, FORMAT_VERSION) if (folder / ORIGIN).is_file() else None
+
+
+def is_export_of(folder: Path, saved: Checkpoint) -> bool:
+    origin = read_origin(folder)
+    return origin is not None and (origin["run"], origin["step"]) == (saved.run["id"], saved.progress.step)
+
+
+def fold_task_vector(model: Any, task_state: dict[str, Any], task: str | None) -> None:
+    """Every token gets one token-type row, so adding the vector to each row adds it to each token."""
+    vectors = {
+        key.removesuffix(".vector"): value for key, value in task_state.items() if key.split(".")[1:] == ["vector"]
+    }
+    if task and task not in vectors:
+        advice = suggest(task, vectors) if vectors else " It was trained without task_embeddings."
+        raise UserError(f"the checkpoint has no vector for the task '{task}'.{advice}")
+    if (vector := vectors.get(task or MLM)) is not None:
+        model.base_model.embeddings.token_type_embeddings.weight.data += vector
+
+
+def model_card(saved: Checkpoint, config: Any) -> str:
+    plan, init, left = saved.run["plan"], saved.run["init"], saved.progress.tokens
+    origin = f"from `{Path(init).name if Path(init).is_absolute() else init}`" if init else "from scratch"
+    rows = []
+    for stage in plan["stages"]:
+        tasks = ", ".join(f"{key} {format_count(tokens)}" for key, tokens in stage["tasks"].items())
+        shape, done = f"{stage['batch_size']} x {stage['seq_length']}", min(left, stage["tokens"])
+        rows.append(f"| {stage['name']} | {tasks} | {', '.join(stage['data'])} | {shape} | {done:,} |")
+        left -= done
+    always = f" `{MLM}` joined every step." if plan["always"] else ""
+    return "\n".join(
+        [
+            "---\nlibrary_name: transformers\npipeline_tag: fill-mask\n---\n",
+            f"# A {config.model_type} encoder of {config.num_hidden_layers} layers x {config.hidden_size}\n",
+            f"Trained {origin} with continual-pretrain, for {saved.progress.step:,} of {plan['steps']:,} planned steps "
+            f"({saved.progress.tokens:,} tokens).{always}\n",
+            "| Stage | Planned tasks and tokens | Data | Rows | Tokens trained |\n|---|---|---|---|---|",
+            *rows,
+            "\nLoad it with `AutoTokenizer` and `AutoModel`, or any other of transformers' classes.\n",
+        ]
+    )

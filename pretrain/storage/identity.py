@@ -1,0 +1,96 @@
+"""What makes a run the same run: all that its weights depend on, as a flat record that a resume is checked against.
+
+A resume may add entries, which is how stages are appended. It may not change or drop one.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from data_utils.support.errors import UserError
+from pretrain.batching.corpora import Data, shares
+from pretrain.planning.plan import Plan
+from pretrain.planning.settings import ModelSettings, OptimiserSettings, Settings
+from pretrain.text.documents import Corpus
+
+Identity = dict[str, Any]
+
+ONLY_HOW = {"checkpoint_activations", "compile", "apex_layer_norm", "micro_batch_size"}  # the work is done
+PER_STAGE = {"batch_size", "lr"}
+FIXED = [
+    *(
+        name
+        for name in (*ModelSettings.model_fields, *OptimiserSettings.model_fields)
+        if name not in ONLY_HOW | PER_STAGE
+    ),
+    *("always_mlm", "no_aux", "tokenizer", "vocab_size", "eval_rows"),
+]
+MAY_MOVE = ("init", "tokenizer", "bert_config_file")
+WITH_CONTENT = " with content "
+MOST_NAMED = 3
+
+
+def of_settings(settings: Settings, plan: Plan) -> Identity:
+    identity: Identity = {name: getattr(settings, name) for name in FIXED}
+    identity |= {name: _located(identity[name]) for name in MAY_MOVE if identity[name]}
+    identity["split"] = [round(share / sum(shares(settings)), 12) for share in shares(settings)]
+    for number, stage in enumerate(plan.stages, 1):
+        values = {"batch_size": stage.batch_size, **vars(stage.style), "lr": stage.lr, "rewarm": stage.rewarm}
+        values |= {"name": stage.name, "tasks": [f"{key}: {tokens}" for key, tokens in stage.budgets().items()]}
+        identity |= {f"{name} in stage {number}": value for name, value in values.items()}
+    for name, task in plan.tasks.items():
+        identity[f"loss_weights of {name}"] = settings.loss_weights.get(name, 1.0)
+        # A task's files are known by their content, not their place.
+        options = {key: value for key, value in task.options.model_dump().items() if key not in ("data", "valid_data")}
+        identity |= {f"{name}_{key}": value for key, value in options.items()}
+    return dict(json.loads(json.dumps(identity)))
+
+
+def of_data(plan: Plan, data: Data) -> Identity:
+    identity: Identity = {}
+    for number, stage in enumerate(plan.stages, 1):
+        corpora = [data.batcher.corpora[source] for source in stage.mix.sources]
+        identity[f"train_data in stage {number}"] = [_describe(corpus) for corpus in corpora]
+        identity[f"the rows from each corpus in stage {number}"] = list(stage.mix.rows)
+    identity |= {f"the data of {name}": digest for name, task in plan.tasks.items() if (digest := task.identity())}
+    # By content alone, so that a corpus may move or be given as its store, and sets may be added.
+    for kind, sets in (("valid_data", data.valid), ("test_data", data.test)):
+        identity |= {f"the {kind} with content {corpus.store.key[:12]}": "given" for corpus in sets.values()}
+    return identity
+
+
+def _describe(corpus: Corpus) -> str:
+    return f"{corpus.tokens:,} tokens with content {corpus.store.key[:12]}"
+
+
+def _located(name: str) -> str:
+    """A name, and for a local file or folder a sample of its content, by which it is known after a move."""
+    path, digest = Path(name), hashlib.sha256()
+    if not path.exists():
+        return name
+    for file in filter(Path.is_file, sorted(path.iterdir()) if path.is_dir() else [path]):
+        with file.open("rb") as stream:
+            for share in (0, 0.5, 0.9):
+                stream.seek(int(share * file.stat().st_size))
+                digest.update(stream.read(1 << 20))
+    return f"{name}{WITH_CONTENT}{digest.hexdigest()[:12]}"
+
+
+def _same(name: str, before: Any, now: Any) -> bool:
+    if name not in MAY_MOVE or not (before and now):
+        return bool(before == now)
+    # A resume reads none of these, so they may have moved, changed or gone. Once gone, a path is no longer absolute.
+    (old_path, _, old_content), (path, _, content) = before.partition(WITH_CONTENT), now.partition(WITH_CONTENT)
+    return bool(content and content == old_content) or old_path in (path, str(Path(path).absolute()))
+
+
+def check(before: Identity, now: Identity, where: Path) -> None:
+    changed = [name for name in before if name not in now or not _same(name, before[name], now[name])]
+    changes = [f"{name} was {before[name]}, now {now.get(name, 'absent')}" for name in changed]
+    if changes:
+        more = f"; and {len(changes) - MOST_NAMED} more" if changes[MOST_NAMED:] else ""
+        raise UserError(
+            f"{where} holds a different run: {'; '.join(changes[:MOST_NAMED])}{more}.\n"
+            "Undo that to resume, append stages to train on, or give a new save folder."
+        )

@@ -1,0 +1,1 @@
+"""A store's text as documents, segments, examples and packed rows."""

@@ -1,0 +1,87 @@
+"""Where a run's weights come from: a checkpoint to resume, an earlier run, a transformers model, or nothing."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from data_utils.support import hub
+from data_utils.support.errors import UserError
+from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
+from pretrain.batching.corpora import choose_tokenizer, has_tokenizer
+from pretrain.planning.plan import Plan
+from pretrain.planning.settings import Settings
+from pretrain.storage import checkpoint
+from pretrain.storage.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from pretrain.training.model import Model
+
+log = logging.getLogger(__name__)
+
+MOST_SPARE_ROWS = 1024  # embedding tables are often padded to a round size
+
+
+@dataclass
+class Start:
+    folder: Path | None  # a transformers folder
+    checkpoint: Checkpoint | None
+    tokenizer: Tokenizer
+
+    @classmethod
+    def find(
+        cls, settings: Settings, plan: Plan, resumed: Checkpoint | None = None, *, weights: bool = True
+    ) -> "Start":
+        """Downloads what is missing. A resume needs nothing from where the run first began."""
+        if resumed:
+            folder = resumed.path / checkpoint.ENCODER
+            return cls(folder, resumed, load_tokenizer(folder, settings.cache_dir))
+        if not settings.init:
+            return cls(None, None, choose_tokenizer(settings, plan, None))
+        if settings.bert_config_file:
+            raise UserError("bert_config_file describes a new model, but init names one that exists. Drop one of them.")
+        earlier = checkpoint.find(settings.init) if checkpoint.is_ours(Path(settings.init)) else None
+        folder = (
+            earlier.path / checkpoint.ENCODER
+            if earlier
+            else hub.fetch(settings.init, settings.cache_dir, weights=weights)
+        )
+        if not (folder / "config.json").is_file():
+            raise UserError(
+                f"init is {settings.init}, which holds no config.json. Give a model, a run or a checkpoint."
+            )
+        return cls(folder, earlier, choose_tokenizer(settings, plan, folder))
+
+    def config(self, settings: Settings, plan: Plan) -> Any:
+        """The model's config, checked against the plan and the tokenizer."""
+        from backbones.loading import model_config
+
+        longest = max(stage.style.seq_length for stage in plan.stages)
+        config = model_config(self.folder, settings, self.tokenizer, longest)
+        if (
+            self.folder
+            and not has_tokenizer(self.folder)
+            and not 0 <= config.vocab_size - self.tokenizer.size <= MOST_SPARE_ROWS
+        ):
+            raise UserError(
+                f"the tokenizer has {self.tokenizer.size:,} tokens and {settings.init} has {config.vocab_size:,}, so "
+                "they do not belong together. Set tokenizer to the one that the model was trained with."
+            )
+        return config
+
+    def model(self, settings: Settings, plan: Plan) -> "Model":
+        from safetensors.torch import load_file
+
+        from backbones.encoder import Encoder
+        from backbones.loading import make_model
+        from pretrain.storage.exporting import fold_task_vector
+        from pretrain.training.model import Model
+
+        stock = make_model(self.folder, self.config(settings, plan), self.tokenizer, settings.seed)
+        model = Model(Encoder(stock, settings), plan.tasks, settings.task_embeddings, settings.seed)
+        state = load_file(self.checkpoint.path / checkpoint.TASKS) if self.checkpoint else {}
+        if not settings.task_embeddings:
+            fold_task_vector(stock, state, None)
+        if new := model.load_task_state(state):
+            log.info("New heads: %s", ", ".join(new))
+        return model

@@ -1,0 +1,240 @@
+"""Building and reading stores with real processes: many at once, killed half-way, and in odd surroundings."""
+
+import json
+import os
+import signal
+import stat
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+# As a user would write it, with no __main__ guard.
+SCRIPT = """
+import json, sys
+from data_utils.support.console import run_command
+from data_utils.prepare import prepare
+from data_utils.readers.reading import ReadSettings
+from data_utils.tokenizing.tokenizer import Tokenizer
+corpus, tokenizer, cache, workers = sys.argv[1:]
+{before}
+def main():
+    store, built = prepare([corpus], Tokenizer(tokenizer), ReadSettings(), cache, int(workers))
+    print(json.dumps(dict(key=store.key, built=built, tokens=len(store.tokens))))
+    {after}
+sys.exit(run_command(lambda _: main(), None))
+"""
+# Holds the builder once it has written something, until its input is closed.
+PAUSE = """
+from data_utils.store import StoreWriter
+count = StoreWriter._count
+def pause(self, *batch):
+    StoreWriter._count = count
+    print("building", file=sys.stderr, flush=True)
+    sys.stdin.read()
+    count(self, *batch)
+StoreWriter._count = pause
+"""
+
+
+@pytest.fixture
+def start(tmp_path, tokenizer):
+    started = []
+
+    def start(corpus, workers=1, before="", after="pass", env=None):
+        script = tmp_path / f"script{len(started)}.py"
+        script.write_text(SCRIPT.format(before=before, after=after), encoding="utf-8")
+        command = [sys.executable, script, corpus, tokenizer.path, tmp_path / "cache", str(workers)]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        started.append(subprocess.Popen(command, encoding="utf-8", env=os.environ | (env or {}), **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory, prose):
+    """One file of a few long documents, large enough for workers."""
+    path = tmp_path_factory.mktemp("large") / "a.txt"
+    path.write_text("\n\n".join(prose(7000, seed) for seed in range(12)), encoding="utf-8")
+    return path
+
+
+def result(process):
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    return json.loads(output.split("\n")[0])
+
+
+def wait_for(process, words):
+    assert any(words in line for line in process.stderr)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def stores(tmp_path):
+    return [path for path in (tmp_path / "cache/stores").iterdir() if path.suffix != ".lock"]
+
+
+def test_one_file_keeps_every_worker_busy_and_gives_the_same_store(start, large, build, tmp_path):
+    process = start(large, workers=3, before=PAUSE)
+    wait_for(process, "building")
+    workers = psutil.Process(process.pid).children()
+    assert len(workers) == 3
+    if hasattr(psutil.Process, "io_counters"):
+        wait_until(lambda: all(worker.io_counters().write_chars > 100_000 for worker in workers))
+    key = result(process)["key"]
+    (tmp_path / "cache").rename(tmp_path / "first")
+    assert key == build(large, workers=1).key
+
+
+def test_eight_processes_on_a_cold_cache_build_once(start, large, tmp_path):
+    results = [result(process) for process in [start(large) for _ in range(8)]]
+    assert sum(one["built"] for one in results) == len({one["key"] for one in results}) == len(stores(tmp_path)) == 1
+
+
+def test_a_wait_is_logged_and_a_killed_builder_leaves_nothing_behind(start, large, tmp_path):
+    killed = start(large, workers=2, before=PAUSE)
+    wait_for(killed, "building")
+    workers = psutil.Process(killed.pid).children()
+    [partial] = stores(tmp_path)
+    waiting = start(large)
+    wait_for(waiting, "Waiting for another process")
+    os.kill(waiting.pid, signal.SIGSTOP)  # until the builder is reaped, as its shell would do at once
+    killed.kill()
+    killed.wait()
+    os.kill(waiting.pid, signal.SIGCONT)
+
+    assert result(waiting)["built"]
+    assert len(stores(tmp_path)) == 1 and not partial.exists()
+    wait_until(lambda: workers and all(map(has_ended, workers)))
+
+
+@pytest.mark.parametrize(("victim", "status", "message"), [("worker", 2, "status -9"), ("parent", 130, "interrupted")])
+def test_a_dead_worker_or_ctrl_c_ends_the_build_cleanly(start, large, tmp_path, victim, status, message):
+    process = start(large, workers=2, before=PAUSE)
+    wait_for(process, "building")
+    workers = psutil.Process(process.pid).children()
+    if victim == "worker":
+        for worker in workers:
+            worker.kill()
+    else:
+        process.send_signal(signal.SIGINT)
+    _, errors = process.communicate(timeout=60)
+    assert process.returncode == status and message in errors and "Traceback" not in errors
+    assert not stores(tmp_path) and all(map(has_ended, workers))
+
+
+@pytest.mark.parametrize("flock", ["pass", "raise OSError(errno.ENOLCK, 'No locks')"], ids=["excludes nobody", "fails"])
+def test_without_working_locks_one_whole_store_wins(start, write, prose, tmp_path, flock):
+    broken = f"import errno, fcntl\ndef flock(*_): {flock}\nfcntl.flock = flock\n"
+    path = write("a.txt", prose(50))
+    processes = [start(path, before=broken + PAUSE) for _ in range(2)]
+    for process in processes:
+        wait_for(process, "building")
+    assert len(stores(tmp_path)) == 2
+    assert len({result(process)["key"] for process in processes}) == len(stores(tmp_path)) == 1
+
+
+def test_a_group_can_share_the_cache_and_a_read_only_cache_serves(start, write, tmp_path):
+    assert result(start(write("a.txt", "River."), before="import os; os.umask(0o002)"))["built"]
+    for path in (tmp_path / "cache").rglob("*"):
+        assert path.stat().st_mode & stat.S_IRGRP and path.stat().st_mode & stat.S_IWGRP, path
+
+    # Permissions do not bind root, so writes are refused as a read-only mount would.
+    read_only = """
+import errno, os
+def refuse(event, arguments):
+    writes = event in ("os.mkdir", "os.rename") or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
+    if writes and str(arguments[0]).startswith(cache):
+        raise OSError(errno.EROFS, "Read-only file system")
+sys.addaudithook(refuse)
+"""
+    assert not result(start(write("elsewhere/a.txt", "River."), before=read_only))["built"]
+
+
+def test_german_text_under_an_ascii_locale(start, write, build, tmp_path):
+    path = write("grüße/größe.txt", "Grüße, “river”!")
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    process = start("", before=f"corpus = {str(path.parent)!a}", after="print(store.describe())", env=ascii_locale)
+    output, errors = process.communicate(timeout=60)
+    assert "“ river ”" in output and "größe.txt" in output, errors
+    (tmp_path / "cache").rename(tmp_path / "first")
+    assert build(path).key in output
+
+
+def test_importing_and_a_warm_start_are_light(start, write, build):
+    path = write("a.txt", "River.")
+    build(path)
+    heavy = {"torch", "transformers", "tokenizers", "pyarrow", "sentencex", "huggingface_hub"}
+    assert not result(start(path, after=f"assert not {heavy} & set(sys.modules)"))["built"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("megabytes", [24, pytest.param(200, marks=pytest.mark.slow)])
+def test_memory_is_flat_on_one_endless_line(start, write, prose, tokenizer, megabytes):
+    unit = prose(1000) + " "
+    peaks = []
+    for size in (3, megabytes):
+        repeats = size * 10**6 // len(unit)
+        process = start(write("a.txt", unit * repeats), after="print(open('/proc/self/status').read())")
+        output, _ = process.communicate()
+        assert json.loads(output.split("\n")[0])["tokens"] == repeats * len(tokenizer.encode(unit)[0])
+        peaks.append(int(output.split("VmHWM:")[1].split()[0]))
+    assert peaks[1] < 1.15 * peaks[0]
+
+
+READERS = """
+import multiprocessing, sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+import numpy as np
+from data_utils.store import Store
+
+def read(store, seed):
+    import psutil
+    def some(thread):
+        starts = np.random.default_rng([seed, thread]).integers(len(store.tokens) - 64, size=300)
+        return [(start, store.tokens[start : start + 64].tobytes()) for start in starts.tolist()]
+    with ThreadPoolExecutor(3) as threads:
+        found = sum(threads.map(some, range(3)), [])
+    before = psutil.Process().memory_info()
+    store.tokens.max(), store.flags.max()
+    after = psutil.Process().memory_info()
+    return found, (after.rss - after.shared) - (before.rss - before.shared)
+
+if __name__ == "__main__":
+    import pickle
+    store = Store(sys.argv[1])
+    assert len(pickle.dumps(store)) < 1000
+    with multiprocessing.get_context(sys.argv[2]).Pool(2) as pool:
+        results = pool.starmap(read, [(store, seed) for seed in range(4)])
+    raw = Path(store.path, "tokens.bin").read_bytes()
+    for found, private_growth in results:
+        assert all(data == raw[2 * start : 2 * start + 128] for start, data in found)
+        assert private_growth < len(raw) / 4
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_processes_and_threads_read_exactly_and_share_the_memory(large, build, write):
+    store = build(large)
+    for method in ("fork", "spawn"):
+        subprocess.run([sys.executable, write("readers.py", READERS), store.path, method], check=True, timeout=120)

@@ -1,0 +1,163 @@
+"""The loop against stock transformers and plain formulas, and loading models."""
+
+import copy
+import json
+import shutil
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from data_utils.support.errors import UserError
+from glue_eval.config import Training
+from glue_eval.finetuning.batches import training_batches
+from glue_eval.finetuning.loop import finetune, predict
+from glue_eval.finetuning.models import Encoder
+from glue_eval.tasks import TASKS
+
+PAIRS = [("red cat", "the dog sat here"), ("green", "a"), ("blue dog ran there " * 20, "cat"), ("a cat", "")]
+LABELS = [0, 1, 1, 0]
+FAMILIES = {
+    "bert": {"num_hidden_layers": 2},
+    "roberta": {"type_vocab_size": 1},
+    "distilbert": {},
+    "electra": {"embedding_size": 16},
+    "modernbert": {"num_hidden_layers": 2, "local_attention": 4},
+}
+
+
+def start(folder, task="rte"):
+    encoder = Encoder(folder, 128)
+    torch.manual_seed(0)
+    return encoder, encoder.for_task(TASKS[task], dropout=0.0)
+
+
+def train(encoder, model, validate=None, lr=1e-2, **settings):
+    settings = Training(**{"precision": "fp32", "warmup": 0} | settings)
+    return finetune(model, encoder.encode(PAIRS), LABELS, settings, lr=lr, batch_size=4, seed=0, validate=validate)
+
+
+def stock_twin(encoder, model):
+    """The same weights in an untouched transformers model, and its inputs."""
+    config = copy.deepcopy(model.config)
+    stock = transformers.AutoModelForSequenceClassification.from_config(config, attn_implementation="eager").eval()
+    stock.load_state_dict(model.state_dict())
+    options = {"padding": True, "truncation": True, "max_length": encoder.max_length, "return_tensors": "pt"}
+    segments = config.model_type in ("bert", "electra")
+    return stock, encoder.tokenizer(*map(list, zip(*PAIRS, strict=True)), return_token_type_ids=segments, **options)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_outputs_and_gradients_equal_stock_transformers(make_model, family):
+    encoder, model = start(make_model(family, **FAMILIES[family]))
+    assert encoder.max_length == (30 if family == "roberta" else 32)
+    stock, inputs = stock_twin(encoder, model)
+    expected, examples = stock(**inputs).logits, encoder.encode(PAIRS)
+    np.testing.assert_allclose(predict(model, examples, Training(micro_batch_size=3)), expected.detach(), atol=1e-5)
+    expected.sum().backward()
+    model.train()(**examples.batch(np.arange(4), torch.device("cpu"))).logits.sum().backward()
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("optimizer", "micro_batch_size"), [("adamw", None), ("bert_adam", None), ("bert_adam", 3)])
+def test_training_follows_the_optimisers_formula(toy_model, optimizer, micro_batch_size):
+    encoder, model = start(toy_model)
+    stock, inputs = stock_twin(encoder, model)
+    options = {"warmup": 0.5, "weight_decay": 0.5, "clip_grad": 0.1, "micro_batch_size": micro_batch_size}
+    train(encoder, model, max_epochs=4, optimizer=optimizer, **options)
+
+    moments = dict.fromkeys(stock.parameters(), (0, 0))
+    for step, lr in enumerate([0.005, 0.01, 0.01, 0.005], 1):
+        stock.zero_grad()
+        stock(**inputs, labels=torch.tensor(LABELS)).loss.backward()
+        torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.1)
+        for weight, (m, v) in moments.items():
+            moments[weight] = m, v = 0.9 * m + 0.1 * weight.grad, 0.999 * v + 0.001 * weight.grad**2
+            corrected = m / (1 - 0.9**step) / ((v / (1 - 0.999**step)).sqrt() + 1e-8)
+            update = corrected if optimizer == "adamw" else m / (v.sqrt() + 1e-6)
+            weight.data -= lr * (update + 0.5 * weight.data * (weight.ndim > 1))
+    for (name, ours), theirs in zip(model.named_parameters(), stock.parameters(), strict=True):
+        if "key.bias" not in name:  # its gradient is rounding noise, which Adam scales up
+            torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
+
+
+def test_an_epoch_holds_each_row_once_with_little_padding():
+    lengths = np.random.default_rng(0).integers(5, 128, 1001)
+    grouped, mixed = (list(islice(training_batches(lengths, 10, 1, group), 202)) for group in (True, False))
+    for epoch in (grouped[:101], grouped[101:], mixed[:101]):
+        assert sorted(np.concatenate(epoch)) == list(range(1001))
+    assert {frozenset(rows) for rows in grouped[:101]} != {frozenset(rows) for rows in grouped[101:]}
+    padded = [sum(len(rows) * lengths[rows].max() for rows in batches[:101]) for batches in (grouped, mixed)]
+    assert padded[0] < 1.05 * lengths.sum() < 1.5 * lengths.sum() < padded[1]
+
+
+def test_early_stopping_goes_back_to_the_best_weights(toy_model):
+    encoder, model = start(toy_model)
+    scores, weights = iter([0.5, 0.7, None, 0.7, 0.9]), []
+
+    def validate():
+        weights.append(model.classifier.weight.detach().clone())
+        return next(scores)
+
+    progress = train(encoder, model, validate, max_epochs=20, val_interval=2, patience=1)
+    assert (progress.steps, progress.kept_step, progress.stopped_by) == (8, 4, "patience")
+    assert torch.equal(model.classifier.weight, weights[1])
+    assert not torch.equal(weights[1], weights[-1])
+
+
+def test_a_plateau_halves_the_rate_until_min_lr(toy_model):
+    progress = train(*start(toy_model), lambda: 0.5, max_epochs=20, lr_patience=1, min_lr=0.003)
+    assert [one["lr"] for one in progress.validations] == [0.01, 0.01, 0.01, 0.005, 0.005]
+    assert progress.stopped_by == "min_lr"
+
+
+def test_max_vals_bounds_the_run(toy_model):
+    assert train(*start(toy_model), max_epochs=None, max_vals=3, val_interval=2).steps == 6
+
+
+def test_an_output_layer_for_another_task_is_not_reused(make_model):
+    folder = make_model(head="SequenceClassification", seed=5)
+    stored, (_, model) = load_file(folder / "model.safetensors"), start(folder)
+    assert torch.equal(model.bert.pooler.dense.weight, stored["bert.pooler.dense.weight"])
+    assert not torch.equal(model.classifier.weight, stored["classifier.weight"])
+
+
+def test_control_tokens_typed_in_the_text_are_text(toy_model):
+    ids = Encoder(toy_model, 32).encode([("cat [SEP] dog",)]).fields["input_ids"]
+    assert list(ids).count(3) == 1
+
+
+def test_a_bare_cased_vocabulary_keeps_its_case(toy_model, tmp_path):
+    folder = shutil.copytree(toy_model, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    (folder / "vocab.txt").write_text("[UNK]\n[PAD]\n[CLS]\n[SEP]\n[MASK]\ncat\nCat\n", encoding="utf-8")
+    assert list(Encoder(folder, 32).encode([("cat Cat",)]).fields["input_ids"]) == [2, 5, 6, 3]
+
+
+def lose_a_tensor(folder):
+    weights = load_file(folder / "model.safetensors")
+    del weights["bert.encoder.layer.0.output.dense.weight"]
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def change_the_config(folder):
+    config = json.loads((folder / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 64}), encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lose_a_tensor, r"missing .* bert\.encoder\.layer\.0\.output\.dense\.weight"),
+        (change_the_config, "another shape"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut off"), "cannot be loaded"),
+        (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "holds no tokenizer"),
+    ],
+)
+def test_a_damaged_model_is_refused(toy_model, tmp_path, damage, message):
+    damage(folder := shutil.copytree(toy_model, tmp_path / "model"))
+    with pytest.raises(UserError, match=message):
+        Encoder(folder, 32)

@@ -1,0 +1,73 @@
+"""Sharing runs among ranks, with no process group."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from data_utils.support import files
+from glue_eval import load_settings
+from glue_eval.reading.data import load_data
+from glue_eval.scoring.trials import Run, Runs
+
+# A second rank that begins its first run and never ends it.
+STUCK_RANK = """
+import os, sys
+from glue_eval import load_settings
+from glue_eval.reading.data import load_data
+from glue_eval.scoring.trials import Run, Runs
+
+def work(run, *folders):
+    print(run.seed, flush=True)
+    sys.stdin.read()
+
+os.environ.update(RANK="1", WORLD_SIZE="2")
+settings = load_settings(data_dir=sys.argv[1], save=sys.argv[2], tasks="rte")
+data = load_data(settings)["rte"]
+Runs(settings, "model", work).take_part([Run(data, 0.1, 8, seed) for seed in range(4)])
+"""
+
+
+def test_rank_0_does_the_free_runs_then_takes_over_from_a_dead_rank(toy_glue, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    settings, done = load_settings(data_dir=toy_glue, save=tmp_path / "out", tasks="rte"), []
+    runs = Runs(settings, "model", lambda run, *folders: done.append(run.seed) or {"by": 0})
+    planned = [Run(load_data(settings)["rte"], 0.1, 8, seed) for seed in range(4)]
+    command = [sys.executable, "-c", STUCK_RANK, toy_glue, tmp_path / "out"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as other:
+        assert other.stdout.readline() == "1\n"
+        runs.take_part(planned)
+        assert done == [0, 2, 3]
+        monkeypatch.setattr(files.log, "info", lambda *_: other.kill() or other.wait())  # once rank 0 waits
+        assert runs.record(planned[1])["by"] == 0
+    assert done == [0, 2, 3, 1]
+    assert not list(runs.root.glob(".partial*"))
+
+
+def test_another_rank_returns_nothing_and_leaves_its_runs_for_rank_0(score, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    assert score(seeds=[1, 2]) == {}
+    assert not (tmp_path / "out/results.json").exists()
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setattr("glue_eval.finetuning.worker.Worker.do", pytest.fail)
+    assert score(seeds=[1, 2])["tasks"]["rte"]["score"] == 1
+
+
+@pytest.mark.slow
+def test_torchrun_gives_the_scores_of_one_process(score, toy_settings, tmp_path):
+    shared = {"tasks": "stsb,rte", "seeds": "1,2,3", "transfer_from": "mnli"}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    flags = [f"--{key}={value}" for key, value in (toy_settings | shared).items()]
+    command = [sys.executable, "-m", *launcher, "-m", "glue_eval", *flags]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert finished.returncode == 0, finished.stderr
+    assert len(re.findall("GLUE dev set", finished.stdout)) == 1
+    together = json.loads((tmp_path / "out/results.json").read_bytes())["tasks"]
+    for name, task in score(**shared, save=tmp_path / "alone")["tasks"].items():
+        assert [seed["score"] for seed in together[name]["seeds"]] == pytest.approx([s["score"] for s in task["seeds"]])

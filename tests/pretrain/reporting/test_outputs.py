@@ -1,0 +1,203 @@
+"""What a run hands on: the report, the trackers, the fine-tuning hand-off, a study's table, and the demo."""
+
+import base64
+import json
+import math
+import os
+import re
+import shutil
+import sys
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import kit
+from data_utils.store import Store
+from glue_eval import harness
+from kit import STEP
+from pretrain import UserError
+from pretrain.reporting.comparison import START, format_comparison
+from pretrain.storage.history import stage_table
+
+HOSTILE = "<script>alert(1)</script> $x^$ größe 阶段"
+
+
+@pytest.fixture(scope="module")
+def glue(tmp_path_factory):
+    """A `glue` block whose data is a few rows in RTE's layout."""
+    (folder := tmp_path_factory.mktemp("glue") / "RTE").mkdir()
+    rows = [f"{n}\td{n} cat\t{kit.WORDS[n % 2]}\t{'not_' * (n % 2)}entailment" for n in range(16)]
+    for split in ("train", "dev"):
+        (folder / f"{split}.tsv").write_text("\n".join(["index\tsentence1\tsentence2\tlabel", *rows]))
+    return {"data_dir": str(folder.parent), "tasks": "rte", "max_epochs": 1, "seeds": [1]}
+
+
+@pytest.fixture(scope="module")
+def run(tiny, glue, tmp_path_factory):
+    stages = [{"name": HOSTILE, "tasks": {"so": 3 * STEP}}, {"tasks": {"cap": 3 * STEP}}]
+    values = tiny | {"stages": stages, "tensorboard": True, "glue": glue | {"each_stage": True}}
+    return kit.train(tmp_path_factory.mktemp("run"), **values)
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.images, self.text = set(), {}, ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        if tag == "img":
+            attributes = dict(attributes)
+            svg = base64.b64decode(attributes["src"].removeprefix("data:image/svg+xml;base64,"), validate=True)
+            self.images[attributes["alt"]] = ElementTree.fromstring(svg)
+
+    def handle_data(self, data):
+        self.text += data + " "
+
+
+def test_the_report_stands_alone_and_users_text_stays_text(run):
+    page = Page(run / "report.html")
+    assert not page.tags & {"script", "link", "iframe"} and HOSTILE in page.text
+    assert {"learning rate", "tokens per second", "so loss", "cap accuracy on telltale.txt"} <= set(page.images)
+    assert HOSTILE[:16] in "".join(page.images[run.name].itertext())
+    assert f"{kit.metrics(run, 'valid')[-1]['metrics']['mlm']['value']:.3f}" in page.text
+    assert page.text.count("GLUE dev set") == 2 and "batch_size: 8" in page.text
+
+
+def test_reports_overlay_runs_that_are_still_going(run, tmp_path, command):
+    going = shutil.copytree(run, tmp_path / "going", ignore=shutil.ignore_patterns("glue", "model", "checkpoints"))
+    content = (run / "metrics.jsonl").read_bytes()
+    for cut in (0, len(content) // 2):
+        (going / "metrics.jsonl").write_bytes(content[:cut])
+        status, out, _ = command("report", going, run)
+        page = Page(going / "report.html")
+        assert (status, out.strip()) == (0, str(going / "report.html"))
+        assert ": unfinished" in page.text and ": finished" in page.text
+    assert command("report", tmp_path)[0] == 2
+
+
+def test_scores_from_before_an_appended_stage_are_not_shown_as_final(run, tmp_path, command):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    assert command("--config", copy / "config.yaml", "--add-tasks", f"tf={6 * STEP}", "--glue", "null")[0] == 0
+    text = Page(copy / "report.html").text
+    assert "copy: stage-2" in text and "the final model" not in text
+    assert (kit.metrics(copy)[-1]["step"], kit.metrics(run)[-1]["step"]) == (
+        12,
+        6,
+    )  # the copy was trained, not its source
+
+
+def test_forgetting_counts_from_when_a_task_is_first_trained():
+    def line(step, stage, **values):
+        scores = {
+            k: {"metric": "m", "value": v, "baseline": 0, "note": "", "lower_is_better": k == "tf"}
+            for k, v in values.items()
+        }
+        return {"split": "valid", "set": "a", "step": step, "stage": stage, "ends_stage": step > 0, "metrics": scores}
+
+    stages = [{"name": name, "tasks": {key: 1}} for name, key in zip("xyz", ["so", "tf+cap", "rg"], strict=True)]
+    lines = [line(0, "x", so=0.5, tf=9, rg=0.9), line(1, "x", so=0.8, tf=1, rg=0.9)]
+    lines += [line(2, "y", so=0.7, tf=2, rg=0.9), line(3, "z", so=0.6, tf=5, rg=0.1)]
+    header, rows = stage_table(lines, {"stages": stages, "always": []})
+    assert header[-5:] == ["start", "x", "y", "z", "forgot"]
+    assert [(row[1], row[-1]) for row in rows] == [("so", "0.200"), ("tf", "3.000"), ("rg", "-")]
+    assert stage_table(lines, {"stages": stages, "always": ["rg"]})[1][2][-1] == "0.800"
+
+
+def test_tensorboard_gets_the_logged_losses(run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    expected = {line["step"]: line["loss"]["mlm"] for line in kit.metrics(run, "train")}
+    assert {event.step: event.value for event in events.Scalars("train/loss/mlm")} == pytest.approx(expected)
+    assert len(events.Scalars("valid/telltale.txt/accuracy/so")) == 3
+
+
+def test_wandb_logs_offline(tiny, tmp_path, monkeypatch):
+    offline = {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}
+    for name, value in (offline | dict.fromkeys(["CONFIG_DIR", "CACHE_DIR", "DATA_DIR"], str(tmp_path))).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    run = kit.train(tmp_path / "run", **tiny, train_tokens=2 * STEP, wandb_project="tests")
+    (log,) = run.glob("wandb/offline-run-*/*.wandb")
+    assert b"train/loss/mlm" in log.read_bytes()
+    assert repr(kit.metrics(run, "train")[-1]["loss"]["mlm"]).encode()[:12] in log.read_bytes()
+
+
+def test_the_hand_off_is_checked_before_step_0_and_its_failure_costs_nothing(tiny, glue, tmp_path, monkeypatch):
+    values = tiny | {"train_tokens": STEP}
+    for wrong, message in (({"tasks": "cola"}, "CoLA"), ({"max_epoch": 1}, "max_epochs"), ({"save": "x"}, "save")):
+        with pytest.raises(UserError, match=message):
+            kit.train(tmp_path, **values, glue=glue | wrong)
+        assert not (tmp_path / "metrics.jsonl").exists()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(harness, "evaluate", lambda _: 1 / 0)
+        kit.train(tmp_path, **values, glue=glue)
+    assert (tmp_path / "model" / "model.safetensors").exists() and (tmp_path / "report.html").exists()
+    kit.train(tmp_path, **values, glue=glue)
+    assert json.loads((tmp_path / "glue" / "results.json").read_text())["tasks"]["rte"]["rows"] == 16
+
+
+def test_a_study_runs_on_two_ranks_with_glue_and_is_not_done_twice(tiny, glue, tmp_path, command):
+    variants = {"mlm": {"modes": "mlm"}, "mix": {"schedule": "sequential"}}
+    base = tiny | {"modes": "so,cap", "train_tokens": 2 * STEP}
+    block = {key: value for key, value in glue.items() if key != "seeds"}
+    study = kit.write_config(tmp_path / "study.yaml", base=base, variants=variants, seeds=[1, 2], glue=block)
+    words = ["compare", "--config", study, "--save", tmp_path / "out"]
+    output = kit.run([*kit.torchrun(2), "-m", "pretrain", *words], tmp_path / "log")
+    losses = [kit.metrics(tmp_path / f"out/mix/seed-{seed}")[-1]["loss"]["mlm"] for seed in (1, 2)]
+    (row,) = re.findall(r"^mix  .*", output, re.MULTILINE)
+    assert f"{np.mean(losses):.3f} ± {np.std(losses, ddof=1):.3f}" in row and losses[0] != losses[1]
+    assert all(word in output for word in (START, "rte score", "so forgot", "within the noise"))
+
+    status, out, err = command(*words)
+    assert status == 0 and row in out and err.count("This run is finished") == 4
+    unfair = kit.write_config(
+        tmp_path / "b.yaml", base=base, variants=variants | {"long": {"epochs": 9}}, save=tmp_path
+    )
+    status, _, err = command("compare", "--config", unfair)
+    assert status == 2 and "Make them equal" in err
+
+
+def test_only_a_difference_beyond_the_noise_is_marked():
+    samples = {START: {}, "a": {"x": [1, 2, 3], "y": [1.0, 1.1, 0.9]}, "b": {"x": [2, 3, 4], "y": [2.0, 2.1, 1.9]}}
+    text = format_comparison(samples)
+    assert re.search(r"b +3\.000 ± 1\.000 +2\.000 ± 0\.100\*", text) and "b: within the noise on x." in text
+    assert "noise is unknown" in format_comparison({START: {}, "a": {"x": [1]}, "b": {"x": [9]}})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses a pseudo-terminal")
+def test_a_terminal_gets_a_progress_bar_and_an_ascii_locale_does_no_harm(tiny, tmp_path):
+    import fcntl
+    import pty
+    import struct
+    import subprocess
+    import termios
+
+    stages = [{"name": "größe", "tasks": {"so": 60 * STEP}}]
+    config = kit.write_config(tmp_path / "a.yaml", **tiny, stages=stages, save=tmp_path / "läuft")
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    with subprocess.Popen([*kit.PRETRAIN, "--config", config], stdout=theirs, stderr=theirs, env=ascii_only) as process:
+        os.close(theirs)
+        screen = b""
+        with pytest.raises(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:  # raised when the child closes it
+            while True:
+                screen += terminal.read(4096)
+    assert process.returncode == 0, screen
+    assert re.search(r"größe +\d+%\|.*tokens/s.* left, mlm \d\.\d+ +so \d", screen.decode())
+
+
+def test_the_demo_runs_offline_from_any_folder_and_beats_the_unigram_entropy(tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hf"), "PRETRAIN_CACHE": str(tmp_path / "cache")}
+    output = kit.run([*kit.PRETRAIN, "--config", "stage.yaml"], tmp_path / "log", cwd=tmp_path, env=offline)
+    (store,) = (tmp_path / "cache" / "stores").glob("[!.]*")
+    odds = np.unique(Store(store).tokens, return_counts=True)[1] / len(Store(store).tokens)
+    lines = kit.metrics(tmp_path / "runs" / "demo", "valid")
+    assert lines[-1]["loss"]["mlm"] < -sum(p * math.log(p) for p in odds) - 0.5
+    assert len({line["stage"] for line in lines}) >= 3
+    assert all(words in output for words in ("What each task learnt", "reference-or-docstring", "To try next"))
+    assert "Traceback" not in output and "warning" not in output.lower()
