@@ -20,15 +20,15 @@ import transformers
 from data_utils.support.console import run_command, table
 from glue_eval.config import GlueSettings, load_settings
 from glue_eval.finetuning.loop import finetune
-from glue_eval.finetuning.models import Encoder, find_model
+from glue_eval.finetuning.models import Candidate, find_model
 from glue_eval.finetuning.worker import choose_device
 from glue_eval.reading.data import Split, load_data
-from glue_eval.tasks import Task
+from glue_eval.tasks import ScoredTask
 
 LR, BATCH_SIZE = 3e-4, 32
 
 
-def plain_loop(folder: Path, task: Task, split: Split, settings: GlueSettings, device: torch.device) -> None:
+def plain_loop(folder: Path, task: ScoredTask, split: Split, settings: GlueSettings, device: torch.device) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     classifier = transformers.AutoModelForSequenceClassification
     model = classifier.from_pretrained(folder, num_labels=len(task.classes or "1")).to(device).train()
@@ -46,8 +46,8 @@ def plain_loop(folder: Path, task: Task, split: Split, settings: GlueSettings, d
         optimizer.zero_grad()
 
 
-def harness(folder: Path, task: Task, split: Split, settings: GlueSettings, device: torch.device) -> None:
-    encoder = Encoder(folder, settings.max_seq_length)
+def harness(folder: Path, task: ScoredTask, split: Split, settings: GlueSettings, device: torch.device) -> None:
+    encoder = Candidate(folder, settings.max_seq_length)
     model, examples = encoder.for_task(task, dropout=None).to(device), encoder.encode(split.texts)
     finetune(model, examples, split.labels, settings, lr=LR, batch_size=BATCH_SIZE, seed=1, validate=lambda: None)
 
@@ -68,7 +68,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     settings = load_settings(data_dir=flags.data_dir, tasks=flags.tasks, max_epochs=1, precision="fp32")
-    folder, device = find_model(flags.model, None), choose_device("auto")
+    folder, device = find_model(flags.model, None), choose_device("auto", 0)
 
     rows = []
     for data in load_data(settings).values():

@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 
 from data_utils.prepare import prepare
-from data_utils.readers.corpus_files import Corpus
+from data_utils.readers.corpus_files import CorpusFiles
 from data_utils.readers.reading import InputFile, ReadSettings, find_files
 from data_utils.store import Store
 from data_utils.support.console import run_command, table
@@ -120,7 +120,7 @@ def main() -> None:
         unpack(options.corpus, small, 1)
         unpack(options.corpus, large, options.copies)
         with lines.open("w", encoding="utf-8") as file:
-            file.writelines(f"{text}\n" for _, text in Corpus([str(small)], ReadSettings()).paragraphs("Reading"))
+            file.writelines(f"{text}\n" for _, text in CorpusFiles([str(small)], ReadSettings()).paragraphs("Reading"))
         size = folder_bytes(small)
         peer = measure("time_datasets", lines, tokenizer, options.workers)
         once = measure("time_prepare", small, tokenizer, options.workers)

@@ -29,7 +29,7 @@ import pretrain
 from data_utils.support.console import table
 from pretrain.batching.corpora import load_data
 from pretrain.planning.plan import Plan
-from pretrain.training.start import Start
+from pretrain.training.start import Origin
 
 TOKENIZER, VOCABULARY, LENGTH = "google-bert/bert-base-uncased", 30522, 128
 SIZES = {"tiny": (2, 128, 32), "mini": (4, 256, 32), "base": (12, 768, 8)}  # layers, width, rows a step on a CPU
@@ -113,7 +113,7 @@ def _rows(tokens: np.ndarray) -> list[list[int]]:
 
 def _batcher(settings: Any) -> tuple[Plan, Any]:
     plan = Plan(settings)
-    return plan, load_data(settings, plan, Start.find(settings, plan).tokenizer).batcher
+    return plan, load_data(settings, plan, Origin.find(settings, plan).tokenizer).batcher
 
 
 def serve(pipe: Connection, job: Job, save: str, work: Callable[..., None], options: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from data_utils.readers.corpus_files import Corpus
+from data_utils.readers.corpus_files import CorpusFiles
 from data_utils.readers.reading import ReadSettings
 from data_utils.store import FORMAT_VERSION, Store, StoreWriter, is_store
 from data_utils.support.errors import UserError
@@ -36,7 +36,7 @@ def prepare(
             )
         return store, False
 
-    corpus, cache = Corpus(paths, reading), cache_root(cache_dir)
+    corpus, cache = CorpusFiles(paths, reading), cache_root(cache_dir)
     target = cache / "stores" / corpus.key(cache, tokenizer.key, FORMAT_VERSION)
 
     def build(folder: Path) -> None:
@@ -68,7 +68,7 @@ def train_tokenizer(
     """An uncased WordPiece tokenizer of at most `vocab_size` tokens. A store has no text, and gives its own."""
     if store := _given_store(paths):
         return store.tokenizer
-    corpus, cache = Corpus(paths, reading), cache_root(cache_dir)
+    corpus, cache = CorpusFiles(paths, reading), cache_root(cache_dir)
     target = cache / "tokenizers" / corpus.key(cache, vocab_size)
 
     def build(folder: Path) -> None:

@@ -112,7 +112,7 @@ class StoreWriter:
         self._last_seen_in = np.full(tokenizer.size, -1)
 
     def write(self, batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
-        """Append batches as `Encoder.encode` gives them."""
+        """Append batches as `Coder.encode` gives them."""
         with (self._folder / "tokens.bin").open("wb") as tokens, (self._folder / "flags.bin").open("wb") as flags:
             for codes, openings in batches:
                 ids = (codes >> FLAG_BITS).astype(_token_type(self._tokenizer.size))

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.prepare import prepare
-from data_utils.support.console import rank, run_command, table
+from data_utils.support.console import run_command, table
 from data_utils.support.errors import UserError, suggest
 from data_utils.support.options import Parser, find_config
+from data_utils.support.ranks import rank
 from glue_eval.scoring.results import format_results
 from pretrain import study
 from pretrain.batching.corpora import all_sources, check_paths, load_data, training_sources
@@ -25,7 +26,7 @@ from pretrain.run import train
 from pretrain.storage.exporting import export
 from pretrain.storage.history import read_metrics, stage_table
 from pretrain.storage.run_folder import RunFolder
-from pretrain.training.start import Start
+from pretrain.training.start import Origin
 from pretrain.training.stopping import Stopped
 
 log = logging.getLogger(__name__)
@@ -150,7 +151,7 @@ def _prepare(words: list[str]) -> None:
     settings = _without_budget(values | flags)
     plan = Plan(settings)
     check_paths(settings, plan)
-    tokenizer = Start.find(settings, plan, weights=False).tokenizer
+    tokenizer = Origin.find(settings, plan, weights=False).tokenizer
     main_sources = list(weighted_sources(settings.train_data)) if settings.train_data else training_sources(plan)
     sources = dict.fromkeys([*main_sources, *all_sources(settings, plan)])
     prepared = {source: prepare(source, tokenizer, settings, settings.cache_dir) for source in sources}
@@ -176,7 +177,7 @@ def _examples(words: list[str]) -> None:
     settings = _without_budget(values | flags)
     plan = Plan(settings)
     check_paths(settings, plan)
-    data = load_data(settings, plan, Start.find(settings, plan, weights=False).tokenizer)
+    data = load_data(settings, plan, Origin.find(settings, plan, weights=False).tokenizer)
     shown = examples.by_task(plan, data.batcher, options.count)
     if options.json:
         _print_json(shown)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.readers.demo_task import write_demo_task
-from data_utils.support.console import rank
 from data_utils.support.errors import UserError
 from data_utils.support.files import cache_root
 from data_utils.support.options import Section, validate
+from data_utils.support.ranks import rank
 from glue_eval import harness
 from glue_eval.config import GlueSettings, load_settings
 from pretrain.planning.settings import Settings

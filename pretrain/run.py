@@ -4,7 +4,6 @@ torch is imported only once the quick checks have passed, so that a mistake in t
 """
 
 import logging
-import os
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from data_utils.support.errors import UserError
 from data_utils.support.files import locked
 from data_utils.support.options import format_count
+from data_utils.support.ranks import world_size
 from pretrain.batching.corpora import Data, check_paths, load_data, log_passes
 from pretrain.handoff import Scorer, keep_earlier_results
 from pretrain.planning.plan import Plan
@@ -20,9 +20,9 @@ from pretrain.planning.settings import Settings
 from pretrain.storage import checkpoint, identity
 from pretrain.storage.checkpoint import Checkpoint, Progress
 from pretrain.storage.exporting import export_checkpoint, is_export_of
-from pretrain.storage.run_folder import Past, RunFolder
+from pretrain.storage.run_folder import Resumption, RunFolder
 from pretrain.training import trackers
-from pretrain.training.start import Start
+from pretrain.training.start import Origin
 from pretrain.training.stopping import Stopper
 
 if TYPE_CHECKING:
@@ -54,13 +54,13 @@ def train_until(stopper: Stopper, settings: Settings) -> Path:
             return asdict(folder.find_past(settings))
 
         # With several ranks this waits until they are joined, so that a refusal reaches them all.
-        claimed = claim() if os.environ.get("WORLD_SIZE", "1") == "1" else None
+        claimed = claim() if world_size() == 1 else None
 
         from pretrain.reporting.report import write_report
         from pretrain.training.distributed import World
 
         with World(settings.local_rank).joined(settings) as world:
-            past = Past(**(claimed or world.lead(claim)))
+            past = Resumption(**(claimed or world.lead(claim)))
             scorer = world.in_turn(lambda: Scorer(settings, folder)) if settings.glue is not None else None
             _run(past.adopted_by(settings), past, folder, world, stopper)
             world.lead(lambda: _export(folder))
@@ -74,7 +74,7 @@ def train_until(stopper: Stopper, settings: Settings) -> Path:
     return folder.model
 
 
-def _run(settings: Settings, past: Past, folder: RunFolder, world: "World", stopper: Stopper) -> None:
+def _run(settings: Settings, past: Resumption, folder: RunFolder, world: "World", stopper: Stopper) -> None:
     from safetensors.torch import load_file
 
     from pretrain.training.loop import Trainer
@@ -117,7 +117,7 @@ def _run(settings: Settings, past: Past, folder: RunFolder, world: "World", stop
         Trainer(settings, plan, data, engine, validator, world, folder, record, progress, stopper, monitor, saved).run()
 
 
-def _gather(settings: Settings, plan: Plan, past: Past, ranks: int) -> tuple[Checkpoint | None, Start, Data]:
+def _gather(settings: Settings, plan: Plan, past: Resumption, ranks: int) -> tuple[Checkpoint | None, Origin, Data]:
     """All that may need a download or a build. The quicker checks come first."""
     for step in plan.kinds_of_step():
         if (most := step.stage.batch_size // (1 + any(plan.tasks[name].paired for name in step.tasks))) < ranks:
@@ -128,7 +128,7 @@ def _gather(settings: Settings, plan: Plan, past: Past, ranks: int) -> tuple[Che
     if past.checkpoint and not Path(past.checkpoint).exists():
         raise UserError(f"{past.checkpoint} is not on this node. To resume, every node must see the save folder.")
     resumed = Checkpoint(Path(past.checkpoint)) if past.checkpoint else None
-    start = Start.find(settings, plan, resumed)
+    start = Origin.find(settings, plan, resumed)
     start.config(settings, plan)
     return resumed, start, load_data(settings, plan, start.tokenizer)
 

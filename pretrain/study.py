@@ -5,19 +5,19 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from data_utils.support.console import rank
 from data_utils.support.errors import UserError
 from data_utils.support.files import build_once, write_json
 from data_utils.support.options import CommaList, Section, find_config, read_config, setting, validate
+from data_utils.support.ranks import rank
 from glue_eval import harness
-from pretrain.batching.corpora import all_sources, check_paths, load_data, shares
+from pretrain.batching.corpora import all_sources, check_paths, load_data, split_shares
 from pretrain.handoff import glue_settings
 from pretrain.planning import config
 from pretrain.planning.plan import Plan
 from pretrain.planning.settings import Settings
 from pretrain.reporting import comparison
 from pretrain.run import train_until
-from pretrain.training.start import Start
+from pretrain.training.start import Origin
 from pretrain.training.stopping import Stopper
 
 log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ def _check_fair(variants: dict[str, Settings]) -> None:
     check_paths(variants[reference], first)
 
     def text(name: str) -> object:
-        return set(all_sources(variants[name], plans[name])), shares(variants[name])
+        return set(all_sources(variants[name], plans[name])), split_shares(variants[name])
 
     def rounding(plan: Plan) -> int:
         return sum(stage.step_tokens * len(stage.entries) for stage in plan.stages)
@@ -127,7 +127,7 @@ def _score_start(settings: Settings, block: dict[str, Any] | None, seeds: list[i
         from backbones.loading import save_model
 
         plan = Plan(settings)
-        start = Start.find(settings, plan)
+        start = Origin.find(settings, plan)
         load_data(settings, plan, start.tokenizer)  # some heads take their size from the data
         save_model(start.model(settings.replace(task_embeddings=False), plan).encoder.model, start.tokenizer, draft)
 

@@ -15,7 +15,7 @@ import psutil
 import pretrain
 from pretrain.batching.corpora import load_data
 from pretrain.planning.plan import Plan
-from pretrain.training.start import Start
+from pretrain.training.start import Origin
 
 CORPUS_TASKS = "mlm,sbo,cap,wlen,tf,tf_idf,tdr,tgs,tc,nsp,so,psp,sd,sc,reorder,rg,fs,discourse".split(",")  # noqa: SIM905
 MARKERS = ["However", "Therefore", "Meanwhile"]
@@ -89,14 +89,14 @@ class Rig:
 
     settings: object
     plan: Plan
-    start: Start
+    start: Origin
     data: object
 
     @classmethod
     def of(cls, **values):
         settings = pretrain.load_settings(**values if "stages" in values else {"train_tokens": "1M"} | values)
         plan = Plan(settings)
-        start = Start.find(settings, plan)
+        start = Origin.find(settings, plan)
         return cls(settings, plan, start, load_data(settings, plan, start.tokenizer))
 
     def rows(self, steps):
@@ -115,7 +115,7 @@ class Rig:
     def work(self, number, rank=0, ranks=1):
         """The arguments of `Engine.train`."""
         step, batcher = self.plan.step(number), self.data.batcher
-        return step, batcher.batches(step, rank, ranks), batcher.shares(step, ranks)
+        return step, batcher.batches(step, rank, ranks), batcher.micro_batches(step, ranks)
 
 
 def train(save, **values):

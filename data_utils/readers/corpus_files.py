@@ -24,7 +24,7 @@ REPORT_EVERY_CHARS = 1 << 18
 LOG_EVERY_S = 30
 
 
-class Corpus:
+class CorpusFiles:
     def __init__(self, paths: Sequence[str], reading: ReadSettings) -> None:
         if not paths:
             raise UserError(f"no corpus is given. Set train_data to files, folders, globs or {PYTHON_DOCS}.")

@@ -7,13 +7,9 @@ import sys
 from collections.abc import Callable, Sequence
 
 from data_utils.support.errors import UserError
+from data_utils.support.ranks import rank
 
 PACKAGES = ("pretrain", "glue_eval", "data_utils")
-
-
-def rank() -> int:
-    """This process's number under torchrun. Only rank 0 prints."""
-    return int(os.environ.get("RANK", "0"))
 
 
 def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[str] | None) -> int:

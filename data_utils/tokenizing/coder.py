@@ -35,7 +35,7 @@ _KNOWN, _UPPER, _ALONE = 1, 2, 4
 _CJK = ((0x3400, 0x4DBF), (0x4E00, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x323AF))
 
 
-class Encoder:
+class Coder:
     def __init__(self, tokenizer_json: str, control_tokens: Iterable[str]) -> None:
         from tokenizers import Tokenizer
 

@@ -21,7 +21,7 @@ import numpy as np
 from data_utils.support import hub
 from data_utils.support.errors import UserError
 from data_utils.support.files import Damaged, build_once, cache_root
-from data_utils.tokenizing.coder import FLAG_BITS, FLAG_MASK, Encoder
+from data_utils.tokenizing.coder import FLAG_BITS, FLAG_MASK, Coder
 
 log = logging.getLogger(__name__)
 
@@ -117,14 +117,14 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         encoded = []
         for at in range(0, len(texts), TEXTS_AT_ONCE):
-            codes, starts = self.encoder.encode([(True, text) for text in texts[at : at + TEXTS_AT_ONCE]], True)
+            codes, starts = self.coder.encode([(True, text) for text in texts[at : at + TEXTS_AT_ONCE]], True)
             ids, flags = (codes >> FLAG_BITS).astype(np.int64), (codes & FLAG_MASK).astype(np.uint8)
             encoded += [(ids[start:end], flags[start:end]) for start, end in pairwise([*starts, len(codes)])]
         return encoded
 
     @cached_property
-    def encoder(self) -> Encoder:
-        return Encoder(self._backend.to_str(), map(self.piece, self.special_ids))
+    def coder(self) -> Coder:
+        return Coder(self._backend.to_str(), map(self.piece, self.special_ids))
 
     def copy_to(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)

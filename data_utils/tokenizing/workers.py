@@ -40,11 +40,11 @@ def usable_cores() -> int:
 def encode_paragraphs(
     paragraphs: Iterable[tuple[bool, str]], tokenizer: Tokenizer, presplit: bool, workers: int
 ) -> Generator[Encoded, None, None]:
-    """What `Encoder.encode` gives for one batch after another. Batches ignore the bounds of documents and files."""
+    """What `Coder.encode` gives for one batch after another. Batches ignore the bounds of documents and files."""
     batches = _batched(paragraphs)
     first = list(islice(batches, BATCHES_WORTH_WORKERS))
     if workers <= 1 or len(first) < BATCHES_WORTH_WORKERS:
-        yield from (tokenizer.encoder.encode(batch, presplit) for batch in chain(first, batches))
+        yield from (tokenizer.coder.encode(batch, presplit) for batch in chain(first, batches))
         return
 
     processes: dict[int, subprocess.Popen[bytes]] = {}  # each thread of the pool waits on a process of its own
@@ -108,7 +108,7 @@ def _ask(process: subprocess.Popen[bytes], batch: Batch, presplit: bool) -> Enco
 def _serve(tokenizer: Tokenizer) -> None:
     with suppress(BrokenPipeError, EOFError, pickle.UnpicklingError):
         while True:
-            pickle.dump(tokenizer.encoder.encode(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            pickle.dump(tokenizer.coder.encode(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
             sys.stdout.buffer.flush()
     os._exit(0)  # a normal exit would flush into the closed pipe and complain
 

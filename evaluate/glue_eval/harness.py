@@ -5,22 +5,22 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from data_utils.support.console import rank
 from data_utils.support.errors import UserError
 from data_utils.support.files import write_json
+from data_utils.support.ranks import rank
 from glue_eval.config import GlueSettings
 from glue_eval.reading.data import TaskData, load_data
 from glue_eval.scoring import predictions, results
-from glue_eval.scoring.trials import Run, Runs
+from glue_eval.scoring.trials import Trial, Trials
 
 
 def check(settings: GlueSettings) -> None:
     """Raise a `UserError` for any fault in the settings or the data. Needs no model."""
     load_data(settings)
     if settings.device not in ("auto", "cpu"):
-        from glue_eval.finetuning.worker import choose_device
+        from backbones.device import choose_device
 
-        choose_device(settings.device)
+        choose_device(settings.device, 0)
 
 
 def evaluate(settings: GlueSettings) -> dict[str, Any]:
@@ -38,15 +38,15 @@ def evaluate(settings: GlueSettings) -> dict[str, Any]:
     data = load_data(settings)
 
     # Only now, so that a mistake in the data is reported without the seconds that torch takes to load.
-    from glue_eval.finetuning.models import Encoder, find_model, fingerprint
+    from glue_eval.finetuning.models import Candidate, find_model, fingerprint
     from glue_eval.finetuning.worker import Worker, versions
 
     folder = find_model(settings.model, settings.cache_dir)
-    encoder, model_hash = Encoder(folder, settings.max_seq_length, settings.cache_dir), fingerprint(folder)
+    encoder, model_hash = Candidate(folder, settings.max_seq_length, settings.cache_dir), fingerprint(folder)
     if not settings.trains:
         for one in data.values():
             encoder.output_classes(one.task, settings.model_labels)
-    runs = Runs(settings, model_hash, Worker(settings, encoder).do)
+    runs = Trials(settings, model_hash, Worker(settings, encoder).do)
 
     first, plan = plan_runs(settings, data)
     planned = [run for task_runs in plan for run in task_runs]
@@ -65,29 +65,29 @@ def evaluate(settings: GlueSettings) -> dict[str, Any]:
     return summary
 
 
-def plan_runs(settings: GlueSettings, data: dict[str, TaskData]) -> tuple[list[Run], list[list[Run]]]:
+def plan_runs(settings: GlueSettings, data: dict[str, TaskData]) -> tuple[list[Trial], list[list[Trial]]]:
     """The chain of runs that others start from, and the runs of each task to be scored."""
     scored = dict.fromkeys([*settings.tasks, *settings.extra_tasks])
     if not settings.trains:
-        return [], [[Run(data[name])] for name in scored]
+        return [], [[Trial(data[name])] for name in scored]
 
     grid = list(product(settings.lr, settings.batch_size, settings.seeds))
-    chain: dict[str, Run] = {}
+    chain: dict[str, Trial] = {}
     last = None
     for name in settings.transfer_from:
-        chain[name] = last = Run(data[name], *grid[0], after=last, keeps_weights=True)
+        chain[name] = last = Trial(data[name], *grid[0], after=last, keeps_weights=True)
 
     plan = []
     for name in scored:
         if name in chain:  # its first run is the one in the chain
-            plan.append([chain[name], *(Run(data[name], *point, after=chain[name].after) for point in grid[1:])])
+            plan.append([chain[name], *(Trial(data[name], *point, after=chain[name].after) for point in grid[1:])])
         else:
             transfers = settings.transfer_to is None or name in settings.transfer_to
-            plan.append([Run(data[name], *point, after=last if transfers else None) for point in grid])
+            plan.append([Trial(data[name], *point, after=last if transfers else None) for point in grid])
     return list(chain.values()), plan
 
 
-def _test_predictions(runs: Runs, run: Run, record: dict[str, Any]) -> dict[str, list[Any]]:
+def _test_predictions(runs: Trials, run: Trial, record: dict[str, Any]) -> dict[str, list[Any]]:
     """A run's answers to the test sets. Weights are not kept, so a run from before they were asked for is repeated."""
     if any(split.digest not in record["test"] for split in run.data.test.values()):
         record = runs.record(replace(run, for_tests=True, keeps_weights=False))

@@ -14,7 +14,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Task:
+class ScoredTask:
     name: str
     title: str  # also its folder in the original layout
     metrics: tuple[str, ...]
@@ -71,10 +71,10 @@ def _glue(
     metrics: tuple[str, ...],
     rows: tuple[int, int, int],
     numbered: bool = False,
-) -> Task:
+) -> ScoredTask:
     name, (train, dev, test) = plain(title), rows
     parts = (Part(name, "dev", dev),), (Part(title, "test", test),)
-    return Task(name, title, metrics, classes, text_keys, train, *parts, numbered)
+    return ScoredTask(name, title, metrics, classes, text_keys, train, *parts, numbered)
 
 
 _ONE, _TWO, _QUESTIONS = ("sentence",), ("sentence1", "sentence2"), ("question1", "question2")
@@ -95,7 +95,7 @@ TASKS = {
         _glue("MRPC", _TWO, ("not_equivalent", "equivalent"), _WITH_F1, (3_668, 408, 1_725), numbered=True),
         _glue("STS-B", _TWO, None, CORRELATIONS, (5_749, 1_500, 1_379)),
         _glue("QQP", _QUESTIONS, ("not_duplicate", "duplicate"), _WITH_F1, (363_846, 40_430, 390_965), numbered=True),
-        Task(
+        ScoredTask(
             "mnli",
             "MNLI",
             _ACCURACY,

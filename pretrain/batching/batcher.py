@@ -9,7 +9,7 @@ import numpy as np
 from pretrain.planning.plan import Source, Step
 from pretrain.tasks.base import SentenceTask, Targets, Task
 from pretrain.text.documents import Corpus, Segment
-from pretrain.text.example import Example, Rows, Style, Vocabulary
+from pretrain.text.example import Example, RowFormat, Rows, Vocabulary
 from pretrain.text.sampler import Sampler
 
 SMALLEST_EXAMPLE = 8  # tokens; a row with less room than this is full
@@ -41,7 +41,7 @@ class Batcher:
         """Rows that are built together and stay in one forward pass."""
         return 2 if any(self.tasks[name].paired for name in step.tasks) else 1
 
-    def shares(self, step: Step, ranks: int) -> list[list[range]]:
+    def micro_batches(self, step: Step, ranks: int) -> list[list[range]]:
         """For each rank, the rows of its micro-batches."""
         unit, stage = self.rows_per_unit(step), step.stage
         shares = []
@@ -51,7 +51,7 @@ class Batcher:
         return shares
 
     def batches(self, step: Step, rank: int, ranks: int) -> list[Batch]:
-        return [self.batch(step, rows) for rows in self.shares(step, ranks)[rank]]
+        return [self.batch(step, rows) for rows in self.micro_batches(step, ranks)[rank]]
 
     def batch(self, step: Step, rows: range) -> Batch:
         packed = Rows.pack(self.examples(step, rows), step.stage.style.seq_length, self.vocabulary.tokenizer.pad_id)
@@ -60,9 +60,9 @@ class Batcher:
         read[0] = True  # the encoder cannot run on no positions at all
         for target in targets.values():
             read[target.reads] = True
-        rank = np.cumsum(read) - 1
+        place = np.cumsum(read) - 1
         for target in targets.values():
-            target.reads = rank[target.reads]
+            target.reads = place[target.reads]
         return Batch(rows, packed.ids, packed.types, packed.positions, packed.owners, read.nonzero()[0], targets)
 
     def examples(self, step: Step, rows: range) -> list[list[Example]]:
@@ -91,7 +91,7 @@ class Batcher:
             built += laid_out
         return built
 
-    def lacks(self, step: Step, corpus: Corpus, tries: int = 1000, enough: int = 5) -> str | None:
+    def unmet_need(self, step: Step, corpus: Corpus, tries: int = 1000, enough: int = 5) -> str | None:
         """What this step's layout needs, if the corpus has too little of it for a search to end soon."""
         layout = next((task for name in step.tasks if isinstance(task := self.tasks[name], SentenceTask)), None)
         unit, style = self.rows_per_unit(step), step.stage.style
@@ -113,7 +113,7 @@ def _divide(rows: range, parts: int, unit: int) -> list[range]:
 
 
 def _fill(
-    layout: SentenceTask | None, unit: int, window: list[Segment], sampler: Sampler, style: Style
+    layout: SentenceTask | None, unit: int, window: list[Segment], sampler: Sampler, style: RowFormat
 ) -> list[list[Example]]:
     """One row or a pair of rows, from the window's text and then, while there is room, from anywhere."""
 
@@ -137,7 +137,7 @@ def _fill(
 
 
 def _lay_out(
-    layout: SentenceTask | None, anchor: Segment, rooms: list[int], sampler: Sampler, style: Style
+    layout: SentenceTask | None, anchor: Segment, rooms: list[int], sampler: Sampler, style: RowFormat
 ) -> list[Example] | None:
     """An example for each room. Two are consecutive passages, each arranged by the layout if there is one."""
     if layout and len(rooms) == 1:

@@ -2,14 +2,13 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 
-from data_utils.prepare import prepare, train_tokenizer
-from data_utils.readers.corpus_files import Corpus as CorpusFiles
+from data_utils.prepare import prepare
+from data_utils.readers.corpus_files import CorpusFiles
 from data_utils.store import Store, is_store
 from data_utils.support.errors import UserError
 from data_utils.support.options import format_count
-from data_utils.tokenizing.tokenizer import VOCABULARY_FILES, Tokenizer, load_tokenizer
+from data_utils.tokenizing.tokenizer import Tokenizer
 from pretrain.batching.batcher import Batcher
 from pretrain.planning.plan import Plan, Source, source_name
 from pretrain.planning.settings import Settings
@@ -18,8 +17,6 @@ from pretrain.text.documents import FEW_DOCUMENTS, Corpus, split
 from pretrain.text.example import Vocabulary
 
 log = logging.getLogger(__name__)
-
-DEFAULT_VOCAB_SIZE = 30522
 
 
 @dataclass
@@ -54,32 +51,8 @@ def check_paths(settings: Settings, plan: Plan) -> None:
             CorpusFiles(source, settings)
 
 
-def shares(settings: Settings) -> list[float]:
+def split_shares(settings: Settings) -> list[float]:
     return [*(settings.split or ([1.0] if settings.valid_data else [99.0, 1.0])), 0.0, 0.0][:3]
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in VOCABULARY_FILES)
-
-
-def choose_tokenizer(settings: Settings, plan: Plan, model_folder: Path | None) -> Tokenizer:
-    """The one that is named, else the starting model's, else a given store's, else one trained on the first corpus."""
-    own = load_tokenizer(model_folder, settings.cache_dir) if model_folder and has_tokenizer(model_folder) else None
-    if settings.tokenizer:
-        named = load_tokenizer(settings.tokenizer, settings.cache_dir)
-        if own and not own.vocab().items() <= named.vocab().items():
-            raise UserError(
-                f"the tokenizer {settings.tokenizer} gives other ids than the one that {settings.init} was trained "
-                "with. Leave tokenizer out, or give one that only adds tokens."
-            )
-        return named
-    if own:
-        return own
-    if model_folder:
-        raise UserError(f"{settings.init} holds no tokenizer. Set tokenizer to the one that it was trained with.")
-    paths = [path for source in plan.stages[0].mix.sources for path in source]
-    paths = [path for path in paths if is_store(path)][:1] or paths
-    return train_tokenizer(paths, settings, settings.vocab_size or DEFAULT_VOCAB_SIZE, settings.cache_dir)
 
 
 def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data:
@@ -89,7 +62,9 @@ def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data:
         stores[source], built = prepare(source, tokenizer, settings, settings.cache_dir)
         if built:
             log.info("%s", stores[source].describe())
-    train, valid, test = _split_all({source: stores[source] for source in training_sources(plan)}, shares(settings))
+    train, valid, test = _split_all(
+        {source: stores[source] for source in training_sources(plan)}, split_shares(settings)
+    )
     for sets, given, default_name in ((valid, settings.valid_data, "valid"), (test, settings.test_data, "test")):
         for name, source in named_sets(given, default_name).items():
             sets[_unused(name, sets)] = _unseen(name, Corpus(stores[source]), list(train.values()))
@@ -106,7 +81,7 @@ def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data:
     batcher = Batcher(train, plan.tasks, vocabulary, settings.seed)
     for step in plan.kinds_of_step():
         for source in step.stage.mix.sources:
-            if need := batcher.lacks(step, train[source]):
+            if need := batcher.unmet_need(step, train[source]):
                 facts = stores[source].summary()
                 raise UserError(
                     f"{need}, and {source_name(source)} has too few to train on ({step.stage.name}): it was read as "

@@ -19,7 +19,7 @@ from pretrain.tasks.labelled import LabelledTask
 
 log = logging.getLogger(__name__)
 
-_HERE = Path(__file__).parent
+_HERE = Path(__file__).parents[1]
 PACKAGED = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / "configs"  # a wheel, or a checkout
 PATH_KEYS = ("data", "_file", "_dir", "init", "tokenizer", "tokenizer_model_type", "load", "config", "train", "dev")
 

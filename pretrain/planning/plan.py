@@ -19,7 +19,7 @@ from pretrain.planning.config import make_tasks
 from pretrain.planning.settings import Settings, StageSettings
 from pretrain.tasks import MLM, turns
 from pretrain.tasks.base import Task
-from pretrain.text.example import Style
+from pretrain.text.example import RowFormat
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Stage:
     first_step: int
     first_token: int
     entries: dict[tuple[str, ...], int]  # steps for each set of tasks that is trained together
-    style: Style
+    style: RowFormat
     batch_size: int
     micro_batch_size: int | None
     mix: Mix
@@ -178,7 +178,7 @@ class Plan:
         def value(name: str) -> Any:
             return getattr(given, name) or getattr(settings, name)
 
-        style = Style(*map(value, ("seq_length", "masking", "mask_rate", "max_preds_per_seq")))
+        style = RowFormat(*map(value, ("seq_length", "masking", "mask_rate", "max_preds_per_seq")))
         batch_size = value("batch_size")
         entries = self._steps(given, batch_size * style.seq_length, known)
         for name in (name for tasks in entries for name in tasks if known[name].paired):

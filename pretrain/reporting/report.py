@@ -30,7 +30,7 @@ th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #e5e7eb 
 """
 
 
-class Run:
+class ShownRun:
     def __init__(self, path: Path, name: str, colour: str) -> None:
         self.folder, self.name, self.colour = RunFolder(path), name, colour
         self.plan: dict[str, Any] = self.folder.record()["plan"]
@@ -54,7 +54,7 @@ class Run:
 def write_report(paths: Sequence[Path], to: Path | None = None) -> Path:
     paths = [path.expanduser().resolve() for path in paths]
     parent = os.path.commonpath([path.parent for path in paths])
-    runs = [Run(path, os.path.relpath(path, parent), charts.colour(number)) for number, path in enumerate(paths)]
+    runs = [ShownRun(path, os.path.relpath(path, parent), charts.colour(number)) for number, path in enumerate(paths)]
     title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
     page = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
@@ -79,11 +79,11 @@ def _grid(images: list[str]) -> str:
     return f'<div class="grid">{"".join(images)}</div>'
 
 
-def _heading(run: Run, runs: list[Run]) -> str:
+def _heading(run: ShownRun, runs: list[ShownRun]) -> str:
     return f"<h3>{escape(run.name)}</h3>" if len(runs) > 1 else ""
 
 
-def _plans(runs: list[Run]) -> list[str]:
+def _plans(runs: list[ShownRun]) -> list[str]:
     distinct = [run for number, run in enumerate(runs) if run.plan not in [other.plan for other in runs[:number]]]
     images = [charts.stage_plan(run.name, run.plan) for run in distinct]
     for title, key in (("learning rate", "lr"), ("tokens per second", "tokens_per_s")):
@@ -91,7 +91,7 @@ def _plans(runs: list[Run]) -> list[str]:
     return ["<h2>Plan and pace</h2><p>A bar's thickness is its task's share of the stage's steps.</p>", _grid(images)]
 
 
-def _stage_tables(runs: list[Run]) -> list[str]:
+def _stage_tables(runs: list[ShownRun]) -> list[str]:
     parts = [
         "<h2>Learning and forgetting</h2><p>Held-out scores at each stage's end, beside a trivial baseline. "
         '"Forgot" is the fall from the best earlier stage since the task was first trained.</p>'
@@ -108,13 +108,17 @@ def _stage_tables(runs: list[Run]) -> list[str]:
 
 
 def _chart(
-    title: str, runs: list[Run], sets: list[str | None], value: Callable[[Line], Any], baseline: float | None = None
+    title: str,
+    runs: list[ShownRun],
+    sets: list[str | None],
+    value: Callable[[Line], Any],
+    baseline: float | None = None,
 ) -> str:
     lines = [run.curve(held_out, value) for run in runs for held_out in sets]
     return charts.curves(title, lines, runs[0].plan["stages"], baseline)
 
 
-def _curves(runs: list[Run]) -> list[str]:
+def _curves(runs: list[ShownRun]) -> list[str]:
     lines = [line for run in runs for line in run.lines if line["split"] != "test"]
     scores = {(line["set"], task): score for line in lines for task, score in line.get("metrics", {}).items()}
     first_set = [name for name, _ in scores][:1]
@@ -134,7 +138,7 @@ def _curves(runs: list[Run]) -> list[str]:
     ]
 
 
-def _fine_tuning(runs: list[Run]) -> list[str]:
+def _fine_tuning(runs: list[ShownRun]) -> list[str]:
     parts = [
         f"<h3>{escape(run.name)}: {escape(stage)}</h3><pre>{escape(format_results(results))}</pre>"
         for run in runs
@@ -143,6 +147,6 @@ def _fine_tuning(runs: list[Run]) -> list[str]:
     return ["<h2>Fine-tuning</h2>", *parts] if parts else []
 
 
-def _settings(run: Run) -> str:
+def _settings(run: ShownRun) -> str:
     text = run.folder.config.read_text(encoding="utf-8") if run.folder.config.exists() else ""
     return f"<details><summary>{escape(run.name)}</summary><pre>{escape(text)}</pre></details>"

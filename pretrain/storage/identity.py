@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.support.errors import UserError
-from pretrain.batching.corpora import Data, shares
+from pretrain.batching.corpora import Data, split_shares
 from pretrain.planning.plan import Plan
 from pretrain.planning.settings import ModelSettings, OptimiserSettings, Settings
 from pretrain.text.documents import Corpus
@@ -34,7 +34,7 @@ MOST_NAMED = 3
 def of_settings(settings: Settings, plan: Plan) -> Identity:
     identity: Identity = {name: getattr(settings, name) for name in FIXED}
     identity |= {name: _located(identity[name]) for name in MAY_MOVE if identity[name]}
-    identity["split"] = [round(share / sum(shares(settings)), 12) for share in shares(settings)]
+    identity["split"] = [round(share / sum(split_shares(settings)), 12) for share in split_shares(settings)]
     for number, stage in enumerate(plan.stages, 1):
         values = {"batch_size": stage.batch_size, **vars(stage.style), "lr": stage.lr, "rewarm": stage.rewarm}
         values |= {"name": stage.name, "tasks": [f"{key}: {tokens}" for key, tokens in stage.budgets().items()]}

@@ -7,7 +7,7 @@ from typing import Any
 
 from data_utils.support.errors import UserError
 from data_utils.support.files import read_versioned, write_json, write_text
-from pretrain.batching.corpora import shares
+from pretrain.batching.corpora import split_shares
 from pretrain.planning.config import to_yaml
 from pretrain.planning.plan import Plan
 from pretrain.planning.settings import Settings
@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass
-class Past:
+class Resumption:
     """What there is of a run already. Rank 0 finds it out and tells the others."""
 
     record: dict[str, Any] | None = None  # as in run.json
@@ -29,7 +29,7 @@ class Past:
     def adopted_by(self, settings: Settings) -> Settings:
         """These settings, with what the run has decided for itself: its split, and a warm-up for appended stages."""
         if not self.record:
-            return settings.replace(split=shares(settings))
+            return settings.replace(split=split_shares(settings))
         appended = self.appended_at(settings)
         stages = [
             stage.model_copy(update={"rewarm": True}) if index in appended else stage
@@ -56,7 +56,7 @@ class RunFolder:
             raise UserError(f"{self.path} is no run's folder: it has no run.json.")
         return read_versioned(self._record, FORMAT_VERSION)
 
-    def find_past(self, settings: Settings) -> Past:
+    def find_past(self, settings: Settings) -> Resumption:
         """Look for something to resume, and refuse settings that do not fit it. Writes nothing."""
         if not self._record.exists():
             for path in (self.config, self.metrics, self.checkpoints, self.model, self.report):
@@ -77,7 +77,7 @@ class RunFolder:
             if record and record["id"] != latest.run["id"]:
                 raise UserError(f"{self.path} holds another run than {latest.path}. Give a new save folder.")
             record = latest.run
-        past = Past(record, str(latest.path) if latest else None)
+        past = Resumption(record, str(latest.path) if latest else None)
         if record:
             plan = Plan(adopted := past.adopted_by(settings))
             identity.check(record["settings"], identity.of_settings(adopted, plan), self.path)
@@ -91,7 +91,7 @@ class RunFolder:
         if load.resolve().parent == self.checkpoints.resolve() and load.exists() and load.name < latest.path.name:
             raise UserError(f"{self.path} has gone past {load.name}. To go back to it, give a new save folder.")
 
-    def describe(self, settings: Settings, plan: Plan, past: Past, data: identity.Identity) -> dict[str, Any]:
+    def describe(self, settings: Settings, plan: Plan, past: Resumption, data: identity.Identity) -> dict[str, Any]:
         """The record of this run. Refuses data that does not fit the past."""
         if past.record:
             identity.check(past.record["data"], data, self.path)

@@ -16,7 +16,7 @@ from data_utils.support.errors import UserError
 from data_utils.support.options import Section
 from data_utils.tokenizing.tokenizer import Tokenizer
 from pretrain.text.documents import Segment
-from pretrain.text.example import Example, Rows, Style, Vocabulary
+from pretrain.text.example import Example, RowFormat, Rows, Vocabulary
 from pretrain.text.sampler import Sampler
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Context:
 
     vocabulary: Vocabulary
     stores: list[Store]  # of the training corpora, the main one first
-    styles: list[Style]
+    styles: list[RowFormat]
     phrase_file: str | None = None
 
     @property

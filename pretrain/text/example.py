@@ -17,7 +17,7 @@ Masking = Literal["token", "word", "span", "knowledge"]
 
 
 @dataclass(frozen=True)
-class Style:
+class RowFormat:
     """How a stage's examples are framed and masked."""
 
     seq_length: int
@@ -46,7 +46,7 @@ class Vocabulary:
 class Example:
     """`[CLS] A [SEP] B [SEP]`, for any number of segments."""
 
-    def __init__(self, segments: Sequence[Segment], vocabulary: Vocabulary, style: Style) -> None:
+    def __init__(self, segments: Sequence[Segment], vocabulary: Vocabulary, style: RowFormat) -> None:
         self.segments, self.vocabulary, self.style = segments, vocabulary, style
         tokenizer = vocabulary.tokenizer
         length = sum(map(len, segments)) + vocabulary.frame(len(segments))

@@ -4,7 +4,6 @@ Gradients and other device tensors travel on the main process group. Small host 
 own, so that they never make a GPU wait.
 """
 
-import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +14,8 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from backbones.device import choose_device
+from data_utils.support import ranks
 from data_utils.support.errors import UserError
 from pretrain.planning.settings import RunSettings
 
@@ -24,15 +25,13 @@ POLL_S = 0.05
 
 class World:
     def __init__(self, local_rank: int | None = None) -> None:
-        self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        self.local_rank = int(os.environ.get("LOCAL_RANK", local_rank or 0))
-        self.device = torch.device("cpu")
-        if torch.cuda.is_available():
+        self.rank, self.size, self.local_rank = ranks.rank(), ranks.world_size(), ranks.local_rank(local_rank)
+        self.device = choose_device("auto", self.local_rank)
+        if self.device.type == "cuda":
             if self.local_rank >= (gpus := torch.cuda.device_count()):
                 raise UserError(
                     f"local rank {self.local_rank} has no GPU: this node has {gpus}. Start fewer processes."
                 )
-            self.device = torch.device("cuda", self.local_rank)
             torch.cuda.set_device(self.device)
         self._turns = 0
 

@@ -60,7 +60,7 @@ class Trainer:
             began = time.perf_counter()
             for step, batches in steps:
                 waited_s = time.perf_counter() - began
-                result = self.engine.train(step, batches, batcher.shares(step, world.size))
+                result = self.engine.train(step, batches, batcher.micro_batches(step, world.size))
                 add_step(progress.unlogged, step, result, time.perf_counter() - began, waited_s)
 
                 progress.step, progress.tokens, progress.stage = step.number + 1, step.tokens, step.stage.name

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from data_utils.prepare import train_tokenizer
+from data_utils.store import is_store
 from data_utils.support import hub
 from data_utils.support.errors import UserError
-from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
-from pretrain.batching.corpora import choose_tokenizer, has_tokenizer
+from data_utils.tokenizing.tokenizer import VOCABULARY_FILES, Tokenizer, load_tokenizer
 from pretrain.planning.plan import Plan
 from pretrain.planning.settings import Settings
 from pretrain.storage import checkpoint
@@ -19,11 +20,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+DEFAULT_VOCAB_SIZE = 30522
 MOST_SPARE_ROWS = 1024  # embedding tables are often padded to a round size
 
 
 @dataclass
-class Start:
+class Origin:
     folder: Path | None  # a transformers folder
     checkpoint: Checkpoint | None
     tokenizer: Tokenizer
@@ -31,7 +33,7 @@ class Start:
     @classmethod
     def find(
         cls, settings: Settings, plan: Plan, resumed: Checkpoint | None = None, *, weights: bool = True
-    ) -> "Start":
+    ) -> "Origin":
         """Downloads what is missing. A resume needs nothing from where the run first began."""
         if resumed:
             folder = resumed.path / checkpoint.ENCODER
@@ -85,3 +87,27 @@ class Start:
         if new := model.load_task_state(state):
             log.info("New heads: %s", ", ".join(new))
         return model
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARY_FILES)
+
+
+def choose_tokenizer(settings: Settings, plan: Plan, model_folder: Path | None) -> Tokenizer:
+    """The one that is named, else the starting model's, else a given store's, else one trained on the first corpus."""
+    own = load_tokenizer(model_folder, settings.cache_dir) if model_folder and has_tokenizer(model_folder) else None
+    if settings.tokenizer:
+        named = load_tokenizer(settings.tokenizer, settings.cache_dir)
+        if own and not own.vocab().items() <= named.vocab().items():
+            raise UserError(
+                f"the tokenizer {settings.tokenizer} gives other ids than the one that {settings.init} was trained "
+                "with. Leave tokenizer out, or give one that only adds tokens."
+            )
+        return named
+    if own:
+        return own
+    if model_folder:
+        raise UserError(f"{settings.init} holds no tokenizer. Set tokenizer to the one that it was trained with.")
+    paths = [path for source in plan.stages[0].mix.sources for path in source]
+    paths = [path for path in paths if is_store(path)][:1] or paths
+    return train_tokenizer(paths, settings, settings.vocab_size or DEFAULT_VOCAB_SIZE, settings.cache_dir)

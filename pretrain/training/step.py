@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from backbones.device import autocast, choose_precision
 from data_utils.support.errors import UserError
 from pretrain.batching.batcher import Batch
 from pretrain.planning.plan import Step
@@ -25,7 +26,6 @@ from pretrain.training.distributed import World
 from pretrain.training.model import Model, Peers
 from pretrain.training.optimizers import Optimizer
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Shares = list[list[range]]  # for each rank, the rows of its micro-batches
 
 
@@ -41,16 +41,6 @@ class StepResult:
         """What made the step be skipped, if anything."""
         tasks = [f"the {name} loss" for name, loss in self.losses.items() if not math.isfinite(loss)]
         return tasks or ([] if math.isfinite(self.grad_norm) else ["the gradient"])
-
-
-def choose_precision(setting: str, device: torch.device) -> str:
-    on_gpu = device.type == "cuda"
-    has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-    if setting == "fp16" and not on_gpu:
-        raise UserError("precision fp16 needs a GPU. Leave precision out.")
-    if setting == "bf16" and on_gpu and not has_bf16:
-        raise UserError("this GPU has no bf16. Use precision fp16.")
-    return setting if setting != "auto" else "bf16" if has_bf16 else "fp16" if on_gpu else "fp32"
 
 
 class Engine:
@@ -127,7 +117,7 @@ class Engine:
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        with torch.autocast(self.world.device.type, DTYPES[self.precision], enabled=self.precision != "fp32"):
+        with autocast(self.world.device, self.precision):
             yield
 
     def _peers(self, step: Step, active: tuple[str, ...], batches: list[Batch], shares: Shares) -> Peers:

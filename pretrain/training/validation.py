@@ -54,7 +54,7 @@ class Validator:
         batcher = replace(data.batcher, corpora={HELD_OUT: corpus}, seed=0, held_out=True)
         tasks = []
         for task in self.plan.tasks:
-            if need := batcher.lacks(self.steps[task][0], corpus):
+            if need := batcher.unmet_need(self.steps[task][0], corpus):
                 log.warning("%s, so it is not scored on '%s'. Hold out more, with split or valid_data.", need, name)
             else:
                 tasks.append(task)
@@ -80,7 +80,7 @@ class Validator:
         world = self.engine.world
         active = self.plan.always if self.plan.no_aux else self.plan.with_always(step.tasks)
         batches = batcher.batches(step, world.rank, world.size)
-        return self.engine.predict(step, active, batches, batcher.shares(step, world.size))
+        return self.engine.predict(step, active, batches, batcher.micro_batches(step, world.size))
 
     def _score(self, task: str, parts: list[tuple[float, np.ndarray, np.ndarray]], scores: Scores) -> None:
         losses, predictions, labels = zip(*parts, strict=True)

@@ -11,14 +11,14 @@ import pytest
 from data_utils.support import files
 from glue_eval import load_settings
 from glue_eval.reading.data import load_data
-from glue_eval.scoring.trials import Run, Runs
+from glue_eval.scoring.trials import Trial, Trials
 
 # A second rank that begins its first run and never ends it.
 STUCK_RANK = """
 import os, sys
 from glue_eval import load_settings
 from glue_eval.reading.data import load_data
-from glue_eval.scoring.trials import Run, Runs
+from glue_eval.scoring.trials import Trial, Trials
 
 def work(run, *folders):
     print(run.seed, flush=True)
@@ -27,15 +27,15 @@ def work(run, *folders):
 os.environ.update(RANK="1", WORLD_SIZE="2")
 settings = load_settings(data_dir=sys.argv[1], save=sys.argv[2], tasks="rte")
 data = load_data(settings)["rte"]
-Runs(settings, "model", work).take_part([Run(data, 0.1, 8, seed) for seed in range(4)])
+Trials(settings, "model", work).take_part([Trial(data, 0.1, 8, seed) for seed in range(4)])
 """
 
 
 def test_rank_0_does_the_free_runs_then_takes_over_from_a_dead_rank(toy_glue, tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     settings, done = load_settings(data_dir=toy_glue, save=tmp_path / "out", tasks="rte"), []
-    runs = Runs(settings, "model", lambda run, *folders: done.append(run.seed) or {"by": 0})
-    planned = [Run(load_data(settings)["rte"], 0.1, 8, seed) for seed in range(4)]
+    runs = Trials(settings, "model", lambda run, *folders: done.append(run.seed) or {"by": 0})
+    planned = [Trial(load_data(settings)["rte"], 0.1, 8, seed) for seed in range(4)]
     command = [sys.executable, "-c", STUCK_RANK, toy_glue, tmp_path / "out"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as other:
         assert other.stdout.readline() == "1\n"

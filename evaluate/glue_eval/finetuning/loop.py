@@ -1,7 +1,6 @@
 """The fine-tuning loop, and prediction."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,9 +10,11 @@ import torch
 from torch.nn import functional
 from tqdm import tqdm
 
+from backbones.device import autocast, choose_precision
+from data_utils.support.ranks import rank
 from glue_eval.config import Training
 from glue_eval.finetuning.batches import Encoded, cut, training_batches
-from glue_eval.scoring.metrics import rank
+from glue_eval.scoring.metrics import sort_key
 
 BETAS = (0.9, 0.999)
 EPSILON = {"adamw": 1e-8, "bert_adam": 1e-6}
@@ -21,7 +22,7 @@ PREDICT_BATCH_SIZE = 32
 
 
 @dataclass
-class Progress:
+class TrialProgress:
     """How a fine-tuning went."""
 
     steps: int = 0
@@ -41,7 +42,7 @@ def finetune(
     seed: int,
     validate: Callable[[], float | None],
     title: str = "",
-) -> Progress:
+) -> TrialProgress:
     """Train `model` in place. `validate` scores it as it stands, and is called only if a setting acts on the score."""
     epoch = math.ceil(len(examples) / batch_size)
     interval = settings.val_interval or epoch
@@ -51,9 +52,9 @@ def finetune(
     targets = torch.tensor(labels, dtype=torch.float32 if model.config.num_labels == 1 else torch.long)
     batches = training_batches(examples.lengths, batch_size, seed, settings.group_by_length)
     optimizer = _optimizer(model)
-    progress, plateau = Progress(), _Plateau(settings, lr)
+    progress, plateau = TrialProgress(), _Plateau(settings, lr)
 
-    hide_bar = None if os.environ.get("RANK", "0") == "0" else True  # None: unless on a terminal
+    hide_bar = None if rank() == 0 else True  # None: unless on a terminal
     for step in tqdm(range(1, total + 1), desc=title, unit="step", leave=False, disable=hide_bar):
         model.train()
         rows = next(batches)
@@ -104,8 +105,8 @@ class _Plateau:
     def observe(self, model: Any, step: int, score: float | None) -> str | None:
         """The setting that ends the run here, if one does."""
         patience, lr_patience = self.settings.patience, self.settings.lr_patience
-        if rank(score) > self.best_score:
-            self.best_score, self.best_step = rank(score), step
+        if sort_key(score) > self.best_score:
+            self.best_score, self.best_step = sort_key(score), step
             self.since_best = self.since_halving = 0
             if patience is not None:
                 self.best_weights = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
@@ -121,7 +122,7 @@ class _Plateau:
 
 def _logits(model: Any, examples: Encoded, rows: np.ndarray, settings: Training) -> torch.Tensor:
     device = model.device
-    with torch.autocast(device.type, torch.bfloat16, enabled=settings.precision == "bf16"):
+    with autocast(device, choose_precision(settings.precision, device, scales_loss=False)):
         return model(**examples.batch(rows, device)).logits.float()
 
 

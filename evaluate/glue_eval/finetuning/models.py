@@ -14,7 +14,7 @@ from data_utils.support import hub
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import load_tokenizer
 from glue_eval.finetuning.batches import Encoded
-from glue_eval.tasks import TASKS, Task
+from glue_eval.tasks import TASKS, ScoredTask
 
 # Families whose layers end as BERT's do, and whose classifiers read only the first token.
 FIRST_TOKEN_FAMILIES = ("bert", "camembert", "electra", "ernie", "roberta", "xlm-roberta")
@@ -45,7 +45,7 @@ def fingerprint(folder: Path) -> str:
     return digest.hexdigest()
 
 
-class Encoder:
+class Candidate:
     """A model folder that is known to load, with its tokenizer."""
 
     def __init__(self, folder: Path, max_seq_length: int, cache_dir: str | None = None) -> None:
@@ -80,7 +80,7 @@ class Encoder:
         """The model with the head that it came with."""
         return _faster(_load(self.folder, self.config)[0])
 
-    def for_task(self, task: Task, dropout: float | None, weights: Path | None = None) -> Any:
+    def for_task(self, task: ScoredTask, dropout: float | None, weights: Path | None = None) -> Any:
         """The model, or the later `weights` of it, with a new output layer drawn from torch's generator."""
         config = type(self.config).from_dict(self.config.to_dict())
         config.id2label = dict(enumerate(task.classes or ["score"]))
@@ -102,7 +102,7 @@ class Encoder:
             model.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
 
-    def output_classes(self, task: Task, given: Sequence[str] | None) -> list[str] | None:
+    def output_classes(self, task: ScoredTask, given: Sequence[str] | None) -> list[str] | None:
         """The class that each output of the model's own head stands for; None for regression."""
         if self.untrained:
             raise UserError(

@@ -1,7 +1,6 @@
 """Does a run on this process's device: loads the model, fine-tunes it, predicts and scores."""
 
 import logging
-import os
 import platform
 import time
 from dataclasses import asdict
@@ -12,15 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from backbones.device import choose_device, choose_precision
 from data_utils.support.errors import UserError
+from data_utils.support.ranks import local_rank
 from glue_eval.config import GlueSettings
 from glue_eval.finetuning.batches import Encoded
-from glue_eval.finetuning.loop import Progress, finetune, predict
-from glue_eval.finetuning.models import Encoder
+from glue_eval.finetuning.loop import TrialProgress, finetune, predict
+from glue_eval.finetuning.models import Candidate
 from glue_eval.reading.data import Split, TaskData
 from glue_eval.scoring.metrics import Metrics, measure, task_score
 from glue_eval.scoring.results import percent
-from glue_eval.scoring.trials import Run
+from glue_eval.scoring.trials import Trial
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +30,14 @@ Predictions = list[Any]  # class names, or values; None where the model's output
 
 
 class Worker:
-    def __init__(self, settings: GlueSettings, encoder: Encoder) -> None:
+    def __init__(self, settings: GlueSettings, encoder: Candidate) -> None:
         self.encoder = encoder
-        self.device = choose_device(settings.device)
-        if settings.precision == "auto":
-            has_bf16 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
-            settings = settings.model_copy(update={"precision": "bf16" if has_bf16 else "fp32"})
-        self.settings = settings
+        self.device = choose_device(settings.device, local_rank())
+        precision = choose_precision(settings.precision, self.device, scales_loss=False)
+        self.settings = settings.model_copy(update={"precision": precision})
         self.encoded: dict[str, Encoded] = {}
 
-    def do(self, run: Run, keep_in: Path | None, start: Path | None) -> dict[str, Any]:
+    def do(self, run: Trial, keep_in: Path | None, start: Path | None) -> dict[str, Any]:
         """The record of a run, which starts from the weights in `start` if that is given."""
         began, data = time.monotonic(), run.data
         try:
@@ -64,10 +63,10 @@ class Worker:
             "test": test,
         }
 
-    def _prepare(self, run: Run, start: Path | None) -> tuple[Any, Progress]:
+    def _prepare(self, run: Trial, start: Path | None) -> tuple[Any, TrialProgress]:
         data = run.data
         if data.train is None:
-            return self.encoder.as_trained().to(self.device), Progress()
+            return self.encoder.as_trained().to(self.device), TrialProgress()
         assert run.lr and run.batch_size and run.seed is not None
         torch.manual_seed(run.seed)
         model = self.encoder.for_task(data.task, self.settings.dropout, start).to(self.device)
@@ -110,17 +109,6 @@ def _score(data: TaskData, dev: dict[str, Predictions]) -> dict[str, Metrics]:
             predicted = [numbers.get(label, -1) for label in predicted]
         scores[name] = measure(data.task.metrics_of(name), data.dev[name].labels, predicted)
     return scores
-
-
-def choose_device(name: str) -> torch.device:
-    gpus = torch.cuda.device_count()
-    if name in ("auto", "cuda") and gpus:
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus)
-    device = torch.device("cpu" if name == "auto" else name)
-    available = {"cpu": True, "mps": torch.backends.mps.is_available(), "cuda": (device.index or 0) < gpus}
-    if not available[device.type]:
-        raise UserError(f"device is '{name}', but torch finds no such device here. Use --device auto.")
-    return device
 
 
 def versions() -> dict[str, str]:

@@ -15,7 +15,7 @@ from data_utils.support.errors import UserError, suggest
 from glue_eval.config import ExtraTask, GlueSettings
 from glue_eval.reading import sources
 from glue_eval.reading.tsv import read_tsv
-from glue_eval.tasks import CORRELATIONS, DIAGNOSTIC, STSB_RANGE, TASKS, Part, Task
+from glue_eval.tasks import CORRELATIONS, DIAGNOSTIC, STSB_RANGE, TASKS, Part, ScoredTask
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Split:
 
 @dataclass(eq=False)
 class TaskData:
-    task: Task
+    task: ScoredTask
     train: Split | None = None
     dev: dict[str, Split] = field(default_factory=dict)
     test: dict[str, Split] = field(default_factory=dict)
@@ -64,7 +64,7 @@ def load_data(settings: GlueSettings) -> dict[str, TaskData]:
     return data
 
 
-def _load_glue(task: Task, settings: GlueSettings) -> TaskData:
+def _load_glue(task: ScoredTask, settings: GlueSettings) -> TaskData:
     data = TaskData(task)
 
     def read(part: Part, *, labels: bool = True, needed: bool = True) -> Split | None:
@@ -168,7 +168,7 @@ def _load_extra(name: str, files: ExtraTask, trains: bool) -> TaskData:
     paths = [Path(file).expanduser() for file in ([files.train] if trains and files.train else []) + [files.dev]]
     first = labelled.read_labelled(paths[0], files)
     classes = tuple(first.classes) if first.classes else None
-    data = TaskData(Task(name, name, ("accuracy", "macro_f1") if classes else CORRELATIONS, classes))
+    data = TaskData(ScoredTask(name, name, ("accuracy", "macro_f1") if classes else CORRELATIONS, classes))
 
     def to_split(path: Path, examples: labelled.Labelled) -> Split:
         if len(examples.texts[0]) != len(first.texts[0]):

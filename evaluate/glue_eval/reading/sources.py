@@ -5,7 +5,7 @@ from pathlib import Path
 
 from data_utils.support import hub
 from data_utils.support.errors import UserError
-from glue_eval.tasks import Task, plain, task_names
+from glue_eval.tasks import ScoredTask, plain, task_names
 
 HUB_REPOSITORY = "nyu-mll/glue"
 HUB_COMMIT = "bcdcba79d07bc864c1c254ccfcedcce55bcc9a8c"  # fixed, so scores repeat and a warm start makes no request
@@ -15,7 +15,7 @@ FILE_NAME = re.compile(
 )
 
 
-def in_folder(data_dir: Path, task: Task, split: str) -> list[Path]:
+def in_folder(data_dir: Path, task: ScoredTask, split: str) -> list[Path]:
     """The file of a split, or its shards; nothing if it is absent."""
     if not data_dir.is_dir():
         raise UserError(f"data_dir: there is no folder '{data_dir}'.")
@@ -46,7 +46,7 @@ def _files(folder: Path, stems: list[str]) -> list[Path]:
     return files
 
 
-def from_hub(task: Task, split: str, cache_dir: str | None) -> list[Path]:
+def from_hub(task: ScoredTask, split: str, cache_dir: str | None) -> list[Path]:
     """The file of a split, downloaded if need be; nothing for the diagnostic set's labels, which the hub lacks."""
     from huggingface_hub import hf_hub_download
 

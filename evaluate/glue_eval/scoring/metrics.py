@@ -59,14 +59,14 @@ def task_score(by_part: Mapping[str, Metrics]) -> float | None:
     return mean(value for part, metrics in by_part.items() if part != DIAGNOSTIC.name for value in metrics.values())
 
 
-def rank(value: float | None) -> float:
+def sort_key(value: float | None) -> float:
     """A sort key that puts an undefined score below all others."""
     return -math.inf if value is None else value
 
 
 def median(values: Iterable[float | None]) -> float | None:
     """An undefined score counts as the lowest, since leaving a failed seed out would flatter the rest."""
-    middle = statistics.median(map(rank, values))
+    middle = statistics.median(map(sort_key, values))
     return middle if math.isfinite(middle) else None
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from data_utils.support.files import written_aside
 from glue_eval.config import GlueSettings
-from glue_eval.scoring.results import Outcome
-from glue_eval.tasks import STSB_RANGE, TASKS, Task
+from glue_eval.scoring.results import TaskTrials
+from glue_eval.tasks import STSB_RANGE, TASKS, ScoredTask
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ TASK_OF_TEST = {part.name: task for task in TASKS.values() for part in task.test
 
 
 def write(
-    save: Path, settings: GlueSettings, outcomes: Sequence[Outcome], tests: Mapping[str, Sequence[Any]]
+    save: Path, settings: GlueSettings, outcomes: Sequence[TaskTrials], tests: Mapping[str, Sequence[Any]]
 ) -> tuple[list[str], list[str]]:
     """Write the files that the settings ask for. Returns their names within `save`, and notes for the results."""
     tables: dict[str, Iterable[Sequence[Any]]] = {}
@@ -55,7 +55,7 @@ def write_submission(target: Path, tests: Mapping[str, Sequence[Any]]) -> list[s
     return [f"{target.name} lacks {', '.join(missing)}; the leaderboard needs all eleven files."] if missing else []
 
 
-def _as_submitted(task: Task, value: Any) -> str:
+def _as_submitted(task: ScoredTask, value: Any) -> str:
     if task.classes is None:
         low, high = STSB_RANGE
         return f"{min(high, max(low, value)):.3f}"

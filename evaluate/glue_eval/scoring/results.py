@@ -7,16 +7,16 @@ from typing import Any
 
 from data_utils.support.console import table
 from glue_eval.config import GlueSettings
-from glue_eval.scoring.metrics import CONVENTIONS, average, mean, median, rank, spread, task_score
-from glue_eval.scoring.trials import Run
+from glue_eval.scoring.metrics import CONVENTIONS, average, mean, median, sort_key, spread, task_score
+from glue_eval.scoring.trials import Trial
 from glue_eval.tasks import TASKS, TITLES
 
 FORMAT_VERSION = 1
-Finished = tuple[Run, dict[str, Any]]  # a run and its record
+Finished = tuple[Trial, dict[str, Any]]  # a run and its record
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TaskTrials:
     """The runs of one task."""
 
     grid: list[list[Finished]]  # a list of seeds for each setting
@@ -24,15 +24,15 @@ class Outcome:
     best: Finished  # its best seed, whose predictions are written
 
 
-def choose(finished: Sequence[Finished]) -> Outcome:
+def choose(finished: Sequence[Finished]) -> TaskTrials:
     by_setting: dict[object, list[Finished]] = {}
     for run, record in finished:
         by_setting.setdefault((run.lr, run.batch_size), []).append((run, record))
-    chosen = max(by_setting.values(), key=lambda seeds: rank(median(map(_score, seeds))))
-    return Outcome(list(by_setting.values()), chosen, max(chosen, key=lambda seed: rank(_score(seed))))
+    chosen = max(by_setting.values(), key=lambda seeds: sort_key(median(map(_score, seeds))))
+    return TaskTrials(list(by_setting.values()), chosen, max(chosen, key=lambda seed: sort_key(_score(seed))))
 
 
-def summarise(settings: GlueSettings, outcomes: Sequence[Outcome], max_length: int) -> dict[str, Any]:
+def summarise(settings: GlueSettings, outcomes: Sequence[TaskTrials], max_length: int) -> dict[str, Any]:
     """The scores, with a note on all that a reader must know before comparing them with others."""
     groups: dict[str, dict[str, Any]] = {"tasks": {}, "extra_tasks": {}}
     notes = []
@@ -64,7 +64,7 @@ def _score(finished: Finished) -> float | None:
     return task_score(finished[1]["metrics"])
 
 
-def _entry(outcome: Outcome, name: str) -> dict[str, Any]:
+def _entry(outcome: TaskTrials, name: str) -> dict[str, Any]:
     run = outcome.best[0]
     data, split = run.data, run.data.dev[name]
     seeds = [_seed(finished, name) for finished in outcome.chosen]
@@ -125,7 +125,7 @@ def _warnings(name: str, entry: Mapping[str, Any]) -> list[str]:
     return notes
 
 
-def _inherited_notes(run: Run) -> list[str]:
+def _inherited_notes(run: Trial) -> list[str]:
     return [*run.after.data.notes, *_inherited_notes(run.after)] if run.after else []
 
 

@@ -1,4 +1,4 @@
-"""Runs: what defines one, where a finished one is kept, and how ranks share them out.
+"""Trials: what defines one, where a finished one is kept, and how ranks share them out.
 
 A run's folder is named by a hash of all that its outcome depends on, and appears whole. Ranks meet only in those
 folders. Each does its own share and then whatever nobody has begun, and rank 0 finally waits on the locks of the rest.
@@ -8,14 +8,12 @@ A lock dies with its holder, so rank 0 takes over the run of a rank that failed,
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from data_utils.support.console import rank
 from data_utils.support.errors import UserError
 from data_utils.support.files import (
     Damaged,
@@ -26,6 +24,7 @@ from data_utils.support.files import (
     write_json,
     written_aside,
 )
+from data_utils.support.ranks import rank, world_size
 from glue_eval.config import GlueSettings, Training
 from glue_eval.reading.data import TaskData
 
@@ -36,14 +35,14 @@ RECORD, WEIGHTS = "result.json", "model"
 
 
 @dataclass(frozen=True)
-class Run:
+class Trial:
     """One task with one setting and seed. A run that only scores has no setting or seed."""
 
     data: TaskData
     lr: float | None = None
     batch_size: int | None = None
     seed: int | None = None
-    after: "Run | None" = None  # the run whose weights this one starts from
+    after: "Trial | None" = None  # the run whose weights this one starts from
     keeps_weights: bool = False
     for_tests: bool = False  # repeats a kept run that lacks predictions for the test sets
 
@@ -58,10 +57,10 @@ class Run:
 
 
 # Does a run and returns its record, given where to keep the weights and where to find those that it starts from.
-Work = Callable[[Run, Path | None, Path | None], dict[str, Any]]
+Work = Callable[[Trial, Path | None, Path | None], dict[str, Any]]
 
 
-class Runs:
+class Trials:
     """The finished runs of one model, under `save`."""
 
     def __init__(self, settings: GlueSettings, model_hash: str, work: Work) -> None:
@@ -70,18 +69,18 @@ class Runs:
         relevant = set(Training.model_fields) if settings.trains else {"max_seq_length", "precision", "model_labels"}
         self.shared = {"model": model_hash, "settings": settings.model_dump(include=relevant)}
 
-    def folder(self, run: Run) -> Path:
+    def folder(self, run: Trial) -> Path:
         digest = hashlib.sha256(json.dumps(self._inputs(run), sort_keys=True).encode()).hexdigest()
         setting = "" if run.seed is None else f"-lr{run.lr:g}-batch{run.batch_size}-seed{run.seed}"
         return self.root / f"{run.data.task.name}{setting}-{digest[:16]}"
 
-    def record(self, run: Run) -> dict[str, Any]:
+    def record(self, run: Trial) -> dict[str, Any]:
         """A run's record. If it is not finished, wait for the rank that is doing it, or else do it."""
         if not self.is_kept(run):
             build_once(self.folder(run), lambda draft: self._do(run, draft))
         return read_versioned(self.folder(run) / RECORD, FORMAT_VERSION)
 
-    def is_kept(self, run: Run) -> bool:
+    def is_kept(self, run: Trial) -> bool:
         folder = self.folder(run)
         if not folder.exists():
             return False
@@ -96,18 +95,18 @@ class Runs:
             return False
         return True
 
-    def take_part(self, runs: Sequence[Run]) -> None:
+    def take_part(self, runs: Sequence[Trial]) -> None:
         """Do this rank's share of the runs, then those that no rank has begun."""
         pending = [run for run in runs if not self.is_kept(run)]
         if len(pending) < len(runs):
             log.info("%d of %d runs are already finished in %s", len(runs) - len(pending), len(runs), self.root)
         # Long runs go first, so that the ranks end together. Shares are cut from all runs, which every rank sees alike.
         ordered = sorted(runs, key=lambda run: (len(run.earlier_tasks), not run.keeps_weights, -run.data.train_rows))
-        share = ordered[rank() :: int(os.environ.get("WORLD_SIZE", "1"))]
+        share = ordered[rank() :: world_size()]
         for run in [*share, *reversed(ordered)]:
             self._do_if_free(run)
 
-    def _do_if_free(self, run: Run) -> None:
+    def _do_if_free(self, run: Trial) -> None:
         folder = self.folder(run)
         if folder.exists():
             return
@@ -121,7 +120,7 @@ class Runs:
                     draft.mkdir()
                     self._do(run, draft)
 
-    def _do(self, run: Run, draft: Path) -> None:
+    def _do(self, run: Trial, draft: Path) -> None:
         start = None
         if run.after:
             self.record(run.after)
@@ -129,7 +128,7 @@ class Runs:
         record = self.work(run, draft / WEIGHTS if run.keeps_weights else None, start)
         write_json(draft / RECORD, {"format_version": FORMAT_VERSION, **self._inputs(run), **record})
 
-    def _inputs(self, run: Run) -> dict[str, Any]:
+    def _inputs(self, run: Trial) -> dict[str, Any]:
         data = run.data
         splits = {"train": data.train} | data.dev | (data.test if run.for_tests else {})
         return self.shared | {

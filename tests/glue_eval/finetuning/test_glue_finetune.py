@@ -15,7 +15,7 @@ from data_utils.support.errors import UserError
 from glue_eval.config import Training
 from glue_eval.finetuning.batches import training_batches
 from glue_eval.finetuning.loop import finetune, predict
-from glue_eval.finetuning.models import Encoder
+from glue_eval.finetuning.models import Candidate
 from glue_eval.tasks import TASKS
 
 PAIRS = [("red cat", "the dog sat here"), ("green", "a"), ("blue dog ran there " * 20, "cat"), ("a cat", "")]
@@ -30,7 +30,7 @@ FAMILIES = {
 
 
 def start(folder, task="rte"):
-    encoder = Encoder(folder, 128)
+    encoder = Candidate(folder, 128)
     torch.manual_seed(0)
     return encoder, encoder.for_task(TASKS[task], dropout=0.0)
 
@@ -127,14 +127,14 @@ def test_an_output_layer_for_another_task_is_not_reused(make_model):
 
 
 def test_control_tokens_typed_in_the_text_are_text(toy_model):
-    ids = Encoder(toy_model, 32).encode([("cat [SEP] dog",)]).fields["input_ids"]
+    ids = Candidate(toy_model, 32).encode([("cat [SEP] dog",)]).fields["input_ids"]
     assert list(ids).count(3) == 1
 
 
 def test_a_bare_cased_vocabulary_keeps_its_case(toy_model, tmp_path):
     folder = shutil.copytree(toy_model, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     (folder / "vocab.txt").write_text("[UNK]\n[PAD]\n[CLS]\n[SEP]\n[MASK]\ncat\nCat\n", encoding="utf-8")
-    assert list(Encoder(folder, 32).encode([("cat Cat",)]).fields["input_ids"]) == [2, 5, 6, 3]
+    assert list(Candidate(folder, 32).encode([("cat Cat",)]).fields["input_ids"]) == [2, 5, 6, 3]
 
 
 def lose_a_tensor(folder):
@@ -160,4 +160,4 @@ def change_the_config(folder):
 def test_a_damaged_model_is_refused(toy_model, tmp_path, damage, message):
     damage(folder := shutil.copytree(toy_model, tmp_path / "model"))
     with pytest.raises(UserError, match=message):
-        Encoder(folder, 32)
+        Candidate(folder, 32)
