@@ -30,6 +30,9 @@ def speed_up(model: Any) -> None:
         model.set_attn_implementation(ATTENTION)
 
 
+BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}  # numpy has no bf16, so it writes the bits
+
+
 class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         return dropout(input, self.p) if self.training and self.p else input
@@ -42,12 +45,12 @@ def dropout(values: Tensor, rate: float) -> Tensor:
     # Seeded from torch's generator, so that torch.manual_seed and activation checkpointing govern it as usual.
     generator = np.random.SFC64(int(torch.randint(2**62, ())))
     words = generator.random_raw(values.numel() // 4 + 1).view(np.uint16)[: values.numel()]
-    noise = np.multiply(words >= threshold, np.float32(2**16 / (2**16 - threshold)))
-    return values * torch.from_numpy(noise).view(values.shape)
+    kept = torch.tensor(2**16 / (2**16 - threshold), dtype=values.dtype).view(BITS[values.dtype]).numpy()
+    return values * torch.from_numpy((words >= threshold) * kept).view(values.dtype).view(values.shape)
 
 
 def _bulk_suits(values: Tensor) -> bool:
-    return values.device.type == "cpu" and values.dtype == torch.float32 and not torch.compiler.is_compiling()
+    return values.device.type == "cpu" and values.dtype in BITS and not torch.compiler.is_compiling()
 
 
 def _attention(
