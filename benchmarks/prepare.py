@@ -27,8 +27,8 @@ from data_utils.readers.reading import InputFile, ReadSettings, find_files
 from data_utils.store import Store
 from data_utils.support.console import run_command, table
 from data_utils.support.errors import UserError
+from data_utils.support.pool import usable_cores
 from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
-from data_utils.tokenizing.workers import usable_cores
 
 SAMPLE_EVERY_S = 0.25
 

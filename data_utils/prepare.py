@@ -10,9 +10,10 @@ from data_utils.readers.reading import ReadSettings
 from data_utils.store import FORMAT_VERSION, Store, StoreWriter, is_store
 from data_utils.support.errors import UserError
 from data_utils.support.files import Damaged, build_once, cache_root, locked, remove_whole
+from data_utils.support.pool import usable_cores
 from data_utils.tokenizing.tokenizer import Tokenizer
 from data_utils.tokenizing.wordpiece import train_wordpiece
-from data_utils.tokenizing.workers import encode_paragraphs, usable_cores
+from data_utils.tokenizing.workers import encode_paragraphs
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def prepare(
         with closing(encoded):
             writer.write(encoded)
         corpus.check_unchanged()
-        writer.finish(corpus.sources, corpus.skipped_records)
+        writer.finish(list(corpus.sources.values()), corpus.skipped_records)
 
     if target.exists():
         with suppress(Damaged):
@@ -55,7 +56,7 @@ def prepare(
         _remove_if_damaged(target)
     built = build_once(target, build)
     store = Store(target)
-    if built and (unknown := store.summary()["unknown_tokens"] / len(store.tokens)) > MANY_UNKNOWN_TOKENS:
+    if built and (unknown := store.manifest.unknown_tokens / len(store.tokens)) > MANY_UNKNOWN_TOKENS:
         log.warning(
             "%.0f%% of the tokens of %s are unknown to the tokenizer; another may suit", 100 * unknown, _named(paths)
         )

@@ -5,7 +5,6 @@ hashes, so that a split is a range of them and a document's side does not depend
 """
 
 import hashlib
-import json
 import mmap
 from array import array
 from collections.abc import Iterable
@@ -15,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel, ValidationError
 
+from data_utils.readers.corpus_files import ReadAs
 from data_utils.support.errors import UserError
 from data_utils.support.files import Damaged, read_versioned
 from data_utils.tokenizing.coder import CAPITAL, FLAG_BITS, FLAG_MASK, SENTENCE_START, WORD_START
@@ -25,8 +26,23 @@ __all__ = ["CAPITAL", "FORMAT_VERSION", "SENTENCE_START", "WORD_START", "Store",
 
 FORMAT_VERSION = 1
 MANIFEST = "store.json"
-COUNTS = ("documents", "sentences", "tokens", "unknown_tokens", "empty_documents", "skipped_records")
+COUNTS = {"documents", "sentences", "tokens", "unknown_tokens", "empty_documents", "skipped_records"}
 SAMPLE_DOCUMENTS, SAMPLE_SENTENCES, SAMPLE_TOKENS = 2, 3, 400
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    key: str
+    tokenizer_key: str
+    vocab_size: int
+    documents: int
+    sentences: int
+    tokens: int
+    unknown_tokens: int
+    empty_documents: int
+    skipped_records: int
+    sources: list[ReadAs]
+    sample: list[tuple[int, int]]  # the bounds of the first documents
 
 
 def is_store(path: str | Path) -> bool:
@@ -39,13 +55,12 @@ class Store:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
-        self._manifest = manifest = read_versioned(self.path / MANIFEST, FORMAT_VERSION)
         try:
-            self.key: str = manifest["key"]
-            self.tokenizer_key: str = manifest["tokenizer_key"]
-            tokens, documents, vocab_size = manifest["tokens"], manifest["documents"], manifest["vocab_size"]
-        except KeyError as error:
-            raise Damaged(f"{self.path / MANIFEST} is damaged (it has no {error}).") from None
+            self.manifest = facts = Manifest.model_validate(read_versioned(self.path / MANIFEST, FORMAT_VERSION))
+        except ValidationError as error:
+            raise Damaged(f"{self.path / MANIFEST} is damaged (it has no '{error.errors()[0]['loc'][0]}').") from None
+        self.key, self.tokenizer_key = facts.key, facts.tokenizer_key
+        tokens, documents, vocab_size = facts.tokens, facts.documents, facts.vocab_size
         self.tokens = self._map("tokens", _token_type(vocab_size), tokens)
         self.flags = self._map("flags", "u1", tokens)
         self.hashes = self._map("hashes", "<u8", documents)
@@ -62,32 +77,29 @@ class Store:
         return Tokenizer(self.path / "tokenizer")
 
     def summary(self) -> dict[str, Any]:
+        """What `prepare --json` prints."""
         size = sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
-        counts = {name: self._manifest[name] for name in COUNTS}
-        return {**counts, "bytes": size, "path": str(self.path), "sources": self._manifest["sources"]}
+        return self.manifest.model_dump(include={*COUNTS, "sources"}) | {"bytes": size, "path": str(self.path)}
 
     def describe(self) -> str:
         """What the files were taken to be, with counts and a sample, so that a wrong guess is seen."""
-        facts = self.summary()
-        lines = []
-        for source in facts["sources"]:
-            others = f" and {source['files'] - 1:,} more" if source["files"] > 1 else ""
-            lines.append(f"{source['first_file']}{others}: {source['read_as']}")
-        lines.append("{documents:,} documents, {sentences:,} sentences, {tokens:,} tokens".format(**facts))
-        if facts["unknown_tokens"]:
-            lines[-1] += f" ({facts['unknown_tokens'] / facts['tokens']:.2%} unknown to the tokenizer)"
-        if facts["empty_documents"] or facts["skipped_records"]:
-            lines.append(
-                "Left out: {empty_documents:,} empty documents, {skipped_records:,} bad records".format(**facts)
-            )
-        for number, (start, end) in enumerate(self._manifest["sample"], 1):
+        facts, lines = self.manifest, []
+        for source in facts.sources:
+            others = f" and {source.files - 1:,} more" if source.files > 1 else ""
+            lines.append(f"{source.first_file}{others}: {source.read_as}")
+        lines.append(f"{facts.documents:,} documents, {facts.sentences:,} sentences, {facts.tokens:,} tokens")
+        if facts.unknown_tokens:
+            lines[-1] += f" ({facts.unknown_tokens / facts.tokens:.2%} unknown to the tokenizer)"
+        if facts.empty_documents or facts.skipped_records:
+            lines.append(f"Left out: {facts.empty_documents:,} empty documents, {facts.skipped_records:,} bad records")
+        for number, (start, end) in enumerate(facts.sample, 1):
             lines.append(f"Document {number} ({end - start:,} tokens), a sentence a line:")
             end = min(end, start + SAMPLE_TOKENS)
             bounds = [*(start + np.flatnonzero(self.flags[start:end] & SENTENCE_START)), end]
             for first, last in pairwise(bounds[: SAMPLE_SENTENCES + 1]):
                 text = self.tokenizer.decode(self.tokens[first:last]).strip()
                 lines.append(f"    {text[:110]}{'...' if len(text) > 110 else ''}")
-        return "\n".join([*lines, f"Store: {self.path} ({facts['bytes'] / 1e6:,.1f} MB)"])
+        return "\n".join([*lines, f"Store: {self.path} ({self.summary()['bytes'] / 1e6:,.1f} MB)"])
 
     def _map(self, name: str, dtype: str, length: int) -> np.ndarray:
         path = self.path / f"{name}.bin"
@@ -130,37 +142,33 @@ class StoreWriter:
                 self._opened += len(openings)
         self._end_document()
 
-    def finish(self, sources: list[dict[str, Any]], skipped_records: int) -> None:
+    def finish(self, sources: list[ReadAs], skipped_records: int) -> None:
         if not self._tokens:
             skipped = f" All {skipped_records:,} records were skipped as bad." if skipped_records else ""
-            read = "; ".join(f"{source['first_file']} was read as {source['read_as']}" for source in sources)
+            read = "; ".join(f"{source.first_file} was read as {source.read_as}" for source in sources)
             raise UserError(f"the corpus holds no text: {read}.{skipped}")
         bounds = np.append(self._starts, self._tokens).astype("<i8")
         hashes = np.frombuffer(self._hashes, "<u8")
         order = np.argsort(hashes, kind="stable")
         self._content_hash.update(bounds.data)
-        self._save("hashes", hashes[order])
-        self._save("starts", bounds[order])
-        self._save("offsets", np.append(0, np.cumsum(np.diff(bounds)[order])))
-        self._save("token_counts", self._token_counts)
-        self._save("document_frequency", self._document_frequency)
+        self._save(hashes=hashes[order], starts=bounds[order], offsets=np.append(0, np.cumsum(np.diff(bounds)[order])))
+        self._save(token_counts=self._token_counts, document_frequency=self._document_frequency)
         self._tokenizer.copy_to(self._folder / "tokenizer")
         unknown = self._tokenizer.unk_id
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "key": self._content_hash.hexdigest()[:32],
-            "tokenizer_key": self._tokenizer.key,
-            "vocab_size": self._tokenizer.size,
-            "documents": len(hashes),
-            "sentences": self._sentences,
-            "tokens": self._tokens,
-            "unknown_tokens": 0 if unknown is None else int(self._token_counts[unknown]),
-            "empty_documents": self._opened - len(hashes),
-            "skipped_records": skipped_records,
-            "sources": sources,
-            "sample": list(pairwise(bounds[: SAMPLE_DOCUMENTS + 1].tolist())),
-        }
-        (self._folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+        manifest = Manifest(
+            key=self._content_hash.hexdigest()[:32],
+            tokenizer_key=self._tokenizer.key,
+            vocab_size=self._tokenizer.size,
+            documents=len(hashes),
+            sentences=self._sentences,
+            tokens=self._tokens,
+            unknown_tokens=0 if unknown is None else int(self._token_counts[unknown]),
+            empty_documents=self._opened - len(hashes),
+            skipped_records=skipped_records,
+            sources=sources,
+            sample=list(pairwise(bounds[: SAMPLE_DOCUMENTS + 1].tolist())),
+        )
+        (self._folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
     def _end_document(self) -> None:
         if self._tokens > self._document_start:
@@ -179,8 +187,9 @@ class StoreWriter:
         unfinished = self._opened + len(openings)
         self._last_seen_in[tokens[documents == unfinished]] = unfinished
 
-    def _save(self, name: str, values: np.ndarray) -> None:
-        (self._folder / f"{name}.bin").write_bytes(values.astype(values.dtype.newbyteorder("<"), copy=False).data)
+    def _save(self, **arrays: np.ndarray) -> None:
+        for name, values in arrays.items():
+            (self._folder / f"{name}.bin").write_bytes(values.astype(values.dtype.newbyteorder("<"), copy=False).data)
 
 
 def _token_type(vocab_size: int) -> str:

@@ -6,10 +6,11 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+
+from pydantic import BaseModel
 
 from data_utils.readers.builtin import PYTHON_DOCS, python_docs
 from data_utils.readers.documents import Paragraph, read_paragraphs
@@ -22,6 +23,14 @@ log = logging.getLogger(__name__)
 READER_VERSION = 1  # raise it when the same files and settings would give other tokens, so that caches are rebuilt
 REPORT_EVERY_CHARS = 1 << 18
 LOG_EVERY_S = 30
+
+
+class ReadAs(BaseModel):
+    """What some files were taken to be."""
+
+    first_file: str
+    files: int
+    read_as: str
 
 
 class CorpusFiles:
@@ -37,12 +46,7 @@ class CorpusFiles:
         self.files = list({file.resolve(): file for file in found}.values())  # a file named twice is read once
         self.skipped_records = 0
         self._stamps = self._stamp()
-        self._sources: dict[str, dict[str, Any]] = {}
-
-    @property
-    def sources(self) -> list[dict[str, Any]]:
-        """What the files that have been read were taken to be, with like files together."""
-        return list(self._sources.values())
+        self.sources: dict[str, ReadAs] = {}  # of the files that have been read, with like files together
 
     def key(self, cache: Path, *also: object) -> str:
         """A hash of the content, the reader settings and `also`, and not of where the files lie."""
@@ -64,7 +68,7 @@ class CorpusFiles:
             self._note(PYTHON_DOCS, "Python's language reference and library docstrings")
         sizes = [size for _, size, _ in self._stamps]
         total, done = sum(sizes), 0
-        with _Progress(activity, total) as progress:
+        with _progress(activity, total) as reach:
             for path, size in zip(self.files, sizes, strict=True):
                 file = InputFile(path, self.reading)
                 chars = reported = 0
@@ -74,15 +78,15 @@ class CorpusFiles:
                     if max_chars and chars * total > max_chars * size:
                         break
                     if chars - reported > REPORT_EVERY_CHARS:
-                        progress.reach(done + file.position)
+                        reach(done + file.position)
                         reported = chars
-                progress.reach(done := done + size)
+                reach(done := done + size)
                 file.warn_of_skipped()
                 self.skipped_records += file.skipped
                 self._note(os.fsencode(path).decode(errors="replace"), ", ".join(file.notes))
 
     def _note(self, name: str, read_as: str) -> None:
-        self._sources.setdefault(read_as, {"first_file": name, "files": 0, "read_as": read_as})["files"] += 1
+        self.sources.setdefault(read_as, ReadAs(first_file=name, files=0, read_as=read_as)).files += 1
 
     def _stamp(self) -> list[tuple[str, int, int]]:
         return [(str(file.resolve()), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in self.files]
@@ -96,47 +100,34 @@ class CorpusFiles:
             if len(known := memo.read_text(encoding="ascii")) == len(memo.name):
                 return known
         digests, done = [], 0
-        with _Progress("Hashing", sum(size for _, size, _ in self._stamps)) as progress:
-            for file in self.files:
-                digest = hashlib.sha256()
+        with _progress("Hashing", sum(size for _, size, _ in self._stamps)) as reach:
+            for file, (_, size, _) in zip(self.files, self._stamps, strict=True):
                 with file.open("rb") as stream:
-                    while chunk := stream.read(1 << 20):
-                        digest.update(chunk)
-                        progress.reach(done := done + len(chunk))
-                digests.append(digest.hexdigest())
+                    digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
+                reach(done := done + size)
         self.check_unchanged()
         with suppress(OSError):  # a read-only cache may hold the store all the same
             write_text(memo, _digest(digests))
         return _digest(digests)
 
 
-class _Progress:
+@contextmanager
+def _progress(activity: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal, and a log line now and then elsewhere. Quick work shows neither."""
+    from tqdm import tqdm
 
-    def __init__(self, activity: str, total_bytes: int) -> None:
-        from tqdm import tqdm
+    began = logged = time.monotonic()
 
-        self._activity, self._total = activity, total_bytes
-        self._began = self._logged = time.monotonic()
-        hidden = not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO))
-        self._bar = tqdm(
-            desc=activity, total=total_bytes, unit="B", unit_scale=True, delay=1, leave=False, disable=hidden
-        )
+    def reach(done: int) -> None:
+        nonlocal logged
+        bar.update(done - bar.n)
+        if hidden and done and (now := time.monotonic()) - logged > LOG_EVERY_S:
+            logged, left = now, bar.format_interval((now - began) * (total_bytes - done) / done)
+            log.info("%s: %.0f%% of %.0f MB, %s left", activity, 100 * done / total_bytes, total_bytes / 1e6, left)
 
-    def __enter__(self) -> "_Progress":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._bar.close()
-
-    def reach(self, done: int) -> None:
-        self._bar.update(done - self._bar.n)
-        if self._bar.disable and done and (now := time.monotonic()) - self._logged > LOG_EVERY_S:
-            self._logged = now
-            left = self._bar.format_interval((now - self._began) * (self._total - done) / done)
-            log.info(
-                "%s: %.0f%% of %.0f MB, %s left", self._activity, 100 * done / self._total, self._total / 1e6, left
-            )
+    hidden = not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO))
+    with tqdm(desc=activity, total=total_bytes, unit="B", unit_scale=True, delay=1, leave=False, disable=hidden) as bar:
+        yield reach
 
 
 def _digest(value: object) -> str:

@@ -1,16 +1,12 @@
 """Finding a corpus's files and opening them as text: compression, encodings, line numbers and bad records."""
 
-import bz2
 import codecs
 import glob
-import gzip
 import io
 import logging
-import lzma
 import os
 import re
 import sys
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -32,6 +28,10 @@ DataFormat = Literal["auto", "text", "doc", "wikitext", "jsonl", "json", "csv", 
 TextLayout = Literal["auto", "blocks", "wrapped", "lines", "file", "book"]
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+# Unaided, xopen trusts a name over the content, takes prose that begins "BZh" for bzip2, and misses pzstd's files.
+COMPRESSED = re.compile(
+    rb"(?P<gz>\x1f\x8b)|(?P<bz2>BZh[1-9](1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\0)|(?P<zst>\x28\xb5\x2f\xfd|[P-_]\*M\x18)"
+)
 BYTE_ORDER_MARKS = {  # UTF-32's first, since one of them begins like UTF-16's
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -104,20 +104,13 @@ class InputFile:
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
         """The content, decompressed if its first bytes say so."""
-        import zstandard
-
         try:
             raw = self._raw = self.path.open("rb")
         except OSError as error:
             raise UserError(f"cannot read {self.path}: {error.strerror}.") from None
         with raw:
-            stream = _decompressed(raw)
-            try:
-                yield stream
-            except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
-                if stream is raw or getattr(error, "errno", None):
-                    raise
-                raise UserError(f"{self.path} is cut off or damaged ({error}). Fetch or compress it again.") from None
+            packing = COMPRESSED.match(raw.peek(10))
+            yield io.BufferedReader(_Unpacked(raw, packing.lastgroup), 1 << 16) if packing else raw
 
     @contextmanager
     def open_text(self) -> Iterator[TextIO]:
@@ -257,41 +250,19 @@ def _mostly_utf8(head: bytes) -> bool:
     return valid > 2 * invalid
 
 
-def _decompressed(raw: io.BufferedReader) -> Any:
-    magic = raw.peek(10)
-    if magic.startswith(b"\x1f\x8b"):
-        return gzip.open(raw)
-    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", magic):
-        return bz2.open(raw)
-    if magic.startswith(b"\xfd7zXZ\0"):
-        return lzma.open(raw)
-    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):
-        return io.BufferedReader(_Zstd(raw))
-    return raw
+class _Unpacked(io.RawIOBase):
+    def __init__(self, raw: IO[bytes], packing: str | None) -> None:
+        from xopen import xopen
 
-
-class _Zstd(io.RawIOBase):
-    """zstandard's own reader takes a cut-off file for a whole one."""
-
-    def __init__(self, raw: IO[bytes]) -> None:
-        import zstandard
-
-        self._raw = raw
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # as `zstd --long=31` writes
-        self._frame = self._decompressor.decompressobj()
-        self._ready = io.BytesIO()
+        self._name, self._stream = raw.name, xopen(raw, "rb", threads=0, format=packing)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        while not (count := self._ready.readinto(buffer)):
-            data = (self._frame.eof and self._frame.unused_data) or self._raw.read(4096)
-            if self._frame.eof:
-                if not data:
-                    break
-                self._frame = self._decompressor.decompressobj()
-            elif not data:
-                raise EOFError("it ends inside a frame")
-            self._ready = io.BytesIO(self._frame.decompress(data))
-        return count
+        try:
+            return self._stream.readinto(buffer)  # type: ignore[attr-defined]
+        except Exception as error:  # each library that xopen may choose has classes of its own
+            if getattr(error, "errno", None):
+                raise
+            raise UserError(f"{self._name} is cut off or damaged ({error}). Fetch or compress it again.") from None

@@ -8,7 +8,7 @@ import os
 import zipfile
 
 import pytest
-import zstandard
+from xopen import zstd
 
 from data_utils.readers import reading, tables
 from data_utils.readers.reading import ReadSettings
@@ -69,9 +69,10 @@ def zipped():
 LONG = "".join(f"Line {number * number}.\n" for number in range(5000)).encode()
 UNREADABLE = {
     "cut.gz": (gzip.compress(LONG)[:-100], "cut off or damaged"),
+    "scrambled.gz": (gzip.compress(LONG)[:50] + bytes(range(256)) * 9, "cut off or damaged"),
     "cut.bz2": (bz2.compress(LONG)[:-100], "cut off or damaged"),
     "cut.xz": (lzma.compress(LONG)[:-100], "cut off or damaged"),
-    "cut.zst": (zstandard.compress(LONG)[:-100], "cut off or damaged"),
+    "cut.zst": (zstd.compress(LONG)[:-100], "cut off or damaged"),
     "cut.parquet": (b"PAR1\x15" + bytes(100), "cannot be read as Parquet"),
     "a.zip": (zipped(), "archive"),
     "a.xml": ('<?xml version="1.0"?>\n<mediawiki>', "WikiExtractor"),

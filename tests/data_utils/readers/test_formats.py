@@ -11,9 +11,9 @@ import textwrap
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
+from xopen import zstd
 
 from data_utils.readers import tables
 from data_utils.readers.reading import ReadSettings, find_files
@@ -46,6 +46,13 @@ def columnar(open_writer):
     return out.getvalue()
 
 
+def long_window(content):
+    """As `zstd --long=31` writes from a pipe."""
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 10})
+    frame = packer.compress(content) + packer.flush()
+    return frame[:5] + bytes([(31 - 10) << 3]) + frame[6:]
+
+
 FORMS = {
     "untidy.txt": "\ufeff\r\n \r\n"
     + CLEAN.replace("\n\n", " \n\n\t\n\n").replace(". ", ".  ").replace("\n", "\r\n")[:-2],
@@ -58,7 +65,11 @@ FORMS = {
     "gzip-unnamed": gzip.compress(JSON_LINES.encode("utf-16")),
     "a.bz2": bz2.compress(DOC.encode()),
     "a.csv.xz": lzma.compress(delimited().encode()),
-    "two-frames.zst": zstandard.compress(CLEAN.encode()[:50]) + zstandard.compress(CLEAN.encode()[50:]),
+    "two-frames.zst": zstd.compress(CLEAN.encode()[:50]) + zstd.compress(CLEAN.encode()[50:]),
+    "pzstd.zst": b"P*M\x18\4\0\0\0skip" + zstd.compress(CLEAN.encode()),
+    "long-window.zst": long_window(CLEAN.encode()),
+    "not-packed.gz": CLEAN,
+    "misnamed.gz": bz2.compress(CLEAN.encode()),
     "wiki_00": DOC,
     "one-line-docs": "".join(f"<doc>{text}</doc>\n" for text in TEXTS),
     "wiki_01": JSON_LINES,
@@ -153,7 +164,9 @@ def test_wikitext_articles_start_at_titles_only(read):
     assert read("a.txt", text) == [["= One =", "Body .", "= x + y =", "= = Part = ="], ["= Two =", "More ."]]
 
 
-@pytest.mark.parametrize("first", ["[1] A note, text, and more.", "{braces} open it.", "text", "<document> it is"])
+@pytest.mark.parametrize(
+    "first", ["[1] A note, text, and more.", "{braces} open it.", "text", "<document> it is", "BZh9 a"]
+)
 def test_prose_that_looks_a_little_like_data_is_prose(read, first):
     lines = [first, "Then, plain words follow.", "And more of them."]
     assert read("a.txt", "\n".join(lines)) == [lines]
