@@ -8,7 +8,6 @@ import hashlib
 import json
 import logging
 import re
-import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -128,15 +127,24 @@ class Tokenizer:
 
     def copy_to(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        for name in FILES:
-            shutil.copyfile(self.path / name, folder / name)
+        for name, content in self._files.items():
+            (folder / name).write_bytes(content)
+
+    @cached_property
+    def _files(self) -> dict[str, bytes]:
+        """Held in memory, so that a run can still save after the cache has been cleared."""
+        try:
+            return {name: (self.path / name).read_bytes() for name in FILES}
+        except OSError as error:
+            raise Damaged(f"{error.filename} is missing or damaged ({error}).") from None
 
     @cached_property
     def _backend(self) -> Any:
         import tokenizers
 
+        content = self._files["tokenizer.json"]
         try:
-            backend = tokenizers.Tokenizer.from_str((self.path / "tokenizer.json").read_text(encoding="utf-8"))
+            backend = tokenizers.Tokenizer.from_str(content.decode())
         except Exception as error:  # the library raises nothing narrower
             raise Damaged(f"{self.path / 'tokenizer.json'} is missing or damaged ({error}).") from None
         backend.no_padding()
@@ -154,8 +162,8 @@ class Tokenizer:
 
     def _read(self, name: str) -> dict[str, Any]:
         try:
-            return dict(json.loads((self.path / name).read_bytes()))
-        except (OSError, ValueError) as error:
+            return dict(json.loads(self._files[name]))
+        except ValueError as error:
             raise Damaged(f"{self.path / name} is missing or damaged ({error}).") from None
 
 

@@ -126,6 +126,14 @@ def test_a_copy_has_the_same_key_and_ids(pair, tmp_path):
     assert pickle.loads(pickle.dumps(ours)).key == ours.key
 
 
+def test_a_tokenizer_in_use_outlives_its_folder(tokenizer, tmp_path):
+    used = Tokenizer(shutil.copytree(tokenizer.path, tmp_path / "cached"))
+    assert used.size == tokenizer.size
+    shutil.rmtree(used.path)
+    used.copy_to(tmp_path / "saved")
+    assert Tokenizer(tmp_path / "saved").key == tokenizer.key
+
+
 def test_forgetting_words_changes_nothing(tokenizer, monkeypatch):
     texts = ["", *(f"w{number} river {'x' * 60} W{number // 2}" for number in range(50)), " "]
     expected = tokenizer.encode_batch(texts)
