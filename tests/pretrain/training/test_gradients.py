@@ -89,7 +89,7 @@ def test_rg_loss_and_weights_against_a_plain_computation(tiny):
 def test_the_cached_first_pass_sees_the_same_dropout(tiny, monkeypatch):
     rig = Rig.of(**tiny, modes="rg", micro_batch_size=2, hidden_dropout=0.3)
     engine, seen = rig.engine(), []
-    engine.model.parts["rg"].head.register_forward_hook(lambda *call: seen.append(call[-1].detach()))
+    engine.model.parts["rg"].head.projection.register_forward_hook(lambda *call: seen.append(call[-1].detach()))
     engine.gradients(*rig.work(0))
     assert len(seen) == 8
     torch.testing.assert_close(seen[:4], seen[4:])
