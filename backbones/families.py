@@ -1,109 +1,95 @@
-"""What differs between the encoder families that we can train.
+"""The table of encoder families: what differs between them, for the trainer and the harness. It imports no torch.
 
-Packing fails silently when a family's masks or positions are wrong, so a family is supported only through an adapter
-here, with a test that a packed example's outputs equal its outputs alone.
+Packing fails silently when a family's masks or positions are wrong, so only a family in this table can be pretrained.
+The tests run over the table, and check that a packed example's outputs equal its outputs alone in the stock model.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-import transformers
-from torch import Tensor, nn
-
 from data_utils.support.errors import UserError
-from data_utils.tokenizing.tokenizer import Tokenizer
+
+GELU = "gelu"  # a step of an MLM head that is no module of the model
 
 
-class Bert:
-    """BERT and ERNIE."""
+@dataclass(frozen=True)
+class Family:
+    """The defaults are BERT's."""
 
-    auto_class = "AutoModelForPreTraining"  # which keeps the pooler and the next-sentence head
+    mlm_steps: tuple[str, ...] = ("cls.predictions.transform",)  # the MLM head's modules, short of the decoder
+    has_next_sentence_head: bool = False
+    layers: str = "encoder.layer"  # within the base model
+    has_bert_layers: bool = True  # so that the last one can skip the outputs that nothing reads
+    has_token_types: bool = True
+    positions_follow_padding: bool = False  # they start at the padding id + 1
+    has_window: bool = False  # some layers see only nearby tokens
+    # Keys of the config.
     hidden_dropouts: tuple[str, ...] = ("hidden_dropout_prob",)
-    attention_dropout = "attention_probs_dropout_prob"
-    has_token_types = True
+    attention_dropout: str = "attention_probs_dropout_prob"
+    control_ids: tuple[str, ...] = ("pad",)
+    renamed: Mapping[str, str] = field(default_factory=dict)  # from BERT's keys to this family's
 
-    def special_ids(self, tokenizer: Tokenizer) -> dict[str, int]:
-        return {"pad_token_id": tokenizer.pad_id}
+    def key(self, berts: str) -> str:
+        return self.renamed.get(berts, berts)
 
-    def first_position(self, config: Any) -> int:
-        return 0
-
-    def attention_mask(self, allowed: Tensor, config: Any) -> Any:
-        """From (rows, 1, length, length) booleans. Always floats, since eager attention misreads booleans."""
-        return torch.where(allowed, 0.0, -torch.inf)
-
-    def layers(self, trunk: Any) -> nn.ModuleList:
-        return trunk.encoder.layer
-
-    def last_join(self, trunk: Any) -> nn.Module | None:
-        """The module from which on positions no longer mix, if all of its arguments are per position."""
-        return trunk.encoder.layer[-1].attention.output
-
-    def mlm_transform(self, model: Any, outputs: Tensor) -> Tensor:
-        return model.cls.predictions.transform(outputs)
-
-    def next_sentence_head(self, model: Any) -> Callable[[Tensor], Tensor] | None:
-        return lambda outputs: model.cls.seq_relationship(model.base_model.pooler(outputs[:, None]))
-
-
-class Roberta(Bert):
-    """RoBERTa and XLM-R."""
-
-    auto_class = "AutoModelForMaskedLM"
-
-    def special_ids(self, tokenizer: Tokenizer) -> dict[str, int]:
-        return {"pad_token_id": tokenizer.pad_id, "bos_token_id": tokenizer.cls_id, "eos_token_id": tokenizer.sep_id}
+    def special_ids(self, tokenizer: Any) -> dict[str, int]:
+        ids = {"pad": tokenizer.pad_id, "cls": tokenizer.cls_id, "sep": tokenizer.sep_id}
+        ids |= {"bos": ids["cls"], "eos": ids["sep"]}
+        return {f"{role}_token_id": ids[role] for role in self.control_ids}
 
     def first_position(self, config: Any) -> int:
-        return config.pad_token_id + 1
+        return config.pad_token_id + 1 if self.positions_follow_padding else 0
 
-    def mlm_transform(self, model: Any, outputs: Tensor) -> Tensor:
-        return model.lm_head.layer_norm(F.gelu(model.lm_head.dense(outputs)))
-
-    def next_sentence_head(self, model: Any) -> None:
-        return None
+    def token_types(self, config: Any) -> int:
+        return config.type_vocab_size if self.has_token_types else 0
 
 
-class ModernBert(Roberta):
-    hidden_dropouts = ("embedding_dropout", "mlp_dropout")
-    attention_dropout = "attention_dropout"
-    has_token_types = False
+BERT = Family(has_next_sentence_head=True)
+ROBERTA = Family(
+    ("lm_head.dense", GELU, "lm_head.layer_norm"), positions_follow_padding=True, control_ids=("pad", "bos", "eos")
+)
+FAMILIES = {
+    "bert": BERT,
+    "ernie": BERT,
+    "roberta": ROBERTA,
+    "xlm-roberta": ROBERTA,
+    "camembert": ROBERTA,
+    "modernbert": Family(
+        ("head",),
+        layers="layers",
+        has_bert_layers=False,
+        has_token_types=False,
+        has_window=True,
+        hidden_dropouts=("embedding_dropout", "mlp_dropout"),
+        attention_dropout="attention_dropout",
+        control_ids=("pad", "bos", "eos", "cls", "sep"),
+    ),
+    "distilbert": Family(
+        ("vocab_transform", "activation", "vocab_layer_norm"),
+        layers="transformer.layer",
+        has_bert_layers=False,
+        has_token_types=False,
+        hidden_dropouts=("dropout",),
+        attention_dropout="attention_dropout",
+        renamed={
+            "hidden_size": "dim",
+            "num_attention_heads": "n_heads",
+            "num_hidden_layers": "n_layers",
+            "intermediate_size": "hidden_dim",
+        },
+    ),
+    "electra": Family(("generator_predictions",)),
+}
 
-    def special_ids(self, tokenizer: Tokenizer) -> dict[str, int]:
-        return super().special_ids(tokenizer) | {"cls_token_id": tokenizer.cls_id, "sep_token_id": tokenizer.sep_id}
 
-    def first_position(self, config: Any) -> int:
-        return 0
-
-    def attention_mask(self, allowed: Tensor, config: Any) -> Any:
-        """Given one mask for all layers, the model would drop its sliding window."""
-        places = torch.arange(allowed.shape[-1], device=allowed.device)
-        near = (places[:, None] - places).abs() <= config.local_attention // 2
-        mask = super().attention_mask
-        return {"full_attention": mask(allowed, config), "sliding_attention": mask(allowed & near, config)}
-
-    def layers(self, trunk: Any) -> nn.ModuleList:
-        return trunk.layers
-
-    def last_join(self, trunk: Any) -> None:
-        return None
-
-    def mlm_transform(self, model: Any, outputs: Tensor) -> Tensor:
-        return model.head(outputs)
-
-
-FAMILIES = {"bert": Bert(), "ernie": Bert(), "roberta": Roberta(), "xlm-roberta": Roberta(), "modernbert": ModernBert()}
-
-
-def family_of(model_type: str, source: object) -> Bert:
-    if model_type not in FAMILIES:
+def family_of(config: Any) -> Family:
+    """The family of a model that is to be pretrained."""
+    source = config.name_or_path
+    if config.model_type not in FAMILIES:
         raise UserError(
-            f"{source} is a {model_type} model. The families that can be trained are {', '.join(FAMILIES)}."
+            f"{source} is a {config.model_type} model. The families that can be trained are {', '.join(FAMILIES)}."
         )
-    return FAMILIES[model_type]
-
-
-def model_class(config: Any) -> Any:
-    return getattr(transformers, FAMILIES[config.model_type].auto_class)
+    if getattr(config, "is_decoder", False) or getattr(config, "position_embedding_type", "absolute") != "absolute":
+        raise UserError(f"{source} is a decoder or has relative positions, so its rows cannot be packed.")
+    return FAMILIES[config.model_type]

@@ -12,11 +12,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import eager_mask
 
-ATTENTION = "bulk_dropout"
-PLAIN_ATTENTION = {"bert", "ernie", "roberta", "xlm-roberta", "modernbert", "distilbert", "electra"}  # no extra terms
+BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}  # numpy has no bf16, so it writes the bits
 
 
 def speed_up(model: Any) -> None:
@@ -26,11 +23,6 @@ def speed_up(model: Any) -> None:
         for name, child in module.named_children():
             if type(child) is nn.Dropout:
                 setattr(module, name, Dropout(child.p).train(child.training))
-    if model.config.model_type in PLAIN_ATTENTION and not getattr(model.config, "is_decoder", False):
-        model.set_attn_implementation(ATTENTION)
-
-
-BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}  # numpy has no bf16, so it writes the bits
 
 
 class Dropout(nn.Dropout):
@@ -40,7 +32,7 @@ class Dropout(nn.Dropout):
 
 def dropout(values: Tensor, rate: float) -> Tensor:
     threshold = round(rate * 2**16)
-    if not _bulk_suits(values) or threshold == 2**16:
+    if not bulk_suits(values) or threshold == 2**16:
         return F.dropout(values, rate)
     # Seeded from torch's generator, so that torch.manual_seed and activation checkpointing govern it as usual.
     generator = np.random.SFC64(int(torch.randint(2**62, ())))
@@ -49,23 +41,8 @@ def dropout(values: Tensor, rate: float) -> Tensor:
     return values * torch.from_numpy((words >= threshold) * kept).view(values.dtype).view(values.shape)
 
 
-def _bulk_suits(values: Tensor) -> bool:
+def bulk_suits(values: Tensor) -> bool:
     return values.device.type == "cpu" and values.dtype in BITS and not torch.compiler.is_compiling()
-
-
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
-) -> tuple[Tensor, None]:
-    rate = options.get("dropout", 0.0)
-    scale = options.get("scaling") or query.size(-1) ** -0.5
-    if rate and _bulk_suits(query):
-        scores = (query * scale) @ key.transpose(2, 3)
-        if attention_mask is not None:
-            scores += attention_mask
-        output = dropout(scores.softmax(-1), rate) @ value
-    else:
-        output = F.scaled_dot_product_attention(query, key, value, attention_mask, rate, scale=scale)
-    return output.transpose(1, 2).contiguous(), None
 
 
 def _keep_freed_memory() -> None:
@@ -74,7 +51,3 @@ def _keep_freed_memory() -> None:
         trim_threshold, mmap_max = -1, -4
         libc.mallopt(trim_threshold, 2**31 - 1)
         libc.mallopt(mmap_max, 0)
-
-
-AttentionInterface.register(ATTENTION, _attention)
-AttentionMaskInterface.register(ATTENTION, eager_mask)

@@ -1,148 +1,106 @@
-"""Makes the transformers model that a run starts from: loaded from a folder, or new."""
+"""The one loader of weights, for the trainer and the harness. It judges the tensors that it finds."""
 
-import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel
+from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining
+from transformers.utils import logging as transformers_log
 
-from backbones.families import FAMILIES, family_of, model_class
+from backbones.configs import read_config
+from backbones.families import family_of
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer
-from glue_eval.finetuning.models import quiet_transformers
-from pretrain.planning.settings import ModelSettings
+
+__all__ = ["load_model", "load_weights", "new_model", "quiet_transformers", "read_config", "save_model"]
 
 log = logging.getLogger("pretrain")
 
-SIZES = {
-    "num_layers": "num_hidden_layers",
-    "hidden_size": "hidden_size",
-    "num_attention_heads": "num_attention_heads",
-    "intermediate_size": "intermediate_size",
-    "max_position_embeddings": "max_position_embeddings",
-}
-USUAL_LENGTH = 512
 
+def load_weights(auto_class: Any, folder: Path, config: Any, *, other_head: bool = False) -> tuple[Any, list[str]]:
+    """Any model as `auto_class`, and the names of the tensors in its heads that are new. Its encoder must be whole.
 
-def model_config(folder: Path | None, settings: ModelSettings, tokenizer: Tokenizer, longest: int) -> Any:
-    """The config of the model in `folder` or, without one, of a new model; checked against what the run asks of it."""
-    config = read_config(folder) if folder else _new_config(settings, tokenizer, longest)
-    family = FAMILIES[config.model_type]
-    for name, key in (SIZES | {"family": "model_type"}).items():
-        if (asked := getattr(settings, name)) and asked != getattr(config, key):
-            raise UserError(f"{name} is {asked}, but the model has {getattr(config, key)}. Leave {name} out.")
-    if settings.hidden_dropout is not None:
-        config.update(dict.fromkeys(family.hidden_dropouts, settings.hidden_dropout))
-    if settings.attention_dropout is not None:
-        config.update({family.attention_dropout: settings.attention_dropout})
-    if longest > (limit := config.max_position_embeddings - family.first_position(config)):
-        raise UserError(f"a stage has seq_length {longest}, but the model holds {limit} tokens. Lower that seq_length.")
-    if settings.task_embeddings and not family.has_token_types:
-        raise UserError(f"task_embeddings are exported in the token-type rows, which {config.model_type} lacks.")
-    return config
-
-
-def read_config(folder: Path) -> Any:
-    values = _read_json(folder / "config.json")
-    return _config_of(values.pop("model_type", "bert"), values, folder)  # the first BERT configs name no type
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"{path} should be a transformers model config: {error}") from None
-
-
-def _config_of(model_type: str, values: dict[str, Any], source: object) -> Any:
-    family_of(model_type, source)
-    if values.get("is_decoder") or values.get("position_embedding_type", "absolute") != "absolute":
-        raise UserError(f"{source} is a decoder or has relative positions, so its rows cannot be packed.")
-    values.pop("auto_map", None)  # no remote code, and none named in our exports
-    return AutoConfig.for_model(model_type, **values)
-
-
-def _new_config(settings: ModelSettings, tokenizer: Tokenizer, longest: int) -> Any:
-    values = _read_json(Path(settings.bert_config_file)) if settings.bert_config_file else {}
-    model_type = values.pop("model_type", settings.family or "bert")
-    family, base = family_of(model_type, settings.bert_config_file), AutoConfig.for_model(model_type)
-    if settings.num_layers:
-        values.pop("layer_types", None)
-    values |= {key: getattr(settings, name) for name, key in SIZES.items() if getattr(settings, name)}
-    values |= family.special_ids(tokenizer) | {"vocab_size": tokenizer.size}
-    width = values.setdefault("hidden_size", base.hidden_size)
-    heads = values.setdefault("num_attention_heads", max(width // 64, 1))
-    if width % heads:
-        raise UserError(f"hidden_size {width} is no multiple of num_attention_heads {heads}.")
-    values.setdefault("intermediate_size", width * base.intermediate_size // base.hidden_size)
-    config = _config_of(model_type, values, settings.bert_config_file)
-    if "max_position_embeddings" not in values:
-        rows = max(longest, USUAL_LENGTH) + family.first_position(config)
-        config.max_position_embeddings = max(rows, base.max_position_embeddings)
-    return config
-
-
-def make_model(folder: Path | None, config: Any, tokenizer: Tokenizer, seed: int) -> Any:
-    torch.manual_seed(seed)
-    if folder is None:
-        return model_class(config).from_config(config, dtype=torch.float32)
-    model = load_model(folder, config)
-    if tokenizer.size > config.vocab_size:
-        log.info(
-            "The tokenizer adds %d tokens to the model's; their embeddings are new", tokenizer.size - config.vocab_size
-        )
-        with quiet_transformers():
-            model.resize_token_embeddings(tokenizer.size)
-    return model
-
-
-def load_model(folder: Path, config: Any) -> Any:
-    """Load the weights. A head that is wholly absent starts fresh; any other missing tensor is an error."""
-    model, missing = _load(model_class(config), folder, config)
-    if getattr(model.base_model, "pooler", True) is None:  # this class leaves it out, but an export should keep it
-        trunk, absent = _load(AutoModel, folder, config)
-        model.base_model.pooler = None if any("pooler" in name for name in absent) else trunk.pooler
-    parts: dict[str, set[str]] = {}
-    for name, _ in model.named_parameters():
-        parts.setdefault(_part(name, model.base_model_prefix), set()).add(name)
-    for part, names in parts.items():
-        if names <= missing and part != "encoder":
-            log.info("The weights hold no %s, so it is new", part)
-        elif lost := sorted(names & missing):
-            more = f" and {len(lost) - 1} more" if lost[1:] else ""
-            raise UserError(
-                f"the weights in {folder} lack {lost[0]}{more}. The file is incomplete or of another model."
-            )
-    return model
-
-
-def _part(name: str, prefix: str) -> str:
-    if "pooler" in name:
-        return "pooler"
-    if name.startswith(f"{prefix}."):
-        return "encoder"
-    return "next-sentence head" if "seq_relationship" in name else "MLM head"
-
-
-def _load(auto_class: Any, folder: Path, config: Any) -> tuple[Any, set[str]]:
+    With `other_head`, a head's tensor of another shape is new too, and no error.
+    """
     try:
         with quiet_transformers():
             model, report = auto_class.from_pretrained(
                 folder, config=config, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
             )
     except Exception as error:  # safetensors, pickle and zip each raise their own
-        raise UserError(f"the weights in {folder} cannot be loaded: {str(error).strip().splitlines()[0]}") from None
-    for name, stored, expected in report["mismatched_keys"]:
-        raise UserError(
-            f"{name} in {folder} has the shape {tuple(stored)}, but config.json asks for {tuple(expected)}."
-        )
-    return model, set(report["missing_keys"])
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"the weights in {folder} cannot be loaded: {cause}") from None
+    for name, stored, expected in sorted(report["mismatched_keys"]):
+        if not other_head or _part(model, name) == "encoder":
+            raise UserError(
+                f"{name} in {folder} has the shape {tuple(stored)}, but config.json asks for another shape, "
+                f"{tuple(expected)}. Check that the config belongs to the weights."
+            )
+    new = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+    _refuse_missing(folder, [name for name in new if _part(model, name) == "encoder"])
+    return model, new
 
 
-def save_model(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
-    """Write a folder that stock transformers loads."""
+def new_model(config: Any) -> Any:
+    """A model with its pretraining heads, drawn from torch's generator."""
+    return _pretraining_class(config).from_config(config, dtype=torch.float32)
+
+
+def load_model(folder: Path, config: Any) -> Any:
+    """A model with its pretraining heads. A head that is wholly absent is new; one that is half there is an error."""
+    model, new = load_weights(_pretraining_class(config), folder, config)
+    if getattr(model.base_model, "pooler", True) is None:  # this class leaves it out, but an export should keep it
+        trunk, absent = load_weights(AutoModel, folder, config)
+        model.base_model.pooler = None if absent else trunk.pooler
+    for part in dict.fromkeys(_part(model, name) for name in new):
+        names = {name for name, _ in model.named_parameters() if _part(model, name) == part}
+        if names <= set(new):
+            log.info("The weights hold no %s, so it is new", part)
+        else:
+            _refuse_missing(folder, sorted(names.intersection(new)))
+    return model
+
+
+def save_model(model: Any, tokenizer: Tokenizer, folder: Path, state: dict[str, torch.Tensor] | None = None) -> None:
+    """Write a folder that stock transformers loads. `state` is an earlier copy of the weights to write instead."""
     with quiet_transformers():
-        model.save_pretrained(folder, save_original_format=False)
+        model.save_pretrained(folder, state_dict=state and dict(state), save_original_format=False)
     tokenizer.copy_to(folder)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Without transformers' bars and its report on new weights, which we check ourselves."""
+    verbosity, bars = transformers_log.get_verbosity(), transformers_log.is_progress_bar_enabled()
+    transformers_log.set_verbosity_error()
+    transformers_log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers_log.set_verbosity(verbosity)
+        if bars:
+            transformers_log.enable_progress_bar()
+
+
+def _pretraining_class(config: Any) -> Any:
+    return AutoModelForPreTraining if family_of(config).has_next_sentence_head else AutoModelForMaskedLM
+
+
+def _part(model: Any, name: str) -> str:
+    if "pooler" in name:  # models trained on MLM alone have none, so it counts as a head
+        return "pooler"
+    if model.base_model is model or name.startswith(f"{model.base_model_prefix}."):
+        return "encoder"
+    return "next-sentence head" if "seq_relationship" in name else "MLM head"
+
+
+def _refuse_missing(folder: Path, lost: list[str]) -> None:
+    if lost:
+        more = f" and {len(lost) - 1} more" if lost[1:] else ""
+        raise UserError(
+            f"tensors are missing from {folder}: its weights lack {lost[0]}{more}. "
+            "The file is incomplete, or belongs to another config.json."
+        )

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from backbones.families import family_of
 from data_utils.prepare import train_tokenizer
 from data_utils.store import is_store
 from data_utils.support import hub
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import VOCABULARY_FILES, Tokenizer, load_tokenizer
 from pretrain.planning.plan import Plan
-from pretrain.planning.settings import Settings
+from pretrain.planning.settings import ModelSettings, Settings
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
 
@@ -22,6 +23,13 @@ log = logging.getLogger(__name__)
 
 DEFAULT_VOCAB_SIZE = 30522
 MOST_SPARE_ROWS = 1024  # embedding tables are often padded to a round size
+SIZES = {  # from settings to the keys of BERT's config
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "num_attention_heads": "num_attention_heads",
+    "intermediate_size": "intermediate_size",
+    "max_position_embeddings": "max_position_embeddings",
+}
 
 
 @dataclass
@@ -56,10 +64,16 @@ class Origin:
 
     def config(self, settings: Settings, plan: Plan) -> Any:
         """The model's config, checked against the plan and the tokenizer."""
-        from backbones.loading import model_config
+        from backbones.configs import new_config, read_config
 
         longest = max(stage.style.seq_length for stage in plan.stages)
-        config = model_config(self.folder, settings, self.tokenizer, longest)
+        if self.folder:
+            config = read_config(self.folder)
+        else:
+            sizes = {key: getattr(settings, name) for name, key in SIZES.items() if getattr(settings, name)}
+            file = Path(settings.bert_config_file) if settings.bert_config_file else None
+            config = new_config(settings.family or "bert", file, sizes, self.tokenizer, longest)
+        fit_config(config, settings, longest)
         if (
             self.folder
             and not has_tokenizer(self.folder)
@@ -72,21 +86,51 @@ class Origin:
         return config
 
     def model(self, settings: Settings, plan: Plan) -> "Model":
+        import torch
         from safetensors.torch import load_file
 
         from backbones.encoder import Encoder
-        from backbones.loading import make_model
+        from backbones.loading import load_model, new_model, quiet_transformers
         from pretrain.storage.exporting import fold_task_vector
         from pretrain.training.model import Model
 
-        stock = make_model(self.folder, self.config(settings, plan), self.tokenizer, settings.seed)
-        model = Model(Encoder(stock, settings), plan.tasks, settings.task_embeddings, settings.seed)
+        config = self.config(settings, plan)
+        torch.manual_seed(settings.seed)
+        stock = load_model(self.folder, config) if self.folder else new_model(config)
+        if (added := self.tokenizer.size - config.vocab_size) > 0:
+            log.info("The tokenizer adds %d tokens to the model's; their embeddings are new", added)
+            with quiet_transformers():
+                stock.resize_token_embeddings(self.tokenizer.size)
+        encoder = Encoder(
+            stock,
+            checkpoint_activations=settings.checkpoint_activations,
+            compile=settings.compile,
+            apex_layer_norm=settings.apex_layer_norm,
+        )
+        model = Model(encoder, plan.tasks, settings.task_embeddings, settings.seed)
         state = load_file(self.checkpoint.path / checkpoint.TASKS) if self.checkpoint else {}
         if not settings.task_embeddings:
             fold_task_vector(stock, state, None)
         if new := model.load_task_state(state):
             log.info("New heads: %s", ", ".join(new))
         return model
+
+
+def fit_config(config: Any, settings: ModelSettings, longest: int) -> None:
+    """Set the run's dropout in a model's config, and refuse what the run asks and the model is not."""
+    family = family_of(config)
+    for name, key in (SIZES | {"family": "model_type"}).items():
+        own = getattr(config, family.key(key))
+        if getattr(settings, name) not in (None, own):
+            raise UserError(f"{name} is {getattr(settings, name)}, but the model has {own}. Leave {name} out.")
+    if settings.hidden_dropout is not None:
+        config.update(dict.fromkeys(family.hidden_dropouts, settings.hidden_dropout))
+    if settings.attention_dropout is not None:
+        config.update({family.attention_dropout: settings.attention_dropout})
+    if longest > (limit := config.max_position_embeddings - family.first_position(config)):
+        raise UserError(f"a stage has seq_length {longest}, but the model holds {limit} tokens. Lower that seq_length.")
+    if settings.task_embeddings and not family.token_types(config):
+        raise UserError(f"task_embeddings are exported in the token-type rows, which {config.model_type} lacks.")
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -2,22 +2,23 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from backbones import attention
+from backbones.configs import read_config
 from backbones.fast import speed_up
+from backbones.last_layer import first_token, skip_unread
+from backbones.loading import load_weights, quiet_transformers
 from data_utils.support import hub
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import load_tokenizer
 from glue_eval.finetuning.batches import Encoded
 from glue_eval.tasks import TASKS, ScoredTask
-
-# Families whose layers end as BERT's do, and whose classifiers read only the first token.
-FIRST_TOKEN_FAMILIES = ("bert", "camembert", "electra", "ernie", "roberta", "xlm-roberta")
 
 
 def find_model(name: str, cache_dir: str | None) -> Path:
@@ -49,17 +50,18 @@ class Candidate:
     """A model folder that is known to load, with its tokenizer."""
 
     def __init__(self, folder: Path, max_seq_length: int, cache_dir: str | None = None) -> None:
-        from transformers import AutoConfig, AutoTokenizer
-
-        self.folder = folder
+        self.folder, self.config = folder, read_config(folder)
         # With no config of its own, transformers would lower-case the text for a cased vocabulary.
         is_bare = (folder / "vocab.txt").is_file() and not (folder / "tokenizer_config.json").is_file()
         vocabulary = load_tokenizer(folder, cache_dir).path if is_bare else folder
-        with _loading(folder):
-            self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            self.tokenizer = AutoTokenizer.from_pretrained(
-                vocabulary, split_special_tokens=True, trust_remote_code=False
-            )
+        try:
+            with quiet_transformers():
+                self.tokenizer = AutoTokenizer.from_pretrained(
+                    vocabulary, config=self.config, split_special_tokens=True, trust_remote_code=False
+                )
+        except Exception as error:  # transformers and tokenizers raise every kind
+            cause = str(error).strip().split("\n")[0]
+            raise UserError(f"the tokenizer in {folder} cannot be loaded: {cause}") from None
         with torch.random.fork_rng([]):
             model, self.untrained = _load(folder, self.config)
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) or self.tokenizer.pad_token_id is None:
@@ -134,33 +136,13 @@ class Candidate:
 
 def _load(folder: Path, config: Any) -> tuple[Any, list[str]]:
     """A sequence classifier, and the names of the weights in its head that the folder lacks."""
-    from transformers import AutoModelForSequenceClassification
-
-    with _loading(folder):
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            folder,
-            config=config,
-            dtype=torch.float32,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            trust_remote_code=False,
-        )
-    untrained = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
-    # Models trained on MLM alone have no pooler, so it counts as part of the head.
-    if lost := [name for name in untrained if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name]:
-        raise UserError(
-            f"{len(lost)} of the encoder's weights are missing from {folder} or have another shape, such as "
-            f"{lost[0]}. Check that its config.json belongs to its weights."
-        )
-    return model, untrained
+    return load_weights(AutoModelForSequenceClassification, folder, config, other_head=True)
 
 
 def _faster(model: Any) -> Any:
     speed_up(model)
-    if model.config.model_type in FIRST_TOKEN_FAMILIES:
-        # After the last attention no token affects another, and only the first is read: the others can stop there.
-        after_attention = model.base_model.encoder.layer[-1].attention.output
-        after_attention.register_forward_pre_hook(lambda _, inputs: tuple(states[:, :1] for states in inputs))
+    attention.install(model)
+    skip_unread(model, first_token)
     return model
 
 
@@ -173,29 +155,3 @@ def _longest_input(model: Any) -> int:
 
 def _is_dropout(key: str, rate: object) -> bool:
     return "dropout" in key and type(rate) in (int, float)
-
-
-@contextmanager
-def _loading(folder: Path) -> Iterator[None]:
-    try:
-        with quiet_transformers():
-            yield
-    except Exception as error:  # transformers, tokenizers, safetensors and torch each raise their own
-        cause = str(error).strip().split("\n")[0]
-        raise UserError(f"{folder} cannot be loaded as a transformers encoder: {cause}") from None
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Without transformers' bars and its report on new weights, which we check ourselves."""
-    from transformers.utils import logging
-
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()

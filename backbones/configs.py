@@ -1,0 +1,59 @@
+"""A model's transformers config: read from its folder, or made for a new model."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from backbones.families import family_of
+from data_utils.support.errors import UserError
+from data_utils.tokenizing.tokenizer import Tokenizer
+
+USUAL_LENGTH = 512
+
+
+def read_config(folder: Path) -> Any:
+    """Of any model that transformers knows."""
+    return _config_of(_read_json(folder / "config.json"), folder)
+
+
+def new_config(family: str, file: Path | None, sizes: Mapping[str, int], tokenizer: Tokenizer, longest: int) -> Any:
+    """The config in `file` or else the family's, with `sizes` under BERT's keys, and room for `longest` tokens."""
+    values = {"model_type": family} | (_read_json(file) if file else {})
+    kind = family_of(base := _config_of({"model_type": values["model_type"]}, file))
+    if "num_hidden_layers" in sizes:
+        values.pop("layer_types", None)
+    values |= kind.special_ids(tokenizer) | {"vocab_size": tokenizer.size}
+    values = {kind.key(key): value for key, value in [*values.items(), *sizes.items()]}
+    width = values.setdefault(kind.key("hidden_size"), base.hidden_size)
+    heads = values.setdefault(kind.key("num_attention_heads"), max(width // 64, 1))
+    if width % heads:
+        raise UserError(f"hidden_size {width} is no multiple of num_attention_heads {heads}.")
+    inner = kind.key("intermediate_size")
+    values.setdefault(inner, width * getattr(base, inner) // base.hidden_size)
+    config = _config_of(values, file)
+    if "max_position_embeddings" not in values:
+        rows = max(longest, USUAL_LENGTH) + kind.first_position(config)
+        config.max_position_embeddings = max(rows, base.max_position_embeddings)
+    return config
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{path} should be a transformers model config: {error}") from None
+
+
+def _config_of(values: dict[str, Any], source: Path | None) -> Any:
+    values = {"model_type": "bert"} | values  # the first BERT configs name no type
+    values.pop("auto_map", None)  # no remote code, and none named in our exports
+    try:
+        config = AutoConfig.for_model(**values)
+    except Exception as error:  # transformers and its validators raise their own
+        cause = str(error).strip().partition("\n")[0].partition(". Should contain one of")[0]
+        raise UserError(f"{source} cannot be loaded as a transformers encoder: {cause}") from None
+    config.name_or_path = source or ""
+    return config
