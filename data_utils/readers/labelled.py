@@ -13,7 +13,7 @@ from typing import Annotated, Any, NamedTuple
 
 from data_utils.readers.reading import ReadSettings
 from data_utils.readers.tables import read_records
-from data_utils.support.errors import UserError
+from data_utils.support.errors import UserError, suggest
 from data_utils.support.options import CommaList, Section, setting, validate
 
 log = logging.getLogger(__name__)
@@ -67,8 +67,13 @@ class Labelled:
     texts: list[tuple[str, ...]]
     labels: list[str] | list[float]
     classes: list[str] | None  # sorted; None for regression
-    lines: list[int]  # where each example stands in the file
     dropped: list[int]  # the lines of the unlabelled rows
+
+    @property
+    def targets(self) -> list[float]:
+        """Each row's class number, or its value."""
+        numbers: dict[object, int] = {name: number for number, name in enumerate(self.classes or [])}
+        return [numbers[label] if self.classes else float(label) for label in self.labels]
 
 
 class Row(NamedTuple):
@@ -78,7 +83,39 @@ class Row(NamedTuple):
 
 
 def read_labelled(path: Path, columns: LabelledColumns) -> Labelled:
-    """The labelled rows of a JSON Lines, JSON, CSV, TSV or Parquet file. Unlabelled rows are dropped and reported."""
+    return read_labelled_sets([path], columns)[0]
+
+
+def read_labelled_sets(paths: Sequence[Path], columns: LabelledColumns) -> list[Labelled]:
+    """The labelled rows of a task's JSON Lines, JSON, CSV, TSV or Parquet files. Unlabelled rows are reported.
+
+    The first file settles for all of them the kind of task, the classes, and the labels that mean "unlabelled".
+    """
+    files = [_read_rows(path, columns) for path in paths]
+    regression = _has_fractions(files[0]) if columns.regression is None else columns.regression
+    marks = columns.unlabelled
+    if marks is None:
+        minus_one_counts = regression or {row.label for row in files[0]} - {"", "-"} == {"-1", "1"}
+        marks = ["-"] if minus_one_counts else UNLABELLED
+
+    sets: list[Labelled] = []
+    for path, rows in zip(paths, files, strict=True):
+        if len(rows[0].texts) != len(files[0][0].texts):
+            raise UserError(f"of {paths[0]} and {path}, only one holds pairs. Set text_keys to columns that both have.")
+        rows, dropped = drop_unlabelled(path, rows, marks)
+        texts = [row.texts for row in rows]
+        if regression:
+            sets.append(Labelled(texts, [to_number(path, row) for row in rows], None, dropped))
+        elif sets:
+            classes = sets[0].classes or []
+            sets.append(Labelled(texts, _spell_as(classes, paths[0], path, rows), classes, dropped))
+        else:
+            labels = _spell_alike(path, [row.label for row in rows])
+            sets.append(Labelled(texts, labels, sorted(set(labels)), dropped))
+    return sets
+
+
+def _read_rows(path: Path, columns: LabelledColumns) -> list[Row]:
     if not path.is_file():
         raise UserError(f"there is no file '{path}'.")
     records = list(read_records(path, columns.reading))
@@ -86,19 +123,7 @@ def read_labelled(path: Path, columns: LabelledColumns) -> Labelled:
     label_choices = [(columns.label_key,)] if columns.label_key else LABEL_KEYS
     text_keys = find_keys(path, records, text_choices, "text", "Set text_keys to the right one or two")
     [label_key] = find_keys(path, records, label_choices, "labels", "Set label_key to the right one")
-    rows = to_rows(path, records, text_keys, label_key)
-    regression = _has_fractions(rows) if columns.regression is None else columns.regression
-
-    marks = columns.unlabelled
-    if marks is None:
-        minus_one_counts = regression or {row.label for row in rows} - {"", "-"} == {"-1", "1"}
-        marks = ["-"] if minus_one_counts else UNLABELLED
-    rows, dropped = drop_unlabelled(path, rows, marks)
-    texts, lines = [row.texts for row in rows], [row.line for row in rows]
-    if regression:
-        return Labelled(texts, [to_number(path, row) for row in rows], None, lines, dropped)
-    labels = _spell_alike(path, [row.label for row in rows])
-    return Labelled(texts, labels, sorted(set(labels)), lines, dropped)
+    return to_rows(path, records, text_keys, label_key)
 
 
 Records = Sequence[tuple[int, Mapping[str, Any]]]
@@ -117,15 +142,16 @@ def find_keys(path: Path, records: Records, choices: Sequence[Sequence[str]], wh
 
 def match_keys(present: Sequence[str], choices: Sequence[Sequence[str]]) -> list[str] | None:
     """The first choice of keys that is present, in the spelling in which it is present."""
-    spellings = {_plain(key): key for key in present}
+    spellings = {plain(str(key).lstrip("_-")): key for key in present}
     for keys in choices:
-        if all(_plain(key) in spellings for key in keys):
-            return [key if key in present else spellings[_plain(key)] for key in keys]
+        if all(key in present or plain(key) in spellings for key in keys):
+            return [key if key in present else spellings[plain(key)] for key in keys]
     return None
 
 
-def _plain(key: object) -> str:
-    return re.sub(r"[\s_-]", "", str(key).casefold())
+def plain(name: str) -> str:
+    """A name without its case, spaces and separators. A leading minus counts: -1 is not 1."""
+    return re.sub(r"(?<=.)[\s_-]", "", name.strip().casefold())
 
 
 def to_rows(path: Path, records: Records, text_keys: Sequence[str], label_key: str | None) -> list[Row]:
@@ -206,7 +232,22 @@ def _spell_alike(path: Path, labels: list[str]) -> list[str]:
     commonest: dict[str, str] = {}
     usual = {}
     for label, _ in Counter(labels).most_common():
-        usual[label] = commonest.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        usual[label] = commonest.setdefault(_folded(label), label)
         if usual[label] != label:
             log.warning("%s: the label '%s' is read as '%s'", path, label, usual[label])
     return [usual[label] for label in labels]
+
+
+def _spell_as(classes: Sequence[str], first: Path, path: Path, rows: Sequence[Row]) -> list[str]:
+    """The rows' labels as the first file spells them."""
+    exact = {name: name for name in classes}
+    loose = {plain(_folded(name)): name for name in reversed(classes)}
+    labels = [exact.get(row.label) or loose.get(plain(_folded(row.label)), "") for row in rows]
+    if "" in labels:
+        line, _, label = rows[labels.index("")]
+        raise UserError(f"{path}, line {line}: '{label}' is no label in {first}.{suggest(label, classes)}")
+    return labels
+
+
+def _folded(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")

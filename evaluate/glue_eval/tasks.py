@@ -1,7 +1,8 @@
 """What each GLUE task is: its columns, classes, metrics, official sizes and names."""
 
-import re
 from dataclasses import dataclass
+
+from data_utils.readers.labelled import plain
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,6 @@ class ScoredTask:
             if plain(label) == plain(name) or (self.name in TASKS and plain(label) in SYNONYMS.get(name, ())):
                 return number
         return None
-
-
-def plain(name: str) -> str:
-    """A name without its case, spaces and separators. A leading minus counts: -1 is not 1."""
-    return re.sub(r"(?<=.)[\s_-]", "", name.strip().casefold())
 
 
 SYNONYMS = {

@@ -11,7 +11,7 @@ from typing import Any
 from data_utils.readers import labelled
 from data_utils.readers.labelled import Row
 from data_utils.readers.tables import read_records
-from data_utils.support.errors import UserError, suggest
+from data_utils.support.errors import UserError
 from glue_eval.config import ExtraTask, GlueSettings
 from glue_eval.reading import sources
 from glue_eval.reading.tsv import read_tsv
@@ -49,6 +49,10 @@ class TaskData:
 
     def note(self, text: str) -> None:
         self.notes.append(f"{self.task.title}: {text}")
+
+    def note_skipped(self, path: Path, lines: Sequence[int], why: str) -> None:
+        if lines:
+            self.note(f"skipped {len(lines):,} row(s) of {path.name} {why}, the first at line {lines[0]}.")
 
 
 def load_data(settings: GlueSettings) -> dict[str, TaskData]:
@@ -121,10 +125,9 @@ def _read_split(data: TaskData, files: list[Path], settings: GlueSettings, has_l
             rows = labelled.to_rows(path, records, text_keys, label_key)
             rows, unlabelled = labelled.drop_unlabelled(path, rows, labelled.UNLABELLED)
             labels += _labels(data, path, rows, settings.file_labels.get(task.name))
-            for lines, why in ((ragged, "with the wrong number of columns"), (unlabelled, "with no label")):
-                if lines:
-                    data.note(f"skipped {len(lines):,} row(s) of {path.name} {why}, the first at line {lines[0]}.")
-                    skipped += len(lines)
+            data.note_skipped(path, ragged, "with the wrong number of columns")
+            data.note_skipped(path, unlabelled, "with no label")
+            skipped += len(ragged) + len(unlabelled)
         else:
             rows = labelled.to_rows(path, records, text_keys, None)
             indices += [str(record.get("index", record.get("idx"))) for _, record in records]
@@ -166,32 +169,12 @@ def _load_extra(name: str, files: ExtraTask, trains: bool) -> TaskData:
             f"extra_tasks.{name} has no train file. Give one, or score a fine-tuned model with max_epochs 0."
         )
     paths = [Path(file).expanduser() for file in ([files.train] if trains and files.train else []) + [files.dev]]
-    first = labelled.read_labelled(paths[0], files)
-    classes = tuple(first.classes) if first.classes else None
+    sets = labelled.read_labelled_sets(paths, files)
+    classes = tuple(sets[0].classes) if sets[0].classes else None
     data = TaskData(ScoredTask(name, name, ("accuracy", "macro_f1") if classes else CORRELATIONS, classes))
-
-    def to_split(path: Path, examples: labelled.Labelled) -> Split:
-        if len(examples.texts[0]) != len(first.texts[0]):
-            raise UserError(f"{path} and {paths[0]} differ in their text columns. Set extra_tasks.{name}.text_keys.")
-        labels: list[Any] = examples.labels
-        if classes:
-            numbers = {label: data.task.class_of(label) for label in examples.classes or []}
-            for line, label in zip(examples.lines, labels, strict=True):
-                if numbers[label] is None:
-                    raise UserError(
-                        f"{path}, line {line}: '{label}' is no label in {paths[0]}.{suggest(label, classes)}"
-                    )
-            labels = [numbers[label] for label in labels]
-        if dropped := examples.dropped:
-            data.note(f"skipped {len(dropped):,} row(s) of {path.name} with no label, the first at line {dropped[0]}.")
-        return Split([path], examples.texts, labels, len(dropped))
-
-    if not trains:
-        data.dev[name] = to_split(paths[0], first)
-        return data
-    data.train = to_split(paths[0], first)
-    # The training file settles the kind of task, and whether -1 is a class.
-    marks = ["-"] if classes and "-1" in classes else None
-    settled = {"regression": classes is None, "unlabelled": marks if files.unlabelled is None else files.unlabelled}
-    data.dev[name] = to_split(paths[1], labelled.read_labelled(paths[1], files.model_copy(update=settled)))
+    splits = []
+    for path, examples in zip(paths, sets, strict=True):
+        data.note_skipped(path, examples.dropped, "with no label")
+        splits.append(Split([path], examples.texts, examples.targets, len(examples.dropped)))
+    data.train, data.dev[name] = splits[0] if trains else None, splits[-1]
     return data

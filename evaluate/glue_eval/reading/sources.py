@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
+from data_utils.readers.labelled import plain
 from data_utils.support import hub
 from data_utils.support.errors import UserError
-from glue_eval.tasks import ScoredTask, plain, task_names
+from glue_eval.tasks import ScoredTask, task_names
 
 HUB_REPOSITORY = "nyu-mll/glue"
 HUB_COMMIT = "bcdcba79d07bc864c1c254ccfcedcce55bcc9a8c"  # fixed, so scores repeat and a warm start makes no request

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from data_utils.readers.labelled import LabelledColumns, read_labelled
+from data_utils.readers.labelled import LabelledColumns, read_labelled, read_labelled_sets
 from data_utils.support.errors import UserError
 
 
@@ -76,3 +76,35 @@ def test_unlabelled_rows_are_dropped_and_reported(read, caplog):
 def test_a_bad_row_is_named(read, rows, message):
     with pytest.raises(UserError, match=message):
         read(rows)
+
+
+@pytest.fixture
+def read_sets(tmp_path):
+    def read_sets(*files):
+        paths = [tmp_path / f"{number}.jsonl" for number in range(len(files))]
+        for path, rows in zip(paths, files, strict=True):
+            path.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+        return read_labelled_sets(paths, LabelledColumns())
+
+    return read_sets
+
+
+@pytest.mark.parametrize(
+    ("train", "dev", "targets"),
+    [
+        (["Not Spam", "Spam"], ["spam.", "not_spam"], [1, 0]),
+        ([-1, 1], [-1, -1], [0, 0]),
+        ([0, 1], [-1, 1], [1]),
+        ([0.5, 2], [-1, 3], [-1.0, 3.0]),
+    ],
+)
+def test_the_first_file_settles_what_the_labels_of_the_others_mean(read_sets, train, dev, targets):
+    first, second = read_sets(with_labels(*train), with_labels(*dev))
+    assert (second.targets, second.classes) == (targets, first.classes)
+
+
+def test_files_that_do_not_belong_together_are_refused(read_sets):
+    with pytest.raises(UserError, match=r"1\.jsonl, line 2: 'hamm' is no label in .*0\.jsonl\. Did you mean 'ham'"):
+        read_sets(with_labels("spam", "ham"), with_labels("spam", "hamm"))
+    with pytest.raises(UserError, match="only one holds pairs"):
+        read_sets(with_labels("spam"), [{"text1": "a", "text2": "b", "label": "spam"}])
