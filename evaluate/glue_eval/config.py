@@ -31,7 +31,7 @@ class ExtraTask(LabelledColumns):
 
 
 class Training(Section):
-    """What a run's outcome depends on, besides its model, data, learning rate, batch size and seed."""
+    """What a trial's outcome depends on, besides its model, data, learning rate, batch size and seed."""
 
     max_epochs: int | None = setting(3, "Passes over the training set; 0 only scores; null leaves it to max_vals", ge=0)
     max_seq_length: int = setting(128, "Longer examples are cut to this many tokens, or to the model's limit", ge=8)

@@ -1,4 +1,4 @@
-"""From settings to results: read the data, plan the runs, do those not yet kept, and write what they show."""
+"""From settings to results: read the data, plan the trials, do those not yet kept, and write what they show."""
 
 from dataclasses import replace
 from itertools import product
@@ -11,7 +11,8 @@ from data_utils.support.ranks import rank
 from glue_eval.config import GlueSettings
 from glue_eval.reading.data import TaskData, load_data
 from glue_eval.scoring import predictions, results
-from glue_eval.scoring.trials import Trial, Trials
+from glue_eval.scoring.results import Finished
+from glue_eval.scoring.trials import Predictions, Record, Trial, Trials
 
 
 def check(settings: GlueSettings) -> None:
@@ -42,22 +43,22 @@ def evaluate(settings: GlueSettings) -> dict[str, Any]:
     from glue_eval.finetuning.worker import Worker, versions
 
     folder = find_model(settings.model, settings.cache_dir)
-    encoder, model_hash = Candidate(folder, settings.max_seq_length, settings.cache_dir), fingerprint(folder)
+    candidate, model_hash = Candidate(folder, settings.max_seq_length, settings.cache_dir), fingerprint(folder)
     if not settings.trains:
         for one in data.values():
-            encoder.output_classes(one.task, settings.model_labels)
-    runs = Trials(settings, model_hash, Worker(settings, encoder).do)
+            candidate.output_classes(one.task, settings.model_labels)
+    trials = Trials(settings, model_hash, Worker(settings, candidate).do)
 
-    first, plan = plan_runs(settings, data)
-    planned = [run for task_runs in plan for run in task_runs]
-    runs.take_part([*(run for run in first if run not in planned), *planned])
+    first, plan = plan_trials(settings, data)
+    planned = [trial for task_trials in plan for trial in task_trials]
+    trials.take_part([*(trial for trial in first if trial not in planned), *planned])
     if rank() != 0:
         return {}
 
-    outcomes = [results.choose([(run, runs.record(run)) for run in task_runs]) for task_runs in plan]
-    tests = {name: values for one in outcomes for name, values in _test_predictions(runs, *one.best).items()}
-    summary = results.summarise(settings, outcomes, encoder.max_length)
-    summary["model"] = {"name": settings.model, "sha256": model_hash, "type": encoder.config.model_type}
+    outcomes = [results.choose([Finished(trial, trials.record(trial)) for trial in of_task]) for of_task in plan]
+    tests = {name: values for one in outcomes for name, values in _test_predictions(trials, *one.best).items()}
+    summary = results.summarise(settings, outcomes, candidate.max_length)
+    summary["model"] = {"name": settings.model, "sha256": model_hash, "type": candidate.config.model_type}
     summary["versions"] = versions()
     summary["files"], notes = predictions.write(save, settings, outcomes, tests)
     summary["notes"] += notes
@@ -65,8 +66,8 @@ def evaluate(settings: GlueSettings) -> dict[str, Any]:
     return summary
 
 
-def plan_runs(settings: GlueSettings, data: dict[str, TaskData]) -> tuple[list[Trial], list[list[Trial]]]:
-    """The chain of runs that others start from, and the runs of each task to be scored."""
+def plan_trials(settings: GlueSettings, data: dict[str, TaskData]) -> tuple[list[Trial], list[list[Trial]]]:
+    """The chain of trials that others start from, and the trials of each task to be scored."""
     scored = dict.fromkeys([*settings.tasks, *settings.extra_tasks])
     if not settings.trains:
         return [], [[Trial(data[name])] for name in scored]
@@ -79,7 +80,7 @@ def plan_runs(settings: GlueSettings, data: dict[str, TaskData]) -> tuple[list[T
 
     plan = []
     for name in scored:
-        if name in chain:  # its first run is the one in the chain
+        if name in chain:  # its first trial is the one in the chain
             plan.append([chain[name], *(Trial(data[name], *point, after=chain[name].after) for point in grid[1:])])
         else:
             transfers = settings.transfer_to is None or name in settings.transfer_to
@@ -87,8 +88,8 @@ def plan_runs(settings: GlueSettings, data: dict[str, TaskData]) -> tuple[list[T
     return list(chain.values()), plan
 
 
-def _test_predictions(runs: Trials, run: Trial, record: dict[str, Any]) -> dict[str, list[Any]]:
-    """A run's answers to the test sets. Weights are not kept, so a run from before they were asked for is repeated."""
-    if any(split.digest not in record["test"] for split in run.data.test.values()):
-        record = runs.record(replace(run, for_tests=True, keeps_weights=False))
-    return {name: record["test"][split.digest] for name, split in run.data.test.items()}
+def _test_predictions(trials: Trials, trial: Trial, record: Record) -> dict[str, Predictions]:
+    """A trial's answers to the test sets. Weights are not kept, so one from before they were asked for is repeated."""
+    if any(split.digest not in record.test for split in trial.data.test.values()):
+        record = trials.record(replace(trial, for_tests=True, keeps_weights=False))
+    return {name: record.test[split.digest] for name, split in trial.data.test.items()}

@@ -11,7 +11,7 @@ import pytest
 from data_utils.support import files
 from glue_eval import load_settings
 from glue_eval.reading.data import load_data
-from glue_eval.scoring.trials import Trial, Trials
+from glue_eval.scoring.trials import Record, Trial, TrialProgress, Trials
 
 # A second rank that begins its first run and never ends it.
 STUCK_RANK = """
@@ -34,7 +34,8 @@ Trials(settings, "model", work).take_part([Trial(data, 0.1, 8, seed) for seed in
 def test_rank_0_does_the_free_runs_then_takes_over_from_a_dead_rank(toy_glue, tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     settings, done = load_settings(data_dir=toy_glue, save=tmp_path / "out", tasks="rte"), []
-    runs = Trials(settings, "model", lambda run, *folders: done.append(run.seed) or {"by": 0})
+    record = Record({}, TrialProgress(), 0.0, "rank 0", "fp32", {}, {}, {})
+    runs = Trials(settings, "model", lambda trial, *folders: done.append(trial.seed) or record)
     planned = [Trial(load_data(settings)["rte"], 0.1, 8, seed) for seed in range(4)]
     command = [sys.executable, "-c", STUCK_RANK, toy_glue, tmp_path / "out"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as other:
@@ -42,7 +43,7 @@ def test_rank_0_does_the_free_runs_then_takes_over_from_a_dead_rank(toy_glue, tm
         runs.take_part(planned)
         assert done == [0, 2, 3]
         monkeypatch.setattr(files.log, "info", lambda *_: other.kill() or other.wait())  # once rank 0 waits
-        assert runs.record(planned[1])["by"] == 0
+        assert runs.record(planned[1]) == record
     assert done == [0, 2, 3, 1]
     assert not list(runs.root.glob(".partial*"))
 

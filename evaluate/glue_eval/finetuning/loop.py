@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,20 +14,11 @@ from data_utils.support.ranks import rank
 from glue_eval.config import Training
 from glue_eval.finetuning.batches import Encoded, cut, training_batches
 from glue_eval.scoring.metrics import sort_key
+from glue_eval.scoring.trials import TrialProgress
 
 BETAS = (0.9, 0.999)
 EPSILON = {"adamw": 1e-8, "bert_adam": 1e-6}
 PREDICT_BATCH_SIZE = 32
-
-
-@dataclass
-class TrialProgress:
-    """How a fine-tuning went."""
-
-    steps: int = 0
-    kept_step: int = 0
-    stopped_by: str | None = None  # "patience", "min_lr" or "divergence", if it ended early
-    validations: list[dict[str, Any]] = field(default_factory=list)
 
 
 def finetune(
@@ -103,7 +93,7 @@ class _Plateau:
         self.since_best = self.since_halving = 0
 
     def observe(self, model: Any, step: int, score: float | None) -> str | None:
-        """The setting that ends the run here, if one does."""
+        """The setting that ends the trial here, if one does."""
         patience, lr_patience = self.settings.patience, self.settings.lr_patience
         if sort_key(score) > self.best_score:
             self.best_score, self.best_step = sort_key(score), step

@@ -24,11 +24,11 @@ def write(
     """Write the files that the settings ask for. Returns their names within `save`, and notes for the results."""
     tables: dict[str, Iterable[Sequence[Any]]] = {}
     if "dev" in settings.write_predictions:
-        for run, record in (outcome.best for outcome in outcomes):
-            classes = run.data.task.classes
-            for name, split in run.data.dev.items():
+        for trial, record in (outcome.best for outcome in outcomes):
+            classes = trial.data.task.classes
+            for name, split in trial.data.dev.items():
                 gold = [classes[int(label)] for label in split.labels] if classes else split.labels
-                rows = zip(range(len(gold)), record["dev"][name], gold, strict=True)
+                rows = zip(range(len(gold)), record.dev[name], gold, strict=True)
                 tables[f"predictions/{name}-dev.tsv"] = [("index", "prediction", "label"), *rows]
     if "test" in settings.write_predictions:
         for name, values in tests.items():

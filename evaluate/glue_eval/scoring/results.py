@@ -1,23 +1,27 @@
-"""What the runs show: the content of results.json, and its table for the terminal."""
+"""What the trials show: the content of results.json, and its table for the terminal."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 from data_utils.support.console import table
 from glue_eval.config import GlueSettings
-from glue_eval.scoring.metrics import CONVENTIONS, average, mean, median, sort_key, spread, task_score
-from glue_eval.scoring.trials import Trial
+from glue_eval.scoring.metrics import CONVENTIONS, average, mean, median, sort_key, spread
+from glue_eval.scoring.trials import Record, Trial
 from glue_eval.tasks import TASKS, TITLES
 
 FORMAT_VERSION = 1
-Finished = tuple[Trial, dict[str, Any]]  # a run and its record
+
+
+class Finished(NamedTuple):
+    trial: Trial
+    record: Record
 
 
 @dataclass(frozen=True)
 class TaskTrials:
-    """The runs of one task."""
+    """The trials of one task."""
 
     grid: list[list[Finished]]  # a list of seeds for each setting
     chosen: list[Finished]  # the setting with the best median on the dev set
@@ -26,10 +30,10 @@ class TaskTrials:
 
 def choose(finished: Sequence[Finished]) -> TaskTrials:
     by_setting: dict[object, list[Finished]] = {}
-    for run, record in finished:
-        by_setting.setdefault((run.lr, run.batch_size), []).append((run, record))
-    chosen = max(by_setting.values(), key=lambda seeds: sort_key(median(map(_score, seeds))))
-    return TaskTrials(list(by_setting.values()), chosen, max(chosen, key=lambda seed: sort_key(_score(seed))))
+    for one in finished:
+        by_setting.setdefault((one.trial.lr, one.trial.batch_size), []).append(one)
+    chosen = max(by_setting.values(), key=lambda seeds: sort_key(_median_score(seeds)))
+    return TaskTrials(list(by_setting.values()), chosen, max(chosen, key=lambda seed: sort_key(seed.record.score)))
 
 
 def summarise(settings: GlueSettings, outcomes: Sequence[TaskTrials], max_length: int) -> dict[str, Any]:
@@ -37,12 +41,12 @@ def summarise(settings: GlueSettings, outcomes: Sequence[TaskTrials], max_length
     groups: dict[str, dict[str, Any]] = {"tasks": {}, "extra_tasks": {}}
     notes = []
     for outcome in outcomes:
-        data = outcome.best[0].data
+        data = outcome.best.trial.data
         entries = {name: _entry(outcome, name) for name in data.dev}
         groups["tasks" if data.task.name in TASKS else "extra_tasks"] |= entries
         notes += data.notes + [note for name, entry in entries.items() for note in _warnings(name, entry)]
     # The data of a task that was only trained on first bears on the scores too.
-    notes += [note for outcome in outcomes for note in _inherited_notes(outcome.best[0])]
+    notes += [note for outcome in outcomes for note in _inherited_notes(outcome.best.trial)]
 
     if len(outcomes[0].grid) > 1:
         notes.append(f"Each task's setting is the best of {len(outcomes[0].grid)} on the dev set that is reported.")
@@ -60,13 +64,13 @@ def summarise(settings: GlueSettings, outcomes: Sequence[TaskTrials], max_length
     }
 
 
-def _score(finished: Finished) -> float | None:
-    return task_score(finished[1]["metrics"])
+def _median_score(seeds: Sequence[Finished]) -> float | None:
+    return median(seed.record.score for seed in seeds)
 
 
 def _entry(outcome: TaskTrials, name: str) -> dict[str, Any]:
-    run = outcome.best[0]
-    data, split = run.data, run.data.dev[name]
+    trial = outcome.best.trial
+    data, split = trial.data, trial.data.dev[name]
     seeds = [_seed(finished, name) for finished in outcome.chosen]
     by_metric = {metric: [seed["metrics"][metric] for seed in seeds] for metric in data.task.metrics_of(name)}
     metrics = {metric: median(values) for metric, values in by_metric.items()}
@@ -76,19 +80,19 @@ def _entry(outcome: TaskTrials, name: str) -> dict[str, Any]:
         "score": mean(metrics.values()),
         "spread": {metric: spread(values) for metric, values in by_metric.items()},
         "seeds": seeds,
-        "best_seed": run.seed,
-        "lr": run.lr,
-        "batch_size": run.batch_size,
+        "best_seed": trial.seed,
+        "lr": trial.lr,
+        "batch_size": trial.batch_size,
         "grid": [
             {
-                "lr": point[0][0].lr,
-                "batch_size": point[0][0].batch_size,
-                "score": median(map(_score, point)),
+                "lr": point[0].trial.lr,
+                "batch_size": point[0].trial.batch_size,
+                "score": _median_score(point),
                 "seeds": [_seed(finished, name) for finished in point],
             }
             for point in outcome.grid
         ],
-        "transfer_from": run.earlier_tasks,
+        "transfer_from": trial.earlier_tasks,
         "classes": data.task.classes and list(data.task.classes),
         "official_rows": next((part.rows for part in data.task.dev if part.name == name), None),
         "train_rows": data.train_rows,
@@ -97,16 +101,16 @@ def _entry(outcome: TaskTrials, name: str) -> dict[str, Any]:
 
 
 def _seed(finished: Finished, name: str) -> dict[str, Any]:
-    run, record = finished
-    answers = set(record["dev"][name])
+    trial, record = finished
+    answers = set(record.dev[name])
     return {
-        "seed": run.seed,
-        "metrics": record["metrics"][name],
-        "score": mean(record["metrics"][name].values()),
-        "collapsed": len(answers) == 1 and None not in answers and len(set(run.data.dev[name].labels)) > 1,
-        "diverged": None in answers or record["progress"]["stopped_by"] == "divergence",
-        **record["progress"],
-        **{key: record[key] for key in ("seconds", "device", "precision", "versions")},
+        "seed": trial.seed,
+        "metrics": record.metrics[name],
+        "score": mean(record.metrics[name].values()),
+        "collapsed": len(answers) == 1 and None not in answers and len(set(trial.data.dev[name].labels)) > 1,
+        "diverged": None in answers or record.progress.stopped_by == "divergence",
+        **asdict(record.progress),
+        **{key: getattr(record, key) for key in ("seconds", "device", "precision", "versions")},
     }
 
 
@@ -125,8 +129,8 @@ def _warnings(name: str, entry: Mapping[str, Any]) -> list[str]:
     return notes
 
 
-def _inherited_notes(run: Trial) -> list[str]:
-    return [*run.after.data.notes, *_inherited_notes(run.after)] if run.after else []
+def _inherited_notes(trial: Trial) -> list[str]:
+    return [*trial.after.data.notes, *_inherited_notes(trial.after)] if trial.after else []
 
 
 def percent(value: float | None) -> str:
