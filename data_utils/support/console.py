@@ -1,10 +1,16 @@
 """What both command lines do alike: UTF-8 output, logs on standard error, tables, and errors with no traceback."""
 
+import errno
 import io
 import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TextIO
+
+from tabulate import tabulate
+from tqdm import tqdm
 
 from data_utils.support.errors import UserError
 from data_utils.support.ranks import rank
@@ -17,9 +23,8 @@ def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[
     if arguments is None and sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
         # Under LC_ALL=C with UTF-8 mode off, Python could name no file whose path is not ASCII.
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__:
+        sys.stdout, sys.stderr = _Output.replacing(sys.stdout, 1), _Output.replacing(sys.stderr, 2)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if "OMP_WAIT_POLICY" not in os.environ:
         # torch's threads spin while they wait for each other, so one other busy process slows a step fourfold or more.
@@ -33,9 +38,6 @@ def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     except OSError as error:
         if error.errno is None:
             raise
@@ -45,23 +47,35 @@ def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: int = 1) -> str:
     """Aligned columns: the first `left` of them flush left, the rest flush right."""
-    cells = [[str(cell) for cell in row] for row in [header, *rows]]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(
-        "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row)).rstrip()
-        for row in cells
-    )
+    align = ["left" if column < left else "right" for column in range(len(header))] if rows else None
+    cells = [[str(cell) for cell in row] for row in rows]
+    return tabulate(cells, header, disable_numparse=True, colalign=align, preserve_whitespace=True)
+
+
+class _Output(io.FileIO):
+    """A standard stream whose reader may go, as a closed pipe or a dropped terminal does, without ending the work."""
+
+    @classmethod
+    def replacing(cls, stream: TextIO | None, number: int) -> TextIO:
+        raw = cls(number, "w", closefd=False) if stream else cls(os.devnull, "w")
+        return io.TextIOWrapper(io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=True)
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if self.fileno() == 1 and error.errno not in (errno.EPIPE, errno.EIO):
+                raise  # results that a full disk lost must be heard of
+            return len(data)
 
 
 class _Handler(logging.Handler):
     """Writes above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + self.format(record), file=sys.stderr)
+        with suppress(OSError):
+            tqdm.write(prefix + self.format(record), file=sys.stderr)
 
 
 def _set_up_logging(quiet: bool) -> None:

@@ -40,7 +40,7 @@ def written_aside(target: Path, *, replace: bool = True) -> Iterator[Path]:
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     remove_leftovers(target.parent)
-    with _scratch(target.parent) as scratch:
+    with naming(target), _scratch(target.parent) as scratch:
         draft = scratch / target.name
         yield draft
         _flush(draft, file_mode=scratch.stat().st_mode & 0o666)
@@ -52,6 +52,17 @@ def written_aside(target: Path, *, replace: bool = True) -> Iterator[Path]:
             if replace or not target.exists():
                 raise
         _fsync(target.parent)
+
+
+@contextmanager
+def naming(target: Path) -> Iterator[None]:
+    """A failed write names no file, or only our draft. Have its error name the one that the user knows."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (not error.filename or ".partial@" in str(error.filename)):
+            raise OSError(error.errno, error.strerror, str(target)) from None
+        raise
 
 
 def build_once(target: Path, build: Callable[[Path], object]) -> bool:
@@ -70,9 +81,10 @@ def build_once(target: Path, build: Callable[[Path], object]) -> bool:
 @contextmanager
 def locked(target: Path, *, busy: str | None = None) -> Iterator[None]:
     """Hold the lock beside `target`, where the file system has locks. If it is taken, wait, or fail with `busy`."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    # Where flock is missing, a marker file in its place would outlive a job that was killed on another host.
+    lock = FileLock(target.with_name(f".{target.name}.lock"), fallback_to_soft=False)
     try:
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(blocking=False)
         except Timeout:
