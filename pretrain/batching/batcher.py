@@ -28,6 +28,15 @@ class Batch:
     reads: np.ndarray  # the flat positions that any head reads
     targets: dict[str, Targets]  # their `reads` index ours
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """The targets of each loss: a task's own under its name, and its further ones as `task.name`."""
+        counts = {}
+        for name, targets in self.targets.items():
+            counts[name] = len(targets.labels)
+            counts |= {f"{name}.{key}": int(count) for key, count in targets.counts.items()}
+        return counts
+
 
 @dataclass
 class Batcher:
@@ -55,6 +64,7 @@ class Batcher:
 
     def batch(self, step: Step, rows: range) -> Batch:
         packed = Rows.pack(self.examples(step, rows), step.stage.style.seq_length, self.vocabulary.tokenizer.pad_id)
+        packed.first = rows.start
         targets = {name: self.tasks[name].targets(packed) for name in step.trained}
         read = np.zeros(packed.ids.size, bool)
         read[0] = True  # the encoder cannot run on no positions at all

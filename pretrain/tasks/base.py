@@ -5,7 +5,7 @@ building its batches never load it.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, ClassVar
 
@@ -20,8 +20,9 @@ from pretrain.text.example import Example, RowFormat, Rows, Vocabulary
 from pretrain.text.sampler import Sampler
 
 if TYPE_CHECKING:
+    from torch import Tensor, nn
+
     from backbones.encoder import Encoder
-    from pretrain.tasks.heads import GroupHead, Head
 
 REGISTRY: dict[str, type["Task"]] = {}
 
@@ -60,6 +61,20 @@ class Context:
 class Targets:
     reads: np.ndarray  # (targets, k): the flat positions whose outputs the head gets
     labels: np.ndarray  # (targets, ...)
+    counts: dict[str, int] = field(default_factory=dict)  # the targets of each loss that the head's `before` returns
+
+
+@dataclass
+class Inputs:
+    """A micro-batch on the device, as a head's `before` gets it. To alter a field, assign a new tensor."""
+
+    ids: "Tensor"  # these four are as in `Rows`
+    types: "Tensor"
+    positions: "Tensor"
+    owners: "Tensor"
+    reads: "Tensor"  # these two are the task's `Targets`; a change to `reads` has no effect
+    labels: "Tensor"
+    embeddings: "Tensor | None" = None  # if set, the encoder reads these in place of those of `ids`
 
 
 @dataclass(frozen=True)
@@ -86,6 +101,8 @@ class Task:
     aliases: ClassVar[tuple[str, ...]] = ()
     classes: int | None = None  # None for a regression
     scale: float = 1.0  # a regression's typical label, so that its loss starts near 1
+    weight: float = 1.0  # of its own loss, beside any further ones; `loss_weights` multiplies them all
+    own_data: ClassVar[bool] = False  # is trained and scored on a file of its own, whatever the corpus
     phase: ClassVar[Phase] = Phase.LABEL
     paired: ClassVar[bool] = False  # wants rows in twos, the second continuing the first
     needs: ClassVar[str] = "documents of at least two sentences"  # what to say of a corpus that gives no examples
@@ -94,7 +111,13 @@ class Task:
         """Each field `x` becomes the setting `<name>_x`."""
 
     def __init_subclass__(cls) -> None:
-        for spelling in (cls.name, *vars(cls).get("aliases", ())) if "name" in vars(cls) else ():
+        if "name" not in vars(cls):
+            return
+        earlier = REGISTRY.get(cls.name)
+        if earlier and earlier.__module__ == cls.__module__:  # a notebook's cell, run again
+            for spelling in [spelling for spelling, task in REGISTRY.items() if task is earlier]:
+                del REGISTRY[spelling]
+        for spelling in (cls.name, *vars(cls).get("aliases", ())):
             check_name(spelling)
             REGISTRY[spelling] = cls
 
@@ -115,7 +138,8 @@ class Task:
             )
         return Targets(where[:, None], labels)
 
-    def head(self, encoder: "Encoder") -> "Head | GroupHead":
+    def head(self, encoder: "Encoder") -> "nn.Module":
+        """A module whose `forward(outputs, labels)` returns the summed loss and the predictions."""
         from pretrain.tasks import heads
 
         if self.classes is None:
@@ -124,6 +148,11 @@ class Task:
 
     def score(self, outcome: Outcome) -> Score:
         labels = outcome.labels
+        if outcome.predictions.shape != labels.shape:
+            raise UserError(
+                f"{self.name}'s predictions have the shape {outcome.predictions.shape}, and its labels {labels.shape}. "
+                "Make them alike, or give the task a score method."
+            )
         if self.classes is None:
             error = float(np.mean((outcome.predictions - labels) ** 2))
             return Score("mse", error, float(labels.var()), lower_is_better=True)

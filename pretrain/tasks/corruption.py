@@ -11,8 +11,9 @@ from pretrain.tasks.base import Phase, Targets, Task
 from pretrain.text.example import Example, Rows
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from backbones.encoder import Encoder
-    from pretrain.tasks.heads import Head
 
 CORRUPTED = "corrupted"  # the column that `tc` and `sc` share
 CORRUPTION_RATE = 0.1
@@ -124,7 +125,7 @@ class TrigramShuffle(Task):
         where, labels = rows.labelled(self.name)
         return Targets(where[:, None] + np.arange(3), labels)
 
-    def head(self, encoder: "Encoder") -> "Head":
+    def head(self, encoder: "Encoder") -> "nn.Module":
         from pretrain.tasks import heads
 
         return heads.Classifier(encoder, len(self.orders), reads=3)

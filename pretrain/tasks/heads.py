@@ -12,32 +12,9 @@ from torch import Tensor, nn
 
 from backbones.encoder import Encoder
 from backbones.vocabulary_loss import vocabulary_loss
+from pretrain.tasks.groups import GroupHead
 
 PROJECTION = 128
-
-
-class Head(nn.Module):
-    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
-
-
-class GroupHead(nn.Module):
-    """A head whose targets are compared with each other, within groups that may span micro-batches and ranks."""
-
-    group: int
-
-    def forward(self, outputs: Tensor) -> Tensor:
-        """A vector or several for each target."""
-        raise NotImplementedError
-
-    def compare(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """Each target's loss and prediction, given the vectors of the whole step."""
-        raise NotImplementedError
-
-    def groups(self, targets: int) -> list[range]:
-        """The candidates. A last group that would fall short reaches back, so that all are of one size."""
-        size = min(self.group, targets)
-        return [range(start := min(first, targets - size), start + size) for first in range(0, targets, size)]
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -51,7 +28,7 @@ def transform(inputs: int, width: int) -> nn.Sequential:
     return nn.Sequential(linear(inputs, width), nn.GELU(), nn.LayerNorm(width))
 
 
-class Classifier(Head):
+class Classifier(nn.Module):
     def __init__(
         self, encoder: Encoder, classes: int, reads: int = 1, borrowed: Callable[[Tensor], Tensor] | None = None
     ) -> None:
@@ -64,7 +41,7 @@ class Classifier(Head):
         return F.cross_entropy(logits, labels.long(), reduction="sum"), logits.argmax(1)
 
 
-class Regressor(Head):
+class Regressor(nn.Module):
     def __init__(self, encoder: Encoder, scale: float, centre: float = 0.0) -> None:
         super().__init__()
         self.layers = nn.Sequential(transform(encoder.width, encoder.width), linear(encoder.width, 1))
@@ -76,7 +53,7 @@ class Regressor(Head):
         return loss, standard * self.scale + self.centre
 
 
-class MaskedToken(Head):
+class MaskedToken(nn.Module):
     """The encoder's own MLM head, run on the masked positions alone. Its weights stay the encoder's."""
 
     def __init__(self, encoder: Encoder) -> None:
@@ -88,7 +65,7 @@ class MaskedToken(Head):
         return vocabulary_loss(self.transform(outputs[:, 0]), decoder.weight, decoder.bias, ids), ids[:0]
 
 
-class SpanBoundary(Head):
+class SpanBoundary(nn.Module):
     OFFSETS = 32  # tokens further into a span share the last vector
 
     def __init__(self, encoder: Encoder) -> None:
@@ -106,15 +83,14 @@ class SpanBoundary(Head):
 
 class Contrast(GroupHead):
     def __init__(self, encoder: Encoder, group: int, temperature: float) -> None:
-        super().__init__()
-        self.projection = linear(encoder.width, PROJECTION)
-        self.group, self.temperature = group, temperature
+        super().__init__(group)
+        self.projection, self.temperature = linear(encoder.width, PROJECTION), temperature
 
-    def forward(self, outputs: Tensor) -> Tensor:
+    def vectors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return F.normalize(self.projection(outputs).float(), dim=-1)
 
     def compare(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        groups = self.groups(len(vectors))
+        groups = self.groups()
         size = len(groups[0])
         pairs = torch.arange(len(vectors), device=vectors.device)
         firsts = (pairs // size * size).clamp(max=len(vectors) - size)
@@ -126,7 +102,7 @@ class Contrast(GroupHead):
         return losses, torch.stack([correct, torch.full_like(correct, 1 / size)], 1)
 
 
-class Attract(Head):
+class Attract(nn.Module):
     """Reads an example's [CLS] and then its partner's row; the labels say which of those positions are its tokens."""
 
     def __init__(self, encoder: Encoder) -> None:

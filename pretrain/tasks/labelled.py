@@ -14,8 +14,9 @@ from pretrain.text.documents import Document, Segment
 from pretrain.text.sampler import Sampler
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from backbones.encoder import Encoder
-    from pretrain.tasks.heads import GroupHead, Head
 
 HELD_OUT_ONE_IN = 20
 
@@ -23,6 +24,7 @@ HELD_OUT_ONE_IN = 20
 class LabelledTask(SentenceTask):
     """Predict the class or number that the user's file gives."""
 
+    own_data = True
     needs = "labelled rows that fit in seq_length"
 
     class Options(LabelledColumns, SentenceTask.Options):
@@ -99,7 +101,7 @@ class LabelledTask(SentenceTask):
             max(segments, key=len).stop -= 1
         return segments, float(self.labels[row])
 
-    def head(self, encoder: "Encoder") -> "Head | GroupHead":
+    def head(self, encoder: "Encoder") -> "nn.Module":
         from pretrain.tasks import heads
 
         if self.classes:

@@ -10,8 +10,9 @@ from pretrain.tasks.phrases import Phrases
 from pretrain.text.example import Example, Rows
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from backbones.encoder import Encoder
-    from pretrain.tasks.heads import Head
 
 MASKED = "masked"  # the column of original ids, which `mlm` and `sbo` share
 SPAN_P, LONGEST_SPAN = 0.2, 10  # in words
@@ -93,7 +94,7 @@ class MaskedLanguageModel(MaskingTask):
 
     name = "mlm"
 
-    def head(self, encoder: "Encoder") -> "Head":
+    def head(self, encoder: "Encoder") -> "nn.Module":
         from pretrain.tasks import heads
 
         return heads.MaskedToken(encoder)
@@ -111,7 +112,7 @@ class SpanBoundary(MaskingTask):
         left, right = unmasked[after - 1], unmasked[after]
         return Targets(np.stack([left, right], 1), np.stack([ids.astype(np.int64), where - left - 1], 1))
 
-    def head(self, encoder: "Encoder") -> "Head":
+    def head(self, encoder: "Encoder") -> "nn.Module":
         from pretrain.tasks import heads
 
         return heads.SpanBoundary(encoder)

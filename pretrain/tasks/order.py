@@ -15,8 +15,9 @@ from pretrain.text.documents import Segment
 from pretrain.text.sampler import Sampler
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from backbones.encoder import Encoder
-    from pretrain.tasks.heads import GroupHead, Head
 
 
 def one_of(choices: list[list[Segment]], sampler: Sampler) -> Layout:
@@ -47,7 +48,7 @@ class NextSentence(SentenceTask):
         other = sampler.unrelated(b)
         return one_of([[a, b], [a, other]], sampler) if other else None
 
-    def head(self, encoder: "Encoder") -> "Head | GroupHead":
+    def head(self, encoder: "Encoder") -> "nn.Module":
         from pretrain.tasks import heads
 
         own = encoder.next_sentence_head()

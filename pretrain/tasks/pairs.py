@@ -9,8 +9,9 @@ from pretrain.tasks.base import Outcome, Score, Targets, Task
 from pretrain.text.example import Rows
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from backbones.encoder import Encoder
-    from pretrain.tasks.heads import GroupHead, Head
 
 
 class PairTask(Task):
@@ -35,9 +36,9 @@ class QuickThoughts(PairTask):
 
     def targets(self, rows: Rows) -> Targets:
         reads = np.arange(0, rows.ids.size, rows.ids.shape[1]).reshape(-1, 2)
-        return Targets(reads, np.zeros(len(reads), np.float32))
+        return Targets(reads, rows.first // 2 + np.arange(len(reads))[:, None])
 
-    def head(self, encoder: "Encoder") -> "GroupHead":
+    def head(self, encoder: "Encoder") -> "nn.Module":
         from pretrain.tasks import heads
 
         return heads.Contrast(encoder, self.options.group, self.options.temperature)
@@ -59,7 +60,7 @@ class FastSent(PairTask):
         reads[:, 0] = np.arange(count) * length  # our own [CLS] takes the place of the partner's
         return Targets(reads, (rows.text & (rows.owners == 1))[partners].astype(np.float32))
 
-    def head(self, encoder: "Encoder") -> "Head":
+    def head(self, encoder: "Encoder") -> "nn.Module":
         from pretrain.tasks import heads
 
         return heads.Attract(encoder)

@@ -93,6 +93,7 @@ class Rows:
     owners: np.ndarray  # the example's number within its row, from 1; 0 for padding
     text: np.ndarray
     columns: dict[str, np.ndarray]
+    first: int = 0  # the first row's number within its step
 
     @classmethod
     def pack(cls, rows: Sequence[Sequence[Example]], seq_length: int, pad_id: int) -> "Rows":

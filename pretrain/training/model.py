@@ -1,20 +1,18 @@
 """The encoder with a head for each task of the plan."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from backbones.encoder import Encoder
+from data_utils.support.errors import UserError
 from pretrain.batching.batcher import Batch
-from pretrain.tasks.base import Task
-from pretrain.tasks.heads import GroupHead
-
-# Given a grouped task's vectors from one batch: those of the whole step, and which of them are that batch's.
-Peers = Callable[[str, Batch, Tensor], tuple[Tensor, slice]]
+from pretrain.tasks.base import Inputs, Task
 
 
 class TaskParts(nn.Module):
@@ -23,70 +21,113 @@ class TaskParts(nn.Module):
         self.head, self.vector = head, vector
 
 
+class Results(NamedTuple):
+    """Of one forward pass."""
+
+    losses: dict[str, Tensor]  # summed, by the names of `Batch.counts`
+    predictions: dict[str, Tensor]  # by task
+    labels: dict[str, Tensor]  # by task, as its head got them
+
+
 class Model(nn.Module):
     def __init__(self, encoder: Encoder, tasks: Mapping[str, Task], task_embeddings: bool, seed: int) -> None:
         super().__init__()
-        self.encoder = encoder
+        self.encoder, self.tasks = encoder, tasks
         self.parts: dict[str, TaskParts] = {}
         for name in sorted(tasks):
             torch.manual_seed(seed + zlib.crc32(name.encode()))  # a head starts the same whichever others exist
             vector = nn.Parameter(torch.zeros(encoder.width)) if task_embeddings else None
-            self.parts[name] = TaskParts(tasks[name].head(encoder), vector)
+            if not isinstance(head := tasks[name].head(encoder), nn.Module):
+                raise UserError(f"{name}'s head method should return a torch module, not {head!r:.60}.")
+            self.parts[name] = TaskParts(head, vector)
             self.add_module(f"task:{name}", self.parts[name])  # the prefix lets a task be called `train` or `type`
+        lent = set(encoder.modules())
+        self._frozen = [m for parts in self.parts.values() for m in _frozen_within(parts.head) if m not in lent]
 
-    def forward(
-        self, batch: Batch, active: tuple[str, ...], scored: list[str], peers: Peers
-    ) -> dict[str, tuple[Tensor, Tensor]]:
-        """The summed loss and the predictions of each scored task. The active tasks' vectors join the input."""
-        results = {}
-        for name, outputs in self._outputs(batch, active, scored).items():
-            head = self.parts[name].head
-            if not isinstance(head, GroupHead):
-                results[name] = head(outputs, self._tensor(batch.targets[name].labels))
-                continue
-            vectors = head(outputs)
-            everyone, ours = peers(name, batch, vectors.detach())
-            with torch.autocast(vectors.device.type, enabled=False):
-                losses, predictions = head.compare(torch.cat([everyone[: ours.start], vectors, everyone[ours.stop :]]))
-            # Our vectors are candidates for others' targets too: take the value of our losses, the gradient of all.
-            results[name] = losses[ours].sum().detach() + (losses.sum() - losses.sum().detach()), predictions[ours]
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._frozen:  # a teacher has no dropout
+            module.eval()
+        return self
+
+    def forward(self, batch: Batch, active: Sequence[str], scored: Sequence[str]) -> Results:
+        """The losses and predictions of the scored tasks. The active tasks' vectors join the input."""
+        outputs, results = self.read(batch, active, scored)
+        for name in scored:
+            match self.parts[name].head(outputs[name], results.labels[name]):
+                case (Tensor(ndim=0) as loss, Tensor() as predictions):
+                    results.losses[name], results.predictions[name] = loss, predictions
+                case _:
+                    raise UserError(f"{name}'s head should return two tensors: its summed loss, and its predictions.")
         return results
 
-    def vectors(self, batch: Batch, active: tuple[str, ...], grouped: list[str]) -> dict[str, Tensor]:
-        return {name: self.parts[name].head(outputs) for name, outputs in self._outputs(batch, active, grouped).items()}
-
-    def _outputs(self, batch: Batch, active: tuple[str, ...], tasks: list[str]) -> dict[str, Tensor]:
+    def read(self, batch: Batch, active: Sequence[str], scored: Sequence[str]) -> tuple[dict[str, Tensor], Results]:
+        """All that comes before the heads: the outputs that each of them reads, and the results so far."""
+        ids, types, positions, owners, reads = map(
+            self._tensor, (batch.ids, batch.types, batch.positions, batch.owners, batch.reads)
+        )
+        places = {name: self._tensor(batch.targets[name].reads) for name in scored}
+        results, embeddings = Results({}, {}, {name: self._tensor(batch.targets[name].labels) for name in scored}), None
+        for name in scored:
+            losses = {}
+            if before := getattr(self.parts[name].head, "before", None):
+                inputs = Inputs(ids, types, positions, owners, reads[places[name]], results.labels[name], embeddings)
+                losses = before(inputs) or {}
+                ids, types, positions, owners = inputs.ids, inputs.types, inputs.positions, inputs.owners
+                results.labels[name], embeddings = inputs.labels, inputs.embeddings
+            if losses.keys() != (counts := batch.targets[name].counts).keys():
+                raise UserError(
+                    f"{name}'s head.before gave the losses {list(losses)}, and its targets count {list(counts)}. "
+                    "Each further loss needs a count of the same name."
+                )
+            results.losses.update({f"{name}.{key}": loss for key, loss in losses.items()})
         vectors: list[Tensor] = [vector for name in active if (vector := self.parts[name].vector) is not None]
-        inputs = map(self._tensor, (batch.ids, batch.types, batch.positions, batch.owners, batch.reads))
         # Not torch.stack(...).sum(0), whose backward would give all the vectors one shared gradient buffer.
-        outputs = self.encoder(*inputs, shift=reduce(torch.add, vectors) if vectors else None)
-        reads = {name: self._tensor(batch.targets[name].reads) for name in tasks}
-        return {name: outputs.index_select(0, at.flatten()).unflatten(0, at.shape) for name, at in reads.items()}
+        shift = reduce(torch.add, vectors) if vectors else None
+        given = {} if embeddings is None else {"embeddings": embeddings}
+        outputs = self.encoder(ids, types, positions, owners, reads, shift=shift, **given)
+        return {n: outputs.index_select(0, at.flatten()).unflatten(0, at.shape) for n, at in places.items()}, results
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         tensor, device = torch.from_numpy(array), self.encoder.model.device
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+    @torch.no_grad()
+    def after_step(self, trained: Sequence[str]) -> None:
+        for name in trained:
+            if after := getattr(self.parts[name].head, "after_step", None):
+                after()
 
     def trunk(self) -> set[str]:
         """The names of the parameters that every step trains."""
         prefix = f"encoder.model.{self.encoder.model.base_model_prefix}."
         return {name for name, _ in self.named_parameters() if name.startswith(prefix) and "pooler" not in name}
 
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+
     def task_state(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{key}": value for name, parts in self.parts.items() for key, value in parts.state_dict().items()
-        }
+        """The tasks' tensors, each once, less those that are frozen or the encoder's."""
+        seen = {id(t) for module in (self.encoder, *self._frozen) for t in (*module.parameters(), *module.buffers())}
+        state = {}
+        for name, parts in self.parts.items():
+            for key, tensor in parts.state_dict(keep_vars=True).items():
+                if id(tensor) not in seen and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
+                    state[f"{name}.{key}"] = tensor.detach()
+                seen.add(id(tensor))
+        return state
 
     def load_task_state(self, state: dict[str, Tensor]) -> list[str]:
         """Take what `state` holds for our tasks, and return the tasks whose heads stay new."""
-        new = []
-        for name, parts in self.parts.items():
-            if parts.vector is not None and f"{name}.vector" in state:
-                parts.vector.data.copy_(state[f"{name}.vector"])
-            ours = parts.head.state_dict()
-            theirs = {key: value for key in ours if (value := state.get(f"{name}.head.{key}")) is not None}
-            if all(key in theirs and theirs[key].shape == value.shape for key, value in ours.items()):
-                parts.head.load_state_dict(theirs)
-            else:
-                new.append(name)
+        ours = self.task_state()
+        unfit = [key for key, tensor in ours.items() if key not in state or state[key].shape != tensor.shape]
+        new = [name for name in self.parts if any(key.startswith(f"{name}.head.") for key in unfit)]
+        for key, tensor in ours.items():
+            if key not in unfit and not key.startswith(tuple(f"{name}.head." for name in new)):
+                tensor.copy_(state[key])
         return new
+
+
+def _frozen_within(head: nn.Module) -> list[nn.Module]:
+    """The modules below a head that have parameters, and train none of them."""
+    return [m for m in head.modules() if m is not head and {p.requires_grad for p in m.parameters()} == {False}]

@@ -1,12 +1,12 @@
 """One optimiser step, or one step of scoring, over any layout of ranks and micro-batches.
 
-Each task's loss is a sum divided by its target count over the whole step, so every layout gives the same gradient.
+Each loss is a sum divided by its target count over the whole step, so every layout gives the same gradient.
 Dropout is seeded by step and row, so a resumed run needs no saved random state.
 """
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -21,9 +21,9 @@ from data_utils.support.errors import UserError
 from pretrain.batching.batcher import Batch
 from pretrain.planning.plan import Step
 from pretrain.planning.settings import Settings
-from pretrain.tasks.heads import GroupHead
+from pretrain.tasks import groups
 from pretrain.training.distributed import World
-from pretrain.training.model import Model, Peers
+from pretrain.training.model import Model
 from pretrain.training.optimizers import Optimizer
 
 Shares = list[list[range]]  # for each rank, the rows of its micro-batches
@@ -43,12 +43,22 @@ class StepResult:
         return tasks or ([] if math.isfinite(self.grad_norm) else ["the gradient"])
 
 
+@dataclass
+class Prediction:
+    """What one task makes of one micro-batch."""
+
+    losses: dict[str, float]  # summed: the task's own under its name, and any further ones as `task.name`
+    targets: dict[str, int]  # by the same names
+    predictions: np.ndarray
+    labels: np.ndarray
+
+
 class Engine:
     def __init__(self, model: Model, settings: Settings, world: World) -> None:
         self.model, self.settings, self.world = model.to(world.device), settings, world
         self.precision = choose_precision(settings.precision, world.device)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.precision == "fp16")
-        self.optimizer = Optimizer(dict(model.named_parameters()), model.trunk(), settings)
+        self.optimizer = Optimizer(model.trained_parameters(), model.trunk(), settings)
         self.parallel = None
         if world.size > 1:  # unused parameters keep no gradient, which is what leaves an idle head untouched
             options: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
@@ -62,6 +72,7 @@ class Engine:
         result = self.gradients(step, batches, shares)
         if result.targets and not result.not_finite:
             self.optimizer.step(step.lr)
+            self.model.after_step(step.trained)
         if result.targets:
             self.scaler.update()
         self.model.zero_grad(set_to_none=True)
@@ -69,22 +80,24 @@ class Engine:
 
     def gradients(self, step: Step, batches: list[Batch], shares: Shares) -> StepResult:
         """Leave the step's clipped gradient on the parameters."""
-        counts = [sum(len(batch.targets[name].labels) for batch in batches) for name in step.trained]
+        names = list(batches[0].counts)
+        counts = [sum(batch.counts[name] for batch in batches) for name in names]
         real, *totals = self.world.total([sum(int(np.count_nonzero(batch.owners)) for batch in batches), *counts])
-        targets = {name: int(total) for name, total in zip(step.trained, totals, strict=True) if total}
+        targets = {name: int(total) for name, total in zip(names, totals, strict=True) if total}
         if not targets:
             return StepResult({}, {}, int(real))
         self.model.train()
         # DDP averages over ranks, and we want the sum.
-        factors = [self.settings.loss_weights.get(name, 1) * self.world.size / total for name, total in targets.items()]
+        factors = [self._weight(name) * self.world.size / total for name, total in targets.items()]
+        scored = list(dict.fromkeys(name.partition(".")[0] for name in targets))
         sums = torch.zeros(len(targets), device=self.world.device)
         with _out_of_memory_advice(batches):
-            peers = self._peers(step, step.trained, batches, shares)
+            self._connect(step, step.trained, scored, batches, shares)
             for batch in batches:
                 with self.parallel.no_sync() if self.parallel and batch is not batches[-1] else nullcontext():
                     with self._forward_pass(step, batch):
-                        results = (self.parallel or self.model)(batch, step.trained, list(targets), peers)
-                    losses = [results[name][0] for name in targets]
+                        results = (self.parallel or self.model)(batch, step.trained, scored)
+                    losses = [results.losses[name] for name in targets]
                     weighted = torch.stack([loss * factor for loss, factor in zip(losses, factors, strict=True)])
                     self.scaler.scale(weighted.sum()).backward()
                 sums += torch.stack(losses).detach()
@@ -96,20 +109,27 @@ class Engine:
             torch.nn.utils.clip_grads_with_norm_(parameters, self.settings.clip_grad, norm, foreach=True)
         return StepResult(dict(zip(targets, summed, strict=True)), targets, int(real), grad_norm)
 
+    def _weight(self, loss: str) -> float:
+        task, _, further = loss.partition(".")
+        return self.settings.loss_weights.get(task, 1) * (1 if further else self.model.tasks[task].weight)
+
     @torch.no_grad()
-    def predict(
-        self, step: Step, active: tuple[str, ...], batches: list[Batch], shares: Shares
-    ) -> list[tuple[float, np.ndarray, np.ndarray]]:
-        """For each micro-batch of a step of one task: its summed loss, its predictions and its labels."""
+    def score(self, step: Step, active: tuple[str, ...], batches: list[Batch], shares: Shares) -> list[Prediction]:
+        """A prediction for each micro-batch of a step of one task."""
         self.model.eval()
-        (name,), outcomes = step.trained, []
+        (name,), found = step.trained, []
         with _out_of_memory_advice(batches):
-            peers = self._peers(step, active, batches, shares)
+            self._connect(step, active, [name], batches, shares)
             for batch in batches:
                 with self._forward_pass(step, batch):
-                    loss, predictions = self.model(batch, active, [name], peers)[name]
-                outcomes.append((float(loss), predictions.float().cpu().numpy(), batch.targets[name].labels))
-        return outcomes
+                    results = self.model(batch, active, [name])
+                losses = {key: float(loss) for key, loss in results.losses.items()}
+                predictions, labels = _array(results.predictions[name]), _array(results.labels[name])
+                found.append(Prediction(losses, batch.counts, predictions, labels))
+        return found
+
+    def predict(self, step: Step, *work: Any) -> list[tuple[float, np.ndarray, np.ndarray]]:
+        return [(one.losses[step.trained[0]], one.predictions, one.labels) for one in self.score(step, *work)]
 
     @contextmanager
     def _forward_pass(self, step: Step, batch: Batch) -> Iterator[None]:
@@ -120,45 +140,23 @@ class Engine:
         with autocast(self.world.device, self.precision):
             yield
 
-    def _peers(self, step: Step, active: tuple[str, ...], batches: list[Batch], shares: Shares) -> Peers:
-        """How a grouped task gets the vectors of the rows that are not in the batch at hand.
+    def _connect(
+        self, step: Step, active: Sequence[str], scored: Sequence[str], batches: list[Batch], shares: Shares
+    ) -> None:
+        """Let the heads that look beyond their own micro-batch get ready."""
 
-        If every group lies within one batch, it needs none. If each rank has one batch, they are gathered during the
-        forward pass. Otherwise a first pass with the same dropout and no gradient collects them (GradCache).
-        """
-        pairs = step.stage.batch_size // 2
-        parts = [range(rows.start // 2, rows.stop // 2) for share in shares for rows in share]
-        spread = [
-            name
-            for name in step.trained
-            if isinstance(head := self.model.parts[name].head, GroupHead)
-            and not all(any(g[0] in part and g[-1] in part for part in parts) for g in head.groups(pairs))
-        ]
-
-        def place(batch: Batch, vectors: Tensor) -> tuple[Tensor, slice]:
-            everyone, ours = (
-                vectors.new_zeros(pairs, *vectors.shape[1:]),
-                slice(batch.rows.start // 2, batch.rows.stop // 2),
-            )
-            everyone[ours] = vectors
-            return everyone, ours
-
-        cached: dict[str, Tensor] = {}
-        if spread and any(len(share) > 1 for share in shares):
+        def rehearse(visit: groups.Visit) -> None:
             for batch in batches:
                 with torch.no_grad(), self._forward_pass(step, batch):
-                    for name, vectors in self.model.vectors(batch, active, spread).items():
-                        cached[name] = place(batch, vectors)[0] + cached.get(name, 0)
-            for everyone in cached.values():
-                self.world.add_up(everyone)
+                    outputs, results = self.model.read(batch, active, scored)
+                    for name in scored:
+                        visit(name, outputs[name], results.labels[name])
 
-        def peers(name: str, batch: Batch, vectors: Tensor) -> tuple[Tensor, slice]:
-            everyone, ours = place(batch, vectors)
-            if name in cached:
-                return cached[name], ours
-            return self.world.add_up(everyone) if name in spread else everyone, ours
+        groups.connect({name: self.model.parts[name].head for name in scored}, shares, self.world.add_up, rehearse)
 
-        return peers
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()
 
 
 @contextmanager

@@ -11,10 +11,12 @@ import kit
 from kit import Rig
 from pretrain import TokenTask, UserError
 from pretrain.tasks import REGISTRY, registered
+from pretrain.tasks.base import Outcome
 from pretrain.tasks.labelled import LabelledTask
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "punctuation.py"
 BUILT_IN = [name for name, task in registered().items() if task.__module__.startswith("pretrain.")]
+PAIRED = [name for name in BUILT_IN if registered()[name].paired]
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +43,7 @@ def learnable(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("task", BUILT_IN)
+@pytest.mark.parametrize("task", [task for task in BUILT_IN if task not in PAIRED])
 def test_every_task_learns(learnable, task):
     """Training must take the loss well below that of the best constant answer, which needs no input."""
     rig = Rig.of(**learnable, modes=task, train_tokens=24 * 22 * 600)
@@ -54,14 +56,27 @@ def test_every_task_learns(learnable, task):
         head = engine.model.parts[task].head
         if hasattr(head, "scale"):
             constant = np.var(labels) / head.scale**2
-        elif rig.plan.tasks[task].paired:
-            constant = losses[0]
         else:
             odds = np.unique(labels, return_counts=True)[1] / len(labels)
             constant = -(odds * np.log(odds)).sum()
         if number > 10 and np.mean(losses[-10:]) < 0.8 * constant:
             break
     assert np.mean(losses[-10:]) < 0.8 * constant
+
+
+@pytest.mark.parametrize(
+    "task", ["rg", pytest.param("fs", marks=pytest.mark.xfail(reason="it collapses", strict=True))]
+)
+def test_pair_tasks_tell_a_partner_from_other_passages(learnable, task):
+    """A falling loss proves nothing here: making all vectors alike lowers one that has no negatives."""
+    rig = Rig.of(**learnable, modes=task, train_tokens=24 * 22 * 60)
+    engine = rig.engine()
+    for number in range(rig.plan.steps):
+        engine.train(*rig.work(number))
+    step, batches, shares = rig.work(0)
+    (found,) = engine.score(step, step.tasks, batches, shares)
+    score = rig.plan.tasks[task].score(Outcome(0.0, found.predictions, found.labels, None))
+    assert score.value > score.baseline + 0.15
 
 
 def test_the_registry_holds_the_tasks_of_both_papers():
