@@ -42,6 +42,12 @@ def canonical(name: str, known: Mapping[str, Task]) -> str:
     return spelling
 
 
+def together(tasks: Iterable[Task]) -> tuple[str, ...]:
+    """The names of a step's tasks, less those whose work another of them does."""
+    by_name = {task.name: task for task in tasks}
+    return tuple(name for name in by_name if not any(name in task.replaces for task in by_name.values()))
+
+
 def turns(summed: Iterable[Task]) -> list[tuple[str, ...]]:
     """Split a sum of tasks into the steps that take turns: one for each sentence layout, with the rest in all."""
     summed = list(summed)

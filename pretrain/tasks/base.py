@@ -102,6 +102,7 @@ class Task:
     classes: int | None = None  # None for a regression
     scale: float = 1.0  # a regression's typical label, so that its loss starts near 1
     weight: float = 1.0  # of its own loss, beside any further ones; `loss_weights` multiplies them all
+    replaces: ClassVar[tuple[str, ...]] = ()  # tasks whose work it does, which sit its steps out
     own_data: ClassVar[bool] = False  # is trained and scored on a file of its own, whatever the corpus
     phase: ClassVar[Phase] = Phase.LABEL
     paired: ClassVar[bool] = False  # wants rows in twos, the second continuing the first

@@ -2,11 +2,11 @@
 
 import hashlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from data_utils.readers.labelled import Labelled, LabelledColumns, read_labelled
+from data_utils.readers.labelled import LabelledColumns, read_labelled_sets
 from data_utils.support.errors import UserError
 from data_utils.support.options import setting
 from pretrain.tasks.base import Context, Layout, SentenceTask
@@ -36,11 +36,16 @@ class LabelledTask(SentenceTask):
     def set_up(self, context: Context) -> None:
         if not self.options.data:
             raise UserError(f"the task {self.name} reads your own labelled file. Name it with {self.data_setting}.")
-        train = read_labelled(Path(self.options.data), self.options)
-        parts = [train]
-        if self.options.valid_data:
-            parts.append(read_labelled(Path(self.options.valid_data), self._columns_like(train)))
-        self._read_labels(parts)
+        files = [Path(file) for file in (self.options.data, self.options.valid_data) if file]
+        train, *_ = parts = read_labelled_sets(files, self.options)
+        if train.classes:
+            if len(train.classes) == 1:
+                raise UserError(
+                    f"every row of {files[0]} has the label '{train.classes[0]}', so there is nothing to learn."
+                )
+            self.class_names, self.classes = train.classes, len(train.classes)
+        self.segments = len(train.texts[0])
+        self.labels = np.array([target for part in parts for target in part.targets], np.float32)
         texts = [row for part in parts for row in part.texts]
         self._tokenise(texts, context)
         # By the first text, so that a query never stands on both sides.
@@ -58,26 +63,6 @@ class LabelledTask(SentenceTask):
     @property
     def data_setting(self) -> str:
         return f"labelled_tasks.{self.name}.data"
-
-    def _columns_like(self, train: Labelled) -> LabelledColumns:
-        return self.options.model_copy(update={"regression": train.classes is None})
-
-    def _read_labels(self, parts: list[Labelled]) -> None:
-        labels: list[Any] = [label for part in parts for label in part.labels]
-        if len({len(part.texts[0]) for part in parts}) > 1:
-            raise UserError(f"of {self.options.data} and {self.options.valid_data}, only one holds pairs.")
-        self.segments = len(parts[0].texts[0])
-        if classes := parts[0].classes:
-            if len(classes) == 1:
-                raise UserError(
-                    f"every row of {self.options.data} has the label '{classes[0]}', so there is nothing to learn."
-                )
-            if unknown := set(labels) - set(classes):
-                raise UserError(f"{self.options.valid_data} has labels that training lacks: {sorted(unknown)[:5]}.")
-            self.class_names, self.classes = classes, len(classes)
-            numbers = {name: number for number, name in enumerate(classes)}
-            labels = [numbers[label] for label in labels]
-        self.labels = np.array(labels, np.float32)
 
     def _tokenise(self, texts: list[tuple[str, ...]], context: Context) -> None:
         encoded = context.tokenizer.encode_batch([text for row in texts for text in row])

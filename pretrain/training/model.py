@@ -69,7 +69,7 @@ class Model(nn.Module):
         places = {name: self._tensor(batch.targets[name].reads) for name in scored}
         results, embeddings = Results({}, {}, {name: self._tensor(batch.targets[name].labels) for name in scored}), None
         for name in scored:
-            losses = {}
+            losses: dict[str, Tensor] = {}
             if before := getattr(self.parts[name].head, "before", None):
                 inputs = Inputs(ids, types, positions, owners, reads[places[name]], results.labels[name], embeddings)
                 losses = before(inputs) or {}
@@ -84,8 +84,7 @@ class Model(nn.Module):
         vectors: list[Tensor] = [vector for name in active if (vector := self.parts[name].vector) is not None]
         # Not torch.stack(...).sum(0), whose backward would give all the vectors one shared gradient buffer.
         shift = reduce(torch.add, vectors) if vectors else None
-        given = {} if embeddings is None else {"embeddings": embeddings}
-        outputs = self.encoder(ids, types, positions, owners, reads, shift=shift, **given)
+        outputs = self.encoder(ids, types, positions, owners, reads, shift=shift, embeddings=embeddings)
         return {n: outputs.index_select(0, at.flatten()).unflatten(0, at.shape) for n, at in places.items()}, results
 
     def _tensor(self, array: np.ndarray) -> Tensor:
