@@ -1,6 +1,5 @@
-"""The `glue` block: hands a run's final model, or each stage's, to the GLUE harness."""
+"""What becomes of a run's weights: an export and, with a `glue` block, fine-tuning in the harness."""
 
-import json
 import logging
 import os
 from pathlib import Path
@@ -14,13 +13,29 @@ from data_utils.support.ranks import rank
 from glue_eval import harness
 from glue_eval.config import GlueSettings, load_settings
 from pretrain.planning.settings import Settings
-from pretrain.storage import checkpoint
+from pretrain.reporting.card import model_card
+from pretrain.storage import checkpoint, history
 from pretrain.storage.exporting import export_checkpoint, is_export_of, read_origin
+from pretrain.storage.history import RESULTS, stage_end_folder
 from pretrain.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-FINAL = "the final model"
+
+def export(source: str | Path, to: str | Path, *, task: str | None = None) -> Path:
+    """Write a checkpoint, or a run's newest, as a transformers folder.
+
+    With task embeddings, `task`'s vector (MLM's by default) is folded into the model, which then needs no task id.
+    """
+    return export_checkpoint(checkpoint.find(source), Path(to).expanduser(), model_card, task)
+
+
+def export_final(folder: RunFolder) -> None:
+    """Bring the run's own export up to date."""
+    final = checkpoint.find(folder.path)
+    if not is_export_of(folder.model, final):
+        keep_earlier_results(folder)
+        export_checkpoint(final, folder.model, model_card)
 
 
 class HandOff(Section):
@@ -57,9 +72,9 @@ class Scorer:
         ends = [one for one in checkpoint.whole(self.folder.checkpoints) if one.progress.ends_stage]
         folders = {}
         for one in ends[:-1] if self.options.each_stage else []:
-            folders[one.progress.stage] = str(save := _stage_end_folder(self.folder, one.progress.step))
+            folders[one.progress.stage] = str(save := stage_end_folder(self.folder.glue, one.progress.step))
             if not is_export_of(save / "model", one):
-                export_checkpoint(one, save / "model")
+                export_checkpoint(one, save / "model", model_card)
         return folders
 
     def score(self, stage_folders: dict[str, str]) -> None:
@@ -75,22 +90,12 @@ class Scorer:
                 raise UserError(f"{error}\nThe model is safe in {model}; the same command scores it again.") from None
 
 
-def _stage_end_folder(folder: RunFolder, step: int) -> Path:
-    return folder.glue / f"step-{step:08d}"
-
-
 def keep_earlier_results(folder: RunFolder) -> None:
     """Before a longer run's model replaces the export: its scores become those of the stage that it ended."""
-    if (origin := read_origin(folder.model)) and (results := folder.glue / "results.json").exists():
-        (kept := _stage_end_folder(folder, origin["step"])).mkdir(exist_ok=True)
+    if (origin := read_origin(folder.model)) and (results := folder.glue / RESULTS).exists():
+        (kept := stage_end_folder(folder.glue, origin["step"])).mkdir(exist_ok=True)
         results.replace(kept / results.name)
 
 
 def read_results(folder: RunFolder) -> dict[str, dict[str, Any]]:
-    """The results that there are, by the stage at whose end they were scored."""
-    ends, steps = {}, 0
-    for stage in folder.record()["plan"]["stages"]:
-        steps += stage["steps"]
-        ends[stage["name"]] = _stage_end_folder(folder, steps) / "results.json"
-    ends[FINAL] = folder.glue / "results.json"
-    return {name: json.loads(path.read_text(encoding="utf-8")) for name, path in ends.items() if path.is_file()}
+    return history.read_results(folder.glue, folder.record()["plan"])

@@ -3,16 +3,16 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator
+
+from pretrain.storage.history import StoredPlan
 
 COLOURS = ["#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2", "#db2777", "#65a30d", "#57534e"]
 MOST_POINTS = 400
@@ -37,29 +37,24 @@ def colour(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
-@contextmanager
-def _drawing(stages: list[dict[str, Any]], height: float, title: str, images: list[str]) -> Iterator[Axes]:
-    """Axes over the run's tokens, with a band for every other stage. The picture is added to `images`."""
+def _picture(plan: StoredPlan, height: float, draw: Callable[[Axes], None]) -> str:
+    """A data URL of axes over the run's tokens, with a band for every other stage."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):  # of glyphs that we never draw
         figure = Figure(figsize=(4.4, height), layout="constrained")
         axes, start = figure.subplots(), 0
-        for number, stage in enumerate(stages):
+        for number, stage in enumerate(plan["stages"]):
             axes.axvspan(start, start := start + stage["tokens"], color="#eef1f5" if number % 2 else "white", zorder=0)
         axes.xaxis.set_major_locator(MaxNLocator(5))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set_xlabel("tokens")
         axes.margins(x=0)
-        yield axes
+        draw(axes)
         figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    source = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
-    images.append(
-        f'<figure><figcaption>{escape(title)}</figcaption><img alt="{escape(title)}" src="{source}"></figure>'
-    )
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
-def curves(title: str, lines: Sequence[Curve], stages: list[dict[str, Any]], baseline: float | None = None) -> str:
-    images: list[str] = []
-    with _drawing(stages, 2.5, title, images) as axes:
+def curves(lines: Sequence[Curve], plan: StoredPlan, baseline: float | None = None) -> str:
+    def draw(axes: Axes) -> None:
         for line in filter(lambda line: line.points, lines):
             tokens, values = zip(*line.points[:: len(line.points) // MOST_POINTS + 1], strict=True)
             dotted = line.held_out or len(tokens) == 1
@@ -68,14 +63,16 @@ def curves(title: str, lines: Sequence[Curve], stages: list[dict[str, Any]], bas
         if baseline is not None:
             axes.axhline(baseline, color="#6b7280", linestyle="--", linewidth=0.9)
         axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
-    return images[0]
+
+    return _picture(plan, 2.5, draw)
 
 
-def stage_plan(title: str, plan: dict[str, Any]) -> str:
+def stage_plan(plan: StoredPlan) -> str:
     """A lane for each task; a bar's thickness is the task's share of the stage's steps."""
-    stages, images = plan["stages"], list[str]()
+    stages = plan["stages"]
     tasks = list(dict.fromkeys([*plan["always"], *(t for s in stages for key in s["tasks"] for t in key.split("+"))]))
-    with _drawing(stages, 1.1 + 0.32 * len(tasks), title, images) as axes:
+
+    def draw(axes: Axes) -> None:
         start, middles = 0, []
         for stage in stages:
             for lane, task in enumerate(tasks):
@@ -89,4 +86,5 @@ def stage_plan(title: str, plan: dict[str, Any]) -> str:
         top = axes.secondary_xaxis("top")
         top.set_xticks(middles, [stage["name"][:16] for stage in stages], rotation=0 if len(stages) < 5 else 90)
         top.tick_params(length=0)
-    return images[0]
+
+    return _picture(plan, 1.1 + 0.32 * len(tasks), draw)

@@ -5,41 +5,35 @@ import textwrap
 import warnings
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 from data_utils.support.console import table
-from pretrain.handoff import FINAL, read_results
-from pretrain.storage.history import read_metrics, tracks
-from pretrain.storage.run_folder import RunFolder
+from pretrain.reporting.runs import ShownRun
+from pretrain.storage.history import FINAL, Results, entries, tracks
 
 START = "(starting model)"
 SIGNIFICANCE = 0.05
 Samples = dict[str, dict[str, list[float]]]  # by variant and column, a value for each seed
 
 
-def collect(folders: dict[str, list[Path]], start_results: dict[str, Any]) -> Samples:
+def collect(folders: dict[str, list[Path]], start_results: Results) -> Samples:
     samples: Samples = {name: defaultdict(list) for name in (START, *folders)}
     for name, paths in folders.items():
         known_at_start = set(samples[START])  # the first variant that has a task speaks for the starting model
-        for folder in map(RunFolder, paths):
-            found = tracks(read_metrics(folder.metrics))
+        for run in map(ShownRun, paths):
+            found = tracks(run.lines)
             several_sets = len({track.held_out for track in found}) > 1
             for track in found:
                 task = f"{track.held_out}: " * several_sets + track.task
                 column = f"{task} {track.metric}"
                 _add(samples[name], column, track.last)
-                _add(samples[name], f"{task} forgot", track.forgotten(folder.record()["plan"]))
+                _add(samples[name], f"{task} forgot", track.forgotten(run.plan))
                 _add(samples[START], column, None if column in known_at_start else track.start)
-            for task, entry in _entries(read_results(folder).get(FINAL, {})).items():
+            for task, entry in entries(run.results.get(FINAL, {})).items():
                 _add(samples[name], f"{task} score", entry["score"])
-    for task, entry in _entries(start_results).items():
+    for task, entry in entries(start_results).items():
         for seed in entry["seeds"]:
             _add(samples[START], f"{task} score", seed["score"])
     return samples
-
-
-def _entries(results: dict[str, Any]) -> dict[str, Any]:
-    return {**results.get("tasks", {}), **results.get("extra_tasks", {})}
 
 
 def _add(columns: dict[str, list[float]], column: str, value: float | None) -> None:

@@ -2,12 +2,12 @@
 
 import shutil
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from data_utils.support.errors import UserError, suggest
 from data_utils.support.files import read_versioned, write_json, written_aside
-from data_utils.support.options import format_count
 from data_utils.tokenizing.tokenizer import Tokenizer
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
@@ -18,14 +18,17 @@ ORIGIN, CARD, CARD_BESIDE_YOURS = "pretraining.json", "README.md", "TRAINING.md"
 
 
 def export(source: str | Path, to: str | Path, *, task: str | None = None) -> Path:
-    """Write a checkpoint, or a run's newest, as a transformers folder.
+    from pretrain import handoff
 
-    With task embeddings, `task`'s vector (MLM's by default) is folded into the model, which then needs no task id.
-    """
-    return export_checkpoint(checkpoint.find(source), Path(to).expanduser(), task)
+    return handoff.export(source, to, task=task)
 
 
-def export_checkpoint(saved: Checkpoint, to: Path, task: str | None = None) -> Path:
+def export_checkpoint(
+    saved: Checkpoint, to: Path, card: Callable[[Checkpoint, Any], str] | None = None, task: str | None = None
+) -> Path:
+    """`card` gets the checkpoint and the model's config, and returns the text of the model card."""
+    if card is None:
+        from pretrain.reporting.card import model_card as card
     earlier = read_origin(to)
     if to.exists() and (not to.is_dir() or any(to.iterdir())) and (not earlier or earlier["run"] != saved.run["id"]):
         raise UserError(f"{to} exists and is no earlier export of this run, so it is not replaced. Give a new folder.")
@@ -39,11 +42,11 @@ def export_checkpoint(saved: Checkpoint, to: Path, task: str | None = None) -> P
     fold_task_vector(model, load_file(saved.path / checkpoint.TASKS), task)
     with written_aside(to.resolve()) as draft:
         save_model(model, Tokenizer(folder), draft)
-        card = model_card(saved, model.config).encode()
+        text = card(saved, model.config).encode()
         edited = earlier and (to / CARD).is_file() and zlib.crc32((to / CARD).read_bytes()) != earlier["card_crc"]
-        (draft / (CARD_BESIDE_YOURS if edited else CARD)).write_bytes(card)
+        (draft / (CARD_BESIDE_YOURS if edited else CARD)).write_bytes(text)
         origin = {"run": saved.run["id"], "step": saved.progress.step, "tokens": saved.progress.tokens, "task": task}
-        write_json(draft / ORIGIN, {"format_version": FORMAT_VERSION, **origin, "card_crc": zlib.crc32(card)})
+        write_json(draft / ORIGIN, {"format_version": FORMAT_VERSION, **origin, "card_crc": zlib.crc32(text)})
         for own in to.iterdir() if to.exists() else ():  # what the user has put beside an earlier export stays
             if not (draft / own.name).exists():
                 (shutil.copytree if own.is_dir() else shutil.copyfile)(own, draft / own.name)
@@ -70,26 +73,3 @@ def fold_task_vector(model: Any, task_state: dict[str, Any], task: str | None) -
         raise UserError(f"the checkpoint has no vector for the task '{task}'.{advice}")
     if (vector := vectors.get(task or MLM)) is not None:
         model.base_model.embeddings.token_type_embeddings.weight.data += vector
-
-
-def model_card(saved: Checkpoint, config: Any) -> str:
-    plan, init, left = saved.run["plan"], saved.run["init"], saved.progress.tokens
-    origin = f"from `{Path(init).name if Path(init).is_absolute() else init}`" if init else "from scratch"
-    rows = []
-    for stage in plan["stages"]:
-        tasks = ", ".join(f"{key} {format_count(tokens)}" for key, tokens in stage["tasks"].items())
-        shape, done = f"{stage['batch_size']} x {stage['seq_length']}", min(left, stage["tokens"])
-        rows.append(f"| {stage['name']} | {tasks} | {', '.join(stage['data'])} | {shape} | {done:,} |")
-        left -= done
-    always = f" `{MLM}` joined every step." if plan["always"] else ""
-    return "\n".join(
-        [
-            "---\nlibrary_name: transformers\npipeline_tag: fill-mask\n---\n",
-            f"# A {config.model_type} encoder of {config.num_hidden_layers} layers x {config.hidden_size}\n",
-            f"Trained {origin} with continual-pretrain, for {saved.progress.step:,} of {plan['steps']:,} planned steps "
-            f"({saved.progress.tokens:,} tokens).{always}\n",
-            "| Stage | Planned tasks and tokens | Data | Rows | Tokens trained |\n|---|---|---|---|---|",
-            *rows,
-            "\nLoad it with `AutoTokenizer` and `AutoModel`, or any other of transformers' classes.\n",
-        ]
-    )

@@ -1,14 +1,30 @@
-"""Reads a run's metrics.jsonl, and lays its validations out by stage and task."""
+"""Reads what a run has measured: its metrics, laid out by stage and task, and its fine-tuning results."""
 
 import json
 from dataclasses import dataclass, field
-from itertools import dropwhile
+from itertools import accumulate, dropwhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from data_utils.support.files import Damaged
 
-Line = dict[str, Any]
+FINAL, RESULTS = "the final model", "results.json"
+Line = dict[str, Any]  # of metrics.jsonl, as users get it
+Results = dict[str, Any]  # the harness's results.json
+
+
+class StoredStage(TypedDict):
+    name: str
+    steps: int
+    tokens: int
+    tasks: dict[str, int]  # tokens, by the tasks that share a step, joined with +
+
+
+class StoredPlan(TypedDict):
+    stages: list[StoredStage]
+    steps: int
+    tokens: int
+    always: list[str]
 
 
 def read_metrics(path: Path) -> list[Line]:
@@ -17,6 +33,21 @@ def read_metrics(path: Path) -> list[Line]:
         return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
     except ValueError as error:
         raise Damaged(f"{path} has a line that is no JSON ({error}).") from None
+
+
+def stage_end_folder(glue: Path, step: int) -> Path:
+    return glue / f"step-{step:08d}"
+
+
+def read_results(glue: Path, plan: StoredPlan) -> dict[str, Results]:
+    """The results that there are in a run's `glue` folder, by the stage at whose end they were scored."""
+    ends = zip(plan["stages"], accumulate(stage["steps"] for stage in plan["stages"]), strict=True)
+    paths = {stage["name"]: stage_end_folder(glue, step) / RESULTS for stage, step in ends} | {FINAL: glue / RESULTS}
+    return {name: json.loads(path.read_bytes()) for name, path in paths.items() if path.is_file()}
+
+
+def entries(results: Results) -> dict[str, dict[str, Any]]:
+    return {**results.get("tasks", {}), **results.get("extra_tasks", {})}
 
 
 @dataclass
@@ -36,7 +67,7 @@ class Track:
     def last(self) -> float | None:
         return next(reversed(self.ends.values()), None)
 
-    def forgotten(self, plan: dict[str, Any]) -> float | None:
+    def forgotten(self, plan: StoredPlan) -> float | None:
         """How much worse the last stage's end is than the best earlier end since the task was first trained."""
         since = dropwhile(
             lambda stage: self.task not in "+".join([*plan["always"], *stage["tasks"]]).split("+"), plan["stages"]
@@ -65,7 +96,7 @@ def tracks(lines: list[Line]) -> list[Track]:
     return sorted(found.values(), key=lambda track: order.index(track.held_out))
 
 
-def stage_table(lines: list[Line], plan: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+def stage_table(lines: list[Line], plan: StoredPlan) -> tuple[list[str], list[list[str]]]:
     """The header and rows of the table that shows what each task learnt, and what it forgot again."""
     found = tracks(lines)
     names = [stage["name"] for stage in plan["stages"] if any(stage["name"] in track.ends for track in found)]
