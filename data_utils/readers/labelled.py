@@ -156,7 +156,7 @@ def plain(name: str) -> str:
 
 def to_rows(path: Path, records: Records, text_keys: Sequence[str], label_key: str | None) -> list[Row]:
     """Each record's texts and label. Where the file says what its label numbers mean, they become those names."""
-    names = _stored_names(path, label_key)
+    names = stored_names(path, label_key)
     rows = []
     for line, record in records:
         for key in text_keys:
@@ -183,7 +183,7 @@ def _is_nan(value: object) -> bool:
     return isinstance(value, float) and math.isnan(value)  # how pandas writes a gap
 
 
-def _stored_names(path: Path, label_key: str | None) -> dict[str, str]:
+def stored_names(path: Path, label_key: str | None) -> dict[str, str]:
     """The class names that Hugging Face's `datasets` records in a Parquet file, by number."""
     if path.suffix.lower() != ".parquet":
         return {}
@@ -191,8 +191,9 @@ def _stored_names(path: Path, label_key: str | None) -> dict[str, str]:
 
     try:
         features = json.loads((parquet.read_schema(path).metadata or {})[b"huggingface"])["info"]["features"]
-        return {str(number): str(name) for number, name in enumerate(features[label_key]["names"])}
-    except (KeyError, TypeError, ValueError):
+        labels = features[label_key].get("feature", features[label_key])  # a list of labels has them one level down
+        return {str(number): str(name) for number, name in enumerate(labels["names"])}
+    except (AttributeError, KeyError, TypeError, ValueError):
         return {}
 
 

@@ -1,0 +1,134 @@
+"""The reader of sentences with a tag for each word."""
+
+import csv
+import gzip
+import io
+import json
+
+import pytest
+
+from data_utils.readers.reading import InputFile, ReadSettings
+from data_utils.readers.tagged import Keys, layout_of, sentences
+from data_utils.support.errors import UserError
+
+SENTENCES = [
+    [("Ada", "B-PER"), ("Byron", "I-PER"), (",", "O"), ("O", "O"), ('"', "O"), ("1,000", "O"), (";", "O")],
+    [("#", "O"), ("Zürich", "B-LOC"), ("NA", "O")],
+    [("It", "O"), ("rains", "O")],
+]
+
+
+def conll(row="{word}\t{tag}", between="\n"):
+    blocks = (
+        "".join(row.format(word=word, tag=tag, n=n) + "\n" for n, (word, tag) in enumerate(sentence, 1))
+        for sentence in SENTENCES
+    )
+    return between.join(blocks)
+
+
+def spreadsheet(rows, **options):
+    csv.writer(text := io.StringIO(), **options).writerows(rows)
+    return text.getvalue()
+
+
+def jsonl(words="tokens", tags="ner_tags", number=str):
+    records = [{words: [w for w, _ in one], tags: [number(t) for _, t in one]} for one in SENTENCES]
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+CELLS = [row for sentence in SENTENCES for row in [*sentence, ("", "")]]
+NUMBERED = [(f"s{n}" * (at == 0), *row) for n, one in enumerate(SENTENCES) for at, row in enumerate(one)]
+NAMES = ["O", "B-PER", "I-PER", "B-LOC"]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="train.txt", keys=(), **reading):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        file = InputFile(tmp_path / name, ReadSettings(**reading))
+        layout = layout_of(file, Keys(*keys))
+        return layout and list(sentences(file, layout))
+
+    return read
+
+
+def pairs(found):
+    return [list(zip(sentence.words, sentence.tags, strict=True)) for sentence in found]
+
+
+FORMS = {
+    "tabs": conll(),
+    "spaces": conll("{word}   {tag} "),
+    "tabs and spaces": conll().replace("\t", " ", 4),
+    "commas": conll("{word},{tag}"),
+    "semicolons": conll("{word};{tag}", between=";\n"),
+    "four columns": "-DOCSTART- -X- -X- O\n\n" + conll("{word} NN I-NP {tag}"),
+    "counted": conll("{n}\t{word}\t{tag}\t_", between="\n# sent_id = 7\n"),
+    "windows": ("\ufeff" + conll(between=" \n\n").replace("\n", "\r\n")).rstrip(),
+    "utf-16": conll().encode("utf-16"),
+    "gzip": gzip.compress(conll().encode()),
+    "title": "My sentences\n\n" + conll(),
+    "header": "My sentences\t\nToken\tLabel\n" + conll(),
+    "spreadsheet": spreadsheet([("word", "tag"), *CELLS]),
+    "all quoted": spreadsheet(CELLS, delimiter="\t", quoting=csv.QUOTE_ALL),
+    "sentence numbers": spreadsheet([("Sentence #", "Word", "Tag"), *NUMBERED]),
+    "records": jsonl(),
+    "other keys": jsonl("Words", "labels"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_sentences(read, form):
+    assert pairs(read(FORMS[form])) == SENTENCES
+
+
+def test_documents_and_lines_are_known(read):
+    found = read("-DOCSTART-\n\na O\nb O\n\nc B-X\n-DOCSTART- O\nd O\n")
+    assert [(one.starts_document, one.lines) for one in found] == [(True, [3, 4]), (False, [6]), (True, [8])]
+
+
+def test_columns_and_numbers_can_be_named(read):
+    assert pairs(read(conll("x {word} {tag} O"), keys=("2", "3"))) == SENTENCES
+    assert pairs(read(jsonl("w", "t", NAMES.index), keys=("w", "t", NAMES))) == SENTENCES
+    with pytest.raises(UserError, match=r"no column 'ner'.* from 1 to 2"):
+        read(conll(), keys=(None, "ner"))
+
+
+def test_numbers_follow_the_names_that_datasets_stores(read, tmp_path):
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    about = {"info": {"features": {"ner_tags": {"feature": {"names": NAMES, "_type": "ClassLabel"}, "_type": "List"}}}}
+    table = pa.Table.from_pylist(list(map(json.loads, jsonl(number=NAMES.index).splitlines())))
+    parquet.write_table(table.replace_schema_metadata({"huggingface": json.dumps(about)}), tmp_path / "made")
+    assert pairs(read((tmp_path / "made").read_bytes(), "train.parquet")) == SENTENCES
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "",
+        "Plain prose, about vitamin B\nand the letter O\n\nand so on.\n",
+        "text\tlabel\nthe first donor\tO\nthe second donor\tB\nthe third donor\tO\n",
+        "id,text,label\n1,sent by post,E-mail\n2,sent by hand,O\n3,never sent at all,O\n",
+        '{"text": "a b", "label": 1, "tokens": ["a", "b"], "tags": ["O", "O"]}\n',
+    ],
+)
+def test_other_files_are_not_taken_for_tagged_ones(read, content):
+    assert read(content) is None
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (conll().replace("Zürich\tB-LOC", "Zürich"), "line 10: 'Zürich' is not a word with its tag"),
+        (conll().replace("Zürich\t", "\t"), "line 10"),
+        (conll().replace("Zürich\t", "in\tO\tZürich\t"), "line 10"),
+        (conll().encode("latin-1"), "line 10.*encoding"),
+        (jsonl().replace(', "NA"', ""), r"line 2: 2 token\(s\) in 'tokens', but 3"),
+    ],
+)
+def test_a_bad_line_is_named_or_its_whole_sentence_is_skipped(read, content, message):
+    with pytest.raises(UserError, match=message):
+        read(content)
+    assert pairs(read(content, skip_bad_records=True)) == [SENTENCES[0], SENTENCES[2]]
