@@ -49,24 +49,9 @@ def _files(folder: Path, stems: list[str]) -> list[Path]:
 
 def from_hub(task: ScoredTask, split: str, cache_dir: str | None) -> list[Path]:
     """The file of a split, downloaded if need be; nothing for the diagnostic set's labels, which the hub lacks."""
-    from huggingface_hub import hf_hub_download
-
     if split == "diagnostic-full":
         return []
     stem = "ax/test" if split == "diagnostic" else f"{task.name}/{split.replace('dev', 'validation')}"
-    name, cache = f"{stem}-00000-of-00001.parquet", Path(cache_dir).expanduser() / "hub" if cache_dir else None
-    for again in (False, True):
-        try:
-            file = hf_hub_download(
-                HUB_REPOSITORY, name, repo_type="dataset", revision=HUB_COMMIT, cache_dir=cache, force_download=again
-            )
-        except Exception as error:  # the client raises its own errors and those of whichever HTTP library it uses
-            cause = str(error).strip().split("\n")[0]
-            break
-        if Path(file) not in hub.corrupt_files(Path(file).parent):
-            return [Path(file)]
-        cause = "it does not match its hash."
-    raise UserError(
-        f"{name} could not be fetched from the hub's {HUB_REPOSITORY}: {cause}\n"
-        "Check the network, or give a folder of GLUE files with --data-dir."
-    )
+    name, source = f"{stem}-00000-of-00001.parquet", f"{HUB_REPOSITORY}@{HUB_COMMIT}"
+    fetched = hub.fetch_files(source, "dataset", name, lambda names: [name] if name in names else [], cache_dir)
+    return [fetched.folder / name]
