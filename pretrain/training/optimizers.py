@@ -25,7 +25,7 @@ class Optimizer:
             "betas": (settings.adam_beta1, settings.adam_beta2),
             "eps": settings.adam_eps,
         }
-        self.parameters = parameters
+        self.parameters, self.steps_begun = parameters, 0
         self.inner: torch.optim.Optimizer
         if settings.optimizer == "adamw":
             self.inner = torch.optim.AdamW(list(groups.values()), fused=True, **options)
@@ -35,14 +35,16 @@ class Optimizer:
             self.inner = apex.optimizer(settings.optimizer, list(groups.values()), **options)
 
     def step(self, lr: float) -> None:
+        self.steps_begun += 1
+        # apex counts for a group with no gradients too. It pairs the groups with others by position, so all must stay.
         groups = self.inner.param_groups
-        self.inner.param_groups = [group for group in groups if any(p.grad is not None for p in group["params"])]
-        for group in self.inner.param_groups:
+        idle = [(group, group.get("step")) for group in groups if all(p.grad is None for p in group["params"])]
+        for group in groups:
             group["lr"] = lr
-        try:
-            self.inner.step()
-        finally:
-            self.inner.param_groups = groups
+        self.inner.step()
+        for group, count in idle:
+            group.pop("step", None)
+            group.update({"step": count} if count else {})
 
     def state(self) -> dict[str, Tensor]:
         state = {
@@ -57,9 +59,9 @@ class Optimizer:
         groups = {group["name"]: group for group in self.inner.param_groups}
         for full_name, value in state.items():
             name, key = full_name.rsplit("/", 1)
-            if key == "group_step":
+            if key == "group_step" and name in groups:
                 groups[name]["step"] = int(value)
-            else:
+            elif name in self.parameters:
                 self.inner.state[self.parameters[name]][key] = value.to(self.parameters[name].device, copy=True)
 
 

@@ -103,17 +103,18 @@ def test_a_step_with_no_target_at_all_changes_nothing(tiny, tmp_path):
 
 @pytest.fixture
 def fake_apex(monkeypatch):
-    """apex's documented signatures and its habit of counting steps per group, on the CPU."""
+    """apex's documented signatures on the CPU. It counts steps per group, and pairs groups with masters by position."""
 
     class FusedAdam(torch.optim.Optimizer):
         def __init__(self, params, lr, betas, eps=1e-8, weight_decay=0.0):
             super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+            self.param_groups_master = [{"params": [None] * len(group["params"])} for group in self.param_groups]
 
         @torch.no_grad()
         def step(self):
-            for group in self.param_groups:
+            for group, masters in zip(self.param_groups, self.param_groups_master, strict=False):
                 group["step"] = count = group.get("step", 0) + 1
-                for p in (p for p in group["params"] if p.grad is not None):
+                for p in (p for p, _ in zip(group["params"], masters["params"], strict=False) if p.grad is not None):
                     state, (b1, b2) = self.state[p], group["betas"]
                     m = state.setdefault("exp_avg", torch.zeros_like(p)).lerp_(p.grad, 1 - b1) / (1 - b1**count)
                     v = state.setdefault("exp_avg_sq", torch.zeros_like(p)).lerp_(p.grad**2, 1 - b2) / (1 - b2**count)
@@ -141,6 +142,17 @@ def test_an_idle_head_and_its_vector_get_no_update_and_no_decay(tiny, optimizer,
         engine.train(*rig.work(number))
     changed = [{key for key in a if not a[key].equal(b[key])} for a, b in (states[:2], states[2:])]
     assert [{key.split(".")[0] for key in keys} for keys in changed] == [{"mlm", "so"}, {"mlm", "cap"}]
+
+
+def test_apex_adam_updates_the_whole_trunk_behind_an_idle_group(tiny, fake_apex):
+    """XLM-R's MLM head comes before its trunk, and sits this step out."""
+    rig = Rig.of(**tiny, family="xlm-roberta", modes="cap", always_mlm=False, optimizer="apex_adam")
+    engine = rig.engine()
+    engine.gradients(*rig.work(0))
+    before = {name: p.detach().clone() for name, p in engine.model.named_parameters() if p.grad is not None}
+    engine.optimizer.step(0.1)
+    unchanged = [name for name, p in engine.model.named_parameters() if name in before and p.equal(before[name])]
+    assert len(before) > 40 and not unchanged
 
 
 def test_apex_parts_match_torchs_with_heads_that_take_turns_and_resume(tiny, tmp_path, fake_apex):
