@@ -18,7 +18,7 @@ from pretrain.handoff import Scorer, keep_earlier_results
 from pretrain.planning.plan import Plan
 from pretrain.planning.settings import Settings
 from pretrain.storage import checkpoint, identity
-from pretrain.storage.checkpoint import Checkpoint, Progress
+from pretrain.storage.checkpoint import Checkpoint, Progress, RunRecord
 from pretrain.storage.exporting import export_checkpoint, is_export_of
 from pretrain.storage.run_folder import Resumption, RunFolder
 from pretrain.training import trackers
@@ -56,10 +56,14 @@ def train_until(stopper: Stopper, settings: Settings) -> Path:
         # With several ranks this waits until they are joined, so that a refusal reaches them all.
         claimed = claim() if world_size() == 1 else None
 
+        import torch
+
         from pretrain.reporting.report import write_report
         from pretrain.training.distributed import World
 
-        with World(settings.local_rank).joined(settings) as world:
+        world = World(settings.local_rank)
+        held.enter_context(torch.random.fork_rng([world.device] * (world.device.type == "cuda")))  # for our caller
+        with world.joined(settings):
             past = Resumption(**(claimed or world.lead(claim)))
             scorer = world.in_turn(lambda: Scorer(settings, folder)) if settings.glue is not None else None
             _run(past.adopted_by(settings), past, folder, world, stopper)
@@ -79,6 +83,7 @@ def _run(settings: Settings, past: Resumption, folder: RunFolder, world: "World"
 
     from pretrain.training.loop import Trainer
     from pretrain.training.monitor import Monitor
+    from pretrain.training.saving import Saver
     from pretrain.training.step import Engine
     from pretrain.training.validation import Validator
 
@@ -114,7 +119,18 @@ def _run(settings: Settings, past: Resumption, folder: RunFolder, world: "World"
             sinks = stack.enter_context(trackers.open_trackers(settings, folder.path, record["id"], progress.step))
             monitor = Monitor(folder.metrics, plan, progress, sinks)
             stack.enter_context(monitor.showing())
-        Trainer(settings, plan, data, engine, validator, world, folder, record, progress, stopper, monitor, saved).run()
+        Trainer(
+            settings=settings,
+            plan=plan,
+            batcher=data.batcher,
+            workers=2 * (world.device.type == "cuda") if settings.num_workers is None else settings.num_workers,
+            engine=engine,
+            validator=validator,
+            saver=Saver(folder, record, engine, data.tokenizer, settings.keep_checkpoints, saved),
+            stopper=stopper,
+            monitor=monitor,
+            progress=progress,
+        ).run()
 
 
 def _gather(settings: Settings, plan: Plan, past: Resumption, ranks: int) -> tuple[Checkpoint | None, Origin, Data]:
@@ -133,7 +149,7 @@ def _gather(settings: Settings, plan: Plan, past: Resumption, ranks: int) -> tup
     return resumed, start, load_data(settings, plan, start.tokenizer)
 
 
-def _check_same_text(record: dict[str, Any], plan: Plan, data: Data) -> None:
+def _check_same_text(record: RunRecord, plan: Plan, data: Data) -> None:
     if identity.of_data(plan, data) != record["data"]:
         raise UserError("this node has other text than rank 0's. Give every node the same files.")
 

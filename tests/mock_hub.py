@@ -12,6 +12,7 @@ with MockHub(root) as hub:
 import hashlib
 import json
 import math
+import os
 import re
 import threading
 from contextlib import suppress
@@ -35,7 +36,9 @@ class Fault:
 
 
 class MockHub:
-    def __init__(self, root):
+    def __init__(self, root, xet=False):
+        """With `xet`, large files are announced as the real hub does, and the client needs `stub_xet`."""
+        self.xet, self.revisions = xet, {}  # a revision's name: (its commit, its folder)
         self.root = Path(root)
         self.requests = []  # (method, path), in order of arrival
         self.stalled = threading.Event()  # set once a slowed download is half sent
@@ -60,10 +63,7 @@ class MockHub:
         """The variables that point a new process at this hub."""
         return {
             "HF_ENDPOINT": self.url,
-            "HF_HUB_OFFLINE": "0",
-            "HF_HUB_DISABLE_XET": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+            "HF_TOKEN_PATH": str(self.root / "no-token"),
             "NO_PROXY": "127.0.0.1",
             "no_proxy": "127.0.0.1",
         }
@@ -72,10 +72,13 @@ class MockHub:
         """Point this process, whose client read the environment at import, and its children at this hub."""
         from huggingface_hub import constants, hf_api
 
+        for name in [name for name in os.environ if name.startswith(("HF_HUB_", "HF_TOKEN"))]:
+            monkeypatch.delenv(name)  # users have the client's defaults
         for name, value in self.environment.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(constants, "ENDPOINT", self.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -118,9 +121,28 @@ def _etag(file):
     return hashlib.sha256(content).hexdigest() if file.suffix in LARGE else _git_hash(content)
 
 
-def _tree_entry(folder, file):
+def _xet_hash(file):
+    return hashlib.blake2s(file.read_bytes()).hexdigest()  # like the real one: 64 hex digits, and no SHA-256
+
+
+def stub_xet(root):
+    """Replace the one call in which the client moves Xet's bytes. Returns the list of the files that it is asked for."""
+    from huggingface_hub import file_download
+
+    asked, files = [], {_xet_hash(file): file for file in Path(root).rglob("*") if file.suffix in LARGE}
+
+    def xet_get(*, incomplete_path, xet_file_data, **_):
+        asked.append(files[xet_file_data.file_hash])
+        incomplete_path.write_bytes(asked[-1].read_bytes())
+
+    file_download.xet_get = xet_get
+    return asked
+
+
+def _tree_entry(folder, file, xet):
     entry = {"type": "file", "path": file.relative_to(folder).as_posix(), "size": file.stat().st_size}
     large = {"lfs": {"oid": _etag(file), "size": entry["size"], "pointerSize": 130}} if file.suffix in LARGE else {}
+    large |= {"xetHash": _xet_hash(file)} if xet and large else {}
     return entry | {"oid": _git_hash(file.read_bytes())} | large
 
 
@@ -134,12 +156,16 @@ class _Handler(BaseHTTPRequestHandler):
         folder = hub.root / (route["kind"] or "models") / route["repo"]
         if not folder.is_dir():
             return self._send(404, {"X-Error-Code": "RepoNotFound"})
+        if route.re is API and (status := hub._next_fault("api").status) != 200:
+            return self._send(status, {"X-Error-Code": "GatedRepo"} if status == 401 else {})
         commit = route["revision"] if re.fullmatch("[0-9a-f]{40}", route["revision"] or "") else COMMIT
+        for name, other in hub.revisions.items():
+            commit, folder = other if route["revision"] in (name, other[0]) else (commit, folder)
         if route.re is FILE:
             return self._file(
                 folder / route["name"], commit, hub._next_fault(path) if self.command == "GET" else Fault()
             )
-        tree = [_tree_entry(folder, file) for file in sorted(folder.rglob("*")) if file.is_file()]
+        tree = [_tree_entry(folder, file, hub.xet) for file in sorted(folder.rglob("*")) if file.is_file()]
         about = {"id": route["repo"], "sha": commit, "siblings": [{"rfilename": entry["path"]} for entry in tree]}
         body = json.dumps(tree if route["what"] == "tree" else about).encode()
         return self._send(200, {"Content-Type": "application/json"}, body)
@@ -154,7 +180,10 @@ class _Handler(BaseHTTPRequestHandler):
         body = file.read_bytes()
         if fault.corrupt:
             body = body[:-1] + bytes([body[-1] ^ 0xFF])
-        return self._send(200, {"ETag": f'"{_etag(file)}"', "X-Repo-Commit": commit}, body, fault.seconds)
+        headers = {"ETag": f'"{_etag(file)}"', "X-Repo-Commit": commit}
+        if self.server.hub.xet and file.suffix in LARGE:
+            headers |= {"X-Xet-Hash": _xet_hash(file), "X-Xet-Refresh-Route": f"{self.server.hub.url}/xet-token"}
+        return self._send(200, headers, body, fault.seconds)
 
     def _send(self, status, headers=None, body=b"", pause_s=0):
         with suppress(ConnectionError):  # tests kill their clients

@@ -33,7 +33,7 @@ def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[
     try:
         return command(list(sys.argv[1:] if arguments is None else arguments)) or 0
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -41,7 +41,8 @@ def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[
     except OSError as error:
         if error.errno is None:
             raise
-        print(f"error: {error}", file=sys.stderr)  # a full disk or a missing permission: the message says it all
+        # A full disk or a missing permission: the message says it all.
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 1
 
 

@@ -2,6 +2,8 @@
 
 import logging
 from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
 
 from data_utils.prepare import prepare
 from data_utils.readers.corpus_files import CorpusFiles
@@ -49,6 +51,17 @@ def check_paths(settings: Settings, plan: Plan) -> None:
     for source in all_sources(settings, plan):
         if not any(map(is_store, source)):
             CorpusFiles(source, settings)
+            for name in ("save", "cache_dir"):
+                _refuse_within(source, name, getattr(settings, name))
+
+
+def _refuse_within(source: Source, name: str, folder: str | None) -> None:
+    """What a run writes among its text would be text the next time, and the run could not resume."""
+    for path in source if folder else ():
+        written, place = Path(str(folder)).resolve(), Path(path).expanduser().resolve()
+        walked = written.is_relative_to(place) and not any(p.startswith(".") for p in written.relative_to(place).parts)
+        if walked or ("**" in path and fnmatch(str(written / "metrics.jsonl"), str(place))):
+            raise UserError(f"{name} is {folder}, inside the corpus {path}. Give a folder outside it.")
 
 
 def split_shares(settings: Settings) -> list[float]:

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from data_utils.support.errors import UserError
 from data_utils.support.files import Damaged, read_versioned, remove_whole, write_json, written_aside
@@ -20,6 +20,20 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST, ENCODER, TASKS, OPTIMIZER = "checkpoint.json", "encoder", "tasks.safetensors", "optimizer.safetensors"
+
+
+class RunRecord(TypedDict):
+    """The content of run.json, which each checkpoint repeats."""
+
+    format_version: int
+    id: str
+    init: str | None
+    init_commit: NotRequired[str | None]  # of a model from the hub
+    plan: Any  # as `plan --json` prints it
+    split: list[float] | None
+    appended_at: list[int]  # the stages that were added to a run already begun
+    settings: dict[str, Any]  # this and `data` are what a resume is checked against
+    data: dict[str, Any]
 
 
 @dataclass
@@ -45,7 +59,7 @@ class Checkpoint:
         self.path, self._manifest = path, read_versioned(path / MANIFEST, FORMAT_VERSION)
         try:
             self.progress = Progress(**self._manifest["progress"])
-            self.run: dict[str, Any] = self._manifest["run"]  # as in run.json
+            self.run: RunRecord = self._manifest["run"]
             files = self._manifest["files"]
         except (KeyError, TypeError) as error:
             raise Damaged(f"{path / MANIFEST} is damaged ({error}).") from None
@@ -55,7 +69,7 @@ class Checkpoint:
                 raise Damaged(f"{file} is missing, cut short or altered.")
 
     @classmethod
-    def write(cls, folder: Path, progress: Progress, run: dict[str, Any], fill: Callable[[Path], None]) -> None:
+    def write(cls, folder: Path, progress: Progress, run: RunRecord, fill: Callable[[Path], None]) -> None:
         """Have `fill` write the tensors of a new checkpoint in `folder`."""
         with written_aside(folder / f"step-{progress.step:08d}") as draft:
             draft.mkdir()

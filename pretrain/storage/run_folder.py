@@ -1,20 +1,26 @@
 """A run's folder, and the decision of where in it, if anywhere, a command resumes."""
 
+import json
+import logging
+import os
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
+from data_utils.support import hub
 from data_utils.support.errors import UserError
-from data_utils.support.files import read_versioned, write_json, write_text
+from data_utils.support.files import naming, read_versioned, write_json, write_text
 from pretrain.batching.corpora import split_shares
 from pretrain.planning.config import to_yaml
 from pretrain.planning.plan import Plan
 from pretrain.planning.settings import Settings
 from pretrain.storage import checkpoint, identity
-from pretrain.storage.checkpoint import Checkpoint
+from pretrain.storage.checkpoint import Checkpoint, Progress, RunRecord
 from pretrain.storage.exporting import read_origin
 from pretrain.storage.history import read_metrics
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -23,7 +29,7 @@ FORMAT_VERSION = 1
 class Resumption:
     """What there is of a run already. Rank 0 finds it out and tells the others."""
 
-    record: dict[str, Any] | None = None  # as in run.json
+    record: RunRecord | None = None
     checkpoint: str | None = None
 
     def adopted_by(self, settings: Settings) -> Settings:
@@ -51,10 +57,10 @@ class RunFolder:
         self.checkpoints, self.model, self.glue = self.path / "checkpoints", self.path / "model", self.path / "glue"
         self.report, self._record = self.path / "report.html", self.path / "run.json"
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> RunRecord:
         if not self._record.exists():
             raise UserError(f"{self.path} is no run's folder: it has no run.json.")
-        return read_versioned(self._record, FORMAT_VERSION)
+        return cast(RunRecord, read_versioned(self._record, FORMAT_VERSION))
 
     def find_past(self, settings: Settings) -> Resumption:
         """Look for something to resume, and refuse settings that do not fit it. Writes nothing."""
@@ -91,7 +97,7 @@ class RunFolder:
         if load.resolve().parent == self.checkpoints.resolve() and load.exists() and load.name < latest.path.name:
             raise UserError(f"{self.path} has gone past {load.name}. To go back to it, give a new save folder.")
 
-    def describe(self, settings: Settings, plan: Plan, past: Resumption, data: identity.Identity) -> dict[str, Any]:
+    def describe(self, settings: Settings, plan: Plan, past: Resumption, data: identity.Identity) -> RunRecord:
         """The record of this run. Refuses data that does not fit the past."""
         if past.record:
             identity.check(past.record["data"], data, self.path)
@@ -99,6 +105,7 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
             "id": past.record["id"] if past.record else secrets.token_hex(8),
             "init": settings.init,
+            "init_commit": past.record.get("init_commit") if past.checkpoint and past.record else _commit(settings),
             "plan": plan.to_json(),
             "split": settings.split,
             "appended_at": past.appended_at(settings),
@@ -106,11 +113,28 @@ class RunFolder:
             "data": data,
         }
 
-    def begin(self, record: dict[str, Any], settings: Settings, plan: Plan, resumed: Checkpoint | None) -> None:
+    def begin(self, record: RunRecord, settings: Settings, plan: Plan, resumed: Checkpoint | None) -> None:
         """Write the record and the config, and take the log back to the step that we start from."""
         write_json(self._record, record)
         write_text(self.config, to_yaml(settings, list(plan.tasks)))
         kept = b""
+        if not resumed and any(line["step"] for line in read_metrics(self.metrics)):
+            aside = self.metrics.rename(self.path / f"metrics-dropped-{secrets.token_hex(4)}.jsonl")
+            log.warning("The run has no checkpoint, so it starts again. Its log so far is kept as %s", aside)
         if resumed and (source := resumed.path.parent.parent / self.metrics.name).exists():
             kept = source.read_bytes()[: resumed.progress.metrics_bytes]
         write_text(self.metrics, kept[: kept.rfind(b"\n") + 1].decode())
+
+    def log_length(self, up_to: Progress | None = None) -> int:
+        """The length of the log, which is then safely on the disk; or of the lines that a resume at `up_to` keeps."""
+        with naming(self.metrics), self.metrics.open("ab") as stream:
+            os.fsync(stream.fileno())
+            if not up_to:
+                return stream.tell()
+        lines = self.metrics.read_bytes().split(b"\n")[:-1]
+        end = (up_to.step, not up_to.unscored)
+        return sum(len(text) + 1 for text in lines if ((line := json.loads(text))["step"], "set" in line) <= end)
+
+
+def _commit(settings: Settings) -> str | None:
+    return hub.fetch_model(settings.init, settings.cache_dir).commit if settings.init else None

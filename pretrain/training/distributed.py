@@ -4,6 +4,7 @@ Gradients and other device tensors travel on the main process group. Small host 
 own, so that they never make a GPU wait.
 """
 
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -56,6 +57,13 @@ class World:
         try:
             yield self
             in_step = True
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+                raise
+            cause = "another rank has ended; its own output says why."
+            if re.search("timed out|timeout", str(error), re.IGNORECASE):
+                cause = f"a rank gave no answer within distributed_timeout_s ({settings.distributed_timeout_s:g})."
+            raise UserError("\n".join([cause, *getattr(error, "__notes__", ())])) from None
         finally:
             del self._host
             if in_step or backend != "nccl":  # nccl's teardown would wait for the others, and hold back our error

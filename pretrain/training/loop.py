@@ -3,26 +3,18 @@
 import logging
 import math
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-
-from backbones.loading import save_model
 from data_utils.support.errors import UserError
-from pretrain.batching.corpora import Data
+from pretrain.batching.batcher import Batcher
 from pretrain.batching.prefetch import load_steps
 from pretrain.planning.plan import Plan, Step
-from pretrain.planning.settings import Settings
-from pretrain.storage import checkpoint
-from pretrain.storage.checkpoint import Checkpoint, Progress
-from pretrain.storage.run_folder import RunFolder
+from pretrain.planning.settings import RunSettings
+from pretrain.storage.checkpoint import Progress
 from pretrain.tasks import MLM
-from pretrain.training.distributed import World
 from pretrain.training.monitor import Monitor, add_step
+from pretrain.training.saving import Saver
 from pretrain.training.step import Engine, StepResult
 from pretrain.training.stopping import TIME_LIMIT, Diverged, Stopped, Stopper
 from pretrain.training.validation import Validator
@@ -33,30 +25,37 @@ STEPS_BETWEEN_VALIDATIONS = 2000
 MOST_STEPS_BETWEEN_LOGS = 100
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Trainer:
-    settings: Settings
+    settings: RunSettings
     plan: Plan
-    data: Data
+    batcher: Batcher
+    workers: int
     engine: Engine
     validator: Validator
-    world: World
-    folder: RunFolder
-    record: dict[str, Any]
-    progress: Progress
+    saver: Saver
     stopper: Stopper
     monitor: Monitor | None  # on rank 0
-    saved: Checkpoint | None  # the one that we resumed from, if it is in our folder
+    progress: Progress
 
     def run(self) -> None:
-        """Train to the end of the plan, or raise `Stopped` after a save."""
-        batcher, world, progress = self.data.batcher, self.world, self.progress
-        workers = self.settings.num_workers
-        if workers is None:
-            workers = 2 if world.device.type == "cuda" else 0
+        """Train to the end of the plan. Whatever ends the run sooner, sound weights are saved before it is raised."""
+        first_step, self._updates = self.progress.step, self.engine.optimizer.steps_begun
+        try:
+            self._train()
+        except (Stopped, Diverged):
+            raise
+        except BaseException as error:
+            if self.progress.step > first_step and self._updates == self.engine.optimizer.steps_begun:
+                with suppress(UserError, OSError, RuntimeError):  # the first cause is the one to tell
+                    self.saver.rescue(self.progress)
+                    error.add_note(f"The run is saved at step {self.progress.step}. The same command resumes it.")
+            raise
 
+    def _train(self) -> None:
+        batcher, world, progress = self.batcher, self.engine.world, self.progress
         self._score_and_save(progress.step == self.plan.steps)  # a finished run that was loaded from elsewhere
-        with closing(load_steps(batcher, self.plan, progress.step, world.rank, world.size, workers)) as steps:
+        with closing(load_steps(batcher, self.plan, progress.step, world.rank, world.size, self.workers)) as steps:
             began = time.perf_counter()
             for step, batches in steps:
                 waited_s = time.perf_counter() - began
@@ -66,6 +65,7 @@ class Trainer:
                 progress.step, progress.tokens, progress.stage = step.number + 1, step.tokens, step.stage.name
                 progress.ends_stage, progress.valid_loss = step.ends_stage, None
                 progress.unscored = self._due(step, self.settings.eval_tokens, STEPS_BETWEEN_VALIDATIONS)
+                self._updates = self.engine.optimizer.steps_begun  # no update is now half done
                 self._log(step)
                 self._watch_for_divergence(result)
                 # During a streak of skipped steps, routine saves would push out the checkpoints from before it.
@@ -103,13 +103,13 @@ class Trainer:
             save = save or (progress.step > 0 and (is_best or progress.ends_stage))
         reason = self._reason_to_stop()
         if save or reason:
-            self.world.lead(self._save)
+            self.engine.world.lead(lambda: self.saver.save(progress))
         finished = progress.step == self.plan.steps and not progress.unscored
         if reason and not (finished and reason == TIME_LIMIT):
             raise Stopped(reason, progress.step)
 
     def _reason_to_stop(self) -> int:
-        return self.world.highest(self.stopper.reason())
+        return self.engine.world.highest(self.stopper.reason())
 
     def _validate(self) -> bool:
         progress = self.progress
@@ -126,27 +126,3 @@ class Trainer:
             progress.valid_loss = losses.get(MLM, sum(losses.values()))
             progress.best_loss = min(progress.valid_loss, progress.best_loss or math.inf)
         return True
-
-    def _save(self) -> None:
-        assert self.monitor
-        model, progress = self.engine.model, self.progress
-        progress.metrics_bytes, progress.scaler = self.monitor.size(), self.engine.scaler.state_dict()
-        if self.saved and self.saved.progress.step == progress.step:
-            self.saved.amend(progress)
-            return
-        if not all(parameter.isfinite().all() for parameter in model.parameters()):
-            raise Diverged("the weights are not finite", progress.step)
-
-        def fill(folder: Path) -> None:
-            save_model(model.encoder.model, self.data.tokenizer, folder / checkpoint.ENCODER)
-            save_file(model.task_state(), folder / checkpoint.TASKS)
-            save_file(self.engine.optimizer.state(), folder / checkpoint.OPTIMIZER)
-
-        try:
-            Checkpoint.write(self.folder.checkpoints, progress, self.record, fill)
-        except (OSError, SafetensorError) as error:
-            raise UserError(
-                f"the checkpoint of step {progress.step} could not be written: {error}\n"
-                f"The earlier ones are untouched. Make room in {self.folder.path}, and run the same command again."
-            ) from None
-        checkpoint.prune(self.folder.checkpoints, progress.step, self.settings.keep_checkpoints)

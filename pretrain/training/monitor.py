@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import sys
 import time
 from collections import Counter
@@ -13,6 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from data_utils.support.files import naming
 from data_utils.support.options import format_count
 from pretrain.planning.plan import Plan, Step
 from pretrain.storage.checkpoint import Progress
@@ -106,12 +106,6 @@ class Monitor:
         scores = {f"{task} {score['metric']}": score["value"] for task, score in metrics.items()}
         log.info("%s on %s at step %d:  %s", split, name, self.progress.step, _listed(scores))
 
-    def size(self) -> int:
-        """The length of the log, which is then safely on the disk."""
-        with self.path.open("ab") as stream:
-            os.fsync(stream.fileno())
-            return stream.tell()
-
     def _line(self, split: str) -> Line:
         return {
             "split": split,
@@ -121,7 +115,7 @@ class Monitor:
         }
 
     def _write(self, line: Line) -> None:
-        with self.path.open("ab") as stream:
+        with naming(self.path), self.path.open("ab") as stream:
             stream.write(json.dumps(line, ensure_ascii=False, allow_nan=False).encode() + b"\n")
         for tracker in self.trackers:
             tracker(line)

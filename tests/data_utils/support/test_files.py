@@ -1,5 +1,6 @@
 """Files and folders appear whole or not at all."""
 
+import errno
 import os
 import socket
 import subprocess
@@ -93,3 +94,18 @@ def test_the_cache_is_the_setting_then_the_variable_then_the_usual_place(tmp_pat
     assert cache_root() == tmp_path / "variable"
     monkeypatch.delenv("PRETRAIN_CACHE")
     assert cache_root() == tmp_path / "continual-pretrain"
+
+
+def test_without_flock_a_job_killed_on_another_host_holds_nothing(tmp_path, monkeypatch, caplog):
+    def no_flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", no_flock)
+    (tmp_path / ".run.lock").write_text("4242\nanother-host\n")
+    with locked(tmp_path / "run", busy="in use"):
+        assert "without the lock" in caplog.text
+
+
+def test_a_failed_write_names_its_target(tmp_path):
+    with pytest.raises(OSError, match=r"No space.*report\.html"), written_aside(tmp_path / "report.html"):
+        raise OSError(errno.ENOSPC, "No space left on device")

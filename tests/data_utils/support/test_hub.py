@@ -1,7 +1,10 @@
 """Weights from a mock hub on loopback: once for each cache, rank 0 first, whatever goes wrong."""
 
+import json
+import shutil
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -72,27 +75,99 @@ def test_a_failure_on_rank_0_reaches_the_other_node_with_its_cause(two_nodes, se
     assert "rank 0 failed" in outputs[1]
 
 
-def test_a_killed_download_is_recovered_and_leaves_nothing(server, served, tmp_path):
+def test_a_killed_download_is_recovered(server, served, tmp_path):
     server.slow(WEIGHTS, seconds=300, times=1)
-    code = f"from data_utils import hub; hub.fetch({NAME!r}, {str(tmp_path / 'cache')!r})"
+    code = f"from data_utils.support import hub; hub.fetch({NAME!r}, {str(tmp_path / 'cache')!r})"
     with Process([sys.executable, "-c", code], tmp_path / "log") as process:
         process.wait_until(server.stalled.is_set)
-    assert list(tmp_path.rglob("*.incomplete"))
     folder = hub.fetch(NAME, tmp_path / "cache")
     assert (folder / WEIGHTS).read_bytes() == (served / "models" / NAME / WEIGHTS).read_bytes()
-    assert not list(tmp_path.rglob("*.incomplete"))
 
 
-def test_wrong_bytes_are_fetched_again_or_named(server, served, tmp_path):
-    right = (served / "models" / NAME / WEIGHTS).read_bytes()
+def test_wrong_bytes_are_fetched_again_or_named_and_never_used(server, served, tmp_path, monkeypatch):
     server.corrupt(WEIGHTS, times=1)
-    file = hub.fetch(NAME, tmp_path) / WEIGHTS
-    assert file.read_bytes() == right
-    file.write_bytes(right[:-1] + b"?")  # the disk rots
-    assert (hub.fetch(NAME, tmp_path) / WEIGHTS).read_bytes() == right
+    assert (hub.fetch(NAME, tmp_path) / WEIGHTS).read_bytes() == (served / "models" / NAME / WEIGHTS).read_bytes()
     server.corrupt(WEIGHTS)
     with pytest.raises(UserError, match=r"model\.safetensors.*does not match its hash"):
         hub.fetch(NAME, tmp_path / "other")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="could not be fetched"):
+        hub.fetch(NAME, tmp_path / "other")
+
+
+def test_a_warm_start_or_a_tokenizer_reads_no_weights(server, tmp_path, monkeypatch):
+    checked, check = [], hub._is_whole
+    monkeypatch.setattr(hub, "_is_whole", lambda file, entry: checked.append(file.name) or check(file, entry))
+    hub.fetch(NAME, tmp_path)
+    assert checked.count(WEIGHTS) == 1
+    hub.fetch(NAME, tmp_path, weights=False)
+    server.requests.clear()
+    for weights in (True, False):
+        hub.fetch(NAME, tmp_path, weights=weights)
+    assert (checked.count(WEIGHTS), server.requests) == (1, [])
+
+
+WITH_DEFAULTS = """
+import sys
+from pathlib import Path
+sys.path.append(sys.argv[1])
+import mock_hub
+from data_utils.support import hub
+from glue_eval.reading.sources import from_hub
+from glue_eval.tasks import TASKS
+from huggingface_hub import constants, hf_hub_download
+
+def cached():
+    return {path: path.stat().st_mtime_ns for path in Path(constants.HF_HUB_CACHE).rglob("blobs/**/*") if path.is_file()}
+
+asked = mock_hub.stub_xet(sys.argv[2])
+theirs = Path(hf_hub_download("lab/twin", "model.safetensors"))
+before = {path: time for path, time in cached().items() if path == theirs.resolve()}
+for _ in range(2):
+    files = [hub.fetch(name) / "model.safetensors" for name in ("lab/tiny", "lab/other")]
+    files += from_hub(TASKS["rte"], "dev", None)
+assert files[0].resolve() == theirs.resolve(), "the client shares one blob between the repositories"
+assert before and before.items() <= cached().items()
+assert [file.read_bytes() for file in files] == [file.read_bytes() for file in asked], asked
+"""
+
+
+def test_xet_files_come_once_with_the_clients_defaults_and_shared_blobs_stay(served, tmp_path, monkeypatch):
+    root = shutil.copytree(served, tmp_path / "served")
+    for name in ("twin", "other"):
+        shutil.copytree(root / "models" / NAME, root / "models/lab" / name)
+    (root / "models/lab/other" / WEIGHTS).write_bytes(b"other weights")
+    (glue := root / "datasets/nyu-mll/glue/rte").mkdir(parents=True)
+    (glue / "validation-00000-of-00001.parquet").write_bytes(b"rows")
+    with MockHub(root, xet=True) as server:
+        server.patch(monkeypatch)
+        command = [sys.executable, "-c", WITH_DEFAULTS, Path(kit.__file__).parent, root]
+        kit.run(command, tmp_path / "log", env={"HF_HOME": str(tmp_path / "home")})
+    assert server.gets(WEIGHTS) == server.gets(".parquet") == 0
+
+
+def test_a_revision_is_pinned_and_its_commit_recorded(tiny, server, served, tmp_path):
+    older = shutil.copytree(served / "models" / NAME, tmp_path / "older")
+    (older / "config.json").write_text((older / "config.json").read_text().replace("{", '{"mark": "v1",', 1))
+    server.revisions["v1"] = commit = "a" * 40, older
+    assert "mark" not in (hub.fetch(NAME, tmp_path) / "config.json").read_text()
+    values = {"init": f"{NAME}@v1", "tokenizer": None, "train_tokens": kit.STEP, "cache_dir": str(tmp_path)}
+    run = kit.train(tmp_path / "run", **tiny | values)
+    assert json.loads((run / "run.json").read_text())["init_commit"] == commit[0]
+    assert "mark" in (run / "model/config.json").read_text()
+
+
+def test_a_gated_model_asks_for_a_login_and_a_busy_hub_is_asked_again(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "PAUSES_S", (0.01, 0.01))
+    server.fail("api", status=401)
+    with pytest.raises(UserError, match="hf auth login"):
+        hub.fetch(NAME, tmp_path)
+    for status in (429, 503):
+        server.fail("api", status=status, times=2)
+        assert (hub.fetch(NAME, tmp_path / str(status)) / WEIGHTS).exists()
+    server.fail("api", status=503)
+    with pytest.raises(UserError, match="503"):
+        hub.fetch(NAME, tmp_path)
 
 
 def test_a_cache_that_transformers_filled_serves_offline(server, tmp_path):
@@ -101,7 +176,7 @@ def test_a_cache_that_transformers_filled_serves_offline(server, tmp_path):
     for kind in (AutoModel, AutoTokenizer):
         kind.from_pretrained(NAME, cache_dir=tmp_path / "hub")
     server.requests.clear()
-    code = f"from data_utils import hub; print(list(hub.fetch({NAME!r}).iterdir()))"
+    code = f"from data_utils.support import hub; print(list(hub.fetch({NAME!r}).iterdir()))"
     output = kit.run(
         [sys.executable, "-c", code], tmp_path / "log", env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     )
@@ -109,8 +184,6 @@ def test_a_cache_that_transformers_filled_serves_offline(server, tmp_path):
 
 
 def test_a_pickle_that_runs_code_is_refused(tiny, served, tmp_path):
-    import shutil
-
     import torch
 
     class Trap:

@@ -15,7 +15,7 @@ from kit import STEP, Rig
 from pretrain import UserError
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint, Progress
-from pretrain.training import loop
+from pretrain.training import saving
 from pretrain.training.stopping import TIME_LIMIT, Stopper
 
 STAGES = [{"tasks": {"so": 4 * STEP}}, {"tasks": {"so": 2 * STEP, "rg+tf_idf": 4 * STEP}, "masking": "span"}]
@@ -120,7 +120,7 @@ def test_a_full_disk_costs_no_earlier_checkpoint(values, unbroken, crashed, monk
 
     before = snapshot((run := crashed(1)) / "checkpoints")
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
-        patch.setattr(loop, "save_file", full)
+        patch.setattr(saving, "save_file", full)
         kit.train(run, **values | {"keep_checkpoints": 1})
     assert snapshot(run / "checkpoints") == before
     kit.assert_same_run(kit.train(run, **values), unbroken)
@@ -142,7 +142,7 @@ def test_retention_keeps_the_newest_the_stage_ends_and_the_best(tmp_path):
         ({"rg_group": 2}, "rg_group"),
         ({"split": "70,30"}, "split"),
         ({"stages": STAGES[:1]}, "stage 2"),
-        ({"presplit_sentences": False, "text_layout": "lines"}, None),
+        ({"presplit_sentences": False, "text_layout": "lines"}, "train_data in stage 1 was"),
         ("corpus", "train_data in stage 1"),
     ],
 )

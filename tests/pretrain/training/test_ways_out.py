@@ -1,0 +1,213 @@
+"""Whatever ends a run while its weights are sound, it saves first."""
+
+import errno
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import kit
+import pretrain
+from kit import PRETRAIN, STEP, Process
+from pretrain import UserError
+from pretrain.storage import checkpoint
+from pretrain.training.monitor import Monitor
+from pretrain.training.optimizers import Optimizer
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals")
+
+FAULTY = """
+import os, time
+from pretrain import TokenTask
+
+class Faulty(TokenTask):
+    name = "faulty"
+    calls = 0
+
+    def label(self, segment, example):
+        return segment.tokens % 3
+
+    def targets(self, rows):
+        self.calls += 1
+        if self.calls == 8 and os.environ["RANK"] == "1" and (fault := os.environ.get("FAULT")):
+            time.sleep(600) if fault == "hang" else 1 / 0
+        return super().targets(rows)
+"""
+
+
+@pytest.fixture
+def values(tiny, tmp_path):
+    return tiny | {"modes": "so", "train_tokens": 8 * STEP, "log_interval": STEP}
+
+
+@pytest.fixture
+def endless(values, tmp_path):
+    return ["--config", kit.write_config(tmp_path / "a.yaml", **values | {"train_tokens": "1B"}, save=tmp_path / "run")]
+
+
+def logged(run):
+    return (
+        max(map(int, re.findall(rb'"step": (\d+),', log.read_bytes())), default=0)
+        if (log := run / "metrics.jsonl").exists()
+        else 0
+    )
+
+
+def assert_saved_all(run):
+    assert 3 <= checkpoint.find(run).progress.step >= logged(run)
+
+
+def at_call(monkeypatch, owner, method, number, act):
+    original, calls = getattr(owner, method), []
+
+    def counting(*arguments):
+        result = original(*arguments)
+        calls.append(None)
+        if len(calls) == number:
+            act()
+        return result
+
+    monkeypatch.setattr(owner, method, counting)
+
+
+def raising(error):
+    def act():
+        raise error
+
+    return act
+
+
+def test_a_closed_log_ends_nothing_and_a_hang_up_then_saves(endless, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([*PRETRAIN, *endless], env=environment, **pipes) as child:
+        try:
+            child.stdout.readline()
+            child.stdout.close()
+            while logged(tmp_path / "run") < 3:
+                assert child.poll() is None
+                time.sleep(0.05)
+            child.send_signal(signal.SIGHUP)
+            assert child.wait(120) == 128 + signal.SIGHUP
+        finally:
+            child.kill()
+    assert_saved_all(tmp_path / "run")
+
+
+def test_under_nohup_a_hang_up_ends_nothing(values, tmp_path, monkeypatch):
+    at_call(monkeypatch, Optimizer, "step", 2, lambda: signal.raise_signal(signal.SIGHUP))
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert logged(kit.train(tmp_path, **values)) == 8
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+def test_a_dead_data_worker_costs_no_step(values, tmp_path, monkeypatch):
+    def kill_worker():
+        (worker,) = set(psutil.Process().children()) - others
+        worker.kill()
+
+    others, values = set(psutil.Process().children()), values | {"train_tokens": 30 * STEP}
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="data worker died") as caught:
+        at_call(patch, Optimizer, "step", 3, kill_worker)
+        kit.train(tmp_path / "run", **values, num_workers=1)
+    assert "The same command resumes" in caught.value.__notes__[0]
+    assert_saved_all(tmp_path / "run")
+    kit.assert_same_run(kit.train(tmp_path / "run", **values), kit.train(tmp_path / "unbroken", **values))
+
+
+def test_weights_that_were_being_updated_are_not_saved(values, tmp_path, monkeypatch):
+    at_call(monkeypatch, Optimizer, "step", 3, raising(ZeroDivisionError()))
+    with pytest.raises(ZeroDivisionError):
+        kit.train(tmp_path, **values)
+    assert kit.checkpoints(tmp_path) == []
+
+
+def test_a_full_disk_at_the_log_is_named(values, tmp_path, monkeypatch, command):
+    def fill_disk():
+        monkeypatch.setattr(Monitor, "path", property(lambda _: Path("/dev/full")), raising=False)
+
+    at_call(monkeypatch, Optimizer, "step", 3, fill_disk)
+    status, _, err = command("--config", kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "run"))
+    assert status == 1 and "No space left on device: '/dev/full'" in err and "is saved at step" in err
+
+
+def test_a_full_disk_at_the_export_is_named(values, tmp_path, monkeypatch):
+    import safetensors
+
+    run = kit.train(tmp_path / "run", **values)
+    error = safetensors.SafetensorError(f"I/O error: {os.strerror(errno.ENOSPC)}")
+    monkeypatch.setattr("transformers.PreTrainedModel.save_pretrained", lambda *_, **__: raising(error)())
+    with pytest.raises(UserError, match=r"elsewhere.*No space"):
+        pretrain.export(run, tmp_path / "elsewhere")
+
+
+def test_a_cache_cleared_in_mid_run_costs_nothing(values, tmp_path, monkeypatch):
+    at_call(monkeypatch, Optimizer, "step", 2, lambda: shutil.rmtree(tmp_path / "cache"))
+    run = kit.train(tmp_path / "run", **values, cache_dir=str(tmp_path / "cache"))
+    assert (run / "model/tokenizer.json").exists() and checkpoint.find(run).progress.step == 8
+
+
+def test_a_log_whose_checkpoints_were_deleted_is_kept(values, tmp_path):
+    log = (kit.train(tmp_path, **values) / "metrics.jsonl").read_bytes()
+    for name in ("checkpoints", "model"):
+        shutil.rmtree(tmp_path / name)
+    assert [file.read_bytes() for file in kit.train(tmp_path, **values).glob("metrics-*")] == [log]
+
+
+@pytest.mark.parametrize(("corpus", "key"), [("text", "save"), ("text/**/*", "save"), ("text", "cache_dir")])
+def test_a_run_does_not_write_among_its_text(values, tmp_path, corpus, key):
+    (tmp_path / "text").mkdir()
+    shutil.copy(values["train_data"], tmp_path / "text")
+    changes = {"save": str(tmp_path / "run"), "train_data": str(tmp_path / corpus), key: str(tmp_path / "text/out")}
+    with pytest.raises(UserError, match=f"{key} is .*inside the corpus"):
+        pretrain.train(pretrain.load_settings(**values | changes))
+    assert not (tmp_path / "text/out").exists()
+
+
+def test_a_library_call_leaves_the_callers_generator_and_handlers(values, tmp_path):
+    before = torch.get_rng_state(), signal.getsignal(signal.SIGINT)
+    pretrain.export(kit.train(tmp_path / "run", **values), tmp_path / "out")
+    assert torch.get_rng_state().equal(before[0]) and signal.getsignal(signal.SIGINT) == before[1]
+
+
+@pytest.mark.parametrize("documented", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_slurms_warning_to_torchrun_saves(endless, tmp_path, documented):
+    """With the documented line it is passed on. Without, it kills torchrun, and the ranks notice that."""
+    page = (Path(kit.__file__).parents[1] / "docs/distributed.md").read_text(encoding="utf-8")
+    warning = signal.Signals["SIG" + re.search(r"#SBATCH.*--signal=(\w+)@", page)[1]]
+    options = shlex.split(re.search(r"--signals-to-handle \S+", page)[0]) if documented else []
+    with Process([*kit.torchrun(2, *options), "-m", "pretrain", *endless], tmp_path / "log") as process:
+        process.wait_until(lambda: logged(tmp_path / "run") >= 3)
+        ranks = process.children()
+        try:
+            process.child.send_signal(warning)
+            process.wait()
+            psutil.wait_procs(ranks, 30)
+        finally:
+            for rank in filter(psutil.Process.is_running, ranks):
+                rank.kill()
+    assert_saved_all(tmp_path / "run")
+
+
+@pytest.mark.parametrize("fault", ["raise", pytest.param("hang", marks=pytest.mark.slow)])
+def test_another_ranks_failure_is_named_and_saved(values, tmp_path, fault):
+    (module := tmp_path / "faulty.py").write_text(FAULTY)
+    values |= {"task_modules": module, "modes": "faulty", "split": "1", "train_tokens": 12 * STEP}
+    config = kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "run", distributed_timeout_s=15)
+    command = [*kit.torchrun(2), "-m", "pretrain", "--config", config]
+    with Process(command, tmp_path / "log", env={"FAULT": fault}) as process:
+        assert process.wait() != 0
+    assert {"raise": "ZeroDivisionError", "hang": "distributed_timeout_s (15)"}[fault] in process.output
+    assert "The run is saved at step" in process.output
+    assert_saved_all(tmp_path / "run")
