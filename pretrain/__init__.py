@@ -9,19 +9,26 @@ from pretrain.planning.config import load_settings
 from pretrain.planning.plan import plan
 from pretrain.run import train
 from pretrain.storage.exporting import export
-from pretrain.tasks.base import Context, SentenceTask, TokenTask
+from pretrain.tasks.base import Context, Inputs, Outcome, Score, SentenceTask, Targets, TokenTask
+from pretrain.tasks.masking import MaskingTask
 from pretrain.text.documents import Segment
-from pretrain.text.example import Example
+from pretrain.text.example import Example, Rows
 from pretrain.text.sampler import Sampler
 from pretrain.training.stopping import Stopped
 
 __all__ = [
     "Context",
     "Example",
+    "Inputs",
+    "MaskingTask",
+    "Outcome",
+    "Rows",
     "Sampler",
+    "Score",
     "Segment",
     "SentenceTask",
     "Stopped",
+    "Targets",
     "TokenTask",
     "UserError",
     "export",

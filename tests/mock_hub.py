@@ -126,7 +126,7 @@ def _xet_hash(file):
 
 
 def stub_xet(root):
-    """Replace the one call in which the client moves Xet's bytes. Returns the list of the files that it is asked for."""
+    """Replace the one call in which the client moves Xet's bytes. Returns the files that it is asked for."""
     from huggingface_hub import file_download
 
     asked, files = [], {_xet_hash(file): file for file in Path(root).rglob("*") if file.suffix in LARGE}

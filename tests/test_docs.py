@@ -1,6 +1,5 @@
 """The docs against the code, and the code against the architecture page."""
 
-import ast
 import re
 import shlex
 from pathlib import Path
@@ -12,6 +11,7 @@ import glue_eval
 import kit
 import pretrain
 import settings_page
+from data_utils.support.options import format_count
 from glue_eval.cli import parse_flags
 from pretrain import cli, study
 from pretrain.handoff import glue_settings
@@ -38,6 +38,16 @@ def test_the_settings_page_is_up_to_date():
     assert page("settings.md") == settings_page.page(), "run python tests/settings_page.py"
 
 
+# Where each command's work begins, once its words are parsed and checked. The others are planned.
+WORK = {
+    "prepare": "pretrain.cli.check_paths",
+    "examples": "pretrain.cli.check_paths",
+    "export": "pretrain.cli.export",
+    "report": "pretrain.reporting.report.write_report",
+    "compare": "pretrain.study.compare",
+}
+
+
 @pytest.mark.parametrize("command", commands("pretrain"))
 def test_every_command_plans_or_parses(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -45,13 +55,21 @@ def test_every_command_plans_or_parses(command, tmp_path, monkeypatch, capsys):
     for run in ("wiki", "demo"):
         (tmp_path / "runs" / run).mkdir(parents=True)
         (tmp_path / "runs" / run / "config.yaml").write_text("stages: [{tasks: {so: 1M}}]")
-    words = shlex.split(command, comments=True)
-    if words[0] in ("export", "report", "compare"):  # which get as far as missing their files
-        assert cli.main(words) == 2 and re.search("run's folder|corpus/enwiki", capsys.readouterr().err)
-    elif words[0] in ("prepare", "examples") and "--config" not in words:
-        assert cli.main(words) == 2 and "corpus/wiki" in capsys.readouterr().err
-    else:
-        assert cli.main(words if words[0] in cli.COMMANDS else ["plan", *words]) == 0, capsys.readouterr().err
+    words, got = shlex.split(command, comments=True), []
+    name = words.pop(0) if words[0] in cli.COMMANDS else None
+    if name not in WORK:
+        assert cli.main(["plan", *(word for word in words if name == "plan" or word != "--json")]) == 0
+        assert "stage" in capsys.readouterr().out
+        return
+
+    def work(*arguments, **options):
+        got.append(repr((arguments, options)))
+        raise SystemExit
+
+    monkeypatch.setattr(WORK[name], work)
+    with pytest.raises(SystemExit):
+        cli.main([name, *words])
+    assert [word for word in words if "/" in word and word not in got[0]] == []
 
 
 def test_every_harness_command_parses():
@@ -67,13 +85,22 @@ def test_every_config_plans(block):
     assert settings.glue is None or glue_settings(settings.glue, None)[1].tasks
 
 
-@pytest.mark.parametrize("path", sorted(config.PACKAGED.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(config.PACKAGED.glob("*.yaml")), ids=lambda path: path.name)
 def test_every_recipe_plans_and_is_described(path):
     base = study.read_study(path.name).base_values() if path.name == "study.yaml" else config.read_file(path.name)
-    steps = pretrain.plan(pretrain.load_settings(**base))["steps"]
-    published = {"bert.yaml": 1_000_000, "on-losses.yaml": 10**10 / 128**2}
-    assert steps > 100 and steps == pytest.approx(published.get(path.name, steps), abs=2)
-    assert f"`{path.name}`" in page("schedules.md")
+    plan = pretrain.plan(pretrain.load_settings(**base))
+    (row,) = [line for line in page("schedules.md").splitlines() if line.startswith(f"| `{path.name}`")]
+    assert row.endswith(f"| {format_count(plan['tokens'])} |")
+
+
+def test_the_papers_recipes_keep_the_papers_figures():
+    bert, losses, ernie = (pretrain.plan(pretrain.load_settings(name)) for name in ("bert", "on-losses", "ernie2"))
+    assert [(one["steps"], one["batch_size"], one["seq_length"]) for one in bert["stages"]] == [
+        (900_000, 256, 128),
+        (100_000, 256, 512),
+    ]
+    assert losses["steps"] == pytest.approx(10**10 / 128**2, abs=2)
+    assert {(one["batch_size"] * one["seq_length"], one["lr"]) for one in ernie["stages"]} == {(393_216, 5e-5)}
 
 
 def test_the_documented_sentence_task_trains(tmp_path):
@@ -99,8 +126,18 @@ def test_the_public_api_and_the_tasks_are_documented():
         assert documented == set(package.__all__)
     built_in = [name for name, task in REGISTRY.items() if task.__module__.startswith("pretrain.")]
     assert [name for name in built_in if f"`{name}`" not in page("tasks.md")] == []
-    modules = [path.stem for path in ROOT.glob("pretrain/[!_]*.py")]
-    assert [name for name in modules if f"`{name}`" not in page("architecture.md")] == []
+
+
+def test_the_architecture_page_names_each_folder_and_nothing_that_is_gone():
+    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", page("architecture.md")))
+    sources = [
+        path for top in ("pretrain", "evaluate", "backbones", "data_utils") for path in ROOT.glob(f"{top}/**/*.py")
+    ]
+    folders = {f"{path.parent.name}/" for path in sources}
+    assert [folder for folder in folders if not any(name.endswith(folder) for name in named)] == []
+    present = [path.as_posix() + "/" * path.is_dir() for path in ROOT.glob("[!.]*/**/*")]
+    present += [f"/{path.name}/" for path in ROOT.iterdir()]
+    assert [name for name in named if not any(path.endswith(f"/{name}") for path in present)] == []
 
 
 def test_links_lead_somewhere():
@@ -112,14 +149,3 @@ def test_links_lead_somewhere():
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
                 anchor
             )
-
-
-@pytest.mark.parametrize(
-    ("folder", "forbidden"), [("data_utils", {"pretrain", "glue_eval", "torch"}), ("evaluate", {"pretrain"})]
-)
-def test_imports_point_one_way(folder, forbidden):
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                assert not {name.split(".")[0] for name in names} & forbidden, path

@@ -4,9 +4,11 @@ A component declares its settings as a `Section`. Each field is a YAML key and a
 """
 
 import argparse
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar, get_args, get_origin
@@ -124,6 +126,18 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+def _as_typed(_: _Loader, node: yaml.ScalarNode) -> object:
+    """YAML's own guesses turn 98:1:1, 2024_03_04, 1.10 and `no` into other things. Those stay text, for pydantic."""
+    with suppress(ValueError):
+        if json.dumps(value := json.loads(node.value.lower())) == node.value.lower():
+            return value
+    return node.value
+
+
+for _tag in ("int", "float", "bool", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_typed)
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:

@@ -17,7 +17,7 @@ from data_utils.support.errors import UserError
 from data_utils.support.options import format_count
 from pretrain.planning.config import make_tasks
 from pretrain.planning.settings import Settings, StageSettings
-from pretrain.tasks import MLM, turns
+from pretrain.tasks import MLM, together, turns
 from pretrain.tasks.base import Task
 from pretrain.text.example import RowFormat
 
@@ -131,7 +131,9 @@ class Plan:
         for stage in settings.stages or []:
             self.stages.append(self._compile(stage, settings, known))
         names = [name for stage in self.stages for tasks in stage.entries for name in tasks]
-        self.tasks = {name: known[name] for name in (*self.always, *names)}
+        self._named = {name: known[name] for name in (*self.always, *names)}
+        used = {name for step in self.kinds_of_step() for name in step.tasks} | set(self.always * self.no_aux)
+        self.tasks = {name: task for name, task in self._named.items() if name in used}  # one may stand in for another
         self._note_unused(settings)
 
     @property
@@ -150,7 +152,7 @@ class Plan:
         return Step(number, stage, tasks, self.always if self.no_aux else tasks, self._lr(index, number))
 
     def with_always(self, tasks: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((*self.always, *tasks)))
+        return together(self._named[name] for name in (*self.always, *tasks))
 
     def kinds_of_step(self) -> list[Step]:
         """A step for each entry of each stage."""

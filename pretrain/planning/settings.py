@@ -3,8 +3,9 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from backbones.families import FAMILIES
 from data_utils.readers.reading import ReadSettings
 from data_utils.support.options import CommaList, Count, Pairs, Paths, Section, setting, split_commas
 from pretrain.tasks.labelled import LabelledTask
@@ -14,11 +15,19 @@ from pretrain.text.example import Masking
 def _parse_duration(value: object) -> object:
     if match := re.fullmatch(r"(\d+\.?\d*) ?([smhd])", str(value)):
         return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    if re.fullmatch(r"\d+(:[0-5]?\d){1,2}", str(value)):  # 23:30:00
+        return sum(int(part) * 60**power for power, part in enumerate(reversed(str(value).split(":"))))
     return value
 
 
+def _known_family(name: str) -> str:
+    if name not in FAMILIES:
+        raise ValueError(f"should be one of {', '.join(FAMILIES)}")
+    return name
+
+
 def _parse_split(value: object) -> object:
-    return split_commas(value.replace("/", ",") if isinstance(value, str) else value)
+    return split_commas(re.sub("[/:]", ",", value) if isinstance(value, str) else value)
 
 
 Positive = Annotated[Count, Field(gt=0)]
@@ -31,7 +40,7 @@ Shares = Annotated[
     list[Annotated[float, Field(ge=0)]], BeforeValidator(_parse_split), Field(min_length=1, max_length=3)
 ]
 LabelledFile = Annotated[LabelledTask.Options, BeforeValidator(lambda v: {"data": v} if isinstance(v, str) else v)]
-Family = Literal["bert", "ernie", "roberta", "xlm-roberta", "modernbert"]
+Family = Annotated[str, AfterValidator(_known_family)]
 Schedule = Literal["sum", "alternating", "incremental", "sequential", "continual"]
 
 
@@ -76,7 +85,7 @@ class ModelSettings(Section):
 
     init: str | None = setting(None, "a hub name, model folder, run or checkpoint to start from; else from scratch")
     pretrained_bert: bool = setting(False, "start from the model that `tokenizer` names (bert-base-uncased if none)")
-    family: Family | None = setting(None, "from scratch: bert (the default), ernie, roberta, xlm-roberta or modernbert")
+    family: Family | None = setting(None, f"from scratch: {', '.join(FAMILIES)} (bert)")
     bert_config_file: str | None = setting(None, "from scratch: a transformers config.json of any of those families")
     num_layers: Positive | None = setting(None, "from scratch: layers (as in the family's base model)")
     hidden_size: Positive | None = setting(None, "from scratch: width (768)")

@@ -118,7 +118,7 @@ from glue_eval.tasks import TASKS
 from huggingface_hub import constants, hf_hub_download
 
 def cached():
-    return {path: path.stat().st_mtime_ns for path in Path(constants.HF_HUB_CACHE).rglob("blobs/**/*") if path.is_file()}
+    return {path: path.stat().st_mtime_ns for path in Path(constants.HF_HUB_CACHE).rglob("*") if path.is_file()}
 
 asked = mock_hub.stub_xet(sys.argv[2])
 theirs = Path(hf_hub_download("lab/twin", "model.safetensors"))

@@ -87,3 +87,14 @@ def test_help_plans_and_mistakes_load_no_heavy_library(words, tmp_path):
     assert done.returncode == (2 if "absent" in words else 0), done.stderr[-500:]
     assert "pretrain.cli" in imported and not imported & {"torch", "transformers", "matplotlib", "scipy", "pyarrow"}
     assert list(tmp_path.iterdir()) == []
+
+
+def test_yaml_values_are_what_was_typed(tmp_path):
+    (file := tmp_path / "a.yaml").write_text(
+        "train_tokens: 1M\nsplit: 98:1:1\nsave: 2024_03_04\nwandb_project: 2024-02-30\ncache_dir: 1.10\n"
+        "valid_data: {no: a.txt}\nno_aux: yes\nseed: 1_000\nlr: 0.00002\ntime_limit: 1:30:00\nglue: {seeds: [1]}\n"
+    )
+    read = pretrain.load_settings(file)
+    assert (read.split, read.wandb_project, list(read.valid_data)) == ([98, 1, 1], "2024-02-30", ["no"])
+    assert read.save.endswith("/2024_03_04") and read.cache_dir.endswith("/1.10")
+    assert (read.no_aux, read.seed, read.lr, read.time_limit, read.glue) == (True, 1000, 2e-5, 5400, {"seeds": [1]})

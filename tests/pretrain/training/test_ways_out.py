@@ -55,11 +55,8 @@ def endless(values, tmp_path):
 
 
 def logged(run):
-    return (
-        max(map(int, re.findall(rb'"step": (\d+),', log.read_bytes())), default=0)
-        if (log := run / "metrics.jsonl").exists()
-        else 0
-    )
+    text = log.read_bytes() if (log := run / "metrics.jsonl").exists() else b""
+    return max(map(int, re.findall(rb'"step": (\d+),', text)), default=0)
 
 
 def assert_saved_all(run):
