@@ -5,10 +5,10 @@ The names below are the public API. Every module of this package is private, and
 
 from data_utils.support.errors import UserError
 from data_utils.support.options import setting
+from pretrain.handoff import export
 from pretrain.planning.config import load_settings
 from pretrain.planning.plan import plan
 from pretrain.run import train
-from pretrain.storage.exporting import export
 from pretrain.tasks.base import Context, Inputs, Outcome, Score, SentenceTask, Targets, TokenTask
 from pretrain.tasks.masking import MaskingTask
 from pretrain.text.documents import Segment

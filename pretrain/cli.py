@@ -17,13 +17,12 @@ from data_utils.support.ranks import rank
 from glue_eval.scoring.results import format_results
 from pretrain import study
 from pretrain.batching.corpora import all_sources, check_paths, load_data, training_sources
-from pretrain.handoff import read_results
+from pretrain.handoff import export, read_results
 from pretrain.planning import config
 from pretrain.planning.plan import Plan, weighted_sources
 from pretrain.planning.settings import SECTIONS, Settings
 from pretrain.reporting import examples
 from pretrain.run import train
-from pretrain.storage.exporting import export
 from pretrain.storage.history import read_metrics, stage_table
 from pretrain.storage.run_folder import RunFolder
 from pretrain.training.start import Origin

@@ -14,12 +14,11 @@ from data_utils.support.files import locked
 from data_utils.support.options import format_count
 from data_utils.support.ranks import world_size
 from pretrain.batching.corpora import Data, check_paths, load_data, log_passes
-from pretrain.handoff import Scorer, keep_earlier_results
+from pretrain.handoff import Scorer, export_final
 from pretrain.planning.plan import Plan
 from pretrain.planning.settings import Settings
 from pretrain.storage import checkpoint, identity
 from pretrain.storage.checkpoint import Checkpoint, Progress, RunRecord
-from pretrain.storage.exporting import export_checkpoint, is_export_of
 from pretrain.storage.run_folder import Resumption, RunFolder
 from pretrain.training import trackers
 from pretrain.training.start import Origin
@@ -67,7 +66,7 @@ def train_until(stopper: Stopper, settings: Settings) -> Path:
             past = Resumption(**(claimed or world.lead(claim)))
             scorer = world.in_turn(lambda: Scorer(settings, folder)) if settings.glue is not None else None
             _run(past.adopted_by(settings), past, folder, world, stopper)
-            world.lead(lambda: _export(folder))
+            world.lead(lambda: export_final(folder))
             stage_folders = world.lead(scorer.export_stages) if scorer else {}
         try:
             if scorer:
@@ -152,10 +151,3 @@ def _gather(settings: Settings, plan: Plan, past: Resumption, ranks: int) -> tup
 def _check_same_text(record: RunRecord, plan: Plan, data: Data) -> None:
     if identity.of_data(plan, data) != record["data"]:
         raise UserError("this node has other text than rank 0's. Give every node the same files.")
-
-
-def _export(folder: RunFolder) -> None:
-    final = checkpoint.find(folder.path)
-    if not is_export_of(folder.model, final):
-        keep_earlier_results(folder)
-        export_checkpoint(final, folder.model)

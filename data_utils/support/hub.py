@@ -136,7 +136,3 @@ def _is_whole(file: Path, entry: Any) -> bool:
     with file.open("rb") as stream:
         hashlib.file_digest(stream, lambda: digest)
     return digest.hexdigest() == (entry.lfs.sha256 if entry.lfs else entry.blob_id)
-
-
-def corrupt_files(folder: Path) -> list[Path]:
-    return []

@@ -15,6 +15,7 @@ from typing import Any, NotRequired, TypedDict
 
 from data_utils.support.errors import UserError
 from data_utils.support.files import Damaged, read_versioned, remove_whole, write_json, written_aside
+from pretrain.storage.history import StoredPlan
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class RunRecord(TypedDict):
     id: str
     init: str | None
     init_commit: NotRequired[str | None]  # of a model from the hub
-    plan: Any  # as `plan --json` prints it
+    plan: StoredPlan
     split: list[float] | None
     appended_at: list[int]  # the stages that were added to a run already begun
     settings: dict[str, Any]  # this and `data` are what a resume is checked against

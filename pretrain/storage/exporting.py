@@ -17,31 +17,29 @@ FORMAT_VERSION = 1
 ORIGIN, CARD, CARD_BESIDE_YOURS = "pretraining.json", "README.md", "TRAINING.md"
 
 
-def export(source: str | Path, to: str | Path, *, task: str | None = None) -> Path:
-    from pretrain import handoff
-
-    return handoff.export(source, to, task=task)
-
-
 def export_checkpoint(
-    saved: Checkpoint, to: Path, card: Callable[[Checkpoint, Any], str] | None = None, task: str | None = None
+    saved: Checkpoint, to: Path, card: Callable[[Checkpoint, Any], str], task: str | None = None
 ) -> Path:
     """`card` gets the checkpoint and the model's config, and returns the text of the model card."""
-    if card is None:
-        from pretrain.reporting.card import model_card as card
     earlier = read_origin(to)
     if to.exists() and (not to.is_dir() or any(to.iterdir())) and (not earlier or earlier["run"] != saved.run["id"]):
         raise UserError(f"{to} exists and is no earlier export of this run, so it is not replaced. Give a new folder.")
 
+    import torch
+    from safetensors import SafetensorError
     from safetensors.torch import load_file
 
     from backbones.loading import load_model, read_config, save_model
 
     folder = saved.path / checkpoint.ENCODER
-    model = load_model(folder, read_config(folder))
+    with torch.random.fork_rng([]):
+        model = load_model(folder, read_config(folder))
     fold_task_vector(model, load_file(saved.path / checkpoint.TASKS), task)
     with written_aside(to.resolve()) as draft:
-        save_model(model, Tokenizer(folder), draft)
+        try:
+            save_model(model, Tokenizer(folder), draft)
+        except SafetensorError as error:
+            raise UserError(f"{to} could not be written: {error}\nMake room, and run the same command again.") from None
         text = card(saved, model.config).encode()
         edited = earlier and (to / CARD).is_file() and zlib.crc32((to / CARD).read_bytes()) != earlier["card_crc"]
         (draft / (CARD_BESIDE_YOURS if edited else CARD)).write_bytes(text)

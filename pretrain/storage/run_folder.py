@@ -18,7 +18,7 @@ from pretrain.planning.settings import Settings
 from pretrain.storage import checkpoint, identity
 from pretrain.storage.checkpoint import Checkpoint, Progress, RunRecord
 from pretrain.storage.exporting import read_origin
-from pretrain.storage.history import read_metrics
+from pretrain.storage.history import StoredPlan, read_metrics
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ class RunFolder:
             "id": past.record["id"] if past.record else secrets.token_hex(8),
             "init": settings.init,
             "init_commit": past.record.get("init_commit") if past.checkpoint and past.record else _commit(settings),
-            "plan": plan.to_json(),
+            "plan": cast(StoredPlan, plan.to_json()),
             "split": settings.split,
             "appended_at": past.appended_at(settings),
             "settings": identity.of_settings(settings, plan),
