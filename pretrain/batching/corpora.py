@@ -88,6 +88,7 @@ def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data:
         [part.store for part in train.values()],
         [stage.style for stage in plan.stages],
         settings.phrase_file,
+        settings.task_edition,
     )
     for task in plan.tasks.values():
         task.set_up(context)

@@ -49,7 +49,9 @@ def resolve(values: dict[str, Any]) -> Settings:
     tokenizer, init = settings.tokenizer or settings.tokenizer_model_type, settings.init
     if settings.pretrained_bert:
         init = init or tokenizer or "google-bert/bert-base-uncased"
-    if settings.vocab_size and (init or tokenizer):
+    if not init and (settings.new_words or settings.transfer_vocabulary):
+        raise UserError("new_words and transfer_vocabulary change a pretrained model's vocabulary. Give init.")
+    if settings.vocab_size and (tokenizer or (init and not settings.transfer_vocabulary)):
         raise UserError(
             f"vocab_size is for a tokenizer trained on the corpus, but this run uses {tokenizer or init}'s."
         )

@@ -8,7 +8,7 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -124,6 +124,7 @@ class Plan:
             raise UserError("no_aux keeps only MLM's loss, so it needs always_mlm.")
         self.always = (MLM,) if settings.always_mlm else ()
         self.no_aux, self.warmup, self.decay = settings.no_aux, settings.warmup, settings.lr_decay_style
+        self.cooldown, self.final_mask_rate = settings.cooldown, settings.final_mask_rate
         self.stages: list[Stage] = []
         self.notes: list[str] = []  # where the plan departs from what was asked
         self._owed: dict[tuple[str, ...], float] = {}
@@ -144,12 +145,22 @@ class Plan:
     def tokens(self) -> int:
         return sum(stage.tokens for stage in self.stages)
 
+    @property
+    def validation_format(self) -> RowFormat:
+        """The first stage's, at one mask rate, so that all of a run's scores can be compared."""
+        style = self.stages[0].style
+        return replace(style, mask_rate=self.final_mask_rate or style.mask_rate)
+
     def step(self, number: int) -> Step:
         index = bisect_right(self.stages, number, key=lambda stage: stage.first_step) - 1
         stage = self.stages[index]
         which, _ = interleave(list(stage.entries.values()), number - stage.first_step)
         tasks = self.with_always(list(stage.entries)[which])
-        return Step(number, stage, tasks, self.always if self.no_aux else tasks, self._lr(index, number))
+        done, cycle = self._place_in_cycle(index, number)
+        if self.final_mask_rate:
+            rate = stage.style.mask_rate + (self.final_mask_rate - stage.style.mask_rate) * done / cycle
+            stage = replace(stage, style=replace(stage.style, mask_rate=rate))
+        return Step(number, stage, tasks, self.always if self.no_aux else tasks, self._lr(stage, done, cycle))
 
     def with_always(self, tasks: tuple[str, ...]) -> tuple[str, ...]:
         return together(self._named[name] for name in (*self.always, *tasks))
@@ -163,17 +174,25 @@ class Plan:
                 steps.append(Step(stage.first_step, stage, tasks, tasks))
         return steps
 
-    def _lr(self, index: int, number: int) -> float:
-        """Warm-up counts the step's end and decay its start, so that no step has a rate of zero."""
+    def _place_in_cycle(self, index: int, number: int) -> tuple[int, int]:
+        """The tokens of its learning-rate cycle that come before a step, and those of the whole cycle."""
         stage = self.stages[index]
         begin = max((s.first_token for s in self.stages[: index + 1] if s.rewarm), default=0)
         end = min((s.first_token for s in self.stages[index + 1 :] if s.rewarm), default=self.tokens)
-        done = stage.first_token + (number - stage.first_step) * stage.step_tokens - begin
-        warm = self.warmup * (end - begin)
+        return stage.first_token + (number - stage.first_step) * stage.step_tokens - begin, end - begin
+
+    def _lr(self, stage: Stage, done: int, cycle: int) -> float:
+        """Warm-up counts the step's end and decay its start, so that no step has a rate of zero."""
+        warm = self.warmup * cycle
         if done < warm:
             return stage.lr * min((done + stage.step_tokens) / warm, 1)
-        progress = (done - warm) / (end - begin - warm)
-        factor = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1}
+        progress = (done - warm) / (cycle - warm)
+        factor = {
+            "linear": 1 - progress,
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+            "constant": 1,
+            "wsd": 1 - math.sqrt(max(1 - (1 - done / cycle) / self.cooldown, 0)),
+        }
         return stage.lr * factor[self.decay]
 
     def _compile(self, given: StageSettings, settings: Settings, known: Mapping[str, Task]) -> Stage:

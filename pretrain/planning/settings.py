@@ -41,6 +41,8 @@ Shares = Annotated[
 ]
 LabelledFile = Annotated[LabelledTask.Options, BeforeValidator(lambda v: {"data": v} if isinstance(v, str) else v)]
 Family = Annotated[str, AfterValidator(_known_family)]
+OptimiserName = Literal["adamw", "muon", "lamb", "apex_adam", "apex_lamb"]
+Decay = Literal["linear", "cosine", "constant", "wsd"]
 Schedule = Literal["sum", "alternating", "incremental", "sequential", "continual"]
 
 
@@ -76,6 +78,7 @@ class ScheduleSettings(Section):
     always_mlm: bool = setting(True, "MLM joins every step")
     no_aux: bool = setting(False, "keep the tasks' inputs and drop every loss but MLM's, as a control")
     loss_weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], Pairs] = setting({}, "`task=weight`; 1 if absent")
+    task_edition: int = setting(2, "1 gives the tasks their first definitions; a run keeps its own", ge=1, le=2)
     task_modules: Paths = setting([], "Python files or modules that define tasks of your own")
     labelled_tasks: Annotated[dict[str, LabelledFile], Pairs] = setting({}, "`name=file`: labelled data as a task")
 
@@ -95,6 +98,8 @@ class ModelSettings(Section):
     hidden_dropout: float | None = setting(None, "dropout on hidden states (the model's own)", ge=0, lt=1)
     attention_dropout: float | None = setting(None, "dropout on attention weights (the model's own)", ge=0, lt=1)
     task_embeddings: bool = setting(False, "add a learned vector for each active task to the input embeddings")
+    freeze_layers: int | None = setting(None, "the embeddings and so many of the lowest layers are not trained", ge=0)
+    attention: Literal["auto", "unpadded", "dense"] = setting("auto", "unpadded, dense, or what suits the device")
     checkpoint_activations: bool = setting(False, "recompute each layer in the backward pass, to save memory")
     compile: bool = setting(False, "run the layers through torch.compile")
     apex_layer_norm: bool = setting(False, "use NVIDIA apex's FusedLayerNorm")
@@ -110,11 +115,14 @@ class DataSettings(ReadSettings):
     tokenizer: str | None = setting(None, "a hub name or folder (that of `init`; from scratch, trained on the corpus)")
     tokenizer_model_type: str | None = setting(None, "another name for `tokenizer`")
     vocab_size: Positive | None = setting(None, "the size of a tokenizer trained on the corpus (30522)")
+    new_words: Positive | None = setting(None, "add so many entries, mined from the corpus, to `init`'s vocabulary")
+    transfer_vocabulary: bool = setting(False, "let `tokenizer`, or one trained with `vocab_size`, replace `init`'s")
     cache_dir: str | None = setting(None, "where token stores and downloads go")
     num_workers: int | None = setting(None, "processes per rank that build batches (2 on a GPU, else 0)", ge=0)
     seq_length: Length = setting(128, "tokens in a row")
     masking: Masking = setting("token", "what is masked together: token, word, span or knowledge")
     mask_rate: Rate = setting(0.15, "the share of tokens that are masked")
+    final_mask_rate: Rate | None = setting(None, "the rate moves linearly to this over each learning-rate cycle")
     max_preds_per_seq: Positive | None = setting(None, "the most masked tokens in a row")
     phrase_file: str | None = setting(None, "your own phrases for `knowledge` masking, one a line")
     lazy_loader: bool = setting(True, "accepted, and always true")
@@ -126,10 +134,11 @@ class OptimiserSettings(Section):
 
     batch_size: Positive = setting(32, "rows in a step, over all ranks")
     micro_batch_size: Positive | None = setting(None, "the most rows in one forward pass (a rank's whole share)")
-    optimizer: Literal["adamw", "lamb", "apex_adam", "apex_lamb"] = setting("adamw", "or lamb, apex_adam, apex_lamb")
+    optimizer: OptimiserName = setting("adamw", "or muon, lamb, apex_adam, apex_lamb")
     lr: float = setting(1e-4, "the peak learning rate", gt=0)
     warmup: float = setting(0.01, "the fraction of each learning-rate cycle's tokens that warms up", ge=0, le=1)
-    lr_decay_style: Literal["linear", "cosine", "constant"] = setting("linear", "linear, cosine or constant")
+    lr_decay_style: Decay = setting("linear", "linear, cosine, constant, or wsd: constant and then a cooldown")
+    cooldown: float = setting(0.2, "with wsd, the last share of a cycle, in which the rate falls", gt=0, le=1)
     weight_decay: float = setting(0.01, "decoupled; biases and norms have none", ge=0)
     adam_beta1: float = setting(0.9, "decay of the first moment", ge=0, lt=1)
     adam_beta2: float = setting(0.999, "decay of the second moment", ge=0, lt=1)

@@ -16,7 +16,7 @@ from pretrain.text.documents import Corpus
 
 Identity = dict[str, Any]
 
-ONLY_HOW = {"checkpoint_activations", "compile", "apex_layer_norm", "micro_batch_size"}  # the work is done
+ONLY_HOW = {"attention", "checkpoint_activations", "compile", "apex_layer_norm", "micro_batch_size"}  # the work is done
 PER_STAGE = {"batch_size", "lr"}
 FIXED = [
     *(
@@ -25,6 +25,7 @@ FIXED = [
         if name not in ONLY_HOW | PER_STAGE
     ),
     *("always_mlm", "no_aux", "tokenizer", "vocab_size", "eval_rows"),
+    *("task_edition", "new_words", "transfer_vocabulary", "final_mask_rate"),
 ]
 MAY_MOVE = ("init", "tokenizer", "bert_config_file")
 WITH_CONTENT = " with content "

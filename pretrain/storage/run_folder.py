@@ -41,7 +41,11 @@ class Resumption:
             stage.model_copy(update={"rewarm": True}) if index in appended else stage
             for index, stage in enumerate(settings.stages or [])
         ]
-        return settings.replace(stages=stages, split=settings.split or self.record["split"])
+        edition = self.record["settings"].get("task_edition", 1)
+        # The first edition knew only the dense path, and another would draw other dropout masks.
+        attention = "dense" if edition == 1 and settings.attention == "auto" else settings.attention
+        split = settings.split or self.record["split"]
+        return settings.replace(stages=stages, split=split, task_edition=edition, attention=attention)
 
     def appended_at(self, settings: Settings) -> list[int]:
         if not self.record:
