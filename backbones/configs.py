@@ -8,6 +8,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from backbones.families import family_of
+from backbones.folders import CONFIG_FILES
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer
 
@@ -16,13 +17,19 @@ USUAL_LENGTH = 512
 
 def read_config(folder: Path) -> Any:
     """Of any model that transformers knows."""
-    return _config_of(_read_json(folder / "config.json"), folder)
+    name = next((name for name in CONFIG_FILES if (folder / name).is_file()), CONFIG_FILES[0])
+    return _config_of(_read_json(folder / name), folder)
 
 
 def new_config(family: str, file: Path | None, sizes: Mapping[str, int], tokenizer: Tokenizer, longest: int) -> Any:
     """The config in `file` or else the family's, with `sizes` under BERT's keys, and room for `longest` tokens."""
     values = {"model_type": family} | (_read_json(file) if file else {})
-    kind = family_of(base := _config_of({"model_type": values["model_type"]}, file))
+    kind = family_of(_config_of({"model_type": values["model_type"]}, file))
+    base = _config_of({"model_type": values["model_type"], **kind.base}, file)
+    # A file that leaves a key out means transformers' default. The sizes follow below, in proportion.
+    if not file:
+        values |= {key: value for key, value in kind.base.items() if not key.endswith("_size")}
+    values.setdefault(kind.key("num_hidden_layers"), base.num_hidden_layers)
     if "num_hidden_layers" in sizes:
         values.pop("layer_types", None)
     values |= kind.special_ids(tokenizer) | {"vocab_size": tokenizer.size}
@@ -33,6 +40,8 @@ def new_config(family: str, file: Path | None, sizes: Mapping[str, int], tokeniz
         raise UserError(f"hidden_size {width} is no multiple of num_attention_heads {heads}.")
     inner = kind.key("intermediate_size")
     values.setdefault(inner, width * getattr(base, inner) // base.hidden_size)
+    if hasattr(base, "embedding_size"):
+        values.setdefault("embedding_size", min(width, kind.base.get("embedding_size", width)))
     config = _config_of(values, file)
     if "max_position_embeddings" not in values:
         rows = max(longest, USUAL_LENGTH) + kind.first_position(config)

@@ -5,7 +5,7 @@ The tests run over the table, and check that a packed example's outputs equal it
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from data_utils.support.errors import UserError
@@ -19,16 +19,21 @@ class Family:
 
     mlm_steps: tuple[str, ...] = ("cls.predictions.transform",)  # the MLM head's modules, short of the decoder
     has_next_sentence_head: bool = False
+    has_discriminator: bool = False  # ELECTRA's head, which tells replaced tokens
     layers: str = "encoder.layer"  # within the base model
     has_bert_layers: bool = True  # so that the last one can skip the outputs that nothing reads
     has_token_types: bool = True
     positions_follow_padding: bool = False  # they start at the padding id + 1
+    fixed_padding_id: int | None = None  # which the model assumes, whatever its config says
+    has_relative_positions: bool = False  # terms in the attention scores, which rule out our attention function
+    has_deberta_layers: bool = False
     has_window: bool = False  # some layers see only nearby tokens
     # Keys of the config.
     hidden_dropouts: tuple[str, ...] = ("hidden_dropout_prob",)
     attention_dropout: str = "attention_probs_dropout_prob"
     control_ids: tuple[str, ...] = ("pad",)
     renamed: Mapping[str, str] = field(default_factory=dict)  # from BERT's keys to this family's
+    base: Mapping[str, Any] = field(default_factory=dict)  # its base model, where transformers' defaults are another
 
     def key(self, berts: str) -> str:
         return self.renamed.get(berts, berts)
@@ -39,12 +44,13 @@ class Family:
         return {f"{role}_token_id": ids[role] for role in self.control_ids}
 
     def first_position(self, config: Any) -> int:
-        return config.pad_token_id + 1 if self.positions_follow_padding else 0
+        return (self.fixed_padding_id or config.pad_token_id) + 1 if self.positions_follow_padding else 0
 
     def token_types(self, config: Any) -> int:
         return config.type_vocab_size if self.has_token_types else 0
 
 
+BASE_SIZE = {"hidden_size": 768, "num_hidden_layers": 12, "intermediate_size": 3072}
 BERT = Family(has_next_sentence_head=True)
 ROBERTA = Family(
     ("lm_head.dense", GELU, "lm_head.layer_norm"), positions_follow_padding=True, control_ids=("pad", "bos", "eos")
@@ -79,7 +85,25 @@ FAMILIES = {
             "intermediate_size": "hidden_dim",
         },
     ),
-    "electra": Family(("generator_predictions",)),
+    "albert": Family(
+        ("predictions.dense", "predictions.activation", "predictions.LayerNorm"),
+        layers="encoder.albert_layer_groups",
+        has_bert_layers=False,
+        control_ids=("pad", "bos", "eos"),
+        base=BASE_SIZE | {"embedding_size": 128},
+    ),
+    "electra": Family(("generator_predictions",), has_discriminator=True, base=BASE_SIZE),
+    "deberta-v2": Family(  # and v3, which is what a new one is like
+        has_bert_layers=False,
+        has_relative_positions=True,
+        has_deberta_layers=True,
+        base=BASE_SIZE
+        | {"relative_attention": True, "position_biased_input": False, "position_buckets": 256}
+        | {"pos_att_type": ["p2c", "c2p"], "share_att_key": True, "norm_rel_ebd": "layer_norm"},
+    ),
+    "mpnet": replace(
+        ROBERTA, has_bert_layers=False, has_token_types=False, fixed_padding_id=1, has_relative_positions=True
+    ),
 }
 
 

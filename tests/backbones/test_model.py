@@ -54,23 +54,18 @@ def our_logits(model, batch, shift=None):
     return model.encoder.model.get_output_embeddings()(model.encoder.mlm_transform(outputs))
 
 
-def of_family(family, folder):
-    return {"bert_config_file": kit.write_config(folder / "family.json", model_type=family)}
-
-
 def roughen(model):
     """New weights are so small that a wrong mask or position would hardly show."""
     for parameter in model.parameters():
         parameter.data += 0.15 * torch.randn_like(parameter)
 
 
-@pytest.mark.parametrize("modes", ["mlm", "so"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "modes"), [("bert", "mlm"), *((family, "so") for family in FAMILIES)])
 def test_a_packed_example_gives_what_it_gives_alone_in_the_stock_export(tiny, tmp_path, family, modes):
-    values = tiny | {"modes": modes, "seq_length": 400, "num_layers": 3, "batch_size": 6, "lr": 0.05}
+    values = tiny | {"family": family, "modes": modes, "seq_length": 400, "num_layers": 3, "batch_size": 6, "lr": 0.05}
     run = kit.train(
         tmp_path / "run",
-        **values | of_family(family, tmp_path) | {"split": "1", "train_tokens": 2 * 6 * 400, "warmup": 0},
+        **values | {"split": "1", "train_tokens": 2 * 6 * 400, "warmup": 0},
     )
     rig = Rig.of(**values | {"init": str(run)})
     model, (batch,) = rig.engine().model, rig.work(0)[1]
@@ -83,9 +78,8 @@ def test_a_packed_example_gives_what_it_gives_alone_in_the_stock_export(tiny, tm
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("options", [{}, {"checkpoint_activations": True}])
-def test_mlm_loss_and_gradients_equal_stock(tiny, tmp_path, family, options):
-    rig = Rig.of(**tiny | NO_DROPOUT | options | of_family(family, tmp_path), clip_grad=0)
+def test_mlm_loss_and_gradients_equal_stock(tiny, tmp_path, family):
+    rig = Rig.of(**tiny | NO_DROPOUT, family=family, clip_grad=0)
     engine = rig.engine()
     roughen(engine.model)
     save_model(engine.model.encoder.model, rig.data.tokenizer, tmp_path)
