@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from data_utils.readers.documents import Paragraph
+from data_utils.readers.reading import Paragraph
 
 PYTHON_DOCS = "builtin:python-docs"
 DOCUMENT_CHARS = 2000  # a document ends at the first paragraph past this, which leaves enough of them to hold some out

@@ -13,14 +13,15 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from data_utils.readers.builtin import PYTHON_DOCS, python_docs
-from data_utils.readers.documents import Paragraph, read_paragraphs
-from data_utils.readers.reading import InputFile, ReadSettings, find_files
+from data_utils.readers.documents import read_paragraphs
+from data_utils.readers.layout import guess_layout
+from data_utils.readers.reading import InputFile, Paragraph, ReadSettings, find_files
 from data_utils.support.errors import UserError
 from data_utils.support.files import write_text
 
 log = logging.getLogger(__name__)
 
-READER_VERSION = 1  # raise it when the same files and settings would give other tokens, so that caches are rebuilt
+READER_VERSION = 2  # raise it when the same files and settings would give other tokens, so that caches are rebuilt
 REPORT_EVERY_CHARS = 1 << 18
 LOG_EVERY_S = 30
 
@@ -71,8 +72,9 @@ class CorpusFiles:
         with _progress(activity, total) as reach:
             for path, size in zip(self.files, sizes, strict=True):
                 file = InputFile(path, self.reading)
+                layout = guess_layout(file)
                 chars = reported = 0
-                for paragraph in read_paragraphs(file):
+                for paragraph in read_paragraphs(file, layout):
                     yield paragraph
                     chars += len(paragraph[1])
                     if max_chars and chars * total > max_chars * size:
@@ -83,7 +85,7 @@ class CorpusFiles:
                 reach(done := done + size)
                 file.warn_of_skipped()
                 self.skipped_records += file.skipped
-                self._note(os.fsencode(path).decode(errors="replace"), ", ".join(file.notes))
+                self._note(os.fsencode(path).decode(errors="replace"), layout.read_as)
 
     def _note(self, name: str, read_as: str) -> None:
         self.sources.setdefault(read_as, ReadAs(first_file=name, files=0, read_as=read_as)).files += 1

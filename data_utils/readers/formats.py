@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterator
 
+from data_utils.readers import reading
 from data_utils.readers.delimited import is_table
 from data_utils.readers.reading import DataFormat, InputFile
 from data_utils.support.errors import UserError
@@ -12,10 +14,15 @@ DOC_OPENING = re.compile(r"""\s*<doc(\s[^>"'\n]*|\s[^\n]*?["'] ?|\s[^>\n]*)?>"""
 WIKITEXT_TITLE = re.compile(r" ?= [^=\n][^\n]* = *\n")
 ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|.{257}ustar(\0|  \0)", re.DOTALL)
 OFFICE_FILE = re.compile(rb"%PDF-|\xd0\xcf\x11\xe0|\{\\rtf")
+LFS_POINTER = re.compile(rb"(\xef\xbb\xbf)?version \S+/spec/v1\s+(ext-\S+ \S+\s+)*oid sha256:")
 MARKUP = re.compile(r"<(\?xml|!doctype|html|mediawiki)\b", re.IGNORECASE)
 
 
 def format_of(file: InputFile) -> DataFormat:
+    if LFS_POINTER.match(file.head_bytes):
+        raise UserError(
+            f"{file.path} is a Git LFS pointer, not the file that it stands for. Run `git lfs pull` in its repository."
+        )
     if file.reading.data_format != "auto":
         return file.reading.data_format
     if file.head_bytes.startswith(b"PAR1\x15"):
@@ -66,3 +73,29 @@ def _is_json_object(line: str) -> bool:
         return line.startswith("{") and isinstance(json.loads(line), dict)
     except (ValueError, RecursionError):
         return False
+
+
+def doc_elements(file: InputFile) -> Iterator[str]:
+    """WikiExtractor's output looks like XML but is not well formed, so only its two tags are read as markup."""
+    opened, size = 0, 0  # `opened` is the line of the open element's tag
+    body: list[str] = []
+    for number, line in file.lines(checked=False):
+        if "<" in line[:20] and (tag := DOC_OPENING.match(line)):
+            if opened:
+                file.bad_record(opened, f"this <doc> has no </doc> before the next one, on line {number}")
+            opened, size, body, line = number, 0, [], line[tag.end() :]
+        if not opened:
+            if line.strip():
+                file.bad_record(number, "text outside <doc> and </doc>", "Remove it, or set data_format: text")
+            continue
+        if (size := size + len(line)) > reading.MAX_RECORD_CHARS:
+            raise file.too_long(opened)
+        if line[-80:].rstrip().lower().endswith("</doc>"):
+            text = "".join([*body, line.rstrip().rpartition("<")[0]])
+            if file.decodable(text, opened):
+                yield text
+            opened = 0
+        else:
+            body.append(line)
+    if opened:
+        file.bad_record(opened, "the file is cut off: this <doc> has no </doc>")

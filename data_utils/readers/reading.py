@@ -1,6 +1,7 @@
 """Finding a corpus's files and opening them as text: compression, encodings, line numbers and bad records."""
 
 import codecs
+import copy
 import glob
 import io
 import logging
@@ -24,8 +25,10 @@ MAX_RECORD_CHARS = 64_000_000
 HEAD_SIZE = 1 << 18  # guesses about a file are made from this much of it
 FRAGMENT_CHARS = 1 << 14
 
-DataFormat = Literal["auto", "text", "doc", "wikitext", "jsonl", "json", "csv", "parquet", "arrow"]
+DataFormat = Literal["auto", "text", "doc", "wikitext", "jsonl", "json", "csv", "conll", "parquet", "arrow"]
 TextLayout = Literal["auto", "blocks", "wrapped", "lines", "file", "book"]
+Paragraph = tuple[bool, str]  # whether it opens a document, and its text
+Record = dict[str, Any]
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 # Unaided, xopen trusts a name over the content, takes prose that begins "BZh" for bzip2, and misses pzstd's files.
@@ -49,14 +52,17 @@ class ReadSettings(Section):
     """How files are read. Every default is a guess from the file, which `prepare` prints."""
 
     data_format: DataFormat = setting(
-        "auto", "what the files are: text, doc (WikiExtractor), wikitext, jsonl, json, csv (or TSV), parquet or arrow"
+        "auto",
+        "what the files are: text, doc (WikiExtractor), wikitext, jsonl, json, csv (or TSV), conll, parquet or arrow",
     )
     text_layout: TextLayout = setting(
         "auto",
         "how plain text is cut. blocks: a blank line ends a document; wrapped: the same, with hard-wrapped lines; "
         "lines: a document per line; file: a document per file; book: the same, with hard-wrapped lines",
     )
-    text_key: str | None = setting(None, "the field or column that holds the text; found by itself when that is plain")
+    text_key: str | None = setting(
+        None, "the field or column that holds the text, as in body, sections.text or title,body; found when plain"
+    )
     delim: str | None = setting(None, "the separator of a CSV or TSV file, such as ';' or tab; found by itself")
     presplit_sentences: bool = setting(False, "take each line as one sentence, and look for no others")
     encoding: str | None = setting(None, "the encoding, such as cp1252, of files that are not UTF-8 and have no BOM")
@@ -86,9 +92,24 @@ class InputFile:
         self.path = path
         self.reading = reading
         self.notes: list[str] = []  # what readers took it to be
+        self.doubts: dict[str, str] = {}  # as in a `Report`
         self.skipped = 0
         self.first_skipped = ""
+        self.first_line = 1  # or row
+        self.chars = 0  # of the lines that were read
         self._raw: IO[bytes] | None = None
+        self._piece: IO[bytes] | None = None
+
+    def anew(self, piece: IO[bytes] | None = None, first_line: int = 1) -> "InputFile":
+        """The same file with nothing noted or counted. Given a `piece` of its content, it reads only that, once."""
+        twin = copy.copy(self)  # which keeps the head and the encoding
+        InputFile.__init__(twin, self.path, self.reading)
+        twin._piece, twin.first_line = piece, first_line
+        return twin
+
+    @property
+    def is_piece(self) -> bool:
+        return self._piece is not None
 
     @property
     def suffix(self) -> str:
@@ -104,6 +125,9 @@ class InputFile:
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
         """The content, decompressed if its first bytes say so."""
+        if self._piece:
+            yield self._piece
+            return
         try:
             raw = self._raw = self.path.open("rb")
         except OSError as error:
@@ -149,17 +173,19 @@ class InputFile:
     def lines(self, *, checked: bool = True) -> Iterator[tuple[int, str]]:
         """Numbered lines, with their endings. Unless `checked`, the caller must pass them through `decodable`."""
         with self.open_text() as text:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS + 1), ""), 1):
+            for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS + 1), ""), self.first_line):
                 if len(line) > MAX_RECORD_CHARS:
                     raise self.too_long(number)
+                self.chars += len(line)
                 if not checked or self.decodable(line, number):
                     yield number, line.lstrip("\ufeff").rstrip("\x1a")  # left by joining files, and by DOS
 
     def fragments(self) -> Iterator[str]:
         """Lines of any length, in parts of bounded size: a line's last part alone ends with \\n."""
-        number = 1
+        number = self.first_line
         with self.open_text() as text:
             while fragment := text.readline(FRAGMENT_CHARS):
+                self.chars += len(fragment)
                 if self.decodable(fragment, number):
                     yield fragment.lstrip("\ufeff").rstrip("\x1a")
                 number += fragment.endswith("\n")
@@ -179,19 +205,21 @@ class InputFile:
 
     def bad_record(self, line: int, cause: str, mend: str = "Mend it", *, unit: str = "line") -> None:
         """Stop at a record that cannot be read or, if the user chose so, count it."""
-        problem = f"{self.path}, {unit} {line}: {cause}."
+        problem = f"{unit} {line}: {cause}."
         if not self.reading.skip_bad_records:
-            raise UserError(f"{problem} {mend}, or set skip_bad_records to leave out what cannot be read.")
+            raise UserError(f"{self.path}, {problem} {mend}, or set skip_bad_records to leave out what cannot be read.")
         self.skipped += 1
         self.first_skipped = self.first_skipped or problem
 
     def warn_of_skipped(self) -> None:
         if self.skipped:
-            log.warning("Skipped %d bad record(s). The first: %s", self.skipped, self.first_skipped)
+            log.warning("Skipped %d bad record(s). The first: %s, %s", self.skipped, self.path, self.first_skipped)
+        for doubt in self.doubts.values():
+            log.warning("%s %s", self.path, doubt)
 
-    def too_long(self, line: int) -> UserError:
+    def too_long(self, line: int, unit: str = "line") -> UserError:
         return UserError(
-            f"{self.path}, line {line}: the record is longer than the limit of {MAX_RECORD_CHARS:,} characters. "
+            f"{self.path}, {unit} {line}: the record is longer than the limit of {MAX_RECORD_CHARS:,} characters. "
             "Split it, or give it as plain text, which has no limit."
         )
 

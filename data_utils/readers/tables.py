@@ -1,21 +1,21 @@
 """Records from JSON Lines, JSON, CSV and TSV, Parquet and Arrow, one at a time."""
 
-import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from data_utils.readers.columnar import read_columnar
 from data_utils.readers.delimited import TEXT_NAMES, read_delimited
 from data_utils.readers.formats import format_of
-from data_utils.readers.reading import HEAD_SIZE, MAX_RECORD_CHARS, DataFormat, InputFile, ReadSettings
+from data_utils.readers.reading import HEAD_SIZE, MAX_RECORD_CHARS, DataFormat, InputFile, ReadSettings, Record
 from data_utils.support.errors import UserError
 
-Record = dict[str, Any]
-
-ROWS_AT_ONCE = 128
+MOST_VALUES_MEASURED = 20_000  # in one record
+SHORTEST_ARTICLE = 60  # characters; less beside a list of records is its title
 TOO_DEEP = "the JSON is nested too deeply (the limit is some hundreds of levels)"
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string is common, and means only one thing
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
@@ -25,23 +25,44 @@ def read_records(path: Path, reading: ReadSettings) -> Iterator[tuple[int, Recor
     """Each record of a file, with the number of its line (of its row, in Parquet and Arrow), counted from 1."""
     file = InputFile(path, reading)
     yield from records(file, format_of(file))
+    file.doubts.pop("header", None)  # the caller asks for columns by name, and so finds out
     file.warn_of_skipped()
 
 
 def records(file: InputFile, kind: DataFormat) -> Iterator[tuple[int, Record]]:
     """As `read_records`, for a file of a known kind. Any other text is read as CSV."""
     if kind in ("parquet", "arrow"):
-        return _columnar(file, kind)
+        return read_columnar(file, kind)
     if kind in ("jsonl", "json"):
         return _as_records(file, _json_lines(file) if kind == "jsonl" else _json_values(file))
     return read_delimited(file)
 
 
+def prose_in(record: object, *, anything: bool = False) -> Counter[str]:
+    """The characters of prose under each dotted path. Ids, hashes and addresses are ASCII with no spaces."""
+    sizes: Counter[str] = Counter()
+    values = [("", record)]
+    for path, value in values:  # which grows meanwhile
+        room = max(MOST_VALUES_MEASURED - len(values), 0)
+        if isinstance(value, str):
+            if anything or " " in value or not value.isascii():
+                sizes[path[1:]] += len(value)
+        elif isinstance(value, dict):
+            values += [(f"{path:.200}.{key:.200}", inner) for key, inner in islice(value.items(), room)]
+        elif isinstance(value, list):
+            if anything:
+                sizes[path[1:]] += 8 * len(value)
+            if value and not isinstance(value[0], int | float):
+                values += [(path, inner) for inner in value[:room]]
+    return sizes
+
+
 def _as_records(file: InputFile, values: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Record]]:
-    first = list(islice(values, 2))
-    if len(first) == 1 and (inner := _unwrapped(first[0][1], file.reading.text_key)):
+    first = [] if file.is_piece else list(islice(values, 2))
+    if len(first) == 1 and (inner := _unwrapped(file, first[0][1])):
         first = [(first[0][0], value) for value in inner]
-    for line, value in chain(first, values):
+    first.reverse()  # and popped, so that none is held on to
+    for line, value in chain((first.pop() for _ in range(len(first))), values):
         if isinstance(value, dict):
             yield line, value
         elif isinstance(value, str):
@@ -50,14 +71,29 @@ def _as_records(file: InputFile, values: Iterator[tuple[int, Any]]) -> Iterator[
             file.bad_record(line, f"expected a JSON object or string, and found {json.dumps(value):.40}")
 
 
-def _unwrapped(value: Any, text_key: str | None) -> list[Record] | None:
+def _unwrapped(file: InputFile, value: Any) -> list[Record] | None:
     """The records of a file that is one object: {"data": [{...}, ...]} or {"0": {...}, "1": {...}}."""
-    if not isinstance(value, dict) or any(key == text_key or key.casefold() in TEXT_NAMES for key in value):
+    wanted = file.reading.text_key or ""
+    named = {wanted, *(key.strip().partition(".")[0] for key in wanted.split(","))} - {""}
+    if not isinstance(value, dict) or any(key in named or key.casefold() in TEXT_NAMES for key in value):
         return None
-    lists = [inner for inner in value.values() if inner and isinstance(inner, list) and isinstance(inner[0], dict)]
-    if len(lists) == 1:
-        return lists[0]
-    return list(value.values()) if all(isinstance(inner, dict) for inner in value.values()) else None
+    lists = [key for key, inner in value.items() if inner and isinstance(inner, list) and isinstance(inner[0], dict)]
+    if len(lists) != 1:
+        return list(value.values()) if all(isinstance(inner, dict) for inner in value.values()) else None
+    # An article with its links is one record. A data set with its description is many.
+    inner = value[lists[0]]
+    beside = prose_in({key: other for key, other in value.items() if key != lists[0]})
+    sizes = [prose_in(record, anything=bool(wanted)).total() for record in inner[:MOST_VALUES_MEASURED]]
+    is_lines = file.suffix in (".jsonl", ".ndjson")
+    is_named = any(key.casefold() in (*TEXT_NAMES, *named) for key in inner[0])
+    if beside.total() > max(sum(sizes), SHORTEST_ARTICLE) and not named & inner[0].keys():
+        return None
+    if not is_named and max(beside.values(), default=0) > max(2 * max(sizes), SHORTEST_ARTICLE):
+        if is_lines:
+            return None
+        [(key, _)] = beside.most_common(1)
+        file.doubts["beside"] = f"was read as the records in '{lists[0]}'. If '{key}' is the text, set text_key to it."
+    return inner
 
 
 def _json_lines(file: InputFile) -> Iterator[tuple[int, Any]]:
@@ -107,6 +143,8 @@ def _json_values(file: InputFile) -> Iterator[tuple[int, Any]]:
                 except (RecursionError, ValueError) as error:
                     cause = TOO_DEEP if isinstance(error, RecursionError) else error
                     raise UserError(f"{file.path}, line {line}: {cause}. Mend the record.") from None
+                if end - at > MAX_RECORD_CHARS:
+                    raise file.too_long(line)
                 if file.decodable(buffer[at:end], line):
                     yield line, value
             line += buffer.count("\n", at, end)
@@ -114,33 +152,3 @@ def _json_values(file: InputFile) -> Iterator[tuple[int, Any]]:
     if in_array:
         file.bad_record(line, "the JSON array is cut off before its ']'")
     return None
-
-
-def _columnar(file: InputFile, kind: DataFormat) -> Iterator[tuple[int, Record]]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    number = 0
-    with file.open_bytes() as stream:
-        has_footer = kind == "parquet" or file.head_bytes.startswith(b"ARROW1")
-        if has_footer and not isinstance(getattr(stream, "raw", None), io.FileIO):
-            stream = io.BytesIO(stream.read())  # a decompressor cannot jump about
-        try:
-            if kind == "parquet":
-                table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-                batches = table.iter_batches(ROWS_AT_ONCE, use_threads=False)
-            elif has_footer:
-                reader = pa.ipc.open_file(stream)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = pa.ipc.open_stream(stream)
-            for batch in batches:
-                for start in range(0, len(batch), ROWS_AT_ONCE):
-                    for record in batch.slice(start, ROWS_AT_ONCE).to_pylist():
-                        number += 1
-                        yield number, record
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            cause = str(error).strip().split("\n")[0]
-            raise UserError(
-                f"{file.path} cannot be read as {kind.title()} after row {number} ({cause}). Fetch or save it again."
-            ) from None
