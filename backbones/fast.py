@@ -6,6 +6,7 @@ draws 16-bit words in bulk. On a GPU, and under torch.compile, every part here d
 
 import ctypes
 import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from backbones.edition import is_first_edition
+from backbones.products import Linear
+
 BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}  # numpy has no bf16, so it writes the bits
 
 
 def speed_up(model: Any) -> None:
     """Swap the faster parts in. The weights, and what `save_pretrained` writes, stay as they were."""
-    _keep_freed_memory()
+    model.base_model.register_forward_pre_hook(_tune_allocator)  # by then, the model is on its device
     for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Linear  # in place, since others may hold it, or share its weight
         for name, child in module.named_children():
             if type(child) is nn.Dropout:
                 setattr(module, name, Dropout(child.p).train(child.training))
@@ -42,9 +48,17 @@ def dropout(values: Tensor, rate: float) -> Tensor:
 
 
 def bulk_suits(values: Tensor) -> bool:
-    return values.device.type == "cpu" and values.dtype in BITS and not torch.compiler.is_compiling()
+    if torch.compiler.is_compiling() or not values.is_cpu:
+        return False
+    return values.dtype == torch.float32 or (values.dtype in BITS and not is_first_edition())
 
 
+def _tune_allocator(trunk: Any, inputs: object) -> None:
+    if not torch.compiler.is_compiling() and trunk.device.type == "cpu":
+        _keep_freed_memory()
+
+
+@cache
 def _keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel at once, so each step would fault its activations in afresh."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):

@@ -10,63 +10,102 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-CHUNK = 256  # targets
-BLOCK = 1024  # tokens of the vocabulary; a product this narrow stays in the cache, and runs a third faster
+from backbones.edition import is_first_edition
+from backbones.products import product
+
+CPU_LOGITS, GPU_LOGITS = 10 * 2**20, 2**27  # the most that are held at once
+ALIGNMENT = 64  # tensor cores want a multiple of this many tokens; the spare ones exist only in here
+FIRST_CHUNK, FIRST_BLOCK = 256, 1024  # the first edition's targets and tokens in a product
+
+Sums = tuple[Tensor, list[Tensor | None]]  # the loss, and its gradients for the features, the weight and the bias
 
 
 def vocabulary_loss(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor) -> Tensor:
     """The summed cross-entropy of `features @ weight.T + bias` against `ids`."""
-    if features.is_cuda:
+    device = features.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    if is_first_edition() and (features.is_cuda or dtype != weight.dtype):
         return F.cross_entropy(F.linear(features, weight, bias).float(), ids, reduction="sum")
-    if torch.is_autocast_enabled(device := features.device.type):
-        features = features.to(torch.get_autocast_dtype(device))
     with torch.autocast(device, enabled=False):
-        loss: Tensor = _Chunked.apply(features, weight, bias, ids, torch.is_grad_enabled())
+        loss: Tensor = _Chunked.apply(features.to(dtype), weight, bias, ids, torch.is_grad_enabled())
     return loss
 
 
 class _Chunked(torch.autograd.Function):
-    """The products are in the precision of `features`. The sums over chunks are in that of `weight`."""
-
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, train: bool) -> Tensor:
-        loss, mixed = weight.new_zeros(()), features.dtype != weight.dtype
-        if train:
-            ctx.gradients = (
-                torch.empty_like(features),
-                torch.zeros_like(weight),
-                None if bias is None else torch.zeros_like(bias),
-            )
-        weight, bias = weight.to(features.dtype), None if bias is None else bias.to(features.dtype)
-        buffer = features.new_empty(min(CHUNK, len(ids)), len(weight))
-        for start in range(0, len(ids), CHUNK):
-            chunk, wanted = features[start : start + CHUNK], ids[start : start + CHUNK]
-            logits, at = buffer[: len(chunk)], (torch.arange(len(chunk)), wanted)
-            if mixed:
-                torch.mm(chunk, weight.T, out=logits)
-                if bias is not None:
-                    logits += bias
-            for first in range(0, 0 if mixed else len(weight), BLOCK):
-                block = slice(first, first + BLOCK)
-                torch.mm(chunk, weight[block].T, out=logits[:, block])
-                if bias is not None:
-                    logits[:, block] += bias[block]
-            torch.softmax(logits, 1, out=logits)
-            right = logits[at].to(loss.dtype)
-            loss -= right.clamp(min=torch.finfo(loss.dtype).tiny).log().sum()  # caps a target's loss at 87
-            if train:
-                to_features, to_weight, to_bias = ctx.gradients
-                logits[at] -= 1
-                torch.mm(logits, weight, out=to_features[start : start + CHUNK])
-                if mixed:
-                    to_weight += logits.T @ chunk
-                else:
-                    to_weight.addmm_(logits.T, chunk)
-                if to_bias is not None:
-                    to_bias += logits.sum(0)
+        wanted = [train and needed for needed in ctx.needs_input_grad[:3]]
+        loss, ctx.gradients = (_first_sums if is_first_edition() else _sums)(features, weight, bias, ids, wanted)
         return loss
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return *(None if gradient is None else gradient.mul_(upstream[0]) for gradient in gradients), None, None
+
+
+def _sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wanted: list[bool]) -> Sums:
+    """The products are in the precision of `features`, and the sums over chunks in that of `weight`."""
+    size, loss = len(weight), weight.new_zeros(())
+    table, shift = _aligned(weight, bias, features.dtype)
+    chunks = max(-(-len(ids) * size // (CPU_LOGITS if features.is_cpu else GPU_LOGITS)), 1)
+    to_features, to_table, to_shift = [], None, weight.new_zeros(len(table))
+    for chunk, right in zip(features.chunk(chunks), ids[:, None].chunk(chunks), strict=True):
+        logits = product(chunk, table.T, shift)
+        # A rare token's probability is below the range of fp16.
+        chances = (
+            logits.softmax(1, weight.dtype) if logits.dtype == torch.float16 else torch.softmax(logits, 1, out=logits)
+        )
+        chance = chances.gather(1, right).to(loss.dtype)
+        loss -= chance.clamp(min=torch.finfo(loss.dtype).tiny).log().sum()  # caps a target's loss at 87
+        errors = chances.scatter_(1, right, (chance - 1).to(chances.dtype)).to(logits.dtype)
+        if wanted[0]:
+            to_features.append(product(errors, table))
+        if wanted[1]:
+            part = product(errors.T, chunk)
+            to_table = part.to(weight.dtype) if to_table is None else to_table.add_(part)
+        if wanted[2]:
+            to_shift += errors.sum(0)
+        del logits, chances, errors  # or two chunks would be held at once
+    return loss, [
+        torch.cat(to_features) if wanted[0] else None,
+        None if to_table is None else to_table[:size].contiguous(),
+        to_shift[:size] if wanted[2] else None,
+    ]
+
+
+def _aligned(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias in a half precision, with spare tokens that have no chance. In fp32 nothing is gained."""
+    if dtype == weight.dtype:
+        return weight, bias
+    size = len(weight)
+    table = weight.new_empty(size + -size % ALIGNMENT, weight.shape[1], dtype=dtype)
+    shift = table.new_full((len(table),), -torch.inf)
+    table[:size].copy_(weight)
+    table[size:].zero_()
+    shift[:size].copy_(weight.new_zeros(size) if bias is None else bias)
+    return table, shift
+
+
+def _first_sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wanted: list[bool]) -> Sums:
+    loss, to_features, to_weight = features.new_zeros(()), torch.empty_like(features), torch.zeros_like(weight)
+    to_bias, buffer = weight.new_zeros(len(weight)), features.new_empty(min(FIRST_CHUNK, len(ids)), len(weight))
+    for start in range(0, len(ids), FIRST_CHUNK):
+        rows = slice(start, start + FIRST_CHUNK)
+        chunk = features[rows]
+        logits, at = buffer[: len(chunk)], (torch.arange(len(chunk)), ids[rows])
+        for first in range(0, len(weight), FIRST_BLOCK):
+            block = slice(first, first + FIRST_BLOCK)
+            torch.mm(chunk, weight[block].T, out=logits[:, block])
+            if bias is not None:
+                logits[:, block] += bias[block]
+        torch.softmax(logits, 1, out=logits)
+        loss -= logits[at].clamp(min=torch.finfo(logits.dtype).tiny).log().sum()
+        if any(wanted):
+            logits[at] -= 1
+            torch.mm(logits, weight, out=to_features[rows])
+            to_weight.addmm_(logits.T, chunk)
+            to_bias += logits.sum(0)
+    return loss, [
+        each if needed else None for each, needed in zip((to_features, to_weight, to_bias), wanted, strict=True)
+    ]
