@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from backbones.encoder import Encoder
+from backbones.families import family_of
 from data_utils.support.errors import UserError
-from pretrain.batching.batcher import Batch
 from pretrain.tasks.base import Inputs, Task
+from pretrain.training.transfer import DeviceBatch
 
 
 class TaskParts(nn.Module):
@@ -36,7 +36,7 @@ class Model(nn.Module):
         self.parts: dict[str, TaskParts] = {}
         for name in sorted(tasks):
             torch.manual_seed(seed + zlib.crc32(name.encode()))  # a head starts the same whichever others exist
-            vector = nn.Parameter(torch.zeros(encoder.width)) if task_embeddings else None
+            vector = nn.Parameter(torch.zeros(encoder.embedding_width)) if task_embeddings else None
             if not isinstance(head := tasks[name].head(encoder), nn.Module):
                 raise UserError(f"{name}'s head method should return a torch module, not {head!r:.60}.")
             self.parts[name] = TaskParts(head, vector)
@@ -50,7 +50,7 @@ class Model(nn.Module):
             module.eval()
         return self
 
-    def forward(self, batch: Batch, active: Sequence[str], scored: Sequence[str]) -> Results:
+    def forward(self, batch: DeviceBatch, active: Sequence[str], scored: Sequence[str]) -> Results:
         """The losses and predictions of the scored tasks. The active tasks' vectors join the input."""
         outputs, results = self.read(batch, active, scored)
         for name in scored:
@@ -61,13 +61,13 @@ class Model(nn.Module):
                     raise UserError(f"{name}'s head should return two tensors: its summed loss, and its predictions.")
         return results
 
-    def read(self, batch: Batch, active: Sequence[str], scored: Sequence[str]) -> tuple[dict[str, Tensor], Results]:
+    def read(
+        self, batch: DeviceBatch, active: Sequence[str], scored: Sequence[str]
+    ) -> tuple[dict[str, Tensor], Results]:
         """All that comes before the heads: the outputs that each of them reads, and the results so far."""
-        ids, types, positions, owners, reads = map(
-            self._tensor, (batch.ids, batch.types, batch.positions, batch.owners, batch.reads)
-        )
-        places = {name: self._tensor(batch.targets[name].reads) for name in scored}
-        results, embeddings = Results({}, {}, {name: self._tensor(batch.targets[name].labels) for name in scored}), None
+        ids, types, positions, owners, reads = batch.ids, batch.types, batch.positions, batch.owners, batch.reads
+        places = {name: batch.places[name] for name in scored}
+        results, embeddings = Results({}, {}, {name: batch.labels[name] for name in scored}), None
         for name in scored:
             losses: dict[str, Tensor] = {}
             if before := getattr(self.parts[name].head, "before", None):
@@ -75,7 +75,7 @@ class Model(nn.Module):
                 losses = before(inputs) or {}
                 ids, types, positions, owners = inputs.ids, inputs.types, inputs.positions, inputs.owners
                 results.labels[name], embeddings = inputs.labels, inputs.embeddings
-            if losses.keys() != (counts := batch.targets[name].counts).keys():
+            if losses.keys() != (counts := batch.host.targets[name].counts).keys():
                 raise UserError(
                     f"{name}'s head.before gave the losses {list(losses)}, and its targets count {list(counts)}. "
                     "Each further loss needs a count of the same name."
@@ -84,18 +84,30 @@ class Model(nn.Module):
         vectors: list[Tensor] = [vector for name in active if (vector := self.parts[name].vector) is not None]
         # Not torch.stack(...).sum(0), whose backward would give all the vectors one shared gradient buffer.
         shift = reduce(torch.add, vectors) if vectors else None
-        outputs = self.encoder(ids, types, positions, owners, reads, shift=shift, embeddings=embeddings)
+        offsets = batch.offsets if owners is batch.owners and not owners._version else None  # unless a head moved them
+        outputs = self.encoder(ids, types, positions, owners, reads, shift, embeddings, offsets)
         return {n: outputs.index_select(0, at.flatten()).unflatten(0, at.shape) for n, at in places.items()}, results
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        tensor, device = torch.from_numpy(array), self.encoder.model.device
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
     @torch.no_grad()
-    def after_step(self, trained: Sequence[str]) -> None:
+    def after_step(self, trained: Sequence[str], skipped: Tensor) -> None:
+        """Only a head that has this hook makes the host wait, to learn whether there was an update."""
         for name in trained:
-            if after := getattr(self.parts[name].head, "after_step", None):
+            if (after := getattr(self.parts[name].head, "after_step", None)) and not skipped:
                 after()
+
+    def has_only_our_heads(self, names: Sequence[str]) -> bool:
+        """Which of their parameters these use does not depend on the text."""
+        return all(type(self.parts[name].head).__module__.startswith("pretrain.tasks.") for name in names)
+
+    def layer_matrices(self) -> set[str]:
+        """The names of the weights of the linear maps within the layers, a generator's too."""
+        stacks = [
+            each.model.base_model.get_submodule(family_of(each.model.config).layers)
+            for each in self.modules()
+            if isinstance(each, Encoder)
+        ]
+        weights = {each.weight for stack in stacks for each in stack.modules() if isinstance(each, nn.Linear)}
+        return {name for name, parameter in self.named_parameters() if parameter in weights}
 
     def trunk(self) -> set[str]:
         """The names of the parameters that every step trains."""

@@ -2,11 +2,13 @@
 
 Each loss is a sum divided by its target count over the whole step, so every layout gives the same gradient.
 Dropout is seeded by step and row, so a resumed run needs no saved random state.
+
+A training step never waits for the device: that is where the gradient is clipped and a bad step is skipped, and where
+the step's figures stay until someone reads them.
 """
 
-import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from backbones.device import autocast, choose_precision
+from backbones.edition import first_edition
 from data_utils.support.errors import UserError
 from pretrain.batching.batcher import Batch
 from pretrain.planning.plan import Step
@@ -25,22 +27,52 @@ from pretrain.tasks import groups
 from pretrain.training.distributed import World
 from pretrain.training.model import Model
 from pretrain.training.optimizers import Optimizer
+from pretrain.training.parallel import Parallel
+from pretrain.training.transfer import DeviceBatch, to_device
 
 Shares = list[list[range]]  # for each rank, the rows of its micro-batches
 
 
 @dataclass
+class Work:
+    """A step that is ready to be trained, with this rank's micro-batches."""
+
+    step: Step
+    batches: list[DeviceBatch]
+    shares: Shares
+    totals: Callable[[], list[float]]  # over all ranks: the real tokens, and then each loss's targets
+
+
+@dataclass
 class StepResult:
-    losses: dict[str, float]  # summed over the step's targets
+    """Reading a loss or the norm waits for the device, unless `fetch` has been there."""
+
     targets: dict[str, int]
     real_tokens: int
-    grad_norm: float = 0.0
+    figures: Tensor  # the losses, and then the gradient's norm
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """Summed over the step's targets."""
+        return dict(zip(self.targets, self.figures[:-1].tolist(), strict=True))
+
+    @property
+    def grad_norm(self) -> float:
+        return self.figures[-1:].tolist()[0]
 
     @property
     def not_finite(self) -> list[str]:
         """What made the step be skipped, if anything."""
         tasks = [f"the {name} loss" for name, loss in self.losses.items() if not math.isfinite(loss)]
         return tasks or ([] if math.isfinite(self.grad_norm) else ["the gradient"])
+
+
+def fetch(results: Sequence[StepResult]) -> None:
+    """Bring the figures of any number of steps to the host, in one wait."""
+    if results:
+        figures = torch.cat([result.figures for result in results]).cpu()
+        for result, own in zip(results, figures.split([len(result.figures) for result in results]), strict=True):
+            result.figures = own
 
 
 @dataclass
@@ -58,56 +90,67 @@ class Engine:
         self.model, self.settings, self.world = model.to(world.device), settings, world
         self.precision = choose_precision(settings.precision, world.device)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.precision == "fp16")
-        self.optimizer = Optimizer(model.trained_parameters(), model.trunk(), settings)
-        self.parallel = None
-        if world.size > 1:  # unused parameters keep no gradient, which is what leaves an idle head untouched
-            options: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
-            # Ranks make unequal numbers of forward passes, so those must not sync. Later torch renames the switch.
-            renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-            options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
-            self.parallel = DistributedDataParallel(model, **options)
+        self.optimizer = Optimizer(model, settings, self.precision)
+        self.parallel = Parallel(model) if world.size > 1 else None
+
+    def prepare(self, step: Step, batches: list[Batch], shares: Shares) -> Work:
+        """Send the batches to the device and their counts to the other ranks, and wait for neither."""
+        counts = [sum(batch.counts[name] for batch in batches) for name in batches[0].counts]
+        real = sum(int(np.count_nonzero(batch.owners)) for batch in batches)
+        return Work(step, to_device(batches, self.world.device), shares, lambda: self.world.total([real, *counts]))
 
     def train(self, step: Step, batches: list[Batch], shares: Shares) -> StepResult:
+        return self.update(self.prepare(step, batches, shares))
+
+    def gradients(self, step: Step, batches: list[Batch], shares: Shares) -> StepResult:
+        """Leave the step's clipped gradient on the parameters."""
+        return self._gradients(self.prepare(step, batches, shares))
+
+    def update(self, work: Work) -> StepResult:
         """Update the weights, unless a loss or the gradient is not finite, which all ranks then see alike."""
-        result = self.gradients(step, batches, shares)
-        if result.targets and not result.not_finite:
-            self.optimizer.step(step.lr)
-            self.model.after_step(step.trained)
+        result = self._gradients(work)
         if result.targets:
+            skip = ~result.figures.isfinite().all()
+            with first_edition(self.settings.task_edition == 1):
+                self.optimizer.step(work.step.lr, skip)
+            self.model.after_step(work.step.trained, skip)
             self.scaler.update()
         self.model.zero_grad(set_to_none=True)
         return result
 
-    def gradients(self, step: Step, batches: list[Batch], shares: Shares) -> StepResult:
-        """Leave the step's clipped gradient on the parameters."""
-        names = list(batches[0].counts)
-        counts = [sum(batch.counts[name] for batch in batches) for name in names]
-        real, *totals = self.world.total([sum(int(np.count_nonzero(batch.owners)) for batch in batches), *counts])
-        targets = {name: int(total) for name, total in zip(names, totals, strict=True) if total}
+    def _gradients(self, work: Work) -> StepResult:
+        step, batches, parallel = work.step, work.batches, self.parallel
+        real, *totals = work.totals()
+        targets = {name: int(total) for name, total in zip(batches[0].host.counts, totals, strict=True) if total}
         if not targets:
-            return StepResult({}, {}, int(real))
+            return StepResult({}, int(real), torch.zeros(1, device=self.world.device))
         self.model.train()
         # DDP averages over ranks, and we want the sum.
         factors = [self._weight(name) * self.world.size / total for name, total in targets.items()]
         scored = list(dict.fromkeys(name.partition(".")[0] for name in targets))
+        kind = (step.trained, *targets) if self.model.has_only_our_heads(scored) else None
         sums = torch.zeros(len(targets), device=self.world.device)
-        with _out_of_memory_advice(batches):
-            self._connect(step, step.trained, scored, batches, shares)
+        with self._running(batches), parallel.step(kind) if parallel else nullcontext():
+            self._connect(step, step.trained, scored, batches, work.shares)
             for batch in batches:
-                with self.parallel.no_sync() if self.parallel and batch is not batches[-1] else nullcontext():
+                with parallel.no_sync() if parallel and batch is not batches[-1] else nullcontext():
                     with self._forward_pass(step, batch):
-                        results = (self.parallel or self.model)(batch, step.trained, scored)
+                        results = (parallel or self.model)(batch, step.trained, scored)
                     losses = [results.losses[name] for name in targets]
                     weighted = torch.stack([loss * factor for loss, factor in zip(losses, factors, strict=True)])
                     self.scaler.scale(weighted.sum()).backward()
                 sums += torch.stack(losses).detach()
-        self.scaler.unscale_(self.optimizer.inner)
-        parameters = [parameter for parameter in self.model.parameters() if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
-        *summed, grad_norm = torch.cat([self.world.add_up(sums), norm[None]]).tolist()  # the step's one device sync
-        if 0 < self.settings.clip_grad < grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(parameters, self.settings.clip_grad, norm, foreach=True)
-        return StepResult(dict(zip(targets, summed, strict=True)), targets, int(real), grad_norm)
+        self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
+        return StepResult(targets, int(real), torch.cat([self.world.add_up(sums), self._clip()[None]]))
+
+    def _clip(self) -> Tensor:
+        """Returns the gradient's norm from before."""
+        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        if (limit := self.settings.clip_grad) and gradients:
+            factor = (limit / (norm + 1e-6)).clamp(max=1)  # as torch's clip_grad_norm_
+            torch._foreach_mul_(gradients, torch.where(norm.double() > limit, factor, 1.0))
+        return norm
 
     def _weight(self, loss: str) -> float:
         task, _, further = loss.partition(".")
@@ -117,23 +160,40 @@ class Engine:
     def score(self, step: Step, active: tuple[str, ...], batches: list[Batch], shares: Shares) -> list[Prediction]:
         """A prediction for each micro-batch of a step of one task."""
         self.model.eval()
-        (name,), found = step.trained, []
-        with _out_of_memory_advice(batches):
-            self._connect(step, active, [name], batches, shares)
-            for batch in batches:
+        (name,), moved, found = step.trained, to_device(batches, self.world.device), []
+        with self._running(moved):
+            self._connect(step, active, [name], moved, shares)
+            for batch in moved:
                 with self._forward_pass(step, batch):
                     results = self.model(batch, active, [name])
                 losses = {key: float(loss) for key, loss in results.losses.items()}
                 predictions, labels = _array(results.predictions[name]), _array(results.labels[name])
-                found.append(Prediction(losses, batch.counts, predictions, labels))
+                found.append(Prediction(losses, batch.host.counts, predictions, labels))
         return found
 
     def predict(self, step: Step, *work: Any) -> list[tuple[float, np.ndarray, np.ndarray]]:
         return [(one.losses[step.trained[0]], one.predictions, one.labels) for one in self.score(step, *work)]
 
     @contextmanager
-    def _forward_pass(self, step: Step, batch: Batch) -> Iterator[None]:
-        seed = int(np.random.SeedSequence([self.settings.seed, step.number, batch.rows.start]).generate_state(1)[0])
+    def _running(self, batches: list[DeviceBatch]) -> Iterator[None]:
+        """With the run's own kernels, and with advice if memory runs out."""
+        try:
+            with first_edition(self.settings.task_edition == 1):
+                yield
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+                raise
+            rows = max(len(batch.host.rows) for batch in batches)
+            raise UserError(
+                f"out of memory with {rows} rows in a forward pass. Run again with --micro-batch-size "
+                f"{max(rows // 2, 1)} or --checkpoint-activations; neither changes the gradient."
+            ) from None
+
+    @contextmanager
+    def _forward_pass(self, step: Step, batch: DeviceBatch) -> Iterator[None]:
+        seed = int(
+            np.random.SeedSequence([self.settings.seed, step.number, batch.host.rows.start]).generate_state(1)[0]
+        )
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -141,7 +201,7 @@ class Engine:
             yield
 
     def _connect(
-        self, step: Step, active: Sequence[str], scored: Sequence[str], batches: list[Batch], shares: Shares
+        self, step: Step, active: Sequence[str], scored: Sequence[str], batches: list[DeviceBatch], shares: Shares
     ) -> None:
         """Let the heads that look beyond their own micro-batch get ready."""
 
@@ -157,17 +217,3 @@ class Engine:
 
 def _array(tensor: Tensor) -> np.ndarray:
     return (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()
-
-
-@contextmanager
-def _out_of_memory_advice(batches: list[Batch]) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        rows = max(len(batch.rows) for batch in batches)
-        raise UserError(
-            f"out of memory with {rows} rows in a forward pass. Run again with --micro-batch-size {max(rows // 2, 1)} "
-            "or --checkpoint-activations; neither changes the gradient."
-        ) from None
