@@ -1,76 +1,61 @@
-"""Training an uncased WordPiece vocabulary that is the same every time, in bounded memory."""
+"""Training a WordPiece vocabulary that is the same every time."""
 
-import json
-import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from data_utils.support.errors import UserError
-from data_utils.tokenizing.tokenizer import USUAL_NAMES
+from data_utils.tokenizing.stock import USUAL_NAMES
+from data_utils.tokenizing.tokenizer import write_tokenizer
+from data_utils.tokenizing.words import count_words, train_on_counts
 
 ROLES = {role: names[0] for role, names in USUAL_NAMES.items()}
 MIN_VOCAB_SIZE = 50
-MAX_WORDS = 1_000_000  # past this many different words, the rarer half is forgotten
 MAX_WORD_CHARS = 100  # WordPiece makes a longer word one unknown token
 
 
 def train_wordpiece(texts: Iterable[str], vocab_size: int, folder: Path) -> None:
-    """Write a tokenizer of at most `vocab_size` tokens into `folder`."""
+    """Write an uncased tokenizer of at most `vocab_size` tokens into `folder`."""
     from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-    if vocab_size < MIN_VOCAB_SIZE:
-        raise UserError(f"vocab_size is {vocab_size}, too small for an alphabet. Set it to {MIN_VOCAB_SIZE} or more.")
-    normalizer, splitter = normalizers.BertNormalizer(lowercase=True), pre_tokenizers.BertPreTokenizer()
-    words: Counter[str] = Counter()
-    for run, count in _count_runs(texts):
-        for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(run)):
-            if len(word) <= MAX_WORD_CHARS:
-                words[word] += count
-    if not words:
-        raise UserError("the corpus holds no text to train a tokenizer on.")
+    check_size(vocab_size, MIN_VOCAB_SIZE)
+    normalizer = normalizers.BertNormalizer(lowercase=True, strip_accents=False)
+    splitter = pre_tokenizers.BertPreTokenizer()
+    words = count_words(texts, normalizer, splitter)
+    # Accents, tones and vowel signs tell words apart. If there are none, `é` is better read as `e` than as unknown.
+    stripping, letters = normalizers.BertNormalizer(lowercase=True), set("".join(words))
+    has_marks = any(stripping.normalize_str(letter).strip() != letter for letter in letters)
 
-    vocab = _learn(words, vocab_size)
+    vocab = learn_wordpiece(words, vocab_size, list(ROLES.values()))
     tokenizer = Tokenizer(models.WordPiece(vocab, unk_token=ROLES["unk_token"]))
-    tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.decoder = normalizer, splitter, decoders.WordPiece()
+    tokenizer.normalizer = normalizer if has_marks else stripping
+    tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.WordPiece()
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", vocab["[SEP]"]), ("[CLS]", vocab["[CLS]"]))
     tokenizer.add_special_tokens(list(ROLES.values()))
-    (folder / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), encoding="utf-8")
-    config = {"tokenizer_class": "BertTokenizer", "do_lower_case": True, **ROLES}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    marks = {"strip_accents": False} if has_marks else {}
+    config = {"tokenizer_class": "BertTokenizer", "do_lower_case": True, **marks, **ROLES}
+    write_tokenizer(tokenizer.to_str(pretty=True), config, folder)
 
 
-def _count_runs(texts: Iterable[str]) -> Iterator[tuple[str, int]]:
-    """Runs of text between spaces, counted first so that the slow normaliser sees each only once."""
-    runs: Counter[str] = Counter()
-    for text in texts:
-        found = text.split()
-        if len(text) > 20 * len(found):  # a script without spaces, whose runs never repeat
-            yield text, 1
-            continue
-        runs.update(found)
-        if len(runs) > MAX_WORDS:
-            runs = Counter(dict(runs.most_common(MAX_WORDS // 2)))
-    yield from runs.items()
+def check_size(vocab_size: int, least: int) -> None:
+    if vocab_size < least:
+        raise UserError(f"vocab_size is {vocab_size}, too small for an alphabet. Set it to {least} or more.")
 
 
-def _learn(words: Counter[str], vocab_size: int) -> dict[str, int]:
-    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+def learn_wordpiece(words: Counter[str], vocab_size: int, controls: Sequence[str]) -> dict[str, int]:
+    from tokenizers import models, trainers
 
+    words = Counter({word: count for word, count in words.items() if len(word) <= MAX_WORD_CHARS})
+    if not words:
+        raise UserError("the corpus holds no text to train a tokenizer on.")
     # The trainer numbers single characters in the order of a hash table, and breaks ties between merges by those
     # numbers. Handing it the alphabet ready numbered, as special tokens, takes the chance out.
-    alphabet = _alphabet(words, room=(vocab_size - len(ROLES)) * 3 // 4)
+    alphabet = _alphabet(words, room=(vocab_size - len(controls)) * 3 // 4)
     trainer = trainers.WordPieceTrainer(
-        vocab_size=vocab_size, min_frequency=2, special_tokens=[*ROLES.values(), *sorted(alphabet)], show_progress=False
+        vocab_size=vocab_size, min_frequency=2, special_tokens=[*controls, *sorted(alphabet)], show_progress=False
     )
-    learner: Any = Tokenizer(models.WordPiece())
-    learner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     spelt = ((word, count) for word, count in words.items() if alphabet.issuperset(_letters(word)))
-    with _one_thread():
-        learner.train_from_iterator(_repeated(spelt), trainer)
-    return dict(learner.get_vocab())
+    return dict(train_on_counts(models.WordPiece(), trainer, spelt).get_vocab())
 
 
 def _alphabet(words: Counter[str], room: int) -> set[str]:
@@ -84,22 +69,3 @@ def _alphabet(words: Counter[str], room: int) -> set[str]:
 
 def _letters(word: str) -> list[str]:
     return [*word, *(f"##{letter}" for letter in word[1:])]
-
-
-def _repeated(words: Iterable[tuple[str, int]]) -> Iterator[str]:
-    """The trainer takes text and not counts."""
-    for word, count in words:
-        for done in range(0, count, 1000):
-            yield f"{word} " * min(count - done, 1000)
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Once the library has started its threads, it prints a warning in every process that is forked later."""
-    before = os.environ.get("TOKENIZERS_PARALLELISM")
-    os.environ["TOKENIZERS_PARALLELISM"] = before or "false"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["TOKENIZERS_PARALLELISM"]

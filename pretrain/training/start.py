@@ -6,23 +6,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from backbones.families import family_of
-from data_utils.prepare import train_tokenizer
-from data_utils.store import is_store
+from backbones.folders import has_config, model_folder
 from data_utils.support import hub
 from data_utils.support.errors import UserError
-from data_utils.tokenizing.tokenizer import VOCABULARY_FILES, Tokenizer, load_tokenizer
+from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from pretrain.planning.plan import Plan
 from pretrain.planning.settings import ModelSettings, Settings
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
+from pretrain.training.vocabulary import has_tokenizer, model_tokenizers, scratch_tokenizer
 
 if TYPE_CHECKING:
     from pretrain.training.model import Model
 
 log = logging.getLogger(__name__)
 
-DEFAULT_VOCAB_SIZE = 30522
 MOST_SPARE_ROWS = 1024  # embedding tables are often padded to a round size
+NEED_EMBEDDINGS = ("new_words", "transfer_vocabulary", "task_embeddings")
 SIZES = {  # from settings to the keys of BERT's config
     "num_layers": "num_hidden_layers",
     "hidden_size": "hidden_size",
@@ -37,34 +37,39 @@ class Origin:
     folder: Path | None  # a transformers folder
     checkpoint: Checkpoint | None
     tokenizer: Tokenizer
+    trained_with: Tokenizer | None = None  # the tokenizer of the weights in `folder`, where the run's may be another
 
     @classmethod
     def find(
         cls, settings: Settings, plan: Plan, resumed: Checkpoint | None = None, *, weights: bool = True
     ) -> "Origin":
         """Downloads what is missing. A resume needs nothing from where the run first began."""
+        for name in NEED_EMBEDDINGS if settings.freeze_layers is not None else ():
+            if getattr(settings, name):
+                raise UserError(f"{name} needs the embeddings trained, and freeze_layers fixes them. Drop one of them.")
         if resumed:
             folder = resumed.path / checkpoint.ENCODER
             return cls(folder, resumed, load_tokenizer(folder, settings.cache_dir))
         if not settings.init:
-            return cls(None, None, choose_tokenizer(settings, plan, None))
+            return cls(None, None, scratch_tokenizer(settings, plan))
         if settings.bert_config_file:
             raise UserError("bert_config_file describes a new model, but init names one that exists. Drop one of them.")
         earlier = checkpoint.find(settings.init) if checkpoint.is_ours(Path(settings.init)) else None
         folder = (
             earlier.path / checkpoint.ENCODER
             if earlier
-            else hub.fetch(settings.init, settings.cache_dir, weights=weights)
+            else model_folder(hub.fetch(settings.init, settings.cache_dir, weights=weights))
         )
-        if not (folder / "config.json").is_file():
+        if not has_config(folder):
             raise UserError(
                 f"init is {settings.init}, which holds no config.json. Give a model, a run or a checkpoint."
             )
-        return cls(folder, earlier, choose_tokenizer(settings, plan, folder))
+        return cls(folder, earlier, *model_tokenizers(settings, plan, folder))
 
     def config(self, settings: Settings, plan: Plan) -> Any:
         """The model's config, checked against the plan and the tokenizer."""
         from backbones.configs import new_config, read_config
+        from backbones.vocabulary import check_positions
 
         longest = max(stage.style.seq_length for stage in plan.stages)
         if self.folder:
@@ -74,15 +79,14 @@ class Origin:
             file = Path(settings.bert_config_file) if settings.bert_config_file else None
             config = new_config(settings.family or "bert", file, sizes, self.tokenizer, longest)
         fit_config(config, settings, longest)
-        if (
-            self.folder
-            and not has_tokenizer(self.folder)
-            and not 0 <= config.vocab_size - self.tokenizer.size <= MOST_SPARE_ROWS
-        ):
-            raise UserError(
-                f"the tokenizer has {self.tokenizer.size:,} tokens and {settings.init} has {config.vocab_size:,}, so "
-                "they do not belong together. Set tokenizer to the one that the model was trained with."
-            )
+        if self.folder and self.trained_with:
+            size = self.trained_with.size
+            if not has_tokenizer(self.folder) and not 0 <= config.vocab_size - size <= MOST_SPARE_ROWS:
+                raise UserError(
+                    f"the tokenizer has {size:,} tokens and {settings.init} has {config.vocab_size:,}, so they do not "
+                    "belong together. Set tokenizer to the one that the model was trained with."
+                )
+            check_positions(config, self.trained_with, self.tokenizer)
         return config
 
     def model(self, settings: Settings, plan: Plan) -> "Model":
@@ -90,22 +94,24 @@ class Origin:
         from safetensors.torch import load_file
 
         from backbones.encoder import Encoder
-        from backbones.loading import load_model, new_model, quiet_transformers
+        from backbones.loading import load_model, new_model
+        from backbones.vocabulary import fit_vocabulary
         from pretrain.storage.exporting import fold_task_vector
         from pretrain.training.model import Model
 
         config = self.config(settings, plan)
         torch.manual_seed(settings.seed)
         stock = load_model(self.folder, config) if self.folder else new_model(config)
-        if (added := self.tokenizer.size - config.vocab_size) > 0:
-            log.info("The tokenizer adds %d tokens to the model's; their embeddings are new", added)
-            with quiet_transformers():
-                stock.resize_token_embeddings(self.tokenizer.size)
+        if self.trained_with:
+            fit_vocabulary(stock, self.trained_with, self.tokenizer)
         encoder = Encoder(
             stock,
+            attention=settings.attention,
             checkpoint_activations=settings.checkpoint_activations,
             compile=settings.compile,
             apex_layer_norm=settings.apex_layer_norm,
+            freeze_layers=settings.freeze_layers,
+            cache_dir=settings.cache_dir,
         )
         model = Model(encoder, plan.tasks, settings.task_embeddings, settings.seed)
         state = load_file(self.checkpoint.path / checkpoint.TASKS) if self.checkpoint else {}
@@ -131,27 +137,3 @@ def fit_config(config: Any, settings: ModelSettings, longest: int) -> None:
         raise UserError(f"a stage has seq_length {longest}, but the model holds {limit} tokens. Lower that seq_length.")
     if settings.task_embeddings and not family.token_types(config):
         raise UserError(f"task_embeddings are exported in the token-type rows, which {config.model_type} lacks.")
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in VOCABULARY_FILES)
-
-
-def choose_tokenizer(settings: Settings, plan: Plan, model_folder: Path | None) -> Tokenizer:
-    """The one that is named, else the starting model's, else a given store's, else one trained on the first corpus."""
-    own = load_tokenizer(model_folder, settings.cache_dir) if model_folder and has_tokenizer(model_folder) else None
-    if settings.tokenizer:
-        named = load_tokenizer(settings.tokenizer, settings.cache_dir)
-        if own and not own.vocab().items() <= named.vocab().items():
-            raise UserError(
-                f"the tokenizer {settings.tokenizer} gives other ids than the one that {settings.init} was trained "
-                "with. Leave tokenizer out, or give one that only adds tokens."
-            )
-        return named
-    if own:
-        return own
-    if model_folder:
-        raise UserError(f"{settings.init} holds no tokenizer. Set tokenizer to the one that it was trained with.")
-    paths = [path for source in plan.stages[0].mix.sources for path in source]
-    paths = [path for path in paths if is_store(path)][:1] or paths
-    return train_tokenizer(paths, settings, settings.vocab_size or DEFAULT_VOCAB_SIZE, settings.cache_dir)

@@ -154,6 +154,58 @@ def test_a_bare_vocabulary_decides_the_casing(write, tmp_path, model_config, pie
     assert stock(ours.path)("Paris paris", add_special_tokens=False)["input_ids"] == expected
 
 
+def test_a_few_capitals_do_not_make_a_vocabulary_cased(write, tmp_path):
+    pairs = [a + b for a in string.ascii_lowercase for b in string.ascii_lowercase]
+    path = write("vocab.txt", "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "oslo", "O", "Δ", *pairs]))
+    ours = load_tokenizer(path, tmp_path)
+    assert ours.encode("Oslo OF")[0].tolist() == [5, 8 + pairs.index("of")]
+    assert stock(ours.path).tokenize("Oslo OF") == ["oslo", "of"]
+    write("tokenizer_config.json", '{"do_lower_case": false}')
+    assert load_tokenizer(path.parent, tmp_path).encode("O")[0].tolist() == [6]
+
+
+@pytest.mark.parametrize("controls", [["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"], CONTROLS])
+@pytest.mark.parametrize("config", ["{}", '{"tokenizer_class": "RobertaTokenizer"}'])
+def test_a_vocab_txt_is_wordpiece_whatever_the_family(write, tmp_path, controls, config):
+    write("config.json", '{"model_type": "roberta"}')
+    write("tokenizer_config.json", config)
+    source = write("vocab.txt", "\n".join([*controls, "stone", "##s"])).parent
+    ours = load_tokenizer(source, tmp_path)
+    assert (ours.size, ours.encode("Stones x")[0].tolist()) == (7, [5, 6, 3])
+    ours.copy_to(source)
+    assert stock(source)("Stones x")["input_ids"] == [0, 5, 6, 3, 2]
+
+
+def test_a_tokenizer_without_its_vocabulary_is_blamed(write, tmp_path):
+    write("config.json", '{"model_type": "bert"}')
+    with pytest.raises(UserError, match="BertTokenizer can read: it has only control tokens"):
+        load_tokenizer(write("vocab.json", '{"stone": 0}').parent, tmp_path)
+
+
+@pytest.mark.parametrize("model_config", [False, True])
+def test_a_lone_spm_model_is_loaded(write, prose, tmp_path, model_config):
+    import sentencepiece
+
+    path = write("spm.model", b"")
+    names = {"pad_piece": "[PAD]", "bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"}
+    ids = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3}
+    with path.open("wb") as stream:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(prose(99).split(".")),
+            model_writer=stream,
+            vocab_size=45,
+            minloglevel=2,
+            **names,
+            **ids,
+        )
+    ours = load_tokenizer(
+        write("config.json", '{"model_type": "deberta-v2"}').parent if model_config else path, tmp_path
+    )
+    text = prose(3, seed=1).replace(".", "")
+    assert ours.encode(text)[0].tolist() == sentencepiece.SentencePieceProcessor(str(path)).encode(text)
+    assert (ours.pad_id, ours.cls_id, ours.sep_id, ours.mask_id) == (0, 1, 2, 45)
+
+
 def test_unusable_tokenizers_are_refused(write, tmp_path):
     with pytest.raises(UserError, match="holds no tokenizer"):
         load_tokenizer(write("none/config.json", "{}").parent, tmp_path)
@@ -179,3 +231,16 @@ def test_a_large_alphabet_does_not_overflow_the_vocabulary(write, tmp_path):
     trained = train_tokenizer([str(path)], ReadSettings(), 100, tmp_path)
     assert trained.size <= 100
     assert trained.decode(trained.encode("好 River")[0]) == "好 river"
+
+
+def test_a_trained_tokenizer_keeps_the_marks_that_tell_words_apart(write, tmp_path):
+    words = ["दिल", "दल", "सुर", "सर", "bàn", "bán", "ban", "ป่า", "ปา", "schön", "schon", "がか", "かか"]
+    trained = train_tokenizer([str(write("a.txt", " ".join(words * 3)))], ReadSettings(), 100, tmp_path)
+    assert [trained.decode(trained.encode(word)[0]) for word in words] == words
+    assert stock(trained.path)("Bàn सुर", add_special_tokens=False)["input_ids"] == trained.encode("bàn सुर")[0].tolist()
+    assert load_tokenizer(trained.path, tmp_path).key == trained.key
+
+
+def test_a_tokenizer_trained_on_text_without_marks_reads_past_them(write, tmp_path):
+    trained = train_tokenizer([str(write("a.txt", "cafe cafe"))], ReadSettings(), 100, tmp_path)
+    assert trained.decode(trained.encode("Café")[0]) == "cafe"

@@ -1,0 +1,80 @@
+"""Moves a model to another vocabulary, as in Fast Vocabulary Transfer (Gee et al., 2022).
+
+A token that both vocabularies have keeps its row. Any other starts from the mean of the rows of its old pieces.
+"""
+
+import logging
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from backbones.families import family_of
+from backbones.loading import quiet_transformers
+from data_utils.support.errors import UserError
+from data_utils.tokenizing.pieces import old_pieces
+from data_utils.tokenizing.tokenizer import Tokenizer
+
+log = logging.getLogger("pretrain")
+
+
+def fit_vocabulary(model: Any, old: Tokenizer, new: Tokenizer) -> None:
+    """Give `model`, which was trained with `old`, the embeddings and output layer for `new`. Nothing is random."""
+    rows = model.get_input_embeddings().num_embeddings
+    if new.size <= rows and old.vocab() == new.vocab():
+        return
+    pieces = old_pieces(old, new, rows)
+    if extends := old.vocab().items() <= new.vocab().items():  # tables are often padded to a round size, and stay so
+        pieces += [[id_] for id_ in range(new.size, rows)]
+    else:
+        _renumber_controls(model.config, old, new)
+    kept, unspelt = sum(len(ids) == 1 for ids in pieces[: new.size]), pieces.count([])
+    message = (
+        "Embeddings: %d tokens keep a row, %d start from the mean of their old pieces, and %d have none and are new"
+    )
+    log.info(message, kept, new.size - kept - unspelt, unspelt)
+
+    tables = [_moved(table.detach(), pieces) for table in _tables(model)]
+    embeddings = model.get_input_embeddings()
+    if embeddings.padding_idx is not None:
+        embeddings.padding_idx = model.config.pad_token_id
+    with quiet_transformers(), torch.random.fork_rng([]):
+        model.resize_token_embeddings(len(pieces), mean_resizing=False)
+    for table, values in zip(_tables(model), tables, strict=True):
+        table.data.copy_(values)
+    if not extends and (bias := model.get_output_embeddings().bias) is not None:
+        # A token is rarer than its pieces. Thousands that are each as likely as them would crowd out the shared ones.
+        bias.data -= torch.tensor([max(len(ids) - 1, 0) for ids in pieces])
+
+
+def check_positions(config: Any, old: Tokenizer, new: Tokenizer) -> None:
+    if new.pad_id != old.pad_id and family_of(config).first_position(config):
+        raise UserError(
+            f"{config.model_type} counts positions from its padding token's id, {old.pad_id}, and the new tokenizer's "
+            f"is {new.pad_id}. Leave tokenizer out, and one that fits is trained on the corpus."
+        )
+
+
+def _renumber_controls(config: Any, old: Tokenizer, new: Tokenizer) -> None:
+    moved = {old.role_id(role): new.role_id(role) for role in old.roles.keys() & new.roles.keys()}
+    config.update({key: moved.get(id_) for key, id_ in config.to_dict().items() if key.endswith("_token_id")})
+    config.update(family_of(config).special_ids(new))
+
+
+def _tables(model: Any) -> list[Tensor]:
+    output = model.get_output_embeddings()
+    tables = [model.get_input_embeddings().weight, output.weight, output.bias]
+    return [table for table in tables if table is not None]
+
+
+def _moved(table: Tensor, pieces: list[list[int]]) -> Tensor:
+    matrix = table.view(len(table), -1)
+    starts = torch.tensor([0, *accumulate(map(len, pieces[:-1]))])
+    moved = F.embedding_bag(torch.tensor([id_ for ids in pieces for id_ in ids]), matrix, starts, mode="mean")
+    # A script that the model has never seen: rows like the old ones, but each its own.
+    unspelt = torch.tensor([not ids for ids in pieces])
+    noise = torch.randn(int(unspelt.sum()), matrix.shape[1], generator=torch.Generator().manual_seed(0))
+    moved[unspelt] = matrix.mean(0) + matrix.std(0) * noise
+    return moved.view(len(pieces), *table.shape[1:])

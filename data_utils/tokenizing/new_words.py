@@ -1,0 +1,178 @@
+"""Gives a token each to the words and stems that cost a corpus the most.
+
+An entry joins the first pieces of a word. It goes into the tokenizer's own model, and matches only where a word starts;
+transformers' `add_tokens` would cut it out of the middle of other words too.
+"""
+
+import heapq
+import json
+import math
+import unicodedata
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import accumulate, islice, takewhile
+from pathlib import Path
+
+from data_utils.tokenizing.tokenizer import BYTE_BPE, SENTENCEPIECE, WORDPIECE, Tokenizer, write_tokenizer
+from data_utils.tokenizing.words import MAX_WORDS, split_words
+
+SPACES = {WORDPIECE: "", BYTE_BPE: "Ġ", SENTENCEPIECE: "▁"}  # what a word begins with
+STRETCH_CHARS, BURST = 25_000, 5  # about an article, and the repeats in it that count almost in full
+MIN_WEIGHT = 1.5  # two occurrences
+MIN_STEM_CHARS = 5  # shorter ones begin too many ordinary words
+MAX_CHARS = 64  # longer words are runs of a script without spaces, addresses and the like
+EDGE = 1e-6  # of log-probability for each character: what a new Unigram entry has over its old pieces together
+
+
+@dataclass
+class Candidate:
+    pieces: list[str]  # the old ones that it joins
+    words: list[str] = field(default_factory=list)  # of the corpus, that begin with those
+
+
+def add_words(old: Tokenizer, texts: Iterable[str], count: int, folder: Path) -> None:
+    """Write `old` with up to `count` more entries into `folder`. Every old token keeps its id."""
+    weights = _weigh_words(old, texts)
+    candidates = _candidates(old, weights)
+    spec, vocab = json.loads(old.backend.to_str()), old.vocab()
+    model = spec["model"]
+    if old.kind == BYTE_BPE:
+        merges = dict(islice(_merges(candidates, weights), count))
+        entries = list(merges)
+        model["merges"] += merges.values()  # after all the old ones, so they move no old boundary
+    else:
+        entries = list(islice(_best_first(old, candidates, weights), count))
+    # Added tokens are numbered on from the model's last entry, so they join it, or the new entries would move them.
+    if old.kind == SENTENCEPIECE:
+        scores = dict(model["vocab"])
+        model["vocab"] += [[old.piece(id_), 0.0] for id_ in range(len(model["vocab"]), old.size)]
+        for entry in entries:  # it barely beats its old pieces, so it wins only where they stood together before
+            model["vocab"].append([entry, sum(scores[piece] for piece in candidates[entry].pieces) + EDGE * len(entry)])
+    else:
+        model["vocab"] = vocab | {entry: id_ for id_, entry in enumerate(entries, old.size)}
+    write_tokenizer(json.dumps(spec), old.config(), folder)
+
+
+def _weigh_words(old: Tokenizer, texts: Iterable[str]) -> dict[str, float]:
+    """Counts, with repeats in one stretch of text damped: a word that one article dwells on says little of the next."""
+
+    def words_of(run: str) -> list[str]:
+        words = split_words(run, old.backend.normalizer, old.backend.pre_tokenizer)
+        if old.kind == SENTENCEPIECE:  # whose words reach to the next space, with their punctuation
+            words = [word[:1] + "".join(takewhile(_spells, word[1:])) for word in words]
+        return [word for word in words if word.startswith(SPACES[str(old.kind)]) and len(word) <= MAX_CHARS]
+
+    remembered = lru_cache(MAX_WORDS // 4)(words_of)
+    weights: dict[str, float] = {}
+    for runs in _stretches(texts):
+        counts: Counter[str] = Counter()
+        for run, count in runs.items():
+            for word in remembered(run) if len(run) <= MAX_CHARS else words_of(run):
+                counts[word] += count
+        for word, count in counts.items():
+            weights[word] = weights.get(word, 0.0) + BURST * math.log1p(count / BURST)
+        if len(weights) > MAX_WORDS:
+            weights = dict(Counter(weights).most_common(MAX_WORDS // 2))
+    return weights
+
+
+def _stretches(texts: Iterable[str]) -> Iterator[Counter[str]]:
+    runs: Counter[str] = Counter()
+    chars = 0
+    for text in texts:
+        runs.update(text.split())
+        if (chars := chars + len(text)) > STRETCH_CHARS:
+            yield runs
+            runs, chars = Counter(), 0
+    yield runs
+
+
+def _spells(character: str) -> bool:
+    return unicodedata.category(character)[0] in "LMN"
+
+
+def _candidates(old: Tokenizer, weights: dict[str, float]) -> dict[str, Candidate]:
+    """Each beginning of a word that is two or more of its pieces, and no token yet."""
+    from tokenizers import decoders
+
+    vocab, from_bytes = old.vocab(), decoders.ByteLevel()
+    prefix = old.backend.model.continuing_subword_prefix if old.kind == WORDPIECE else ""
+    candidates: dict[str, Candidate] = {}
+    for word in sorted(weights, key=lambda word: (-weights[word], word)):
+        tokens = old.backend.model.tokenize(word)
+        text = from_bytes.decode([word]) if old.kind == BYTE_BPE else word
+        if not any(map(str.isalpha, text)) or any(token.id == old.unk_id for token in tokens):
+            continue
+        pieces = [token.value.removeprefix(prefix) for token in tokens]
+        for length, entry in enumerate(accumulate(pieces), 1):
+            if entry not in vocab and word.startswith(entry):
+                candidate = candidates.setdefault(entry, Candidate(pieces[:length]))
+                if candidate.pieces == pieces[:length]:
+                    candidate.words.append(word)
+    return candidates
+
+
+def _merges(candidates: dict[str, Candidate], weights: dict[str, float]) -> Iterator[tuple[str, list[str]]]:
+    """BPE joins two at a time, so an entry saves one token wherever it stands, and follows the one that it extends."""
+    savings = {entry: sum(weights[word] for word in candidate.words) for entry, candidate in candidates.items()}
+    taken: set[str] = set()
+    for entry in sorted(savings, key=lambda entry: (-savings[entry], entry)):
+        *first, last = candidates[entry].pieces
+        left = "".join(first)
+        if savings[entry] >= MIN_WEIGHT and (len(first) == 1 or (left in taken and candidates[left].pieces == first)):
+            taken.add(entry)
+            yield entry, [left, last]
+
+
+def _best_first(old: Tokenizer, candidates: dict[str, Candidate], weights: dict[str, float]) -> Iterator[str]:
+    """Again and again, the entry that saves the most tokens on top of those before it."""
+    joined: dict[str, int] = defaultdict(lambda: 1)  # how many of a word's old pieces its first token now covers
+    guard = LongestMatch(old, weights) if old.kind == WORDPIECE else None
+
+    def rank(entry: str) -> tuple[float, int, str]:
+        candidate = candidates[entry]
+        saving = sum(weights[word] * max(len(candidate.pieces) - joined[word], 0) for word in candidate.words)
+        return -saving, -len(entry), entry
+
+    # `sem` may be a word of the corpus, but the old tokens show that it begins many an ordinary one.
+    short = MIN_STEM_CHARS + len(SPACES[str(old.kind)])
+    beginnings = {token[:end] for token in old.vocab() for end in range(short)}
+    queue = sorted(
+        rank(entry)
+        for entry, candidate in candidates.items()
+        if sum(weights[word] for word in candidate.words) >= MIN_WEIGHT
+        and (len(entry) >= short or (entry in weights and entry not in beginnings))
+    )
+    while queue:
+        entry = (before := heapq.heappop(queue))[-1]
+        if (now := rank(entry)) != before:  # savings only fall, so each is worked out afresh when its turn comes
+            heapq.heappush(queue, now)
+        elif now[0] and (not guard or guard.admit(entry)):
+            for word in candidates[entry].words:
+                joined[word] = max(joined[word], len(candidates[entry].pieces))
+            yield entry
+
+
+class LongestMatch:
+    """WordPiece takes the longest entry that a word begins with, so a new one may also cut words at a new place."""
+
+    def __init__(self, old: Tokenizer, words: Iterable[str]) -> None:
+        self.old, self.words, self.entries = old.vocab(), sorted(words), set(old.vocab())
+        self.prefix = old.backend.model.continuing_subword_prefix
+
+    def admit(self, entry: str) -> bool:
+        """Take the entry, unless it gives any word of the corpus more pieces."""
+        begun = self.words[bisect_left(self.words, entry) : bisect_left(self.words, f"{entry}\U0010ffff")]
+        self.entries.add(entry)
+        if any(self._length(word, self.entries) > self._length(word, self.old) for word in begun):
+            self.entries.remove(entry)
+        return entry in self.entries
+
+    def _length(self, word: str, entries: Container[str], prefix: str = "") -> float:
+        for end in range(len(word), 0, -1):
+            if prefix + word[:end] in entries:
+                return 1 + self._length(word[end:], entries, self.prefix)
+        return math.inf if word else 0

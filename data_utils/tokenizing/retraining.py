@@ -1,0 +1,94 @@
+"""Trains a tokenizer like a model's own on other text: the same kind, casing and control tokens, but new entries."""
+
+import io
+import json
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from data_utils.support.errors import UserError
+from data_utils.tokenizing.tokenizer import BYTE_BPE, WORDPIECE, Tokenizer, write_tokenizer
+from data_utils.tokenizing.wordpiece import MIN_VOCAB_SIZE, check_size, learn_wordpiece
+from data_utils.tokenizing.words import count_words, train_on_counts
+
+BYTES = 256
+
+
+def train_like(old: Tokenizer, texts: Iterable[str], vocab_size: int, folder: Path) -> None:
+    """Write a tokenizer of at most `vocab_size` tokens into `folder`; the same one every time."""
+    import tokenizers
+
+    # In their old order, so those that came first keep their ids, on which some of transformers' classes rely.
+    controls = list(map(old.piece, old.special_ids))
+    check_size(vocab_size, len(controls) + BYTES if old.kind == BYTE_BPE else max(MIN_VOCAB_SIZE, 2 * len(controls)))
+    spec, config = json.loads(old.backend.to_str()), old.config()
+    if old.kind == WORDPIECE and "strip_accents" in (spec["normalizer"] or {}):  # marks tell the words of many apart
+        spec["normalizer"]["strip_accents"] = config["strip_accents"] = False
+    splitting = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    words = count_words(texts, splitting.normalizer, splitting.pre_tokenizer)
+
+    if old.kind == WORDPIECE:
+        spec["model"] |= {"vocab": learn_wordpiece(words, vocab_size, controls), "continuing_subword_prefix": "##"}
+    elif old.kind == BYTE_BPE:
+        spec["model"] |= _learn_byte_bpe(words, vocab_size, controls)
+    else:
+        entries = [[control, 0.0] for control in controls] + _learn_unigram(words, vocab_size - len(controls), controls)
+        unknown = None if old.unk_id is None else old.special_ids.index(old.unk_id)
+        spec["model"] |= {"vocab": entries, "unk_id": unknown, "byte_fallback": False}
+
+    ids = {control: id_ for id_, control in enumerate(controls)}
+    kept = (token for token in spec["added_tokens"] if token["content"] in ids)
+    spec["added_tokens"] = [token | {"id": ids[token["content"]]} for token in kept]
+    _renumber(spec["post_processor"] or {}, ids)
+    config.pop("added_tokens_decoder", None)
+    write_tokenizer(json.dumps(spec), config, folder)
+
+
+def _learn_byte_bpe(words: Counter[str], vocab_size: int, controls: list[str]) -> dict[str, Any]:
+    from tokenizers import models, pre_tokenizers, trainers
+
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size, min_frequency=2, special_tokens=controls, initial_alphabet=alphabet, show_progress=False
+    )
+    model = json.loads(train_on_counts(models.BPE(), trainer, words.items()).to_str())["model"]
+    return {"vocab": model["vocab"], "merges": model["merges"]}
+
+
+def _learn_unigram(words: Counter[str], size: int, controls: list[str]) -> list[list[Any]]:
+    """With the sentencepiece library, which takes counts and, unlike `tokenizers`, gives the same result each time."""
+    import sentencepiece
+
+    stored = io.BytesIO()
+    lines = (f"{word.removeprefix('▁')}\t{count}" for word, count in sorted(words.items()) if word != "▁")
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=lines,
+            input_format="tsv",
+            model_writer=stored,
+            vocab_size=size + 1,  # its own unknown token is left out below
+            hard_vocab_limit=False,
+            bos_id=-1,
+            eos_id=-1,
+            normalization_rule_name="identity",
+            character_coverage=0.99995,
+            max_sentence_length=1 << 20,
+            num_threads=1,
+            minloglevel=2,
+        )
+    except RuntimeError as error:
+        raise UserError(f"no tokenizer of this vocab_size can be trained on the corpus. Raise it. ({error})") from None
+    trained = sentencepiece.SentencePieceProcessor(model_proto=stored.getvalue())
+    entries = ([trained.id_to_piece(id_), trained.get_score(id_)] for id_ in range(1, len(trained)))
+    return [entry for entry in entries if entry[0] not in controls]
+
+
+def _renumber(processor: dict[str, Any], ids: dict[str, int]) -> None:
+    """The post-processor holds the ids of the tokens that it puts around a text."""
+    for role in processor.keys() & {"cls", "sep"}:
+        processor[role][1] = ids[processor[role][0]]
+    for named in processor.get("special_tokens", {}).values():
+        named["ids"] = [ids[token] for token in named["tokens"]]
+    for inner in processor.get("processors", ()):
+        _renumber(inner, ids)

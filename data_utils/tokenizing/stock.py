@@ -1,0 +1,124 @@
+"""Has transformers load a tokenizer, with what its config leaves out taken from its files and not from defaults."""
+
+import hashlib
+import json
+import logging
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from data_utils.support import hub
+from data_utils.support.errors import UserError
+
+log = logging.getLogger(__name__)
+
+SPM = "spm.model"
+VOCABULARY_FILES = {"tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spiece.model", SPM}
+LONE_FILES = {".json": "tokenizer.json", ".model": SPM}  # by suffix; any other is a vocab.txt
+USUAL_NAMES = {
+    "pad_token": ("[PAD]", "<pad>"),
+    "unk_token": ("[UNK]", "<unk>"),
+    "cls_token": ("[CLS]", "<s>"),
+    "sep_token": ("[SEP]", "</s>"),
+    "mask_token": ("[MASK]", "<mask>"),
+}
+STRAY_CAPITALS = 0.02  # of the entries that have letters; SciBERT's uncased vocabulary has about 0.5%
+NOT_WORDPIECE = re.compile("roberta|camembert|albert|deberta|modernbert", re.IGNORECASE)  # families and their classes
+
+
+def stock_tokenizer(folder: Path, **options: Any) -> Any:
+    """transformers' tokenizer of a model's folder. It need not suit pretraining."""
+    return TokenizerFiles(folder, str(folder)).load(**options)
+
+
+class TokenizerFiles:
+    """Those of a folder, or one lone file. `name` is what the user called it."""
+
+    def __init__(self, source: Path, name: str) -> None:
+        self.source, self.name = source, name
+        if source.is_file():
+            files = {LONE_FILES.get(source.suffix, "vocab.txt"): source}
+        else:
+            files = {file: source / file for file in hub.SMALL_FILES if (source / file).is_file()}
+            if not files.keys() & VOCABULARY_FILES and (source / SPM).is_file():
+                files[SPM] = source / SPM
+        self.contents = {file: path.read_bytes() for file, path in files.items()}
+
+    def key(self) -> str:
+        digests = {file: hashlib.sha256(content).hexdigest() for file, content in self.contents.items()}
+        with self._blamed():
+            return hashlib.sha256(json.dumps(digests | self._overrides()).encode()).hexdigest()[:32]
+
+    def load(self, **options: Any) -> Any:
+        from transformers import AutoTokenizer
+
+        with self._blamed(), tempfile.TemporaryDirectory() as scratch:
+            config, folder = self._full_config(), self.source
+            if folder.is_file() or config != self._json("tokenizer_config.json"):
+                folder = Path(scratch)
+                for file, content in (self.contents | {"tokenizer_config.json": json.dumps(config).encode()}).items():
+                    (folder / file).write_bytes(content)
+            stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True, **options)
+        if set(stock.get_vocab()) <= set(stock.get_added_vocab()):  # a class that finds no file of its own says nothing
+            raise UserError(
+                f"'{self.name}' holds no tokenizer that {type(stock).__name__} can read: it has only control tokens. "
+                "Save the tokenizer that the model was trained with there."
+            )
+        return stock
+
+    def _full_config(self) -> dict[str, Any]:
+        config = self._json("tokenizer_config.json") | self._overrides()
+        has_class = "tokenizer_class" in config or "model_type" in self._json("config.json")
+        if spec := self._json("tokenizer.json"):
+            if "lowercase" in (spec.get("normalizer") or {}):
+                config.setdefault("do_lower_case", spec["normalizer"]["lowercase"])
+            if not has_class:
+                roles = _roles({token["content"] for token in spec["added_tokens"]})
+                config = {"tokenizer_class": "PreTrainedTokenizerFast", **roles, **config}
+        elif "vocab.txt" in self.contents:
+            if "do_lower_case" not in config:
+                config["do_lower_case"] = not self._share_with_capitals()
+                if not config["do_lower_case"]:
+                    log.info("The vocabulary of %s has capitals, so text keeps its case", self.name)
+            if not has_class:
+                config["tokenizer_class"] = "BertTokenizer"
+        elif not has_class and "merges.txt" in self.contents:
+            config["tokenizer_class"] = "RobertaTokenizer"
+        elif not has_class and SPM in self.contents:
+            config["tokenizer_class"] = "DebertaV2Tokenizer"
+        return config
+
+    def _overrides(self) -> dict[str, Any]:
+        """For a vocab.txt whose folder, or whose few capitals, would mislead. They are part of the key."""
+        if self.contents.keys() & VOCABULARY_FILES != {"vocab.txt"}:
+            return {}
+        config, model, overrides = self._json("tokenizer_config.json"), self._json("config.json"), {}
+        claimed = config.get("tokenizer_class") or model.get("tokenizer_class") or model.get("model_type") or ""
+        if NOT_WORDPIECE.search(claimed):
+            overrides = {"tokenizer_class": "BertTokenizer", **_roles(set(self.contents["vocab.txt"].decode().split()))}
+        if "do_lower_case" not in config and 0 < self._share_with_capitals() < STRAY_CAPITALS:
+            return overrides | {"do_lower_case": True}
+        return overrides
+
+    def _share_with_capitals(self) -> float:
+        entries = [one for one in self.contents["vocab.txt"].decode().split() if not re.fullmatch(r"\[.+\]|<.+>", one)]
+        lettered = [entry for entry in entries if entry.lower() != entry.upper()]
+        return sum(entry != entry.lower() for entry in lettered) / max(len(lettered), 1)
+
+    def _json(self, file: str) -> dict[str, Any]:
+        return dict(json.loads(self.contents.get(file, "{}")))
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # transformers and tokenizers raise every kind
+            cause = str(error).strip().split("\n")[0]
+            raise UserError(f"the tokenizer of '{self.name}' cannot be loaded: {cause}") from None
+
+
+def _roles(tokens: set[str]) -> dict[str, str]:
+    return {role: token for role, usual in USUAL_NAMES.items() for token in usual if token in tokens}
