@@ -127,5 +127,10 @@ def _attend(
     return output.unflatten(0, (rows, length)), None
 
 
+def _padding_mask(**options: Any) -> Tensor:
+    """Always made: to see whether it could be left out, the host would wait for the device."""
+    return eager_mask(**options | {"allow_is_bidirectional_skip": False})
+
+
 AttentionInterface.register(NAME, _attend)
-AttentionMaskInterface.register(NAME, eager_mask)
+AttentionMaskInterface.register(NAME, _padding_mask)
