@@ -84,6 +84,7 @@ def load_model(folder: Path, config: Any) -> Any:
         model.discriminator_predictions = other.model.discriminator_predictions
         new, unused = new.union(other.new), unused.intersection(other.unused)
 
+    _tie_decoder_bias(model)
     absent = _absent_heads(model, folder, new)
     for part in absent:
         if part == MLM_HEAD:
@@ -202,6 +203,14 @@ def _for_pretraining(config: Any) -> Any:
     if hasattr(config, "legacy"):
         config.legacy = True
     return config
+
+
+def _tie_decoder_bias(model: Any) -> None:
+    """ALBERT's files hold the trained bias, and zeros under its second name. transformers would use the zeros."""
+    decoder = model.get_output_embeddings()
+    for name, trained in model._tied_weights_keys.items():
+        if name.endswith("decoder.bias") and not decoder.bias.any():
+            decoder.bias = model.get_parameter(trained)
 
 
 def _part(model: Any, name: str) -> str:

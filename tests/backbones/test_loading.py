@@ -113,6 +113,14 @@ def test_electras_discriminator_is_used_and_exported(saved, stock, tokenizer, pa
     assert not any("generator" in name for name in load_file(out / "model.safetensors"))
 
 
+def test_alberts_trained_bias_is_used_and_not_the_zeros_beside_it(saved, stock, tokenizer, tmp_path):
+    folder, _ = saved("albert", transformers.AutoModelForMaskedLM)
+    bias = torch.randn(tokenizer.size)
+    pickle_weights(folder, lambda weights: weights | {"predictions.bias": bias, "predictions.decoder.bias": 0 * bias})
+    export_model(model := for_pretraining(folder), tokenizer, tmp_path / "out")
+    assert all(each.get_output_embeddings().bias.equal(bias) for each in (model, stock(tmp_path / "out")))
+
+
 def test_debertas_mlm_head_loads_under_its_later_names(saved, pack):
     folder, source = saved("deberta-v2", transformers.AutoModelForMaskedLM, legacy=False, initializer_range=0.2)
     weights = source.state_dict()

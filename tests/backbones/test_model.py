@@ -247,7 +247,13 @@ def test_a_compiled_run_matches_and_exports(tiny, tmp_path):
         "google/bert_uncased_L-2_H-128_A-2",
         *(
             pytest.param(name, marks=pytest.mark.slow)
-            for name in ("google-bert/bert-base-uncased", "FacebookAI/roberta-base", "answerdotai/ModernBERT-base")
+            for name in (
+                "google-bert/bert-base-uncased",
+                "FacebookAI/roberta-base",
+                "answerdotai/ModernBERT-base",
+                "distilbert/distilbert-base-uncased",
+                "albert/albert-base-v2",
+            )
         ),
     ],
 )
@@ -256,7 +262,9 @@ def test_hub_models_start_from_stock_loss_and_take_real_steps(real_data, hub_mod
     rig = Rig.of(**values | NO_DROPOUT, init=str(folder := hub_model(name)), modes="so", train_tokens=3 * 320)
     engine = rig.engine()
     results = [engine.train(*rig.work(number)) for number in range(3)]
+    (stock := stock_model(folder)).tie_weights()  # ALBERT's decoder would keep a bias of zeros
     with torch.no_grad():
-        expected = stock_mlm_loss(stock_model(folder), rig.work(0)[1][0]).item()
+        expected = stock_mlm_loss(stock, rig.work(0)[1][0]).item()
     assert results[0].losses["mlm"] / results[0].targets["mlm"] == pytest.approx(expected, rel=1e-4)
-    assert all(not result.not_finite and result.losses["mlm"] / result.targets["mlm"] < 6 for result in results)
+    most = 7 if "albert" in name else 6  # untouched, it scores 6.6 on the second batch
+    assert all(not result.not_finite and result.losses["mlm"] / result.targets["mlm"] < most for result in results)
