@@ -1,6 +1,6 @@
 """Memory and speed on long rows: a small ModernBERT with the same tokens a step, on each attention path.
 
-    python benchmarks/long_rows.py [--lengths 256,4096] [--peer FOLDER] [--set name=value ...]
+    python benchmarks/long_rows.py [--lengths 256,4096] [--compare attention=dense,auto] [--peer FOLDER]
 
 Each case is a real run in a process of its own, on one thread. Its documents are longer than any row, so a row is one
 example, which is the hardest case for the unpadded path. `--peer` names a checkout of another version to run as well.
@@ -57,8 +57,11 @@ def run_case(settings: dict[str, Any], checkout: Path, folder: Path) -> tuple[fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--lengths", default="256,4096", help="tokens in a row; the longest is also a step's tokens")
-    parser.add_argument("--paths", default="dense,auto", help="values of `attention`")
+    parser.add_argument("--lengths", default="256,4096", help="tokens in a row")
+    parser.add_argument("--tokens", type=int, default=4096, help="in a step")
+    parser.add_argument(
+        "--compare", default="attention=dense,auto", help="a setting and its values; `none` leaves it out"
+    )
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--peer", type=Path)
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="any further setting")
@@ -70,8 +73,9 @@ def main() -> None:
 
     lengths, here = [int(length) for length in options.lengths.split(",")], Path(__file__).resolve().parents[1]
     cases: list[tuple[str, Path, dict[str, str]]] = [("peer", options.peer.resolve(), {})] if options.peer else []
-    cases += [(path, here, {"attention": path}) for path in options.paths.split(",")]
-    rows, tokens = [], max(lengths)
+    setting, _, values = options.compare.partition("=")
+    cases += [(value, here, {} if value == "none" else {setting: value}) for value in values.split(",")]
+    rows, tokens = [], options.tokens
     with tempfile.TemporaryDirectory() as scratch:
         write_corpus(corpus := Path(scratch) / "corpus.txt")
         shared = MODEL | {"train_data": str(corpus), "presplit_sentences": True, "split": "1"}
@@ -81,7 +85,7 @@ def main() -> None:
             results = [run_case(shared | shape | own, checkout, Path(scratch)) for _, checkout, own in cases]
             for (name, *_), (seconds, megabytes) in zip(cases, results, strict=True):
                 rows.append([length, name, f"{seconds:.3f}", f"{results[0][0] / seconds:.2f}x", round(megabytes)])
-    print(tabulate(rows, ["Row", "Attention", "CPU s a step", "Speed", "Peak MB"], tablefmt="github"))
+    print(tabulate(rows, ["Row", setting, "CPU s a step", "Speed", "Peak MB"], tablefmt="github"))
 
 
 if __name__ == "__main__":
