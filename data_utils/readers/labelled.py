@@ -38,6 +38,8 @@ LABEL_KEYS = [
     for key in ("gold_label", "label", "labels", "is_duplicate", "Quality", "class", "category", "target", "score")
 ]
 UNLABELLED = ["-1", "-"]
+# How R, pandas, databases and spreadsheets write a gap. Among words, any of them could also be a class.
+GAP = re.compile(r"#?n/?a|<na>|nan|null|none|nil|\\n|[?.]", re.IGNORECASE)
 
 
 class Decoding(Section):
@@ -58,7 +60,7 @@ class LabelledColumns(Decoding):
     label_key: str | None = setting(None, "The column of labels; found unaided if plainly named")
     regression: bool | None = setting(None, "Whether labels are numbers to predict; by default, if they have fractions")
     unlabelled: Annotated[list[str], CommaList] | None = setting(
-        None, "Labels that mark a row as unlabelled: by default -, and -1 unless it is a score or the opposite of 1"
+        None, "Labels that mean no label: by default -, NA among numbers, and -1 unless a score or the opposite of 1"
     )
 
 
@@ -93,10 +95,7 @@ def read_labelled_sets(paths: Sequence[Path], columns: LabelledColumns) -> list[
     """
     files = [_read_rows(path, columns) for path in paths]
     regression = _has_fractions(files[0]) if columns.regression is None else columns.regression
-    marks = columns.unlabelled
-    if marks is None:
-        minus_one_counts = regression or {row.label for row in files[0]} - {"", "-"} == {"-1", "1"}
-        marks = ["-"] if minus_one_counts else UNLABELLED
+    marks = _usual_marks(paths[0], files, regression) if columns.unlabelled is None else columns.unlabelled
 
     sets: list[Labelled] = []
     for path, rows in zip(paths, files, strict=True):
@@ -113,6 +112,24 @@ def read_labelled_sets(paths: Sequence[Path], columns: LabelledColumns) -> list[
             labels = _spell_alike(path, [row.label for row in rows])
             sets.append(Labelled(texts, labels, sorted(set(labels)), dropped))
     return sets
+
+
+def _usual_marks(path: Path, files: Sequence[Sequence[Row]], regression: bool) -> list[str]:
+    """The labels that mean "unlabelled". One that might, and stays a class, is named in a warning."""
+    if regression:
+        return ["-"]
+    labels = {row.label for row in files[0]} - {"", "-"}
+    gaps = set(filter(GAP.fullmatch, labels))
+    words = {label for label in labels if not re.fullmatch(r"-?\d+|true|false", label, re.IGNORECASE)}
+    is_numbered = len(labels - words) > 1
+    marks = ["-"] if labels - gaps == {"-1", "1"} else UNLABELLED
+    if is_numbered and words <= gaps:
+        return [*marks, *filter(GAP.fullmatch, {row.label for rows in files for row in rows})]
+    doubtful = words if is_numbered and len(words) < len(labels - words) else gaps
+    if row := next((row for row in files[0] if row.label in doubtful), None):
+        message = "%s, line %d: %s is read as a class. If it marks a row with no label, list it in `unlabelled`."
+        log.warning(message, path, row.line, ", ".join(map(repr, sorted(doubtful))))
+    return marks
 
 
 def _read_rows(path: Path, columns: LabelledColumns) -> list[Row]:

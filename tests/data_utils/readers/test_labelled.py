@@ -78,6 +78,24 @@ def test_a_bad_row_is_named(read, rows, message):
         read(rows)
 
 
+@pytest.mark.parametrize(
+    ("written", "classes", "warning"),
+    [
+        ([1, 0, "N/A"], ["0", "1"], "line 3 with the label 'N/A'"),
+        (["TRUE", "FALSE", "NULL"], ["FALSE", "TRUE"], "line 3 with the label 'NULL'"),
+        ([1, -1, "nan"], ["-1", "1"], "line 3 with the label 'nan'"),
+        ([1, 0, "unsure"], ["0", "1", "unsure"], "line 3: 'unsure' is read as a class"),
+        (["EU", "ASIA", "NA"], ["ASIA", "EU", "NA"], "line 3: 'NA' is read as a class"),
+    ],
+)
+def test_a_gap_never_becomes_a_class_in_silence(read, caplog, written, classes, warning):
+    assert read(with_labels(*written)).classes == classes
+    assert warning in caplog.text
+    caplog.clear()
+    assert len(read(with_labels(*written), unlabelled=[]).classes) == 3
+    assert caplog.text == ""
+
+
 @pytest.fixture
 def read_sets(tmp_path):
     def read_sets(*files):
