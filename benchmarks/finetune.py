@@ -17,12 +17,13 @@ from pathlib import Path
 import torch
 import transformers
 
+from backbones.device import choose_device
 from data_utils.support.console import run_command, table
 from glue_eval.config import GlueSettings, load_settings
 from glue_eval.finetuning.loop import finetune
 from glue_eval.finetuning.models import Candidate, find_model
-from glue_eval.finetuning.worker import choose_device
-from glue_eval.reading.data import Split, load_data
+from glue_eval.reading.data import load_data
+from glue_eval.reading.splits import Split
 from glue_eval.tasks import ScoredTask
 
 LR, BATCH_SIZE = 3e-4, 32

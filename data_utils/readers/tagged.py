@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from data_utils.readers import labelled
 from data_utils.readers.formats import format_of
-from data_utils.readers.reading import InputFile
+from data_utils.readers.reading import MAX_RECORD_CHARS, InputFile
 from data_utils.readers.tables import records
 from data_utils.support.errors import UserError
 
@@ -21,9 +21,10 @@ WORD_KEYS = [(key,) for key in ("tokens", "words", "token", "word", "form", "tex
 TAG_KEYS = [(key,) for key in ("ner_tags", "tags", "ner", "bio_tags", "iob_tags", "labels", "ner_tag", "tag", "label")]
 SENTENCE_KEYS = [(key,) for key in ("sentence #", "sentence_id", "sentence_idx", "sent_id")]
 SEPARATORS = "\t ,;|"  # in order of preference; a space stands for any run of spaces and tabs
-TAG = re.compile(r"(?P<place>[BIESLU])(?:[-_](?P<type>\S.*))?|O", re.IGNORECASE)
+TAG = re.compile(r"(?P<place>[BIESLU])(?:[-_](?P<type>\S[^\t\r\n]*))?|O", re.IGNORECASE)
 DOCUMENT_START = "-DOCSTART-"
 SAMPLE_LINES = 1000
+MAX_SENTENCE_WORDS = 1_000_000
 
 
 class Keys(NamedTuple):
@@ -66,6 +67,7 @@ class Columns:
     tags: int = 1
     sentence: int | None = None  # a column of sentence numbers, which serves in place of blank lines
     header_line: int = 0
+    has_other_tags: bool = False  # and the user has not said which to read
     names: Mapping[str, str] | None = None
 
     def cells(self, line: str) -> list[str]:
@@ -99,6 +101,15 @@ def layout_of(file: InputFile, keys: Keys = UNAIDED) -> Fields | Columns | None:
 def sentences(file: InputFile, layout: Fields | Columns) -> Iterator[Sentence]:
     """The file's sentences, one at a time. One that holds a bad line is a bad record."""
     return _from_records(file, layout) if isinstance(layout, Fields) else _from_columns(file, layout)
+
+
+def spell(tag: str, types: dict[str, str]) -> str | None:
+    """A tag in the form B-PER, with its type as it was first spelt; None if it is no tag. New types join `types`."""
+    if not (parts := TAG.fullmatch(tag)):
+        return None
+    if not parts["type"]:
+        return tag.upper()
+    return f"{parts['place'].upper()}-{types.setdefault(labelled.plain(parts['type']), parts['type'])}"
 
 
 def _fields(file: InputFile, record: Mapping[str, Any], keys: Keys) -> Fields | None:
@@ -167,8 +178,7 @@ def _name_columns(file: InputFile, lines: Sequence[str], columns: Columns, tags:
     is_counted = [sum(row[at].isdecimal() for _, row in rows) > 0.9 * (len(rows) - 1) for at in range(tags[0] - 1)]
     words = column(keys.words, WORD_KEYS, [*is_counted, False].index(False))
     chosen = column(keys.tags, TAG_KEYS, tags[-1])
-    if len(tags) > 1 and not keys.tags:
-        file.notes.append(f"tags from column {chosen + 1}")
+    columns = replace(columns, has_other_tags=len(tags) > 1 and not keys.tags)
     sentence = column(None, SENTENCE_KEYS, None)
     return replace(columns, words=words, tags=chosen, sentence=sentence, header_line=header_line)
 
@@ -191,7 +201,7 @@ def _from_columns(file: InputFile, columns: Columns) -> Iterator[Sentence]:
 def _blocks(file: InputFile, columns: Columns) -> Iterator[tuple[bool, list[tuple[int, list[str]]]]]:
     """Whether each sentence begins a document, and its numbered rows."""
     rows: list[tuple[int, list[str]]] = []
-    header, number = None, None
+    header, number, size = None, None, 0
     has_begun = starts_document = False
     for line, text in file.lines(checked=False):
         row = columns.cells(text.rstrip("\n"))
@@ -212,8 +222,13 @@ def _blocks(file: InputFile, columns: Columns) -> Iterator[tuple[bool, list[tupl
         elif not has_begun and not fits and not TAG.fullmatch(row[-1]):
             log.warning("%s, line %d: %.60r is taken as a title, and left out", file.path, line, text.strip())
         else:
-            has_begun = True
+            has_begun, size = True, len(text) + (size if rows else 0)
             rows.append((line, row))
+            if size > MAX_RECORD_CHARS or len(rows) > MAX_SENTENCE_WORDS:
+                raise UserError(
+                    f"{file.path}, line {rows[0][0]}: the sentence is longer than the limit of {MAX_SENTENCE_WORDS:,} "
+                    f"words or {MAX_RECORD_CHARS:,} characters. End each sentence with a blank line."
+                )
     if rows:
         yield starts_document, rows
 

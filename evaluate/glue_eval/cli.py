@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 DESCRIPTION = """Fine-tune and score a transformers encoder on GLUE, or on your own labelled files.
 
   python -m glue_eval --config glue-quick.yaml --model runs/wiki --data-dir glue_data --save runs/wiki-glue
+  python -m glue_eval --model runs/bio --baseline google-bert/bert-base-cased --extra-tasks data/ner --save runs/ner
 
 Finished runs are kept in --save, so the same command goes on where it stopped. torchrun shares them among its ranks."""
 
@@ -36,7 +37,7 @@ def _run(arguments: Sequence[str]) -> None:
     settings = load_settings(**parse_flags(arguments))
 
     from glue_eval.harness import evaluate
-    from glue_eval.scoring.results import format_results
+    from glue_eval.scoring.tables import format_results
 
     if results := evaluate(settings):
         print(format_results(results))

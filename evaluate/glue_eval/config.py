@@ -24,10 +24,32 @@ Location = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance
 
 
 class ExtraTask(LabelledColumns):
-    """A classification or regression task in the user's own files."""
+    """A classification, regression or tagging task in the user's own files."""
 
+    folder: Location | None = setting(None, "Where the files that are not named lie, as train.*, dev.* and test.*")
     train: Location | None = setting(None, "The training file; not needed with max_epochs 0")
-    dev: Location = setting(..., "The file to score")
+    dev: Location | None = setting(None, "The file to score, and to choose settings on")
+    test: Location | None = setting(None, "A file that is scored once, after the setting and the epoch are chosen")
+    tag_names: Names = setting([], "What numbered tags mean, from 0, if the files do not say: O,B-PER,I-PER")
+
+    @model_validator(mode="after")
+    def _has_files(self) -> Self:
+        if not self.dev and not self.folder:
+            raise ValueError("'dev' is required: the file to score.")
+        return self
+
+
+def _expand_folders(tasks: object) -> object:
+    """Let tasks be written as folders: {name: FOLDER}, or a list of FOLDER and name=FOLDER."""
+    if isinstance(tasks, str | Path | list | tuple):
+        items = list(map(str, tasks if isinstance(tasks, list | tuple) else [tasks]))
+        named = [re.fullmatch(r"(?:([\w.-]+)=)?(.*)", item, re.DOTALL) for item in items]
+        tasks = {one[1] or Path(one[2]).expanduser().resolve().name: one[2] for one in named if one}
+        if len(tasks) < len(items):
+            raise ValueError("two of the folders have one name. Write name=FOLDER")
+    if not isinstance(tasks, dict):
+        return tasks
+    return {name: {"folder": task} if isinstance(task, str | Path) else task for name, task in tasks.items()}
 
 
 class Training(Section):
@@ -56,12 +78,19 @@ class Training(Section):
     min_lr: float = setting(0.0, "Stop when halving takes the learning rate below this", ge=0)
 
 
+# All tasks share one model, tokenised text and device.
+PER_TASK = sorted({"lr", "batch_size", *Training.model_fields} - {"max_seq_length", "precision"})
+
+
 class GlueSettings(Decoding, Training):
     model: Location | None = setting(None, "A pretraining run's folder, a transformers folder or a hub name")
+    baseline: Location | None = setting(None, "A second model, put through the same; adds the gain over it")
     save: Location | None = setting(None, "The folder for results, predictions and finished runs")
     data_dir: Location | None = setting(None, "The GLUE files; without it they come from the hub's nyu-mll/glue")
     tasks: Names = setting(list(TASKS), "GLUE tasks, such as rte,sst2; glue means all nine, and [] none")
-    extra_tasks: dict[str, ExtraTask] = setting({}, "Your own tasks, as {name: {train: FILE, dev: FILE}}")
+    extra_tasks: Annotated[dict[str, ExtraTask], BeforeValidator(_expand_folders)] = setting(
+        {}, "Your own tasks, as folders of train, dev and test files, or as {name: {train: FILE, dev: FILE}}"
+    )
     lr: Annotated[list[Annotated[float, Field(gt=0)]], CommaList, Distinct] = setting(
         [2e-5], "The peak learning rate, or several to try", min_length=1
     )
@@ -71,6 +100,10 @@ class GlueSettings(Decoding, Training):
     seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], CommaList, Distinct] = setting(
         [1, 2, 3], "The seeds, as a list; each setting is run once with each", min_length=1
     )
+    task_settings: dict[str, dict[str, Any]] = setting(
+        {}, "Settings that differ for a task: {rte: {lr: [1e-5, 2e-5], max_epochs: 10}}"
+    )
+    keep_models: bool = setting(False, "Keep each task's best fine-tuned model, in models/TASK")
     transfer_from: Names = setting([], "Tasks to fine-tune on first, in order, such as mnli")
     transfer_to: Names | None = setting(None, "The tasks that start from that model; by default all")
     write_predictions: Annotated[list[Literal["dev", "test"]], CommaList] = setting(
@@ -91,6 +124,20 @@ class GlueSettings(Decoding, Training):
     @property
     def predicts_tests(self) -> bool:
         return self.submission or "test" in self.write_predictions
+
+    def of_task(self, name: str) -> "GlueSettings":
+        if name not in self.task_settings:
+            return self
+        return validate(GlueSettings, dict(self) | self.task_settings[name] | {"task_settings": {}})
+
+    @field_validator("task_settings")
+    @classmethod
+    def _hold_only_training(cls, blocks: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        for name, block in blocks.items():
+            for key in block:
+                if key not in PER_TASK:
+                    raise ValueError(f"'{key}' cannot be set for {name} alone.{suggest(key, PER_TASK)}")
+        return {task: block for name, block in blocks.items() for task in task_names(name) or [name]}
 
     @field_validator("tasks", "transfer_from", "transfer_to")
     @classmethod
@@ -116,7 +163,7 @@ class GlueSettings(Decoding, Training):
             if task_names(name) or not re.fullmatch(r"\w[\w.-]*", name):
                 raise ValueError(f"rename the extra task '{name}': use letters, digits, - and _, and no GLUE name.")
         known = [*TASKS, *self.extra_tasks]
-        for key in ("tasks", "transfer_from", "transfer_to"):
+        for key in ("tasks", "transfer_from", "transfer_to", "task_settings"):
             for name in getattr(self, key) or []:
                 if name not in known:
                     raise ValueError(f"{key}: unknown task '{name}'.{suggest(name, known)}")
@@ -124,12 +171,17 @@ class GlueSettings(Decoding, Training):
             raise ValueError("there is nothing to score. Set tasks or extra_tasks.")
         if self.max_epochs is None and self.max_vals is None:
             raise ValueError("training would never end. Set max_epochs or max_vals.")
-        if self.transfer_from and not self.trains:
-            raise ValueError("transfer_from needs training, but max_epochs is 0. Drop one of them.")
+        for key in ("transfer_from", "keep_models"):
+            if getattr(self, key) and not self.trains:
+                raise ValueError(f"{key} needs training, but max_epochs is 0. Drop one of them.")
+        for name in self.task_settings if self.trains else []:
+            if not self.of_task(name).trains:
+                raise ValueError(f"task_settings: max_epochs cannot be 0 for {name} alone. Score it by itself.")
         if self.transfer_to and not self.transfer_from:
             raise ValueError("transfer_to needs transfer_from, such as transfer_from: mnli.")
-        if self.predicts_tests and not set(self.tasks) & set(TASKS):
-            raise ValueError("only GLUE tasks have test sets. Set tasks, or drop submission and test predictions.")
+        has_own_test = any(task.test or task.folder for task in self.extra_tasks.values())
+        if self.predicts_tests and not set(self.tasks) & set(TASKS) and (self.submission or not has_own_test):
+            raise ValueError("these tasks have no such test sets. Set tasks, or drop submission and test predictions.")
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
             raise ValueError(f"device is '{self.device}', but should be auto, cpu, cuda, cuda:N or mps.")
         return self
@@ -147,4 +199,10 @@ def load_settings(config: str | Path | None = None, **overrides: Any) -> GlueSet
             values = read_conf(path, PACKAGED, own_keys=GlueSettings.model_fields, overridden=overrides)
         else:
             values = read_config(path)
-    return validate(GlueSettings, values | overrides)
+    values |= overrides
+    settings = validate(GlueSettings, values)
+    if settings.extra_tasks and "tasks" not in values and not (settings.data_dir or settings.submission):
+        if settings.baseline or any(task.folder for task in settings.extra_tasks.values()):
+            return validate(GlueSettings, values | {"tasks": []})
+        log.info("GLUE's nine tasks are scored beside yours. To leave them out, set tasks: [] or give --tasks ''")
+    return settings

@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 MAX_INCLUDES = 50
 RENAMED = {"max_seq_len": "max_seq_length", "target_tasks": "tasks"}
 SWITCHES = {"do_pretrain": False, "do_target_task_training": True, "do_full_eval": True}
-TRANSLATED = {*RENAMED, *SWITCHES, "pretrain_tasks", "write_preds", "write_strict_glue_format"}
+FOR_TARGETS = {"target_train_val_interval": "val_interval", "target_train_max_vals": "max_vals"}
+TRANSLATED = {*RENAMED, *SWITCHES, "pretrain_tasks", "write_preds", "write_strict_glue_format", *FOR_TARGETS}
+PER_TASK = ("lr", "batch_size", "val_interval", "max_vals", "max_epochs")  # as rte { lr = ... } or rte_lr = ...
 
 # Strings and comments are matched too, so that what stands inside them is passed over.
 STRING = r'(?P<string> """.*?""" | "(?:\\.|[^"\\\n])*" )'
@@ -39,13 +41,38 @@ def read_conf(path: Path, packaged: Path, own_keys: Collection[str], overridden:
     known = {None, *_parse(text, path, resolve=False), *os.environ}
     text = VARIABLES.sub(lambda match: match[0] if match["name"] in known else f'"{match[0]}"', text)
     conf = _parse(text, path, resolve=True).as_plain_ordered_dict()
+    blocks = _take_task_blocks(conf)
     if ignored := sorted(key for key in conf if key not in TRANSLATED and key not in own_keys):
         log.info("%s: these keys are ignored: %s", path.name, ", ".join(ignored))
     conf = {key: value for key, value in conf.items() if key not in ignored}
     for key, value in conf.items():
         if RENAMED.get(key, key) not in overridden and (unset := re.search(r"\$\{.*?\}", str(value))):
             raise UserError(f"{path}: {key} uses {unset[0]}, which is neither a key nor an environment variable.")
-    return _translate(conf, path)
+    values = _translate(conf, path)
+    trains_targets = _switch(conf, "do_target_task_training", True, path)
+    for theirs, ours in FOR_TARGETS.items():
+        if theirs in conf and trains_targets:
+            for name in values.get("transfer_from", []):  # those that come first keep the plain key
+                blocks.setdefault(name, {}).setdefault(ours, values.get(ours))
+            values[ours] = conf[theirs]
+    # A flag overrides the whole file, its blocks too.
+    blocks = {name: {key: one[key] for key in one if key not in overridden} for name, one in blocks.items()}
+    return {"task_settings": {name: block for name, block in blocks.items() if block}} | values
+
+
+def _take_task_blocks(conf: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Remove what is set for one GLUE task, and return it by task. What we do not use stays, under a dotted key."""
+    for name in [name for name, block in conf.items() if isinstance(block, dict) and len(task_names(name)) == 1]:
+        conf |= {f"{name}.{key}": value for key, value in conf.pop(name).items()}
+    blocks: dict[str, dict[str, Any]] = {}
+    for key in list(conf):
+        parts = re.fullmatch(rf"(.+?)[._]({'|'.join(PER_TASK)})", key)
+        # MNLI's sets share one model, so a block for one of them is not MNLI's.
+        if parts and len(tasks := task_names(parts[1])) == 1 and (tasks != ["mnli"] or parts[1].lower() == "mnli"):
+            value = conf.pop(key)
+            is_unbounded = parts[2] == "max_epochs" and str(value) == "-1"
+            blocks.setdefault(tasks[0], {})[parts[2]] = None if is_unbounded else value
+    return blocks
 
 
 def _translate(conf: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -55,6 +82,8 @@ def _translate(conf: dict[str, Any], path: Path) -> dict[str, Any]:
         values["tasks"] = _tasks(values["tasks"])
     if str(values.get("max_epochs")) == "-1":
         values["max_epochs"] = None
+    if values.get("optimizer") == "adam":  # AdamW is Adam once there is no decay
+        values = {"weight_decay": 0} | values | {"optimizer": "adamw"}
 
     first = _tasks(conf.get("pretrain_tasks")) if pretrain else []
     if first and train and values.get("tasks") != []:

@@ -27,6 +27,11 @@ class ScoredTask:
     numbered: bool = False  # whether the original files give labels as 0 and 1, so that everyone numbers them alike
 
     @property
+    def is_tagging(self) -> bool:
+        """Then its classes are IOB2 tags."""
+        return self.metrics == ENTITY_METRICS
+
+    @property
     def headerless(self) -> tuple[str, ...]:
         """The columns of its original train and dev files, if those have no header."""
         return ("source", "label", "mark", "sentence") if self.name == "cola" else ()
@@ -77,6 +82,7 @@ _ONE, _TWO, _QUESTIONS = ("sentence",), ("sentence1", "sentence2"), ("question1"
 _ACCURACY, _WITH_F1 = ("accuracy",), ("accuracy", "f1")
 _ENTAILMENT = ("entailment", "not_entailment")
 CORRELATIONS = ("pearson", "spearman")
+ENTITY_METRICS = ("f1", "precision", "recall")
 STSB_RANGE = (0.0, 5.0)
 
 # The diagnostic set has no training data: the MNLI model answers it. Only its "full" edition has labels.

@@ -89,3 +89,13 @@ def toy_settings(toy_model, toy_glue, tmp_path):
 @pytest.fixture
 def score(toy_settings):
     return lambda **overrides: evaluate(load_settings(**toy_settings | overrides))
+
+
+@pytest.fixture
+def done(monkeypatch):
+    """The titles of the trials that are really done."""
+    from glue_eval.finetuning.worker import Worker
+
+    titles, do = [], Worker.do
+    monkeypatch.setattr(Worker, "do", lambda self, trial, *rest: titles.append(trial.title) or do(self, trial, *rest))
+    return titles

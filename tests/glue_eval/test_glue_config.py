@@ -46,6 +46,11 @@ def test_overrides_beat_the_file_and_lists_may_be_text():
         ({"max_epochs": 0, "transfer_from": "mnli"}, "needs training"),
         ({"extra_tasks": {"RTE": {"dev": "x"}}}, "rename the extra task"),
         ({"extra_tasks": {"../up": {"dev": "x"}}}, "rename the extra task"),
+        ({"extra_tasks": ["a/ner", "b/ner"]}, "one name. Write name=FOLDER"),
+        ({"extra_tasks": {"a": {"train": "x"}}}, "'dev' is required"),
+        ({"task_settings": {"rte": {"seeds": 1}}}, "'seeds' cannot be set for rte alone"),
+        ({"task_settings": {"rte": {"lr": 0}}}, "greater than 0"),
+        ({"task_settings": {"rtee": {"lr": 1}}}, "unknown task 'rtee'"),
         ({"file_labels": {"mnli": "neutral,entailment"}}, "should list entailment, neutral, contradiction"),
     ],
 )
@@ -60,7 +65,7 @@ def test_jiant_keys_are_honoured_and_the_rest_listed_once(conf, caplog):
         """include "defaults.conf"
         // include "not-this.conf"
         exp_name = "include url(this)", project_dir = ${NO_SUCH_VARIABLE}
-        rte { lr = 1 }
+        rte { classifier = mlp }
         target_tasks = "qqp,rte,sst,sts-b"
         pretrain_tasks = mnli, do_pretrain = 1
         max_seq_len = 256, batch_size = 24, max_epochs = -1, lr = .00001, min_lr = 1e-7, dropout = 0.2
@@ -86,7 +91,7 @@ def test_jiant_keys_are_honoured_and_the_rest_listed_once(conf, caplog):
         "submission": True,
     }
     assert settings.model_dump(include=set(expected)) == expected
-    assert caplog.text.count("ignored: exp_name, project_dir, rte\n") == 1
+    assert caplog.text.count("ignored: exp_name, project_dir, rte.classifier\n") == 1
 
 
 @pytest.mark.parametrize(
@@ -101,6 +106,33 @@ def test_jiant_keys_are_honoured_and_the_rest_listed_once(conf, caplog):
 )
 def test_jiant_switches(conf, text, expected):
     assert conf(text).model_dump(include=set(expected)) == expected
+
+
+def test_jiants_adam_its_keys_for_target_tasks_and_its_blocks(conf):
+    text = """optimizer = adam, lr = 2e-5, val_interval = 900, target_train_val_interval = 40
+    target_tasks = "cola,sst,rte", pretrain_tasks = mnli, do_pretrain = 1
+    cola { lr = 1e-4, val_interval = 10 }, sst_batch_size = 64
+    """
+    settings = conf(text)
+    assert (settings.optimizer, settings.weight_decay) == ("adamw", 0)
+    found = [(one.lr, one.batch_size, one.val_interval) for one in map(settings.of_task, ["cola", "sst2", "mnli"])]
+    assert found == [([1e-4], [32], 10), ([2e-5], [64], 40), ([2e-5], [32], 900)]
+    assert conf(text, lr=0.5).of_task("cola").lr == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "own", "glue"),
+    [
+        ({"extra_tasks": {"a": {"dev": "x"}}}, ["a"], 9),
+        ({"extra_tasks": {"a": {"dev": "x"}}, "baseline": "m"}, ["a"], 0),
+        ({"extra_tasks": ["data/ner/", "b=data/other"]}, ["ner", "b"], 0),
+        ({"extra_tasks": {"a": "data/ner"}, "tasks": "rte"}, ["a"], 1),
+        ({"extra_tasks": "data/ner", "data_dir": "glue"}, ["ner"], 9),
+    ],
+)
+def test_with_a_baseline_or_a_folder_glue_must_be_asked_for(overrides, own, glue):
+    settings = load_settings(**overrides)
+    assert (list(settings.extra_tasks), len(settings.tasks)) == (own, glue)
 
 
 def test_the_users_own_defaults_come_before_ours(conf, tmp_path):

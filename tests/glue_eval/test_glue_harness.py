@@ -12,17 +12,9 @@ from data_utils.support.errors import UserError
 from glue_eval.cli import main
 from glue_eval.finetuning import worker
 from glue_eval.scoring.predictions import write_submission
-from glue_eval.scoring.results import format_results
+from glue_eval.scoring.tables import format_results
 
 NLI = ["entailment", "neutral", "contradiction"]
-
-
-@pytest.fixture
-def done(monkeypatch):
-    """The titles of the runs that are really done."""
-    titles, do = [], worker.Worker.do
-    monkeypatch.setattr(worker.Worker, "do", lambda self, run, *rest: titles.append(run.title) or do(self, run, *rest))
-    return titles
 
 
 def edit_config(folder, **changes):

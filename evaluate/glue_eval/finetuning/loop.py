@@ -12,13 +12,15 @@ from tqdm import tqdm
 from backbones.device import autocast, choose_precision
 from data_utils.support.ranks import rank
 from glue_eval.config import Training
-from glue_eval.finetuning.batches import Encoded, cut, training_batches
+from glue_eval.finetuning.batches import IGNORED, Encoded, cut, to_device, training_batches
 from glue_eval.scoring.metrics import sort_key
 from glue_eval.scoring.trials import TrialProgress
 
 BETAS = (0.9, 0.999)
 EPSILON = {"adamw": 1e-8, "bert_adam": 1e-6}
 PREDICT_BATCH_SIZE = 32
+STEPS_BETWEEN_LOOKS = 50  # at whether a GPU has met a gradient that is not finite; each look waits for it
+CPU_BF16_MULTIPLE = 8  # of a batch's length, since oneDNN builds kernels for each new shape
 
 
 def finetune(
@@ -31,36 +33,46 @@ def finetune(
     batch_size: int,
     seed: int,
     validate: Callable[[], float | None],
+    keeps_best: bool = False,
     title: str = "",
 ) -> TrialProgress:
-    """Train `model` in place. `validate` scores it as it stands, and is called only if a setting acts on the score."""
+    """Train `model` in place. `validate` scores it as it stands, and is called only if something acts on the score.
+
+    With `keeps_best`, as with `patience`, it ends with the weights of its best validation.
+    """
     epoch = math.ceil(len(examples) / batch_size)
     interval = settings.val_interval or epoch
     limits = [(settings.max_epochs, epoch), (settings.max_vals, interval)]
     total = min(count * steps for count, steps in limits if count is not None)
-    validates = settings.patience is not None or settings.lr_patience is not None
-    targets = torch.tensor(labels, dtype=torch.float32 if model.config.num_labels == 1 else torch.long)
+    keeps_best = keeps_best or settings.patience is not None
+    validates = keeps_best or settings.lr_patience is not None
+    targets = np.array(labels, np.float32 if model.config.num_labels == 1 else np.int64)
+    # Not a batch's own count: short rows, or an epoch's short last batch, would weigh more than the others.
+    divisor = batch_size * examples.targets_per_row
     batches = training_batches(examples.lengths, batch_size, seed, settings.group_by_length)
-    optimizer = _optimizer(model)
-    progress, plateau = TrialProgress(), _Plateau(settings, lr)
+    optimizer, parameters = _optimizer(model), list(model.parameters())
+    progress, plateau = TrialProgress(), _Plateau(settings, lr, keeps_best)
+    guard = _Guard(optimizer, model.device)
 
     hide_bar = None if rank() == 0 else True  # None: unless on a terminal
+    model.train()
     for step in tqdm(range(1, total + 1), desc=title, unit="step", leave=False, disable=hide_bar):
-        model.train()
-        rows = next(batches)
-        for part in cut(rows, settings.micro_batch_size or batch_size):
-            logits = _logits(model, examples, part, settings)
-            # Not len(rows): an epoch's short last batch would give its examples more weight than the others.
-            (_summed_loss(logits, targets[part].to(logits.device)) / batch_size).backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_grad or math.inf)
-        if not norm.isfinite():
+        for rows in cut(next(batches), settings.micro_batch_size or batch_size):
+            logits = _logits(model, examples, rows, settings)
+            wanted = to_device(examples.targets(targets, rows, logits.shape), logits.device)
+            (_summed_loss(logits, wanted) / divisor).backward()
+        guard.observe(torch.nn.utils.clip_grad_norm_(parameters, settings.clip_grad or math.inf))
+        is_due = step % interval == 0 or step == total
+        if (is_due or step % guard.interval == 0) and guard.lost_steps:
+            progress.steps = progress.kept_step = step - guard.lost_steps
             progress.stopped_by = "divergence"
             break
         _step(optimizer, settings, step, plateau.lr * _schedule(step, total, settings.warmup))
         progress.steps = progress.kept_step = step
 
-        if validates and (step % interval == 0 or step == total):
+        if validates and is_due:
             score = validate()
+            model.train()
             progress.validations.append({"step": step, "score": score, "lr": plateau.lr})
             if (reason := plateau.observe(model, step, score)) and step < total:
                 progress.stopped_by = reason
@@ -75,19 +87,38 @@ def finetune(
 
 @torch.no_grad()
 def predict(model: Any, examples: Encoded, settings: Training) -> np.ndarray:
-    """The model's outputs, a row for each example."""
+    """The model's outputs, a row for each example or, in tagging, for each word."""
     model.eval()
     order = np.argsort(-examples.lengths, kind="stable")
     batches = cut(order, settings.micro_batch_size or PREDICT_BATCH_SIZE)
-    outputs = torch.cat([_logits(model, examples, rows, settings) for rows in batches])
-    return outputs.cpu().numpy()[np.argsort(order)]
+    queued = [_logits(model, examples, rows, settings) for rows in batches]
+    answers = [examples.answers(rows, logits.cpu().numpy()) for rows, logits in zip(batches, queued, strict=True)]
+    numbers, outputs = map(np.concatenate, zip(*answers, strict=True))
+    return outputs[np.argsort(numbers)]
+
+
+class _Guard:
+    """From the first gradient that is not finite, has the fused optimiser skip its steps, with no word to the host."""
+
+    def __init__(self, optimizer: Any, device: torch.device) -> None:
+        self.has_failed, self.lost = torch.zeros((), device=device), torch.zeros((), device=device)
+        self.interval = 1 if device.type == "mps" else STEPS_BETWEEN_LOOKS
+        if self.interval > 1:
+            optimizer.found_inf = self.has_failed
+
+    def observe(self, norm: torch.Tensor) -> None:
+        self.lost += self.has_failed.masked_fill_(~norm.isfinite(), 1)
+
+    @property
+    def lost_steps(self) -> int:
+        return int(self.lost)
 
 
 class _Plateau:
     """Acts on validation scores: keeps the best weights, halves the learning rate, and says when to stop."""
 
-    def __init__(self, settings: Training, lr: float) -> None:
-        self.settings, self.lr = settings, lr
+    def __init__(self, settings: Training, lr: float, keeps_best: bool) -> None:
+        self.settings, self.lr, self.keeps_best = settings, lr, keeps_best
         self.best_score, self.best_step = -math.inf, 0
         self.best_weights: dict[str, torch.Tensor] = {}
         self.since_best = self.since_halving = 0
@@ -98,7 +129,7 @@ class _Plateau:
         if sort_key(score) > self.best_score:
             self.best_score, self.best_step = sort_key(score), step
             self.since_best = self.since_halving = 0
-            if patience is not None:
+            if self.keeps_best:
                 self.best_weights = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
             return None
         self.since_best += 1
@@ -112,14 +143,16 @@ class _Plateau:
 
 def _logits(model: Any, examples: Encoded, rows: np.ndarray, settings: Training) -> torch.Tensor:
     device = model.device
-    with autocast(device, choose_precision(settings.precision, device, scales_loss=False)):
-        return model(**examples.batch(rows, device)).logits.float()
+    precision = choose_precision(settings.precision, device, scales_loss=False)
+    multiple = CPU_BF16_MULTIPLE if (device.type, precision) == ("cpu", "bf16") else 1
+    with autocast(device, precision):
+        return model(**examples.batch(rows, device, multiple)).logits.float()
 
 
 def _summed_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     if targets.is_floating_point():
         return functional.mse_loss(logits[:, 0], targets, reduction="sum")
-    return functional.cross_entropy(logits, targets, reduction="sum")
+    return functional.cross_entropy(logits.flatten(0, -2), targets.flatten(), ignore_index=IGNORED, reduction="sum")
 
 
 def _schedule(step: int, total: int, warmup: float) -> float:

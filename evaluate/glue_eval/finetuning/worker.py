@@ -17,9 +17,11 @@ from glue_eval.config import GlueSettings
 from glue_eval.finetuning.batches import Encoded
 from glue_eval.finetuning.loop import finetune, predict
 from glue_eval.finetuning.models import Candidate
-from glue_eval.reading.data import Split, TaskData
-from glue_eval.scoring.metrics import Metrics, measure, task_score
-from glue_eval.scoring.results import percent
+from glue_eval.finetuning.words import piece_labels
+from glue_eval.reading.entities import JOINER
+from glue_eval.reading.splits import Split, TaskData
+from glue_eval.scoring.metrics import Metrics, score_set, task_score
+from glue_eval.scoring.tables import percent
 from glue_eval.scoring.trials import Predictions, Record, Trial, TrialProgress
 
 log = logging.getLogger(__name__)
@@ -28,8 +30,8 @@ LIBRARIES = ("continual-pretrain", "torch", "transformers", "tokenizers", "numpy
 
 
 class Worker:
-    def __init__(self, settings: GlueSettings, candidate: Candidate) -> None:
-        self.candidate = candidate
+    def __init__(self, settings: GlueSettings, candidate: Candidate, prefix: str = "") -> None:
+        self.candidate, self.prefix = candidate, prefix
         self.device = choose_device(settings.device, local_rank())
         precision = choose_precision(settings.precision, self.device, scales_loss=False)
         self.settings = settings.model_copy(update={"precision": precision})
@@ -41,64 +43,74 @@ class Worker:
         try:
             # The caller's random numbers are left as they were.
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-                model, progress = self._prepare(trial, start)
-            dev = {name: self._predict(model, data, split) for name, split in data.dev.items()}
+                model, progress, dev = self._prepare(trial, start)
+            dev = dev or self._predict_dev(model, data)
             test = {split.digest: self._predict(model, data, split) for split in data.test.values()}
         except torch.OutOfMemoryError:
             raise UserError(f"{trial.title} ran out of memory. Set a small --micro-batch-size, such as 8.") from None
         if keep_in:
             self.candidate.save(model, keep_in)
         metrics, seconds = _score(data, dev), time.monotonic() - began
-        log.info("%s: %s in %.0f s", trial.title, percent(task_score(metrics)), seconds)
+        log.info("%s%s: %s in %.0f s", self.prefix, trial.title, percent(task_score(metrics)), seconds)
         device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
         return Record(metrics, progress, round(seconds, 1), device, self.settings.precision, versions(), dev, test)
 
-    def _prepare(self, trial: Trial, start: Path | None) -> tuple[Any, TrialProgress]:
-        data = trial.data
+    def _prepare(self, trial: Trial, start: Path | None) -> tuple[Any, TrialProgress, dict[str, Predictions] | None]:
+        """The model, how it came about, and its answers to the dev sets if a validation has given them."""
+        data, task = trial.data, trial.data.task
         if data.train is None:
-            return self.candidate.as_trained().to(self.device), TrialProgress()
+            return self.candidate.as_trained(task).to(self.device), TrialProgress(), None
         assert trial.lr and trial.batch_size and trial.seed is not None
+        settings = self.settings.of_task(task.name)
         torch.manual_seed(trial.seed)
-        model = self.candidate.for_task(data.task, self.settings.dropout, start).to(self.device)
+        model = self.candidate.for_task(task, settings.dropout, start).to(self.device)
+        answers = []
 
         def validate() -> float | None:
-            dev = {name: self._predict(model, data, split) for name, split in data.dev.items()}
-            return task_score(_score(data, dev))
+            answers.append(self._predict_dev(model, data))
+            return task_score(_score(data, answers[-1]))
 
-        return model, finetune(
+        progress = finetune(
             model,
-            self._encode(data.train),
-            data.train.labels,
-            self.settings,
+            self._encode(data, data.train),
+            piece_labels(data.train.labels, task.classes or []) if task.is_tagging else data.train.labels,
+            settings,
             lr=trial.lr,
             batch_size=trial.batch_size,
             seed=trial.seed,
             validate=validate,
+            keeps_best=bool(data.scored_test),
             title=trial.title,
         )
+        by_step = dict(zip([one["step"] for one in progress.validations], answers, strict=True))
+        return model, progress, by_step.get(progress.kept_step)
+
+    def _predict_dev(self, model: Any, data: TaskData) -> dict[str, Predictions]:
+        return {name: self._predict(model, data, split) for name, split in data.dev.items()}
 
     def _predict(self, model: Any, data: TaskData, split: Split) -> Predictions:
-        outputs = predict(model, self._encode(split), self.settings)
-        classes = (
-            data.task.classes if data.train else self.candidate.output_classes(data.task, self.settings.model_labels)
-        )
-        values = [classes[best] for best in outputs.argmax(axis=1)] if classes else outputs[:, 0].tolist()
-        return [value if finite else None for value, finite in zip(values, np.isfinite(outputs).all(1), strict=True)]
+        task = data.task
+        outputs = predict(model, self._encode(data, split), self.settings.of_task(task.name))
+        classes = task.classes if data.train else self.candidate.output_classes(task, self.settings.model_labels)
+        values = np.array(classes, object)[outputs.argmax(axis=1)] if classes else outputs[:, 0].astype(object)
+        values[~np.isfinite(outputs).all(1)] = None
+        if not task.is_tagging:
+            return values.tolist()
+        sentences = map(list, np.split(values, np.cumsum(list(map(len, split.texts)))[:-1]))
+        return [None if None in tags else JOINER.join(tags) for tags in sentences]
 
-    def _encode(self, split: Split) -> Encoded:
+    def _encode(self, data: TaskData, split: Split) -> Encoded:
         if split.digest not in self.encoded:
-            self.encoded[split.digest] = self.candidate.encode(split.texts)
+            self.encoded[split.digest] = (
+                self.candidate.encode_words(split.texts, as_trained=not data.train)
+                if data.task.is_tagging
+                else self.candidate.encode(split.texts)
+            )
         return self.encoded[split.digest]
 
 
 def _score(data: TaskData, dev: dict[str, Predictions]) -> dict[str, Metrics]:
-    scores = {}
-    for name, predicted in dev.items():
-        if data.task.classes:
-            numbers = {None: None} | {label: number for number, label in enumerate(data.task.classes)}
-            predicted = [numbers.get(label, -1) for label in predicted]
-        scores[name] = measure(data.task.metrics_of(name), data.dev[name].labels, predicted)
-    return scores
+    return {name: score_set(data.task, name, data.dev[name].labels, predicted) for name, predicted in dev.items()}
 
 
 def versions() -> dict[str, str]:

@@ -1,58 +1,18 @@
 """The examples of every task that the settings name, with labels matched to classes by name."""
 
-import hashlib
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from data_utils.readers import labelled
 from data_utils.readers.labelled import Row
 from data_utils.readers.tables import read_records
 from data_utils.support.errors import UserError
-from glue_eval.config import ExtraTask, GlueSettings
+from glue_eval.config import GlueSettings
 from glue_eval.reading import sources
+from glue_eval.reading.own import load_own
+from glue_eval.reading.splits import Split, TaskData
 from glue_eval.reading.tsv import read_tsv
-from glue_eval.tasks import CORRELATIONS, DIAGNOSTIC, STSB_RANGE, TASKS, Part, ScoredTask
-
-
-@dataclass(frozen=True)
-class Split:
-    files: list[Path]
-    texts: list[tuple[str, ...]]
-    labels: list[float]  # class numbers or values; none in a test set
-    skipped: int = 0
-
-    @cached_property
-    def digest(self) -> str:
-        """A hash of the examples, whatever file or layout they came from."""
-        return hashlib.sha256(json.dumps([self.texts, self.labels]).encode()).hexdigest()
-
-    def describe(self) -> dict[str, Any]:
-        files = list(map(str, self.files))
-        return {"files": files, "rows": len(self.texts), "skipped": self.skipped, "sha256": self.digest}
-
-
-@dataclass(eq=False)
-class TaskData:
-    task: ScoredTask
-    train: Split | None = None
-    dev: dict[str, Split] = field(default_factory=dict)
-    test: dict[str, Split] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)  # what sets these files apart from the official ones
-
-    @property
-    def train_rows(self) -> int:
-        return len(self.train.texts) if self.train else 0
-
-    def note(self, text: str) -> None:
-        self.notes.append(f"{self.task.title}: {text}")
-
-    def note_skipped(self, path: Path, lines: Sequence[int], why: str) -> None:
-        if lines:
-            self.note(f"skipped {len(lines):,} row(s) of {path.name} {why}, the first at line {lines[0]}.")
+from glue_eval.tasks import DIAGNOSTIC, STSB_RANGE, TASKS, Part, ScoredTask
 
 
 def load_data(settings: GlueSettings) -> dict[str, TaskData]:
@@ -62,8 +22,8 @@ def load_data(settings: GlueSettings) -> dict[str, TaskData]:
         if name in TASKS:
             data[name] = one = _load_glue(TASKS[name], settings)
         else:
-            data[name] = one = _load_extra(name, settings.extra_tasks[name], settings.trains)
-        if one.train and len(set(one.train.labels)) < 2:
+            data[name] = one = load_own(name, settings.extra_tasks[name], settings.trains)
+        if one.train and not one.task.is_tagging and len(set(one.train.labels)) < 2:
             raise UserError(f"every row of {one.train.files[0]} has the same label. Training needs at least two.")
     return data
 
@@ -161,20 +121,3 @@ def _labels(data: TaskData, path: Path, rows: Sequence[Row], order: Sequence[str
         meaning = ", ".join(f"{number} {name}" for number, name in by_number.items())
         data.note(f"{path.name} gives labels as numbers, read as on the hub ({meaning}); file_labels changes that.")
     return [classes[row.label] for row in rows]
-
-
-def _load_extra(name: str, files: ExtraTask, trains: bool) -> TaskData:
-    if trains and not files.train:
-        raise UserError(
-            f"extra_tasks.{name} has no train file. Give one, or score a fine-tuned model with max_epochs 0."
-        )
-    paths = [Path(file).expanduser() for file in ([files.train] if trains and files.train else []) + [files.dev]]
-    sets = labelled.read_labelled_sets(paths, files)
-    classes = tuple(sets[0].classes) if sets[0].classes else None
-    data = TaskData(ScoredTask(name, name, ("accuracy", "macro_f1") if classes else CORRELATIONS, classes))
-    splits = []
-    for path, examples in zip(paths, sets, strict=True):
-        data.note_skipped(path, examples.dropped, "with no label")
-        splits.append(Split([path], examples.texts, examples.targets, len(examples.dropped)))
-    data.train, data.dev[name] = splits[0] if trains else None, splits[-1]
-    return data

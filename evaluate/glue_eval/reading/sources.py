@@ -1,4 +1,4 @@
-"""Where the files of a GLUE split are: in a folder, under any of their usual names, or on the hub."""
+"""Where the files of a split are: in a folder, under any of their usual names, or on the hub."""
 
 import re
 from pathlib import Path
@@ -11,6 +11,8 @@ from glue_eval.tasks import ScoredTask, task_names
 HUB_REPOSITORY = "nyu-mll/glue"
 HUB_COMMIT = "bcdcba79d07bc864c1c254ccfcedcce55bcc9a8c"  # fixed, so scores repeat and a warm start makes no request
 KINDS = ("tsv", "parquet", "jsonl", "json", "csv")  # in order of preference
+DEV_NAMES = ("dev", "validation", "valid", "val")
+OWN_NAMES = {"train": ("train", "training"), "dev": (*DEV_NAMES, "devel", "testa"), "test": ("test", "testb")}
 FILE_NAME = re.compile(
     rf"(?P<stem>.+?)(-\d+-of-(?P<shards>\d+))?\.(?P<kind>{'|'.join(KINDS)})(?P<packing>\.(gz|bz2|xz|zst))?", re.I
 )
@@ -24,7 +26,7 @@ def in_folder(data_dir: Path, task: ScoredTask, split: str) -> list[Path]:
     for folder in folders:
         if task_names(folder.name) != [task.name]:
             continue
-        stems = [split.replace("dev", word) for word in ("dev", "validation", "valid", "val")]
+        stems = [split.replace("dev", word) for word in DEV_NAMES]
         if plain(folder.name) in ("ax", "diagnostic"):
             stems = {"diagnostic": [split, "test"], "diagnostic-full": [split]}.get(split, [])
         if files := _files(folder, stems) or _files(folder / "data", stems):
@@ -45,6 +47,18 @@ def _files(folder: Path, stems: list[str]) -> list[Path]:
     if len(files) != shards:
         raise UserError(f"{files[0]} is one of {shards} file(s), but {folder} holds {len(files)}. Copy them again.")
     return files
+
+
+def in_own_folder(folder: Path, split: str) -> Path | None:
+    """The file of a split of the user's task, such as dev.tsv, valid.txt.gz or eng.testa."""
+    if not folder.is_dir():
+        raise UserError(f"there is no folder '{folder}'. Give a task as its folder, or as {{train: FILE, dev: FILE}}.")
+    names = "|".join(OWN_NAMES[split])
+    pattern = re.compile(rf"(?!\.)(.*[._-])?({names})(-\d+-of-\d+)?(\.\w+)*", re.IGNORECASE)
+    found = [file for file in sorted([*folder.glob("*"), *folder.glob("data/*")]) if pattern.fullmatch(file.name)]
+    if len(found := [file for file in found if file.is_file()]) > 1:
+        raise UserError(f"{found[0]} and {found[1].name} could both be the {split} file. Name it: {{{split}: FILE}}.")
+    return found[0] if found else None
 
 
 def from_hub(task: ScoredTask, split: str, cache_dir: str | None) -> list[Path]:

@@ -3,10 +3,12 @@
 import math
 import statistics
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from glue_eval.tasks import CORRELATIONS, DIAGNOSTIC, TASKS
+from glue_eval.reading.entities import JOINER, entities
+from glue_eval.tasks import CORRELATIONS, DIAGNOSTIC, ENTITY_METRICS, TASKS, ScoredTask
 
 Metrics = dict[str, float | None]
 
@@ -23,6 +25,43 @@ CONVENTIONS = {
         if part != DIAGNOSTIC and task.name != "wnli"
     },
 }
+
+
+def score_set(task: ScoredTask, name: str, labels: Sequence[Any], predicted: Sequence[Any]) -> Metrics:
+    """The metrics of the dev or test set of that name."""
+    if task.is_tagging:
+        return dict.fromkeys(ENTITY_METRICS) if None in predicted else _f1(*_count_entities(labels, predicted))
+    return measure(task.metrics_of(name), labels, numbered(task, predicted))
+
+
+def numbered(task: ScoredTask, predicted: Sequence[Any]) -> Sequence[Any]:
+    """Predicted classes by number, with -1 for one that the task lacks."""
+    numbers = {None: None} | {label: number for number, label in enumerate(task.classes or [])}
+    return [numbers.get(label, -1) for label in predicted] if task.classes else predicted
+
+
+def score_types(labels: Sequence[str], predicted: Sequence[str | None]) -> dict[str, Metrics]:
+    """The metrics of each type of entity, and its number of mentions."""
+    counts = _count_entities(labels, [tags or "O" for tags in predicted])
+    return {
+        kind: _f1(*(Counter({kind: one[kind]}) for one in counts)) | {"mentions": counts[0][kind]}
+        for kind in sorted({*counts[0], *counts[1]})
+    }
+
+
+def _count_entities(labels: Sequence[str], predicted: Sequence[str]) -> list[Counter[str]]:
+    """By type: the true entities, the predicted ones, and those that are both."""
+    counts: list[Counter[str]] = [Counter(), Counter(), Counter()]
+    for pair in zip(labels, predicted, strict=True):
+        true, found = (set(entities(tags.split(JOINER))) for tags in pair)
+        for count, some in zip(counts, (true, found, true & found), strict=True):
+            count.update(entity.type or "entity" for entity in some)
+    return counts
+
+
+def _f1(*counts: Counter[str]) -> Metrics:
+    true, found, right = (count.total() for count in counts)
+    return {"f1": 2 * right / (true + found or 1), "precision": right / (found or 1), "recall": right / (true or 1)}
 
 
 def measure(names: Sequence[str], gold: Sequence[float], predicted: Sequence[float | None]) -> Metrics:
@@ -54,9 +93,18 @@ def mean(values: Iterable[float | None]) -> float | None:
     return statistics.fmean(defined) if defined and len(defined) == len(values) else None
 
 
+def counted(names: Iterable[str]) -> list[str]:
+    """The metrics whose mean is a score. F1 already holds precision and recall."""
+    return [name for name in names if name not in ("precision", "recall")]
+
+
+def set_score(metrics: Metrics) -> float | None:
+    return mean(metrics[name] for name in counted(metrics))
+
+
 def task_score(by_part: Mapping[str, Metrics]) -> float | None:
     """One number for a task: the mean over its metrics and dev sets. The diagnostic set never counts."""
-    return mean(value for part, metrics in by_part.items() if part != DIAGNOSTIC.name for value in metrics.values())
+    return mean(one[name] for part, one in by_part.items() if part != DIAGNOSTIC.name for name in counted(one))
 
 
 def sort_key(value: float | None) -> float:

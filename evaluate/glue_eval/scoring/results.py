@@ -1,22 +1,42 @@
-"""What the trials show: the content of results.json, and its table for the terminal."""
+"""What the trials show: the content of results.json."""
 
-import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from data_utils.support.console import table
+import numpy as np
+
 from glue_eval.config import GlueSettings
-from glue_eval.scoring.metrics import CONVENTIONS, average, mean, median, sort_key, spread
-from glue_eval.scoring.trials import Record, Trial
-from glue_eval.tasks import TASKS, TITLES
+from glue_eval.reading.entities import JOINER
+from glue_eval.reading.splits import Split
+from glue_eval.scoring.gain import Gain, gain, scores_without_rows
+from glue_eval.scoring.metrics import CONVENTIONS, average, median, score_set, score_types, set_score, sort_key, spread
+from glue_eval.scoring.tables import format_results
+from glue_eval.scoring.trials import Predictions, Record, Trial, Trials
+from glue_eval.tasks import ENTITY_METRICS, TASKS, TITLES
+
+__all__ = ["ScoredSet", "TaskTrials", "choose", "format_results", "summarise"]
 
 FORMAT_VERSION = 1
+Entry = dict[str, Any]  # one set's part of results.json
+ONE_SEED = (
+    "With one seed, an interval allows only for the size of the scored set. It compares these two fine-tuned models, "
+    "and another seed may give a gain outside it. To compare what they started from, use three seeds or, better, five."
+)
 
 
 class Finished(NamedTuple):
     trial: Trial
     record: Record
+
+
+class ScoredSet(NamedTuple):
+    name: str
+    role: str  # dev or test
+    split: Split
+
+    def answers(self, record: Record) -> Predictions:
+        return record.dev[self.name] if self.role == "dev" else record.test[self.split.digest]
 
 
 @dataclass(frozen=True)
@@ -27,33 +47,55 @@ class TaskTrials:
     chosen: list[Finished]  # the setting with the best median on the dev set
     best: Finished  # its best seed, whose predictions are written
 
+    @property
+    def sets(self) -> list[ScoredSet]:
+        data = self.best.trial.data
+        tests = [ScoredSet(data.task.name, "test", data.scored_test)] if data.scored_test else []
+        return [*(ScoredSet(name, "dev", split) for name, split in data.dev.items()), *tests]
 
-def choose(finished: Sequence[Finished]) -> TaskTrials:
+
+def choose(trials: Trials, of_task: Sequence[Trial]) -> TaskTrials:
+    """Every choice is made on the dev set, before any test set is looked at."""
     by_setting: dict[object, list[Finished]] = {}
-    for one in finished:
-        by_setting.setdefault((one.trial.lr, one.trial.batch_size), []).append(one)
+    for trial in of_task:
+        by_setting.setdefault((trial.lr, trial.batch_size), []).append(Finished(trial, trials.record(trial)))
     chosen = max(by_setting.values(), key=lambda seeds: sort_key(_median_score(seeds)))
-    return TaskTrials(list(by_setting.values()), chosen, max(chosen, key=lambda seed: sort_key(seed.record.score)))
+    best = max(chosen, key=lambda seed: sort_key(seed.record.score))
+    answered = [
+        Finished(one.trial, trials.with_tests(one.trial)) if one is best or one.trial.data.scored_test else one
+        for one in chosen
+    ]
+    return TaskTrials(list(by_setting.values()), answered, answered[chosen.index(best)])
 
 
-def summarise(settings: GlueSettings, outcomes: Sequence[TaskTrials], max_length: int) -> dict[str, Any]:
+def summarise(
+    settings: GlueSettings, outcomes: Sequence[TaskTrials], baselines: Sequence[TaskTrials]
+) -> dict[str, Any]:
     """The scores, with a note on all that a reader must know before comparing them with others."""
-    groups: dict[str, dict[str, Any]] = {"tasks": {}, "extra_tasks": {}}
+    groups: dict[str, dict[str, Entry]] = {"tasks": {}, "extra_tasks": {}}
     notes = []
-    for outcome in outcomes:
+    for number, outcome in enumerate(outcomes):
         data = outcome.best.trial.data
-        entries = {name: _entry(outcome, name) for name in data.dev}
-        groups["tasks" if data.task.name in TASKS else "extra_tasks"] |= entries
-        notes += data.notes + [note for name, entry in entries.items() for note in _warnings(name, entry)]
+        entries = groups["tasks" if data.task.name in TASKS else "extra_tasks"]
+        notes += data.notes
+        for scored in outcome.sets:
+            entry, title = _entry(outcome, scored), TITLES.get(scored.name, scored.name)
+            notes += _warnings(title, entry)
+            if baselines:
+                entry["baseline"] = _entry(baselines[number], scored)
+                entry["gain"] = _gain(outcome, baselines[number], scored)._asdict()
+                notes += _warnings(f"{title}, baseline", entry["baseline"])
+            if scored.role == "dev":
+                entries[scored.name] = entry
+                continue
+            entries[scored.name]["test"] = entry
+            if baselines:
+                entries[scored.name]["baseline"]["test"] = entry["baseline"]
     # The data of a task that was only trained on first bears on the scores too.
     notes += [note for outcome in outcomes for note in _inherited_notes(outcome.best.trial)]
-
-    if len(outcomes[0].grid) > 1:
-        notes.append(f"Each task's setting is the best of {len(outcomes[0].grid)} on the dev set that is reported.")
-    if settings.trains and settings.patience is not None:
-        notes.append("Each run's weights are those of its best validation, on the dev set that is reported.")
-    if max_length < settings.max_seq_length:
-        notes.append(f"Examples were cut to {max_length} tokens, the most that the model takes.")
+    notes += _choices(settings, outcomes)
+    if baselines and settings.trains and len(settings.seeds) == 1:
+        notes.append(ONE_SEED)
     scores = {name: entry["metrics"] for name, entry in groups["tasks"].items()}
     return {
         "format_version": FORMAT_VERSION,
@@ -68,16 +110,16 @@ def _median_score(seeds: Sequence[Finished]) -> float | None:
     return median(seed.record.score for seed in seeds)
 
 
-def _entry(outcome: TaskTrials, name: str) -> dict[str, Any]:
-    trial = outcome.best.trial
-    data, split = trial.data, trial.data.dev[name]
-    seeds = [_seed(finished, name) for finished in outcome.chosen]
+def _entry(outcome: TaskTrials, scored: ScoredSet) -> Entry:
+    trial, (name, role, split) = outcome.best.trial, scored
+    data = trial.data
+    seeds = [_seed(finished, scored) for finished in outcome.chosen]
     by_metric = {metric: [seed["metrics"][metric] for seed in seeds] for metric in data.task.metrics_of(name)}
     metrics = {metric: median(values) for metric, values in by_metric.items()}
-    return {
+    entry = {
         "rows": len(split.texts),
         "metrics": metrics,
-        "score": mean(metrics.values()),
+        "score": set_score(metrics),
         "spread": {metric: spread(values) for metric, values in by_metric.items()},
         "seeds": seeds,
         "best_seed": trial.seed,
@@ -88,93 +130,93 @@ def _entry(outcome: TaskTrials, name: str) -> dict[str, Any]:
                 "lr": point[0].trial.lr,
                 "batch_size": point[0].trial.batch_size,
                 "score": _median_score(point),
-                "seeds": [_seed(finished, name) for finished in point],
+                "seeds": [_seed(finished, scored) for finished in point],
             }
-            for point in outcome.grid
+            for point in (outcome.grid if role == "dev" else [])
         ],
         "transfer_from": trial.earlier_tasks,
         "classes": data.task.classes and list(data.task.classes),
         "official_rows": next((part.rows for part in data.task.dev if part.name == name), None),
         "train_rows": data.train_rows,
-        "data": {key: one.describe() for key, one in {"train": data.train, "dev": split}.items() if one},
+        "data": {key: one.describe() for key, one in {"train": data.train, role: split}.items() if one},
+    }
+    if data.task.is_tagging:
+        entry["by_type"] = _by_type([score_types(split.labels, scored.answers(one.record)) for one in outcome.chosen])
+    return entry
+
+
+def _by_type(seeds: Sequence[Mapping[str, Any]]) -> Entry:
+    """Medians over seeds. A type that the set lacks, and only some seeds predict, scores nothing in any."""
+    empty = dict.fromkeys([*ENTITY_METRICS, "mentions"], 0)
+    return {
+        kind: {metric: median(seed.get(kind, empty)[metric] for seed in seeds) for metric in ENTITY_METRICS}
+        | {"mentions": seeds[0].get(kind, empty)["mentions"]}
+        for kind in sorted({kind for seed in seeds for kind in seed})
     }
 
 
-def _seed(finished: Finished, name: str) -> dict[str, Any]:
-    trial, record = finished
-    answers = set(record.dev[name])
+def _seed(finished: Finished, scored: ScoredSet) -> Entry:
+    (trial, record), (name, role, split) = finished, scored
+    task, answers = trial.data.task, scored.answers(record)
+    metrics = record.metrics[name] if role == "dev" else score_set(task, name, split.labels, answers)
+    given, wanted = set(answers), set(split.labels)
+    if task.is_tagging and None not in given:
+        given, wanted = (set(JOINER.join(sentences).split(JOINER)) for sentences in (given, wanted))
     return {
         "seed": trial.seed,
-        "metrics": record.metrics[name],
-        "score": mean(record.metrics[name].values()),
-        "collapsed": len(answers) == 1 and None not in answers and len(set(trial.data.dev[name].labels)) > 1,
-        "diverged": None in answers or record.progress.stopped_by == "divergence",
+        "metrics": metrics,
+        "score": set_score(metrics),
+        "collapsed": len(given) == 1 and None not in given and len(wanted) > 1,
+        "diverged": None in given or record.progress.stopped_by == "divergence",
         **asdict(record.progress),
         **{key: getattr(record, key) for key in ("seconds", "device", "precision", "versions")},
     }
 
 
-def _warnings(name: str, entry: Mapping[str, Any]) -> list[str]:
-    title, notes = TITLES.get(name, name), []
+def _gain(ours: TaskTrials, theirs: TaskTrials, scored: ScoredSet) -> Gain:
+    task, seeds = ours.best.trial.data.task, sum(one.trial.seed is not None for one in ours.chosen)
+    if any(_seed(one, scored)["score"] is None for one in [*ours.chosen, *theirs.chosen]):
+        return Gain(seeds)
+
+    def scores(side: TaskTrials) -> np.ndarray:
+        answers = [scored.answers(one.record) for one in side.chosen]
+        return np.array([scores_without_rows(task, scored.name, scored.split.labels, one) for one in answers])
+
+    return gain(scores(ours), scores(theirs), seeds)
+
+
+def _choices(settings: GlueSettings, outcomes: Sequence[TaskTrials]) -> list[str]:
+    """What was chosen on the dev sets, and so flatters their scores."""
+    notes = []
+    sizes = {len(outcome.grid) for outcome in outcomes}
+    if max(sizes) > 1:
+        count = f"up to {max(sizes)}" if len(sizes) > 1 else max(sizes)
+        notes.append(f"Each task's setting is the best of {count} on the dev set that is reported.")
+    if settings.trains and settings.patience is not None:
+        return [*notes, "Each run's weights are those of its best validation, on the dev set that is reported."]
+    for data in (outcome.best.trial.data for outcome in outcomes if settings.trains):
+        if data.scored_test or settings.of_task(data.task.name).patience is not None:
+            notes.append(f"{data.task.title}: each run's weights are those of its best validation on the dev set.")
+    return notes
+
+
+def _warnings(title: str, entry: Entry) -> list[str]:
+    notes = []
     if entry["transfer_from"]:
         earlier = ", then ".join(TASKS[one].title if one in TASKS else one for one in entry["transfer_from"])
         notes.append(f"{title}: the model was first fine-tuned on {earlier}.")
-    for flag, what in (("collapsed", "gave every row the same answer"), ("diverged", "diverged; try a lower lr")):
+    constant = "gave every word the same tag" if "by_type" in entry else "gave every row the same answer"
+    for flag, what in (("collapsed", constant), ("diverged", "diverged; try a lower lr")):
         if seeds := [seed["seed"] for seed in entry["seeds"] if seed[flag]]:
             who = "the model" if seeds == [None] else f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
             notes.append(f"{title}: {who} {what}.")
     accuracy = entry["metrics"].get("accuracy")
     if accuracy is not None and entry["rows"] >= 50 and accuracy < 0.5 / len(entry["classes"]):
         notes.append(f"{title}: the accuracy is far below chance. Are the labels numbered in another order?")
+    if absent := [kind for kind, one in entry.get("by_type", {}).items() if not one["mentions"]]:
+        notes.append(f"{title}: the model finds {', '.join(absent):.200}, which the file lacks; each counts as wrong.")
     return notes
 
 
 def _inherited_notes(trial: Trial) -> list[str]:
     return [*trial.after.data.notes, *_inherited_notes(trial.after)] if trial.after else []
-
-
-def percent(value: float | None) -> str:
-    return "undefined" if value is None else f"{100 * value:.1f}"
-
-
-def format_results(results: Mapping[str, Any]) -> str:
-    """The tables of scores, the averages and the notes."""
-    blocks = []
-    for group, heading in (("tasks", "GLUE dev set"), ("extra_tasks", "Your task")):
-        if results[group]:
-            blocks.append(_table(heading, results[group]))
-        if group == "tasks" and (averages := [one for one in results["averages"].items() if one[1]["over"]]):
-            blocks.append("\n".join(_average_line(name, one, results["tasks"]) for name, one in averages))
-    if results["notes"]:
-        wrap = textwrap.TextWrapper(120, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False)
-        wrap.break_long_words = False
-        blocks.append("\n".join(map(wrap.fill, results["notes"])))
-    return "\n\n".join(blocks)
-
-
-def _table(heading: str, entries: Mapping[str, Any]) -> str:
-    some = next(iter(entries.values()))
-    seeds = [f"seed {seed['seed']}" for seed in some["seeds"]]
-    header = [heading, "metric", "rows", *(["median", "std", *seeds] if len(seeds) > 1 else ["score"])]
-    header += ["lr", "batch"] if some["lr"] else []
-    rows = []
-    for name, entry in entries.items():
-        for number, (metric, value) in enumerate(entry["metrics"].items()):
-            each = [percent(s["metrics"][metric]) + "!" * (s["collapsed"] or s["diverged"]) for s in entry["seeds"]]
-            scores = [percent(value), percent(entry["spread"][metric]["std"]), *each] if len(seeds) > 1 else each
-            if number == 0:
-                setting = [f"{entry['lr']:g}", entry["batch_size"]] if some["lr"] else []
-                rows.append([TITLES.get(name, name), metric, f"{entry['rows']:,}", *scores, *setting])
-            else:
-                rows.append(["", metric, "", *scores, *["", ""] * bool(some["lr"])])
-    return table(header, rows, left=2)
-
-
-def _average_line(convention: str, one: Mapping[str, Any], entries: Mapping[str, Any]) -> str:
-    whose = {"leaderboard": "the leaderboard's", "bert_paper": "the BERT paper's"}[convention]
-    line = f"Average by {whose} convention: {percent(one['score'])}"
-    if one["missing"]:
-        line += f" (over only {len(one['over'])} of its {len(one['over']) + len(one['missing'])} columns)"
-    if any(entry["rows"] != entry["official_rows"] for entry in entries.values()):
-        line += " (not on the official dev sets)"
-    return line

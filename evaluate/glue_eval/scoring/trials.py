@@ -8,9 +8,9 @@ A lock dies with its holder, so rank 0 takes over the trial of a rank that faile
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,14 @@ from data_utils.support import files
 from data_utils.support.errors import UserError
 from data_utils.support.ranks import rank, world_size
 from glue_eval.config import GlueSettings, Training
-from glue_eval.reading.data import TaskData
-from glue_eval.scoring.metrics import Metrics, task_score
+from glue_eval.reading.splits import TaskData
+from glue_eval.scoring.metrics import Metrics, sort_key, task_score
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RECORD, WEIGHTS = "result.json", "model"
-Predictions = list[Any]  # class names, or values; None where the model's output is not finite
+Predictions = list[Any]  # class names, values or sentences' joined tags; None where an output is not finite
 
 
 @dataclass(frozen=True)
@@ -89,18 +89,54 @@ Work = Callable[[Trial, Path | None, Path | None], Record]
 
 
 class Trials:
-    """The finished trials of one model, under `save`."""
+    """The finished trials of one model, in `root`."""
 
-    def __init__(self, settings: GlueSettings, model_hash: str, work: Work) -> None:
-        self.root = Path(str(settings.save)).expanduser() / "runs"
-        self.work = work
-        relevant = set(Training.model_fields) if settings.trains else {"max_seq_length", "precision", "model_labels"}
-        self.shared = {"model": model_hash, "settings": settings.model_dump(include=relevant)}
+    def __init__(self, settings: GlueSettings, model_hash: str, work: Work, root: Path | None = None) -> None:
+        """`settings` hold the precision that `auto` stands for here."""
+        self.settings, self.model_hash, self.work = settings, model_hash, work
+        self.root = root or Path(str(settings.save)).expanduser() / "runs"
+        self._folders: dict[Trial, Path] = {}
 
     def folder(self, trial: Trial) -> Path:
-        digest = hashlib.sha256(json.dumps(self._inputs(trial), sort_keys=True).encode()).hexdigest()
+        if trial not in self._folders:
+            # Older folders are named for `auto`, and only their records tell what it stood for.
+            folder, older = (self._named(trial, precision) for precision in (self.settings.precision, "auto"))
+            with suppress(files.Damaged):
+                if not folder.exists() and Record.read(older).precision == self.settings.precision:
+                    folder = older
+            self._folders[trial] = folder
+        return self._folders[trial]
+
+    def _named(self, trial: Trial, precision: str) -> Path:
+        digest = hashlib.sha256(json.dumps(self._inputs(trial, precision), sort_keys=True).encode()).hexdigest()
         setting = "" if trial.seed is None else f"-lr{trial.lr:g}-batch{trial.batch_size}-seed{trial.seed}"
         return self.root / f"{trial.data.task.name}{setting}-{digest[:16]}"
+
+    def with_tests(self, trial: Trial) -> Record:
+        """A trial's record, with its answers to the test sets. One from before they were asked for is repeated."""
+        record = self.record(trial)
+        if any(split.digest not in record.test for split in trial.data.test.values()):
+            return replace(record, test=self.record(replace(trial, for_tests=True, keeps_weights=False)).test)
+        return record
+
+    def weights(self, trial: Trial) -> Path:
+        """The folder of a trial's model. One that kept no weights is repeated."""
+        if not self._has_weights(trial):
+            log.info("%s kept no weights, so it is done again", trial.title)
+            first, trial = trial, replace(trial, keeps_weights=True)
+            if self.record(trial).dev != self.record(first).dev:
+                log.warning("%s: the kept model's answers differ a little from those that were scored.", trial.title)
+        return self.folder(trial) / WEIGHTS
+
+    def drop_weights(self, trials: Iterable[Trial]) -> None:
+        """Free the disk of weights that were kept only in case they proved the best."""
+        for trial in trials:
+            if self._has_weights(trial) and not trial.keeps_weights:
+                with suppress(FileNotFoundError):  # another rank was first
+                    files.remove_whole(self.folder(trial) / WEIGHTS)
+
+    def _has_weights(self, trial: Trial) -> bool:
+        return any((self.folder(trial) / WEIGHTS).glob("*.safetensors"))
 
     def record(self, trial: Trial) -> Record:
         """A trial's record. If it is not finished, wait for the rank that is doing it, or else do it."""
@@ -114,7 +150,7 @@ class Trials:
             return False
         try:
             files.read_versioned(folder / RECORD, FORMAT_VERSION)
-            if trial.keeps_weights and not any((folder / WEIGHTS).glob("*.safetensors")):
+            if trial.keeps_weights and not self._has_weights(trial):
                 raise files.Damaged(f"{folder} has lost its weights.")
         except files.Damaged as damage:
             log.warning("%s The run will be done again.", damage)
@@ -133,6 +169,13 @@ class Trials:
         share = ordered[rank() :: world_size()]
         for trial in [*share, *reversed(ordered)]:
             self._do_if_free(trial)
+            if self.settings.keep_models:
+                self._drop_lesser_seeds([one for one in trials if replace(one, seed=trial.seed) == trial])
+
+    def _drop_lesser_seeds(self, seeds: Sequence[Trial]) -> None:
+        if len(held := list(filter(self._has_weights, seeds))) > 1:
+            held.remove(max(held, key=lambda trial: sort_key(self.record(trial).score)))
+            self.drop_weights(held)
 
     def _do_if_free(self, trial: Trial) -> None:
         folder = self.folder(trial)
@@ -153,13 +196,23 @@ class Trials:
         if trial.after:
             self.record(trial.after)
             start = self.folder(trial.after) / WEIGHTS
-        record = self.work(trial, draft / WEIGHTS if trial.keeps_weights else None, start)
-        files.write_json(draft / RECORD, {"format_version": FORMAT_VERSION, **self._inputs(trial), **asdict(record)})
+        keeps = trial.keeps_weights or (self.settings.keep_models and not trial.for_tests)
+        record = self.work(trial, draft / WEIGHTS if keeps else None, start)
+        inputs = self._inputs(trial, self.settings.precision)
+        files.write_json(draft / RECORD, {"format_version": FORMAT_VERSION, **inputs, **asdict(record)})
 
-    def _inputs(self, trial: Trial) -> dict[str, Any]:
-        data = trial.data
-        splits = {"train": data.train} | data.dev | (data.test if trial.for_tests else {})
-        return self.shared | {
+    def _inputs(self, trial: Trial, precision: str) -> dict[str, Any]:
+        data, settings = trial.data, self.settings.of_task(trial.data.task.name)
+        relevant = set(Training.model_fields) if settings.trains else {"max_seq_length", "model_labels"}
+        training = settings.model_dump(include=relevant) | {"precision": precision}
+        if settings.trains and data.scored_test and settings.patience is None:
+            training["keeps_best"] = True
+        splits = {"train": data.train} | data.dev
+        if trial.for_tests:
+            splits |= {"test": data.scored_test} if data.scored_test else data.test
+        return {
+            "model": self.model_hash,
+            "settings": training,
             "task": data.task.name,
             "classes": data.task.classes,
             "data": {name: split.digest for name, split in splits.items() if split},

@@ -87,6 +87,13 @@ def test_documents_and_lines_are_known(read):
     assert [(one.starts_document, one.lines) for one in found] == [(True, [3, 4]), (False, [6]), (True, [8])]
 
 
+def test_a_sentence_has_a_limit(read, monkeypatch):
+    monkeypatch.setattr("data_utils.readers.tagged.MAX_SENTENCE_WORDS", 7)
+    assert read(conll())
+    with pytest.raises(UserError, match="line 1: the sentence is longer than the limit"):
+        read(conll(between=""))
+
+
 def test_columns_and_numbers_can_be_named(read):
     assert pairs(read(conll("x {word} {tag} O"), keys=("2", "3"))) == SENTENCES
     assert pairs(read(jsonl("w", "t", NAMES.index), keys=("w", "t", NAMES))) == SENTENCES

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from data_utils.support.errors import UserError
 from glue_eval.config import Training
-from glue_eval.finetuning.batches import training_batches
+from glue_eval.finetuning.batches import encode_texts, training_batches
 from glue_eval.finetuning.loop import finetune, predict
 from glue_eval.finetuning.models import Candidate
 from glue_eval.tasks import TASKS
@@ -117,6 +117,34 @@ def test_a_plateau_halves_the_rate_until_min_lr(toy_model):
 
 def test_max_vals_bounds_the_run(toy_model):
     assert train(*start(toy_model), max_epochs=None, max_vals=3, val_interval=2).steps == 6
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("max_length", [10, 11])
+def test_pairs_are_cut_as_the_library_cuts_them_but_not_by_it(toy_model, side, max_length):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(toy_model, truncation_side=side)
+    words = ["red", "green", "blue", "the", "a", "cat", "dog", "sat", "ran", "here", "there"] * 2
+    pairs = [(" ".join(words[:a]), " ".join(words[::-1][:b])) for a in range(14) for b in range(14)]
+    ours = encode_texts(pairs, tokenizer, max_length, segments=True)
+    assert tokenizer.backend_tokenizer.truncation is None  # whose cost is the product of the two lengths
+    theirs = tokenizer(*map(list, zip(*pairs, strict=True)), truncation=True, max_length=max_length)
+    for name, values in ours.fields.items():
+        assert [row.tolist() for row in np.split(values, ours.starts[1:])] == theirs[name]
+
+
+def test_a_diverged_trial_keeps_the_weights_of_its_last_sound_step(toy_model):
+    encoder, model = start(toy_model)
+    weights = []
+
+    def spoil_the_third(gradient):
+        weights.append(model.classifier.weight.detach().clone())
+        return gradient * (torch.nan if len(weights) == 3 else 1)
+
+    model.classifier.bias.register_hook(spoil_the_third)
+    progress = train(encoder, model, max_epochs=8, val_interval=6)
+    assert (progress.steps, progress.stopped_by) == (2, "divergence")
+    assert torch.equal(model.classifier.weight, weights[2])
+    assert not torch.equal(weights[1], weights[2])
 
 
 def test_an_output_layer_for_another_task_is_not_reused(make_model):

@@ -1,0 +1,57 @@
+"""Entities in a sentence's tags, and the schemes in which tags are written."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+Scheme = Literal["IOB1", "IOB2", "BIOES", "BILOU"]
+JOINER = "\t"  # a sentence's tags are kept as one string, so that it is one answer like any other
+FIRST, LAST = "BSU", "ESLU"  # the places that always begin an entity, and those that always end one
+
+
+class Entity(NamedTuple):
+    type: str
+    start: int
+    stop: int
+
+
+def entities(tags: Sequence[str]) -> list[Entity]:
+    """In any scheme. As in CoNLL's scorer and seqeval's default mode, an I- that continues nothing begins an entity."""
+    found: list[Entity] = []
+    previous = "O"
+    for at, tag in enumerate(tags):
+        if tag != "O":
+            if previous == "O" or previous[0] in LAST or tag[0] in FIRST or previous[2:] != tag[2:]:
+                found.append(Entity(tag[2:], at, at + 1))
+            else:
+                found[-1] = found[-1]._replace(stop=at + 1)
+        previous = tag
+    return found
+
+
+def in_scheme(tags: Sequence[str], scheme: Scheme) -> list[str]:
+    written = ["O"] * len(tags)
+    before = None
+    for entity in entities(tags):
+        places = "B" + "I" * (entity.stop - entity.start - 1)
+        if scheme == "IOB1" and not (before and (before.type, before.stop) == (entity.type, entity.start)):
+            places = "I" * len(places)
+        elif scheme in ("BIOES", "BILOU"):
+            end, single = "ES" if scheme == "BIOES" else "LU"
+            places = places[:-1] + end if places[1:] else single
+        written[entity.start : entity.stop] = [f"{place}-{entity.type}" if entity.type else place for place in places]
+        before = entity
+    return written
+
+
+def scheme_of(sentences: Iterable[Sequence[str]]) -> Scheme:
+    """By how entities begin and end, since a few ill-formed ones are common."""
+    firsts: Counter[str] = Counter()
+    lasts: Counter[str] = Counter()
+    for tags in sentences:
+        for entity in entities(tags):
+            firsts[tags[entity.start][0]] += 1
+            lasts[tags[entity.stop - 1][0]] += 1
+    if lasts["L"] + lasts["U"]:
+        return "BILOU"
+    return "BIOES" if lasts["E"] + lasts["S"] else "IOB1" if firsts["I"] > firsts["B"] else "IOB2"
