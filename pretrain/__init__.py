@@ -7,8 +7,7 @@ from data_utils.support.errors import UserError
 from data_utils.support.options import setting
 from pretrain.handoff import export
 from pretrain.planning.config import load_settings
-from pretrain.planning.plan import plan
-from pretrain.run import train
+from pretrain.run import metrics, plan, train
 from pretrain.tasks.base import Context, Inputs, Outcome, Score, SentenceTask, Targets, TokenTask
 from pretrain.tasks.masking import MaskingTask
 from pretrain.text.documents import Segment
@@ -33,6 +32,7 @@ __all__ = [
     "UserError",
     "export",
     "load_settings",
+    "metrics",
     "plan",
     "setting",
     "train",

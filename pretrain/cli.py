@@ -3,9 +3,11 @@
 import argparse
 import json
 import logging
+import os
 import shlex
 import sys
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,19 @@ from data_utils.prepare import prepare
 from data_utils.support.console import run_command, table
 from data_utils.support.errors import UserError, suggest
 from data_utils.support.options import Parser, find_config
-from data_utils.support.ranks import rank
+from data_utils.support.ranks import rank, world_size
 from glue_eval.scoring.results import format_results
 from pretrain import study
-from pretrain.batching.corpora import all_sources, check_paths, load_data, training_sources
+from pretrain.batching.corpora import all_sources, check_paths, load_data
 from pretrain.handoff import export, read_results
 from pretrain.planning import config
-from pretrain.planning.plan import Plan, weighted_sources
+from pretrain.planning.plan import Plan
 from pretrain.planning.settings import SECTIONS, Settings
+from pretrain.planning.stages import weighted_sources
 from pretrain.reporting import examples
-from pretrain.run import train
+from pretrain.run import train, with_budgets
 from pretrain.storage.history import read_metrics, stage_table
+from pretrain.storage.resumption import Changed
 from pretrain.storage.run_folder import RunFolder
 from pretrain.training.start import Origin
 from pretrain.training.stopping import Stopped
@@ -60,16 +64,19 @@ def _dispatch(words: list[str]) -> int | None:
 
 
 def _parse(
-    parser: Parser, words: list[str], read: Callable[[str | None], dict[str, Any]] = config.read_file
+    parser: Parser, words: list[str], read: Callable[[str | None, dict[str, Any]], dict[str, Any]] = config.read_file
 ) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """The command's own options, the file's raw settings, and those of the flags."""
     own = {action.dest for action in parser._actions} | {"config"}
     # The file and the task modules come first, since a module's tasks bring flags of their own.
     early = Parser("", add_help=False)
-    early.add_argument("--config")
+    for flag in ("--config", "--save", "--load"):
+        early.add_argument(flag)
+    early.add_argument("--train-data", "--train_data", nargs="+")
+    early.add_argument("--stages", nargs="+")
     early.add_argument("--task-modules", "--task_modules", nargs="+", default=argparse.SUPPRESS)
     first, _ = early.parse_known_args(words)
-    values = read(first.config)
+    values = read(first.config, vars(first))
     config.load_task_modules(values | vars(first))
 
     parser.add_argument("--config", metavar="FILE", help="a YAML file, or the name of a packaged one")
@@ -87,7 +94,9 @@ def _parser(command: str, description: str, *, json_flag: bool = False) -> Parse
 
 
 def _without_budget(values: dict[str, Any]) -> Settings:
-    return config.resolve(values if values.get("stages") else {"train_tokens": ANY_BUDGET} | values)
+    return config.resolve(
+        values if values.get("stages") or values.get("passes") else {"train_tokens": ANY_BUDGET} | values
+    )
 
 
 def _print_json(value: Any) -> None:
@@ -107,14 +116,31 @@ def _stoppable(work: Callable[[], object]) -> int | None:
 
 def _train(words: list[str]) -> int | None:
     _, values, flags = _parse(_parser("", USAGE), words)
-    settings = config.resolve(values | flags)
+    settings = config.resolve(config.merged(values, flags))
 
     def work() -> None:
-        train(settings)
+        try:
+            train(settings)
+        except Changed as changed:
+            if not changed.checkpoint:
+                raise
+            command = _branch_command(words, changed.checkpoint, Path(str(settings.save)))
+            raise UserError(f"{changed.cause}\nUndo that to resume, or go on in a branch:\n  {command}") from None
         if rank() == 0:
             _print_outcome(settings)
 
     return _stoppable(work)
+
+
+def _branch_command(words: list[str], checkpoint: str, run: Path) -> str:
+    ours = Parser("", add_help=False)
+    for flag in ("--save", "--load"):
+        ours.add_argument(flag)
+    new = next(folder for n in count(2) if not (folder := run.with_name(f"{run.name}-{n}")).exists())
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", str(world_size()))
+    launcher = ["torchrun", "--nproc-per-node", ranks] if world_size() > 1 else ["python"]
+    others = ours.parse_known_args(words)[1]
+    return shlex.join([*launcher, "-m", "pretrain", *others, "--load", checkpoint, "--save", str(new)])
 
 
 def _print_outcome(settings: Settings) -> None:
@@ -137,7 +163,7 @@ def _print_outcome(settings: Settings) -> None:
 
 def _plan(words: list[str]) -> None:
     options, values, flags = _parse(_parser("plan", "Print a run's stages.", json_flag=True), words)
-    plan = Plan(config.resolve(values | flags))
+    plan = Plan(with_budgets(config.resolve(config.merged(values, flags))))
     plan.warn()
     if options.json:
         _print_json(plan.to_json())
@@ -147,11 +173,11 @@ def _plan(words: list[str]) -> None:
 
 def _prepare(words: list[str]) -> None:
     options, values, flags = _parse(_parser("prepare", "Build a run's token stores.", json_flag=True), words)
-    settings = _without_budget(values | flags)
+    settings = _without_budget(config.merged(values, flags))
     plan = Plan(settings)
     check_paths(settings, plan)
     tokenizer = Origin.find(settings, plan, weights=False).tokenizer
-    main_sources = list(weighted_sources(settings.train_data)) if settings.train_data else training_sources(plan)
+    main_sources = list(weighted_sources(settings.train_data)) if settings.train_data else plan.sources
     sources = dict.fromkeys([*main_sources, *all_sources(settings, plan)])
     prepared = {source: prepare(source, tokenizer, settings, settings.cache_dir) for source in sources}
     if not options.json:
@@ -173,7 +199,7 @@ def _examples(words: list[str]) -> None:
     options, values, flags = _parse(parser, words)
     if options.count < 1:
         raise UserError("--count should be 1 or more.")
-    settings = _without_budget(values | flags)
+    settings = _without_budget(config.merged(values, flags))
     plan = Plan(settings)
     check_paths(settings, plan)
     data = load_data(settings, plan, Origin.find(settings, plan, weights=False).tokenizer)
@@ -207,7 +233,7 @@ def _report(words: list[str]) -> None:
 
 def _compare(words: list[str]) -> int | None:
     parser = _parser("compare", "Run a study. Settings given as flags hold for all its variants; --save is its folder.")
-    options, _, flags = _parse(parser, words, lambda name: study.read_study(name).base_values())
+    options, _, flags = _parse(parser, words, lambda name, _: study.read_study(name).base_values())
 
     log.info("Reading the study from %s", find_config(options.config, config.PACKAGED))
 

@@ -4,8 +4,10 @@ A component declares its settings as a `Section`. Each field is a YAML key and a
 """
 
 import argparse
+import glob
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,9 +16,10 @@ from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar, get_args, get_origin
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from data_utils.support.errors import UserError, suggest
+from data_utils.support.foreign_names import translate
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_CONFIG_VALUES = 100_000  # after aliases are expanded
@@ -76,16 +79,27 @@ def split_pairs(value: object) -> object:
     return value
 
 
+def anchored(name: str) -> str:
+    """A path or glob that exists, made absolute so that a saved config works from any folder. Other names stay."""
+    path = str(Path(name).expanduser().absolute())
+    return path if name and (os.path.lexists(path) or any(glob.iglob(path, recursive=True))) else name  # noqa: PTH207
+
+
 Count = Annotated[int, BeforeValidator(parse_count)]
 CommaList = BeforeValidator(split_commas)  # as in Annotated[list[int], CommaList]
 Pairs = BeforeValidator(split_pairs)
-Paths = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)]
+FilePath = Annotated[
+    str,
+    BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value),
+    AfterValidator(lambda value, info: anchored(value) if info.context else value),
+]
+Paths = Annotated[list[FilePath], BeforeValidator(lambda v: [v] if isinstance(v, str | int | float | Path) else v)]
 
 
-def validate(section: type[S], values: Mapping[str, Any]) -> S:
-    """Check values against a section, and word any mistake for the user."""
+def validate(section: type[S], values: Mapping[str, Any], *, anchor: bool = False) -> S:
+    """Check values against a section, and word any mistake for the user. `anchor` applies to each `FilePath`."""
     try:
-        return section.model_validate(values)
+        return section.model_validate(values, context=anchor)
     except ValidationError as failure:
         problems: dict[object, str] = {}
         for error in sorted(failure.errors(), key=lambda error: len(error["loc"])):  # the most precise one wins
@@ -102,7 +116,8 @@ def _describe(section: type[Section], error: Mapping[str, Any]) -> str:
             if part in section.model_fields:
                 inner = _types_within(section.model_fields[part].annotation)
                 section = next((t for t in inner if isinstance(t, type) and issubclass(t, Section)), section)
-        return f"unknown setting '{where}'.{suggest(str(path[-1]), section.model_fields)}"
+        name, names = str(path[-1]), section.model_fields
+        return f"unknown setting '{where}'.{translate(name, names) or suggest(name, names)}"
     if error["type"] == "missing":
         return f"'{where}' is required."
     if not where or isinstance(error["input"], dict):
@@ -191,7 +206,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: --"):
             flag = re.split("[ =]", message)[2]
-            hint = suggest(flag, self._option_string_actions)
+            hint = translate(flag, self._option_string_actions) or suggest(flag, self._option_string_actions)
             if (switch := self._option_string_actions.get(re.sub("^--no[-_]", "--", flag))) and switch.const == "true":
                 hint = f" Write '{switch.option_strings[0]} false'."
             message = f"unknown flag '{flag}'.{hint}"

@@ -1,8 +1,10 @@
 """From settings to what batches are built from: a tokenizer, and the training and held-out parts of each corpus."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from itertools import takewhile
 from pathlib import Path
 
 from data_utils.prepare import prepare
@@ -12,13 +14,18 @@ from data_utils.support.errors import UserError
 from data_utils.support.options import format_count
 from data_utils.tokenizing.tokenizer import Tokenizer
 from pretrain.batching.batcher import Batcher
-from pretrain.planning.plan import Plan, Source, source_name
+from pretrain.planning import config
+from pretrain.planning.plan import Plan
+from pretrain.planning.schedule import TASK_STAGE, PassTokens
 from pretrain.planning.settings import Settings
+from pretrain.planning.stages import Source, Stage
 from pretrain.tasks.base import Context
 from pretrain.text.documents import FEW_DOCUMENTS, Corpus, split
 from pretrain.text.example import Vocabulary
 
 log = logging.getLogger(__name__)
+
+MANY_PASSES = 120  # published recipes go up to 100, for a task's own text
 
 
 @dataclass
@@ -32,10 +39,6 @@ class Data:
         return self.batcher.vocabulary.tokenizer
 
 
-def training_sources(plan: Plan) -> list[Source]:
-    return list(dict.fromkeys(source for stage in plan.stages for source in stage.mix.sources))
-
-
 def named_sets(paths: list[str] | dict[str, list[str]], default_name: str) -> dict[str, Source]:
     named = paths if isinstance(paths, dict) else {default_name: paths} if paths else {}
     return {name: tuple(source) for name, source in named.items()}
@@ -43,7 +46,7 @@ def named_sets(paths: list[str] | dict[str, list[str]], default_name: str) -> di
 
 def all_sources(settings: Settings, plan: Plan) -> list[Source]:
     held_out = [*named_sets(settings.valid_data, "").values(), *named_sets(settings.test_data, "").values()]
-    return list(dict.fromkeys([*training_sources(plan), *held_out]))
+    return list(dict.fromkeys([*plan.sources, *held_out]))
 
 
 def check_paths(settings: Settings, plan: Plan) -> None:
@@ -70,14 +73,8 @@ def split_shares(settings: Settings) -> list[float]:
 
 def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data:
     """Prepare what is not yet cached, split it, set the tasks up, and refuse any that a corpus cannot serve."""
-    stores: dict[Source, Store] = {}
-    for source in all_sources(settings, plan):
-        stores[source], built = prepare(source, tokenizer, settings, settings.cache_dir)
-        if built:
-            log.info("%s", stores[source].describe())
-    train, valid, test = _split_all(
-        {source: stores[source] for source in training_sources(plan)}, split_shares(settings)
-    )
+    stores = _stores(all_sources(settings, plan), settings, tokenizer)
+    train, valid, test = _split_all(stores, plan, split_shares(settings))
     for sets, given, default_name in ((valid, settings.valid_data, "valid"), (test, settings.test_data, "test")):
         for name, source in named_sets(given, default_name).items():
             sets[_unused(name, sets)] = _unseen(name, Corpus(stores[source]), list(train.values()))
@@ -98,7 +95,7 @@ def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data:
             if need := batcher.unmet_need(step, train[source]):
                 facts = stores[source].summary()
                 raise UserError(
-                    f"{need}, and {source_name(source)} has too few to train on ({step.stage.name}): it was read as "
+                    f"{need}, and {plan.name_of(source)} has too few to train on ({step.stage.name}): it was read as "
                     f"{facts['documents']:,} document(s) with {facts['sentences']:,} sentence(s) in all.\n"
                     "If that is wrong, set text_layout (`file` joins a file's lines into one document, `lines` makes "
                     "each line one) or presplit_sentences; else drop the task."
@@ -106,8 +103,30 @@ def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data:
     return Data(batcher, valid, test)
 
 
+def measured(settings: Settings, tokenizer: Tokenizer) -> Settings:
+    """The settings with `passes` and `task_passes` turned into tokens."""
+    plan = Plan(settings)
+    train, _, _ = _split_all(_stores(plan.sources, settings, tokenizer), plan, split_shares(settings), quiet=True)
+
+    def one_pass(stages: list[Stage]) -> float:
+        return sum(stage.tokens for stage in stages) / passes_over(stages, train)[stages[0].mix.sources[0]]
+
+    main = list(takewhile(lambda stage: stage.name != TASK_STAGE and not stage.name.startswith("add-"), plan.stages))
+    task = [stage for stage in plan.stages if stage.name == TASK_STAGE]
+    return config.sized(settings, PassTokens(one_pass(main or plan.stages), one_pass(task) if task else 0))
+
+
+def _stores(sources: list[Source], settings: Settings, tokenizer: Tokenizer) -> dict[Source, Store]:
+    stores = {}
+    for source in sources:
+        stores[source], built = prepare(source, tokenizer, settings, settings.cache_dir)
+        if built:
+            log.info("%s", stores[source].describe())
+    return stores
+
+
 def _split_all(
-    stores: dict[Source, Store], shares: list[float]
+    stores: dict[Source, Store], plan: Plan, shares: list[float], *, quiet: bool = False
 ) -> tuple[dict[Source, Corpus], dict[str, Corpus], dict[str, Corpus]]:
     """Where corpora overlap, the first one decides a document's side, so appending a corpus changes no earlier one."""
     train: dict[Source, Corpus] = {}
@@ -115,13 +134,13 @@ def _split_all(
     test: dict[str, Corpus] = {}
     trained: list[Corpus] = []
     held_out: list[Corpus] = []
-    for source, store in stores.items():
-        name, (own, *others) = source_name(source), split(store, shares)
+    for source in plan.sources:
+        name, (own, *others) = plan.name_of(source), split(store := stores[source], shares)
         if len(store.hashes) >= FEW_DOCUMENTS:
             own, others = own.without(held_out), [part.without(trained) for part in others]
             trained.append(own)
             held_out += others
-        elif any(part.tokens for part in others):
+        elif any(part.tokens for part in others) and not quiet:
             message = (
                 "%s has under %d documents, so it is split by tokens, which may cut one in two. Or give valid_data."
             )
@@ -135,14 +154,22 @@ def _split_all(
     return train, valid, test
 
 
-def log_passes(plan: Plan, data: Data) -> None:
-    passes = dict.fromkeys(data.batcher.corpora, 0.0)
-    for stage in plan.stages:
+def passes_over(stages: list[Stage], corpora: Mapping[Source, Corpus]) -> dict[Source, float]:
+    passes = dict.fromkeys(corpora, 0.0)
+    for stage in stages:
         for source, rows in zip(stage.mix.sources, stage.mix.rows, strict=True):
-            passes[source] += rows / data.batcher.corpora[source].window_count(stage.style.seq_length)
+            passes[source] += rows / corpora[source].window_count(stage.style.seq_length)
+    return passes
+
+
+def log_passes(plan: Plan, data: Data) -> None:
+    passes = passes_over(plan.stages, data.batcher.corpora)
     for source, corpus in data.batcher.corpora.items():
         size = f"{format_count(corpus.tokens)} tokens in {corpus.documents:,} documents"
-        log.info("%s: %s for training; the run makes %.3g passes", source_name(source), size, passes[source])
+        log.info("%s: %s for training; the run makes %.3g passes", plan.name_of(source), size, passes[source])
+        if passes[source] > MANY_PASSES:
+            message = "%s is read %s times, and may be learnt by heart. Set the budget in passes, as in --passes 10"
+            log.warning(message, plan.name_of(source), f"{passes[source]:,.0f}")
     for name, corpus in [*data.valid.items(), *data.test.items()]:
         log.info("%s: %s tokens in %d documents held out", name, format_count(corpus.tokens), corpus.documents)
 

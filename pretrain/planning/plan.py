@@ -7,87 +7,22 @@ import logging
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from data_utils.support.console import table
 from data_utils.support.errors import UserError
 from data_utils.support.options import format_count
 from pretrain.planning.config import make_tasks
-from pretrain.planning.settings import Settings, StageSettings
-from pretrain.tasks import MLM, together, turns
-from pretrain.tasks.base import Task
+from pretrain.planning.settings import Settings
+from pretrain.planning.sharing import Piece, interleave
+from pretrain.planning.stages import Compiler, Source, Stage, source_name
+from pretrain.planning.stages import Mix as Mix
+from pretrain.tasks import MLM, together
 from pretrain.text.example import RowFormat
 
 log = logging.getLogger(__name__)
-
-Source = tuple[str, ...]  # the paths that make one corpus
-
-
-def interleave(counts: Sequence[int], position: int) -> tuple[int, int]:
-    """Spread runs of these sizes evenly through each other: whose turn is `position`, and how many has it had?"""
-    if len(counts) == 1:
-        return 0, position
-    half = len(counts) // 2
-    left, total = sum(counts[:half]), sum(counts)
-    before, after = ((2 * at * left + total) // (2 * total) for at in (position, position + 1))
-    if after > before:
-        return interleave(counts[:half], before)
-    which, earlier = interleave(counts[half:], position - before)
-    return half + which, earlier
-
-
-def weighted_sources(data: list[str] | dict[str, float]) -> dict[Source, float]:
-    return {(path,): weight for path, weight in data.items()} if isinstance(data, dict) else {tuple(data): 1.0}
-
-
-def source_name(source: Source) -> str:
-    """A corpus's short name, which gives away no folder of the machine."""
-    return "+".join(Path(path).name for path in source[:2]) + (f"+{len(source) - 2}" if source[2:] else "")
-
-
-@dataclass(frozen=True)
-class Mix:
-    """How a stage's rows are shared among corpora."""
-
-    sources: tuple[Source, ...]
-    rows: tuple[int, ...]
-    read_before: tuple[int, ...]  # windows of this length that earlier stages took
-
-    def place(self, row: int) -> tuple[Source, int]:
-        which, earlier = interleave(self.rows, row)
-        return self.sources[which], self.read_before[which] + earlier
-
-
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    first_step: int
-    first_token: int
-    entries: dict[tuple[str, ...], int]  # steps for each set of tasks that is trained together
-    style: RowFormat
-    batch_size: int
-    micro_batch_size: int | None
-    mix: Mix
-    lr: float
-    rewarm: bool
-
-    @property
-    def steps(self) -> int:
-        return sum(self.entries.values())
-
-    @property
-    def step_tokens(self) -> int:
-        return self.batch_size * self.style.seq_length
-
-    @property
-    def tokens(self) -> int:
-        return self.steps * self.step_tokens
-
-    def budgets(self) -> dict[str, int]:
-        return {"+".join(tasks): steps * self.step_tokens for tasks, steps in self.entries.items()}
 
 
 @dataclass(frozen=True)
@@ -119,18 +54,19 @@ class Step:
 class Plan:
     """The stages of a run, with every budget turned into steps."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, done: Sequence[Piece] = ()) -> None:
+        """`done` is what a branch's parent trained, in other steps than these settings would have."""
         if settings.no_aux and not settings.always_mlm:
             raise UserError("no_aux keeps only MLM's loss, so it needs always_mlm.")
         self.always = (MLM,) if settings.always_mlm else ()
         self.no_aux, self.warmup, self.decay = settings.no_aux, settings.warmup, settings.lr_decay_style
         self.cooldown, self.final_mask_rate = settings.cooldown, settings.final_mask_rate
-        self.stages: list[Stage] = []
-        self.notes: list[str] = []  # where the plan departs from what was asked
-        self._owed: dict[tuple[str, ...], float] = {}
         known = make_tasks(settings)
-        for stage in settings.stages or []:
-            self.stages.append(self._compile(stage, settings, known))
+        asked = Compiler(settings, known)
+        self.asked = asked.stages  # as the settings have them, which is what a resume is checked against
+        self.stages = Compiler(settings, known, done).stages if done else self.asked
+        self.done, self._edition = done, settings.task_edition
+        self.notes = asked.notes  # where the plan departs from what was asked
         names = [name for stage in self.stages for tasks in stage.entries for name in tasks]
         self._named = {name: known[name] for name in (*self.always, *names)}
         used = {name for step in self.kinds_of_step() for name in step.tasks} | set(self.always * self.no_aux)
@@ -139,11 +75,28 @@ class Plan:
 
     @property
     def steps(self) -> int:
-        return sum(stage.steps for stage in self.stages)
+        return self.stages[-1].first_step + self.stages[-1].steps
 
     @property
     def tokens(self) -> int:
-        return sum(stage.tokens for stage in self.stages)
+        return self.stages[-1].first_token + self.stages[-1].tokens
+
+    @property
+    def sources(self) -> list[Source]:
+        """The training corpora, the first one first."""
+        return list(dict.fromkeys(source for stage in self.asked for source in stage.mix.sources))
+
+    def name_of(self, source: Source) -> str:
+        """Told from the corpora up to the next warm-up only, so that appending a stage renames nothing in the log."""
+        among: list[Source] = []
+        for stage in self.asked if self._edition > 1 else ():
+            if stage.rewarm and source in among:
+                break
+            among += stage.mix.sources
+        return source_name(source, among)
+
+    def ends_stage_at(self, steps_done: int) -> bool:
+        return steps_done in {stage.name: stage.first_step + stage.steps for stage in self.stages}.values()
 
     @property
     def validation_format(self) -> RowFormat:
@@ -195,66 +148,6 @@ class Plan:
         }
         return stage.lr * factor[self.decay]
 
-    def _compile(self, given: StageSettings, settings: Settings, known: Mapping[str, Task]) -> Stage:
-        def value(name: str) -> Any:
-            return getattr(given, name) or getattr(settings, name)
-
-        style = RowFormat(*map(value, ("seq_length", "masking", "mask_rate", "max_preds_per_seq")))
-        batch_size = value("batch_size")
-        entries = self._steps(given, batch_size * style.seq_length, known)
-        for name in (name for tasks in entries for name in tasks if known[name].paired):
-            if batch_size % 2 or batch_size < 4:
-                raise UserError(
-                    f"{name} takes rows in twos, so batch_size should be even and 4 or more in {given.name}."
-                )
-        mix = self._mix(weighted_sources(value("train_data")), sum(entries.values()) * batch_size, style.seq_length)
-        return Stage(
-            str(given.name),
-            self.steps,
-            self.tokens,
-            entries,
-            style,
-            batch_size,
-            min(filter(None, (given.micro_batch_size, settings.micro_batch_size)), default=None),
-            mix,
-            value("lr"),
-            given.rewarm,
-        )
-
-    def _steps(self, given: StageSettings, step_tokens: int, known: Mapping[str, Task]) -> dict[tuple[str, ...], int]:
-        budgets: dict[tuple[str, ...], float] = {}
-        for key, tokens in given.tasks.items():
-            if not tokens:
-                self.notes.append(f"{key} has a budget of 0 in {given.name}, so it sits that stage out.")
-                continue
-            parts = turns(known[name] for name in key.split("+"))
-            for tasks in parts:
-                budgets[tasks] = budgets.get(tasks, 0) + tokens / len(parts)
-        if not budgets:
-            raise UserError(f"{given.name} has no budget. Give one of its tasks some tokens, or remove it.")
-        entries = {}
-        for tasks, budget in budgets.items():
-            if (exact := budget / step_tokens) < 1:
-                self.notes.append(
-                    f"{'+'.join(tasks)} has {budget:,.0f} tokens in {given.name}, under one step of {step_tokens:,}; "
-                    "it gets one step."
-                )
-            # Round towards what earlier stages left owing, so that errors do not add up over a run.
-            owed = self._owed.get(tasks, 0) + budget
-            entries[tasks] = max(min(round(owed / step_tokens), math.ceil(exact)), math.floor(exact), 1)
-            self._owed[tasks] = owed - entries[tasks] * step_tokens
-        return entries
-
-    def _mix(self, weights: dict[Source, float], rows: int, seq_length: int) -> Mix:
-        read: Counter[Source] = Counter()
-        for stage in self.stages:
-            if stage.style.seq_length == seq_length:
-                read.update(dict(zip(stage.mix.sources, stage.mix.rows, strict=True)))
-        shares = list(weights.values())
-        bounds = [round(rows * sum(shares[:i]) / sum(shares)) for i in range(len(shares) + 1)]
-        counts = tuple(bounds[i + 1] - bounds[i] for i in range(len(shares)))
-        return Mix(tuple(weights), counts, tuple(read[source] for source in weights))
-
     def _note_unused(self, settings: Settings) -> None:
         for name in sorted(settings.loss_weights.keys() - self.tasks.keys()):
             self.notes.append(f"loss_weights names {name}, which no stage trains.")
@@ -269,21 +162,26 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         """What `plan --json` prints."""
-        stages = [
-            {
+        stages: dict[str, dict[str, Any]] = {}
+        for stage in self.stages:  # a stage in which a branch began is in pieces
+            before = stages.get(stage.name, {"steps": 0, "tokens": 0, "tasks": {}, "rewarm": stage.rewarm})
+            stages[stage.name] = {
                 "name": stage.name,
-                "steps": stage.steps,
-                "tasks": stage.budgets(),
-                "tokens": stage.tokens,
+                "steps": before["steps"] + stage.steps,
+                "tasks": dict(Counter(before["tasks"]) + Counter(stage.budgets())),
+                "tokens": before["tokens"] + stage.tokens,
                 "batch_size": stage.batch_size,
                 "seq_length": stage.style.seq_length,
                 "lr": stage.lr,
-                "rewarm": stage.rewarm,
-                "data": [source_name(source) for source in stage.mix.sources],
+                "rewarm": before["rewarm"],
+                "data": [self.name_of(source) for source in stage.mix.sources],
             }
-            for stage in self.stages
-        ]
-        return {"stages": stages, "steps": self.steps, "tokens": self.tokens, "always": list(self.always)}
+        return {
+            "stages": list(stages.values()),
+            "steps": self.steps,
+            "tokens": self.tokens,
+            "always": list(self.always),
+        }
 
     def __str__(self) -> str:
         rows = [
@@ -300,8 +198,3 @@ class Plan:
         always = f"{MLM} in every step" if self.always else ""
         rows.append(["total", always, "", "", f"{self.steps:,}", format_count(self.tokens)])
         return table(["stage", "tasks", "rows", "lr", "steps", "tokens"], rows, left=2)
-
-
-def plan(settings: Settings) -> dict[str, Any]:
-    """A run's stages, budgets and steps, as `python -m pretrain plan --json` prints them."""
-    return Plan(settings).to_json()

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from backbones.families import FAMILIES
 from data_utils.readers.reading import ReadSettings
-from data_utils.support.options import CommaList, Count, Pairs, Paths, Section, setting, split_commas
+from data_utils.support.options import CommaList, Count, FilePath, Pairs, Paths, Section, setting, split_commas
 from pretrain.tasks.labelled import LabelledTask
 from pretrain.text.example import Masking
 
@@ -34,12 +34,13 @@ Positive = Annotated[Count, Field(gt=0)]
 Length = Annotated[Count, Field(ge=16)]
 Rate = Annotated[float, Field(gt=0, lt=1)]
 Budgets = Annotated[dict[str, Count], Pairs]
-Corpora = Paths | Annotated[dict[str, Annotated[float, Field(gt=0)]], Field(min_length=1)]
+Corpora = Paths | Annotated[dict[FilePath, Annotated[float, Field(gt=0)]], Field(min_length=1)]
 NamedSets = Paths | dict[str, Paths]
 Shares = Annotated[
     list[Annotated[float, Field(ge=0)]], BeforeValidator(_parse_split), Field(min_length=1, max_length=3)
 ]
 LabelledFile = Annotated[LabelledTask.Options, BeforeValidator(lambda v: {"data": v} if isinstance(v, str) else v)]
+Modules = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Family = Annotated[str, AfterValidator(_known_family)]
 OptimiserName = Literal["adamw", "muon", "lamb", "apex_adam", "apex_lamb"]
 Decay = Literal["linear", "cosine", "constant", "wsd"]
@@ -72,24 +73,27 @@ class ScheduleSettings(Section):
     continual_learning: bool = setting(False, "short for `schedule: continual`")
     alternating: bool = setting(False, "short for `schedule: alternating`; with `incremental`, its tasks take turns")
     incremental: bool = setting(False, "short for `schedule: incremental`")
-    train_tokens: Positive | None = setting(None, "tokens per epoch, when there are no `stages`")
+    train_tokens: Positive | None = setting(None, "tokens per epoch; `stages` are scaled to it")
+    passes: float | None = setting(None, "in place of `train_tokens`: passes over the first corpus", gt=0)
+    task_data: Paths = setting([], "your task's own text or labelled files, for a last stage of MLM")
+    task_passes: float = setting(10, "that stage's passes over `task_data`", gt=0)
     epochs: Positive = setting(1, "the run's total is `train_tokens` x `epochs`")
     add_tasks: Budgets = setting({}, "append a stage for each `task=tokens`, with ERNIE's replay of earlier tasks")
     always_mlm: bool = setting(True, "MLM joins every step")
     no_aux: bool = setting(False, "keep the tasks' inputs and drop every loss but MLM's, as a control")
     loss_weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], Pairs] = setting({}, "`task=weight`; 1 if absent")
-    task_edition: int = setting(2, "1 gives the tasks their first definitions; a run keeps its own", ge=1, le=2)
-    task_modules: Paths = setting([], "Python files or modules that define tasks of your own")
+    task_edition: int = setting(2, "1 builds rows and tasks as the first release did; a run keeps its own", ge=1, le=2)
+    task_modules: Modules = setting([], "Python files or modules that define tasks of your own")
     labelled_tasks: Annotated[dict[str, LabelledFile], Pairs] = setting({}, "`name=file`: labelled data as a task")
 
 
 class ModelSettings(Section):
     """Model"""
 
-    init: str | None = setting(None, "a hub name, model folder, run or checkpoint to start from; else from scratch")
+    init: FilePath | None = setting(None, "a hub name, model folder, run or checkpoint to start from; else nothing")
     pretrained_bert: bool = setting(False, "start from the model that `tokenizer` names (bert-base-uncased if none)")
     family: Family | None = setting(None, f"from scratch: {', '.join(FAMILIES)} (bert)")
-    bert_config_file: str | None = setting(None, "from scratch: a transformers config.json of any of those families")
+    bert_config_file: FilePath | None = setting(None, "from scratch: a transformers config.json of such a family")
     num_layers: Positive | None = setting(None, "from scratch: layers (as in the family's base model)")
     hidden_size: Positive | None = setting(None, "from scratch: width (768)")
     num_attention_heads: Positive | None = setting(None, "from scratch: heads (one for each 64 of width)")
@@ -109,11 +113,13 @@ class DataSettings(ReadSettings):
     """Data"""
 
     train_data: Corpora = setting([], "files, folders, globs or a prepared store; or `{corpus: weight}` for several")
+    replay_data: Paths = setting([], "general text to mix into every stage, so that it is not forgotten")
+    replay_share: Rate = setting(0.1, "the share of rows that come from `replay_data`")
     valid_data: NamedSets = setting([], "held-out text, or `{name: paths}` for several sets")
     test_data: NamedSets = setting([], "as `valid_data`, but scored once, at the end")
     split: Shares | None = setting(None, "shares of each corpus for train,valid,test (99,1; 1 with `valid_data`)")
-    tokenizer: str | None = setting(None, "a hub name or folder (that of `init`; from scratch, trained on the corpus)")
-    tokenizer_model_type: str | None = setting(None, "another name for `tokenizer`")
+    tokenizer: FilePath | None = setting(None, "a hub name or folder (that of `init`, or else trained on the corpus)")
+    tokenizer_model_type: FilePath | None = setting(None, "another name for `tokenizer`")
     vocab_size: Positive | None = setting(None, "the size of a tokenizer trained on the corpus (30522)")
     new_words: Positive | None = setting(None, "add so many entries, mined from the corpus, to `init`'s vocabulary")
     transfer_vocabulary: bool = setting(False, "let `tokenizer`, or one trained with `vocab_size`, replace `init`'s")
@@ -124,7 +130,7 @@ class DataSettings(ReadSettings):
     mask_rate: Rate = setting(0.15, "the share of tokens that are masked")
     final_mask_rate: Rate | None = setting(None, "the rate moves linearly to this over each learning-rate cycle")
     max_preds_per_seq: Positive | None = setting(None, "the most masked tokens in a row")
-    phrase_file: str | None = setting(None, "your own phrases for `knowledge` masking, one a line")
+    phrase_file: FilePath | None = setting(None, "your own phrases for `knowledge` masking, one a line")
     lazy_loader: bool = setting(True, "accepted, and always true")
     loose_json: bool = setting(True, "accepted, and always true")
 
@@ -152,12 +158,13 @@ class RunSettings(Section):
     """Run"""
 
     save: str | None = setting(None, "the run's folder")
-    load: str | None = setting(None, "resume from this checkpoint or run, into `save`")
+    load: FilePath | None = setting(None, "branch from this checkpoint or run into `save`, with any changed settings")
     save_iters: Positive = setting(1000, "steps between checkpoints")
     keep_checkpoints: Positive = setting(2, "how many of the newest to keep, besides the stage ends and the best")
     time_limit: Annotated[float, BeforeValidator(_parse_duration), Field(gt=0)] | None = setting(
-        None, "save and stop after so many seconds, or `90m`, `23.5h`"
+        None, "save and stop after so many seconds, or `90m`, `23.5h`, `1:30:00`"
     )
+    patience: Positive | None = setting(None, "end the run after so many validations with no new best")
     max_skipped_steps: Positive = setting(20, "stop after this many non-finite steps in a row")
     log_interval: Positive | None = setting(None, "tokens between log lines (a twentieth of a stage, up to 100 steps)")
     eval_tokens: Positive | None = setting(None, "tokens between validations (2,000 steps), besides the stage ends")

@@ -15,6 +15,7 @@ from typing import Any, NotRequired, TypedDict
 
 from data_utils.support.errors import UserError
 from data_utils.support.files import Damaged, read_versioned, remove_whole, write_json, written_aside
+from pretrain.planning.sharing import Piece
 from pretrain.storage.history import StoredPlan
 
 log = logging.getLogger(__name__)
@@ -23,13 +24,32 @@ FORMAT_VERSION = 1
 MANIFEST, ENCODER, TASKS, OPTIMIZER = "checkpoint.json", "encoder", "tasks.safetensors", "optimizer.safetensors"
 
 
-class RunRecord(TypedDict):
+class StartRecord(TypedDict, total=False):
+    """What `init` meant when the run began."""
+
+    init_commit: str | None  # of a model from the hub
+    init_checkpoint: str | None  # of a run, which may have gone on since
+    new_vocabulary: bool | None  # the run's tokenizer is not its start's
+
+
+class Parent(TypedDict):
+    id: str
+    name: str
+    step: int
+    tokens: int
+    changes: list[str]
+
+
+class RunRecord(StartRecord):
     """The content of run.json, which each checkpoint repeats."""
 
     format_version: int
     id: str
     init: str | None
-    init_commit: NotRequired[str | None]  # of a model from the hub
+    recipes: NotRequired[int]  # the edition of the packaged recipes that the run began with
+    parent: NotRequired[Parent]  # of a branch
+    pieces: NotRequired[list[Piece]]  # the plan's steps
+    done: NotRequired[list[Piece]]  # those of them that earlier runs took in another way than these settings would
     plan: StoredPlan
     split: list[float] | None
     appended_at: list[int]  # the stages that were added to a run already begun
@@ -48,10 +68,15 @@ class Progress:
     unscored: bool = True  # a validation is due at this step
     valid_loss: float | None = None  # at this step
     best_loss: float | None = None
+    stale_validations: int = 0  # since the best
+    ended_early: bool = False  # by `patience`
     skipped_in_a_row: int = 0
     metrics_bytes: int = 0  # the length of metrics.jsonl
     unlogged: dict[str, float] = field(default_factory=dict)  # sums since the last log line
     scaler: dict[str, Any] = field(default_factory=dict)
+
+    def out_of_patience(self, patience: int | None, planned_steps: int) -> bool:
+        return patience is not None and self.stale_validations >= patience and self.step < planned_steps
 
 
 class Checkpoint:
@@ -90,15 +115,25 @@ def is_ours(path: Path) -> bool:
     return any((path / name).exists() for name in (MANIFEST, OPTIMIZER, "run.json"))
 
 
-def find(run_or_checkpoint: str | Path) -> Checkpoint:
-    """The checkpoint at that path or, of a run, the newest whole one."""
+def find(run_or_checkpoint: str | Path, *, best: bool = False) -> Checkpoint:
+    """The checkpoint at that path or, of a run, the newest whole one or that with the lowest validation loss."""
     path = Path(run_or_checkpoint).expanduser().absolute()
     if not is_ours(path):
         raise UserError(f"{run_or_checkpoint} is neither a run's folder nor a checkpoint.")
+    if best:
+        if not (lowest := _best(whole(path / "checkpoints"))):
+            raise UserError(f"{run_or_checkpoint} is no run with a validated checkpoint, so it has no best one.")
+        return Checkpoint(lowest.path, thorough=True)
     found = newest(path / "checkpoints") if (path / "run.json").exists() else Checkpoint(path, thorough=True)
     if not found:
         raise UserError(f"the run {run_or_checkpoint} has no checkpoint yet.")
     return found
+
+
+def final(run: Path) -> Checkpoint:
+    """The one that a run hands over: its last or, if `patience` ended it, its best."""
+    last = find(run)
+    return find(run, best=True) if last.progress.ended_early else last
 
 
 def newest(folder: Path) -> Checkpoint | None:
@@ -129,11 +164,15 @@ def whole(folder: Path) -> list[Checkpoint]:
 def prune(folder: Path, step: int, keep: int) -> None:
     """Once the checkpoint of `step` is whole, delete all but the `keep` newest, the stage ends and the best."""
     earlier = [one for one in whole(folder) if one.progress.step <= step]
-    scored = [one for one in earlier if one.progress.valid_loss is not None]
-    best = min(scored, key=lambda one: one.progress.valid_loss or 0, default=None)
+    best = _best(earlier)
     for one in earlier[:-keep]:
         if not one.progress.ends_stage and one is not best:
             remove_whole(one.path)
+
+
+def _best(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    scored = [one for one in checkpoints if one.progress.valid_loss is not None]
+    return min(scored, key=lambda one: one.progress.valid_loss or 0, default=None)
 
 
 def _paths(folder: Path) -> list[Path]:

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from data_utils.support import options
 from data_utils.support.errors import UserError, suggest
 from data_utils.support.files import read_versioned, write_json, written_aside
-from data_utils.tokenizing.tokenizer import Tokenizer
+from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
+from pretrain.storage.origin import starting_model
 from pretrain.tasks import MLM
 
 FORMAT_VERSION = 1
@@ -18,9 +20,15 @@ ORIGIN, CARD, CARD_BESIDE_YOURS = "pretraining.json", "README.md", "TRAINING.md"
 
 
 def export_checkpoint(
-    saved: Checkpoint, to: Path, card: Callable[[Checkpoint, Any], str], task: str | None = None
+    saved: Checkpoint,
+    to: Path,
+    card: Callable[[Checkpoint, Any], str],
+    task: str | None = None,
+    blend: float | None = None,
 ) -> Path:
     """`card` gets the checkpoint and the model's config, and returns the text of the model card."""
+    if blend is not None and not 0 <= blend <= 1:
+        raise UserError(f"blend is {blend:g}, but should be from 0 (the starting model) to 1 (the run's).")
     earlier = read_origin(to)
     if to.exists() and (not to.is_dir() or any(to.iterdir())) and (not earlier or earlier["run"] != saved.run["id"]):
         raise UserError(f"{to} exists and is no earlier export of this run, so it is not replaced. Give a new folder.")
@@ -35,6 +43,9 @@ def export_checkpoint(
     with torch.random.fork_rng([]):
         model = load_model(folder, read_config(folder))
     fold_task_vector(model, load_file(saved.path / checkpoint.TASKS), task)
+    if blend is not None:
+        with torch.random.fork_rng([]):
+            _blend(model, saved, blend)
     with written_aside(to.resolve()) as draft:
         try:
             save_model(model, Tokenizer(folder), draft)
@@ -44,11 +55,35 @@ def export_checkpoint(
         edited = earlier and (to / CARD).is_file() and zlib.crc32((to / CARD).read_bytes()) != earlier["card_crc"]
         (draft / (CARD_BESIDE_YOURS if edited else CARD)).write_bytes(text)
         origin = {"run": saved.run["id"], "step": saved.progress.step, "tokens": saved.progress.tokens, "task": task}
-        write_json(draft / ORIGIN, {"format_version": FORMAT_VERSION, **origin, "card_crc": zlib.crc32(text)})
+        origin |= {"blend": blend, "card_crc": zlib.crc32(text)}
+        write_json(draft / ORIGIN, {"format_version": FORMAT_VERSION, **origin})
         for own in to.iterdir() if to.exists() else ():  # what the user has put beside an earlier export stays
             if not (draft / own.name).exists():
                 (shutil.copytree if own.is_dir() else shutil.copyfile)(own, draft / own.name)
     return to
+
+
+def _blend(model: Any, saved: Checkpoint, share: float) -> None:
+    """WiSE-FT. A head that the starting model lacked stays the run's."""
+    from backbones.vocabulary import fit_vocabulary
+    from safetensors.torch import load_file
+
+    from backbones.loading import load_model, read_config
+
+    settings = saved.path.parents[1] / "config.yaml"
+    cache_dir = options.read_config(settings).get("cache_dir") if settings.is_file() else None
+    if not (folder := starting_model(saved.run, cache_dir)):
+        raise UserError("the run began from random weights, so there is nothing to blend it with. Leave blend out.")
+    start = load_model(folder, read_config(folder))
+    if folder.name == checkpoint.ENCODER and (tasks := folder.with_name(checkpoint.TASKS)).exists():
+        fold_task_vector(start, load_file(tasks), None)
+    if saved.run.get("new_vocabulary"):
+        fit_vocabulary(start, load_tokenizer(folder, cache_dir), Tokenizer(saved.path / checkpoint.ENCODER))
+    theirs = dict(start.named_parameters())
+    for name, ours in model.named_parameters():
+        if name in theirs and name not in start.new_tensors:
+            rows = len(theirs[name])  # those of tokens that were added since have no earlier value
+            ours.data[:rows] = theirs[name].data.lerp(ours.data[:rows], share)
 
 
 def read_origin(folder: Path) -> dict[str, Any] | None:

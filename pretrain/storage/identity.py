@@ -1,14 +1,15 @@
 """What makes a run the same run: all that its weights depend on, as a flat record that a resume is checked against.
 
-A resume may add entries, which is how stages are appended. It may not change or drop one.
+A resume may add entries, which is how stages are appended. It may not change or drop one. A branch may, as
+long as its weights, its optimiser's state and its place in each corpus keep their meaning.
 """
 
 import hashlib
 import json
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from data_utils.support.errors import UserError
 from pretrain.batching.corpora import Data, split_shares
 from pretrain.planning.plan import Plan
 from pretrain.planning.settings import ModelSettings, OptimiserSettings, Settings
@@ -27,6 +28,11 @@ FIXED = [
     *("always_mlm", "no_aux", "tokenizer", "vocab_size", "eval_rows"),
     *("task_edition", "new_words", "transfer_vocabulary", "final_mask_rate"),
 ]
+NOT_IN_A_BRANCH = {
+    *(ModelSettings.model_fields.keys() - {"hidden_dropout", "attention_dropout", "freeze_layers"}),
+    *("optimizer", "seed", "split", "eval_rows", "tokenizer", "vocab_size", "new_words", "transfer_vocabulary"),
+}
+NOT_IN_A_BEGUN_STAGE = ("name", "seq_length", "train_data")
 MAY_MOVE = ("init", "tokenizer", "bert_config_file")
 WITH_CONTENT = " with content "
 MOST_NAMED = 3
@@ -34,9 +40,9 @@ MOST_NAMED = 3
 
 def of_settings(settings: Settings, plan: Plan) -> Identity:
     identity: Identity = {name: getattr(settings, name) for name in FIXED}
-    identity |= {name: _located(identity[name]) for name in MAY_MOVE if identity[name]}
+    identity |= {name: located(identity[name]) for name in MAY_MOVE if identity[name]}
     identity["split"] = [round(share / sum(split_shares(settings)), 12) for share in split_shares(settings)]
-    for number, stage in enumerate(plan.stages, 1):
+    for number, stage in enumerate(plan.asked, 1):
         values = {"batch_size": stage.batch_size, **vars(stage.style), "lr": stage.lr, "rewarm": stage.rewarm}
         values |= {"name": stage.name, "tasks": [f"{key}: {tokens}" for key, tokens in stage.budgets().items()]}
         identity |= {f"{name} in stage {number}": value for name, value in values.items()}
@@ -50,7 +56,7 @@ def of_settings(settings: Settings, plan: Plan) -> Identity:
 
 def of_data(plan: Plan, data: Data) -> Identity:
     identity: Identity = {}
-    for number, stage in enumerate(plan.stages, 1):
+    for number, stage in enumerate(plan.asked, 1):
         corpora = [data.batcher.corpora[source] for source in stage.mix.sources]
         identity[f"train_data in stage {number}"] = [_describe(corpus) for corpus in corpora]
         identity[f"the rows from each corpus in stage {number}"] = list(stage.mix.rows)
@@ -65,7 +71,7 @@ def _describe(corpus: Corpus) -> str:
     return f"{corpus.tokens:,} tokens with content {corpus.store.key[:12]}"
 
 
-def _located(name: str) -> str:
+def located(name: str) -> str:
     """A name, and for a local file or folder a sample of its content, by which it is known after a move."""
     path, digest = Path(name), hashlib.sha256()
     if not path.exists():
@@ -86,12 +92,27 @@ def _same(name: str, before: Any, now: Any) -> bool:
     return bool(content and content == old_content) or old_path in (path, str(Path(path).absolute()))
 
 
-def check(before: Identity, now: Identity, where: Path) -> None:
-    changed = [name for name in before if name not in now or not _same(name, before[name], now[name])]
-    changes = [f"{name} was {before[name]}, now {now.get(name, 'absent')}" for name in changed]
-    if changes:
-        more = f"; and {len(changes) - MOST_NAMED} more" if changes[MOST_NAMED:] else ""
-        raise UserError(
-            f"{where} holds a different run: {'; '.join(changes[:MOST_NAMED])}{more}.\n"
-            "Undo that to resume, append stages to train on, or give a new save folder."
-        )
+class Change(NamedTuple):
+    text: str
+    in_a_branch: bool  # whether a branch can take it
+
+
+def changes(before: Identity, now: Identity, stages_begun: int) -> list[Change]:
+    # A setting that is newer than the record had its default.
+    before = {name: Settings.model_fields[name].default for name in FIXED} | {"task_edition": 1} | before
+    found = []
+    for name, old in before.items():
+        if name in now and _same(name, old, now[name]):
+            continue
+        allowed = name not in NOT_IN_A_BRANCH
+        if (stage := re.fullmatch(r"(\w+) in stage (\d+)", name)) and int(stage[2]) <= stages_begun:
+            adds_corpora = stage[1] == "train_data" and now.get(name, [])[: len(old)] == old
+            allowed = stage[1] not in NOT_IN_A_BEGUN_STAGE or adds_corpora
+        found.append(Change(f"{name} was {old}, now {now.get(name, 'absent')}", allowed))
+    # The rows follow from the budget and the batch size, and say nothing new where either has changed.
+    return [change for change in found if not change.text.startswith("the rows from")] or found
+
+
+def listed(found: list[Change]) -> str:
+    more = f"; and {len(found) - MOST_NAMED} more" if found[MOST_NAMED:] else ""
+    return "; ".join(change.text for change in found[:MOST_NAMED]) + more

@@ -38,11 +38,14 @@ class Trainer:
     monitor: Monitor | None  # on rank 0
     progress: Progress
 
-    def run(self) -> None:
+    def run(self, save_first: bool = False) -> None:
         """Train to the end of the plan. Whatever ends the run sooner, sound weights are saved before it is raised."""
         first_step, self._updates = self.progress.step, self.engine.optimizer.steps_begun
         try:
-            self._train()
+            try:
+                self._train(save_first)
+            finally:
+                self.saver.wait()
         except (Stopped, Diverged):
             raise
         except BaseException as error:
@@ -52,9 +55,11 @@ class Trainer:
                     error.add_note(f"The run is saved at step {self.progress.step}. The same command resumes it.")
             raise
 
-    def _train(self) -> None:
+    def _train(self, save_first: bool) -> None:
         batcher, world, progress = self.batcher, self.engine.world, self.progress
-        self._score_and_save(progress.step == self.plan.steps)  # a finished run that was loaded from elsewhere
+        self._score_and_save(save_first)
+        if progress.ended_early:
+            return
         with closing(load_steps(batcher, self.plan, progress.step, world.rank, world.size, self.workers)) as steps:
             began = time.perf_counter()
             for step, batches in steps:
@@ -71,6 +76,8 @@ class Trainer:
                 # During a streak of skipped steps, routine saves would push out the checkpoints from before it.
                 routine = progress.step % self.settings.save_iters == 0 and not progress.skipped_in_a_row
                 self._score_and_save(routine or step.ends_stage)
+                if progress.ended_early:
+                    return
                 began = time.perf_counter()
 
     def _due(self, step: Step, interval_tokens: int | None, default_steps: int) -> bool:
@@ -100,11 +107,14 @@ class Trainer:
         progress = self.progress
         if progress.unscored and self._validate():
             is_best = progress.valid_loss is not None and progress.valid_loss == progress.best_loss
-            save = save or (progress.step > 0 and (is_best or progress.ends_stage))
+            save = save or (progress.step > 0 and (is_best or progress.ends_stage or progress.ended_early))
         reason = self._reason_to_stop()
-        if save or reason:
-            self.engine.world.lead(lambda: self.saver.save(progress))
-        finished = progress.step == self.plan.steps and not progress.unscored
+        finished = progress.ended_early or (progress.step == self.plan.steps and not progress.unscored)
+        if reason or (save and finished):  # every rank waits for the last one, so that none is the first to exit
+            self.engine.world.lead(lambda: self.saver.save(progress, background=False))
+        elif save and self.engine.world.leads:
+            self.saver.save(progress, background=True)
+        self.saver.wait(block=False)
         if reason and not (finished and reason == TIME_LIMIT):
             raise Stopped(reason, progress.step)
 
@@ -124,5 +134,10 @@ class Trainer:
         progress.unscored = False
         if progress.step and found and found[0].split == "valid" and (losses := found[0].losses):
             progress.valid_loss = losses.get(MLM, sum(losses.values()))
-            progress.best_loss = min(progress.valid_loss, progress.best_loss or math.inf)
+            best = progress.best_loss or math.inf
+            progress.stale_validations = 0 if progress.valid_loss < best else progress.stale_validations + 1
+            progress.best_loss = min(progress.valid_loss, best)
+            progress.ended_early = progress.out_of_patience(self.settings.patience, self.plan.steps)
+            if progress.ended_early:
+                log.info("No new best in %d validations, so the run ends here", progress.stale_validations)
         return True

@@ -4,13 +4,12 @@ import json
 import logging
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-from tqdm import tqdm
 
 from data_utils.support.files import naming
 from data_utils.support.options import format_count
@@ -18,6 +17,9 @@ from pretrain.planning.plan import Plan, Step
 from pretrain.storage.checkpoint import Progress
 from pretrain.storage.history import Line
 from pretrain.training.step import StepResult
+
+with warnings.catch_warnings(action="ignore"):  # a notebook without widgets gets the plain bar, and needs no warning
+    from tqdm.auto import tqdm
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ def _listed(values: dict[str, float]) -> str:
 class Monitor:
     """Only rank 0 has one."""
 
-    def __init__(self, path: Path, plan: Plan, progress: Progress, trackers: list[Callable[[Line], None]]) -> None:
+    def __init__(self, path: Path, plan: Plan, progress: Progress, trackers: list[Callable[[Line], object]]) -> None:
         self.path, self.plan, self.progress, self.trackers = path, plan, progress, trackers
         self._began, self._first_token = time.monotonic(), progress.tokens
         self._latest: dict[str, float] = {}
@@ -65,7 +67,7 @@ class Monitor:
             smoothing=0.05,
             dynamic_ncols=True,
             leave=False,
-            disable=not sys.stderr.isatty(),
+            disable=not (sys.stderr.isatty() or "ipykernel" in sys.modules),
         ) as self._bar:
             yield
 

@@ -28,7 +28,7 @@ class Diverged(UserError):
     def __init__(self, symptom: str, step: int) -> None:
         super().__init__(
             f"training diverged at step {step}: {symptom}. These weights were not saved.\n"
-            "Start a new run with a lower lr or a longer warmup; --init can name one of this run's checkpoints."
+            "Branch from an earlier checkpoint with a lower rate: --load CHECKPOINT --save NEW --lr X."
         )
 
 

@@ -25,9 +25,9 @@ def scalars(line: Line) -> dict[str, float]:
 
 
 @contextmanager
-def open_trackers(settings: Settings, folder: Path, run_id: str, step: int) -> Iterator[list[Callable[[Line], None]]]:
+def open_trackers(settings: Settings, folder: Path, run_id: str, step: int) -> Iterator[list[Callable[[Line], object]]]:
     """The trackers of a run that goes on from `step`."""
-    trackers: list[Callable[[Line], None]] = []
+    trackers: list[Callable[[Line], object]] = []
     with ExitStack() as stack:
         if settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter

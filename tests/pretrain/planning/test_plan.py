@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import pretrain
 from kit import CORPUS_TASKS
-from pretrain.planning.plan import Plan, interleave
+from pretrain.planning.plan import Plan
+from pretrain.planning.sharing import interleave
 
 ONE_STEP = {"batch_size": 4, "seq_length": 25}  # 100 tokens
 

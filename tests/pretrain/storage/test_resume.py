@@ -142,7 +142,7 @@ def test_retention_keeps_the_newest_the_stage_ends_and_the_best(tmp_path):
         ({"rg_group": 2}, "rg_group"),
         ({"split": "70,30"}, "split"),
         ({"stages": STAGES[:1]}, "stage 2"),
-        ({"presplit_sentences": False, "text_layout": "lines"}, "train_data in stage 1 was"),
+        ({"presplit_sentences": False, "text_layout": "wrapped"}, "train_data in stage 1 was"),
         ("corpus", "train_data in stage 1"),
     ],
 )
