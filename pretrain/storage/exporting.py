@@ -37,7 +37,7 @@ def export_checkpoint(
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    from backbones.loading import load_model, read_config, save_model
+    from backbones.loading import export_model, load_model, read_config
 
     folder = saved.path / checkpoint.ENCODER
     with torch.random.fork_rng([]):
@@ -48,7 +48,7 @@ def export_checkpoint(
             _blend(model, saved, blend)
     with written_aside(to.resolve()) as draft:
         try:
-            save_model(model, Tokenizer(folder), draft)
+            export_model(model, Tokenizer(folder), draft)
         except SafetensorError as error:
             raise UserError(f"{to} could not be written: {error}\nMake room, and run the same command again.") from None
         text = card(saved, model.config).encode()
@@ -65,10 +65,10 @@ def export_checkpoint(
 
 def _blend(model: Any, saved: Checkpoint, share: float) -> None:
     """WiSE-FT. A head that the starting model lacked stays the run's."""
-    from backbones.vocabulary import fit_vocabulary
     from safetensors.torch import load_file
 
-    from backbones.loading import load_model, read_config
+    from backbones.loading import load_model, load_weights, read_config
+    from backbones.vocabulary import fit_vocabulary
 
     settings = saved.path.parents[1] / "config.yaml"
     cache_dir = options.read_config(settings).get("cache_dir") if settings.is_file() else None
@@ -79,9 +79,9 @@ def _blend(model: Any, saved: Checkpoint, share: float) -> None:
         fold_task_vector(start, load_file(tasks), None)
     if saved.run.get("new_vocabulary"):
         fit_vocabulary(start, load_tokenizer(folder, cache_dir), Tokenizer(saved.path / checkpoint.ENCODER))
-    theirs = dict(start.named_parameters())
+    theirs, absent = dict(start.named_parameters()), load_weights(type(start), folder, read_config(folder))[1]
     for name, ours in model.named_parameters():
-        if name in theirs and name not in start.new_tensors:
+        if name in theirs and name not in absent:
             rows = len(theirs[name])  # those of tokens that were added since have no earlier value
             ours.data[:rows] = theirs[name].data.lerp(ours.data[:rows], share)
 
