@@ -6,6 +6,7 @@ tile a range exactly, and each pass visits them in its own keyed order. Nothing 
 
 import hashlib
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from data_utils.store import SENTENCE_START, Store
 
 FRAME = 2  # the [CLS] and [SEP] around an example
 FEW_DOCUMENTS = 20  # below this, a split by document would be mostly chance
+CHUNK = 1 << 16  # hashes that are looked up at once
 
 
 @dataclass(slots=True)
@@ -54,47 +56,47 @@ class Segment:
 
 
 class Corpus:
-    """The tokens from `start` to `stop` of a store's stream or, given `only`, just those of its documents."""
+    """The tokens from `start` to `stop` of a store's stream, less the documents whose indices are `gaps`, ascending."""
 
-    def __init__(self, store: Store, start: int = 0, stop: int | None = None, only: np.ndarray | None = None) -> None:
-        self.store, self.start, self.only = store, start, only
-        self._offsets = None if only is None else np.append(0, np.cumsum(np.diff(store.offsets)[only]))
-        self.stop = int(self.offsets[-1]) if stop is None else stop
-        self.first = int(self.offsets.searchsorted(start, "right")) - 1
-        self.documents = int(self.offsets.searchsorted(self.stop)) - self.first if self.stop > start else 0
-
-    @property
-    def offsets(self) -> np.ndarray:
-        return self.store.offsets if self._offsets is None else self._offsets
-
-    @property
-    def tokens(self) -> int:
-        return self.stop - self.start
+    def __init__(self, store: Store, start: int = 0, stop: int | None = None, gaps: np.ndarray | None = None) -> None:
+        offsets = store.offsets
+        self.store, self.start, self.stop = store, start, int(offsets[-1]) if stop is None else stop
+        self.first = int(offsets.searchsorted(start, "right")) - 1
+        self.gaps = np.zeros(0, np.int64) if gaps is None else gaps
+        spanned = int(offsets.searchsorted(self.stop)) - self.first if self.stop > start else 0
+        self._skipped = np.append(0, np.cumsum(offsets[self.gaps + 1] - offsets[self.gaps]))  # tokens, by gaps passed
+        self._documents_before = self.gaps - self.first - np.arange(len(self.gaps))  # of ours, for each gap
+        self._tokens_before = offsets[self.gaps] - start - self._skipped[:-1]
+        self.documents, self.tokens = spanned - len(self.gaps), self.stop - start - int(self._skipped[-1])
 
     def document(self, number: int) -> Document:
-        index = self.first + number
-        begin, end = self.offsets[index : index + 2].tolist()
-        index = index if self.only is None else int(self.only[index])
+        return self.stored(self.first + number + bisect_right(self._documents_before, number))
+
+    def stored(self, index: int) -> Document:
+        """By its index in the store."""
+        begin, end = self.store.offsets[index : index + 2].tolist()
         shift = self.store.starts.item(index) - begin
         part = slice(max(begin, self.start) + shift, min(end, self.stop) + shift)
         return Document(self.store.tokens[part], self.store.flags[part], self.store, self.store.hashes.item(index))
 
     def anywhere(self, rng: np.random.Generator) -> Segment:
         """A random token."""
-        position = self.start + int(rng.random() * self.tokens)
-        index = int(self.offsets.searchsorted(position, "right")) - 1
-        start = position - max(self.offsets.item(index), self.start)
-        return Segment(self.document(index - self.first), start, start + 1)
+        position = int(rng.random() * self.tokens)
+        position += self.start + self._skipped.item(bisect_right(self._tokens_before, position))
+        index = int(self.store.offsets.searchsorted(position, "right")) - 1
+        start = position - max(self.store.offsets.item(index), self.start)
+        return Segment(self.stored(index), start, start + 1)
 
     def window_count(self, seq_length: int) -> int:
         return -(-(self.tokens + FRAME * (self.documents - 1)) // (seq_length - FRAME))
 
     def window(self, number: int, seq_length: int) -> list[Segment]:
         """The text of a row, one segment per document. A gap after each document leaves room for the next frame."""
-        offsets, first = self.offsets, self.first
 
         def place(document: int) -> int:
-            return max(offsets.item(first + document) - self.start, 0) + FRAME * document
+            passed = bisect_right(self._documents_before, document)
+            offset = self.store.offsets.item(self.first + document + passed) - self._skipped.item(passed)
+            return max(offset - self.start, 0) + FRAME * document
 
         begin = number * (seq_length - FRAME)
         end = begin + seq_length - FRAME
@@ -115,18 +117,33 @@ class Corpus:
 
     @property
     def hashes(self) -> np.ndarray:
-        """Of its documents, ascending."""
-        return self.store.hashes[slice(self.first, self.first + self.documents) if self.only is None else self.only]
+        """A copy of its documents', ascending."""
+        return np.delete(self._spanned_hashes(), self.gaps - self.first)
 
     def without(self, others: list["Corpus"]) -> "Corpus":
-        """A corpus of whole documents, less those that stand in any of `others`."""
-        shared = []
+        """A corpus of whole documents, less those that stand in any of `others`. Memory follows the overlap."""
+        ours, shared = self._spanned_hashes(), [self.store.hashes[self.gaps]]
         for other in others:
-            few, many = sorted((self.hashes, other.hashes), key=len)  # so that a huge corpus is only searched
-            shared += few[many.searchsorted(few, "right") > many.searchsorted(few)].tolist()
-        if not shared:
+            few, many = sorted((ours, other._spanned_hashes()), key=len)  # so that a huge corpus is only searched
+            chunks = np.split(few, range(CHUNK, len(few), CHUNK))
+            both = np.concatenate([c[many.searchsorted(c, "right") > many.searchsorted(c)] for c in chunks])
+            shared.append(np.setdiff1d(both, other.store.hashes[other.gaps]))
+        if not len(hashes := np.unique(np.concatenate(shared))):
             return self
-        return Corpus(self.store, only=self.first + np.flatnonzero(~np.isin(self.hashes, np.array(shared, np.uint64))))
+        firsts = ours.searchsorted(hashes)
+        twins = ours.searchsorted(hashes, "right") - firsts  # equal documents stand side by side
+        gaps = np.repeat(firsts - (twins.cumsum() - twins), twins) + np.arange(twins.sum())
+        return Corpus(self.store, self.start, self.stop, self.first + gaps)
+
+    def _spanned_hashes(self) -> np.ndarray:
+        """Ascending, and with those of the gaps."""
+        return self.store.hashes[self.first : self.first + self.documents + len(self.gaps)]
+
+
+def opening(store: Store, tokens: int) -> Iterator[Document]:
+    """The documents of a stream's first tokens: a fixed sample, since they stand in the order of their hashes."""
+    sample = Corpus(store, 0, min(tokens, int(store.offsets[-1])))
+    return map(sample.document, range(sample.documents))
 
 
 def permute(index: int, count: int, key: str) -> int:
