@@ -6,8 +6,9 @@ from itertools import count, pairwise
 
 import numpy as np
 
+from data_utils.support.errors import UserError
 from pretrain.planning.plan import Source, Step
-from pretrain.tasks.base import SentenceTask, Targets, Task
+from pretrain.tasks.base import Layout, SentenceTask, Targets, Task
 from pretrain.text.documents import Corpus, Segment
 from pretrain.text.example import Example, RowFormat, Rows, Vocabulary
 from pretrain.text.sampler import Sampler
@@ -150,20 +151,23 @@ def _lay_out(
     layout: SentenceTask | None, anchor: Segment, rooms: list[int], sampler: Sampler, style: RowFormat
 ) -> list[Example] | None:
     """An example for each room. Two are consecutive passages, each arranged by the layout if there is one."""
+    laid_out: list[Layout | None]
     if layout and len(rooms) == 1:
         laid_out = [layout.lay_out(anchor, rooms[0], sampler)]
+    elif layout:
+        laid_out = layout.lay_out_each(anchor, rooms, sampler)
     else:
-        size = layout.segments if layout else 1
-        segments = sampler.consecutive(anchor, [length for room in rooms for length in sampler.lengths(room, size)])
-        if not segments:
-            return None
-        sides = (segments[:size], segments[size:])
-        laid_out = [layout.arrange(side, sampler) if layout else (side, 0) for side in sides]
+        segments = sampler.consecutive(anchor, [length for room in rooms for length in sampler.lengths(room, 1)])
+        laid_out = [([segment], 0) for segment in segments] if segments else [None]
     examples = []
-    for found in laid_out:
+    for found, room in zip(laid_out, rooms, strict=False):
         if found is None:
             return None
         examples.append(Example(found[0], sampler.vocabulary, style))
         if layout:
+            if len(examples[-1]) > room:
+                raise UserError(
+                    f"{layout.name} arranged {len(examples[-1])} tokens where {room} fit. Return no more than it gets."
+                )
             examples[-1].column(layout.name)[0] = found[1]
     return examples

@@ -17,6 +17,7 @@ from data_utils.support.options import Section
 from data_utils.tokenizing.tokenizer import Tokenizer
 from pretrain.text.documents import Segment
 from pretrain.text.example import Example, RowFormat, Rows, Vocabulary
+from pretrain.text.junction import Passage
 from pretrain.text.sampler import Sampler
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class Context:
     styles: list[RowFormat]
     phrase_file: str | None = None
     edition: int = 2  # 1 in a run that began under the tasks' first definitions
+    cache_dir: str | None = None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -191,21 +193,36 @@ class TokenTask(Task):
 Layout = tuple[Sequence[Segment], float]  # an example's segments and its label
 
 
+def trimmed(layout: Layout | None, passage: Passage, side: int = 0) -> Layout | None:
+    segments = layout and passage.trim(list(layout[0]), side)
+    return (segments, layout[1]) if layout and segments else None
+
+
 class SentenceTask(Task):
     """Predicts something of a whole example, which it lays out. Most subclasses write only `arrange`."""
 
     segments: int = 2
     class_names: Sequence[str] = ()
+    keeps_junction: bool = False  # arranges runs of whole sentences, whose outer ends are trimmed afterwards
     joins_pairs: ClassVar[bool] = False  # can share a step with the paired tasks
 
     def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
-        """Make an example of consecutive segments, which are already trimmed alike; None if they will not do."""
+        """Make an example of consecutive segments; None if they will not do."""
         raise NotImplementedError(f"{type(self).__name__} needs an arrange method")
 
     def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
         """An example of at most `room` tokens, frame included, from the text near `anchor`."""
-        segments = sampler.consecutive(anchor, sampler.lengths(room, self.segments))
-        return self.arrange(segments, sampler) if segments else None
+        return self.lay_out_each(anchor, [room], sampler)[0]
+
+    def lay_out_each(self, anchor: Segment, rooms: list[int], sampler: Sampler) -> list[Layout | None]:
+        """An example for each room, of consecutive text."""
+        size, sides = self.segments, range(len(rooms))
+        if not self.keeps_junction:
+            segments = sampler.consecutive(anchor, [n for room in rooms for n in sampler.lengths(room, size)])
+            return [self.arrange(segments[i * size : (i + 1) * size], sampler) if segments else None for i in sides]
+        if not (passage := Passage.near(anchor, rooms, size, sampler)):
+            return [None] * len(rooms)
+        return [trimmed(self.arrange(passage.runs[i * size : (i + 1) * size], passage), passage, i) for i in sides]
 
     def show(self, label: float) -> str:
         return self.class_names[int(label)] if self.class_names else super().show(label)

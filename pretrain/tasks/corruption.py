@@ -8,6 +8,8 @@ import numpy as np
 from data_utils.store import WORD_START
 from data_utils.support.options import setting
 from pretrain.tasks.base import Phase, Targets, Task
+from pretrain.tasks.masking import MASKED
+from pretrain.tasks.skewed import SkewedTask
 from pretrain.text.example import Example, Rows
 
 if TYPE_CHECKING:
@@ -69,15 +71,21 @@ def _plan_damage(example: Example, rng: np.random.Generator) -> tuple[np.ndarray
     return order, invented.astype(bool), damaged.astype(bool)
 
 
-class TokenCorruption(Task):
+class TokenCorruption(SkewedTask):
     """Was this token inserted, replaced or swapped?"""
 
     name, aliases = "tc", ("tcp",)
     classes = 2
     phase = Phase.CORRUPT
+    shares = (1 - CORRUPTION_RATE / 2, CORRUPTION_RATE / 2)
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
         example.columns[self.name] = corrupt(example, rng).copy()
+
+    def targets(self, rows: Rows) -> Targets:
+        if self.edition > 1:  # masking puts in random tokens too, which would be taught as sound
+            rows.column(self.name)[~np.isnan(rows.column(MASKED))] = np.nan
+        return super().targets(rows)
 
 
 class SentenceCorruption(Task):

@@ -1,5 +1,6 @@
 """ERNIE's discourse task, mined from the corpus: a sentence's opening marker is removed, and predicted."""
 
+from collections.abc import Iterator
 from typing import Annotated
 
 import numpy as np
@@ -8,7 +9,8 @@ from data_utils.store import SENTENCE_START
 from data_utils.support.errors import UserError
 from data_utils.support.options import CommaList, setting
 from pretrain.tasks.base import Context, Layout, SentenceTask, Task
-from pretrain.text.documents import Segment
+from pretrain.tasks.skewed import SkewedTask
+from pretrain.text.documents import Document, Segment, opening
 from pretrain.text.sampler import SHORTEST, Sampler
 
 MARKERS = (
@@ -16,9 +18,10 @@ MARKERS = (
     "Nevertheless,Meanwhile,Similarly,In contrast,As a result,Consequently,Finally,Later,In fact,Also"
 )
 REACH = 8192  # tokens searched on each side of the anchor
+SAMPLE = 2_000_000  # tokens in which the markers are counted
 
 
-class Discourse(SentenceTask):
+class Discourse(SkewedTask, SentenceTask):
     """Which marker opened B?"""
 
     name = "discourse"
@@ -32,6 +35,7 @@ class Discourse(SentenceTask):
     options: Options
 
     def set_up(self, context: Context) -> None:
+        super().set_up(context)
         self.class_names, self.classes = self.options.markers, len(self.options.markers)
         tokenizer = context.tokenizer
         lead = len(tokenizer.encode("a")[0])
@@ -43,19 +47,37 @@ class Discourse(SentenceTask):
         self.sizes = sorted({len(ids) for ids in self.spellings})
         self.opens = np.zeros(tokenizer.size, bool)
         self.opens[[ids[0] for ids in self.spellings]] = True
+        counts = np.ones(self.classes)
+        for document in opening(context.stores[0], SAMPLE):
+            for _, _, label in self._marked(document, self._candidates(document, 0, len(document))):
+                counts[label] += 1
+        self.shares = (counts / counts.sum()).tolist()
 
     def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
         document = anchor.document
-        low = max(anchor.start - REACH, SHORTEST)
-        starts = low + np.flatnonzero(document.flags[low : anchor.start + REACH] & SENTENCE_START)
-        starts = starts[self.opens[document.tokens[starts]]]
+        starts = self._candidates(document, anchor.start - REACH, anchor.start + REACH)
         before, after = sampler.lengths(room, 2)
         if min(before, after) < SHORTEST:
             return None
-        for at in starts[np.abs(starts - anchor.start).argsort(kind="stable")].tolist():
+        if self.edition > 1:  # the nearest would most often be one that stands alone
+            starts = sampler.rng.permutation(starts)
+        else:
+            starts = starts[np.abs(starts - anchor.start).argsort(kind="stable")]
+        for at, end, label in self._marked(document, starts):
+            a = Segment(document, max(at - before, 0), at)
+            return [a, Segment(document, end, min(end + after, len(document)))], label
+        return None
+
+    def _candidates(self, document: Document, start: int, stop: int) -> np.ndarray:
+        """The sentence starts whose first token is some marker's."""
+        start = max(start, SHORTEST)
+        starts = start + np.flatnonzero(document.flags[start:stop] & SENTENCE_START)
+        return starts[self.opens[document.tokens[starts]]]
+
+    def _marked(self, document: Document, starts: np.ndarray) -> Iterator[tuple[int, int, int]]:
+        """The start, end and label of each marker at these places."""
+        for at in starts.tolist():
             for size in self.sizes:
                 label = self.spellings.get(tuple(document.tokens[at : at + size].tolist()))
                 if label is not None and at + size + SHORTEST <= len(document):
-                    a = Segment(document, max(at - before, 0), at)
-                    return [a, Segment(document, at + size, min(at + size + after, len(document)))], label
-        return None
+                    yield at, at + size, label

@@ -4,7 +4,7 @@ A head gets the encoder's outputs at the positions that its task reads, as (targ
 returns the sum of its targets' losses and its predictions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -41,6 +41,19 @@ class Classifier(nn.Module):
         return F.cross_entropy(logits, labels.long(), reduction="sum"), logits.argmax(1)
 
 
+class Odds(Classifier):
+    """Predicts each class's probability, and starts from the classes' shares."""
+
+    def __init__(self, encoder: Encoder, shares: Sequence[float]) -> None:
+        super().__init__(encoder, len(shares))
+        assert isinstance(self.layers, nn.Sequential)
+        self.layers[-1].bias.data = torch.tensor(shares, dtype=torch.float32).log()
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.layers(outputs[:, 0]).float()
+        return F.cross_entropy(logits, labels.long(), reduction="sum"), logits.detach().softmax(1)
+
+
 class Regressor(nn.Module):
     def __init__(self, encoder: Encoder, scale: float, centre: float = 0.0) -> None:
         super().__init__()
@@ -72,7 +85,7 @@ class SpanBoundary(nn.Module):
         super().__init__()
         width, self.embeddings = encoder.width, encoder.model.get_input_embeddings
         self.offsets = nn.Embedding(self.OFFSETS, width)
-        self.layers = nn.Sequential(transform(3 * width, width), transform(width, width))
+        self.layers = nn.Sequential(transform(3 * width, width), transform(width, encoder.embedding_width))
         self.bias = nn.Parameter(torch.zeros(len(self.embeddings().weight)))
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,8 +115,29 @@ class Contrast(GroupHead):
         return losses, torch.stack([correct, torch.full_like(correct, 1 / size)], 1)
 
 
+class TokenContrast(Contrast):
+    """Reads both rows of a pair; after the pair's number, the labels say which positions are its tokens."""
+
+    def __init__(self, encoder: Encoder, group: int, temperature: float) -> None:
+        super().__init__(encoder, group, temperature)
+        self.token = linear(encoder.width, PROJECTION)
+
+    def vectors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """For each row its [CLS] and its partner's mean token, so that their product is a mean of cosines."""
+        rows, is_token = outputs.unflatten(1, (2, -1)), labels[:, 1:].unflatten(1, (2, -1))[..., None]
+        tokens = (F.normalize(self.token(rows).float(), dim=-1) * is_token).sum(2) / is_token.sum(2).clamp(min=1)
+        return torch.stack([super().vectors(rows[:, :, 0], labels), tokens.flip(1)], 2)
+
+    def compare(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        forward, backward = super().compare(vectors[:, 0]), super().compare(vectors[:, 1])
+        return (forward[0] + backward[0]) / 2, (forward[1] + backward[1]) / 2
+
+
 class Attract(nn.Module):
-    """Reads an example's [CLS] and then its partner's row; the labels say which of those positions are its tokens."""
+    """`fs` in its first edition, which has no negatives.
+
+    Reads an example's [CLS] and then its partner's row; the labels say which of those positions are its tokens.
+    """
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()

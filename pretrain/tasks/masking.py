@@ -25,7 +25,7 @@ class MaskingTask(Task):
     def set_up(self, context: Context) -> None:
         self.vocabulary = context.vocabulary
         wanted = any(style.masking == "knowledge" for style in context.styles)
-        self.phrases = Phrases(context.stores, context.vocabulary, context.phrase_file) if wanted else None
+        self.phrases = Phrases(context) if wanted else None
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
         if MASKED in example.columns:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from data_utils.support.options import Section, setting
-from pretrain.tasks.base import Layout, Outcome, Score, SentenceTask, Task
+from pretrain.tasks.base import Context, Layout, Outcome, Score, SentenceTask, Task, trimmed
 from pretrain.text.documents import Segment
+from pretrain.text.junction import Passage
 from pretrain.text.sampler import Sampler
 
 if TYPE_CHECKING:
@@ -25,7 +26,12 @@ def one_of(choices: list[list[Segment]], sampler: Sampler) -> Layout:
     return choices[label], label
 
 
-class SentenceOrder(SentenceTask):
+class OrderTask(SentenceTask):
+    def set_up(self, context: Context) -> None:
+        self.keeps_junction = context.edition > 1
+
+
+class SentenceOrder(OrderTask):
     """Are two adjacent segments in order, or swapped?"""
 
     name, aliases = "so", ("sop",)
@@ -36,7 +42,7 @@ class SentenceOrder(SentenceTask):
         return one_of([segments, segments[::-1]], sampler)
 
 
-class NextSentence(SentenceTask):
+class NextSentence(OrderTask):
     """Does B follow A, or come from another document?"""
 
     name = "nsp"
@@ -55,7 +61,7 @@ class NextSentence(SentenceTask):
         return heads.Classifier(encoder, 2, borrowed=own) if own else super().head(encoder)
 
 
-class PreviousSentence(SentenceTask):
+class PreviousSentence(OrderTask):
     """Does B follow A, precede it, or come from another document?"""
 
     name, aliases = "psp", ("asp",)
@@ -68,7 +74,7 @@ class PreviousSentence(SentenceTask):
         return one_of([segments, segments[::-1], [a, other]], sampler) if other else None
 
 
-class SentenceDistance(SentenceTask):
+class SentenceDistance(OrderTask):
     """Is B adjacent to A, elsewhere in its document, or from another one?"""
 
     name, aliases = "sd", ("sdp",)
@@ -76,15 +82,21 @@ class SentenceDistance(SentenceTask):
     needs = "at least two documents, of at least three sentences"
 
     def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
+        """With a third segment, so that a distant one is sure to exist."""
+        if self.keeps_junction:
+            passage = Passage.near(anchor, [room], 2, sampler, spare=1)
+            return trimmed(self.arrange(passage.runs, passage), passage) if passage else None
         lengths = sampler.lengths(room, 2)
-        segments = sampler.consecutive(anchor, [*lengths, lengths[1]])  # so that a distant one is sure to exist
-        if not segments or not (other := sampler.unrelated(segments[1])):
-            return None
+        segments = sampler.consecutive(anchor, [*lengths, lengths[1]])
+        return self.arrange(segments, sampler) if segments else None
+
+    def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
         a, b, after = segments
-        return one_of([[a, b], [a, sampler.distant(a, b) or after], [a, other]], sampler)
+        other = sampler.unrelated(b)
+        return one_of([[a, b], [a, sampler.distant(a, b) or after], [a, other]], sampler) if other else None
 
 
-class Reorder(SentenceTask):
+class Reorder(OrderTask):
     """ERNIE's sentence reordering: which permutation of a passage's 1 to m segments is this?"""
 
     name = "reorder"
@@ -103,8 +115,15 @@ class Reorder(SentenceTask):
         self.class_names = [" ".join(str(index + 1) for index in order) for order in self.orders]
 
     def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
+        """A place must serve every class, or the short orders would be commoner."""
+        if self.keeps_junction:
+            passages = [Passage.near(anchor, [room], count, sampler) for count in range(1, self.segments + 1)]
+            label = sampler.choose(len(self.orders))
+            if not all(passages) or not (passage := passages[len(self.orders[label]) - 1]):
+                return None
+            return trimmed(([passage.runs[index] for index in self.orders[label]], label), passage)
         if not sampler.consecutive(anchor, sampler.lengths(room, self.segments)):
-            return None  # a place must serve every class, or the short orders would be commoner
+            return None
         label = sampler.choose(len(self.orders))
         order = self.orders[label]
         segments = sampler.consecutive(anchor, sampler.lengths(room, len(order)))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from data_utils.support.options import setting
-from pretrain.tasks.base import Outcome, Score, Targets, Task
+from pretrain.tasks.base import Context, Outcome, Score, Targets, Task
 from pretrain.text.example import Rows
 
 if TYPE_CHECKING:
@@ -18,6 +18,20 @@ class PairTask(Task):
     paired = True
     needs = "documents of at least two sentences (four, when summed with so)"
 
+    class Options(Task.Options):
+        group: int = setting(16, "candidates for each passage, or all of a step's pairs if they are fewer", ge=2)
+        temperature: float = setting(0.1, "divides the cosines", gt=0)
+
+    options: Options
+
+    def numbers(self, rows: Rows) -> np.ndarray:
+        """Of the pairs within their step, as a column."""
+        return rows.first // 2 + np.arange(len(rows.ids) // 2)[:, None]
+
+    def score(self, outcome: Outcome) -> Score:
+        correct, chance = outcome.predictions.mean(0).tolist()
+        return Score("accuracy", correct, chance)
+
     def explain(self, rows: Rows) -> dict[int, str]:
         count, length = rows.ids.shape
         return {row * length: f"{'continues' if row % 2 else 'continued in'} row {row ^ 1}" for row in range(count)}
@@ -28,45 +42,45 @@ class QuickThoughts(PairTask):
 
     name, aliases = "rg", ("qt",)
 
-    class Options(Task.Options):
-        group: int = setting(16, "candidates for each `rg` query, or all of a step's pairs if they are fewer", ge=2)
-        temperature: float = setting(0.1, "divides `rg`'s cosines", gt=0)
-
-    options: Options
-
     def targets(self, rows: Rows) -> Targets:
         reads = np.arange(0, rows.ids.size, rows.ids.shape[1]).reshape(-1, 2)
-        return Targets(reads, rows.first // 2 + np.arange(len(reads))[:, None])
+        return Targets(reads, self.numbers(rows))
 
     def head(self, encoder: "Encoder") -> "nn.Module":
         from pretrain.tasks import heads
 
         return heads.Contrast(encoder, self.options.group, self.options.temperature)
 
-    def score(self, outcome: Outcome) -> Score:
-        correct, chance = outcome.predictions.mean(0).tolist()
-        return Score("accuracy", correct, chance)
-
 
 class FastSent(PairTask):
-    """Draw each passage's [CLS] projection towards its partner's token projections."""
+    """Tell the partner's tokens from other passages', by their cosines to this passage's [CLS]."""
 
     name = "fs"
 
+    def set_up(self, context: Context) -> None:
+        self.has_negatives = context.edition > 1
+
     def targets(self, rows: Rows) -> Targets:
-        count, length = rows.ids.shape
+        (count, length), is_token = rows.ids.shape, rows.text & (rows.owners == 1)
+        if self.has_negatives:
+            labels = np.hstack([self.numbers(rows), is_token.reshape(-1, 2 * length)])
+            return Targets(np.arange(count * length).reshape(-1, 2 * length), labels)
         partners = np.arange(count) ^ 1
         reads = np.arange(count * length).reshape(count, length)[partners]
         reads[:, 0] = np.arange(count) * length  # our own [CLS] takes the place of the partner's
-        return Targets(reads, (rows.text & (rows.owners == 1))[partners].astype(np.float32))
+        return Targets(reads, is_token[partners].astype(np.float32))
 
     def head(self, encoder: "Encoder") -> "nn.Module":
         from pretrain.tasks import heads
 
+        if self.has_negatives:
+            return heads.TokenContrast(encoder, self.options.group, self.options.temperature)
         return heads.Attract(encoder)
 
     def score(self, outcome: Outcome) -> Score:
-        """The baseline is the cosine to any passage. Nothing pushes vectors apart, so both may go to 1: a collapse."""
+        if self.has_negatives:
+            return super().score(outcome)
+        # The baseline is the cosine to any passage. Nothing pushes vectors apart, so both may go to 1: a collapse.
         own, partner = outcome.predictions.transpose(1, 0, 2)
         baseline = float(own.mean(0) @ partner.mean(0))
         cosine = float((own * partner).sum(1).mean())

@@ -2,19 +2,26 @@
 
 A phrase is a run of capitalised words, an entry of the user's list, or a frequent word n-gram whose words occur
 together far more often than chance (high PMI at every place where it could be cut in two). N-grams are mined from a
-fixed sample of each corpus and matched by a rolling hash of their token ids.
+fixed sample of each corpus, kept with its store, and matched by a rolling hash of their token ids.
 """
 
 import hashlib
+import logging
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from data_utils.store import CAPITAL, SENTENCE_START, WORD_START, Store
 from data_utils.support.errors import UserError
-from pretrain.text.documents import Corpus
+from data_utils.support.files import cache_root, written_aside
+from pretrain.tasks.base import Context
+from pretrain.text.documents import opening
 from pretrain.text.example import Example, Vocabulary
 
+log = logging.getLogger(__name__)
+
+FILE = "phrases-1.npy"  # a change to the mining needs a new number
 SAMPLE_TOKENS = 4_000_000
 LONGEST_MINED = 4  # words
 MIN_COUNT = 5
@@ -23,15 +30,13 @@ _TOKEN_FACTOR, _WORD_FACTOR = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB
 
 
 class Phrases:
-    def __init__(self, stores: list[Store], vocabulary: Vocabulary, listed: str | None) -> None:
-        self.is_word = np.zeros(len(vocabulary.is_text), bool)
-        for piece, index in vocabulary.tokenizer.vocab().items():
-            self.is_word[index] = vocabulary.is_text[index] and any(map(str.isalnum, piece.lstrip("Ġ▁")))
+    def __init__(self, context: Context) -> None:
+        vocabulary, listed = context.vocabulary, context.phrase_file
         own = _read_list(Path(listed), vocabulary) if listed else []
         self.longest = max([LONGEST_MINED, *map(len, own)])
         hashes = np.array([_ngrams(words, len(words))[-1][0] for words in own], np.uint64)
         self.listed = hashlib.sha256(np.sort(hashes).tobytes()).hexdigest()
-        self.known = {store.key: np.unique(np.concatenate([hashes, *self._mine(store)])) for store in stores}
+        self.known = {store.key: np.union1d(hashes, _mined(store, context)) for store in context.stores}
 
     def inside(self, example: Example, starts: np.ndarray) -> np.ndarray:
         """Which of the word starts carry on a phrase that an earlier word began."""
@@ -46,23 +51,42 @@ class Phrases:
         inside[at[joined]] = True
         return inside
 
-    def _mine(self, store: Store) -> list[np.ndarray]:
-        sample = Corpus(store, 0, min(SAMPLE_TOKENS, int(store.offsets[-1])))
-        documents = [sample.document(number) for number in range(sample.documents)]
-        ids = np.concatenate([document.tokens for document in documents])
-        flags = np.concatenate([document.flags for document in documents])
-        at = np.flatnonzero(flags & (WORD_START | SENTENCE_START))
-        is_word, opens = self.is_word[ids[at]], flags[at] & SENTENCE_START != 0
-        found, counts, whole = [], [], is_word
-        for size, grams in enumerate(_ngrams(_word_hashes(ids, at), LONGEST_MINED), 1):
-            _, inverse, totals = np.unique(grams, return_inverse=True, return_counts=True)
-            counts.append(totals[inverse].astype(np.float64))
-            if size > 1:
-                whole = whole[:-1] & is_word[size - 1 :] & ~opens[size - 1 :]
-                apart = [counts[cut - 1][: len(grams)] * counts[size - cut - 1][cut:] for cut in range(1, size)]
-                pmi = np.log(counts[-1] * len(at) / np.max(apart, axis=0))
-                found.append(grams[whole & (counts[-1] >= MIN_COUNT) & (pmi >= MIN_PMI)])
-        return found
+
+def _mined(store: Store, context: Context) -> np.ndarray:
+    """From the store's folder or, where that cannot be written, the cache. A missing or damaged file is made anew."""
+    places = [store.path / FILE, cache_root(context.cache_dir) / "phrases" / f"{store.key}-{FILE}"]
+    for place in places:
+        with suppress(OSError, ValueError, EOFError):
+            return np.load(place)
+    found = _mine(store, context.vocabulary)
+    for place in places:
+        with suppress(OSError):
+            with written_aside(place) as draft:
+                np.save(draft, found)
+            return found
+    log.warning("The mined phrases cannot be written to %s, so each start finds them again.", places[-1].parent)
+    return found
+
+
+def _mine(store: Store, vocabulary: Vocabulary) -> np.ndarray:
+    is_word = np.zeros(len(vocabulary.is_text), bool)
+    for piece, index in vocabulary.tokenizer.vocab().items():
+        is_word[index] = vocabulary.is_text[index] and any(map(str.isalnum, piece.lstrip("Ġ▁")))
+    documents = list(opening(store, SAMPLE_TOKENS))
+    ids = np.concatenate([document.tokens for document in documents])
+    flags = np.concatenate([document.flags for document in documents])
+    at = np.flatnonzero(flags & (WORD_START | SENTENCE_START))
+    is_word, opens = is_word[ids[at]], flags[at] & SENTENCE_START != 0
+    found, counts, whole = [], [], is_word
+    for size, grams in enumerate(_ngrams(_word_hashes(ids, at), LONGEST_MINED), 1):
+        _, inverse, totals = np.unique(grams, return_inverse=True, return_counts=True)
+        counts.append(totals[inverse].astype(np.float64))
+        if size > 1:
+            whole = whole[:-1] & is_word[size - 1 :] & ~opens[size - 1 :]
+            apart = [counts[cut - 1][: len(grams)] * counts[size - cut - 1][cut:] for cut in range(1, size)]
+            pmi = np.log(counts[-1] * len(at) / np.max(apart, axis=0))
+            found.append(grams[whole & (counts[-1] >= MIN_COUNT) & (pmi >= MIN_PMI)])
+    return np.unique(np.concatenate(found))
 
 
 def _word_hashes(ids: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import zlib
 from collections import Counter, defaultdict
 from itertools import pairwise, permutations
 
@@ -51,6 +52,22 @@ class Truth:
         if doc_a != doc_b:
             return "other"
         return "follows" if first_b == last_a + 1 else "precedes" if first_a == last_b + 1 else "distant"
+
+    def meet(self, a, b):
+        """Whether A ends a sentence and B begins one."""
+        (doc_a, _, last), (doc_b, first, _) = self.span(a), self.span(b)
+        ends = a.stop == len(self.ids[doc_a]) or self.sentence(doc_a, a.stop) > last
+        return ends and (b.start == 0 or self.sentence(doc_b, b.start - 1) < first)
+
+    def joined(self, a, b):
+        """The relation across a junction."""
+        assert self.meet(a, b)
+        if self.number(a) != self.number(b):
+            return "other"
+        if a.stop == b.start:
+            return "follows"
+        assert a.stop < b.start or b.stop <= a.start
+        return "later" if a.stop < b.start else "earlier"
 
     def token_labels(self, example, document, at):
         ids, token = self.ids[document], self.ids[document][at]
@@ -129,9 +146,8 @@ def test_token_labels(world, task):
         check_tokens(example, truth, [task])
 
 
-@pytest.mark.parametrize("with_rest", [False, True])
-@pytest.mark.parametrize("task", ["so", "nsp", "psp", "sd", "reorder", "discourse"])
-def test_sentence_labels(world, task, with_rest):
+@pytest.mark.parametrize("task", ["so", "nsp", "psp", "sd", "reorder"])
+def test_the_first_editions_labels(world, task):
     values, truth = world
     meanings = {
         "so": ["follows", "precedes"],
@@ -139,22 +155,44 @@ def test_sentence_labels(world, task, with_rest):
         "psp": ["follows", "precedes", "other"],
         "sd": ["follows", "distant", "other"],
     }
+    for example in Rig.of(**values, modes=task, task_edition=1).examples(4):
+        label, segments = int(example.column(task)[0]), example.segments
+        if task == "reorder":
+            in_order = [segments[ORDERS[label].index(place)] for place in range(len(ORDERS[label]))]
+            assert all(truth.relation(a, b) == "follows" for a, b in pairwise(in_order))
+        else:
+            assert truth.relation(*segments) == meanings[task][label]
+
+
+@pytest.mark.parametrize("with_rest", [False, True])
+@pytest.mark.parametrize("task", ["so", "nsp", "psp", "sd", "reorder", "discourse"])
+def test_sentence_labels(world, task, with_rest):
+    values, truth = world
+    meanings = {
+        "so": [{"follows"}, {"earlier"}],
+        "nsp": [{"follows"}, {"other"}],
+        "psp": [{"follows"}, {"earlier"}, {"other"}],
+        "sd": [{"follows"}, {"earlier", "later"}, {"other"}],
+    }
     examples = Rig.of(**values, modes=f"{task}+{EVERYTHING_ELSE}" if with_rest else task).examples(
         3 if with_rest else 12
     )
     for example in examples:
         label, segments = int(example.column(task)[0]), example.segments
         if task == "reorder":
-            in_order = [segments[ORDERS[label].index(place)] for place in range(len(segments))]
             assert len(ORDERS[label]) == len(segments)
-            assert all(truth.relation(a, b) == "follows" for a, b in pairwise(in_order))
+            for (a, b), (i, j) in zip(pairwise(segments), pairwise(ORDERS[label]), strict=True):
+                assert truth.joined(a, b) == ("follows" if j == i + 1 else "later" if j > i else "earlier")
+            assert tuple(np.argsort(np.argsort([segment.start for segment in segments]))) == ORDERS[label]
         elif task == "discourse":
             document, number, _ = truth.span(segments[1])
             assert truth.relation(*segments) == "follows"
             assert truth.documents[document][number].startswith(f"{kit.MARKERS[label]}, ")
             assert re.match(r"d\d*( |$)", truth.stock.decode(segments[1].tokens.tolist()).strip())
         else:
-            assert truth.relation(*segments) == meanings[task][label]
+            assert truth.joined(*segments) in meanings[task][label]
+            if task in ("so", "psp") and label == 1:  # the two runs were adjacent: no more than their insides is gone
+                assert truth.span(segments[0])[1] - truth.span(segments[1])[2] <= 10
         if with_rest:
             check_tokens(example, truth, ["cap", "wlen", "tf", "tf_idf", "tdr"])
         elif len(segments) == 2:  # framed as the stock tokenizer frames a pair
@@ -176,14 +214,24 @@ def test_pairs_are_consecutive_and_their_heads_read_the_right_places(world, mode
         segments = []
         for example in (first[0], second[0]):
             segments += example.segments[:: -1 if example.column("so")[0] == 1 else 1]
-        assert all(truth.relation(a, b) == "follows" for a, b in pairwise(segments))
+            if "so" in modes:
+                assert truth.joined(*example.segments) == ["follows", "earlier"][int(example.column("so")[0])]
+        if "so" in modes:
+            assert len(set(map(truth.number, segments))) == 1 and all(a.stop <= b.start for a, b in pairwise(segments))
+        else:
+            assert truth.relation(*segments) == "follows"
     packed = Rows.pack(rows, 96, truth.stock.pad_token_id)
     assert rig.plan.tasks["rg"].targets(packed).reads.tolist() == [[96 * r, 96 * (r + 1)] for r in range(0, 24, 2)]
     fs = rig.plan.tasks["fs"].targets(packed)
-    for row, (reads, weights) in enumerate(zip(fs.reads, fs.labels, strict=True)):
-        partner = rows[row + 1 if row % 2 == 0 else row - 1][0]
-        assert reads[0] == 96 * row
-        assert packed.ids.ravel()[reads[weights > 0]].tolist() == partner.ids[partner.text].tolist()
+    assert fs.labels[:, 0].tolist() == list(range(12))
+    for row, (reads, is_token) in enumerate(
+        zip(fs.reads.reshape(24, 96), fs.labels[:, 1:].reshape(24, 96), strict=True)
+    ):
+        example = rows[row][0]
+        assert (
+            reads[0] == 96 * row
+            and packed.ids.ravel()[reads[is_token > 0]].tolist() == example.ids[example.text].tolist()
+        )
 
 
 def test_sbo_reads_the_nearest_unmasked_neighbours(world):
@@ -314,6 +362,31 @@ def test_classes_are_balanced_and_no_label_shows_in_lengths_ends_or_position(any
     assert guessable(features, labels, sources) < chance + 0.03
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("sentences", [(2, 6), (6, 14), (20, 60)])
+@pytest.mark.parametrize("modes", ["so", "so+rg", "reorder"])
+def test_no_order_shows_in_the_lengths_of_sentences_drawn_at_random(text, tmp_path, modes, sentences):
+    """A gathering rule can favour long sentences at one end of a run, and then the junction gives the order away."""
+    rng, task = np.random.default_rng(0), modes.split("+")[0]
+    documents = [
+        [f"{'cat ' * int(rng.gamma(3, 6))}." for _ in range(rng.integers(*sentences))]
+        for _ in range(120_000 // sum(sentences))
+    ]
+    values = text | {"train_data": kit.write_corpus(tmp_path / "a.txt", documents), "always_mlm": False}
+    features, labels, sources = [], [], []
+    for example in Rig.of(**values, modes=modes).examples(250):
+        row = []
+        for s in example.segments:
+            sizes = np.diff([s.start, *s.document.sentence_starts(s.start + 1, s.stop), s.stop])
+            row += [len(s), len(sizes), sizes[0], sizes[-1], sizes.max()]
+        features.append([len(row), *row, *[0] * (15 - len(row))])
+        labels.append(int(example.column(task)[0]))
+        sources.append(example.segments[0].document.key % 2**32)
+    features, labels = np.array(features), np.array(labels)
+    chance = sum(np.bincount(labels[features[:, 0] == n]).max() for n in set(features[:, 0])) / len(labels)
+    assert guessable(features, labels, sources) < chance + 0.015
+
+
 def test_the_leak_detector_finds_a_tail_that_was_cut_before_the_swap(tiny, monkeypatch):
     from pretrain.tasks.order import SentenceOrder, one_of
     from pretrain.text.documents import Segment
@@ -323,7 +396,7 @@ def test_the_leak_detector_finds_a_tail_that_was_cut_before_the_swap(tiny, monke
         return one_of([[whole := Segment(a.document, b.start - len(a), b.start), b], [b, whole]], sampler)
 
     monkeypatch.setattr(SentenceOrder, "arrange", leaky)
-    assert guessable(*side_effects(Rig.of(**tiny, modes="so", always_mlm=False), "so", 60)) > 0.9
+    assert guessable(*side_effects(Rig.of(**tiny, modes="so", always_mlm=False, task_edition=1), "so", 60)) > 0.9
 
 
 @pytest.mark.parametrize("labels", [["strong", "weak", "none"], [0.5, 1.5, 4.0]])
@@ -355,3 +428,25 @@ def test_the_examples_command_shows_every_task(tiny, tmp_path, command):
             assert int(at) in example["altered"] or label == str(int(word in kit.NAMES + kit.MARKERS))
     status, out, _ = command("examples", "--config", config, "--modes", "so")
     assert status == 0 and "<mask>*{" in out and re.search(r"<s>\{(in order|swapped)\}", out)
+
+
+# As the first release built them.
+FIRST_ROWS = {
+    "so+tc": 1685462191,
+    "nsp": 2525421205,
+    "psp": 3428697466,
+    "sd": 3129241795,
+    "reorder": 2076022848,
+    "discourse": 3716714720,
+    "fs+so": 4108364526,
+}
+
+
+@pytest.mark.parametrize("modes", FIRST_ROWS)
+def test_the_first_editions_rows_and_labels_never_change(tiny, modes):
+    rig, crc = Rig.of(**tiny, modes=modes, discourse_markers=kit.MARKERS, task_edition=1), 0
+    for number in range(5):
+        (batch,) = rig.work(number)[1]
+        for array in (batch.ids, *(batch.targets[name].labels for name in sorted(batch.targets))):
+            crc = zlib.crc32(array.tobytes(), crc)
+    assert crc == FIRST_ROWS[modes]

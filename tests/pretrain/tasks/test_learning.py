@@ -6,6 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.metrics import roc_auc_score
 
 import kit
 from kit import Rig
@@ -13,6 +16,7 @@ from pretrain import TokenTask, UserError
 from pretrain.tasks import REGISTRY, registered
 from pretrain.tasks.base import Outcome
 from pretrain.tasks.labelled import LabelledTask
+from pretrain.tasks.skewed import area_under_curve
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "punctuation.py"
 BUILT_IN = [name for name, task in registered().items() if task.__module__.startswith("pretrain.")]
@@ -52,7 +56,8 @@ def test_every_task_learns(learnable, task):
         step, batches, shares = rig.work(number)
         result = engine.train(step, batches, shares)
         losses.append(result.losses[task] / result.targets[task])
-        labels += batches[0].targets[task].labels.reshape(result.targets[task], -1)[:, 0].tolist()
+        given = engine.score(step, step.tasks, batches, shares)[0] if task == "rtd" else batches[0].targets[task]
+        labels += given.labels.reshape(result.targets[task], -1)[:, 0].tolist()
         head = engine.model.parts[task].head
         if hasattr(head, "scale"):
             constant = np.var(labels) / head.scale**2
@@ -64,9 +69,7 @@ def test_every_task_learns(learnable, task):
     assert np.mean(losses[-10:]) < 0.8 * constant
 
 
-@pytest.mark.parametrize(
-    "task", ["rg", pytest.param("fs", marks=pytest.mark.xfail(reason="it collapses", strict=True))]
-)
+@pytest.mark.parametrize("task", PAIRED)
 def test_pair_tasks_tell_a_partner_from_other_passages(learnable, task):
     """A falling loss proves nothing here: making all vectors alike lowers one that has no negatives."""
     rig = Rig.of(**learnable, modes=task, train_tokens=24 * 22 * 60)
@@ -79,8 +82,44 @@ def test_pair_tasks_tell_a_partner_from_other_passages(learnable, task):
     assert score.value > score.baseline + 0.15
 
 
+def test_fs_loss_against_a_plain_computation_on_any_micro_batches(tiny):
+    values = tiny | {"modes": "fs", "always_mlm": False, "fs_group": 4, "hidden_dropout": 0, "attention_dropout": 0}
+    rig = Rig.of(**values)
+    model, (batch,) = rig.engine().model, rig.work(0)[1]
+    outputs = model.encoder(
+        *map(torch.tensor, (batch.ids, batch.types, batch.positions, batch.owners)), torch.arange(8 * 48)
+    ).view(8, 48, -1)
+    head, firsts = model.parts["fs"].head, [row[0] for row in rig.rows(1)]
+    tokens = [head.token(outputs[row, np.flatnonzero(first.text)]) for row, first in enumerate(firsts)]
+    loss = 0
+    for row in range(8):
+        cosines = [
+            F.cosine_similarity(head.projection(outputs[row, :1]), each).mean() for each in tokens[1 - row % 2 :: 2]
+        ]
+        loss -= (torch.stack(cosines) / 0.1).log_softmax(0)[row // 2] / 2
+    split = Rig.of(**values, micro_batch_size=2)
+    assert split.engine().gradients(*split.work(0)).losses["fs"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_the_area_under_the_curve_is_scikit_learns(classes):
+    rng = np.random.default_rng(0)
+    labels = rng.geometric(0.7, 500).clip(max=classes) - 1
+    odds = rng.integers(1, 4, (500, classes)) + np.eye(classes)[labels]  # with ties
+    odds /= odds.sum(1, keepdims=True)
+    expected = roc_auc_score(labels, odds[:, 1] if classes == 2 else odds, multi_class="ovr", average="weighted")
+    assert area_under_curve(odds, labels.astype(np.float32)) == pytest.approx(expected)
+    assert area_under_curve(np.ones_like(odds), labels) == 0.5
+
+
+def test_tc_has_no_target_at_a_masked_position(tiny):
+    (batch,) = Rig.of(**tiny, modes="tc").work(0)[1]
+    tc, mlm = (set(batch.targets[name].reads.ravel()) for name in ("tc", "mlm"))
+    assert mlm and not tc & mlm and len(tc | mlm) == np.count_nonzero(batch.ids >= 4)
+
+
 def test_the_registry_holds_the_tasks_of_both_papers():
-    assert sorted(BUILT_IN) == sorted([*kit.CORPUS_TASKS, "ir"]) and issubclass(registered()["ir"], LabelledTask)
+    assert sorted(BUILT_IN) == sorted({*kit.CORPUS_TASKS, "ir"}) and issubclass(registered()["ir"], LabelledTask)
 
 
 @pytest.mark.parametrize(("schedule", "steps"), [("sum", 7), ("alternating", 17), ("continual", 306)])

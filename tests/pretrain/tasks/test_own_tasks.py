@@ -14,13 +14,11 @@ from torch import nn
 import kit
 import pretrain
 from kit import Rig
+from pretrain import MaskingTask, Score, Targets
 from pretrain.tasks import REGISTRY
-from pretrain.tasks.base import Score, Targets
-from pretrain.tasks.masking import MaskingTask
 
 PAGE = (Path(__file__).parents[3] / "docs" / "tasks.md").read_text(encoding="utf-8")
 CELL = next(block for block in re.findall("```python\n(.*?)```", PAGE, re.DOTALL) if "class Depth" in block)
-CELL = "import pretrain.tasks.base as b\n" + CELL.replace("pretrain.Score", "b.Score")
 NO_DROPOUT = {"hidden_dropout": 0, "attention_dropout": 0}
 
 
@@ -157,3 +155,31 @@ def test_faults_in_a_head_are_named(tiny, old, new, message):
     rig = Rig.of(**tiny, modes="depth")
     with pytest.raises(pretrain.UserError, match=message):
         rig.engine().train(*rig.work(0))
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_sentence_task_keeps_the_junction_on_request(tiny, keeps):
+    class Sandwich(pretrain.SentenceTask):
+        name, classes, keeps_junction = "sandwich", 2, keeps
+
+        def arrange(self, segments, sampler):
+            other, label = sampler.unrelated(segments[1]), sampler.choose(2)
+            return other and ([segments[0], other] if label else segments, label)
+
+    rig = Rig.of(**tiny, modes="sandwich")
+    stop, examples = rig.data.tokenizer.vocab()["."], rig.examples(5)
+    assert all(sum(map(len, row)) <= tiny["seq_length"] for row in rig.rows(5))
+    assert all(example.segments[0].tokens[-1] == stop for example in examples) == keeps
+    in_order = [example.segments for example in examples if example.column("sandwich")[0] == 0]
+    assert len(in_order) > 10 and all(a.stop == b.start for a, b in in_order) == keeps
+
+
+def test_an_arrangement_longer_than_its_room_is_named(tiny):
+    class Twice(pretrain.SentenceTask):
+        name, classes = "twice", 2
+
+        def arrange(self, segments, sampler):
+            return segments * 2, 0
+
+    with pytest.raises(pretrain.UserError, match=r"twice arranged \d+ tokens where 48 fit"):
+        Rig.of(**tiny, modes="twice")
