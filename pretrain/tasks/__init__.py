@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from data_utils.support.errors import UserError, suggest
-from pretrain.tasks import corruption, discourse, labelled, masking, order, pairs, tokens  # noqa: F401 (they register)
+
+# Importing these registers their tasks.
+from pretrain.tasks import corruption, discourse, labelled, masking, order, pairs, replaced, tokens  # noqa: F401
 from pretrain.tasks.base import REGISTRY, SentenceTask, Task
 
 MLM = masking.MaskedLanguageModel.name

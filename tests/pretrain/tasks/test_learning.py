@@ -119,7 +119,7 @@ def test_tc_has_no_target_at_a_masked_position(tiny):
 
 
 def test_the_registry_holds_the_tasks_of_both_papers():
-    assert sorted(BUILT_IN) == sorted({*kit.CORPUS_TASKS, "ir"}) and issubclass(registered()["ir"], LabelledTask)
+    assert sorted(BUILT_IN) == sorted({*kit.CORPUS_TASKS, "ir", "rtd"}) and issubclass(registered()["ir"], LabelledTask)
 
 
 @pytest.mark.parametrize(("schedule", "steps"), [("sum", 7), ("alternating", 17), ("continual", 306)])
