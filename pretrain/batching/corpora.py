@@ -86,6 +86,7 @@ def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data:
         [stage.style for stage in plan.stages],
         settings.phrase_file,
         settings.task_edition,
+        settings.cache_dir,
     )
     for task in plan.tasks.values():
         task.set_up(context)

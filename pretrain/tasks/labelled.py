@@ -8,7 +8,7 @@ import numpy as np
 
 from data_utils.readers.labelled import LabelledColumns, read_labelled_sets
 from data_utils.support.errors import UserError
-from data_utils.support.options import setting
+from data_utils.support.options import FilePath, setting
 from pretrain.tasks.base import Context, Layout, SentenceTask
 from pretrain.text.documents import Document, Segment
 from pretrain.text.sampler import Sampler
@@ -28,8 +28,8 @@ class LabelledTask(SentenceTask):
     needs = "labelled rows that fit in seq_length"
 
     class Options(LabelledColumns, SentenceTask.Options):
-        data: str | None = setting(None, "the file of labelled texts or text pairs")
-        valid_data: str | None = setting(None, "held-out rows; by default, a twentieth of the file")
+        data: FilePath | None = setting(None, "the file of labelled texts or text pairs")
+        valid_data: FilePath | None = setting(None, "held-out rows; by default, a twentieth of the file")
 
     options: Options
 

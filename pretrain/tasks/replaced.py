@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from data_utils.support.errors import UserError
-from data_utils.support.options import setting
+from data_utils.support.options import FilePath, setting
 from pretrain.tasks.base import Context, Outcome, Score, Targets
 from pretrain.tasks.masking import MASKED, MaskingTask
 from pretrain.tasks.skewed import area_under_curve
@@ -33,7 +33,7 @@ class ReplacedToken(MaskingTask):
         size: float | None = setting(
             None, "the generator's share of the width (electra, 0.25) or of the depth (deberta, 0.5)", gt=0, le=1
         )
-        generator: str | None = setting(None, "a pretrained generator's hub name or folder, in place of a new one")
+        generator: FilePath | None = setting(None, "a pretrained generator's hub name or folder, in place of a new one")
 
     options: Options
 

@@ -11,8 +11,7 @@ from pretrain.tasks import phrases
 
 
 @pytest.fixture
-def values(tmp_path, monkeypatch):
-    monkeypatch.setenv("PRETRAIN_CACHE", str(tmp_path / "cache"))
+def values(tmp_path):
     lines = [f"w{n % 97} w{n % 89} {'carbon dioxide' * (n % 50 == 0)} w{n % 83} w{n % 79}" for n in range(1000)]
     text = kit.write_corpus(tmp_path / "a.txt", [lines[n::25] for n in range(25)])
     tokenizer = kit.save_tokenizer("wordpiece", [lines], tmp_path / "tokenizer")
