@@ -7,7 +7,7 @@ building its batches never load it.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from backbones.encoder import Encoder
+
+# For annotations, so that a task's module need not import torch.
+Backbone: TypeAlias = "Encoder"
+Head: TypeAlias = "nn.Module"
 
 REGISTRY: dict[str, type["Task"]] = {}
 
@@ -142,7 +146,7 @@ class Task:
             )
         return Targets(where[:, None], labels)
 
-    def head(self, encoder: "Encoder") -> "nn.Module":
+    def head(self, encoder: Backbone) -> Head:
         """A module whose `forward(outputs, labels)` returns the summed loss and the predictions."""
         from pretrain.tasks import heads
 

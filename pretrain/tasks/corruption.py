@@ -1,21 +1,15 @@
 """Tasks that damage the text and ask what happened: corrupted tokens, corrupted examples and shuffled trigrams."""
 
 from itertools import permutations
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from data_utils.store import WORD_START
 from data_utils.support.options import setting
-from pretrain.tasks.base import Phase, Targets, Task
+from pretrain.tasks.base import Backbone, Head, Phase, Targets, Task
 from pretrain.tasks.masking import MASKED
 from pretrain.tasks.skewed import SkewedTask
 from pretrain.text.example import Example, Rows
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from backbones.encoder import Encoder
 
 CORRUPTED = "corrupted"  # the column that `tc` and `sc` share
 CORRUPTION_RATE = 0.1
@@ -133,7 +127,7 @@ class TrigramShuffle(Task):
         where, labels = rows.labelled(self.name)
         return Targets(where[:, None] + np.arange(3), labels)
 
-    def head(self, encoder: "Encoder") -> "nn.Module":
+    def head(self, encoder: Backbone) -> Head:
         from pretrain.tasks import heads
 
         return heads.Classifier(encoder, len(self.orders), reads=3)

@@ -2,21 +2,15 @@
 
 import hashlib
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from data_utils.readers.labelled import LabelledColumns, read_labelled_sets
 from data_utils.support.errors import UserError
 from data_utils.support.options import FilePath, setting
-from pretrain.tasks.base import Context, Layout, SentenceTask
+from pretrain.tasks.base import Backbone, Context, Head, Layout, SentenceTask
 from pretrain.text.documents import Document, Segment
 from pretrain.text.sampler import Sampler
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from backbones.encoder import Encoder
 
 HELD_OUT_ONE_IN = 20
 
@@ -86,7 +80,7 @@ class LabelledTask(SentenceTask):
             max(segments, key=len).stop -= 1
         return segments, float(self.labels[row])
 
-    def head(self, encoder: "Encoder") -> "nn.Module":
+    def head(self, encoder: Backbone) -> Head:
         from pretrain.tasks import heads
 
         if self.classes:

@@ -1,18 +1,11 @@
 """The tasks that predict masked tokens, and the four ways to choose those tokens."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from data_utils.store import WORD_START
-from pretrain.tasks.base import Context, Outcome, Phase, Score, Targets, Task
+from pretrain.tasks.base import Backbone, Context, Head, Outcome, Phase, Score, Targets, Task
 from pretrain.tasks.phrases import Phrases
 from pretrain.text.example import Example, Rows
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from backbones.encoder import Encoder
 
 MASKED = "masked"  # the column of original ids, which `mlm` and `sbo` share
 SPAN_P, LONGEST_SPAN = 0.2, 10  # in words
@@ -94,7 +87,7 @@ class MaskedLanguageModel(MaskingTask):
 
     name = "mlm"
 
-    def head(self, encoder: "Encoder") -> "nn.Module":
+    def head(self, encoder: Backbone) -> Head:
         from pretrain.tasks import heads
 
         return heads.MaskedToken(encoder)
@@ -112,7 +105,7 @@ class SpanBoundary(MaskingTask):
         left, right = unmasked[after - 1], unmasked[after]
         return Targets(np.stack([left, right], 1), np.stack([ids.astype(np.int64), where - left - 1], 1))
 
-    def head(self, encoder: "Encoder") -> "nn.Module":
+    def head(self, encoder: Backbone) -> Head:
         from pretrain.tasks import heads
 
         return heads.SpanBoundary(encoder)

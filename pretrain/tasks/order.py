@@ -5,20 +5,14 @@ differently cut because it was harder to find.
 """
 
 from itertools import permutations
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from data_utils.support.options import Section, setting
-from pretrain.tasks.base import Context, Layout, Outcome, Score, SentenceTask, Task, trimmed
+from pretrain.tasks.base import Backbone, Context, Head, Layout, Outcome, Score, SentenceTask, Task, trimmed
 from pretrain.text.documents import Segment
 from pretrain.text.junction import Passage
 from pretrain.text.sampler import Sampler
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from backbones.encoder import Encoder
 
 
 def one_of(choices: list[list[Segment]], sampler: Sampler) -> Layout:
@@ -54,7 +48,7 @@ class NextSentence(OrderTask):
         other = sampler.unrelated(b)
         return one_of([[a, b], [a, other]], sampler) if other else None
 
-    def head(self, encoder: "Encoder") -> "nn.Module":
+    def head(self, encoder: Backbone) -> Head:
         from pretrain.tasks import heads
 
         own = encoder.next_sentence_head()

@@ -1,17 +1,10 @@
 """Tasks on consecutive passages that are encoded apart. Rows come in twos, whose first examples are a pair."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from data_utils.support.options import setting
-from pretrain.tasks.base import Context, Outcome, Score, Targets, Task
+from pretrain.tasks.base import Backbone, Context, Head, Outcome, Score, Targets, Task
 from pretrain.text.example import Rows
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from backbones.encoder import Encoder
 
 
 class PairTask(Task):
@@ -46,7 +39,7 @@ class QuickThoughts(PairTask):
         reads = np.arange(0, rows.ids.size, rows.ids.shape[1]).reshape(-1, 2)
         return Targets(reads, self.numbers(rows))
 
-    def head(self, encoder: "Encoder") -> "nn.Module":
+    def head(self, encoder: Backbone) -> Head:
         from pretrain.tasks import heads
 
         return heads.Contrast(encoder, self.options.group, self.options.temperature)
@@ -70,7 +63,7 @@ class FastSent(PairTask):
         reads[:, 0] = np.arange(count) * length  # our own [CLS] takes the place of the partner's
         return Targets(reads, is_token[partners].astype(np.float32))
 
-    def head(self, encoder: "Encoder") -> "nn.Module":
+    def head(self, encoder: Backbone) -> Head:
         from pretrain.tasks import heads
 
         if self.has_negatives:

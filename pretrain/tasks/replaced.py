@@ -1,20 +1,15 @@
 """Replaced-token detection (ELECTRA), written against the task interface that users have."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
 from data_utils.support.errors import UserError
 from data_utils.support.options import FilePath, setting
-from pretrain.tasks.base import Context, Outcome, Score, Targets
+from pretrain.tasks.base import Backbone, Context, Head, Outcome, Score, Targets
 from pretrain.tasks.masking import MASKED, MaskingTask
 from pretrain.tasks.skewed import area_under_curve
 from pretrain.text.example import Example, Rows
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from backbones.encoder import Encoder
 
 DRAWS = ("rtd block", "rtd token")  # two columns of random numbers, which settle the generator's sample
 
@@ -58,7 +53,7 @@ class ReplacedToken(MaskingTask):
         labels = np.stack([rows.column(name).ravel()[where] for name in (MASKED, *DRAWS)], 1)
         return Targets(where[:, None], labels, {"generator": len(rows.labelled(MASKED)[0])})
 
-    def head(self, encoder: "Encoder") -> "nn.Module":
+    def head(self, encoder: Backbone) -> Head:
         from pretrain.tasks import generator
 
         options, is_text = self.options, self.vocabulary.is_text

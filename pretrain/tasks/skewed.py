@@ -1,16 +1,10 @@
 """Tasks with one class far commoner than the rest, where a model can learn much and still never overturn that one."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pretrain.tasks.base import Context, Outcome, Score, Task
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from backbones.encoder import Encoder
+from pretrain.tasks.base import Backbone, Context, Head, Outcome, Score, Task
 
 
 class SkewedTask(Task):
@@ -21,7 +15,7 @@ class SkewedTask(Task):
     def set_up(self, context: Context) -> None:
         self.edition = context.edition
 
-    def head(self, encoder: "Encoder") -> "nn.Module":
+    def head(self, encoder: Backbone) -> Head:
         from pretrain.tasks import heads
 
         return heads.Odds(encoder, self.shares) if self.edition > 1 else super().head(encoder)
