@@ -12,23 +12,22 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.prepare import prepare
-from data_utils.support.console import run_command, table
+from data_utils.support.console import run_command
 from data_utils.support.errors import UserError, suggest
 from data_utils.support.options import Parser, find_config
 from data_utils.support.ranks import rank, world_size
-from glue_eval.scoring.results import format_results
-from pretrain import study
+from glue_eval.scoring.tables import format_results
+from pretrain import evaluation, study
 from pretrain.batching.corpora import all_sources, check_paths, load_data
-from pretrain.handoff import export, read_results
+from pretrain.handoff import export
 from pretrain.planning import config
 from pretrain.planning.plan import Plan
 from pretrain.planning.settings import SECTIONS, Settings
 from pretrain.planning.stages import weighted_sources
 from pretrain.reporting import examples
+from pretrain.reporting.outcome import format_outcome
 from pretrain.run import train, with_budgets
-from pretrain.storage.history import read_metrics, stage_table
 from pretrain.storage.resumption import Changed
-from pretrain.storage.run_folder import RunFolder
 from pretrain.training.start import Origin
 from pretrain.training.stopping import Stopped
 
@@ -41,7 +40,8 @@ Continual multi-task pretraining for BERT-style encoders.
   python -m pretrain plan     [settings] [--json]    stages, budgets and steps; needs no data
   python -m pretrain prepare  [settings] [--json]    build the token stores ahead of a run
   python -m pretrain examples [settings] [--count N] what the model sees for each task, with labels
-  python -m pretrain export   RUN_OR_CHECKPOINT --to DIR
+  python -m pretrain export   RUN_OR_CHECKPOINT --to DIR [--best] [--blend A]
+  python -m pretrain evaluate MODEL [MODEL ...] --valid-data TEXT    held-out MLM loss, on the same rows and masks
   python -m pretrain report   RUN [RUN ...]          one self-contained HTML page
   python -m pretrain compare  --config study.yaml    variants x seeds at equal tokens, one table
 
@@ -127,7 +127,7 @@ def _train(words: list[str]) -> int | None:
             command = _branch_command(words, changed.checkpoint, Path(str(settings.save)))
             raise UserError(f"{changed.cause}\nUndo that to resume, or go on in a branch:\n  {command}") from None
         if rank() == 0:
-            _print_outcome(settings)
+            print(format_outcome(Path(str(settings.save)), format_results if settings.glue is not None else None))
 
     return _stoppable(work)
 
@@ -141,24 +141,6 @@ def _branch_command(words: list[str], checkpoint: str, run: Path) -> str:
     launcher = ["torchrun", "--nproc-per-node", ranks] if world_size() > 1 else ["python"]
     others = ours.parse_known_args(words)[1]
     return shlex.join([*launcher, "-m", "pretrain", *others, "--load", checkpoint, "--save", str(new)])
-
-
-def _print_outcome(settings: Settings) -> None:
-    folder = RunFolder(str(settings.save))
-    header, rows = stage_table(read_metrics(folder.metrics), folder.record()["plan"])
-    if rows:
-        print(f"\nWhat each task learnt, on held-out text at each stage's end:\n\n{table(header, rows, left=3)}")
-    for stage, results in read_results(folder).items() if settings.glue is not None else ():
-        print(f"\nFine-tuned from {stage}:\n\n{format_results(results)}")
-    here = Path.cwd()
-    run = shlex.quote(str(folder.path.relative_to(here) if folder.path.is_relative_to(here) else folder.path))
-    print(
-        f"\nThe model is in {run}/model, and the curves are in {run}/report.html. To try next:\n"
-        f"  see the examples   python -m pretrain examples --config {run}/config.yaml\n"
-        f"  add a task         python -m pretrain --config {run}/config.yaml --add-tasks TASK=TOKENS\n"
-        f"  score on GLUE      python -m glue_eval --model {run} --config glue-quick.yaml --save {run}/glue\n"
-        "  use your own text  python -m pretrain --config domain.yaml --train-data MY_TEXT --save runs/mine"
-    )
 
 
 def _plan(words: list[str]) -> None:
@@ -215,8 +197,10 @@ def _export(words: list[str]) -> None:
     parser.add_argument("source", metavar="RUN_OR_CHECKPOINT", help="a checkpoint, or a run for its newest one")
     parser.add_argument("--to", required=True, metavar="DIR", help="the folder to write")
     parser.add_argument("--task", help="with task embeddings: the task whose vector is folded in (default: mlm)")
+    parser.add_argument("--best", action="store_true", help="the run's checkpoint with the lowest validation loss")
+    parser.add_argument("--blend", type=float, metavar="A", help="A x these weights + (1 - A) x those it started from")
     options = parser.parse_args(words)
-    print(export(options.source, options.to, task=options.task))
+    print(export(options.source, options.to, task=options.task, best=options.best, blend=options.blend))
 
 
 def _report(words: list[str]) -> None:
@@ -233,7 +217,7 @@ def _report(words: list[str]) -> None:
 
 def _compare(words: list[str]) -> int | None:
     parser = _parser("compare", "Run a study. Settings given as flags hold for all its variants; --save is its folder.")
-    options, _, flags = _parse(parser, words, lambda name, _: study.read_study(name).base_values())
+    options, _, flags = _parse(parser, words, lambda name, early: study.read_study(name).base_values(early))
 
     log.info("Reading the study from %s", find_config(options.config, config.PACKAGED))
 
@@ -249,6 +233,7 @@ COMMANDS: dict[str, Callable[[list[str]], int | None]] = {
     "prepare": _prepare,
     "examples": _examples,
     "export": _export,
+    "evaluate": evaluation.command,
     "report": _report,
     "compare": _compare,
 }

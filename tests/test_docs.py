@@ -43,6 +43,7 @@ WORK = {
     "prepare": "pretrain.cli.check_paths",
     "examples": "pretrain.cli.check_paths",
     "export": "pretrain.cli.export",
+    "evaluate": "pretrain.evaluation._settings",
     "report": "pretrain.reporting.report.write_report",
     "compare": "pretrain.study.compare",
 }

@@ -12,10 +12,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator
 
+from pretrain.reporting.runs import one_line
 from pretrain.storage.history import StoredPlan
 
 COLOURS = ["#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2", "#db2777", "#65a30d", "#57534e"]
 MOST_POINTS = 400
+Point = tuple[float, float]  # tokens, value
 STYLE: Any = {
     "font.size": 9,
     "svg.fonttype": "none",  # the browser sets the text, in any script
@@ -28,13 +30,22 @@ STYLE: Any = {
 
 @dataclass(frozen=True)
 class Curve:
-    points: Sequence[tuple[float, float]]  # tokens, value
+    points: Sequence[Point]
     colour: str
     held_out: bool = False
+    fork: int | None = None  # the tokens at which its run branched off
 
 
 def colour(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
+
+
+def thinned(points: Sequence[Point]) -> Sequence[Point]:
+    """Both ends, and the lowest and the highest point of each stretch between them, so that every spike stays."""
+    size = 2 * len(points) // MOST_POINTS + 1
+    stretches = (points[start : start + size] for start in range(0, len(points), size))
+    extremes = {pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max)}
+    return sorted({points[0], *extremes, points[-1]})
 
 
 def _picture(plan: StoredPlan, height: float, draw: Callable[[Axes], None]) -> str:
@@ -56,10 +67,12 @@ def _picture(plan: StoredPlan, height: float, draw: Callable[[Axes], None]) -> s
 def curves(lines: Sequence[Curve], plan: StoredPlan, baseline: float | None = None) -> str:
     def draw(axes: Axes) -> None:
         for line in filter(lambda line: line.points, lines):
-            tokens, values = zip(*line.points[:: len(line.points) // MOST_POINTS + 1], strict=True)
+            tokens, values = zip(*thinned(line.points), strict=True)
             dotted = line.held_out or len(tokens) == 1
             style: dict[str, Any] = {"marker": "o", "markersize": 3.5} if dotted else {"alpha": 0.65}
             axes.plot(tokens, values, color=line.colour, linewidth=1.2, clip_on=False, **style)
+            if line.fork is not None:
+                axes.axvline(line.fork, color=line.colour, linestyle=":", linewidth=1.2, gid="fork")
         if baseline is not None:
             axes.axhline(baseline, color="#6b7280", linestyle="--", linewidth=0.9)
         axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
@@ -84,7 +97,8 @@ def stage_plan(plan: StoredPlan) -> str:
         axes.set_yticks(range(len(tasks)), tasks)
         axes.set_ylim(len(tasks) - 0.5, -0.5)
         top = axes.secondary_xaxis("top")
-        top.set_xticks(middles, [stage["name"][:16] for stage in stages], rotation=0 if len(stages) < 5 else 90)
+        names = [one_line(stage["name"])[:16] for stage in stages]
+        top.set_xticks(middles, names, rotation=0 if len(stages) < 5 else 90)
         top.tick_params(length=0)
 
     return _picture(plan, 1.1 + 0.32 * len(tasks), draw)

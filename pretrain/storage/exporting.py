@@ -26,7 +26,7 @@ def export_checkpoint(
     task: str | None = None,
     blend: float | None = None,
 ) -> Path:
-    """`card` gets the checkpoint and the model's config, and returns the text of the model card."""
+    """`card` gets the checkpoint and the model, and returns the text of the model card."""
     if blend is not None and not 0 <= blend <= 1:
         raise UserError(f"blend is {blend:g}, but should be from 0 (the starting model) to 1 (the run's).")
     earlier = read_origin(to)
@@ -51,7 +51,7 @@ def export_checkpoint(
             export_model(model, Tokenizer(folder), draft)
         except SafetensorError as error:
             raise UserError(f"{to} could not be written: {error}\nMake room, and run the same command again.") from None
-        text = card(saved, model.config).encode()
+        text = card(saved, model).encode()
         edited = earlier and (to / CARD).is_file() and zlib.crc32((to / CARD).read_bytes()) != earlier["card_crc"]
         (draft / (CARD_BESIDE_YOURS if edited else CARD)).write_bytes(text)
         origin = {"run": saved.run["id"], "step": saved.progress.step, "tokens": saved.progress.tokens, "task": task}

@@ -1,14 +1,21 @@
 """Reads what a run has measured: its metrics, laid out by stage and task, and its fine-tuning results."""
 
 import json
-from dataclasses import dataclass, field
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate, dropwhile
 from pathlib import Path
 from typing import Any, TypedDict
 
-from data_utils.support.files import Damaged
+from data_utils.support.files import Damaged, read_versioned
+from pretrain.tasks import MLM
 
 FINAL, RESULTS = "the final model", "results.json"
+RESULTS_VERSION = 1
+START = "start"  # as a baseline or a folder: the model that a run began from
+LEAST_CHANGE = 0.0005  # scores are shown to three decimals
 Line = dict[str, Any]  # of metrics.jsonl, as users get it
 Results = dict[str, Any]  # the harness's results.json
 
@@ -18,6 +25,10 @@ class StoredStage(TypedDict):
     steps: int
     tokens: int
     tasks: dict[str, int]  # tokens, by the tasks that share a step, joined with +
+    batch_size: int
+    seq_length: int
+    data: list[str]
+    lr: float
 
 
 class StoredPlan(TypedDict):
@@ -42,12 +53,60 @@ def stage_end_folder(glue: Path, step: int) -> Path:
 def read_results(glue: Path, plan: StoredPlan) -> dict[str, Results]:
     """The results that there are in a run's `glue` folder, by the stage at whose end they were scored."""
     ends = zip(plan["stages"], accumulate(stage["steps"] for stage in plan["stages"]), strict=True)
-    paths = {stage["name"]: stage_end_folder(glue, step) / RESULTS for stage, step in ends} | {FINAL: glue / RESULTS}
-    return {name: json.loads(path.read_bytes()) for name, path in paths.items() if path.is_file()}
+    folders = {stage["name"]: stage_end_folder(glue, step) for stage, step in ends} | {FINAL: glue}
+    return {name: results for name, folder in folders.items() if (results := results_in(folder))}
+
+
+def results_in(folder: Path) -> Results:
+    return read_versioned(folder / RESULTS, RESULTS_VERSION) if (folder / RESULTS).is_file() else {}
 
 
 def entries(results: Results) -> dict[str, dict[str, Any]]:
     return {**results.get("tasks", {}), **results.get("extra_tasks", {})}
+
+
+@dataclass(frozen=True)
+class Change:
+    gain: float  # positive for the better
+    noise: float | None  # half of its 95% interval, where that was measured
+
+    @property
+    def sign(self) -> int:
+        """1 for better, -1 for worse, and 0 within the noise."""
+        return int(math.copysign(1, self.gain)) if abs(self.gain) > max(self.noise or 0, LEAST_CHANGE) else 0
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One task's entry in the `metrics` of a validation."""
+
+    metric: str
+    value: float
+    baseline: float
+    lower_is_better: bool
+    note: str
+    jackknife: list[float] = field(default_factory=list)  # the value without each part of the rows in turn
+
+    def over(self, earlier: "Measure") -> Change:
+        """Both saw the same rows and masks, so the noise is that of their difference, part by part."""
+        gain, noise = earlier.value - self.value, None
+        if (parts := len(self.jackknife)) == len(earlier.jackknife) and parts > 1:
+            from scipy.special import stdtrit
+
+            differences = [ours - theirs for ours, theirs in zip(self.jackknife, earlier.jackknife, strict=True)]
+            noise = float(stdtrit(parts - 1, 0.975)) * math.sqrt((parts - 1) * statistics.pvariance(differences))
+        return Change(gain if self.lower_is_better else -gain, noise)
+
+    def over_baseline(self) -> Change:
+        return self.over(replace(self, value=self.baseline, jackknife=[self.baseline] * len(self.jackknife)))
+
+
+def measures(lines: list[Line], step: int | None = None) -> Iterator[tuple[Line, str, Measure]]:
+    """Each task's measure in each validation, or in those of one step."""
+    known = {one.name for one in fields(Measure)}
+    for line in lines:
+        for task, score in line.get("metrics", {}).items() if step in (None, line["step"]) else ():
+            yield line, task, Measure(**{key: score[key] for key in score.keys() & known})
 
 
 @dataclass
@@ -56,56 +115,56 @@ class Track:
 
     held_out: str
     task: str
-    metric: str = ""
-    note: str = ""
-    baseline: float = 0.0
-    lower_is_better: bool = False
-    start: float | None = None
+    latest: Measure
+    start: Measure | None = None
     ends: dict[str, float] = field(default_factory=dict)  # by stage
 
-    @property
-    def last(self) -> float | None:
-        return next(reversed(self.ends.values()), None)
+    def forgotten(self, plan: StoredPlan, pretrained: bool) -> float | None:
+        """How much worse the last stage's end is than the best earlier one since the task was first trained.
 
-    def forgotten(self, plan: StoredPlan) -> float | None:
-        """How much worse the last stage's end is than the best earlier end since the task was first trained."""
+        A pretrained start has been trained on MLM, and on any task at which it clearly beats the baseline.
+        """
         since = dropwhile(
             lambda stage: self.task not in "+".join([*plan["always"], *stage["tasks"]]).split("+"), plan["stages"]
         )
         values = [self.ends[stage["name"]] for stage in since if stage["name"] in self.ends]
+        start = self.start if pretrained else None
+        if start and (self.task == MLM or (start.jackknife and start.over_baseline().sign > 0)):
+            values = [start.value, *self.ends.values()]
         if len(values) < 2:
             return None
-        return max(0, values[-1] - min(values[:-1]) if self.lower_is_better else max(values[:-1]) - values[-1])
+        return max(0, values[-1] - min(values[:-1]) if self.latest.lower_is_better else max(values[:-1]) - values[-1])
 
 
-def tracks(lines: list[Line]) -> list[Track]:
+def tracks(lines: list[Line], kept_step: int | None = None) -> list[Track]:
+    """`kept_step` is that of the final model of a run that ended early. It ends its stage, and no later step counts."""
     found: dict[tuple[str, str], Track] = {}
-    for line in lines:
-        if line["split"] == "train" or not (line["step"] == 0 or line["ends_stage"]):
-            continue
-        held_out = line["set"] if line["split"] == "valid" else f"{line['set']} (test)"
-        for task, score in line["metrics"].items():
-            track = found.setdefault((held_out, task), Track(held_out, task))
-            track.metric, track.baseline = score["metric"], score["baseline"]
-            track.lower_is_better, track.note = score["lower_is_better"], score["note"]
+    for line, task, measure in measures([line for line in lines if line["step"] <= (kept_step or math.inf)]):
+        if line["ends_stage"] or line["step"] in (0, kept_step):
+            held_out = line["set"] if line["split"] == "valid" else f"{line['set']} (test)"
+            track = found.setdefault((held_out, task), Track(held_out, task, measure))
+            track.latest = measure
             if line["step"]:
-                track.ends[line["stage"]] = score["value"]
+                track.ends[line["stage"]] = measure.value
             else:
-                track.start = score["value"]
+                track.start = measure
     order = list(dict.fromkeys(held_out for held_out, _ in found))
     return sorted(found.values(), key=lambda track: order.index(track.held_out))
 
 
-def stage_table(lines: list[Line], plan: StoredPlan) -> tuple[list[str], list[list[str]]]:
+def stage_table(
+    lines: list[Line], plan: StoredPlan, pretrained: bool = False, kept_step: int | None = None
+) -> tuple[list[str], list[list[str]]]:
     """The header and rows of the table that shows what each task learnt, and what it forgot again."""
-    found = tracks(lines)
+    found = tracks(lines, kept_step)
     names = [stage["name"] for stage in plan["stages"] if any(stage["name"] in track.ends for track in found)]
-    header = ["held-out set", "task", "metric", "baseline", "start", *names, *["forgot"] * (len(names) > 1)]
+    header = ["held-out set", "task", "metric", "baseline", "start", *names]
+    header += ["forgot"] * (len(names) + pretrained > 1)
     rows = []
     for track in found:
-        values = [track.baseline, track.start, *map(track.ends.get, names), track.forgotten(plan)]
+        latest, start = track.latest, track.start and track.start.value
+        values = [latest.baseline, start, *map(track.ends.get, names), track.forgotten(plan, pretrained)]
         cells = ["-" if value is None else f"{value:.3f}" for value in values]
-        rows.append(
-            [track.held_out, track.task, track.metric + f" ({track.note})" * bool(track.note), *cells][: len(header)]
-        )
+        metric = latest.metric + f" ({latest.note})" * bool(latest.note)
+        rows.append([track.held_out, track.task, metric, *cells][: len(header)])
     return header, rows

@@ -1,6 +1,7 @@
 """What a run hands on: the report, the trackers, the fine-tuning hand-off, a study's table, and the demo."""
 
 import base64
+import errno
 import json
 import math
 import os
@@ -8,6 +9,7 @@ import re
 import shutil
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -19,6 +21,7 @@ from glue_eval import harness
 from kit import STEP
 from pretrain import UserError
 from pretrain.reporting.comparison import START, format_comparison
+from pretrain.reporting.report import write_report
 from pretrain.storage.history import stage_table
 
 HOSTILE = "<script>alert(1)</script> $x^$ größe 阶段"
@@ -61,7 +64,9 @@ class Page(HTMLParser):
 def test_the_report_stands_alone_and_users_text_stays_text(run):
     page = Page(run / "report.html")
     assert not page.tags & {"script", "link", "iframe"} and HOSTILE in page.text
-    assert {"learning rate", "tokens per second", "so loss", "cap accuracy on telltale.txt"} <= set(page.images)
+    assert {"learning rate", "gradient norm", "tokens per second", "so loss", "cap accuracy on telltale.txt"} <= set(
+        page.images
+    )
     assert HOSTILE[:16] in "".join(page.images[run.name].itertext())
     assert f"{kit.metrics(run, 'valid')[-1]['metrics']['mlm']['value']:.3f}" in page.text
     assert page.text.count("GLUE dev set") == 2 and "batch_size: 8" in page.text
@@ -77,6 +82,32 @@ def test_reports_overlay_runs_that_are_still_going(run, tmp_path, command):
         assert (status, out.strip()) == (0, str(going / "report.html"))
         assert ": unfinished" in page.text and ": finished" in page.text
     assert command("report", tmp_path)[0] == 2
+
+
+def test_a_short_spike_in_a_long_run_shows(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("glue", "model", "checkpoints"))
+    line = {"split": "train", "stage": "a", "lr": 1, "grad_norm": 1}
+    losses = [900 if step == 7_013 else 2 + step % 2 for step in range(20_000)]
+    lines = [line | {"step": step, "tokens": step, "loss": {"mlm": loss}} for step, loss in enumerate(losses)]
+    (copy / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert "800" in map(str.strip, Page(write_report([copy])).images["mlm loss"].itertext())
+
+
+def test_a_report_replaces_only_a_report(run, tmp_path, command, monkeypatch):
+    (tmp_path / "mine.html").write_text("<p>my page</p>")
+    for to in (run / "run.json", tmp_path / "mine.html", tmp_path / "notes.txt"):
+        before = to.exists() and to.read_bytes()
+        status, _, err = command("report", run, "--to", to)
+        assert status == 2 and to.name in err and before == (to.exists() and to.read_bytes())
+    assert command("report", run, "--to", shutil.copy(run / "report.html", tmp_path / "old.page"))[0] == 0
+
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Path, "write_text", full)
+    status, _, err = command("report", run)
+    assert status and str(run / "report.html") in err and "No space" in err
+    assert Page(run / "report.html").images
 
 
 def test_scores_from_before_an_appended_stage_are_not_shown_as_final(run, tmp_path, command):
