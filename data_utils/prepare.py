@@ -1,24 +1,32 @@
 """From a corpus's paths to its token store or its own tokenizer, each built once and then found in the cache."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
-from data_utils.readers.corpus_files import CorpusFiles
-from data_utils.readers.reading import ReadSettings
-from data_utils.store import FORMAT_VERSION, Store, StoreWriter, is_store
+from data_utils.assembly import FileReports, assemble, sources_of
+from data_utils.readers.builtin import PYTHON_DOCS
+from data_utils.readers.corpus_files import BUILTIN_READ_AS, CorpusFiles
+from data_utils.readers.documents import read_paragraphs
+from data_utils.readers.doubts import Report, warnings_of, watched
+from data_utils.readers.layout import guess_layout
+from data_utils.readers.reading import InputFile, ReadSettings
+from data_utils.store import FORMAT_VERSION, Store, is_store
 from data_utils.support.errors import UserError
-from data_utils.support.files import Damaged, build_once, cache_root, locked, remove_whole
-from data_utils.support.pool import usable_cores
+from data_utils.support.files import Damaged, build_once, cache_root, locked, read_versioned, remove_whole, write_json
+from data_utils.support.ranks import world_size
+from data_utils.tokenizing.parts import Shelf
 from data_utils.tokenizing.tokenizer import Tokenizer
 from data_utils.tokenizing.wordpiece import train_wordpiece
-from data_utils.tokenizing.workers import encode_paragraphs
+from data_utils.tokenizing.workers import make_parts
 
 log = logging.getLogger(__name__)
 
 TOKENIZER_SAMPLE_CHARS = 200_000_000
 MANY_UNKNOWN_TOKENS = 0.05
+PARAGRAPHS_CHECKED = 500  # of each file, before a version 1 store is trusted
 
 
 def prepare(
@@ -27,36 +35,33 @@ def prepare(
     reading: ReadSettings,
     cache_dir: str | Path | None = None,
     workers: int | None = None,
+    resumed_keys: Collection[str] = (),
 ) -> tuple[Store, bool]:
-    """The store of some files, folders and globs, and whether it was built now. A store's folder is opened as is."""
+    """The store of some files, folders and globs, and whether it was built now. A store's folder is opened as is.
+
+    Processes that call this together share the work. `resumed_keys` are the beginnings of the content keys that a run
+    began with: it keeps such a store of these files, even if they would be read otherwise now.
+    """
     if store := _given_store(paths):
         if store.tokenizer_key != tokenizer.key:
             raise UserError(
                 f"the store {store.path} was prepared with another tokenizer. Set tokenizer to "
                 f"{store.tokenizer.path}, or prepare the text again with this one."
             )
-        return store, False
-
-    corpus, cache = CorpusFiles(paths, reading), cache_root(cache_dir)
-    target = cache / "stores" / corpus.key(cache, tokenizer.key, FORMAT_VERSION)
-
-    def build(folder: Path) -> None:
-        log.info("Preparing %s", _named(paths))
-        writer = StoreWriter(folder, tokenizer)
-        cores = usable_cores() if workers is None else workers
-        encoded = encode_paragraphs(corpus.paragraphs("Tokenising"), tokenizer, reading.presplit_sentences, cores)
-        with closing(encoded):
-            writer.write(encoded)
-        corpus.check_unchanged()
-        writer.finish(list(corpus.sources.values()), corpus.skipped_records)
-
-    if target.exists():
-        with suppress(Damaged):
-            return Store(target), False
-        _remove_if_damaged(target)
-    built = build_once(target, build)
-    store = Store(target)
-    if built and (unknown := store.manifest.unknown_tokens / len(store.tokens)) > MANY_UNKNOWN_TOKENS:
+        store.check()
+        built = False
+    else:
+        corpus, cache = CorpusFiles(paths, reading), cache_root(cache_dir)
+        target = cache / "stores" / corpus.key(cache, tokenizer.key, FORMAT_VERSION)
+        found = _version_1(corpus, tokenizer, cache, resumed_keys, target) or _cached(target)
+        if not found:
+            log.info("Preparing %s", _named(paths))
+        # The ranks of a job build as one, whichever of them takes the last step.
+        built = not found and (_build(corpus, tokenizer, cache, target, workers) or world_size() > 1)
+        store = found or Store(target)
+    for warning in store.manifest.warnings:
+        log.warning("%s", warning)
+    if (unknown := store.manifest.unknown_tokens / store.manifest.tokens) > MANY_UNKNOWN_TOKENS:
         log.warning(
             "%.0f%% of the tokens of %s are unknown to the tokenizer; another may suit", 100 * unknown, _named(paths)
         )
@@ -89,14 +94,72 @@ def _given_store(paths: Sequence[str]) -> Store | None:
     return Store(stores[0]) if stores else None
 
 
-def _remove_if_damaged(target: Path) -> None:
+def _build(corpus: CorpusFiles, tokenizer: Tokenizer, cache: Path, target: Path, workers: int | None) -> bool:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    made, shelf = make_parts(corpus, tokenizer, cache, workers), Shelf(cache)
+    corpus.check_unchanged()
+    built = build_once(target, lambda folder: assemble(folder, made, shelf, tokenizer))
+    shelf.drop_loose(key for _, keys in made for key in keys)
+    return built
+
+
+def _whole(folder: Path) -> Store:
+    store = Store(folder)
+    store.check()
+    return store
+
+
+def _cached(target: Path) -> Store | None:
+    """A damaged one is removed."""
+    if not target.exists():
+        return None
+    with suppress(Damaged):
+        return _whole(target)
     with locked(target):  # and look again, since another process may have mended it by now
         try:
-            Store(target)
+            return _whole(target)
         except Damaged as damage:
             log.warning("%s It is in the cache, so it is rebuilt now.", damage)
             with suppress(FileNotFoundError):
                 remove_whole(target)
+    return None
+
+
+def _version_1(
+    corpus: CorpusFiles, tokenizer: Tokenizer, cache: Path, resumed_keys: Collection[str], newer: Path
+) -> Store | None:
+    """The store that version 1 of the readers made of these files, if they are still taken for what they were then."""
+    try:
+        store = Store(cache / "stores" / corpus.key(cache, tokenizer.key, 1, reader_version=1))
+    except Damaged:
+        return None
+    if store.key.startswith(tuple(resumed_keys)):
+        return store
+    if newer.exists():
+        return None
+    memo = cache / "hashes" / f"{newer.name}.json"
+    try:
+        verdict = read_versioned(memo, 1)
+    except Damaged:
+        files = _beginnings(corpus)
+        then, now = ([(one.read_as, one.files) for one in some] for some in (store.manifest.sources, sources_of(files)))
+        # A skipped row of a table may have swallowed others.
+        holds = then == now and not (store.manifest.skipped_records and any("a table" in read for read, _ in now))
+        verdict = {"format_version": 1, "holds": holds, "warnings": warnings_of(files)}
+        with suppress(OSError):
+            write_json(memo, verdict)
+    skipped = store.manifest.skipped_records
+    store.manifest.warnings = [f"Skipped {skipped:,} bad record(s)."] * (skipped > 0) + verdict["warnings"]
+    return store if verdict["holds"] else None
+
+
+def _beginnings(corpus: CorpusFiles) -> FileReports:
+    files: FileReports = [(PYTHON_DOCS, [Report(read_as=BUILTIN_READ_AS)])] if corpus.builtin else []
+    for stamp in corpus.files:
+        layout = guess_layout(file := InputFile(stamp.path, corpus.reading))
+        list(watched(file, islice(read_paragraphs(file, layout), PARAGRAPHS_CHECKED)))
+        files.append((stamp.name, [Report(read_as=layout.read_as, doubts=file.doubts)]))
+    return files
 
 
 def _named(paths: Sequence[str]) -> str:

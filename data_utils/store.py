@@ -1,33 +1,41 @@
-"""The token store: a corpus as flat arrays on disk, which any number of processes read at once with no lock.
+"""The token store: a corpus as arrays on disk, which any number of processes read at once with no lock.
 
 `tokens` and `flags` are in the order of the files. The arrays about documents are in the order of the documents'
 hashes, so that a split is a range of them and a document's side does not depend on what else the corpus holds.
 """
 
-import hashlib
 import mmap
-from array import array
-from collections.abc import Iterable
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from data_utils.readers.corpus_files import ReadAs
-from data_utils.support.errors import UserError
 from data_utils.support.files import Damaged, read_versioned
-from data_utils.tokenizing.coder import CAPITAL, FLAG_BITS, FLAG_MASK, SENTENCE_START, WORD_START
+from data_utils.support.joined import Joined
+from data_utils.tokenizing.coder import CAPITAL, SENTENCE_START, WORD_START
+from data_utils.tokenizing.parts import FOLDER, token_type
 from data_utils.tokenizing.tokenizer import Tokenizer
 
-__all__ = ["CAPITAL", "FORMAT_VERSION", "SENTENCE_START", "WORD_START", "Store", "StoreWriter", "is_store"]
+__all__ = ["CAPITAL", "FORMAT_VERSION", "SENTENCE_START", "WORD_START", "Store", "is_store"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "store.json"
+PART_LIST = np.dtype([("name", "S32"), ("bytes", "<i8"), ("tokens", "<i8")])
+OPEN_PARTS = 128  # in a process, of all its stores together; each holds a file descriptor
 COUNTS = {"documents", "sentences", "tokens", "unknown_tokens", "empty_documents", "skipped_records"}
 SAMPLE_DOCUMENTS, SAMPLE_SENTENCES, SAMPLE_TOKENS = 2, 3, 400
+
+
+class ReadAs(BaseModel):
+    """What some files were taken to be."""
+
+    first_file: str
+    files: int
+    read_as: str
 
 
 class Manifest(BaseModel):
@@ -35,6 +43,7 @@ class Manifest(BaseModel):
     key: str
     tokenizer_key: str
     vocab_size: int
+    parts: int = 0
     documents: int
     sentences: int
     tokens: int
@@ -42,16 +51,18 @@ class Manifest(BaseModel):
     empty_documents: int
     skipped_records: int
     sources: list[ReadAs]
+    warnings: list[str] = []
     sample: list[tuple[int, int]]  # the bounds of the first documents
 
 
 def is_store(path: str | Path) -> bool:
     folder = Path(path).expanduser()
-    return (folder / "tokens.bin").is_file() or ((folder / MANIFEST).is_file() and (folder / "tokenizer").is_dir())
+    has_arrays = (folder / "tokens.bin").is_file() or (folder / "parts.bin").is_file()
+    return has_arrays or ((folder / MANIFEST).is_file() and (folder / "tokenizer").is_dir())
 
 
 class Store:
-    """Opens in the same time at any size, and is pickled as its path."""
+    """Opens without reading its tokens, and is pickled as its path."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -61,8 +72,17 @@ class Store:
             raise Damaged(f"{self.path / MANIFEST} is damaged (it has no '{error.errors()[0]['loc'][0]}').") from None
         self.key, self.tokenizer_key = facts.key, facts.tokenizer_key
         tokens, documents, vocab_size = facts.tokens, facts.documents, facts.vocab_size
-        self.tokens = self._map("tokens", _token_type(vocab_size), tokens)
-        self.flags = self._map("flags", "u1", tokens)
+        self._parts = self._map("parts", PART_LIST, facts.parts) if facts.format_version > 1 else np.empty(0, PART_LIST)
+        if facts.format_version == 1:
+            self.tokens, self.flags = (
+                self._map("tokens", token_type(vocab_size), tokens),
+                self._map("flags", "u1", tokens),
+            )
+        else:
+            joined = join_parts(self.path, self._parts, vocab_size)
+            self.tokens, self.flags = (
+                next(one.views()) if facts.parts == 1 else cast(np.ndarray, one) for one in joined
+            )
         self.hashes = self._map("hashes", "<u8", documents)
         self.starts = self._map("starts", "<i8", documents)
         self.offsets = self._map("offsets", "<i8", documents + 1)
@@ -76,10 +96,18 @@ class Store:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.path / "tokenizer")
 
+    def check(self) -> None:
+        """That every part is whole, which opening leaves until one is read."""
+        for name, size in zip(self._parts["name"], self._parts["bytes"], strict=True):
+            _check_size(self.path / FOLDER / name.decode(), size)
+
     def summary(self) -> dict[str, Any]:
         """What `prepare --json` prints."""
         size = sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
-        return self.manifest.model_dump(include={*COUNTS, "sources"}) | {"bytes": size, "path": str(self.path)}
+        return self.manifest.model_dump(include={*COUNTS, "sources", "warnings"}) | {
+            "bytes": size,
+            "path": str(self.path),
+        }
 
     def describe(self) -> str:
         """What the files were taken to be, with counts and a sample, so that a wrong guess is seen."""
@@ -101,96 +129,43 @@ class Store:
                 lines.append(f"    {text[:110]}{'...' if len(text) > 110 else ''}")
         return "\n".join([*lines, f"Store: {self.path} ({self.summary()['bytes'] / 1e6:,.1f} MB)"])
 
-    def _map(self, name: str, dtype: str, length: int) -> np.ndarray:
-        path = self.path / f"{name}.bin"
-        expected = length * np.dtype(dtype).itemsize
-        if (size := path.stat().st_size if path.is_file() else 0) != expected:
-            raise Damaged(f"{path} has {size:,} bytes and should have {expected:,}. Copy or prepare the store again.")
-        with path.open("rb") as file:
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
+    def _map(self, name: str, dtype: str | np.dtype, length: int) -> np.ndarray:
+        return np.frombuffer(_mapped(self.path / f"{name}.bin", length * np.dtype(dtype).itemsize), dtype)
 
 
-class StoreWriter:
-    """Fills a folder from encoded batches, in which a document may run on from one to the next."""
-
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self._folder, self._tokenizer = folder, tokenizer
-        self._tokens = self._sentences = self._opened = 0
-        self._starts, self._hashes = array("q"), bytearray()  # of the documents that have tokens, in file order
-        self._document_start, self._document_hash = 0, hashlib.sha256()
-        self._content_hash = hashlib.sha256(tokenizer.key.encode())
-        self._token_counts = np.zeros(tokenizer.size, np.int64)
-        self._document_frequency = np.zeros(tokenizer.size, np.int64)
-        self._last_seen_in = np.full(tokenizer.size, -1)
-
-    def write(self, batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
-        """Append batches as `Coder.encode` gives them."""
-        with (self._folder / "tokens.bin").open("wb") as tokens, (self._folder / "flags.bin").open("wb") as flags:
-            for codes, openings in batches:
-                ids = (codes >> FLAG_BITS).astype(_token_type(self._tokenizer.size))
-                bits = (codes & FLAG_MASK).astype(np.uint8)
-                tokens.write(ids.data)
-                flags.write(bits.data)
-                self._content_hash.update(codes.data)
-                self._sentences += int(np.count_nonzero(bits & SENTENCE_START))
-                self._count(ids, openings)
-                for part, (start, end) in enumerate(pairwise([0, *openings.tolist(), len(ids)])):
-                    if part:
-                        self._end_document()
-                    self._document_hash.update(ids[start:end].data)
-                    self._tokens += end - start
-                self._opened += len(openings)
-        self._end_document()
-
-    def finish(self, sources: list[ReadAs], skipped_records: int) -> None:
-        if not self._tokens:
-            skipped = f" All {skipped_records:,} records were skipped as bad." if skipped_records else ""
-            read = "; ".join(f"{source.first_file} was read as {source.read_as}" for source in sources)
-            raise UserError(f"the corpus holds no text: {read}.{skipped}")
-        bounds = np.append(self._starts, self._tokens).astype("<i8")
-        hashes = np.frombuffer(self._hashes, "<u8")
-        order = np.argsort(hashes, kind="stable")
-        self._content_hash.update(bounds.data)
-        self._save(hashes=hashes[order], starts=bounds[order], offsets=np.append(0, np.cumsum(np.diff(bounds)[order])))
-        self._save(token_counts=self._token_counts, document_frequency=self._document_frequency)
-        self._tokenizer.copy_to(self._folder / "tokenizer")
-        unknown = self._tokenizer.unk_id
-        manifest = Manifest(
-            key=self._content_hash.hexdigest()[:32],
-            tokenizer_key=self._tokenizer.key,
-            vocab_size=self._tokenizer.size,
-            documents=len(hashes),
-            sentences=self._sentences,
-            tokens=self._tokens,
-            unknown_tokens=0 if unknown is None else int(self._token_counts[unknown]),
-            empty_documents=self._opened - len(hashes),
-            skipped_records=skipped_records,
-            sources=sources,
-            sample=list(pairwise(bounds[: SAMPLE_DOCUMENTS + 1].tolist())),
-        )
-        (self._folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-
-    def _end_document(self) -> None:
-        if self._tokens > self._document_start:
-            self._starts.append(self._document_start)
-            self._hashes += self._document_hash.digest()[:8]
-            self._document_start, self._document_hash = self._tokens, hashlib.sha256()
-
-    def _count(self, ids: np.ndarray, openings: np.ndarray) -> None:
-        size = self._tokenizer.size
-        self._token_counts += np.bincount(ids, minlength=size)
-        lengths = np.diff(openings, prepend=0, append=len(ids))
-        pairs = np.sort(np.repeat(np.arange(len(lengths)), lengths) * size + ids)
-        documents, tokens = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], size)
-        documents += self._opened
-        self._document_frequency += np.bincount(tokens[self._last_seen_in[tokens] != documents], minlength=size)
-        unfinished = self._opened + len(openings)
-        self._last_seen_in[tokens[documents == unfinished]] = unfinished
-
-    def _save(self, **arrays: np.ndarray) -> None:
-        for name, values in arrays.items():
-            (self._folder / f"{name}.bin").write_bytes(values.astype(values.dtype.newbyteorder("<"), copy=False).data)
+def join_parts(store: Path, part_list: np.ndarray, vocab_size: int) -> tuple[Joined, Joined]:
+    """The tokens and the flags of a store."""
+    parts = _Parts(store / FOLDER, part_list, token_type(vocab_size))
+    bounds = [0, *np.cumsum(part_list["tokens"]).tolist()]
+    for number in range(min(len(part_list), OPEN_PARTS)):  # now, so that they outlast the clearing of a cache
+        _open_part(parts, number)
+    return (
+        Joined(lambda number: _open_part(parts, number)[0], bounds, parts.dtype),
+        Joined(lambda number: _open_part(parts, number)[1], bounds, np.dtype(np.uint8)),
+    )
 
 
-def _token_type(vocab_size: int) -> str:
-    return "<u2" if vocab_size <= 1 << 16 else "<u4"
+@dataclass(eq=False)  # so that a store that was rebuilt in its place shares no maps with the old one
+class _Parts:
+    folder: Path
+    listed: np.ndarray
+    dtype: np.dtype
+
+
+@lru_cache(OPEN_PARTS)
+def _open_part(parts: _Parts, number: int) -> tuple[np.ndarray, np.ndarray]:
+    name, size, tokens = parts.listed.item(number)
+    content = _mapped(parts.folder / name.decode(), size)
+    ids = np.frombuffer(content, parts.dtype, tokens)
+    return ids, np.frombuffer(content, np.uint8, tokens, ids.nbytes)
+
+
+def _mapped(path: Path, expected: int) -> mmap.mmap:
+    _check_size(path, expected)
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _check_size(path: Path, expected: int) -> None:
+    if (size := path.stat().st_size if path.is_file() else 0) != expected:
+        raise Damaged(f"{path} has {size:,} bytes and should have {expected:,}. Copy or prepare the store again.")

@@ -1,37 +1,92 @@
-"""The files of one corpus: their identity for the cache, and their text as one stream with a progress report."""
+"""The files of one corpus: their identity for the cache, and the bundles in which they are read."""
 
 import hashlib
 import json
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from pydantic import BaseModel
-
+from data_utils.readers import pieces
 from data_utils.readers.builtin import PYTHON_DOCS, python_docs
 from data_utils.readers.documents import read_paragraphs
-from data_utils.readers.layout import guess_layout
+from data_utils.readers.doubts import Report
 from data_utils.readers.reading import InputFile, Paragraph, ReadSettings, find_files
 from data_utils.support.errors import UserError
 from data_utils.support.files import write_text
+from data_utils.support.pool import usable_cores
+from data_utils.support.ranks import rank, world_size
 
 log = logging.getLogger(__name__)
 
 READER_VERSION = 2  # raise it when the same files and settings would give other tokens, so that caches are rebuilt
+BUILTIN_READ_AS = "Python's language reference and library docstrings"
+BUNDLE_BYTES = 1 << 18  # smaller files are bundled, to about this much
+REMEMBERED_BYTES = 1 << 24  # a file this large has its hash remembered by itself, and not only the corpus's
 REPORT_EVERY_CHARS = 1 << 18
 LOG_EVERY_S = 30
 
 
-class ReadAs(BaseModel):
-    """What some files were taken to be."""
+class Stamp(NamedTuple):
+    """A file as it was found."""
 
-    first_file: str
-    files: int
-    read_as: str
+    path: Path
+    size: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Stamp":
+        return cls(path, (stat := path.stat()).st_size, stat.st_mtime_ns)
+
+    @property
+    def name(self) -> str:
+        return os.fsencode(self.path).decode(errors="replace")
+
+    @property
+    def absolute(self) -> tuple[str, int, int]:
+        return str(self.path.resolve()), self.size, self.changed_ns
+
+    def check_unchanged(self) -> None:
+        """What was read is about to be cached under a hash that was taken before."""
+        if self != Stamp.of(self.path):
+            raise UserError(f"{self.path} changed while it was read. Run again when it is complete.")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Neighbouring small files, or one file; with none, the built-in corpus."""
+
+    files: list[Stamp]
+    content: str
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is one file that is cut into pieces."""
+        return len(self.files) == 1 and self.size > pieces.PIECE_BYTES // 2
+
+    def read(self, reading: ReadSettings, reports: list[Report]) -> Iterator[Paragraph]:
+        if not self.files:
+            yield from python_docs()
+            reports.append(Report(read_as=BUILTIN_READ_AS))
+        for file in self.files:
+            yield from pieces.read_whole(InputFile(file.path, reading), reports)
+
+    def check_unchanged(self) -> None:
+        for file in self.files:
+            file.check_unchanged()
 
 
 class CorpusFiles:
@@ -41,96 +96,121 @@ class CorpusFiles:
         names = list(map(str, paths))
         if unknown := [name for name in names if name.startswith("builtin:") and name != PYTHON_DOCS]:
             raise UserError(f"there is no '{unknown[0]}'. The one built-in corpus is {PYTHON_DOCS}.")
-        self.reading = reading
+        # These alone, since a worker need not know the rest of a run's settings.
+        self.reading = ReadSettings.model_validate(reading.model_dump(include=set(ReadSettings.model_fields)))
+        self.recipe = [READER_VERSION, self.reading.model_dump()]
         self.builtin = PYTHON_DOCS in names
         found = (file for name in names if name != PYTHON_DOCS for file in find_files(name))
-        self.files = list({file.resolve(): file for file in found}.values())  # a file named twice is read once
-        self.skipped_records = 0
-        self._stamps = self._stamp()
-        self.sources: dict[str, ReadAs] = {}  # of the files that have been read, with like files together
+        self.files = list(map(Stamp.of, {file.resolve(): file for file in found}.values()))  # each once
+        self._content = ""
+        self._hashes: list[str] = []
 
-    def key(self, cache: Path, *also: object) -> str:
+    def key(self, cache: Path, *also: object, reader_version: int = READER_VERSION) -> str:
         """A hash of the content, the reader settings and `also`, and not of where the files lie."""
-        settings = self.reading.model_dump(include=set(ReadSettings.model_fields))
-        suffixes = [InputFile(file, self.reading).suffix for file in self.files]  # a name can decide the format
+        if self.files and not self._content:  # remembered by sizes and times, so that a warm start reads no text
+            stamps = [file.absolute for file in self.files]
+            self._content = _remembered(cache, stamps, lambda: digest(self._hash_all(cache)))
         builtin = self.builtin and sys.version
-        return _digest([READER_VERSION, self._content_hash(cache), suffixes, builtin, settings, *also])
+        return digest([reader_version, self._content, self._suffixes, builtin, self.reading.model_dump(), *also])
+
+    def bundles(self, cache: Path) -> list[Bundle]:
+        """A small file's own hash says whether it ends a bundle, so a new file changes only the one that it joins."""
+        bundles = [Bundle([], sys.version)] if self.builtin else []
+        runs: list[list[int]] = [[]]
+        hashes, suffixes = self._hash_all(cache), self._suffixes
+        for at, file in enumerate(self.files):
+            if file.size >= BUNDLE_BYTES:
+                runs.append([])
+            runs[-1].append(at)
+            if int(hashes[at][:8], 16) % BUNDLE_BYTES < max(file.size, BUNDLE_BYTES // 1000):
+                runs.append([])
+        for run in filter(None, runs):
+            bundles.append(Bundle([self.files[at] for at in run], digest([(hashes[at], suffixes[at]) for at in run])))
+        return bundles
 
     def check_unchanged(self) -> None:
-        """What was read is about to be cached under a hash that was taken before."""
-        for file, before, now in zip(self.files, self._stamps, self._stamp(), strict=True):
-            if before != now:
-                raise UserError(f"{file} changed while it was read. Run again when it is complete.")
+        for file in self.files:
+            file.check_unchanged()
 
     def paragraphs(self, activity: str, max_chars: int | None = None) -> Iterator[Paragraph]:
         """All of the text or, with `max_chars`, the beginning of each file: its share of that many characters."""
         if self.builtin:
             yield from python_docs()
-            self._note(PYTHON_DOCS, "Python's language reference and library docstrings")
-        sizes = [size for _, size, _ in self._stamps]
-        total, done = sum(sizes), 0
-        with _progress(activity, total) as reach:
-            for path, size in zip(self.files, sizes, strict=True):
+        total = sum(file.size for file in self.files)
+        with progress(activity, total) as advance:
+            for path, size, _ in self.files:
                 file = InputFile(path, self.reading)
-                layout = guess_layout(file)
-                chars = reported = 0
-                for paragraph in read_paragraphs(file, layout):
+                chars = reported = reached = 0
+                for paragraph in read_paragraphs(file):
                     yield paragraph
                     chars += len(paragraph[1])
                     if max_chars and chars * total > max_chars * size:
                         break
                     if chars - reported > REPORT_EVERY_CHARS:
-                        reach(done + file.position)
-                        reported = chars
-                reach(done := done + size)
-                file.warn_of_skipped()
-                self.skipped_records += file.skipped
-                self._note(os.fsencode(path).decode(errors="replace"), layout.read_as)
+                        advance(file.position - reached)
+                        reported, reached = chars, file.position
+                advance(size - reached)
 
-    def _note(self, name: str, read_as: str) -> None:
-        self.sources.setdefault(read_as, ReadAs(first_file=name, files=0, read_as=read_as)).files += 1
+    @cached_property
+    def _suffixes(self) -> list[str]:
+        """A name can decide the format."""
+        return [InputFile(file.path, self.reading).suffix for file in self.files]
 
-    def _stamp(self) -> list[tuple[str, int, int]]:
-        return [(str(file.resolve()), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in self.files]
+    def _hash_all(self, cache: Path) -> list[str]:
+        def hash_one(file: Stamp) -> str:
+            def compute() -> str:
+                with InputFile(file.path, self.reading).open_raw() as stream:
+                    content = hashlib.file_digest(stream, "sha256").hexdigest()
+                file.check_unchanged()
+                return content
 
-    def _content_hash(self, cache: Path) -> str:
-        """Remembered by the files' sizes and times, so that a warm start reads no text."""
-        if not self.files:
-            return ""
-        memo = cache / "hashes" / _digest(self._stamps)
-        with suppress(OSError, ValueError):
-            if len(known := memo.read_text(encoding="ascii")) == len(memo.name):
-                return known
-        digests, done = [], 0
-        with _progress("Hashing", sum(size for _, size, _ in self._stamps)) as reach:
-            for file, (_, size, _) in zip(self.files, self._stamps, strict=True):
-                with file.open("rb") as stream:
-                    digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
-                reach(done := done + size)
-        self.check_unchanged()
-        with suppress(OSError):  # a read-only cache may hold the store all the same
-            write_text(memo, _digest(digests))
-        return _digest(digests)
+            content = _remembered(cache, file.absolute, compute) if file.size > REMEMBERED_BYTES else compute()
+            advance(file.size)
+            return content
+
+        if not self._hashes:
+            turn = rank() * len(self.files) // world_size()  # so that each rank finds most hashes remembered
+            total = sum(file.size for file in self.files)
+            with progress("Hashing", total) as advance, ThreadPoolExecutor(min(usable_cores(), 8)) as threads:
+                hashes = list(threads.map(hash_one, self.files[turn:] + self.files[:turn]))
+            self._hashes = hashes[len(hashes) - turn :] + hashes[: len(hashes) - turn]
+        return self._hashes
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _remembered(cache: Path, stamps: object, compute: Callable[[], str]) -> str:
+    memo = cache / "hashes" / digest(stamps)
+    with suppress(OSError, ValueError):
+        if len(known := memo.read_text(encoding="ascii")) in (32, 64):
+            return known
+    content = compute()
+    with suppress(OSError):  # a read-only cache may hold the store all the same
+        write_text(memo, content)
+    return content
 
 
 @contextmanager
-def _progress(activity: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+def progress(activity: str, total_bytes: int) -> Iterator[Callable[[float], None]]:
     """A bar on a terminal, and a log line now and then elsewhere. Quick work shows neither."""
-    from tqdm import tqdm
-
     began = logged = time.monotonic()
+    done, lock, bar = 0.0, threading.Lock(), None
 
-    def reach(done: int) -> None:
-        nonlocal logged
-        bar.update(done - bar.n)
-        if hidden and done and (now := time.monotonic()) - logged > LOG_EVERY_S:
-            logged, left = now, bar.format_interval((now - began) * (total_bytes - done) / done)
-            log.info("%s: %.0f%% of %.0f MB, %s left", activity, 100 * done / total_bytes, total_bytes / 1e6, left)
+    def advance(more_bytes: float) -> None:
+        nonlocal done, logged
+        with lock:
+            done = min(done + more_bytes, total_bytes)
+            if bar is not None:
+                bar.update(int(done) - bar.n)
+            elif done and (now := time.monotonic()) - logged > LOG_EVERY_S:
+                logged, left = now, timedelta(seconds=round((now - began) * (total_bytes - done) / done))
+                log.info("%s: %.0f%% of %.0f MB, %s left", activity, 100 * done / total_bytes, total_bytes / 1e6, left)
 
-    hidden = not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO))
-    with tqdm(desc=activity, total=total_bytes, unit="B", unit_scale=True, delay=1, leave=False, disable=hidden) as bar:
-        yield reach
+    if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        from tqdm import tqdm
 
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+        bar = tqdm(desc=activity, total=total_bytes, unit="B", unit_scale=True, delay=1, leave=False)
+    with nullcontext() if bar is None else bar:
+        yield advance

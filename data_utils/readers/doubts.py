@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
 from data_utils.readers.reading import InputFile, Paragraph
 
@@ -18,7 +19,7 @@ _OTHER_SCRIPTS = re.compile(r"[^\x00-\x7f]")
 class Report(BaseModel):
     """How a file, or a piece of one, was read. It names no file, since it is kept by content."""
 
-    read_as: str
+    read_as: Annotated[str, BeforeValidator(lambda text: text.encode(errors="replace"))]  # a header may be undecodable
     skipped: int = 0
     first_skipped: str = ""
     doubts: dict[str, str] = {}  # by kind, a sentence that lacks its subject

@@ -122,17 +122,20 @@ class InputFile:
         """How many bytes of the file on disk the latest reader has passed."""
         return self._raw.tell() if self._raw and not self._raw.closed else self.path.stat().st_size
 
+    def open_raw(self) -> io.BufferedReader:
+        try:
+            return self.path.open("rb")
+        except OSError as error:
+            raise UserError(f"cannot read {self.path}: {error.strerror}.") from None
+
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
         """The content, decompressed if its first bytes say so."""
         if self._piece:
             yield self._piece
             return
-        try:
-            raw = self._raw = self.path.open("rb")
-        except OSError as error:
-            raise UserError(f"cannot read {self.path}: {error.strerror}.") from None
-        with raw:
+        with self.open_raw() as raw:
+            self._raw = raw
             packing = COMPRESSED.match(raw.peek(10))
             yield io.BufferedReader(_Unpacked(raw, packing.lastgroup), 1 << 16) if packing else raw
 

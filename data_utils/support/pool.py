@@ -50,16 +50,21 @@ def usable_cores() -> int:
 
 
 def ordered_map(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int = 2
+    function: Callable[..., Result],
+    items: Iterable[Item],
+    workers: int,
+    ahead: int = 2,
+    on_progress: Callable[[float], None] | None = None,
 ) -> Generator[Result]:
     """`map`, in this process if `workers` is 0, and else at most `ahead` items a worker before the caller.
 
-    Each worker keeps its copy of `function`. A UserError or OSError there is raised here, in its item's turn.
+    Each worker keeps its copy of `function`. A UserError or OSError there is raised here, in its item's turn. Given
+    `on_progress`, `function` gets a second argument, by which it can call that in this process, from any thread.
     """
     if not workers:
-        yield from map(function, items)
+        yield from (function(item, on_progress) if on_progress else function(item) for item in items)
         return
-    pickled = cloudpickle.dumps(function)
+    pickled = cloudpickle.dumps((function, on_progress is not None))
     pool = [_Worker(pickled) for _ in range(workers)]
     idle: SimpleQueue[_Worker] = SimpleQueue()
     for worker in pool:
@@ -68,7 +73,7 @@ def ordered_map(
     def ask(item: Item) -> Result:
         worker = idle.get()
         try:
-            result, error = pickle.loads(worker.ask(cloudpickle.dumps(item)))
+            result, error = pickle.loads(worker.ask(cloudpickle.dumps(item), on_progress))
         finally:
             idle.put(worker)
         if error:
@@ -105,14 +110,16 @@ class _Worker:
             start_new_session=True,
         )
 
-    def ask(self, item: bytes) -> bytes:
+    def ask(self, item: bytes, on_progress: Callable[[float], None] | None) -> bytes:
         assert self.process.stdin and self.process.stdout
         messages, self._unsent = [*self._unsent, item], []
         try:
             for message in messages:
                 pickle.dump(message, self.process.stdin)
             self.process.stdin.flush()
-            return pickle.load(self.process.stdout)
+            while not isinstance(answer := pickle.load(self.process.stdout), bytes) and on_progress:
+                on_progress(answer)
+            return answer
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             raise WorkerDied(f"a worker process ended with status {self.process.wait()}") from None
 
@@ -128,16 +135,19 @@ def _serve() -> None:
                 messages.put(pickle.load(sys.stdin.buffer))
         os._exit(0)
 
+    def send(answer: bytes | float) -> None:
+        pickle.dump(answer, answers)
+        answers.flush()
+
     threading.Thread(target=listen, daemon=True).start()
     try:
-        function = pickle.loads(messages.get())
+        function, reports_progress = pickle.loads(messages.get())
+        more = [send] if reports_progress else []
         while True:
             try:
-                answer: tuple[object, Exception | None] = function(pickle.loads(messages.get())), None
+                send(cloudpickle.dumps((function(pickle.loads(messages.get()), *more), None)))
             except (UserError, OSError) as error:
-                answer = None, error
-            pickle.dump(cloudpickle.dumps(answer), answers)
-            answers.flush()
+                send(cloudpickle.dumps((None, error)))
     except BrokenPipeError:
         pass
     except Exception:

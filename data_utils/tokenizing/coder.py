@@ -1,14 +1,15 @@
 """Text to token ids and their flags, several times faster than the tokenizer alone.
 
-Most words of a corpus are repeats, so each is tokenised once and remembered as bytes. A batch is then one dictionary
-look-up a word and one join. A token travels as a *code*: its id, shifted left to make room for its flags.
+Most words of a corpus are repeats, so each is tokenised once and given a number. A batch is then one dictionary
+look-up a word, and arrays do the rest. A token travels as a *code*: its id, shifted left to make room for its flags.
 """
 
 import json
 import string
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import chain, pairwise
+from itertools import chain, compress, count, islice
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,9 @@ WORDS_AT_ONCE = 1000
 MAX_SENTENCE_TOKENS = 256  # a longer one is text without full stops, and is cut into runs of
 RUN_TOKENS = 48
 
-# No word holds white space, so these can stand among words. The last is a prefix: no space came before this word.
-_NEW_DOCUMENT, _NEW_SENTENCE, _UNSPACED = "\f", "\n", "\t"
+# No text holds half a surrogate pair, so these can stand among words.
+_NEW_DOCUMENT, _NEW_SENTENCE = "\ud800\ud800", "\ud800\ud801"
+_UNSPACED = "\t"  # a prefix: no space came before this word
 _DOCUMENT_CODE, _SENTENCE_CODE = 0xFFFFFFFF, 0xFFFFFFFE
 
 _KNOWN, _UPPER, _ALONE = 1, 2, 4
@@ -40,34 +42,24 @@ class Coder:
         from tokenizers import Tokenizer
 
         spec = json.loads(tokenizer_json) | {"post_processor": None, "truncation": None, "padding": None}
-        _disarm(spec, set(control_tokens))
+        controls = set(control_tokens)
+        # BERT's tokenizers set each mark apart. Doing that first halves the number of words that are new.
+        self._marks = ',.()";:' if _splits_at_marks(spec, controls) else ""
+        _disarm(spec, controls)
         self._backend = Tokenizer.from_str(json.dumps(spec))
         # Byte BPE needs to be shown the space before a word. WordPiece ignores it, and SentencePiece adds its own.
         a, b, both = (self._backend.encode(text).ids for text in ("a", "b", "a b"))
         self._space = "" if a + b == both else " "
         self._bare_spaces = [id_ for id_ in map(self._backend.token_to_id, "▁Ġ" if self._space else "▁") if id_]
         self._kinds = np.zeros(0x110000, np.uint8)  # by code point, filled in as they are met
-        self._codes = {
-            _NEW_DOCUMENT: np.uint32(_DOCUMENT_CODE).tobytes(),
-            _NEW_SENTENCE: np.uint32(_SENTENCE_CODE).tobytes(),
-        }
+        # Word n has the codes from _bounds[n] to _bounds[n + 1]. A new word gets the next number when it is looked up.
+        self._numbers: defaultdict[str, int] = defaultdict(None, {_NEW_DOCUMENT: 0, _NEW_SENTENCE: 1})
+        self._numbers.default_factory = self._numbers.__len__
+        self._codes, self._bounds = np.array([_DOCUMENT_CODE, _SENTENCE_CODE], np.uint32), np.arange(3)
 
     def encode(self, paragraphs: Sequence[tuple[bool, str]], presplit: bool) -> tuple[np.ndarray, np.ndarray]:
         """The codes of the paragraphs' tokens, and the index among them at which each opened document begins."""
-        words: list[str] = []
-        for opens, paragraph in paragraphs:
-            if opens:
-                words.append(_NEW_DOCUMENT)
-            spaced = not opens
-            for sentence in [paragraph] if presplit else split_sentences(paragraph):
-                if found := sentence.split():
-                    if self._space and not spaced and (opens or not sentence[0].isspace()):
-                        found[0] = _UNSPACED + found[0]
-                    words.append(_NEW_SENTENCE)
-                    words += found
-                spaced, opens = sentence[-1:].isspace(), False
-
-        marked = self._look_up(words)
+        marked = self._look_up((self._spaced_words if self._space else self._words)(paragraphs, presplit))
         is_token = marked < _SENTENCE_CODE
         codes = marked[is_token]
         marks = np.flatnonzero(~is_token)
@@ -77,24 +69,64 @@ class Coder:
             _cut_long_sentences(codes, positions)
         return codes, positions[marked[marks] == _DOCUMENT_CODE]
 
-    def _look_up(self, words: list[str]) -> np.ndarray:
-        known = self._codes
-        # The words that came first are the frequent ones, so it is the latest that are forgotten.
-        if len(known) > REMEMBERED_WORDS:
-            for _ in range(len(known) - REMEMBERED_WORDS * 3 // 4):
-                known.popitem()
-        new = list(set(words).difference(known))
-        for start in range(0, len(new), WORDS_AT_ONCE):
-            some = new[start : start + WORDS_AT_ONCE]
-            known.update(zip(some, self._tokenise(some), strict=True))
-        joined = b"".join(map(known.__getitem__, words))
-        for word in new:
-            if len(word) > LONGEST_REMEMBERED_WORD:
-                del known[word]
-        return np.frombuffer(joined, np.uint32)
+    def _words(self, paragraphs: Sequence[tuple[bool, str]], presplit: bool) -> list[str]:
+        texts = []
+        for opens, paragraph in paragraphs:
+            if opens:
+                texts.append(_NEW_DOCUMENT)
+            texts += _NEW_SENTENCE, paragraph if presplit else f" {_NEW_SENTENCE} ".join(split_sentences(paragraph))
+        text = " ".join(texts)
+        for mark in self._marks:
+            text = text.replace(mark, f" {mark} ")
+        return text.split()
 
-    def _tokenise(self, words: list[str]) -> list[bytes]:
-        """The codes of each word, which do not depend on its neighbours."""
+    def _spaced_words(self, paragraphs: Sequence[tuple[bool, str]], presplit: bool) -> list[str]:
+        """As `_words`, for a tokenizer that must know which words have no space before them."""
+        words: list[str] = []
+        for opens, paragraph in paragraphs:
+            if opens:
+                words.append(_NEW_DOCUMENT)
+            spaced = not opens
+            for sentence in [paragraph] if presplit else split_sentences(paragraph):
+                if found := sentence.split():
+                    if not spaced and (opens or not sentence[0].isspace()):
+                        found[0] = _UNSPACED + found[0]
+                    words.append(_NEW_SENTENCE)
+                    words += found
+                spaced, opens = sentence[-1:].isspace(), False
+        return words
+
+    def _look_up(self, words: list[str]) -> np.ndarray:
+        # The words that came first are the frequent ones, so it is the latest that are forgotten.
+        known = len(self._bounds) - 1
+        self._forget_from(known := known if known <= REMEMBERED_WORDS else REMEMBERED_WORDS * 3 // 4)
+        numbers = np.fromiter(map(self._numbers.__getitem__, words), np.int64, len(words))
+        new = list(islice(reversed(self._numbers), len(self._numbers) - known))[::-1]
+        if new:
+            runs = [self._tokenise(new[at : at + WORDS_AT_ONCE]) for at in range(0, len(new), WORDS_AT_ONCE)]
+            codes, lengths = map(np.concatenate, zip(*runs, strict=True))
+            self._append(codes, lengths)
+        starts = self._bounds[numbers]
+        sizes = self._bounds[numbers + 1] - starts
+        found = self._codes[np.repeat(starts - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())]
+        if max(map(len, new), default=0) > LONGEST_REMEMBERED_WORD:
+            is_short = [len(word) <= LONGEST_REMEMBERED_WORD for word in new]
+            self._forget_from(known)
+            self._numbers.update(zip(compress(new, is_short), count(known)))
+            self._append(codes[np.repeat(is_short, lengths)], lengths[is_short])
+        return found
+
+    def _append(self, codes: np.ndarray, lengths: np.ndarray) -> None:
+        self._bounds = np.append(self._bounds, len(self._codes) + np.cumsum(lengths))
+        self._codes = np.append(self._codes, codes)
+
+    def _forget_from(self, number: int) -> None:
+        for _ in range(len(self._numbers) - number):
+            self._numbers.popitem()
+        self._bounds, self._codes = self._bounds[: number + 1], self._codes[: self._bounds[number]]
+
+    def _tokenise(self, words: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The codes of the words, which do not depend on their neighbours, and how many each word has."""
         if self._space:
             words = [word[1:] if word[0] == _UNSPACED else " " + word for word in words]
         encoding = self._backend.encode(words, is_pretokenized=True, add_special_tokens=False)
@@ -115,9 +147,8 @@ class Coder:
         starts_word[1:] = (word[1:] != word[:-1]) | (unit[first[1:]] > unit[last[:-1]])
         capital = ((kinds[first] & _UPPER) > 0) & ~np.isin(ids, self._bare_spaces)
 
-        codes = (ids << FLAG_BITS | starts_word * WORD_START | capital * CAPITAL).astype(np.uint32).tobytes()
-        bounds = 4 * np.searchsorted(word, np.arange(len(words) + 1))
-        return [codes[start:end] for start, end in pairwise(bounds.tolist())]
+        codes = (ids << FLAG_BITS | starts_word * WORD_START | capital * CAPITAL).astype(np.uint32)
+        return codes, np.bincount(word, minlength=len(words))
 
     def _kinds_of(self, characters: np.ndarray) -> np.ndarray:
         for point in set(characters[self._kinds[characters] == 0].tolist()):
@@ -126,6 +157,12 @@ class Coder:
             alone = mark or any(low <= point <= high for low, high in _CJK)
             self._kinds[point] = _KNOWN | character.isupper() * _UPPER | alone * _ALONE
         return self._kinds[characters]
+
+
+def _splits_at_marks(spec: dict[str, Any], controls: set[str]) -> bool:
+    steps = [(spec[step] or {}).get("type") for step in ("normalizer", "pre_tokenizer")]
+    has_added_words = any(token["content"] not in controls for token in spec["added_tokens"])
+    return steps == ["BertNormalizer", "BertPreTokenizer"] and not has_added_words
 
 
 def _disarm(spec: dict[str, Any], controls: set[str]) -> None:

@@ -7,10 +7,14 @@ import stat
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import suppress
 
 import psutil
 import pytest
+
+from data_utils.prepare import prepare
+from data_utils.readers.reading import ReadSettings
 
 # As a user would write it, with no __main__ guard.
 SCRIPT = """
@@ -27,16 +31,27 @@ def main():
     {after}
 sys.exit(run_command(lambda _: main(), None))
 """
-# Holds the builder once it has written something, until its input is closed.
-PAUSE = """
-from data_utils.store import StoreWriter
-count = StoreWriter._count
-def pause(self, *batch):
-    StoreWriter._count = count
-    print("building", file=sys.stderr, flush=True)
-    sys.stdin.read()
-    count(self, *batch)
-StoreWriter._count = pause
+# Small pieces, in the workers too. Each part's maker signs a list, and holds on to its `pause`-th until `go` exists.
+WATCH = """
+import os, time, pathlib
+from data_utils.tokenizing import workers as making
+here = pathlib.Path(cache).parent
+class Watched(making.Maker):
+    def __call__(self, job, advance):
+        from data_utils.tokenizing import parts, workers
+        workers.pieces.PIECE_BYTES = 100_000
+        def write_part(path, *others):
+            vars(self)["made"] = made = vars(self).get("made", 0) + 1
+            if made == {pause}:
+                print("building", file=sys.stderr, flush=True)
+                while not (here / "go").exists():
+                    time.sleep(0.02)
+            parts.write_part(path, *others)
+            with (here / "made").open("a") as signed:
+                print(os.getpid(), path.name, file=signed)
+        workers.write_part = write_part
+        super().__call__(job, advance)
+making.Maker, making.pieces.PIECE_BYTES, making.BYTES_WORTH_A_WORKER = Watched, 100_000, 1
 """
 
 
@@ -60,9 +75,9 @@ def start(tmp_path, tokenizer):
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory, prose):
-    """One file of a few long documents, large enough for workers."""
+    """One file, of 12 pieces under WATCH."""
     path = tmp_path_factory.mktemp("large") / "a.txt"
-    path.write_text("\n\n".join(prose(7000, seed) for seed in range(12)), encoding="utf-8")
+    path.write_text("\n\n".join(prose(2200, seed) for seed in range(12)), encoding="utf-8")
     return path
 
 
@@ -93,43 +108,54 @@ def stores(tmp_path):
     return [path for path in (tmp_path / "cache/stores").iterdir() if path.suffix != ".lock"]
 
 
-def test_one_file_keeps_every_worker_busy_and_gives_the_same_store(start, large, build, tmp_path):
-    process = start(large, workers=3, before=PAUSE)
-    wait_for(process, "building")
-    workers = psutil.Process(process.pid).children()
-    assert len(workers) == 3
-    if hasattr(psutil.Process, "io_counters"):
-        wait_until(lambda: all(worker.io_counters().write_chars > 100_000 for worker in workers))
-    key = result(process)["key"]
-    (tmp_path / "cache").rename(tmp_path / "first")
-    assert key == build(large, workers=1).key
+def made(tmp_path):
+    """Who made each part, and which."""
+    return [tuple(line.split()) for line in (tmp_path / "made").read_text(encoding="ascii").splitlines()]
 
 
-def test_eight_processes_on_a_cold_cache_build_once(start, large, tmp_path):
-    results = [result(process) for process in [start(large) for _ in range(8)]]
-    assert sum(one["built"] for one in results) == len({one["key"] for one in results}) == len(stores(tmp_path)) == 1
+@pytest.fixture
+def whole_key(large, tokenizer, tmp_path):
+    """That of the large file as one part."""
+    return prepare([str(large)], tokenizer, ReadSettings(), tmp_path / "other", 1)[0].key
 
 
-def test_a_wait_is_logged_and_a_killed_builder_leaves_nothing_behind(start, large, tmp_path):
-    killed = start(large, workers=2, before=PAUSE)
+def test_one_file_keeps_every_worker_busy_and_gives_the_same_store(start, large, whole_key, tmp_path):
+    assert result(start(large, workers=3, before=WATCH.format(pause=0)))["key"] == whole_key
+    assert sorted(Counter(maker for maker, _ in made(tmp_path)).values()) == [4, 4, 4]
+
+
+def test_processes_on_a_cold_cache_share_the_parts_and_make_each_once(start, large, whole_key, tmp_path):
+    processes = [start(large, before=WATCH.format(pause=1)) for _ in range(4)]
+    for process in processes:
+        wait_for(process, "building")
+    (tmp_path / "go").touch()
+    results = list(map(result, processes))
+    assert {one["key"] for one in results} == {whole_key}
+    assert sum(one["built"] for one in results) == len(stores(tmp_path)) == 1
+    makers, parts = zip(*made(tmp_path), strict=True)
+    assert len(set(makers)) == 4 and len(parts) == len(set(parts)) == 12
+
+
+def test_a_dead_ranks_part_falls_to_another_and_nothing_is_left_behind(start, large, whole_key, tmp_path):
+    killed = start(large, workers=2, before=WATCH.format(pause=3), env={"RANK": "1", "WORLD_SIZE": "2"})
+    wait_for(killed, "building")
     wait_for(killed, "building")
     workers = psutil.Process(killed.pid).children()
-    [partial] = stores(tmp_path)
-    waiting = start(large)
+    waiting = start(large, before=WATCH.format(pause=0), env={"RANK": "0", "WORLD_SIZE": "2"})
     wait_for(waiting, "Waiting for another process")
-    os.kill(waiting.pid, signal.SIGSTOP)  # until the builder is reaped, as its shell would do at once
+    assert len(made(tmp_path)) == 10
     killed.kill()
-    killed.wait()
-    os.kill(waiting.pid, signal.SIGCONT)
-
-    assert result(waiting)["built"]
-    assert len(stores(tmp_path)) == 1 and not partial.exists()
     wait_until(lambda: workers and all(map(has_ended, workers)))
+
+    assert result(waiting)["key"] == whole_key
+    assert len(made(tmp_path)) == 12 and len(stores(tmp_path)) == 1
+    assert {path.suffix for path in (tmp_path / "cache/parts").glob("*/[!.]*")} == {".json"}
 
 
 @pytest.mark.parametrize(("victim", "status", "message"), [("worker", 2, "status -9"), ("parent", 130, "interrupted")])
-def test_a_dead_worker_or_ctrl_c_ends_the_build_cleanly(start, large, tmp_path, victim, status, message):
-    process = start(large, workers=2, before=PAUSE)
+def test_a_build_that_is_ended_goes_on_from_there(start, large, whole_key, tmp_path, victim, status, message):
+    process = start(large, workers=2, before=WATCH.format(pause=4))
+    wait_for(process, "building")
     wait_for(process, "building")
     workers = psutil.Process(process.pid).children()
     if victim == "worker":
@@ -139,17 +165,20 @@ def test_a_dead_worker_or_ctrl_c_ends_the_build_cleanly(start, large, tmp_path, 
         process.send_signal(signal.SIGINT)
     _, errors = process.communicate(timeout=60)
     assert process.returncode == status and message in errors and "Traceback" not in errors
-    assert not stores(tmp_path) and all(map(has_ended, workers))
+    assert not stores(tmp_path) and all(map(has_ended, workers)) and len(made(tmp_path)) == 6
+
+    assert result(start(large, before=WATCH.format(pause=0)))["key"] == whole_key
+    assert len(made(tmp_path)) == 12 and not list((tmp_path / "cache").rglob(".partial@*"))
 
 
 @pytest.mark.parametrize("flock", ["pass", "raise OSError(errno.ENOLCK, 'No locks')"], ids=["excludes nobody", "fails"])
 def test_without_working_locks_one_whole_store_wins(start, write, prose, tmp_path, flock):
     broken = f"import errno, fcntl\ndef flock(*_): {flock}\nfcntl.flock = flock\n"
     path = write("a.txt", prose(50))
-    processes = [start(path, before=broken + PAUSE) for _ in range(2)]
+    processes = [start(path, before=broken + WATCH.format(pause=1)) for _ in range(2)]
     for process in processes:
         wait_for(process, "building")
-    assert len(stores(tmp_path)) == 2
+    (tmp_path / "go").touch()
     assert len({result(process)["key"] for process in processes}) == len(stores(tmp_path)) == 1
 
 
@@ -188,11 +217,11 @@ def test_importing_and_a_warm_start_are_light(start, write, build):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("megabytes", [24, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("megabytes", [48, pytest.param(200, marks=pytest.mark.slow)])
 def test_memory_is_flat_on_one_endless_line(start, write, prose, tokenizer, megabytes):
     unit = prose(1000) + " "
     peaks = []
-    for size in (3, megabytes):
+    for size in (16, megabytes):
         repeats = size * 10**6 // len(unit)
         process = start(write("a.txt", unit * repeats), after="print(open('/proc/self/status').read())")
         output, _ = process.communicate()
@@ -216,7 +245,8 @@ def read(store, seed):
     with ThreadPoolExecutor(3) as threads:
         found = sum(threads.map(some, range(3)), [])
     before = psutil.Process().memory_info()
-    store.tokens.max(), store.flags.max()
+    for start in range(0, len(store.tokens), 10_000):
+        store.tokens[start : start + 10_000].max(), store.flags[start : start + 10_000].max()
     after = psutil.Process().memory_info()
     return found, (after.rss - after.shared) - (before.rss - before.shared)
 
@@ -226,7 +256,10 @@ if __name__ == "__main__":
     assert len(pickle.dumps(store)) < 1000
     with multiprocessing.get_context(sys.argv[2]).Pool(2) as pool:
         results = pool.starmap(read, [(store, seed) for seed in range(4)])
-    raw = Path(store.path, "tokens.bin").read_bytes()
+    raw = b"".join(
+        Path(store.path, "parts", name.decode()).read_bytes()[: 2 * tokens]
+        for name, _, tokens in np.fromfile(store.path / "parts.bin", "S32,<i8,<i8")
+    )
     for found, private_growth in results:
         assert all(data == raw[2 * start : 2 * start + 128] for start, data in found)
         assert private_growth < len(raw) / 4
@@ -235,6 +268,6 @@ if __name__ == "__main__":
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_processes_and_threads_read_exactly_and_share_the_memory(large, build, write):
-    store = build(large)
+    store = build(large, *(write(f"{copy}.txt", large.read_bytes()) for copy in range(2)))
     for method in ("fork", "spawn"):
         subprocess.run([sys.executable, write("readers.py", READERS), store.path, method], check=True, timeout=120)

@@ -11,10 +11,10 @@ import pytest
 
 from data_utils.prepare import prepare, train_tokenizer
 from data_utils.readers.reading import ReadSettings
-from data_utils.store import SENTENCE_START, Store, StoreWriter, is_store
+from data_utils.store import PART_LIST, SENTENCE_START, Store, is_store, join_parts
 from data_utils.support.errors import UserError
 from data_utils.support.files import Damaged
-from data_utils.tokenizing import workers
+from data_utils.tokenizing import parts
 from data_utils.tokenizing.tokenizer import Tokenizer
 
 
@@ -26,7 +26,7 @@ def documents(store):
 
 @pytest.mark.parametrize("batch_chars", [1, 300, 1 << 18])
 def test_documents_and_counts_whatever_the_batches(write, build, prose, tokenizer, monkeypatch, batch_chars):
-    monkeypatch.setattr(workers, "BATCH_CHARS", batch_chars)
+    monkeypatch.setattr(parts, "BATCH_CHARS", batch_chars)
     texts = ["\n".join(prose(2, seed * line) for line in range(1 + seed % 4)) for seed in range(40)]
     store = build(write("a.txt", "\n\n".join(texts)))
     expected = [tokenizer.encode(text)[0].tolist() for text in texts]
@@ -95,19 +95,13 @@ def test_ids_above_65535_are_read_back_exactly(write, build, tokenizer, tmp_path
     assert store.tokens.tolist() == [65535, 65536, 69999]
 
 
-def test_offsets_above_32_bits_are_read_back_exactly(tokenizer, tmp_path):
-    writer, far = StoreWriter(tmp_path, tokenizer), 2**32 + 5
-    writer._tokens = far  # as if so many had been written; the files get a hole of that size below
-    writer.write([(np.array([7, 8, 9], np.uint32) << 3, np.array([0]))])
-    writer.finish([], 0)
-    for name, width in (("tokens.bin", 2), ("flags.bin", 1)):
-        tail = (tmp_path / name).read_bytes()
-        with (tmp_path / name).open("wb") as file:
-            file.seek(far * width)
-            file.write(tail)
-    store = Store(tmp_path)
-    assert dict(zip(store.starts.tolist(), np.diff(store.offsets).tolist(), strict=True)) == {0: far, far: 3}
-    assert store.tokens[store.starts.max() :].tolist() == [7, 8, 9]
+def test_places_above_32_bits_are_read_back_exactly(write, build):
+    store, far = build(write("a.txt", "River stone.")), 2**32 + 5
+    with (store.path / "parts" / "hole").open("wb") as hole:
+        hole.truncate(3 * far)
+    listed = np.fromfile(store.path / "parts.bin", PART_LIST)
+    tokens, _ = join_parts(store.path, np.append(np.array([("hole", 3 * far, far)], PART_LIST), listed), 300)
+    assert tokens[far - 1 :].tolist() == [0, *store.tokens.tolist()]
 
 
 def snapshot(folder):
@@ -150,10 +144,12 @@ def test_the_cache_follows_content_tokenizer_and_settings(write, build, tokenize
 
 
 def test_a_file_that_changes_during_the_build_is_not_cached(write, build, monkeypatch):
-    path, batched = write("a.txt", "River."), workers._batched
-    monkeypatch.setattr(workers, "_batched", lambda text: write("a.txt", "River stone.") and batched(text))
+    path, batched = write("a.txt", "River."), parts._batched
+    monkeypatch.setattr(parts, "_batched", lambda text: write("a.txt", "River stone.") and batched(text))
     with pytest.raises(UserError, match=r"a\.txt changed while it was read"):
         build(path)
+    monkeypatch.undo()
+    assert len(build(write("b.txt", "River.")).tokens) == 2
 
 
 def test_a_copied_store_stands_alone(write, build, tokenizer, tmp_path):
@@ -173,11 +169,12 @@ def test_a_copied_store_stands_alone(write, build, tokenizer, tmp_path):
         build(copy, tokenizer=other)
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "offsets.bin", "store.json"])
+@pytest.mark.parametrize("name", ["parts/*", "parts.bin", "offsets.bin", "store.json"])
 def test_a_truncated_store_is_named_and_the_cache_rebuilds_it(write, build, caplog, name):
     path = write("a.txt", "River stone.")
     folder = build(path).path
-    os.truncate(folder / name, 2)
+    name = (damaged := next(folder.glob(name))).name
+    os.truncate(damaged, 2)
     with pytest.raises(Damaged, match=name):
         build(folder)
     assert len(build(path).tokens) == 3
