@@ -22,7 +22,8 @@ BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}  # numpy has no
 
 def speed_up(model: Any) -> None:
     """Swap the faster parts in. The weights, and what `save_pretrained` writes, stay as they were."""
-    model.base_model.register_forward_pre_hook(_tune_allocator)  # by then, the model is on its device
+    first = getattr(model.base_model, "embeddings", model.base_model)
+    first.register_forward_pre_hook(_tune_allocator)  # by then, the model is on its device
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear  # in place, since others may hold it, or share its weight
@@ -53,8 +54,8 @@ def bulk_suits(values: Tensor) -> bool:
     return values.dtype == torch.float32 or (values.dtype in BITS and not is_first_edition())
 
 
-def _tune_allocator(trunk: Any, inputs: object) -> None:
-    if not torch.compiler.is_compiling() and trunk.device.type == "cpu":
+def _tune_allocator(module: nn.Module, inputs: object) -> None:
+    if not torch.compiler.is_compiling() and next(module.parameters()).is_cpu:
         _keep_freed_memory()
 
 
