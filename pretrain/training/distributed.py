@@ -1,7 +1,7 @@
 """The processes of a run. With one process, everything here is a no-op.
 
 Gradients and other device tensors travel on the main process group. Small host values travel on a gloo group of their
-own, so that they never make a GPU wait.
+own, so that they never make a GPU wait. Those that every step needs set out a step early, so that no host waits either.
 """
 
 import re
@@ -52,7 +52,8 @@ class World:
         self._store = dist.PrefixStore(self._agree_on_name(store), store)
         timeout = timedelta(seconds=settings.distributed_timeout_s)
         dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=timeout)
-        self._host = dist.new_group(backend="gloo", timeout=timeout)
+        # A rank that fails to build a batch sends no counts, and what it sends next must not be taken for them.
+        self._host, self._counts = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
         in_step = False
         try:
             yield self
@@ -65,7 +66,7 @@ class World:
                 cause = f"a rank gave no answer within distributed_timeout_s ({settings.distributed_timeout_s:g})."
             raise UserError("\n".join([cause, *getattr(error, "__notes__", ())])) from None
         finally:
-            del self._host
+            del self._host, self._counts
             if in_step or backend != "nccl":  # nccl's teardown would wait for the others, and hold back our error
                 dist.destroy_process_group()
 
@@ -135,20 +136,26 @@ class World:
         ):
             time.sleep(POLL_S)
 
-    def total(self, values: list[float]) -> list[float]:
-        """Each host value, summed over the ranks."""
-        if self.size == 1:
-            return values
-        summed = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(summed, group=self._host)
-        return summed.tolist()
+    def begin_total(self, values: list[int]) -> Callable[[], list[int]]:
+        """Start to sum each host value over the ranks. The function gives the sums, and waits only if it must."""
+        return self._begin(values, dist.ReduceOp.SUM, self._counts) if self.size > 1 else lambda: values
+
+    def begin_highest(self, value: int) -> Callable[[], int]:
+        end = self._begin([value], dist.ReduceOp.MAX, self._host) if self.size > 1 else lambda: [value]
+        return lambda: end()[0]
 
     def highest(self, value: int) -> int:
-        if self.size == 1:
-            return value
-        highest = torch.tensor(value)
-        dist.all_reduce(highest, dist.ReduceOp.MAX, group=self._host)
-        return int(highest)
+        return self.begin_highest(value)()
+
+    def _begin(self, values: list[int], operation: Any, group: Any) -> Callable[[], list[int]]:
+        tensor = torch.tensor(values, dtype=torch.int64)
+        under_way = dist.all_reduce(tensor, operation, group=group, async_op=True)
+
+        def end() -> list[int]:
+            under_way.wait()
+            return tensor.tolist()
+
+        return end
 
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a device tensor over the ranks, in place."""

@@ -1,13 +1,17 @@
-"""The training loop."""
+"""The training loop.
+
+Between log lines the host only queues work: a step's batch sets out a step early, and its results are read later.
+"""
 
 import logging
 import math
 import time
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from data_utils.support.errors import UserError
-from pretrain.batching.batcher import Batcher
+from pretrain.batching.batcher import Batch, Batcher
 from pretrain.batching.prefetch import load_steps
 from pretrain.planning.plan import Plan, Step
 from pretrain.planning.settings import RunSettings
@@ -15,7 +19,7 @@ from pretrain.storage.checkpoint import Progress
 from pretrain.tasks import MLM
 from pretrain.training.monitor import Monitor, add_step
 from pretrain.training.saving import Saver
-from pretrain.training.step import Engine, StepResult
+from pretrain.training.step import Engine, StepResult, Work, fetch
 from pretrain.training.stopping import TIME_LIMIT, Diverged, Stopped, Stopper
 from pretrain.training.validation import Validator
 
@@ -23,6 +27,16 @@ log = logging.getLogger(__name__)
 
 STEPS_BETWEEN_VALIDATIONS = 2000
 MOST_STEPS_BETWEEN_LOGS = 100
+
+
+@dataclass
+class Unread:
+    """A step whose results are still on the device."""
+
+    step: Step
+    result: StepResult
+    seconds: float
+    waited_s: float
 
 
 @dataclass(kw_only=True)
@@ -37,6 +51,9 @@ class Trainer:
     stopper: Stopper
     monitor: Monitor | None  # on rank 0
     progress: Progress
+    _unread: list[Unread] = field(default_factory=list)
+    _diverged: Diverged | None = None
+    _last_vote: Callable[[], int] | None = None
 
     def run(self, save_first: bool = False) -> None:
         """Train to the end of the plan. Whatever ends the run sooner, sound weights are saved before it is raised."""
@@ -51,6 +68,8 @@ class Trainer:
         except BaseException as error:
             if self.progress.step > first_step and self._updates == self.engine.optimizer.steps_begun:
                 with suppress(UserError, OSError, RuntimeError):  # the first cause is the one to tell
+                    self._read_results()
+                    self._raise_if_diverged()
                     self.saver.rescue(self.progress)
                     error.add_note(f"The run is saved at step {self.progress.step}. The same command resumes it.")
             raise
@@ -62,23 +81,40 @@ class Trainer:
             return
         with closing(load_steps(batcher, self.plan, progress.step, world.rank, world.size, self.workers)) as steps:
             began = time.perf_counter()
-            for step, batches in steps:
-                waited_s = time.perf_counter() - began
-                result = self.engine.train(step, batches, batcher.micro_batches(step, world.size))
-                add_step(progress.unlogged, step, result, time.perf_counter() - began, waited_s)
+            for work in self._one_ahead(steps):
+                step, waited_s = work.step, time.perf_counter() - began
+                result = self.engine.update(work)
+                self._unread.append(Unread(step, result, time.perf_counter() - began, waited_s))
 
                 progress.step, progress.tokens, progress.stage = step.number + 1, step.tokens, step.stage.name
                 progress.ends_stage, progress.valid_loss = step.ends_stage, None
                 progress.unscored = self._due(step, self.settings.eval_tokens, STEPS_BETWEEN_VALIDATIONS)
                 self._updates = self.engine.optimizer.steps_begun  # no update is now half done
                 self._log(step)
-                self._watch_for_divergence(result)
+                routine = progress.step % self.settings.save_iters == 0
+                if routine or progress.unscored:
+                    self._read_results()
+                self._raise_if_diverged()
                 # During a streak of skipped steps, routine saves would push out the checkpoints from before it.
-                routine = progress.step % self.settings.save_iters == 0 and not progress.skipped_in_a_row
-                self._score_and_save(routine or step.ends_stage)
+                self._score_and_save((routine and not progress.skipped_in_a_row) or step.ends_stage)
                 if progress.ended_early:
                     return
                 began = time.perf_counter()
+
+    def _one_ahead(self, steps: Iterator[tuple[Step, list[Batch]]]) -> Iterator[Work]:
+        """Each step's work, once the next one's is on its way. If that cannot be built, this one is still trained."""
+        ready: list[Work] = []
+        try:
+            for step, batches in steps:
+                ready.append(
+                    self.engine.prepare(step, batches, self.batcher.micro_batches(step, self.engine.world.size))
+                )
+                if len(ready) > 1:
+                    yield ready.pop(0)
+        except Exception:
+            yield from ready
+            raise
+        yield from ready
 
     def _due(self, step: Step, interval_tokens: int | None, default_steps: int) -> bool:
         return step.ends_stage or (
@@ -89,18 +125,34 @@ class Trainer:
         due = self._due(step, self.settings.log_interval, min(step.stage.steps // 20 + 1, MOST_STEPS_BETWEEN_LOGS))
         if self.monitor:
             self.monitor.advance(step)
-            if due:
-                self.monitor.log_training(step)
         if due:
+            self._read_results()
+            if self.monitor:
+                self.monitor.log_training(step)
             self.progress.unlogged.clear()
 
-    def _watch_for_divergence(self, result: StepResult) -> None:
-        progress = self.progress
-        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if result.not_finite else 0
-        if result.not_finite:
-            log.warning("Step %d is skipped: %s is not finite", progress.step, " and ".join(result.not_finite))
-        if result.not_finite and progress.skipped_in_a_row >= self.settings.max_skipped_steps:
-            raise Diverged(f"{result.not_finite[0]} is not finite for {progress.skipped_in_a_row} steps", progress.step)
+    def _read_results(self) -> None:
+        """Wait for the device, and bring `progress` up to date with the steps since the last time."""
+        progress, unread, began = self.progress, self._unread, time.perf_counter()
+        if not unread:
+            return
+        fetch([each.result for each in unread])
+        unread[-1].seconds += time.perf_counter() - began
+        self._unread = []
+        for each in unread:
+            add_step(progress.unlogged, each.step, each.result, each.seconds, each.waited_s)
+            faults, number = each.result.not_finite, each.step.number + 1
+            progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if faults else 0
+            if faults and not self._diverged:
+                log.warning("Step %d is skipped: %s is not finite", number, " and ".join(faults))
+                if progress.skipped_in_a_row >= self.settings.max_skipped_steps:
+                    self._diverged = Diverged(
+                        f"{faults[0]} is not finite for {progress.skipped_in_a_row} steps", number
+                    )
+
+    def _raise_if_diverged(self) -> None:
+        if self._diverged:
+            raise self._diverged
 
     def _score_and_save(self, save: bool = False) -> None:
         """Validate if that is due, save if there is a reason to, and stop if any rank was asked to."""
@@ -108,7 +160,10 @@ class Trainer:
         if progress.unscored and self._validate():
             is_best = progress.valid_loss is not None and progress.valid_loss == progress.best_loss
             save = save or (progress.step > 0 and (is_best or progress.ends_stage or progress.ended_early))
-        reason = self._reason_to_stop()
+        reason = self._earlier_reason_to_stop() if self._unread else self._reason_to_stop()
+        if reason:
+            self._read_results()
+            self._raise_if_diverged()
         finished = progress.ended_early or (progress.step == self.plan.steps and not progress.unscored)
         if reason or (save and finished):  # every rank waits for the last one, so that none is the first to exit
             self.engine.world.lead(lambda: self.saver.save(progress, background=False))
@@ -120,6 +175,12 @@ class Trainer:
 
     def _reason_to_stop(self) -> int:
         return self.engine.world.highest(self.stopper.reason())
+
+    def _earlier_reason_to_stop(self) -> int:
+        """What the ranks said a step ago, which has arrived by now. A process on its own need not wait to hear."""
+        vote = self.engine.world.begin_highest(self.stopper.reason())
+        earlier, self._last_vote = self._last_vote if self.engine.world.size > 1 else vote, vote
+        return earlier() if earlier else 0
 
     def _validate(self) -> bool:
         progress = self.progress

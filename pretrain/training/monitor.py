@@ -73,7 +73,7 @@ class Monitor:
 
     def advance(self, step: Step) -> None:
         if not self._bar.disable:
-            self._latest = ({} if step.done_in_stage == 1 else self._latest) | _losses(self.progress.unlogged)
+            self._latest = {} if step.done_in_stage == 1 else self._latest
             self._bar.set_description_str(step.stage.name, refresh=False)
             self._bar.set_postfix_str(_listed(self._latest), refresh=False)
             self._bar.update(step.stage.step_tokens)
@@ -90,6 +90,7 @@ class Monitor:
             "data_wait": round(sums["waited_s"] / sums["seconds"], 4),
         }
         self._write(line)
+        self._latest |= line["loss"]
         if not sums["updates"] and not sums["skipped"]:
             log.warning("No task had a target in the steps up to %d, so they changed nothing", self.progress.step)
         if self._bar.disable:

@@ -40,7 +40,7 @@ class Work:
     step: Step
     batches: list[DeviceBatch]
     shares: Shares
-    totals: Callable[[], list[float]]  # over all ranks: the real tokens, and then each loss's targets
+    totals: Callable[[], list[int]]  # over all ranks: the real tokens, and then each loss's targets
 
 
 @dataclass
@@ -97,7 +97,7 @@ class Engine:
         """Send the batches to the device and their counts to the other ranks, and wait for neither."""
         counts = [sum(batch.counts[name] for batch in batches) for name in batches[0].counts]
         real = sum(int(np.count_nonzero(batch.owners)) for batch in batches)
-        return Work(step, to_device(batches, self.world.device), shares, lambda: self.world.total([real, *counts]))
+        return Work(step, to_device(batches, self.world.device), shares, self.world.begin_total([real, *counts]))
 
     def train(self, step: Step, batches: list[Batch], shares: Shares) -> StepResult:
         return self.update(self.prepare(step, batches, shares))
@@ -121,9 +121,9 @@ class Engine:
     def _gradients(self, work: Work) -> StepResult:
         step, batches, parallel = work.step, work.batches, self.parallel
         real, *totals = work.totals()
-        targets = {name: int(total) for name, total in zip(batches[0].host.counts, totals, strict=True) if total}
+        targets = {name: total for name, total in zip(batches[0].host.counts, totals, strict=True) if total}
         if not targets:
-            return StepResult({}, int(real), torch.zeros(1, device=self.world.device))
+            return StepResult({}, real, torch.zeros(1, device=self.world.device))
         self.model.train()
         # DDP averages over ranks, and we want the sum.
         factors = [self._weight(name) * self.world.size / total for name, total in targets.items()]
@@ -141,7 +141,7 @@ class Engine:
                     self.scaler.scale(weighted.sum()).backward()
                 sums += torch.stack(losses).detach()
         self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
-        return StepResult(targets, int(real), torch.cat([self.world.add_up(sums), self._clip()[None]]))
+        return StepResult(targets, real, torch.cat([self.world.add_up(sums), self._clip()[None]]))
 
     def _clip(self) -> Tensor:
         """Returns the gradient's norm from before."""
