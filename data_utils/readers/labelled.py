@@ -84,23 +84,25 @@ class Row(NamedTuple):
     label: str  # empty if there is none
 
 
-def read_labelled(path: Path, columns: LabelledColumns) -> Labelled:
-    return read_labelled_sets([path], columns)[0]
-
-
-def read_labelled_sets(paths: Sequence[Path], columns: LabelledColumns) -> list[Labelled]:
+def read_labelled_sets(
+    paths: Sequence[Path], columns: LabelledColumns, *, ends_in_test: bool = False
+) -> list[Labelled]:
     """The labelled rows of a task's JSON Lines, JSON, CSV, TSV or Parquet files. Unlabelled rows are reported.
 
     The first file settles for all of them the kind of task, the classes, and the labels that mean "unlabelled".
+    With `ends_in_test`, the last file may have no labels at all, and then gives only its texts.
     """
-    files = [_read_rows(path, columns) for path in paths]
+    optional = [ends_in_test and at == len(paths) - 1 for at in range(len(paths))]
+    files = [_read_rows(path, columns, may_lack) for path, may_lack in zip(paths, optional, strict=True)]
     regression = _has_fractions(files[0]) if columns.regression is None else columns.regression
     marks = _usual_marks(paths[0], files, regression) if columns.unlabelled is None else columns.unlabelled
 
     sets: list[Labelled] = []
-    for path, rows in zip(paths, files, strict=True):
+    for path, rows, may_lack in zip(paths, files, optional, strict=True):
         if len(rows[0].texts) != len(files[0][0].texts):
             raise UserError(f"of {paths[0]} and {path}, only one holds pairs. Set text_keys to columns that both have.")
+        if may_lack and {row.label for row in rows} <= {"", *marks}:
+            return [*sets, Labelled([row.texts for row in rows], [], sets[0].classes, [])]
         rows, dropped = drop_unlabelled(path, rows, marks)
         texts = [row.texts for row in rows]
         if regression:
@@ -132,13 +134,15 @@ def _usual_marks(path: Path, files: Sequence[Sequence[Row]], regression: bool) -
     return marks
 
 
-def _read_rows(path: Path, columns: LabelledColumns) -> list[Row]:
+def _read_rows(path: Path, columns: LabelledColumns, may_lack_labels: bool) -> list[Row]:
     if not path.is_file():
         raise UserError(f"there is no file '{path}'.")
     records = list(read_records(path, columns.reading))
     text_choices = [tuple(columns.text_keys)] if columns.text_keys else TEXT_KEYS
     label_choices = [(columns.label_key,)] if columns.label_key else LABEL_KEYS
     text_keys = find_keys(path, records, text_choices, "text", "Set text_keys to the right one or two")
+    if may_lack_labels and not match_keys(_keys_of(records), label_choices):
+        return to_rows(path, records, text_keys, None)
     [label_key] = find_keys(path, records, label_choices, "labels", "Set label_key to the right one")
     return to_rows(path, records, text_keys, label_key)
 
@@ -150,11 +154,15 @@ def find_keys(path: Path, records: Records, choices: Sequence[Sequence[str]], wh
     """As `match_keys`, on the records' keys. With no match, the error names `what` is lacking and the `mend`."""
     if not records:
         raise UserError(f"{path} holds no rows.")
-    present = list(dict.fromkeys(key for _, record in records[:1000] for key in record))
+    present = _keys_of(records)
     if keys := match_keys(present, choices):
         return keys
     wanted = " with ".join(f"'{key}'" for key in choices[0]) if len(choices) == 1 else f"of {what}"
     raise UserError(f"{path} has no column {wanted}. Its keys are: {', '.join(map(str, present)):.300}. {mend}.")
+
+
+def _keys_of(records: Records) -> list[str]:
+    return list(dict.fromkeys(key for _, record in records[:1000] for key in record))
 
 
 def match_keys(present: Sequence[str], choices: Sequence[Sequence[str]]) -> list[str] | None:

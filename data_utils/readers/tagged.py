@@ -135,7 +135,7 @@ def _from_records(file: InputFile, fields: Fields) -> Iterator[Sentence]:
             file.bad_record(line, f"'{fields.words}' holds something that is not text")
         elif words and words != [DOCUMENT_START]:
             named = [fields.names.get(str(tag), str(tag)).strip() for tag in tags]
-            yield Sentence(list(map(str, words)), named, [line] * len(words), record=record)
+            yield Sentence([str(word).strip(" ") for word in words], named, [line] * len(words), record=record)
 
 
 def _follows_csv(line: str, separator: str) -> bool:
@@ -147,15 +147,15 @@ def _fit(lines: Sequence[str], separator: str, names: Mapping[str, str]) -> tupl
     """How many lines a separator explains, the layout that it gives, and the columns that hold mostly tags."""
     quoted = separator != " " and all(_follows_csv(line, separator) for line in lines if '"' in line)
     rows = [cells for cells in map(Columns(separator, quoted, width=0).cells, lines) if cells]
-    rows = [row for row in rows if not (row[0].startswith("#") and not TAG.fullmatch(row[-1]))]
+    rows = [row for row in rows if not (row[0].startswith("#") and not any(map(TAG.fullmatch, row)))]
     width = max(Counter(map(len, rows)).items(), key=lambda pair: pair[1], default=(0, 0))[0]
     full = [row for row in rows if len(row) == width]
     found = {}
-    for column in range(1, width):
+    for column in range(width if width > 1 else 0):
         tags = [tag for row in full if TAG.fullmatch(tag := names.get(row[column], row[column]))]
         # Classes may be called O, B or E-mail too, so one sign is not enough, and texts of several words tell against.
         signs = ["O" in map(str.upper, tags), any(len(tag) > 1 for tag in tags), "" in map(str.strip, lines[:-1])]
-        has_words = any(2 * sum(" " in row[at] for row in full) < len(full) for at in range(column))
+        has_words = any(2 * sum(" " in row[at] for row in full) < len(full) for at in range(width) if at != column)
         is_prose = any(2 * sum(row[at].count(" ") > 1 for row in full) > len(full) for at in range(width))
         if 2 * len(tags) > len(rows) and sum(signs) > 1 and has_words and not is_prose:
             found[column] = len(tags)
@@ -166,7 +166,7 @@ def _name_columns(file: InputFile, lines: Sequence[str], columns: Columns, tags:
     rows = [(line, row) for line, row in enumerate(map(columns.cells, lines), 1) if len(row) == columns.width]
     tag_keys = [*TAG_KEYS, *([(keys.tags,)] if keys.tags and not keys.tags.isdecimal() else [])]
     headers = (one for one in islice(rows, 3) if not TAG.fullmatch(one[1][tags[-1]]))
-    header_line, header = next((one for one in headers if labelled.match_keys(one[1][1:], tag_keys)), (0, []))
+    header_line, header = next((one for one in headers if labelled.match_keys(one[1], tag_keys)), (0, []))
 
     def column(given: str | None, usual: Sequence[Sequence[str]], default: Any) -> Any:
         if found := labelled.match_keys(header, [(given,)] if given else usual):
@@ -175,8 +175,9 @@ def _name_columns(file: InputFile, lines: Sequence[str], columns: Columns, tags:
             raise UserError(f"{file.path} has no column '{given}'. Give its number, from 1 to {columns.width}.")
         return int(given) - 1 if given else default
 
-    is_counted = [sum(row[at].isdecimal() for _, row in rows) > 0.9 * (len(rows) - 1) for at in range(tags[0] - 1)]
-    words = column(keys.words, WORD_KEYS, [*is_counted, False].index(False))
+    others = [at for at in range(columns.width) if at not in tags]
+    uncounted = [at for at in others if sum(row[at].isdecimal() for _, row in rows) <= 0.9 * (len(rows) - 1)]
+    words = column(keys.words, WORD_KEYS, [*uncounted, *others, 0][0])
     chosen = column(keys.tags, TAG_KEYS, tags[-1])
     columns = replace(columns, has_other_tags=len(tags) > 1 and not keys.tags)
     sentence = column(None, SENTENCE_KEYS, None)
@@ -210,7 +211,7 @@ def _blocks(file: InputFile, columns: Columns) -> Iterator[tuple[bool, list[tupl
         fits = len(row) == columns.width
         is_marker = DOCUMENT_START in row[: columns.words + 1]
         is_renumbered = fits and columns.sentence is not None and row[columns.sentence] not in ("", number)
-        if rows and (not row or is_marker or is_renumbered):
+        if rows and (is_marker or is_renumbered or (not row and columns.sentence is None)):
             yield starts_document, rows
             rows, starts_document = [], False
         if is_renumbered:
@@ -219,7 +220,7 @@ def _blocks(file: InputFile, columns: Columns) -> Iterator[tuple[bool, list[tupl
             starts_document = True
         elif not row or (not rows and row[0].startswith("#") and not (fits and _is_tag(row, columns))):
             continue  # a blank line or a comment
-        elif not has_begun and not fits and not TAG.fullmatch(row[-1]):
+        elif not has_begun and not fits and not any(map(TAG.fullmatch, [row[0], row[-1]])):
             log.warning("%s, line %d: %.60r is taken as a title, and left out", file.path, line, text.strip())
         else:
             has_begun, size = True, len(text) + (size if rows else 0)

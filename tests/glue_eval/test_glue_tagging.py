@@ -2,6 +2,8 @@
 
 import json
 import random
+from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +11,12 @@ import torch
 import transformers
 from seqeval.metrics import classification_report
 
+from backbones.families import FAMILIES
 from data_utils.support.errors import UserError
 from glue_eval import load_settings
+from glue_eval.config import Training
+from glue_eval.finetuning.loop import predict
+from glue_eval.finetuning.models import Candidate
 from glue_eval.finetuning.words import EncodedWords
 from glue_eval.reading.data import load_data
 from glue_eval.reading.entities import entities, in_scheme
@@ -19,7 +25,6 @@ from glue_eval.scoring.tables import format_results
 from glue_eval.tasks import ENTITY_METRICS, ScoredTask
 
 TAGGING = ScoredTask("ner", "ner", ENTITY_METRICS, ("O",))
-# In each scheme, the tags of: red cat red dog the blue. The last word stands for an entity of three pieces.
 WORDS = ["red", "cat", "red", "dog", "the", "blue.green"]
 SCHEMES = {
     "IOB2": ["B-PET", "I-PET", "B-PET", "I-PET", "O", "B-HUE"],
@@ -128,6 +133,33 @@ def test_every_word_is_answered_once_however_long_its_sentence(toy_model, max_le
     assert (numbers.tolist(), firsts.tolist()) == (list(range(len(words))), [one[0] for one in pieces])
     trained = examples.targets(np.zeros(2 * len(words), int), rows, ids.shape) == 0
     assert ids[trained].tolist() == [piece for one in pieces for piece in one]
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "metaspace"])
+def test_words_get_the_pieces_that_they_have_in_running_text(kind):
+    from tokenizers import ByteLevelBPETokenizer, SentencePieceBPETokenizer, processors
+
+    texts = [("Zürich", "naïvely", "ran", "3,000", "km"), ("ran", "(", "anti-TNF", ")", "Zürich")]
+    trained = ByteLevelBPETokenizer() if kind == "byte-level" else SentencePieceBPETokenizer()
+    trained.train_from_iterator(map(" ".join, texts), special_tokens=["<s>", "<pad>", "</s>", "<unk>"])
+    trained.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, pad_token="<pad>")
+    ids = EncodedWords(texts, tokenizer, 99).batch(np.arange(2), torch.device("cpu"))["input_ids"]
+    assert ids.tolist() == tokenizer(list(map(" ".join, texts)), padding=True)["input_ids"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_tags_as_the_stock_model_does(make_model, family):
+    candidate = Candidate(make_model(family, head="TokenClassification"), 30)
+    model = candidate.for_task(replace(TAGGING, classes=("O", "B-A", "I-A")), dropout=0.0)
+    stock = transformers.AutoModelForTokenClassification.from_config(
+        deepcopy(model.config), attn_implementation="eager"
+    )
+    stock.load_state_dict(model.state_dict())
+    texts = [("red", "cat", "sat", "here"), ("dog",)]
+    alone = [stock.eval()(torch.tensor([candidate.tokenizer.encode(" ".join(text))])).logits[0, 1:-1] for text in texts]
+    ours = predict(model, candidate.encode_words(texts), Training())
+    np.testing.assert_allclose(ours, torch.cat(alone).detach(), atol=1e-5)
 
 
 def test_a_tagger_learns_is_written_back_and_works_in_a_pipeline(score, tmp_path):

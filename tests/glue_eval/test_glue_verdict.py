@@ -47,6 +47,16 @@ def test_the_test_file_has_no_say_in_any_choice(own, tmp_path):
     assert (seed["validations"], seed["kept_step"]) == ([], seed["steps"])
 
 
+@pytest.mark.parametrize("rows", ["text\nblue dog\nred cat\n", "text,label\nblue dog,-1\nred cat,\n"])
+def test_a_test_file_with_no_labels_is_only_predicted(own, tmp_path, rows):
+    (tmp_path / "hue/test.jsonl").unlink()
+    (tmp_path / "hue/test.csv").write_text(rows, encoding="utf-8")
+    results = own()
+    assert "test" not in results["extra_tasks"]["hue"]
+    assert "hue: test.csv has no labels, so it is only predicted." in results["notes"]
+    assert (tmp_path / "out/predictions/hue-test.tsv").read_bytes() == b"index\tprediction\n0\tcool\n1\twarm\n"
+
+
 def test_a_model_gains_exactly_nothing_over_itself(own, done, toy_model, tmp_path):
     results = own(baseline=shutil.copytree(toy_model, tmp_path / "twin"), seeds=[1, 2], lr=1e-3, max_epochs=1)
     entry = results["extra_tasks"]["hue"]

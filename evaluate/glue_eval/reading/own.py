@@ -1,6 +1,7 @@
 """The user's own tasks. The files tell whether one is classification, regression or tagging."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from data_utils.readers import labelled, tagged
@@ -12,6 +13,8 @@ from glue_eval.reading.entities import JOINER, in_scheme, scheme_of
 from glue_eval.reading.splits import Split, TaggedFile, TaskData
 from glue_eval.tasks import CORRELATIONS, ENTITY_METRICS, ScoredTask
 
+log = logging.getLogger(__name__)
+
 LONGEST_LIKELY_SENTENCE = 2000  # words
 
 
@@ -22,11 +25,13 @@ def load_own(name: str, options: ExtraTask, trains: bool) -> TaskData:
     if any(layouts := [tagged.layout_of(file, keys) for file in files]):
         data, splits = _tagging(name, files, layouts, trains)
     else:
-        data, splits = _labelling(name, list(paths.values()), options)
+        data, splits = _labelling(name, paths, options)
     by_role = dict(zip(paths, splits, strict=True))
     data.train, data.dev[name] = by_role.get("train"), by_role["dev"]
     if "test" in by_role:
         data.test[name] = by_role["test"]
+        if not data.scored_test:
+            data.note(f"{paths['test'].name} has no labels, so it is only predicted.")
         if same := [role for role in paths if role != "test" and by_role[role].digest == by_role["test"].digest]:
             data.note(f"the test file holds the {same[0]} file's rows, so its score is not that of unseen data.")
     return data
@@ -48,12 +53,12 @@ def _paths(name: str, options: ExtraTask, trains: bool) -> dict[str, Path]:
     return paths
 
 
-def _labelling(name: str, paths: Sequence[Path], options: ExtraTask) -> tuple[TaskData, list[Split]]:
-    sets = labelled.read_labelled_sets(paths, options)
+def _labelling(name: str, paths: Mapping[str, Path], options: ExtraTask) -> tuple[TaskData, list[Split]]:
+    sets = labelled.read_labelled_sets(list(paths.values()), options, ends_in_test="test" in paths)
     classes = tuple(sets[0].classes) if sets[0].classes else None
     data = TaskData(ScoredTask(name, name, ("accuracy", "macro_f1") if classes else CORRELATIONS, classes))
     splits = []
-    for path, examples in zip(paths, sets, strict=True):
+    for path, examples in zip(paths.values(), sets, strict=True):
         data.note_skipped(path, examples.dropped, "with no label")
         splits.append(Split([path], examples.texts, examples.targets, len(examples.dropped)))
     return data, splits
@@ -109,6 +114,7 @@ def _read_tagged(
             f"{len(odd):,} sentence(s) of {name} break the rules of {scheme}, the first at line {odd[0].lines[0]}; "
             "a tag that continues no entity is read as beginning one."
         )
+        log.warning("%s", notes[-1])  # before the long work, since a stray blank line may be the cause
     if file.skipped:
         notes.append(f"skipped {file.skipped:,} sentence(s) of {name} that could not be read.")
     if isinstance(layout, tagged.Columns) and layout.has_other_tags:

@@ -32,7 +32,7 @@ def write(save: Path, settings: GlueSettings, outcomes: Sequence[TaskTrials]) ->
         trial, record = outcome.best
         classes = trial.data.task.classes
         for scored in outcome.sets:
-            # A test set that is scored has its predictions written whenever any are.
+            # The user's own test set has its predictions written whenever any are.
             if scored.role in settings.write_predictions or (scored.role == "test" and settings.write_predictions):
                 stem, split, answers = f"predictions/{scored.name}-{scored.role}", scored.split, scored.answers(record)
                 if split.tagged:
@@ -40,8 +40,11 @@ def write(save: Path, settings: GlueSettings, outcomes: Sequence[TaskTrials]) ->
                 else:
                     gold = [classes[int(label)] for label in split.labels] if classes else split.labels
                     written.append(_write_table(save, stem, prediction=answers, label=gold))
-        if not trial.data.scored_test:
+        if (task := trial.data.task.name) in TASKS:
             tests |= {name: record.test[split.digest] for name, split in trial.data.test.items()}
+        elif trial.data.test and not trial.data.scored_test and settings.write_predictions:
+            answers = record.test[trial.data.test[task].digest]
+            written.append(_write_table(save, f"predictions/{task}-test", prediction=answers))
     if "test" in settings.write_predictions:
         written += [_write_table(save, f"predictions/{name}-test", prediction=one) for name, one in tests.items()]
 

@@ -11,11 +11,8 @@ from glue_eval.reading.entities import JOINER
 from glue_eval.reading.splits import Split
 from glue_eval.scoring.gain import Gain, gain, scores_without_rows
 from glue_eval.scoring.metrics import CONVENTIONS, average, median, score_set, score_types, set_score, sort_key, spread
-from glue_eval.scoring.tables import format_results
 from glue_eval.scoring.trials import Predictions, Record, Trial, Trials
 from glue_eval.tasks import ENTITY_METRICS, TASKS, TITLES
-
-__all__ = ["ScoredSet", "TaskTrials", "choose", "format_results", "summarise"]
 
 FORMAT_VERSION = 1
 Entry = dict[str, Any]  # one set's part of results.json

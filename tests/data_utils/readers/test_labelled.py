@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from data_utils.readers.labelled import LabelledColumns, read_labelled, read_labelled_sets
+from data_utils.readers.labelled import LabelledColumns, read_labelled_sets
 from data_utils.support.errors import UserError
 
 
@@ -13,7 +13,7 @@ def read(tmp_path):
     def read(rows, **columns):
         path = tmp_path / ("rows.csv" if isinstance(rows, str) else "rows.jsonl")
         path.write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)), encoding="utf-8")
-        return read_labelled(path, LabelledColumns(**columns))
+        return read_labelled_sets([path], LabelledColumns(**columns))[0]
 
     return read
 

@@ -62,6 +62,7 @@ FORMS = {
     "tabs and spaces": conll().replace("\t", " ", 4),
     "commas": conll("{word},{tag}"),
     "semicolons": conll("{word};{tag}", between=";\n"),
+    "tag first": conll("{tag} {word}"),
     "four columns": "-DOCSTART- -X- -X- O\n\n" + conll("{word} NN I-NP {tag}"),
     "counted": conll("{n}\t{word}\t{tag}\t_", between="\n# sent_id = 7\n"),
     "windows": ("\ufeff" + conll(between=" \n\n").replace("\n", "\r\n")).rstrip(),
@@ -71,7 +72,7 @@ FORMS = {
     "header": "My sentences\t\nToken\tLabel\n" + conll(),
     "spreadsheet": spreadsheet([("word", "tag"), *CELLS]),
     "all quoted": spreadsheet(CELLS, delimiter="\t", quoting=csv.QUOTE_ALL),
-    "sentence numbers": spreadsheet([("Sentence #", "Word", "Tag"), *NUMBERED]),
+    "sentence numbers": spreadsheet([("Sentence #", "Word", "Tag"), *NUMBERED[:2], (), *NUMBERED[2:]]),
     "records": jsonl(),
     "other keys": jsonl("Words", "labels"),
 }

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from data_utils.support.errors import UserError
 from glue_eval.config import Training
@@ -130,6 +131,23 @@ def test_pairs_are_cut_as_the_library_cuts_them_but_not_by_it(toy_model, side, m
     theirs = tokenizer(*map(list, zip(*pairs, strict=True)), truncation=True, max_length=max_length)
     for name, values in ours.fields.items():
         assert [row.tolist() for row in np.split(values, ours.starts[1:])] == theirs[name]
+
+
+def test_a_step_reads_nothing_back_from_the_device(toy_model):
+    class Reads(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            self.count += function is torch.ops.aten._local_scalar_dense.default
+            return function(*arguments, **options or {})
+
+    counts = []
+    for steps in (2, 12):
+        started = start(toy_model)
+        with Reads() as reads:
+            train(*started, max_epochs=steps, val_interval=100)
+        counts.append(reads.count)
+    assert counts[0] == counts[1] > 0
 
 
 def test_a_diverged_trial_keeps_the_weights_of_its_last_sound_step(toy_model):
