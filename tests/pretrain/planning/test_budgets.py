@@ -1,0 +1,141 @@
+"""Budgets in passes, scaled stages, the editions of packaged recipes, and names and paths among the settings."""
+
+import json
+import pickle
+import shutil
+
+import pytest
+import yaml
+
+import kit
+import pretrain
+from kit import STEP, Rig
+from pretrain.planning import config
+from pretrain.planning.plan import Plan
+
+
+def test_passes_fit_each_corpus_and_are_resolved_once(tiny, tmp_path):
+    general, task = (
+        kit.write_corpus(tmp_path / name, kit.telltale_documents(count, (3, 9), count))
+        for name, count in (("general.txt", 40), ("task.txt", 25))
+    )
+    values = tiny | {"passes": 0.5, "task_data": task, "task_passes": 2, "replay_data": general, "replay_share": 0.25}
+    run = kit.train(tmp_path / "run", **values)
+    saved = yaml.safe_load((run / "config.yaml").read_text())
+    assert "passes" not in saved and [stage["name"] for stage in saved["stages"]] == ["stage-1", "task-text"]
+    rig = Rig.of(**saved)
+    for stage, passes in zip(rig.plan.stages, (0.5, 2), strict=True):
+        own, replayed = stage.mix.rows
+        assert own == pytest.approx(passes * rig.data.batcher.corpora[stage.mix.sources[0]].tokens / 46, abs=8)
+        assert replayed == pytest.approx(own / 3, abs=1)
+    assert pretrain.plan(pretrain.load_settings(**values)) == rig.plan.to_json()
+    before = kit.metrics(run)
+    assert kit.metrics(kit.train(run, **values)) == before
+
+
+def test_a_budget_in_either_unit_replaces_the_files(tmp_path):
+    file = kit.write_config(tmp_path / "a.yaml", passes=3)
+    assert pretrain.plan(pretrain.load_settings(file, train_tokens="4096k"))["tokens"] == 4_096_000
+    with pytest.raises(pretrain.UserError, match="both set the budget"):
+        pretrain.load_settings(passes=1, train_tokens="1M")
+
+
+def test_very_many_passes_are_warned_of_before_step_0(tiny, tmp_path, command):
+    flags = [
+        "--config",
+        kit.write_config(tmp_path / "a.yaml", **tiny),
+        "--save",
+        tmp_path / "run",
+        "--time-limit",
+        1e-3,
+    ]
+    status, _, err = command(*flags, "--train-tokens", "1M", "--epochs", 3)
+    assert status == 0 and "--passes" in err and "saved at step 0" in err
+
+
+def test_train_tokens_scales_a_recipes_stages():
+    whole, scaled = (pretrain.load_settings("ernie2.yaml", **more).stages for more in ({}, {"train_tokens": "1M"}))
+    factor = 1e6 / sum(sum(stage.tasks.values()) for stage in whole)
+    for ours, theirs in zip(scaled, whole, strict=True):
+        assert ours.tasks == pytest.approx({key: factor * tokens for key, tokens in theirs.tasks.items()}, abs=1)
+
+
+def test_the_same_added_task_with_a_new_budget_is_a_further_stage():
+    stages = [{"tasks": {"so": 10 * STEP}}]
+    for budget, names in [
+        (4, ["add-cap"]),
+        (4, ["add-cap"]),
+        (6, ["add-cap", "add-cap-2"]),
+        (6, ["add-cap", "add-cap-2"]),
+    ]:
+        stages = pretrain.load_settings(stages=stages, add_tasks={"cap": budget * STEP}).stages
+        assert [stage.name for stage in stages[1:]] == names
+
+
+def test_a_rare_corpus_gets_its_rows_over_many_stages():
+    settings = pretrain.load_settings(train_data={"big": 1, "rare": 0.00002}, stages=[{"tasks": {"mlm": "2M"}}] * 50)
+    assert sum(stage.mix.rows[1] for stage in Plan(settings).stages) in (15, 16)
+
+
+def test_corpora_of_one_name_are_told_apart():
+    plan = pretrain.plan(
+        pretrain.load_settings(train_data={"c0/train": 1, "c1/train": 1, "c2/x": 1}, train_tokens="1M")
+    )
+    assert plan["stages"][0]["data"] == ["c0/train", "c1/train", "x"]
+
+
+def test_a_run_keeps_the_recipe_that_it_began_with(tiny, tmp_path, monkeypatch):
+    (packaged := tmp_path / "configs").mkdir()
+    monkeypatch.setattr(config, "PACKAGED", packaged)
+    kit.write_config(packaged / "recipe.yaml", **tiny, train_tokens=2 * STEP)
+    kit.train(run := tmp_path / "run", config="recipe.yaml")
+    (earlier := packaged / "released" / str(config.RECIPES)).mkdir(parents=True)
+    shutil.move(packaged / "recipe.yaml", earlier)
+    kit.write_config(packaged / "recipe.yaml", **tiny | {"lr": 0.5}, train_tokens=5 * STEP)
+    monkeypatch.setattr(config, "RECIPES", config.RECIPES + 1)
+    assert kit.metrics(kit.train(run, config="recipe.yaml"))[-1]["step"] == 2
+    assert pretrain.load_settings("recipe.yaml", save=str(tmp_path / "new")).lr == 0.5
+
+
+def test_a_record_that_names_no_edition_gets_the_first_domain_recipe(tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": 1}))
+    settings = pretrain.load_settings("domain.yaml", save=str(tmp_path))
+    assert (settings.lr, settings.batch_size, settings.stages[0].tasks) == (5e-5, 64, {"mlm": 100_000_000})
+
+
+def test_only_paths_are_made_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("docs", "rows.csv"):
+        (tmp_path / name).touch()
+    task, glue = {"data": "rows.csv", "text_keys": ["docs"]}, {"train": "rows.csv", "text_keys": ["docs"]}
+    read = pretrain.load_settings(train_tokens=1, labelled_tasks={"my_data": task}, glue={"extra_tasks": {"t": glue}})
+    assert (read.labelled_tasks["my_data"].data, read.labelled_tasks["my_data"].text_keys) == (
+        str(tmp_path / "rows.csv"),
+        ["docs"],
+    )
+    assert read.glue["extra_tasks"]["t"] == glue | {"train": str(tmp_path / "rows.csv")}
+
+
+def test_settings_can_be_pickled():
+    settings = pretrain.load_settings(passes=2, modes="rg", rg_group=4)
+    assert pickle.loads(pickle.dumps(settings)) == settings
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--learning_rate", "--lr"),
+        ("--output_dir", "--save"),
+        ("--train_file", "--train-data"),
+        ("--max_steps", "--train-tokens"),
+        ("--gradient-accumulation-steps", "--micro-batch-size"),
+        ("--mlm_probability", "--mask-rate"),
+    ],
+)
+def test_a_flag_of_run_mlm_is_answered_with_ours(command, theirs, ours):
+    status, _, err = command("plan", theirs, 1)
+    assert status == 2 and f"'{ours}'" in err
+
+
+def test_modes_wins_over_model_type():
+    assert list(pretrain.load_settings(model_type="my-name", modes="mlm,so", train_tokens=1).stages[0].tasks) == ["so"]
