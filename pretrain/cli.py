@@ -7,6 +7,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from data_utils.support.ranks import rank, world_size
 from glue_eval.scoring.tables import format_results
 from pretrain import evaluation, study
 from pretrain.batching.corpora import all_sources, check_paths, load_data
+from pretrain.check import check
 from pretrain.handoff import export
 from pretrain.planning import config
 from pretrain.planning.plan import Plan
@@ -38,6 +40,7 @@ Continual multi-task pretraining for BERT-style encoders.
 
   python -m pretrain [--config FILE] [settings]      train; the same command again resumes
   python -m pretrain plan     [settings] [--json]    stages, budgets and steps; needs no data
+  python -m pretrain check    [settings] [--json]    a few real steps, and what the whole run will cost
   python -m pretrain prepare  [settings] [--json]    build the token stores ahead of a run
   python -m pretrain examples [settings] [--count N] what the model sees for each task, with labels
   python -m pretrain export   RUN_OR_CHECKPOINT --to DIR [--best] [--blend A]
@@ -153,6 +156,13 @@ def _plan(words: list[str]) -> None:
         print(plan)
 
 
+def _check(words: list[str]) -> None:
+    options, values, flags = _parse(_parser("check", "Try a run's steps; write nothing.", json_flag=True), words)
+    forecast = check(config.resolve(config.merged(values, flags)))
+    if rank() == 0:
+        print(json.dumps(asdict(forecast), indent=2, ensure_ascii=False) if options.json else forecast)
+
+
 def _prepare(words: list[str]) -> None:
     options, values, flags = _parse(_parser("prepare", "Build a run's token stores.", json_flag=True), words)
     settings = _without_budget(config.merged(values, flags))
@@ -230,6 +240,7 @@ def _compare(words: list[str]) -> int | None:
 
 COMMANDS: dict[str, Callable[[list[str]], int | None]] = {
     "plan": _plan,
+    "check": _check,
     "prepare": _prepare,
     "examples": _examples,
     "export": _export,

@@ -136,7 +136,9 @@ class Prepared:
         plan = past.plan(settings)
         plan.warn()
         log.info("%s", plan)
-        return cls(settings, plan, start, world.together(lambda: load_data(settings, plan, start.tokenizer)), world)
+        keys = identity.store_keys(past.record["data"]) if past.record else []
+        data = world.together(lambda: load_data(settings, plan, start.tokenizer, keys))
+        return cls(settings, plan, start, data, world)
 
     def engine(self) -> "Engine":
         from pretrain.training.step import Engine
@@ -234,6 +236,7 @@ def _start_record(run: Prepared, past: Resumption) -> StartRecord:
     own = load_tokenizer(start.folder, settings.cache_dir) if start.folder and has_tokenizer(start.folder) else None
     return {
         "init_commit": hub.fetch_model(settings.init, settings.cache_dir).commit if settings.init else None,
+        "init_content": identity.model_content(settings.init) if settings.init else None,
         "init_checkpoint": str(start.checkpoint.path) if start.checkpoint else None,
         "new_vocabulary": own is not None and own.vocab() != start.tokenizer.vocab(),
     }

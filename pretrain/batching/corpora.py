@@ -1,7 +1,7 @@
 """From settings to what batches are built from: a tokenizer, and the training and held-out parts of each corpus."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from itertools import takewhile
@@ -71,9 +71,9 @@ def split_shares(settings: Settings) -> list[float]:
     return [*(settings.split or ([1.0] if settings.valid_data else [99.0, 1.0])), 0.0, 0.0][:3]
 
 
-def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data:
+def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer, resumed_keys: Sequence[str] = ()) -> Data:
     """Prepare what is not yet cached, split it, set the tasks up, and refuse any that a corpus cannot serve."""
-    stores = _stores(all_sources(settings, plan), settings, tokenizer)
+    stores = _stores(all_sources(settings, plan), settings, tokenizer, resumed_keys)
     train, valid, test = _split_all(stores, plan, split_shares(settings))
     for sets, given, default_name in ((valid, settings.valid_data, "valid"), (test, settings.test_data, "test")):
         for name, source in named_sets(given, default_name).items():
@@ -117,10 +117,12 @@ def measured(settings: Settings, tokenizer: Tokenizer) -> Settings:
     return config.sized(settings, PassTokens(one_pass(main or plan.stages), one_pass(task) if task else 0))
 
 
-def _stores(sources: list[Source], settings: Settings, tokenizer: Tokenizer) -> dict[Source, Store]:
+def _stores(
+    sources: list[Source], settings: Settings, tokenizer: Tokenizer, resumed_keys: Sequence[str] = ()
+) -> dict[Source, Store]:
     stores = {}
     for source in sources:
-        stores[source], built = prepare(source, tokenizer, settings, settings.cache_dir)
+        stores[source], built = prepare(source, tokenizer, settings, settings.cache_dir, resumed_keys=resumed_keys)
         if built:
             log.info("%s", stores[source].describe())
     return stores

@@ -28,6 +28,7 @@ class StartRecord(TypedDict, total=False):
     """What `init` meant when the run began."""
 
     init_commit: str | None  # of a model from the hub
+    init_content: str | None  # of a folder
     init_checkpoint: str | None  # of a run, which may have gone on since
     new_vocabulary: bool | None  # the run's tokenizer is not its start's
 

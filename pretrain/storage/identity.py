@@ -71,17 +71,32 @@ def _describe(corpus: Corpus) -> str:
     return f"{corpus.tokens:,} tokens with content {corpus.store.key[:12]}"
 
 
+def store_keys(data: Identity) -> list[str]:
+    """The beginnings of the keys of the stores that a run has read."""
+    return re.findall(rf"{WITH_CONTENT}(\w+)", json.dumps(data))
+
+
 def located(name: str) -> str:
     """A name, and for a local file or folder a sample of its content, by which it is known after a move."""
-    path, digest = Path(name), hashlib.sha256()
-    if not path.exists():
+    if not (path := Path(name)).exists():
         return name
-    for file in filter(Path.is_file, sorted(path.iterdir()) if path.is_dir() else [path]):
+    return f"{name}{WITH_CONTENT}{_sample(sorted(path.iterdir()) if path.is_dir() else [path])}"
+
+
+def model_content(name: str) -> str | None:
+    """A sample of a local model's config and weights, which an edit to its card leaves as it is."""
+    files = [file for pattern in ("*config.json", "*.safetensors", "*.bin") for file in Path(name).glob(pattern)]
+    return _sample(sorted(files)) if files else None
+
+
+def _sample(files: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for file in filter(Path.is_file, files):
         with file.open("rb") as stream:
             for share in (0, 0.5, 0.9):
                 stream.seek(int(share * file.stat().st_size))
                 digest.update(stream.read(1 << 20))
-    return f"{name}{WITH_CONTENT}{digest.hexdigest()[:12]}"
+    return digest.hexdigest()[:12]
 
 
 def _same(name: str, before: Any, now: Any) -> bool:

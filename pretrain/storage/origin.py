@@ -14,8 +14,7 @@ def starting_model(record: RunRecord, cache_dir: str | None) -> Path | None:
         return None
     if checkpoint.is_ours(Path(init)):
         return checkpoint.find(record.get("init_checkpoint") or init).path / checkpoint.ENCODER
-    content = record["settings"]["init"].partition(identity.WITH_CONTENT)[2]
-    if content and not identity.located(init).endswith(content):
+    if record.get("init_content") not in (None, identity.model_content(init)):
         raise UserError(f"{init}, from which the run began, is gone or has changed. Put it back as it was.")
     found, commit = hub.fetch_model(init, cache_dir), record.get("init_commit")
     return (

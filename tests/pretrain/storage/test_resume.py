@@ -142,7 +142,7 @@ def test_retention_keeps_the_newest_the_stage_ends_and_the_best(tmp_path):
         ({"rg_group": 2}, "rg_group"),
         ({"split": "70,30"}, "split"),
         ({"stages": STAGES[:1]}, "stage 2"),
-        ({"presplit_sentences": False, "text_layout": "wrapped"}, "train_data in stage 1 was"),
+        ({"masking": "word"}, "masking in stage 1 was token, now word"),
         ("corpus", "train_data in stage 1"),
     ],
 )
@@ -151,6 +151,12 @@ def test_another_run_is_named_and_refused_and_nothing_is_overwritten(values, tex
     with pytest.raises(UserError, match=named):
         kit.train(run, **values | ({"train_data": text["train_data"]} if change == "corpus" else change))
     assert snapshot(run) == before
+
+
+def test_the_same_file_read_in_another_way_is_other_text(values, tmp_path):
+    kit.train(tmp_path, **(values := values | {"stages": [{"tasks": {"mlm": STEP}}]}))
+    with pytest.raises(UserError, match="train_data in stage 1 was"):
+        kit.train(tmp_path, **values, text_layout="lines")
 
 
 def test_a_resume_may_change_how_the_work_is_done_and_where_the_text_lies(values, unbroken, crashed, tmp_path):
