@@ -50,7 +50,7 @@ class TokenizerFiles:
     def key(self) -> str:
         digests = {file: hashlib.sha256(content).hexdigest() for file, content in self.contents.items()}
         with self._blamed():
-            return hashlib.sha256(json.dumps(digests | self._overrides()).encode()).hexdigest()[:32]
+            return hashlib.sha256(json.dumps(digests | self.overrides()).encode()).hexdigest()[:32]
 
     def load(self, **options: Any) -> Any:
         from transformers import AutoTokenizer
@@ -70,7 +70,7 @@ class TokenizerFiles:
         return stock
 
     def _full_config(self) -> dict[str, Any]:
-        config = self._json("tokenizer_config.json") | self._overrides()
+        config = self._json("tokenizer_config.json") | self.overrides()
         has_class = "tokenizer_class" in config or "model_type" in self._json("config.json")
         if spec := self._json("tokenizer.json"):
             if "lowercase" in (spec.get("normalizer") or {}):
@@ -91,7 +91,7 @@ class TokenizerFiles:
             config["tokenizer_class"] = "DebertaV2Tokenizer"
         return config
 
-    def _overrides(self) -> dict[str, Any]:
+    def overrides(self) -> dict[str, Any]:
         """For a vocab.txt whose folder, or whose few capitals, would mislead. They are part of the key."""
         if self.contents.keys() & VOCABULARY_FILES != {"vocab.txt"}:
             return {}
