@@ -94,7 +94,7 @@ class Reorder(OrderTask):
     """ERNIE's sentence reordering: which permutation of a passage's 1 to m segments is this?"""
 
     name = "reorder"
-    needs = "documents of as many sentences as reorder_segments"
+    needs = "documents of as many sentences as reorder_segments, with a seq_length that holds the inner ones whole"
 
     class Options(Task.Options):
         segments: int = setting(3, "the most segments that `reorder` cuts a passage into", ge=2, le=6)

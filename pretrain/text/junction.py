@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 from pretrain.text.documents import Segment
 from pretrain.text.sampler import REACH, SHORTEST, TRIES, Sampler
 
+OVERSHOOT = 8  # tokens by which most runs pass the length that was asked for
+
 
 @dataclass
 class Passage(Sampler):
     """Adjacent runs of whole sentences, and a sampler of others that are gathered in the same way."""
 
     runs: list[Segment] = field(default_factory=list)
-    least: int = 0  # tokens in each run, and the most that is kept of an outer one
+    least: int = 0  # tokens in each run
     rooms: list[int] = field(default_factory=list)
     drawn: list[list[int]] = field(default_factory=list)  # the lengths of each room's segments
 
@@ -26,8 +28,10 @@ class Passage(Sampler):
         """`count` runs for each room, and `spare` more."""
         self = cls(**vars(sampler), rooms=rooms, drawn=[sampler.lengths(room, count) for room in rooms])
         total = min(map(sum, self.drawn))
-        # Inner runs are shown whole, overshoot and all, so the more there are, the less each may ask for.
-        least = max(map(max, self.drawn)) if count < 3 else -(-total // (2 * count - 3))
+        if count < 3:
+            least = max(map(max, self.drawn))
+        else:  # inner runs are shown whole, so the more there are, the less each may ask for
+            least = max(-(-total // (2 * count - 3)), total // count - OVERSHOOT)
         self.runs, self.least = self._gather(anchor, count * len(rooms) + spare, least, shrink=True)
         inner = sorted(map(len, self.runs), reverse=True)[: max(count - 2, 0)]
         return self if self.runs and sum(inner) + min(count, 2) * SHORTEST <= total else None
@@ -40,9 +44,11 @@ class Passage(Sampler):
             return [Segment(last.document, last.start, min(last.start + min(rest, self.least), last.stop))]
         if rest < 2 * SHORTEST:
             return None
-        before = max(rest * drawn[0] // (drawn[0] + drawn[-1]), rest - self.least, SHORTEST)
-        before = min(before, self.least, rest - SHORTEST)
-        after = min(rest - before, self.least)
+        # Of a pair, no more is kept than any run is sure to have, since one may be from another document.
+        most_before, most_after = (self.least, self.least) if len(drawn) < 3 else (len(first), len(last))
+        before = max(rest * drawn[0] // (drawn[0] + drawn[-1]), rest - most_after, SHORTEST)
+        before = min(before, most_before, rest - SHORTEST)
+        after = min(rest - before, most_after)
         return [
             Segment(first.document, max(first.stop - before, first.start), first.stop),
             *arranged[1:-1],
