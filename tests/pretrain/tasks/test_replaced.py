@@ -1,10 +1,13 @@
 """Replaced-token detection, against stock transformers' models on the same samples."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_file
 
 import kit
 from kit import Rig
@@ -155,8 +158,19 @@ def test_it_is_staged_among_other_tasks_and_resumes_exactly(tiny, tmp_path, styl
     run = kit.train(tmp_path / "a", **values)
     kinds = {frozenset(line["loss"]) for line in kit.metrics(run, "train")}
     assert kinds == set(map(frozenset, (["mlm", "so"], ["rtd", "rtd.generator", "so"], ["mlm", "cap"])))
-    assert kit.metrics(run, "valid")[-1]["loss"].keys() >= {"mlm", "so", "cap", "rtd"}
+    assert kit.metrics(run, "valid")[-1]["loss"].keys() == {"mlm", "so", "cap", "rtd", "rtd.generator"}
     kit.assert_same_run(kit.train(tmp_path / "b", **values, load=str(kit.checkpoints(run)[1])), run)
+
+
+@pytest.mark.parametrize(("family", "head"), [("bert", None), ("electra", "discriminator_predictions")])
+def test_alone_it_neither_scores_nor_exports_an_mlm_head(tiny, tmp_path, family, head):
+    run = kit.train(tmp_path, **tiny, family=family, modes="rtd", train_tokens=2 * kit.STEP)
+    assert kit.metrics(run, "valid")[-1]["loss"].keys() == {"rtd", "rtd.generator"}
+    names = load_file(run / "model" / "model.safetensors").keys()
+    assert {name.split(".")[0] for name in names if "predictions" in name} == ({head} if head else set())
+    (architecture,) = json.loads((run / "model" / "config.json").read_text())["architectures"]
+    assert architecture == ("ElectraForPreTraining" if head else "BertModel")
+    assert "fill-mask" not in (run / "model" / "README.md").read_text()
 
 
 def test_a_pretrained_generator_is_loaded_and_trained_on(tiny, tmp_path):
@@ -175,3 +189,8 @@ def test_a_pretrained_generator_is_loaded_and_trained_on(tiny, tmp_path):
     generator.save_pretrained(tmp_path / "other")
     with pytest.raises(UserError, match="has 500 tokens"):
         Rig.of(**tiny | PLAIN, rtd_generator=str(tmp_path / "other")).engine()
+
+
+def test_no_aux_keeps_its_masks_and_trains_the_encoders_own_mlm(tiny, tmp_path):
+    run = kit.train(tmp_path, **tiny, modes="rtd", no_aux=True, train_tokens=kit.STEP)
+    assert kit.metrics(run, "train")[-1]["loss"].keys() == {"mlm"}
