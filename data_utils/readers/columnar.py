@@ -24,7 +24,7 @@ def read_columnar(
     try:
         with _opened(file, seeks=kind == "parquet" or file.head_bytes.startswith(b"ARROW1")) as stream:
             for batch in _parquet(stream, columns, row_groups) if kind == "parquet" else _arrow(file, stream):
-                wanted = _plain_fields(field for field in batch.schema if columns is None or field.name in columns)
+                wanted = _wanted(batch.schema, columns)
                 for rows in _slices(batch.select([field.name for field in wanted])):
                     rows = pa.Table.from_batches([rows]).cast(pa.schema(wanted))
                     is_long = len(rows) == 1 and rows.nbytes > reading.MAX_RECORD_CHARS
@@ -63,7 +63,7 @@ def _parquet(stream: IO[bytes], columns: Collection[str] | None, row_groups: ran
     from pyarrow import parquet
 
     table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-    names = [field.name for field in _plain_fields(table.schema_arrow) if columns is None or field.name in columns]
+    names = [field.name for field in _wanted(table.schema_arrow, columns)]
     for number in row_groups or range(table.num_row_groups):
         group = table.metadata.row_group(number)
         rows = min(max(BYTES_AT_ONCE * group.num_rows // (group.total_byte_size + 1), 1), ROWS_AT_ONCE)
@@ -87,6 +87,12 @@ def _slices(batch: Any) -> Iterator[Any]:
             yield from (rows.slice(at, 1) for at in range(len(rows)))
         else:
             yield rows
+
+
+def _wanted(schema: Any, columns: Collection[str] | None) -> list[Any]:
+    """All, if there is none of `columns`, so that the user can be shown what there is."""
+    fields, names = _plain_fields(schema), {name.strip().casefold() for name in columns or ()}
+    return [field for field in fields if field.name.strip().casefold() in names] or fields
 
 
 def _plain_fields(fields: Any) -> list[Any]:

@@ -64,6 +64,10 @@ def warnings_of(files: Iterable[tuple[str, Sequence[Report]]]) -> list[str]:
     return lines
 
 
+def _is_no_sentence(line: str) -> bool:
+    return len(line) < 40 and len(line.split()) < 5 and (line[-1].isalnum() or (line.isascii() and " " not in line))
+
+
 def _other_than_prose(sample: list[str]) -> str | None:
     text = " ".join(sample)
     if (size := len("".join(text.split()))) < FEWEST_CHARS:
@@ -75,6 +79,6 @@ def _other_than_prose(sample: list[str]) -> str | None:
     if len(sample) >= FEWEST_LINES:
         if sum("\t" in line for line in sample) > 0.8 * len(sample):
             return "its lines are columns with tabs between them"
-        if sum(len(line) < 40 and len(line.split()) < 5 and line[-1].isalnum() for line in sample) > 0.8 * len(sample):
+        if sum(map(_is_no_sentence, sample)) > 0.8 * len(sample):
             return "its lines are a few words each"
     return None

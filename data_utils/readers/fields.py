@@ -99,7 +99,7 @@ def _guess(names: list[str], sample: list[Record], prose: Counter[str]) -> list[
 
 
 def _named(wanted: str, names: list[str], sample: list[Record]) -> str | None:
-    if wanted in names or ("." in wanted and any(_at(record, wanted) for record in sample)):
+    if wanted in names or ("." in wanted and any(_as_text(_at(record, wanted)) for record in sample)):
         return wanted
     return next((key for key in names if key.strip().casefold() == wanted.casefold()), None)
 
@@ -123,8 +123,7 @@ def _holds_words(key: str, sample: list[Record]) -> bool:
 def _at(value: Any, path: str) -> Any:
     """What stands at a dotted path. Through a list it is every item's, where the item has one."""
     if isinstance(value, list):
-        found = [_at(item, path) for item in value]
-        return [line for one in found if one is not None for line in (one if isinstance(one, list) else [one])]
+        return [found for item in value if (found := _at(item, path)) is not None]
     if not isinstance(value, dict):
         return None
     first, _, rest = path.partition(".")
@@ -132,13 +131,16 @@ def _at(value: Any, path: str) -> Any:
 
 
 def _as_text(value: Any, holds_words: bool = False) -> str | None:
+    while isinstance(value, list) and any(isinstance(item, list) for item in value):
+        value = [inner for item in value for inner in (item if isinstance(item, list) else [item])]
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
         return "" if holds_words and value == [tagged.DOCUMENT_START] else (" " if holds_words else "\n").join(value)
     return value if isinstance(value, str) else None
 
 
 def _prose_size(value: Any) -> int:
-    text = _as_text(value) or ""
+    is_nested = isinstance(value, list) and any(isinstance(item, list) for item in value)  # such is read only if named
+    text = "" if is_nested else _as_text(value) or ""
     return len(text) if " " in text or not text.isascii() else 0
 
 

@@ -7,6 +7,7 @@ from itertools import islice, pairwise
 from typing import TypeVar
 
 from data_utils.readers import tagged
+from data_utils.readers.columnar import read_columnar
 from data_utils.readers.fields import TextFields, find_text
 from data_utils.readers.formats import WIKITEXT_TITLE, doc_elements, format_of
 from data_utils.readers.reading import HEAD_SIZE, DataFormat, InputFile, TextLayout
@@ -66,6 +67,8 @@ def guess_layout(file: InputFile) -> Layout:
     if not layout:
         probe.notes.append(FORMAT_NAMES[kind])
         layout = {"text": _plain, "wikitext": _wikitext, "doc": _elements}.get(kind, _records)(probe, kind)
+    if layout.unit == "line" and file.suffix in (".parquet", ".arrow") and file.reading.data_format == "auto":
+        probe.doubts["name"] = f"is text in spite of its name, and begins {file.head!r:.50}. Was it fetched whole?"
     if layout.unit == "line" and not file.encoding.startswith("utf-8"):
         probe.notes.append(f"in {file.encoding}")
     return replace(layout, read_as=", ".join(probe.notes), doubts=probe.doubts)
@@ -98,8 +101,6 @@ def _other_than_text(file: InputFile, kind: DataFormat) -> Layout | None:
 def _plain(file: InputFile, kind: DataFormat) -> Layout:
     layout = _guess_text_layout(file) if file.reading.text_layout == "auto" else file.reading.text_layout
     file.notes.append(f"{LAYOUT_NAMES[layout]} (text_layout: {layout})")
-    if file.suffix in (".parquet", ".arrow") and file.reading.data_format == "auto":
-        file.doubts["name"] = f"is plain text in spite of its name, and begins {file.head!r:.50}. Was it fetched whole?"
     return Layout(kind, layout)
 
 
@@ -117,11 +118,11 @@ def _elements(file: InputFile, kind: DataFormat) -> Layout:
 
 
 def _records(file: InputFile, kind: DataFormat) -> Layout:
-    named = file.reading.text_key
-    sample = list(_first_records(records(file, kind)))
+    named, unit = file.reading.text_key, Layout(kind).unit
+    columns = TextFields((named, *named.split(","))).columns if named else None
+    sample = list(_first_records(read_columnar(file, kind, columns) if unit == "row" else records(file, kind)))
     if not sample:
         return Layout(kind, fields=TextFields((named or "text",)))
-    unit = Layout(kind).unit
     fields = find_text(file, [record for _, record in sample], f"{unit} {sample[0][0]}")
     file.notes.append(f"text from '{','.join(fields.keys)}'" + ", a list of words" * fields.holds_words)
     return Layout(kind, _inner_layout(file, fields.texts(file.anew(), sample, unit)), fields)

@@ -25,7 +25,8 @@ def read_records(path: Path, reading: ReadSettings) -> Iterator[tuple[int, Recor
     """Each record of a file, with the number of its line (of its row, in Parquet and Arrow), counted from 1."""
     file = InputFile(path, reading)
     yield from records(file, format_of(file))
-    file.doubts.pop("header", None)  # the caller asks for columns by name, and so finds out
+    for kind in ("header", "beside"):  # the caller asks for columns by name, and so finds out
+        file.doubts.pop(kind, None)
     file.warn_of_skipped()
 
 
@@ -84,15 +85,18 @@ def _unwrapped(file: InputFile, value: Any) -> list[Record] | None:
     inner = value[lists[0]]
     beside = prose_in({key: other for key, other in value.items() if key != lists[0]})
     sizes = [prose_in(record, anything=bool(wanted)).total() for record in inner[:MOST_VALUES_MEASURED]]
-    is_lines = file.suffix in (".jsonl", ".ndjson")
-    is_named = any(key.casefold() in (*TEXT_NAMES, *named) for key in inner[0])
-    if beside.total() > max(sum(sizes), SHORTEST_ARTICLE) and not named & inner[0].keys():
+    is_named = any(key.casefold() in TEXT_NAMES or key in named for key in inner[0])
+    if not beside or named & inner[0].keys():
+        return inner
+    [(key, longest)] = beside.most_common(1)
+    if beside.total() > max(sum(sizes), SHORTEST_ARTICLE * (is_named or not any(sizes))):
         return None
-    if not is_named and max(beside.values(), default=0) > max(2 * max(sizes), SHORTEST_ARTICLE):
-        if is_lines:
+    if longest > max(2 * max(sizes), SHORTEST_ARTICLE):
+        if file.suffix in (".jsonl", ".ndjson") and not is_named:
             return None
-        [(key, _)] = beside.most_common(1)
-        file.doubts["beside"] = f"was read as the records in '{lists[0]}'. If '{key}' is the text, set text_key to it."
+        file.doubts["beside"] = (
+            f"was read as the records in '{lists[0]}', without '{key}'. Set text_key to the field that is meant."
+        )
     return inner
 
 

@@ -78,6 +78,16 @@ def test_a_lone_record_is_not_taken_for_the_list_inside_it(read, prose, links):
     assert read("a.jsonl", json_lines([record])) == [[prose(6)]]
 
 
+def test_an_article_is_not_lost_in_silence_among_records_that_have_a_text(warnings, prose):
+    record = {"page": prose(6), "links": [{"text": "See also here."}] * 200}
+    assert "without 'page'" in warnings("a.jsonl", json_lines([record]))
+
+
+def test_lists_of_lists_are_lines(read):
+    content = json_lines([{"name": "A b", "parts": [["One two.", "Three."], [], ["Four."]]}] * 2)
+    assert read("a.jsonl", content, text_key="parts") == [["One two.", "Three.", "Four."]] * 2
+
+
 def test_a_data_set_with_a_description_is_still_its_records(read, prose):
     texts = [prose(1, n) for n in range(30)]
     content = json.dumps({"about": prose(6), "rows": [{"text": text} for text in texts]})
@@ -109,7 +119,8 @@ def test_what_is_not_prose_is_pointed_out(warnings, prose):
         "columns.txt": "".join(f"good\t{prose(2, n)}\n" for n in range(30)),
         "lists.csv": "text\n" + "".join(f'"{["we", "saw", "it", "go", "by", "."]}"\n' for _ in range(30)),
         "readings.log": "".join(f"2020-01-{n:02} 12:00:{n:02} level={n * 3.7:.2f} ok\n" for n in range(1, 30)),
-        "failed.parquet": "Entry not found",
+        "failed.parquet": '{"error": "Entry not found"}',
+        "tags-first.tsv": "".join(f"O\t{word}\n" for word in ["Café", *words]),
     }
     for name, content in files.items():
         assert warnings(name, content), name
@@ -191,6 +202,7 @@ def test_columns_that_python_cannot_hold_do_no_harm(read, write, kind):
 def test_the_limit_on_a_record_counts_characters_in_columnar_files_too(read, write, monkeypatch, kind):
     monkeypatch.setattr(reading, "MAX_RECORD_CHARS", 1000)
     assert len(read("a", columnar(kind, {"text": ["a b", "中" * 999]}))) == 2
+    assert read("a", columnar(kind, {"Text": ["a b"], "unused": ["c" * 5000]}), text_key="text") == [["a b"]]
     for size in (1001, 5000):
         path = write("b", gzip.compress(columnar(kind, {"text": ["a b", "c" * size]})))
         with pytest.raises(UserError, match="row 2: the record is longer than the limit"):
