@@ -90,7 +90,7 @@ def doc_elements(file: InputFile) -> Iterator[str]:
             continue
         if (size := size + len(line)) > reading.MAX_RECORD_CHARS:
             raise file.too_long(opened)
-        if line[-80:].rstrip().lower().endswith("</doc>"):
+        if ">" in line and line[-80:].rstrip().lower().endswith("</doc>"):
             text = "".join([*body, line.rstrip().rpartition("<")[0]])
             if file.decodable(text, opened):
                 yield text

@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any, Literal, TextIO
 
@@ -176,7 +176,7 @@ class InputFile:
     def lines(self, *, checked: bool = True) -> Iterator[tuple[int, str]]:
         """Numbered lines, with their endings. Unless `checked`, the caller must pass them through `decodable`."""
         with self.open_text() as text:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS + 1), ""), self.first_line):
+            for number, line in enumerate(iter(partial(text.readline, MAX_RECORD_CHARS + 1), ""), self.first_line):
                 if len(line) > MAX_RECORD_CHARS:
                     raise self.too_long(number)
                 self.chars += len(line)

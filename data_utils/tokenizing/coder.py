@@ -24,7 +24,7 @@ FLAG_MASK = (1 << FLAG_BITS) - 1
 
 REMEMBERED_WORDS = 200_000
 LONGEST_REMEMBERED_WORD = 40
-WORDS_AT_ONCE = 1000
+WORDS_AT_ONCE = 500
 MAX_SENTENCE_TOKENS = 256  # a longer one is text without full stops, and is cut into runs of
 RUN_TOKENS = 48
 
@@ -129,14 +129,20 @@ class Coder:
         """The codes of the words, which do not depend on their neighbours, and how many each word has."""
         if self._space:
             words = [word[1:] if word[0] == _UNSPACED else " " + word for word in words]
-        encoding = self._backend.encode(words, is_pretokenized=True, add_special_tokens=False)
+        # BERT's tokenizers are twice as quick on one text. A single space could complete a respelt control token.
+        gap = "  " if self._marks else ""
+        text, starts = gap.join(words), np.cumsum([0, *map(len, words)]) + len(gap) * np.arange(len(words) + 1)
+        encoding = self._backend.encode(text if gap else words, is_pretokenized=not gap, add_special_tokens=False)
         ids = np.array(encoding.ids, np.uint32)
-        word = np.array(encoding.word_ids, np.int64)
         spans = np.fromiter(chain.from_iterable(encoding.offsets), np.int64, 2 * len(ids)).reshape(-1, 2)
+        if gap:
+            word = starts.searchsorted(spans[:, 0], "right") - 1
+        else:
+            word = np.array(encoding.word_ids, np.int64)
+            spans += starts[word, None]
 
-        # Each token's first and last character, as indices into all the words laid end to end.
-        characters = np.frombuffer(("".join(words) + " ").encode("utf-32-le"), np.uint32)
-        spans += np.cumsum([0, *map(len, words)])[word, None]
+        # Each token's first and last character, as indices into the text.
+        characters = np.frombuffer(f"{text} ".encode("utf-32-le"), np.uint32)
         first = spans[:, 0] + (characters[spans[:, 0]] == ord(" "))
         last = np.maximum(spans[:, 1] - 1, first)
 
