@@ -42,6 +42,10 @@ UNLABELLED = ["-1", "-"]
 GAP = re.compile(r"#?n/?a|<na>|nan|null|none|nil|\\n|[?.]", re.IGNORECASE)
 
 
+class NoSuchColumn(UserError):
+    """The file lacks the texts or the labels, and may be of another kind."""
+
+
 class Decoding(Section):
     """The settings that the readers' messages offer as mends."""
 
@@ -85,11 +89,12 @@ class Row(NamedTuple):
 
 
 def read_labelled_sets(
-    paths: Sequence[Path], columns: LabelledColumns, *, ends_in_test: bool = False
+    paths: Sequence[Path], columns: LabelledColumns, *, trains: bool = True, ends_in_test: bool = False
 ) -> list[Labelled]:
     """The labelled rows of a task's JSON Lines, JSON, CSV, TSV or Parquet files. Unlabelled rows are reported.
 
     The first file settles for all of them the kind of task, the classes, and the labels that mean "unlabelled".
+    Unless it `trains`, the others may add classes.
     With `ends_in_test`, the last file may have no labels at all, and then gives only its texts.
     """
     optional = [ends_in_test and at == len(paths) - 1 for at in range(len(paths))]
@@ -111,8 +116,9 @@ def read_labelled_sets(
             classes = sets[0].classes or []
             sets.append(Labelled(texts, _spell_as(classes, paths[0], path, rows), classes, dropped))
         else:
-            labels = _spell_alike(path, [row.label for row in rows])
-            sets.append(Labelled(texts, labels, sorted(set(labels)), dropped))
+            later = [] if trains else [row.label for one in files[1:] for row in one if row.label not in ("", *marks)]
+            labels = _spell_alike(path, [row.label for row in rows] + later)
+            sets.append(Labelled(texts, labels[: len(rows)], sorted(set(labels)), dropped))
     return sets
 
 
@@ -158,7 +164,7 @@ def find_keys(path: Path, records: Records, choices: Sequence[Sequence[str]], wh
     if keys := match_keys(present, choices):
         return keys
     wanted = " with ".join(f"'{key}'" for key in choices[0]) if len(choices) == 1 else f"of {what}"
-    raise UserError(f"{path} has no column {wanted}. Its keys are: {', '.join(map(str, present)):.300}. {mend}.")
+    raise NoSuchColumn(f"{path} has no column {wanted}. Its keys are: {', '.join(map(str, present)):.300}. {mend}.")
 
 
 def _keys_of(records: Records) -> list[str]:

@@ -201,8 +201,9 @@ def load_settings(config: str | Path | None = None, **overrides: Any) -> GlueSet
             values = read_config(path)
     values |= overrides
     settings = validate(GlueSettings, values)
-    if settings.extra_tasks and "tasks" not in values and not (settings.data_dir or settings.submission):
-        if settings.baseline or any(task.folder for task in settings.extra_tasks.values()):
+    if settings.extra_tasks and "tasks" not in overrides and not (settings.data_dir or settings.submission):
+        if "tasks" not in values and (settings.baseline or any(task.folder for task in settings.extra_tasks.values())):
             return validate(GlueSettings, values | {"tasks": []})
-        log.info("GLUE's nine tasks are scored beside yours. To leave them out, set tasks: [] or give --tasks ''")
+        if count := len(set(settings.tasks) & set(TASKS)):
+            log.info("%d GLUE task(s) will be fetched and scored beside yours. To leave them out: --tasks ''", count)
     return settings

@@ -25,8 +25,12 @@ class Contender(NamedTuple):
 
 
 def check(settings: GlueSettings) -> None:
-    """Raise a `UserError` for any fault in the settings or the data. Needs no model."""
+    """Raise a `UserError` for any fault in the settings, the data or the baseline's name. Needs no model."""
     load_data(settings)
+    if settings.baseline:
+        from glue_eval.finetuning.models import find_model
+
+        find_model(settings.baseline, settings.cache_dir)
     if settings.device not in ("auto", "cpu"):
         from backbones.device import choose_device
 
@@ -43,6 +47,8 @@ def evaluate(settings: GlueSettings, trials_in: Path | None = None) -> dict[str,
         raise UserError("give --model: a pretraining run, a transformers folder or a hub name.")
     if not settings.save:
         raise UserError("give --save: the folder for the results.")
+    if settings.baseline == "start" and not Path("start").exists():
+        raise UserError("baseline: start is for a run's glue block. Here, give the model that the run started from.")
     save = Path(settings.save).expanduser()
     if save.exists() and not save.is_dir():
         raise UserError(f"{save} is a file. Give --save a folder.")

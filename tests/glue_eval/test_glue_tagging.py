@@ -113,6 +113,11 @@ def test_a_file_that_cannot_be_meant_is_refused(tmp_path, train, message):
         read(put(tmp_path, train_txt=train, dev_txt="a B-X\nb O\n"))
 
 
+def test_tags_of_another_kind_get_a_hint(tmp_path):
+    with pytest.raises(UserError, match="For tagging, tags must be like O and B-PER"):
+        read(put(tmp_path, train_txt="It PRP\nrains VBZ\n\nGo VB\n", dev_txt="Go VB\n"))
+
+
 def test_what_is_doubtful_in_a_file_is_noted(tmp_path):
     data = read(put(tmp_path, train_txt="a B-NP B-X\nb O O\n", dev_txt="a B-X\nb O\nc B-Y\n\nd I-X\n"))
     assert [note for note in data.notes if "column 3" in note or "line 5" in note or "lacks: Y" in note] == data.notes

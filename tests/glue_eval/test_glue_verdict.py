@@ -12,6 +12,7 @@ import transformers
 from data_utils.support.errors import UserError
 from glue_eval import evaluate, load_settings
 from glue_eval.finetuning import worker
+from glue_eval.harness import check
 from glue_eval.scoring.tables import format_results
 
 RELEASED = Path(__file__).parents[1] / "fixtures/finetuning-1"
@@ -104,6 +105,23 @@ def test_the_best_model_is_kept_and_works_in_a_pipeline(own, done, tmp_path, sco
     classify = transformers.pipeline("text-classification", model=str(tmp_path / "out/models/hue"), device="cpu")
     answers = classify(["red cat", "blue cat", "red " * 99], truncation=True)
     assert [one["label"] for one in answers[:2]] == ["warm", "cool"]
+
+
+def test_a_kept_model_is_scored_on_a_test_file_with_a_class_that_dev_lacks(own, tmp_path):
+    own(keep_models=True)
+    write(tmp_path / "hue/dev.jsonl", rows=1)
+    entry = own(model=tmp_path / "out/models/hue", max_epochs=0)["extra_tasks"]["hue"]
+    assert (entry["classes"], entry["score"], entry["test"]["score"]) == (["cool", "warm"], 1, 1)
+
+
+def test_a_baseline_that_is_no_model_is_refused_before_any_work(own, done, toy_settings, tmp_path):
+    with pytest.raises(UserError, match="is for a run's glue block"):
+        own(baseline="start")
+    with pytest.raises(UserError, match=r"no folder with a config\.json"):
+        own(baseline=tmp_path)
+    assert done == []
+    with pytest.raises(UserError, match="there is no folder"):
+        check(load_settings(**toy_settings, baseline=tmp_path / "gone"))
 
 
 def test_a_task_can_have_settings_of_its_own(score):

@@ -1,6 +1,7 @@
 """The model under test: finding it, loading it with a task's head, and telling what a trained head's outputs mean."""
 
 import hashlib
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from backbones.loading import load_weights, quiet_transformers
 from data_utils.readers import tagged
 from data_utils.support import hub
 from data_utils.support.errors import UserError
-from data_utils.tokenizing.stock import stock_tokenizer
+from data_utils.tokenizing.stock import TokenizerFiles, stock_tokenizer
 from glue_eval.finetuning.batches import Encoded, encode_texts
 from glue_eval.finetuning.words import EncodedWords
 from glue_eval.tasks import TASKS, ScoredTask
@@ -48,6 +49,8 @@ def fingerprint(folder: Path) -> str:
     for file in sorted(file for pattern in patterns for file in folder.glob(pattern)):
         with file.open("rb") as stream:
             digest.update(file.name.encode() + hashlib.file_digest(stream, "sha256").digest())
+    if overrides := TokenizerFiles(folder, str(folder)).overrides():  # trials that lacked them had other tokens
+        digest.update(json.dumps(overrides, sort_keys=True).encode())
     return digest.hexdigest()
 
 

@@ -25,7 +25,12 @@ def load_own(name: str, options: ExtraTask, trains: bool) -> TaskData:
     if any(layouts := [tagged.layout_of(file, keys) for file in files]):
         data, splits = _tagging(name, files, layouts, trains)
     else:
-        data, splits = _labelling(name, paths, options)
+        try:
+            data, splits = _labelling(name, paths, options)
+        except labelled.NoSuchColumn as error:
+            raise UserError(
+                f"{error}\nFor tagging, tags must be like O and B-PER, or numbers with tag_names."
+            ) from None
     by_role = dict(zip(paths, splits, strict=True))
     data.train, data.dev[name] = by_role.get("train"), by_role["dev"]
     if "test" in by_role:
@@ -54,7 +59,9 @@ def _paths(name: str, options: ExtraTask, trains: bool) -> dict[str, Path]:
 
 
 def _labelling(name: str, paths: Mapping[str, Path], options: ExtraTask) -> tuple[TaskData, list[Split]]:
-    sets = labelled.read_labelled_sets(list(paths.values()), options, ends_in_test="test" in paths)
+    sets = labelled.read_labelled_sets(
+        list(paths.values()), options, trains="train" in paths, ends_in_test="test" in paths
+    )
     classes = tuple(sets[0].classes) if sets[0].classes else None
     data = TaskData(ScoredTask(name, name, ("accuracy", "macro_f1") if classes else CORRELATIONS, classes))
     splits = []
