@@ -51,6 +51,7 @@ def test_built_in_names_and_those_of_other_modules_stay_taken():
         run_cell(CELL, module="another")
 
 
+@pytest.mark.slow
 def test_the_cell_trains_in_data_workers_on_two_ranks_as_on_one(tiny, tmp_path):
     values = tiny | NO_DROPOUT | {"modes": "depth", "train_tokens": 4 * kit.STEP, "adam_eps": 1e-3}
     launch = "import json, sys\npretrain.train(pretrain.load_settings(**json.loads(sys.argv[1])))"
