@@ -59,8 +59,9 @@ def test_another_rank_returns_nothing_and_leaves_its_runs_for_rank_0(score, tmp_
 
 
 @pytest.mark.slow
-def test_torchrun_gives_the_scores_of_one_process(score, toy_settings, tmp_path):
+def test_torchrun_gives_the_scores_of_one_process(score, toy_settings, make_model, tmp_path):
     shared = {"tasks": "stsb,rte", "seeds": "1,2,3", "transfer_from": "mnli"}
+    shared |= {"baseline": make_model(seed=1), "keep_models": True}
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
@@ -72,3 +73,5 @@ def test_torchrun_gives_the_scores_of_one_process(score, toy_settings, tmp_path)
     together = json.loads((tmp_path / "out/results.json").read_bytes())["tasks"]
     for name, task in score(**shared, save=tmp_path / "alone")["tasks"].items():
         assert [seed["score"] for seed in together[name]["seeds"]] == pytest.approx([s["score"] for s in task["seeds"]])
+        assert together[name]["gain"] == pytest.approx(task["gain"], abs=1e-4)
+        assert (tmp_path / "out/models" / name / "model.safetensors").is_file()

@@ -140,6 +140,8 @@ def test_class_names_stay_text_in_the_predictions(own, tmp_path, labels):
 
 
 def test_a_folder_must_hold_one_file_for_each_split(own, tmp_path):
+    write(tmp_path / "hue/train_dev.jsonl")
+    check(load_settings(extra_tasks=tmp_path / "hue"))
     write(tmp_path / "hue/valid.jsonl")
     with pytest.raises(UserError, match=r"dev\.jsonl and valid\.jsonl could both be the dev file"):
         own()

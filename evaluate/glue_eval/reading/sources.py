@@ -53,10 +53,13 @@ def in_own_folder(folder: Path, split: str) -> Path | None:
     """The file of a split of the user's task, such as dev.tsv, valid.txt.gz or eng.testa."""
     if not folder.is_dir():
         raise UserError(f"there is no folder '{folder}'. Give a task as its folder, or as {{train: FILE, dev: FILE}}.")
-    names = "|".join(OWN_NAMES[split])
-    pattern = re.compile(rf"(?!\.)(.*[._-])?({names})(-\d+-of-\d+)?(\.\w+)*", re.IGNORECASE)
-    found = [file for file in sorted([*folder.glob("*"), *folder.glob("data/*")]) if pattern.fullmatch(file.name)]
-    if len(found := [file for file in found if file.is_file()]) > 1:
+    found = []
+    for file in sorted([*folder.glob("*"), *folder.glob("data/*")]):
+        words = set(re.split(r"[._ -]", file.name.lower()))
+        splits = [one for one, names in OWN_NAMES.items() if words.intersection(names)]
+        if splits == [split] and file.is_file() and not file.name.startswith("."):  # so not train_dev.tsv
+            found.append(file)
+    if len(found) > 1:
         raise UserError(f"{found[0]} and {found[1].name} could both be the {split} file. Name it: {{{split}: FILE}}.")
     return found[0] if found else None
 
