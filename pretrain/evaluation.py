@@ -41,6 +41,7 @@ Rows are made as for the validation of --config, or else of the first run among 
 Without --valid-data, its held-out text is scored."""
 OF_A_STAGE = ("seq_length", "masking", "mask_rate", "max_preds_per_seq", "batch_size")
 OF_ROWS = (*OF_A_STAGE, "eval_rows", "micro_batch_size", "phrase_file", "cache_dir")
+NO_CORPUS = "(none)"  # a plan needs one, but nothing is trained
 FLAGS = ("valid_data", *OF_ROWS, "precision", *ReadSettings.model_fields)
 
 
@@ -62,8 +63,7 @@ def command(words: list[str]) -> None:
     settings = _settings(options.models, options.config, flags)
     if rank():
         return
-    own_text = "valid_data" not in flags
-    scored = {name: _score(name, settings, own_text) for name in dict.fromkeys(options.models)}
+    scored = {name: _score(name, settings) for name in dict.fromkeys(options.models)}
     if not options.json:
         print(_format(scored, settings))
         return
@@ -87,19 +87,21 @@ def _settings(models: list[str], config_name: str | None, flags: dict[str, Any])
     values = {name: given[name] for name in (*OF_ROWS, "task_edition") if name in given}
     values |= {name: stages[0][name] for name in OF_A_STAGE if stages[0].get(name)}
     values |= {"mask_rate": given["final_mask_rate"]} if given.get("final_mask_rate") else {}
+    values |= {"precision": "bf16"} if given.get("precision") == "bf16" else {}  # fp16 would need a GPU
     if config_name or "valid_data" not in flags:
         values |= {name: given[name] for name in ReadSettings.model_fields if name in given}
     if "valid_data" in flags:
-        stages, values["train_data"] = [{}], flags["valid_data"] and "(none)"
+        stages = [{}]
     else:
         values |= {name: given[name] for name in ("train_data", "valid_data", "split") if name in given}
-    if not (values.get("train_data") or stages[0].get("train_data")):
+    if not (values.get("train_data") or stages[0].get("train_data") or (values | flags).get("valid_data")):
         raise UserError("give the text to score, as in --valid-data held-out.txt.")
+    values["train_data"] = values.get("train_data") or NO_CORPUS
     only_mlm = [{"tasks": {MLM: "1B"}, "train_data": stage.get("train_data")} for stage in stages]
     return config.resolve(values | flags | {"stages": only_mlm})
 
 
-def _score(name: str, settings: Settings, own_text: bool) -> Scored:
+def _score(name: str, settings: Settings) -> Scored:
     log.info("Scoring %s", name)
     path = Path(name).expanduser()
     if (path / "run.json").is_file():  # the weights that the run hands over
@@ -108,7 +110,7 @@ def _score(name: str, settings: Settings, own_text: bool) -> Scored:
     settings = settings.replace(init=str(path) if path.exists() else name)
     plan = Plan(settings)
     origin = Origin.find(settings, plan)
-    if own_text:
+    if plan.sources != [(NO_CORPUS,)]:  # whose documents the run held out, or left out of its held-out text
         check_paths(settings, plan)
         data = load_data(settings, plan, origin.tokenizer)
     else:
@@ -173,24 +175,27 @@ def _format(scored: dict[str, Scored], settings: Settings) -> str:
     """A loss is compared with the first one in its column that has the same tokenizer."""
     keys = list(dict.fromkeys(one.tokenizer for one in scored.values()))
     sets = list(dict.fromkeys(held_out for one in scored.values() for held_out in one.losses))
+    compares = len(scored) > len(keys)
     firsts: dict[tuple[str, str], Measure] = {}
     rows = []
     for name, one in scored.items():
         rows.append(row := [one_line(name), *[str(keys.index(one.tokenizer) + 1)] * (len(keys) > 1)])
         for held_out in sets:
-            if not (loss := one.losses.get(held_out)):
-                row += ["-", ""]
-                continue
-            first = firsts.setdefault((one.tokenizer, held_out), loss)
-            change = loss.over(first)
-            noise = "" if change.noise is None else f" ± {change.noise:.3f}"
-            word = {1: "better", -1: "worse", 0: "within the noise"}[change.sign]
-            row += [f"{loss.value:.3f}", "" if first is loss else f"{-change.gain:+.3f}{noise}, {word}"]
+            loss = one.losses.get(held_out)
+            row.append(f"{loss.value:.3f}" if loss else "-")
+            if compares:
+                row.append(_against(firsts.setdefault((one.tokenizer, held_out), loss), loss) if loss else "")
     header = ["model", *["tokenizer"] * (len(keys) > 1)]
-    compares = len(rows) > len(keys)
-    header += [title for held_out in sets for title in (one_line(held_out), "against the first" * compares)]
+    header += [title for held_out in sets for title in (one_line(held_out), *["against the first"] * compares)]
     how = (
         f"MLM loss on {settings.eval_rows} rows of {settings.seq_length} tokens, with {settings.mask_rate:.0%} masked "
         f"({settings.masking} masking). Lower is better" + ("; ± is a 95% interval." if compares else ".")
     )
     return "\n\n".join([table(header, rows), how, *_notes(scored)])
+
+
+def _against(first: Measure, loss: Measure) -> str:
+    change = loss.over(first)
+    noise = "" if change.noise is None else f" ± {change.noise:.3f}"
+    word = {1: "better", -1: "worse", 0: "within the noise"}[change.sign]
+    return "" if first is loss else f"{-change.gain:+.3f}{noise}, {word}"

@@ -16,7 +16,8 @@ Shown = dict[str, Any]
 def by_task(plan: Plan, batcher: Batcher, count: int) -> dict[str, list[Shown]]:
     """For each task, `count` examples (or pairs of them) from the first kind of step that trains it."""
     steps = plan.kinds_of_step()
-    return {name: _of(name, next(s for s in steps if name in s.tasks), batcher, count) for name in plan.tasks}
+    firsts = {name: step for step in reversed(steps) for name in step.tasks}
+    return {name: _of(name, firsts[name], batcher, count) for name in plan.tasks if name in firsts}
 
 
 def _of(name: str, step: Step, batcher: Batcher, count: int) -> list[Shown]:

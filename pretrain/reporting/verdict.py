@@ -91,7 +91,11 @@ def judge(run: ShownRun, step: int | None = None) -> Verdict:
     now = {(line["set"], task): measure for line, task, measure in measures(valid, step) if step}
     has_mlm, told = any(task == MLM for _, task in now), set[str]()
     for (name, task), measure in now.items():
-        finding = _held_out(name, task, measure, before.get((name, task)), run.has_own_start)
+        earlier = before.get((name, task))
+        # The first logs name no yardstick, and only a branch can have changed it.
+        if earlier and earlier.yardstick != measure.yardstick and (earlier.yardstick or run.parent):
+            earlier = None
+        finding = _held_out(name, task, measure, earlier, run.has_own_start)
         if task == MLM or not has_mlm:
             verdict.main.append(finding)
         elif task not in told or finding.kind == Kind.WORSE:  # the table has the other sets
@@ -119,7 +123,7 @@ def _tuned(name: str, entry: dict[str, Any], rival: str) -> Finding:
 def _held_out(name: str, task: str, now: Measure, start: Measure | None, same_vocabulary: bool) -> Finding:
     opening, name = f"{task} {now.metric} on {name}:", f"'{name}'"
     if task == MLM and not (start and same_vocabulary):
-        why = "it was not scored at the start" if same_vocabulary else "the starting model has another vocabulary"
+        why = "the start was not scored in this way" if same_vocabulary else "the starting model has another vocabulary"
         return Finding(Kind.APART, name, f"{opening} {now.value:.3f}; {why}")
     change = now.over(start) if start else now.over_baseline()
     text = f"{opening} {f'from {start.value:.3f} to ' if start else ''}{now.value:.3f}"

@@ -86,6 +86,7 @@ class Measure:
     lower_is_better: bool
     note: str
     jackknife: list[float] = field(default_factory=list)  # the value without each part of the rows in turn
+    yardstick: str = ""  # equal where the text, the masking and the task were
 
     def over(self, earlier: "Measure") -> Change:
         """Both saw the same rows and masks, so the noise is that of their difference, part by part."""
@@ -143,6 +144,8 @@ def tracks(lines: list[Line], kept_step: int | None = None) -> list[Track]:
         if line["ends_stage"] or line["step"] in (0, kept_step):
             held_out = line["set"] if line["split"] == "valid" else f"{line['set']} (test)"
             track = found.setdefault((held_out, task), Track(held_out, task, measure))
+            if track.latest.yardstick not in ("", measure.yardstick):
+                track.start, track.ends = None, {}
             track.latest = measure
             if line["step"]:
                 track.ends[line["stage"]] = measure.value

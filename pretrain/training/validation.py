@@ -4,10 +4,12 @@ The rows fall into parts that do not depend on the ranks or micro-batches. A met
 in turn (the jackknife), which lets a reader of two validations tell a change from the noise.
 """
 
+import json
 import logging
 import math
+import zlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -96,7 +98,17 @@ class Validator:
                         return None
                     ours += self._predict(held_out.batcher, step)
                 self._score(task, [one for share in self.engine.world.gather(ours) for one in share], scores)
+                if task in scores.metrics:
+                    scores.metrics[task]["yardstick"] = self._yardstick(task, held_out.batcher.corpora[HELD_OUT])
         return found
+
+    def _yardstick(self, name: str, corpus: Corpus) -> str:
+        """A digest of what makes the task easier or harder, since a branch may change that."""
+        task, stage = self.plan.tasks[name], self.steps[name][0].stage
+        text = task.identity() if task.own_data else (corpus.store.key, corpus.tokens)
+        options = task.options.model_dump_json(exclude={"data", "valid_data"})
+        facts = text, astuple(stage.style), task.paired and stage.batch_size, options
+        return f"{zlib.crc32(json.dumps(facts).encode()):08x}"
 
     def _predict(self, batcher: Batcher, step: Step) -> InParts:
         """No forward pass reaches across two parts."""

@@ -185,6 +185,14 @@ def test_the_card_shows_names_as_text_and_names_a_branchs_parent(adapting, tmp_p
     assert "A branch of parent at step 1" in (branch / "report.html").read_text("utf-8")
 
 
+def test_a_branch_that_masks_more_is_not_called_worse(adapting, tmp_path, command):
+    values = adapting | {"lr": 1e-9, "train_tokens": 2 * kit.STEP, "save_iters": 1}
+    first = kit.checkpoints(kit.train(tmp_path / "parent", **values))[0]
+    out = command("--load", first, "--save", tmp_path / "branch", "--mask-rate", 0.6, "--masking", "word")[1]
+    assert "not scored in this way" in section(out, "Not compared") and "Did it help? That cannot be told" in out
+    assert re.search(r"^old +mlm +loss +[\d.]+ +- +[\d.]+ +-$", out, re.MULTILINE)
+
+
 def evaluated(command, *words):
     status, out, err = command("evaluate", *words, "--json")
     assert status == 0, err
@@ -226,6 +234,8 @@ def test_evaluate_says_what_cannot_be_compared(world, tiny, documents, tmp_path,
     assert "headless has no trained MLM head" in out and "cannot be compared" in out
     assert not re.search(r", (better|worse|within)", out)
     assert evaluated(command, models[1], *text) == {str(models[1]): {"valid": {"mlm": None}}}
+    only_text = kit.write_config(tmp_path / "text.yaml", valid_data=text[1])
+    assert evaluated(command, models[0], "--config", only_text) == evaluated(command, models[0], *text)
     for words, named in (([], "--valid-data"), (["--valid-data", "absent.txt"], "absent.txt")):
         status, _, err = command("evaluate", models[0], *words)
         assert status == 2 and named in err
