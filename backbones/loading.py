@@ -31,6 +31,11 @@ log = logging.getLogger("pretrain")
 MLM_HEAD, DISCRIMINATOR = "mlm", "discriminator"  # as a checkpoint's config lists them
 TITLES = {MLM_HEAD: "MLM head", DISCRIMINATOR: "discriminator head", "next_sentence": "next-sentence head"}
 WRAPPERS = r"^(?:module\.|_orig_mod\.)+"  # what DataParallel and torch.compile add to the names of a saved state
+# DeBERTa's MLM head has two sets of names, and transformers has a decoder only under the older, "legacy" ones.
+DEBERTA_HEAD = {
+    r"^lm_predictions\.lm_head\.(dense|LayerNorm)": r"cls.predictions.transform.\1",
+    r"^lm_predictions\.lm_head\.bias": "cls.predictions.bias",
+}
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -65,12 +70,7 @@ def new_model(config: Any) -> Any:
 
 def load_model(folder: Path, config: Any) -> Any:
     """A model with its pretraining heads. A head that is wholly absent is new; one that is half there is an error."""
-    # DeBERTa's MLM head has two sets of names, and transformers ties its decoder only under the first.
-    renames = {
-        r"^lm_predictions\.lm_head\.(dense|LayerNorm)": r"cls.predictions.transform.\1",
-        r"^lm_predictions\.lm_head\.bias": "cls.predictions.bias",
-    }
-    renames = {} if getattr(config, "legacy", True) else renames
+    renames = {} if getattr(config, "legacy", True) else DEBERTA_HEAD
     loaded = _load(_pretraining_class(config), folder, _for_pretraining(config), renames=renames)
     model, new, unused = loaded.model, set(loaded.new), set(loaded.unused)
     if getattr(model.base_model, "pooler", True) is None:  # this class leaves it out, but an export should keep it
@@ -85,7 +85,7 @@ def load_model(folder: Path, config: Any) -> Any:
         new, unused = new.union(other.new), unused.intersection(other.unused)
 
     _tie_decoder_bias(model)
-    absent = _absent_heads(model, folder, new)
+    absent = _absent_heads(model, folder, new, was_classifier="classifier.weight" in unused)
     for part in absent:
         if part == MLM_HEAD:
             log.warning(
@@ -208,9 +208,9 @@ def _for_pretraining(config: Any) -> Any:
 def _tie_decoder_bias(model: Any) -> None:
     """ALBERT's files hold the trained bias, and zeros under its second name. transformers would use the zeros."""
     decoder = model.get_output_embeddings()
-    for name, trained in model._tied_weights_keys.items():
+    for name, other in model._tied_weights_keys.items() if model.config.tie_word_embeddings else ():
         if name.endswith("decoder.bias") and not decoder.bias.any():
-            decoder.bias = model.get_parameter(trained)
+            decoder.bias = model.get_parameter(other)
 
 
 def _part(model: Any, name: str) -> str:
@@ -223,11 +223,11 @@ def _part(model: Any, name: str) -> str:
     return "next_sentence" if "seq_relationship" in name else MLM_HEAD
 
 
-def _absent_heads(model: Any, folder: Path, new: set[str]) -> list[str]:
+def _absent_heads(model: Any, folder: Path, new: set[str], was_classifier: bool) -> list[str]:
     absent, words = [], model.get_input_embeddings().weight  # which may go by the decoder's name
     for part in sorted({_part(model, name) for name in new}):
         names = {name for name, value in model.named_parameters() if value is not words and _part(model, name) == part}
-        if names <= new:
+        if names <= new or (part == MLM_HEAD and was_classifier):  # ModernBERT's two heads share some names
             absent.append(part)
         else:
             _refuse_missing(folder, sorted(names & new), [])

@@ -101,6 +101,13 @@ def test_a_bare_encoder_comes_out_whole(saved, stock, tokenizer, pack, tmp_path,
     assert config_in(tmp_path / "out")["architectures"] == [type(source).__name__]
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_any_familys_classifier_gets_a_new_mlm_head(saved, caplog, name):
+    folder, source = saved(name, AutoModelForSequenceClassification)
+    torch.testing.assert_close(for_pretraining(folder).base_model.state_dict(), source.base_model.state_dict())
+    assert "no MLM head" in warnings(caplog) and "classifier" in warnings(caplog).partition("left out")[2]
+
+
 def test_electras_discriminator_is_used_and_exported(saved, stock, tokenizer, pack, tmp_path, caplog):
     (folder, source), rows = saved("electra", embedding_size=8, initializer_range=0.2), pack([(16,)], 16)
     save_model(for_pretraining(folder), tokenizer, tmp_path / "checkpoint")
