@@ -20,6 +20,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tabulate import tabulate
 
 MODEL = {"family": "modernbert", "num_layers": 4, "hidden_size": 128, "vocab_size": 2000}
@@ -62,7 +63,8 @@ def main() -> None:
     parser.add_argument(
         "--compare", default="attention=dense,auto", help="a setting and its values; `none` leaves it out"
     )
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each case, taking turns")
     parser.add_argument("--peer", type=Path)
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="any further setting")
     parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
@@ -82,7 +84,11 @@ def main() -> None:
         shared |= {"train_tokens": options.steps * tokens} | dict(each.split("=", 1) for each in options.set)
         for length in lengths:
             shape = {"seq_length": length, "batch_size": tokens // length}
-            results = [run_case(shared | shape | own, checkout, Path(scratch)) for _, checkout, own in cases]
+            turns = [
+                [run_case(shared | shape | own, checkout, Path(scratch)) for _, checkout, own in cases]
+                for _ in range(options.repeats)
+            ]
+            results = np.median(turns, axis=0)
             for (name, *_), (seconds, megabytes) in zip(cases, results, strict=True):
                 rows.append([length, name, f"{seconds:.3f}", f"{results[0][0] / seconds:.2f}x", round(megabytes)])
     print(tabulate(rows, ["Row", setting, "CPU s a step", "Speed", "Peak MB"], tablefmt="github"))

@@ -9,14 +9,13 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from backbones.attention import dense
+from backbones.attention import dense, recomputed
+from backbones.products import ONEDNN_IS_FASTER
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, int, float, float, int | None], Tensor]
 
 LONGEST_KEPT = 512  # tokens; the weights of a longer example are not kept for the backward pass, but computed again
-QUERIES_AT_ONCE = 256
 
 
 def flash(
@@ -61,12 +60,10 @@ def by_example(
 
 
 def _whole(query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float) -> Tensor:
-    is_fused = not rate and query.dtype == torch.float32  # and so keeps no weights
-    if is_fused or query.shape[2] <= LONGEST_KEPT:
+    fused_suits = not rate and query.dtype == torch.float32 and not ONEDNN_IS_FASTER  # it keeps no weights either
+    if fused_suits or query.shape[2] <= LONGEST_KEPT:
         return dense.attend(query, key, value, None, rate, scale)
-    options = (key.contiguous(), value.contiguous(), None, rate, scale)
-    parts = query.split(QUERIES_AT_ONCE, 2)
-    return torch.cat([checkpoint(dense.attend, part, *options, use_reentrant=False) for part in parts], 2)
+    return recomputed.attend(query[0], key[0], value[0], rate, scale)[None]
 
 
 def _banded(
