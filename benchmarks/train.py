@@ -1,13 +1,12 @@
 """Pretraining speed: our trainer beside stock transformers and a large matrix product, on the same text and shapes.
 
-    python benchmarks/train.py CORPUS [--sizes tiny,mini,base] [--threads 1] [--repeats 11]
+    python benchmarks/train.py [CORPUS] [--sizes tiny,mini,base,long] [--threads 1] [--repeats 7]
 
 Each contender lives in its own process, so that none inherits another's allocator or memory. They take turns, a few
-steps at a time, and only one runs at any moment.
+steps at a time, and only one runs at any moment. Without a corpus, it makes up a text and needs no network.
 """
 
 import argparse
-import logging
 import multiprocessing
 import resource
 import statistics
@@ -15,8 +14,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,89 +28,125 @@ import torch.nn.functional as F
 import transformers
 
 import pretrain
+from backbones.device import autocast, choose_precision
+from backbones.products import product
 from data_utils.support.console import table
 from pretrain.batching.corpora import load_data
 from pretrain.planning.plan import Plan
 from pretrain.training.start import Origin
 
-TOKENIZER, VOCABULARY, LENGTH = "google-bert/bert-base-uncased", 30522, 128
-SIZES = {"tiny": (2, 128, 32), "mini": (4, 256, 32), "base": (12, 768, 8)}  # layers, width, rows a step on a CPU
+TOKENIZER, VOCABULARY = "google-bert/bert-base-uncased", 30522
 GPU = torch.cuda.is_available()
-GPU_ROWS = 256
+DEVICE = torch.device("cuda" if GPU else "cpu")
 MIX = {"modes": "mlm,rg,so,tf_idf", "schedule": "continual"}
-MIX_SHARES = {"rg": 1, "so": 1, "tf_idf": 1}  # as over a whole `continual` run; a turn of three steps has one of each
-Tick = Callable[[], None]  # called after each step
+MIX_TASKS = ("rg", "so", "tf_idf")  # in equal shares, as over a whole `continual` run
+EndTurn = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Shape:
+    family: str
+    layers: int
+    width: int
+    rows: int
+    length: int
+    steps: int  # in a turn
+
+    @property
+    def turn_tokens(self) -> int:
+        return self.steps * self.rows * self.length
+
+    def config(self) -> Any:
+        sizes = {"num_hidden_layers": self.layers, "hidden_size": self.width, "num_attention_heads": self.width // 64}
+        if self.family == "bert":
+            return transformers.BertConfig(**sizes, intermediate_size=4 * self.width)
+        specials = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+        inner = self.width * 3 // 2
+        return transformers.ModernBertConfig(**sizes, **specials, intermediate_size=inner, vocab_size=VOCABULARY)
+
+    @property
+    def flops_per_token(self) -> float:
+        """Of a BERT."""
+        layers, width = self.layers, self.width
+        return 6 * (12 * layers * width**2 + 0.15 * (width**2 + width * VOCABULARY)) + 12 * layers * width * self.length
+
+
+SHAPES = {
+    "tiny": Shape("bert", 2, 128, 32, 128, steps=2),
+    "mini": Shape("bert", 4, 256, 32, 128, steps=1),
+    "base": Shape("bert", 12, 768, 8, 128, steps=1),
+    "long": Shape("modernbert", 3, 128, 1, 4096, steps=1),
+}
+
+
+def fitted(shape: Shape) -> Shape:
+    """On a GPU, a step and a turn that fill it. The long rows get ModernBERT-base."""
+    if not GPU:
+        return shape
+    tokens = 2**15 if torch.cuda.get_device_properties(0).total_memory > 70e9 else 2**13
+    if shape.family == "modernbert":
+        shape, tokens = replace(shape, layers=22, width=768), tokens // 2
+    return replace(shape, rows=tokens // shape.length, steps=12)
 
 
 @dataclass(frozen=True)
 class Job:
     corpus: str
-    layers: int
-    width: int
-    rows: int
+    tokenizer: str
+    shape: Shape
     threads: int
-    steps: int  # in a turn
+    precision: str
+    scratch: str
 
     def settings(self, **more: Any) -> Any:
-        more |= {"num_layers": self.layers, "hidden_size": self.width, "batch_size": self.rows, "seq_length": LENGTH}
-        return pretrain.load_settings(train_data=self.corpus, tokenizer=TOKENIZER, split=[1], **more)
-
-    def config(self) -> Any:
-        heads = {"num_attention_heads": self.width // 64, "intermediate_size": 4 * self.width}
-        return transformers.BertConfig(num_hidden_layers=self.layers, hidden_size=self.width, **heads)
-
-    @property
-    def flops_per_token(self) -> float:
-        layers, width = self.layers, self.width
-        return 6 * (12 * layers * width**2 + 0.15 * (width**2 + width * VOCABULARY)) + 12 * layers * width * LENGTH
+        shape = self.shape
+        more |= {"family": shape.family, "num_layers": shape.layers, "hidden_size": shape.width}
+        more |= {"batch_size": shape.rows, "seq_length": shape.length, "precision": self.precision}
+        return pretrain.load_settings(train_data=self.corpus, tokenizer=self.tokenizer, split=[1], **more)
 
 
-def ours(job: Job, tick: Tick, save: str, tasks: dict[str, int], compiled: bool = False) -> None:
-    """The real `pretrain.train`, logging every step; each log line is a tick."""
-
-    class Ticker(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            tick()
-
-    logging.getLogger("pretrain.training.monitor").addHandler(Ticker())
-    logging.getLogger("pretrain.training.monitor").setLevel(logging.INFO)
-    stages = [{"tasks": {name: share * 10**10 for name, share in tasks.items()}}]
-    pretrain.train(job.settings(stages=stages, save=save, log_interval=1, save_iters=10**9, compile=compiled))
+def ours(job: Job, end_turn: EndTurn, tasks: tuple[str, ...] = ("mlm",), **more: Any) -> None:
+    """The real `pretrain.train`, with a log line at the end of each turn."""
+    more |= {"stages": [{"tasks": dict.fromkeys(tasks, 10**10)}], "log_interval": job.shape.turn_tokens}
+    save = tempfile.mkdtemp(dir=job.scratch)
+    pretrain.train(job.settings(save=save, save_iters=10**9, **more), on_log=lambda line: end_turn())
 
 
-def stock(job: Job, tick: Tick, save: str, masked_only: bool, compiled: bool = False) -> None:
+def stock(job: Job, end_turn: EndTurn, masked_only: bool = False, compiled: bool = False) -> None:
     """As transformers' run_mlm example: concatenated full rows, its collator, clipping and fused AdamW."""
-    device = torch.device("cuda" if GPU else "cpu")
-    batcher = _batcher(job.settings(train_tokens=1))[1]
-    tokens = next(iter(batcher.corpora.values())).store.tokens[: 4096 * LENGTH]
-    rows: Any = [{"input_ids": row, "special_tokens_mask": [0] * LENGTH} for row in _rows(tokens)]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(batcher.vocabulary.tokenizer.path)
-    collator = transformers.DataCollatorForLanguageModeling(tokenizer)
-    loader = torch.utils.data.DataLoader(
-        rows, job.rows, True, collate_fn=collator, drop_last=True, num_workers=2 * GPU, pin_memory=GPU
-    )
-    model = transformers.BertForMaskedLM(job.config()).to(device).train()
+    shape, batcher = job.shape, _batcher(job.settings(train_tokens=1))[1]
+    tokens = next(iter(batcher.corpora.values())).store.tokens[: 2**19]
+    text = tokens[: len(tokens) // shape.length * shape.length].reshape(-1, shape.length).tolist()
+    rows: Any = [{"input_ids": row, "special_tokens_mask": [0] * shape.length} for row in text]
+    collator = transformers.DataCollatorForLanguageModeling(transformers.AutoTokenizer.from_pretrained(job.tokenizer))
+    options: dict[str, Any] = {"num_workers": 2, "pin_memory": True, "persistent_workers": True} if GPU else {}
+    loader = torch.utils.data.DataLoader(rows, shape.rows, True, collate_fn=collator, drop_last=True, **options)
+    model = transformers.AutoModelForMaskedLM.from_config(shape.config()).to(DEVICE).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    if compiled:
-        (model.bert if masked_only else model).compile()
-    while True:
-        for batch in loader:
-            batch = batch.to(device)
-            with torch.autocast(device.type, torch.bfloat16, enabled=GPU):
-                if masked_only:
-                    masked = (labels := batch.pop("labels")) != -100
-                    loss = F.cross_entropy(model.cls(model.bert(**batch)[0][masked]), labels[masked])
-                else:
-                    loss = model(**batch).loss
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            tick()
+    trunk, is_bert = model.base_model, shape.family == "bert"
 
+    def head_loss(states: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(model.cls(states) if is_bert else model.decoder(model.head(states)), labels)
 
-def _rows(tokens: np.ndarray) -> list[list[int]]:
-    return tokens[: len(tokens) // LENGTH * LENGTH].reshape(-1, LENGTH).tolist()
+    if compiled:  # layer by layer, which compiles once for all of them
+        for part in (trunk.embeddings, *(trunk.encoder.layer if is_bert else trunk.layers)):
+            part.compile()
+    loss_of = torch.compile(head_loss, dynamic=True) if compiled else head_loss
+    batches = (batch for _ in count() for batch in loader)
+    for done, batch in enumerate(batches, 1):
+        batch = {name: values.to(DEVICE, non_blocking=True) for name, values in batch.items()}
+        with autocast(DEVICE, job.precision):
+            if masked_only:
+                masked = (labels := batch.pop("labels")) != -100
+                loss = loss_of(trunk(**batch)[0][masked], labels[masked])
+            else:
+                loss = model(**batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if done % shape.steps == 0:
+            end_turn()
 
 
 def _batcher(settings: Any) -> tuple[Plan, Any]:
@@ -116,88 +154,96 @@ def _batcher(settings: Any) -> tuple[Plan, Any]:
     return plan, load_data(settings, plan, Origin.find(settings, plan).tokenizer).batcher
 
 
-def serve(pipe: Connection, job: Job, save: str, work: Callable[..., None], options: dict[str, Any]) -> None:
-    """Take a turn whenever asked, and answer with its seconds and the peak memory above weights and optimiser."""
+def contenders(size: str, job: Job) -> dict[str, tuple[Job, Callable[[Job, EndTurn], None]]]:
+    found: dict[str, Callable[[Job, EndTurn], None]] = {"stock": stock}
+    found["masked-only head"] = partial(stock, masked_only=True)
+    if size != "long":
+        found["masked-only head, compiled"] = partial(stock, masked_only=True, compiled=True)
+    found["ours"] = ours
+    if size == "long":
+        found["ours, dense attention"] = partial(ours, attention="dense")
+    elif GPU:
+        found["ours, compiled"] = partial(ours, compile=True)
+    jobs = {name: (job, work) for name, work in found.items()}
+    if size == "mini" and job.threads == 1:
+        jobs["ours, lower half frozen"] = job, partial(ours, freeze_layers=job.shape.layers // 2)
+        longer = replace(job, shape=replace(job.shape, steps=job.shape.steps * len(MIX_TASKS)))
+        jobs["ours, four tasks"] = longer, partial(ours, tasks=MIX_TASKS)
+    return jobs
+
+
+def serve(pipe: Connection, job: Job, work: Callable[[Job, EndTurn], None]) -> None:
+    """Take a turn whenever asked, and answer with its tokens/s and the peak memory above weights and optimiser."""
     torch.set_num_threads(job.threads)
     with torch.device("meta"):
-        kept = 3 * 4 * transformers.BertForMaskedLM(job.config()).num_parameters()
-    idle, done, began = psutil.Process().memory_info().rss, 0, time.perf_counter()
+        kept = 3 * 4 * transformers.AutoModelForMaskedLM.from_config(job.shape.config()).num_parameters()
+    idle = psutil.Process().memory_info().rss
+    pipe.recv()
+    began = time.perf_counter()
 
-    def tick() -> None:
-        nonlocal done, began
-        if (done := done + 1) % job.steps:
-            return
+    def end_turn() -> None:
+        nonlocal began
         if GPU:
             torch.cuda.synchronize()
+        speed = job.shape.turn_tokens / (time.perf_counter() - began)
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        pipe.send((time.perf_counter() - began, (torch.cuda.max_memory_allocated() if GPU else resident - idle) - kept))
-        if pipe.recv() == "stop":
-            sys.exit()
+        torch.cuda.empty_cache()  # the others need the room
+        pipe.send((speed, (torch.cuda.max_memory_allocated() if GPU else resident - idle) - kept))
+        pipe.recv()
         began = time.perf_counter()
 
-    work(job, tick, save, **options)
+    work(job, end_turn)
 
 
-def matrix_product_rate() -> float:
-    """FLOP/s of a large matrix product, in the precision that training uses."""
+def matrix_product_rate(precision: str) -> float:
+    """FLOP/s of a large matrix product through the fastest kernel that any contender uses."""
     size = 8192 if GPU else 2048
-    matrix = torch.randn(size, size, device="cuda" if GPU else "cpu", dtype=torch.bfloat16 if GPU else None)
+    matrix = torch.randn(size, size, device=DEVICE, dtype=torch.bfloat16 if precision == "bf16" else None)
     times = []
     for _ in range(3):
         began = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
+        float(product(matrix, matrix)[0, 0])
         times.append(time.perf_counter() - began)
     return 2 * size**3 / min(times)
 
 
-def race(size: str, job: Job, repeats: int, save: str) -> list[list[str]]:
-    contenders: dict[str, tuple[Callable[..., None], dict[str, Any]]] = {
-        "stock": (stock, {"masked_only": False}),
-        "masked-only head": (stock, {"masked_only": True}),
-        "ours": (ours, {"tasks": {"mlm": 1}}),
-    }
-    if GPU:
-        contenders |= {
-            f"{name}, compiled": (work, more | {"compiled": True}) for name, (work, more) in contenders.items()
-        }
-    if size == "mini":
-        contenders["ours, four tasks"] = (ours, {"tasks": MIX_SHARES})
+def race(size: str, job: Job, repeats: int) -> list[list[str]]:
     pipes: dict[str, Connection] = {}
     processes, context = [], multiprocessing.get_context("spawn")
 
-    def turn(name: str) -> tuple[float, float]:
-        pipes[name].send(None)
-        seconds, peak = pipes[name].recv()
-        return job.steps * job.rows * LENGTH / seconds, peak
+    def turns() -> dict[str, tuple[float, float]]:
+        found = {}
+        for name, pipe in list(pipes.items()):
+            try:
+                pipe.send(None)
+                found[name] = pipe.recv()
+            except (EOFError, OSError):
+                print(f"{size}: '{name}' failed, with the error above, and is left out")
+                del pipes[name]
+        return found
 
     try:
-        for number, (name, contender) in enumerate(contenders.items()):
+        for name, contender in contenders(size, job).items():
             pipes[name], theirs = context.Pipe()
-            processes.append(context.Process(target=serve, args=(theirs, job, f"{save}/{size}{number}", *contender)))
+            processes.append(context.Process(target=serve, args=(theirs, *contender)))
             processes[-1].start()
             theirs.close()
-            pipes[name].recv()  # the first turn warms up
-        rounds = [({name: turn(name) for name in contenders}, matrix_product_rate()) for _ in range(repeats)]
-        peaks = {name: peak for name, (_, peak) in rounds[-1][0].items()}
-        if size == "mini":
-            later = [turn("ours") for _ in range(9 * (repeats + 1))][-1][1]
-            print(
-                f"ours at mini: peak {peaks['ours'] / 1e6:.0f} MB, and {later / 1e6:.0f} MB after ten times the steps"
-            )
-        for pipe, process in zip(pipes.values(), processes, strict=True):
-            pipe.send("stop")
-            process.join()
+        turns()  # to warm up
+        rounds = [(turns(), matrix_product_rate(job.precision)) for _ in range(repeats)]
     finally:
         for process in processes:
-            process.kill()
+            for each in [*psutil.Process(process.pid).children(recursive=True), process] if process.is_alive() else []:
+                each.kill()
+            process.join()
     limit = statistics.median(rate for _, rate in rounds)
     print(f"matrix product beside {size}: {limit / 1e9:,.0f} GFLOP/s")
-    speeds = {name: statistics.median(turns[name][0] for turns, _ in rounds) for name in contenders}
-    fastest_peer = max(speed for name, speed in speeds.items() if not name.startswith("ours"))
+    speeds = {name: statistics.median(found[name][0] for found, _ in rounds) for name in pipes}
+    peers = [speeds.get(name) for name in ("stock", "masked-only head", "masked-only head, compiled")]
     return [
         [
-            *(size, name, f"{speed:,.0f}", f"{speed / speeds['stock']:.2f}x", f"{speed / fastest_peer:.2f}x"),
-            *(f"{speed * job.flops_per_token / limit:.0%}", f"{peaks[name] / 1e6:,.0f}"),
+            *(size, name, f"{speed:,.0f}", *(f"{speed / peer:.2f}x" if peer else "" for peer in peers)),
+            f"{speed * job.shape.flops_per_token / limit:.0%}" if size != "long" and "frozen" not in name else "",
+            f"{rounds[-1][0][name][1] / 1e6:,.0f}",
         ]
         for name, speed in speeds.items()
     ]
@@ -211,34 +257,49 @@ def batch_building_rate(job: Job, repeats: int, **schedule: Any) -> float:
         numbers, began = range(repeat, plan.steps, plan.steps // 101), time.perf_counter()
         for number in numbers:
             batcher.batches(plan.step(number), 0, 1)
-        rates.append(len(numbers) * job.rows * LENGTH / (time.perf_counter() - began))
+        rates.append(len(numbers) * job.shape.rows * job.shape.length / (time.perf_counter() - began))
     return statistics.median(rates)
+
+
+def make_up_text(folder: Path) -> tuple[str, str]:
+    """A corpus of long and short documents, and a tokenizer of BERT's size for it."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "."]
+    words += [f"w{number}" for number in range(VOCABULARY - len(words))]
+    transformers.BertTokenizer(vocab={word: place for place, word in enumerate(words)}).save_pretrained(
+        folder / "words"
+    )
+    rng = np.random.default_rng(0)
+    with (folder / "text.txt").open("w") as text:
+        for sentences in rng.integers(5, 300, 300):
+            for sentence in rng.zipf(1.2, (sentences, 20)) % (VOCABULARY - 6):
+                print(*(f"w{word}" for word in sentence), ".", file=text)
+            print(file=text)
+    return str(folder / "text.txt"), str(folder / "words")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("corpus")
-    parser.add_argument("--sizes", default=",".join(SIZES))
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("corpus", nargs="?")
+    parser.add_argument("--sizes", default=",".join(SHAPES))
+    parser.add_argument("--threads", type=int, default=1, help="0 for all cores")
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16"])
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    device = torch.cuda.get_device_name() if GPU else f"CPU, {options.threads} thread(s)"
-    print(f"{device}; torch {torch.__version__}; transformers {transformers.__version__}")
-
-    builder = Job(options.corpus, *SIZES["tiny"], threads=1, steps=1)
-    for name, schedule in (("MLM", {}), ("the four-task mix", MIX)):
-        print(f"building batches for {name}: {batch_building_rate(builder, options.repeats, **schedule):,.0f} tokens/s")
+    threads = options.threads or psutil.cpu_count(logical=False) or 1
+    precision = choose_precision(options.precision, DEVICE, scales_loss=False)
+    torch.set_num_threads(threads)
+    device = torch.cuda.get_device_name() if GPU else f"CPU, {threads} thread(s)"
+    print(f"{device}; {precision}; torch {torch.__version__}; transformers {transformers.__version__}")
     rows = []
-    for size in options.sizes.split(","):
-        layers, width, cpu_rows = SIZES[size]
-        steps = 30 if GPU else {"tiny": 2, "mini": 3, "base": 1}[size]
-        job = Job(options.corpus, layers, width, GPU_ROWS if GPU else cpu_rows, options.threads, steps)
-        with tempfile.TemporaryDirectory() as save:
-            rows += race(size, job, options.repeats, save)
-    print(
-        table(["size", "trainer", "tokens/s", "over stock", "over best peer", "utilisation", "peak MB"], rows, left=2)
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        corpus, tokenizer = (options.corpus, TOKENIZER) if options.corpus else make_up_text(Path(folder))
+        job = Job(corpus, tokenizer, SHAPES["tiny"], threads, precision, folder)
+        for name, schedule in (("MLM", {}), ("the four-task mix", MIX)):
+            print(f"building batches for {name}: {batch_building_rate(job, 3, **schedule):,.0f} tokens/s")
+        for size in options.sizes.split(","):
+            rows += race(size, replace(job, shape=fitted(SHAPES[size])), options.repeats)
+    ratios = ["over stock", "over masked-only", "over compiled"]
+    print(table(["size", "trainer", "tokens/s", *ratios, "utilisation", "peak MB"], rows, left=2))
 
 
 if __name__ == "__main__":
