@@ -1,6 +1,7 @@
 """Fixtures for the whole suite. Outside data and hub models are optional: a test that lacks them skips."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,10 @@ from pretrain.cli import main
 
 # Two test processes share two cores, and the models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Under nohup or `&` these are ignored, which the tests' processes would inherit. A handler is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -89,7 +89,7 @@ class MockHub:
         return sum(method == "GET" and "/resolve/" in path and path.endswith(name) for method, path in self.requests)
 
     def slow(self, name, seconds, times=math.inf):
-        """Pause half-way through sending files whose path ends in `name`."""
+        """Half-way through a file whose path ends in `name`, send only a byte a second for so long."""
         self._faults[name] = Fault(times, seconds=seconds)
 
     def fail(self, name, status=403, times=math.inf):
@@ -192,11 +192,12 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header(name, str(value))
             self.end_headers()
             if self.command == "GET":
-                self.wfile.write(body[: len(body) // 2])
-                if pause_s:
+                self.wfile.write(body[: (half := len(body) // 2)])
+                for at in range(half, half + pause_s):  # the client gives up on a line that is silent for 10 s
                     self.server.hub.stalled.set()
-                    self.server.hub._closing.wait(pause_s)
-                self.wfile.write(body[len(body) // 2 :])
+                    self.server.hub._closing.wait(1)
+                    self.wfile.write(body[at : at + 1])
+                self.wfile.write(body[half + pause_s :])
 
     def log_message(self, *_):
         pass

@@ -75,7 +75,7 @@ def test_one_process_survives_ctrl_c_and_a_kill_during_a_save(config, tmp_path, 
         return False
 
     with Process([*PRETRAIN, *flags, "--save-iters", 1], tmp_path / "log") as process:
-        process.wait_until(trained_past(run, stopped_at + 2))
+        process.wait_until(trained_past(run, stopped_at + 3))  # by then the first background save has been waited for
         process.wait_until(frozen_in_a_save)
     assert checkpoint.find(run).progress.step > stopped_at
     assert command(*flags)[0] == command("--config", config, "--save", tmp_path / "unbroken")[0] == 0
