@@ -1,5 +1,6 @@
 # ERNIE 2.0 (Sun et al., 2019): its tasks under its continual schedule, at BERT-base size.
 #   torchrun --nproc-per-node 8 -m pretrain --config ernie2.yaml --train-data CORPUS --save runs/ernie2
+# These are the paper's figures. They fill eight GPUs; with 80 GB each, raise micro_batch_size to 96.
 # Phrases and discourse markers are mined from your corpus. The paper's last task, ir, needs click logs: if you have
 # labelled (query, title) pairs, set ir_data and add a stage for it.
 tokenizer: google-bert/bert-base-uncased

@@ -1,5 +1,7 @@
 # The best model of "On Losses for Modern Language Models" (Aroca-Ouellette and Rudzicz, 2020), at BERT-base size.
 #   torchrun --nproc-per-node 8 -m pretrain --config on-losses.yaml --train-data CORPUS --save runs/on-losses
+# These are the paper's figures, and they give each of eight GPUs only 2,048 tokens a step. To fill them, raise
+# batch_size to 2048 and lr to 4e-4; rg_group stays, so that rg is as hard as it was.
 tokenizer: google-bert/bert-base-uncased
 modes: mlm,rg,so,tf_idf
 schedule: continual
