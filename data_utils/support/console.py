@@ -71,12 +71,20 @@ class _Output(io.FileIO):
 
 
 class _Handler(logging.Handler):
-    """Writes above any progress bar."""
+    """Writes above any progress bar. A command may open a file many times, but warns about it once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._about_files: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        text, is_warning = self.format(record), record.levelno >= logging.WARNING
+        if is_warning and record.name.startswith("data_utils"):
+            if text in self._about_files:
+                return
+            self._about_files.add(text)
         with suppress(OSError):
-            tqdm.write(prefix + self.format(record), file=sys.stderr)
+            tqdm.write("warning: " * is_warning + text, file=sys.stderr)
 
 
 def _set_up_logging(quiet: bool) -> None:

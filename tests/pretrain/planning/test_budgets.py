@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -139,3 +140,12 @@ def test_a_flag_of_run_mlm_is_answered_with_ours(command, theirs, ours):
 
 def test_modes_wins_over_model_type():
     assert list(pretrain.load_settings(model_type="my-name", modes="mlm,so", train_tokens=1).stages[0].tasks) == ["so"]
+
+
+def test_a_tagged_file_as_task_data_is_warned_of_once(tiny, tmp_path, command):
+    words = Path(tiny["train_data"]).read_text(encoding="utf-8").split()[:2000]
+    lines = [f"{word}\t{'O' if at % 5 else 'B-X'}\n" + "\n" * (at % 20 == 19) for at, word in enumerate(words)]
+    (tagged := tmp_path / "train.tsv").write_text("".join(lines), encoding="utf-8")
+    values = tiny | {"train_tokens": kit.STEP, "task_data": tagged, "task_passes": 1, "save": tmp_path / "run"}
+    status, _, err = command("--config", kit.write_config(tmp_path / "a.yaml", **values))
+    assert status == 0 and err.count("holds tagged words") == 1, err
