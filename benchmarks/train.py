@@ -232,8 +232,9 @@ def race(size: str, job: Job, repeats: int) -> list[list[str]]:
         rounds = [(turns(), matrix_product_rate(job.precision)) for _ in range(repeats)]
     finally:
         for process in processes:
-            for each in [*psutil.Process(process.pid).children(recursive=True), process] if process.is_alive() else []:
-                each.kill()
+            for child in psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []:
+                child.kill()
+            process.kill()
             process.join()
     limit = statistics.median(rate for _, rate in rounds)
     print(f"matrix product beside {size}: {limit / 1e9:,.0f} GFLOP/s")
