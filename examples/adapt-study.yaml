@@ -10,7 +10,6 @@ base:
   seq_length: 128
   lr: 1e-3
   warmup: 0.06
-  precision: bf16
   train_data: biomed/corpus/train
   valid_data: {biomed: biomed/corpus/valid.jsonl, wikitext: corpus/wikitext-2/valid.txt}
 variants:
@@ -34,7 +33,6 @@ glue: # no test files: choices are made on dev
   seeds: [1, 2, 3]
   lr: 1e-3
   max_epochs: 4
-  precision: bf16
   extra_tasks:
     bc5cdr: {train: biomed/bc5cdr/train.tsv, dev: biomed/bc5cdr/dev.tsv}
     chemprot: {train: biomed/chemprot/train.jsonl, dev: biomed/chemprot/dev.jsonl}
