@@ -171,6 +171,7 @@ def test_the_hand_off_is_checked_before_step_0_and_its_failure_costs_nothing(tin
     assert json.loads((tmp_path / "glue" / "results.json").read_text())["tasks"]["rte"]["rows"] == 16
 
 
+@pytest.mark.slow
 def test_a_study_runs_on_two_ranks_with_glue_and_is_not_done_twice(tiny, glue, tmp_path, command):
     variants = {"mlm": {"modes": "mlm"}, "mix": {"schedule": "sequential"}}
     base = tiny | {"modes": "so,cap", "train_tokens": 2 * STEP}

@@ -122,7 +122,9 @@ def test_the_registry_holds_the_tasks_of_both_papers():
     assert sorted(BUILT_IN) == sorted({*kit.CORPUS_TASKS, "ir", "rtd"}) and issubclass(registered()["ir"], LabelledTask)
 
 
-@pytest.mark.parametrize(("schedule", "steps"), [("sum", 7), ("alternating", 17), ("continual", 306)])
+@pytest.mark.parametrize(
+    ("schedule", "steps"), [("sum", 7), ("alternating", 17), pytest.param("continual", 306, marks=pytest.mark.slow)]
+)
 def test_all_corpus_tasks_train_together(tiny, tmp_path, schedule, steps):
     values = tiny | {
         "discourse_markers": kit.MARKERS,

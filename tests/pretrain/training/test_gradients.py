@@ -60,7 +60,7 @@ def test_accumulation_gives_the_same_gradient(hard, expected, size):
     assert_same(probe(hard | {"micro_batch_size": size}, World()), expected)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_ranks_give_the_same_gradient_and_the_same_update(hard, expected, ranks, tmp_path):
     command = [*kit.torchrun(ranks), PROBE, json.dumps(hard), tmp_path]
     kit.run(command, tmp_path / "log", env={"PYTHONPATH": os.pathsep.join(sys.path)})

@@ -105,6 +105,7 @@ def test_two_ranks_survive_signals_and_restart_by_themselves(config, tmp_path):
     kit.assert_same_run(run, tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_run_saved_on_two_ranks_resumes_on_one_or_three(tiny, tmp_path, command):
     values = tiny | {"adam_eps": 1e-3}
     # The first stage has fewer pairs of rows than there will be ranks, and `rg` is validated all the same.
