@@ -30,9 +30,8 @@ def assemble(folder: Path, made: list[tuple[Bundle, list[str]]], shelf: parts.Sh
 
     listed, starts, hashes, files = [], [], [], FileReports()
     run_on = set()  # the documents that go on in a later part
-    counts = frequency = np.zeros(
-        1, np.int64
-    )  # they take their length from the parts, which spares loading the tokenizer
+    # These take their length from the parts, which spares loading the tokenizer.
+    counts = frequency = np.zeros(1, np.int64)
     total = unknown = sentences = opened = 0
     for bundle, keys in made:
         reports: list[Report] = []
@@ -58,7 +57,7 @@ def assemble(folder: Path, made: list[tuple[Bundle, list[str]]], shelf: parts.Sh
             f"the corpus holds no text: {read}." + f" All {skipped:,} records were skipped as bad." * (skipped > 0)
         )
     part_list = np.array(listed, PART_LIST)
-    tokens, flags = join_parts(folder, part_list, len(counts))
+    tokens, flags = join_parts(folder, part_list, len(counts), keep_open=False)
     bounds, by_file = np.concatenate([*starts, [total]]), np.concatenate(hashes)
     for document in run_on:
         by_file[document] = _mend_run_on(tokens.between(*bounds[document : document + 2]), frequency)

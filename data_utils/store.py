@@ -133,15 +133,17 @@ class Store:
         return np.frombuffer(_mapped(self.path / f"{name}.bin", length * np.dtype(dtype).itemsize), dtype)
 
 
-def join_parts(store: Path, part_list: np.ndarray, vocab_size: int) -> tuple[Joined, Joined]:
-    """The tokens and the flags of a store."""
+def join_parts(store: Path, part_list: np.ndarray, vocab_size: int, *, keep_open: bool = True) -> tuple[Joined, Joined]:
+    """The tokens and the flags of a store. What is read of an open part stays resident, so one pass keeps none open."""
     parts = _Parts(store / FOLDER, part_list, token_type(vocab_size))
     bounds = [0, *np.cumsum(part_list["tokens"]).tolist()]
-    for number in range(min(len(part_list), OPEN_PARTS)):  # now, so that they outlast the clearing of a cache
-        _open_part(parts, number)
+    read = _open_part if keep_open else _map_part
+    if keep_open:
+        for number in range(min(len(part_list), OPEN_PARTS)):  # now, so that they outlast the clearing of a cache
+            read(parts, number)
     return (
-        Joined(lambda number: _open_part(parts, number)[0], bounds, parts.dtype),
-        Joined(lambda number: _open_part(parts, number)[1], bounds, np.dtype(np.uint8)),
+        Joined(lambda number: read(parts, number)[0], bounds, parts.dtype),
+        Joined(lambda number: read(parts, number)[1], bounds, np.dtype(np.uint8)),
     )
 
 
@@ -152,12 +154,14 @@ class _Parts:
     dtype: np.dtype
 
 
-@lru_cache(OPEN_PARTS)
-def _open_part(parts: _Parts, number: int) -> tuple[np.ndarray, np.ndarray]:
+def _map_part(parts: _Parts, number: int) -> tuple[np.ndarray, np.ndarray]:
     name, size, tokens = parts.listed.item(number)
     content = _mapped(parts.folder / name.decode(), size)
     ids = np.frombuffer(content, parts.dtype, tokens)
     return ids, np.frombuffer(content, np.uint8, tokens, ids.nbytes)
+
+
+_open_part = lru_cache(OPEN_PARTS)(_map_part)
 
 
 def _mapped(path: Path, expected: int) -> mmap.mmap:

@@ -29,9 +29,8 @@ from data_utils.tokenizing.tokenizer import Tokenizer
 BATCH_CHARS = 1 << 18
 FLAGS_IN_MEMORY = 1 << 22
 FOLDER = "parts"  # in the cache, and in a store
-_FOOTER = struct.Struct(
-    "<6Q"
-)  # the file's size, the vocabulary's, and its tokens, unknown ones, documents and sentences
+# The file's size, the vocabulary's, and its tokens, unknown ones, documents and sentences.
+_FOOTER = struct.Struct("<6Q")
 _REPORTS = TypeAdapter(list[Report])
 
 
