@@ -266,5 +266,6 @@ def test_hub_models_start_from_stock_loss_and_take_real_steps(real_data, hub_mod
     with torch.no_grad():
         expected = stock_mlm_loss(stock, rig.work(0)[1][0]).item()
     assert results[0].losses["mlm"] / results[0].targets["mlm"] == pytest.approx(expected, rel=1e-4)
-    most = 7 if "albert" in name else 6  # untouched, it scores 6.6 on the second batch
-    assert all(not result.not_finite and result.losses["mlm"] / result.targets["mlm"] < most for result in results)
+    assert not any(result.not_finite for result in results)
+    # Untouched, stock ALBERT scores about 8 on the first two batches; one step mends that.
+    assert all(result.losses["mlm"] / result.targets["mlm"] < 6 for result in results["albert" in name :])
