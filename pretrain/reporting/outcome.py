@@ -31,12 +31,13 @@ def format_outcome(path: Path, format_results: Callable[[Results], str] | None) 
         for stage, results in run.results.items():
             blocks += [f"Fine-tuned from {one_line(stage)}:", format_results(results)]
     config = run.typed("/config.yaml")
+    scores = run.typed("/glue-quick" if run.results else "/glue")  # the verdict's own results must stay
     blocks.append(
         f"The model is in {run.typed('/model')}, and the curves are in {run.typed('/report.html')}. You can also:\n"
         f"  see the examples   {PRETRAIN} examples --config {config}\n"
         f"  add a task         {PRETRAIN} --config {config} --add-tasks TASK=TOKENS\n"
         f"  score on GLUE      python -m glue_eval --model {run.typed()} --config glue-quick.yaml "
-        f"--save {run.typed('/glue')}\n"
+        f"--save {scores}\n"
         f"  use your own text  {PRETRAIN} --config domain.yaml --train-data MY_TEXT --save runs/mine"
     )
     return "\n" + "\n\n".join(blocks)

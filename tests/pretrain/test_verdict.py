@@ -105,6 +105,7 @@ def test_every_advised_command_works_as_typed(adapting, adapted, world, tmp_path
     out = command("--config", kit.write_config(tmp_path / "a.yaml", **harmed, save="harmed"))[1]
     assert "No: it got worse" in out
     commands = advised(out)[:3] + advised(command("--config", "my run/config.yaml")[1])
+    assert "--save harmed/glue\n" in out
     for words in commands:
         status, _, err = command(*words)
         assert status == 0, (words, err)
@@ -112,6 +113,7 @@ def test_every_advised_command_works_as_typed(adapting, adapted, world, tmp_path
     assert made == {"harmed-slower", "harmed-best", "harmed-blend", "my run-blend", "my run-longer"}
     assert losses(tmp_path / "harmed-slower", "valid")[-1] < losses(tmp_path / "harmed", "valid")[-1]
     assert "gain" in json.loads(Path("my run/glue/results.json").read_bytes())["extra_tasks"]["MY_TASK"]
+    assert "--save 'my run/glue-quick'" in command("--config", "my run/config.yaml")[1]
     first, *_, last = losses(tmp_path / "harmed", "valid")[1:]
     best, blend = (Path(f"harmed-{name}/README.md").read_text("utf-8") for name in ("best", "blend"))
     assert f"to {first:.3f}" in best and f"{last:.3f}" not in best + blend and "No scores are known" in blend
