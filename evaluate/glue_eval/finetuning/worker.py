@@ -120,4 +120,4 @@ def versions() -> dict[str, str]:
             found[library] = metadata.version(library)
         except metadata.PackageNotFoundError:  # as when run from a checkout that was never installed
             found[library] = "unknown"
-    return found
+    return found | {"torch": str(torch.__version__)}  # which names the CUDA build, where the metadata may not

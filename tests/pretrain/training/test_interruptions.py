@@ -83,6 +83,7 @@ def test_one_process_survives_ctrl_c_and_a_kill_during_a_save(config, tmp_path, 
     assert not list(run.rglob(".partial*"))
 
 
+@pytest.mark.slow
 def test_two_ranks_survive_signals_and_restart_by_themselves(config, tmp_path):
     run, arguments, step = tmp_path / "run", ["-m", "pretrain", "--config", config], 0
     kit.run([*kit.torchrun(2), *arguments, "--save", tmp_path / "unbroken"], tmp_path / "log")
