@@ -112,6 +112,8 @@ class Encoder(nn.Module):
         if self._family.has_deberta_layers:
             return keep(deberta.run_packed(trunk, owners, inputs))[0]
         inputs |= self._attention.for_packed(owners, offsets)
+        if not self._family.has_relative_positions:
+            inputs["reads"] = reads
         if self.attention not in self._logged:
             log.info("Attention: %s", self.attention)
             self._logged.add(self.attention)

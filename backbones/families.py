@@ -22,6 +22,7 @@ class Family:
     has_discriminator: bool = False  # ELECTRA's head, which tells replaced tokens
     layers: str = "encoder.layer"  # within the base model
     has_bert_layers: bool = True  # so that the last one can skip the outputs that nothing reads
+    shares_layers: bool = False  # the same one runs at several depths
     has_token_types: bool = True
     positions_follow_padding: bool = False  # they start at the padding id + 1
     fixed_padding_id: int | None = None  # which the model assumes, whatever its config says
@@ -89,6 +90,7 @@ FAMILIES = {
         ("predictions.dense", "predictions.activation", "predictions.LayerNorm"),
         layers="encoder.albert_layer_groups",
         has_bert_layers=False,
+        shares_layers=True,
         control_ids=("pad", "bos", "eos"),
         base=BASE_SIZE | {"embedding_size": 128},
     ),

@@ -10,11 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from backbones import products
 from backbones.edition import is_first_edition
 from backbones.products import product
 
 CPU_LOGITS, GPU_LOGITS = 10 * 2**20, 2**27  # the most that are held at once
 ALIGNMENT = 64  # tensor cores want a multiple of this many tokens; the spare ones exist only in here
+BLOCK = 512  # tokens for each thread, so that a chunk's logits for them stay in its cache
+FURTHEST = 70  # that a logit counts as above its target's; beyond it, the sums of exponentials could overflow
 FIRST_CHUNK, FIRST_BLOCK = 256, 1024  # the first edition's targets and tokens in a product
 
 Sums = tuple[Tensor, list[Tensor | None]]  # the loss, and its gradients for the features, the weight and the bias
@@ -35,7 +38,9 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, train: bool) -> Tensor:
         wanted = [train and needed for needed in ctx.needs_input_grad[:3]]
-        loss, ctx.gradients = (_first_sums if is_first_edition() else _sums)(features, weight, bias, ids, wanted)
+        in_blocks = features.is_cpu and features.dtype == torch.float32 and not products.ONEDNN_IS_FASTER
+        sums = _first_sums if is_first_edition() else _blocked_sums if in_blocks else _sums
+        loss, ctx.gradients = sums(features, weight, bias, ids, wanted)
         return loss
 
     @staticmethod
@@ -72,6 +77,39 @@ def _sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wa
         None if to_table is None else to_table[:size].contiguous(),
         to_shift[:size] if wanted[2] else None,
     ]
+
+
+def _blocked_sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wanted: list[bool]) -> Sums:
+    """For a CPU, where a softmax over whole rows of logits waits for memory.
+
+    The logits are shifted by their target's, which is known beforehand, so each block is finished while it is in the
+    cache. The division by their total is then done on the narrow side of each product.
+    """
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    size, chunks = BLOCK * torch.get_num_threads(), max(-(-len(ids) * len(weight) // CPU_LOGITS), 1)
+    blocks = [slice(first, first + size) for first in range(0, len(weight), size)]
+    loss, to_features, to_bias = weight.new_zeros(()), [], torch.zeros_like(bias)
+    to_weight = torch.zeros_like(weight) if wanted[1] else None
+    for chunk, right in zip(features.chunk(chunks), ids.chunk(chunks), strict=True):
+        own = (chunk * weight[right]).sum(1) + bias[right]
+        odds, totals, mixed = [], torch.zeros_like(own), torch.zeros_like(chunk)
+        for block in blocks:
+            odds.append((bias[block, None] - own).addmm_(weight[block], chunk.T).clamp_(max=FURTHEST).exp_())
+            totals += odds[-1].sum(0)
+            if wanted[0]:
+                mixed.addmm_(odds[-1].T, weight[block])
+        loss += totals.log().sum()
+        to_features.append(mixed / totals[:, None] - weight[right])
+        shares, scaled = 1 / totals, chunk / totals[:, None]
+        for block, part in zip(blocks, odds, strict=True):
+            if to_weight is not None:
+                to_weight[block].addmm_(part, scaled)
+            if wanted[2]:
+                to_bias[block].addmv_(part, shares)
+        if to_weight is not None:
+            to_weight.index_add_(0, right, chunk, alpha=-1)
+        to_bias.index_add_(0, right, torch.ones_like(own), alpha=-1)
+    return loss, [torch.cat(to_features) if wanted[0] else None, to_weight, to_bias if wanted[2] else None]
 
 
 def _aligned(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

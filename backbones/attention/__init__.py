@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from backbones.attention import dense
+from backbones.attention import dense, few_queries
 from backbones.attention.check import Layers, find_fault
 from backbones.attention.unpadded import KERNELS
 from backbones.families import FAMILIES
@@ -41,6 +41,8 @@ class Attention:
         self._usable: dict[tuple[torch.device, torch.dtype], bool] = {}
         if not self.family.has_relative_positions:
             model.set_attn_implementation(NAME)
+            for module in model.base_model.get_submodule(self.family.layers)[-1].modules():
+                module.runs_last = not self.family.shares_layers
         elif setting == "unpadded":
             raise UserError(
                 f"attention is unpadded, but {config.model_type} adds relative positions to its scores, which only the "
@@ -116,9 +118,15 @@ def _layers_dtype(device: torch.device) -> torch.dtype:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """From (rows, heads, tokens, width) to (rows, tokens, heads, width)."""
+    """From (rows, heads, tokens, width) to (rows, tokens, heads, width). `reads` says which final outputs matter."""
     rate, scale = options.get("dropout", 0.0), options.get("scaling") or query.size(-1) ** -0.5
-    if (offsets := options.get("example_offsets")) is None:
+    offsets = options.get("example_offsets")
+    if few_queries.suits(query, options) and getattr(module, "runs_last", False):
+        if offsets is None and attention_mask is not None:
+            return few_queries.in_rows(query, key, value, attention_mask, options["reads"], rate, scale), None
+        if offsets is not None and not options.get("sliding_window"):
+            return few_queries.in_examples(query, key, value, offsets, options["reads"], rate, scale), None
+    if offsets is None:
         return dense.attend(query, key, value, attention_mask, rate, scale).transpose(1, 2).contiguous(), None
     rows, _, length, _ = query.shape
     window = options["sliding_window"] - 1 if options.get("sliding_window") else None  # it counts the token itself

@@ -54,14 +54,21 @@ def by_example(
     """For the CPU, where the offsets can be read at no cost."""
     if window is not None:
         return _banded(query, key, value, offsets, rate, scale, window)
-    lengths = [length for length in offsets.diff().tolist() if length]
-    examples = zip(*(each.transpose(0, 1)[None].split(lengths, 2) for each in (query, key, value)), strict=True)
-    return torch.cat([_whole(q, k, v, rate, scale)[0].transpose(0, 1) for q, k, v in examples])
+    return each_example(query, key, value, offsets, offsets, rate, scale)
+
+
+def each_example(
+    query: Tensor, key: Tensor, value: Tensor, query_offsets: Tensor, offsets: Tensor, rate: float, scale: float
+) -> Tensor:
+    """An example may have fewer queries than keys."""
+    parts = (query, query_offsets), (key, offsets), (value, offsets)
+    examples = zip(*(each.transpose(0, 1)[None].split(at.diff().tolist(), 2) for each, at in parts), strict=True)
+    return torch.cat([_whole(q, k, v, rate, scale)[0].transpose(0, 1) for q, k, v in examples if q.shape[2]])
 
 
 def _whole(query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float) -> Tensor:
     fused_suits = not rate and query.dtype == torch.float32 and not ONEDNN_IS_FASTER  # it keeps no weights either
-    if fused_suits or query.shape[2] <= LONGEST_KEPT:
+    if fused_suits or key.shape[2] <= LONGEST_KEPT:
         return dense.attend(query, key, value, None, rate, scale)
     return recomputed.attend(query[0], key[0], value[0], rate, scale)[None]
 

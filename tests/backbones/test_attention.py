@@ -13,8 +13,10 @@ from transformers import AutoModelForSequenceClassification
 from backbones import attention, fast
 from backbones.attention import recomputed, unpadded
 from backbones.attention.check import Layers, find_fault
+from backbones.edition import first_edition
 from backbones.encoder import Encoder
 from backbones.families import FAMILIES
+from backbones.loading import save_model
 from backbones.offsets import example_offsets
 from pretrain import UserError
 
@@ -99,6 +101,36 @@ def test_the_cpu_kernel_gives_the_dense_loss_and_gradients(small, pack, on_both_
 @pytest.mark.parametrize("rate", [0, 1e-9])
 def test_long_examples_and_any_window_give_the_dense_gradients(small, pack, on_both_paths, rate):
     assert_same_gradients(on_both_paths(small("modernbert", rate, local_attention=14)), pack([(600, 21)], 625))
+
+
+@pytest.mark.parametrize("path", ["dense", "unpadded"])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [*((name, {}) for name in TAKE_IT), ("modernbert", {"num_hidden_layers": 4})],  # its last layer has no window
+)
+def test_few_reads_get_the_stock_outputs_and_gradients(small, pack, stock, tokenizer, tmp_path, name, values, path):
+    encoder = Encoder(small(name, 1e-9, max_position_embeddings=610, **values), attention=path)
+    save_model(encoder.model, tokenizer, tmp_path)
+    rows, picked = pack([(9, 1, 30), (5,), (600,)], 600), [30, 0, 0, 12, *range(50, 645, 7)]  # none in the second row
+    expected, rows.reads = rows.logits_alone(theirs := stock(tmp_path))[picked], rows.reads[picked]
+    torch.testing.assert_close(logits := rows.logits(encoder), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        rows.gradients(encoder.model, logits), rows.gradients(theirs, expected), atol=1e-5, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("path", ["dense", "unpadded"])
+def test_only_the_read_tokens_attend_in_the_last_layer_but_all_in_the_first_edition(small, pack, monkeypatch, path):
+    encoder, rows, queries, attend = Encoder(small("bert"), attention=path), pack([(200,)]), [], attention.dense.attend
+    rows.reads = rows.reads[::10]
+    rows.logits(encoder)  # past the check
+    monkeypatch.setattr(
+        attention.dense, "attend", lambda *inputs: queries.append(inputs[0].shape[2]) or attend(*inputs)
+    )
+    for first in (False, True):
+        with first_edition(first):
+            rows.logits(encoder)
+    assert queries == [200, 200, 20, 200, 200, 200]
 
 
 @pytest.mark.parametrize("rate", [0, 1e-9])  # the public function, and the operator that has dropout

@@ -25,8 +25,10 @@ class Outputs(TorchDispatchMode):
         return result
 
 
-@pytest.fixture
-def head(monkeypatch):
+@pytest.fixture(params=["in blocks", "whole rows"])
+def head(monkeypatch, request):
+    monkeypatch.setattr(products, "ONEDNN_IS_FASTER", request.param == "whole rows")
+    monkeypatch.setattr(vocabulary_loss, "BLOCK", 100)
     monkeypatch.setattr(vocabulary_loss, "CPU_LOGITS", 70 * VOCABULARY)
     torch.manual_seed(0)
     shapes = (TARGETS, WIDTH), (VOCABULARY, WIDTH), (VOCABULARY,)
@@ -60,11 +62,19 @@ def test_a_frozen_table_costs_no_gradient(head):
     def products_made():
         with Outputs() as outputs:
             vocabulary_loss.vocabulary_loss(*head).backward()
-        return sum(name in ("mm", "addmm") for name, _ in outputs.seen)
+        return sum(name in ("mm", "addmm", "addmm_") for name, _ in outputs.seen)
 
     trained = products_made()
     head[1].requires_grad_(False)
     assert products_made() == trained * 2 / 3 > 0
+
+
+def test_a_hopeless_target_has_a_capped_loss_and_bad_features_spoil_it(head):
+    features, weight, bias, ids = head
+    (loss := vocabulary_loss.vocabulary_loss(100 * features, weight, bias, ids)).backward()
+    assert 60 < loss / TARGETS < 88 and all(each.grad.isfinite().all() for each in head[:3])
+    features.data[7, 0] = torch.nan
+    assert vocabulary_loss.vocabulary_loss(*head).isnan()
 
 
 def test_no_targets_give_a_loss_of_zero_and_zero_gradients(head):

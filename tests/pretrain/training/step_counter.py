@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pretrain
+from backbones.attention import few_queries
 from data_utils.support import ranks
 from pretrain.training.optimizers import Optimizer
 from pretrain.training.step import Engine
@@ -98,6 +99,7 @@ def count(values):
         return read
 
     with pytest.MonkeyPatch.context() as patch, counting:
+        patch.setattr(few_queries, "suits", lambda *_: False)  # as on any device but a CPU
         patch.setattr(Engine, "update", counted_update)
         patch.setattr(Optimizer, "step", counted_step)
         patch.setattr(dist, "all_reduce", counted_all_reduce)

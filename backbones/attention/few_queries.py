@@ -1,0 +1,56 @@
+"""Attention for a few of the tokens: in the last layer, those that a loss reads. The others' outputs are zeros.
+
+Its shapes follow the text, so it is for a CPU. The inputs are (rows, heads, tokens, width), `reads` are flat positions,
+and the result is (rows, tokens, heads, width).
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backbones import fast
+from backbones.attention import dense, unpadded
+from backbones.edition import is_first_edition
+
+LARGEST_SHARE = 0.5  # of the tokens; beyond it, picking them out costs what it saves
+
+
+def suits(query: Tensor, options: dict[str, Any]) -> bool:
+    """A compiled layer must not look at `reads`, or it would be compiled again for each number of them."""
+    if not fast.bulk_suits(query) or is_first_edition():
+        return False
+    return 0 < len(options.get("reads", ())) <= LARGEST_SHARE * len(query) * query.shape[2]
+
+
+def in_rows(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, reads: Tensor, rate: float, scale: float
+) -> Tensor:
+    """Unread tokens fill each row up to the number of the row with the most."""
+    query, is_read = query.transpose(1, 2), _marked(query, reads)
+    places = is_read.argsort(dim=1, descending=True, stable=True)[:, : int(is_read.sum(1).max())]
+    at = (places + is_read.shape[1] * torch.arange(len(places))[:, None]).flatten()
+    asking, own_mask = (
+        each.flatten(0, 1).index_select(0, at).unflatten(0, places.shape) for each in (query, mask[:, 0])
+    )
+    output = dense.attend(asking.transpose(1, 2), key, value, own_mask[:, None], rate, scale)
+    return _spread(output.transpose(1, 2).flatten(0, 1), at, query.shape)
+
+
+def in_examples(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, reads: Tensor, rate: float, scale: float
+) -> Tensor:
+    at = _marked(query, reads).flatten().nonzero()[:, 0]
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    asking, asking_offsets = query.flatten(0, 1).index_select(0, at), torch.searchsorted(at, offsets)
+    output = unpadded.each_example(asking, key.flatten(0, 1), value.flatten(0, 1), asking_offsets, offsets, rate, scale)
+    return _spread(output, at, query.shape)
+
+
+def _marked(query: Tensor, reads: Tensor) -> Tensor:
+    """(rows, tokens) booleans."""
+    return torch.zeros(len(query) * query.shape[2], dtype=torch.bool).index_fill_(0, reads, True).view(len(query), -1)
+
+
+def _spread(outputs: Tensor, at: Tensor, shape: torch.Size) -> Tensor:
+    return outputs.new_zeros(shape).flatten(0, 1).index_copy(0, at, outputs).view(shape)
