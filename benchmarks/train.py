@@ -40,6 +40,7 @@ GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
 MIX = {"modes": "mlm,rg,so,tf_idf", "schedule": "continual"}
 MIX_TASKS = ("rg", "so", "tf_idf")  # in equal shares, as over a whole `continual` run
+WARM_UP_TURNS = 3  # the first compiles, and a heap grows for two more
 EndTurn = Callable[[], None]
 
 
@@ -228,7 +229,8 @@ def race(size: str, job: Job, repeats: int) -> list[list[str]]:
             processes.append(context.Process(target=serve, args=(theirs, *contender)))
             processes[-1].start()
             theirs.close()
-        turns()  # to warm up
+        for _ in range(WARM_UP_TURNS):
+            turns()
         rounds = [(turns(), matrix_product_rate(job.precision)) for _ in range(repeats)]
     finally:
         for process in processes:
@@ -239,10 +241,15 @@ def race(size: str, job: Job, repeats: int) -> list[list[str]]:
     limit = statistics.median(rate for _, rate in rounds)
     print(f"matrix product beside {size}: {limit / 1e9:,.0f} GFLOP/s")
     speeds = {name: statistics.median(found[name][0] for found, _ in rounds) for name in pipes}
-    peers = [speeds.get(name) for name in ("stock", "masked-only head", "masked-only head, compiled")]
+
+    def ratio(name: str, peer: str) -> str:
+        """Within each round, so that a machine's drift cancels."""
+        return f"{statistics.median(found[name][0] / found[peer][0] for found, _ in rounds):.2f}x"
+
+    peers = ("stock", "masked-only head", "masked-only head, compiled")
     return [
         [
-            *(size, name, f"{speed:,.0f}", *(f"{speed / peer:.2f}x" if peer else "" for peer in peers)),
+            *(size, name, f"{speed:,.0f}", *(ratio(name, peer) if peer in pipes else "" for peer in peers)),
             f"{speed * job.shape.flops_per_token / limit:.0%}" if size != "long" and "frozen" not in name else "",
             f"{rounds[-1][0][name][1] / 1e6:,.0f}",
         ]
