@@ -53,7 +53,7 @@ def _sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wa
     """The products are in the precision of `features`, and the sums over chunks in that of `weight`."""
     size, loss = len(weight), weight.new_zeros(())
     table, shift = _aligned(weight, bias, features.dtype)
-    chunks = max(-(-len(ids) * size // (CPU_LOGITS if features.is_cpu else GPU_LOGITS)), 1)
+    chunks = _chunk_count(features, weight)
     to_features, to_table, to_shift = [], None, weight.new_zeros(len(table))
     for chunk, right in zip(features.chunk(chunks), ids[:, None].chunk(chunks), strict=True):
         logits = product(chunk, table.T, shift)
@@ -86,7 +86,7 @@ def _blocked_sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Te
     cache. The division by their total is then done on the narrow side of each product.
     """
     bias = weight.new_zeros(len(weight)) if bias is None else bias
-    size, chunks = BLOCK * torch.get_num_threads(), max(-(-len(ids) * len(weight) // CPU_LOGITS), 1)
+    size, chunks = BLOCK * torch.get_num_threads(), _chunk_count(features, weight)
     blocks = [slice(first, first + size) for first in range(0, len(weight), size)]
     loss, to_features, to_bias = weight.new_zeros(()), [], torch.zeros_like(bias)
     to_weight = torch.zeros_like(weight) if wanted[1] else None
@@ -110,6 +110,10 @@ def _blocked_sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Te
             to_weight.index_add_(0, right, chunk, alpha=-1)
         to_bias.index_add_(0, right, torch.ones_like(own), alpha=-1)
     return loss, [torch.cat(to_features) if wanted[0] else None, to_weight, to_bias if wanted[2] else None]
+
+
+def _chunk_count(features: Tensor, weight: Tensor) -> int:
+    return max(-(-len(features) * len(weight) // (CPU_LOGITS if features.is_cpu else GPU_LOGITS)), 1)
 
 
 def _aligned(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
