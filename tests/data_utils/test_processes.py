@@ -43,7 +43,7 @@ class Watched(making.Maker):
         def write_part(path, *others):
             vars(self)["made"] = made = vars(self).get("made", 0) + 1
             if made == {pause}:
-                print("building", file=sys.stderr, flush=True)
+                os.write(2, b"building\\n")  # an unbuffered print writes twice, so two workers could share a line
                 while not (here / "go").exists():
                     time.sleep(0.02)
             parts.write_part(path, *others)
