@@ -13,7 +13,7 @@ from backbones import fast
 from backbones.attention import dense, unpadded
 from backbones.edition import is_first_edition
 
-LARGEST_SHARE = 0.5  # of the tokens; beyond it, picking them out costs what it saves
+LARGEST_SHARE = 0.5  # of the tokens; at about 0.7, picking them out costs what it saves
 
 
 def suits(query: Tensor, options: dict[str, Any]) -> bool:
