@@ -24,6 +24,15 @@ T = TypeVar("T")
 POLL_S = 0.05
 
 
+def cause_among_ranks(error: RuntimeError, timeout_s: float) -> str | None:
+    """What a collective's error means. gloo's have no type, and those that follow a timeout do not even name it."""
+    if not isinstance(error, dist.DistError) and not re.search("gloo|pair closure", str(error), re.IGNORECASE):
+        return None
+    if re.search("timed out|timeout", str(error), re.IGNORECASE):
+        return f"a rank gave no answer within distributed_timeout_s ({timeout_s:g})."
+    return "another rank has ended; its own output says why."
+
+
 class World:
     def __init__(self, local_rank: int | None = None) -> None:
         self.rank, self.size, self.local_rank = ranks.rank(), ranks.world_size(), ranks.local_rank(local_rank)
@@ -59,11 +68,8 @@ class World:
             yield self
             in_step = True
         except RuntimeError as error:
-            if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            if not (cause := cause_among_ranks(error, settings.distributed_timeout_s)):
                 raise
-            cause = "another rank has ended; its own output says why."
-            if re.search("timed out|timeout", str(error), re.IGNORECASE):
-                cause = f"a rank gave no answer within distributed_timeout_s ({settings.distributed_timeout_s:g})."
             raise UserError("\n".join([cause, *getattr(error, "__notes__", ())])) from None
         finally:
             del self._host, self._counts

@@ -20,6 +20,7 @@ import pretrain
 from kit import PRETRAIN, STEP, Process
 from pretrain import UserError
 from pretrain.storage import checkpoint
+from pretrain.training.distributed import cause_among_ranks
 from pretrain.training.monitor import Monitor
 from pretrain.training.optimizers import Optimizer
 
@@ -208,3 +209,14 @@ def test_another_ranks_failure_is_named_and_saved(values, tmp_path, fault):
     assert {"raise": "ZeroDivisionError", "hang": "distributed_timeout_s (15)"}[fault] in process.output
     assert "The run is saved at step" in process.output
     assert_saved_all(tmp_path / "run")
+
+
+def test_a_timeout_is_named_whichever_collective_reports_it():
+    """A race decides which of these a hung rank causes."""
+    first, later = (
+        "[gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting",
+        "Application timeout caused pair closure",
+    )
+    for message in (first, later):
+        assert "distributed_timeout_s (15)" in cause_among_ranks(RuntimeError(message), 15)
+    assert cause_among_ranks(RuntimeError("a task's own timeout"), 15) is None
