@@ -83,7 +83,7 @@ def check(settings: Settings) -> Forecast:
             attention=" and ".join(sorted(paths)),
             tokens_per_s=round(run.plan.tokens / training_s, 1),
             seconds=round(starting_s + training_s + _validating_s(run, engine), 1),
-            peak_memory_bytes=world.highest(torch.cuda.max_memory_reserved() if on_gpu else _peak_resident_bytes()),
+            peak_memory_bytes=world.all_reduce_max(torch.cuda.max_memory_reserved() if on_gpu else _peak_resident_bytes()),
             passes={
                 run.plan.name_of(source): count
                 for source, count in passes_over(run.plan.stages, run.data.batcher.corpora).items()
@@ -143,7 +143,7 @@ def _step_s(run: Prepared, engine: "Engine", step: Step) -> float:
 
     for number in range(WARM_UP_STEPS):
         seconds = timed(number, 1)
-    return timed(WARM_UP_STEPS, world.highest(min(max(round(TIMED_S / seconds), FEWEST_STEPS), MOST_STEPS)))
+    return timed(WARM_UP_STEPS, world.all_reduce_max(min(max(round(TIMED_S / seconds), FEWEST_STEPS), MOST_STEPS)))
 
 
 def _validating_s(run: Prepared, engine: "Engine") -> float:

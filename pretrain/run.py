@@ -91,16 +91,16 @@ def train_until(stopper: Stopper, settings: Settings, on_log: Listener | None = 
         from pretrain.reporting.report import write_report
 
         with joined(settings) as world:
-            past = claimed or world.lead(claim)
-            scorer = world.in_turn(lambda: Scorer(settings, folder)) if settings.glue is not None else None
+            past = claimed or world.on_rank_zero(claim)
+            scorer = world.rank_zero_first(lambda: Scorer(settings, folder)) if settings.glue is not None else None
             _train(Prepared.of(settings, past, world), past, folder, stopper, on_log)
-            world.lead(lambda: export_final(folder))
-            stage_folders = world.lead(scorer.export_stages) if scorer else {}
+            world.on_rank_zero(lambda: export_final(folder))
+            stage_folders = world.on_rank_zero(scorer.export_stages) if scorer else {}
         try:
             if scorer:
                 scorer.score(stage_folders)
         finally:
-            if world.leads:
+            if world.is_rank_zero:
                 write_report([folder.path])
     return folder.model
 
@@ -130,21 +130,21 @@ class Prepared:
     @classmethod
     def of(cls, given: Settings, past: Resumption, world: "World") -> "Prepared":
         settings = past.adopted_by(given)
-        start = world.in_turn(lambda: _find_start(settings, past, world.size))
+        start = world.rank_zero_first(lambda: _find_start(settings, past, world.size))
         if not config.is_sized(settings):
-            settings = past.adopted_by(world.together(lambda: measured(settings, start.tokenizer)))
+            settings = past.adopted_by(world.on_every_rank(lambda: measured(settings, start.tokenizer)))
         plan = past.plan(settings)
         plan.warn()
         log.info("%s", plan)
         keys = identity.store_keys(past.record["data"]) if past.record else []
-        data = world.together(lambda: load_data(settings, plan, start.tokenizer, keys))
+        data = world.on_every_rank(lambda: load_data(settings, plan, start.tokenizer, keys))
         return cls(settings, plan, start, data, world)
 
     def engine(self) -> "Engine":
         from pretrain.training.step import Engine
 
         return Engine(
-            self.world.together(lambda: self.start.model(self.settings, self.plan)), self.settings, self.world
+            self.world.on_every_rank(lambda: self.start.model(self.settings, self.plan)), self.settings, self.world
         )
 
     def workers(self) -> int:
@@ -182,7 +182,7 @@ def _train(run: Prepared, past: Resumption, folder: RunFolder, stopper: Stopper,
     own = None if past.branches else resumed
     if own and progress.step == plan.steps and not progress.unscored:
         log.info("This run is finished. To train on, append to its stages or give --add-tasks.")
-        world.lead(lambda: folder.begin(record, settings, plan, resumed))
+        world.on_rank_zero(lambda: folder.begin(record, settings, plan, resumed))
         return
 
     log_passes(plan, data)
@@ -194,9 +194,9 @@ def _train(run: Prepared, past: Resumption, folder: RunFolder, stopper: Stopper,
 
     with ExitStack() as stack:
         stack.enter_context(stopper.listening())
-        world.lead(lambda: folder.begin(record, settings, plan, resumed))
+        world.on_rank_zero(lambda: folder.begin(record, settings, plan, resumed))
         monitor = None
-        if world.leads:
+        if world.is_rank_zero:
             sinks = stack.enter_context(trackers.open_trackers(settings, folder.path, record["id"], progress.step))
             monitor = Monitor(folder.metrics, plan, progress, [*sinks, on_log] if on_log else sinks)
             stack.enter_context(monitor.showing())
@@ -220,8 +220,8 @@ def _agree_on_record(run: Prepared, past: Resumption) -> RunRecord:
     settings, text = run.settings, identity.of_data(run.plan, run.data)
     if settings.patience and not run.data.valid:
         raise UserError("patience watches the validation loss, but nothing is held out. Give valid_data or a split.")
-    record = run.world.lead(lambda: past.next_record(settings, run.plan, text, _start_record(run, past)))
-    if run.world.highest(text != record["data"]):
+    record = run.world.on_rank_zero(lambda: past.next_record(settings, run.plan, text, _start_record(run, past)))
+    if run.world.all_reduce_max(text != record["data"]):
         raise UserError("another node has other text than rank 0's. Give every node the same files.")
     if past.branches:
         changes = "; ".join(record["parent"]["changes"]) or "nothing is changed"
@@ -274,9 +274,9 @@ def _test_the_best(run: Prepared, folder: RunFolder, on_log: Listener | None) ->
     from pretrain.training.monitor import Monitor
     from pretrain.training.validation import Validator
 
-    best = Checkpoint(run.world.lead(lambda: checkpoint.find(folder.path, best=True).path))
+    best = Checkpoint(run.world.on_rank_zero(lambda: checkpoint.find(folder.path, best=True).path))
     engine = replace(run, start=Origin.find(run.settings, run.plan, best)).engine()
     monitor = Monitor(folder.metrics, run.plan, replace(best.progress, ends_stage=True), [on_log] if on_log else [])
     for scores in Validator(run.plan, replace(run.data, valid={}), engine, run.settings.eval_rows).run(True, int) or []:
-        if run.world.leads:
+        if run.world.is_rank_zero:
             monitor.log_scores(scores.split, scores.name, scores.losses, scores.metrics)

@@ -46,7 +46,7 @@ class World:
         self._turns = 0
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     @contextmanager
@@ -79,7 +79,7 @@ class World:
     def _agree_on_name(self, store: dist.Store) -> str:
         """A prefix for our keys. torchrun's store outlives a restart, and a dead attempt's keys must not be read."""
         ours = secrets.token_hex(8)
-        if not self.leads:
+        if not self.is_rank_zero:
             store.set(f"asks/{self.rank}", ours)
             while not store.check([f"answer/{ours}"]):
                 time.sleep(POLL_S)
@@ -93,11 +93,11 @@ class World:
             time.sleep(POLL_S)
         return ours
 
-    def in_turn(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0, then on each node's first rank, then on the rest, as by `together`."""
-        return self.together(work, after=None if self.leads else self.rank - self.local_rank if self.local_rank else 0)
+    def rank_zero_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0, then on each node's first rank, then on the rest, as by `on_every_rank`."""
+        return self.on_every_rank(work, after=None if self.is_rank_zero else self.rank - self.local_rank if self.local_rank else 0)
 
-    def together(self, work: Callable[[], T], after: int | None = None) -> T:
+    def on_every_rank(self, work: Callable[[], T], after: int | None = None) -> T:
         """Run `work` on every rank, here once the rank `after` is through, and wait until all are.
 
         The waiting is outside any collective, so it has no time limit, and one rank's failure ends it for all.
@@ -120,9 +120,9 @@ class World:
         self._wait(lambda: self._store.add(f"{turn}/count", 0) == self.size)
         return result
 
-    def lead(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0 alone, waited for as by `together`. All get its result."""
-        result = self.together(lambda: work() if self.leads else None)
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone, waited for as by `on_every_rank`. All get its result."""
+        result = self.on_every_rank(lambda: work() if self.is_rank_zero else None)
         return cast(T, self.gather(result)[0])
 
     def _wait(self, ready: Callable[[], bool]) -> None:
@@ -142,16 +142,16 @@ class World:
         ):
             time.sleep(POLL_S)
 
-    def begin_total(self, values: list[int]) -> Callable[[], list[int]]:
+    def start_all_reduce_sum(self, values: list[int]) -> Callable[[], list[int]]:
         """Start to sum each host value over the ranks. The function gives the sums, and waits only if it must."""
         return self._begin(values, dist.ReduceOp.SUM, self._counts) if self.size > 1 else lambda: values
 
-    def begin_highest(self, value: int) -> Callable[[], int]:
+    def start_all_reduce_max(self, value: int) -> Callable[[], int]:
         end = self._begin([value], dist.ReduceOp.MAX, self._host) if self.size > 1 else lambda: [value]
         return lambda: end()[0]
 
-    def highest(self, value: int) -> int:
-        return self.begin_highest(value)()
+    def all_reduce_max(self, value: int) -> int:
+        return self.start_all_reduce_max(value)()
 
     def _begin(self, values: list[int], operation: Any, group: Any) -> Callable[[], list[int]]:
         tensor = torch.tensor(values, dtype=torch.int64)
@@ -163,7 +163,7 @@ class World:
 
         return end
 
-    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a device tensor over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)

@@ -166,19 +166,19 @@ class Trainer:
             self._raise_if_diverged()
         finished = progress.ended_early or (progress.step == self.plan.steps and not progress.unscored)
         if reason or (save and finished):  # every rank waits for the last one, so that none is the first to exit
-            self.engine.world.lead(lambda: self.saver.save(progress, background=False))
-        elif save and self.engine.world.leads:
+            self.engine.world.on_rank_zero(lambda: self.saver.save(progress, background=False))
+        elif save and self.engine.world.is_rank_zero:
             self.saver.save(progress, background=True)
         self.saver.wait(block=False)
         if reason and not (finished and reason == TIME_LIMIT):
             raise Stopped(reason, progress.step)
 
     def _reason_to_stop(self) -> int:
-        return self.engine.world.highest(self.stopper.reason())
+        return self.engine.world.all_reduce_max(self.stopper.reason())
 
     def _earlier_reason_to_stop(self) -> int:
         """What the ranks said a step ago, which has arrived by now. A process on its own need not wait to hear."""
-        vote = self.engine.world.begin_highest(self.stopper.reason())
+        vote = self.engine.world.start_all_reduce_max(self.stopper.reason())
         earlier, self._last_vote = self._last_vote if self.engine.world.size > 1 else vote, vote
         return earlier() if earlier else 0
 

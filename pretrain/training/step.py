@@ -97,7 +97,7 @@ class Engine:
         """Send the batches to the device and their counts to the other ranks, and wait for neither."""
         counts = [sum(batch.counts[name] for batch in batches) for name in batches[0].counts]
         real = sum(int(np.count_nonzero(batch.owners)) for batch in batches)
-        return Work(step, to_device(batches, self.world.device), shares, self.world.begin_total([real, *counts]))
+        return Work(step, to_device(batches, self.world.device), shares, self.world.start_all_reduce_sum([real, *counts]))
 
     def train(self, step: Step, batches: list[Batch], shares: Shares) -> StepResult:
         return self.update(self.prepare(step, batches, shares))
@@ -141,7 +141,7 @@ class Engine:
                     self.scaler.scale(weighted.sum()).backward()
                 sums += torch.stack(losses).detach()
         self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
-        return StepResult(targets, real, torch.cat([self.world.add_up(sums), self._clip()[None]]))
+        return StepResult(targets, real, torch.cat([self.world.all_reduce_sum(sums), self._clip()[None]]))
 
     def _clip(self) -> Tensor:
         """Returns the gradient's norm from before."""
@@ -212,7 +212,7 @@ class Engine:
                     for name in scored:
                         visit(name, outputs[name], results.labels[name])
 
-        groups.connect({name: self.model.parts[name].head for name in scored}, shares, self.world.add_up, rehearse)
+        groups.connect({name: self.model.parts[name].head for name in scored}, shares, self.world.all_reduce_sum, rehearse)
 
 
 def _array(tensor: Tensor) -> np.ndarray:
