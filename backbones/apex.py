@@ -28,7 +28,9 @@ def fuse_layer_norms(model: nn.Module) -> None:
     fused_class = _require("normalization", "FusedLayerNorm", instead)
     for module in list(model.modules()):
         for name, norm in module.named_children():
-            if isinstance(norm, nn.LayerNorm) and norm.bias is not None:  # apex has no form without a bias
+            if (
+                isinstance(norm, nn.LayerNorm) and norm.bias is not None
+            ):  # apex has no form without a bias
                 try:
                     fused = fused_class(norm.normalized_shape, eps=norm.eps)
                 except (ImportError, RuntimeError):  # installed without its extensions
@@ -44,6 +46,10 @@ def optimizer(kind: str, groups: list[dict[str, Any]], **options: Any) -> torch.
         options["max_grad_norm"] = torch.finfo().max  # we clip; it cannot be told not to
     try:
         made: torch.optim.Optimizer = _require("optimizers", name, instead)(groups, **options)
-    except (ImportError, RuntimeError, AssertionError):  # installed without its extensions, or no GPU
+    except (
+        ImportError,
+        RuntimeError,
+        AssertionError,
+    ):  # installed without its extensions, or no GPU
         raise _missing(name, instead) from None
     return made

@@ -21,7 +21,9 @@ def read_config(folder: Path) -> Any:
     return _config_of(_read_json(folder / name), folder)
 
 
-def new_config(family: str, file: Path | None, sizes: Mapping[str, int], tokenizer: Tokenizer, longest: int) -> Any:
+def new_config(
+    family: str, file: Path | None, sizes: Mapping[str, int], tokenizer: Tokenizer, longest: int
+) -> Any:
     """The config in `file` or else the family's, with `sizes` under BERT's keys, and room for `longest` tokens."""
     values = {"model_type": family} | (_read_json(file) if file else {})
     kind = family_of(_config_of({"model_type": values["model_type"]}, file))

@@ -16,7 +16,10 @@ from backbones.attention.dense import same_example
 def run_packed(trunk: Any, owners: Tensor, inputs: dict[str, Any]) -> Tensor:
     encoder, allowed = trunk.encoder, same_example(owners)
     states = embedded = trunk.embeddings(**inputs)
-    relative = {"relative_pos": encoder.get_rel_pos(states), "rel_embeddings": encoder.get_rel_embedding()}
+    relative = {
+        "relative_pos": encoder.get_rel_pos(states),
+        "rel_embeddings": encoder.get_rel_embedding(),
+    }
     for number, layer in enumerate(encoder.layer):
         states = layer(states, allowed, **relative)[0]
         if number == 0 and (block := encoder.conv) is not None:
@@ -31,5 +34,7 @@ def _convolve(conv: Any, states: Tensor, owners: Tensor) -> Tensor:
     channels, neighbours = F.pad(states.mT, (reach, reach)), F.pad(owners, (reach, reach))
     for tap, weight in enumerate(conv.weight.split(1, 2)):
         at = slice(tap, tap + length)
-        total = total + F.conv1d(channels[..., at] * (neighbours[:, at] == owners)[:, None], weight, groups=conv.groups)
+        total = total + F.conv1d(
+            channels[..., at] * (neighbours[:, at] == owners)[:, None], weight, groups=conv.groups
+        )
     return total.mT

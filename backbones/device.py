@@ -15,9 +15,15 @@ def choose_device(name: str, local_rank: int) -> torch.device:
     if name in ("auto", "cuda") and gpus:
         return torch.device("cuda", local_rank % gpus)
     device = torch.device("cpu" if name == "auto" else name)
-    available = {"cpu": True, "mps": torch.backends.mps.is_available(), "cuda": (device.index or 0) < gpus}
+    available = {
+        "cpu": True,
+        "mps": torch.backends.mps.is_available(),
+        "cuda": (device.index or 0) < gpus,
+    }
     if not available[device.type]:
-        raise UserError(f"device is '{name}', but torch finds no such device here. Use --device auto.")
+        raise UserError(
+            f"device is '{name}', but torch finds no such device here. Use --device auto."
+        )
     return device
 
 
@@ -29,7 +35,15 @@ def choose_precision(setting: str, device: torch.device, *, scales_loss: bool = 
         raise UserError("precision fp16 needs a GPU. Leave precision out.")
     if setting == "bf16" and on_gpu and not has_bf16:
         raise UserError("this GPU has no bf16. Leave precision out.")
-    return setting if setting != "auto" else "bf16" if has_bf16 else "fp16" if on_gpu and scales_loss else "fp32"
+    return (
+        setting
+        if setting != "auto"
+        else "bf16"
+        if has_bf16
+        else "fp16"
+        if on_gpu and scales_loss
+        else "fp32"
+    )
 
 
 def autocast(device: torch.device, precision: str) -> Any:

@@ -48,7 +48,9 @@ class Encoder(nn.Module):
         self._attention, self._cache_dir = Attention(model, attention), cache_dir
         self._alike = partial(
             Encoder,
-            attention="dense" if attention == "dense" else "auto",  # its family may have no other path
+            attention="dense"
+            if attention == "dense"
+            else "auto",  # its family may have no other path
             checkpoint_activations=checkpoint_activations,
             compile=compile,
             apex_layer_norm=apex_layer_norm,
@@ -72,7 +74,9 @@ class Encoder(nn.Module):
         if compile:
             for layer in layers:
                 layer.compile()
-        self._skips = not compile and skip_unread(model)  # a compiled layer's shapes must stay fixed
+        self._skips = not compile and skip_unread(
+            model
+        )  # a compiled layer's shapes must stay fixed
 
     @property
     def attention(self) -> str:
@@ -131,7 +135,9 @@ class Encoder(nn.Module):
         """The model's own, from [CLS]'s outputs to two logits, if it has one."""
         if not self._family.has_next_sentence_head:
             return None
-        return lambda outputs: self.model.cls.seq_relationship(self.model.base_model.pooler(outputs[:, None]))
+        return lambda outputs: self.model.cls.seq_relationship(
+            self.model.base_model.pooler(outputs[:, None])
+        )
 
     def replaced_token_head(self) -> Callable[[Tensor], Tensor] | None:
         """The model's own, from a token's outputs to the logit that it was replaced, if it has one."""
@@ -144,12 +150,27 @@ class Encoder(nn.Module):
 
     def companion(self, source: Any) -> "Encoder":
         """Another encoder, run as this one is, with its dropout: from a hub name or folder, or new from a config."""
-        folder = model_folder(hub.fetch(str(source), self._cache_dir)) if isinstance(source, str | Path) else None
-        config, ours = read_config(folder) if folder else type(source).from_dict(source.to_dict()), self._family
+        folder = (
+            model_folder(hub.fetch(str(source), self._cache_dir))
+            if isinstance(source, str | Path)
+            else None
+        )
+        config, ours = (
+            read_config(folder) if folder else type(source).from_dict(source.to_dict()),
+            self._family,
+        )
         family = family_of(config)
-        config.update(dict.fromkeys(family.hidden_dropouts, getattr(self.model.config, ours.hidden_dropouts[0])))
-        config.update({family.attention_dropout: getattr(self.model.config, ours.attention_dropout)})
-        other = self._alike(loading.load_model(folder, config) if folder else loading.new_model(config))
+        config.update(
+            dict.fromkeys(
+                family.hidden_dropouts, getattr(self.model.config, ours.hidden_dropouts[0])
+            )
+        )
+        config.update(
+            {family.attention_dropout: getattr(self.model.config, ours.attention_dropout)}
+        )
+        other = self._alike(
+            loading.load_model(folder, config) if folder else loading.new_model(config)
+        )
         other._logged = self._logged
         return other
 
@@ -172,6 +193,8 @@ def _recompute(model: Any, layers: Any) -> None:
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         return
-    enable = getattr(model, "activation_checkpointing_enable", None)  # its name in later transformers
+    enable = getattr(
+        model, "activation_checkpointing_enable", None
+    )  # its name in later transformers
     (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     model.disable_input_require_grads()  # which would send a backward pass through frozen layers

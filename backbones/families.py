@@ -17,7 +17,9 @@ GELU = "gelu"  # a step of an MLM head that is no module of the model
 class Family:
     """The defaults are BERT's."""
 
-    mlm_steps: tuple[str, ...] = ("cls.predictions.transform",)  # the MLM head's modules, short of the decoder
+    mlm_steps: tuple[str, ...] = (
+        "cls.predictions.transform",
+    )  # the MLM head's modules, short of the decoder
     has_next_sentence_head: bool = False
     has_discriminator: bool = False  # ELECTRA's head, which tells replaced tokens
     layers: str = "encoder.layer"  # within the base model
@@ -26,7 +28,9 @@ class Family:
     has_token_types: bool = True
     positions_follow_padding: bool = False  # they start at the padding id + 1
     fixed_padding_id: int | None = None  # which the model assumes, whatever its config says
-    has_relative_positions: bool = False  # terms in the attention scores, which rule out our attention function
+    has_relative_positions: bool = (
+        False  # terms in the attention scores, which rule out our attention function
+    )
     has_deberta_layers: bool = False
     has_window: bool = False  # some layers see only nearby tokens
     # Keys of the config.
@@ -34,7 +38,9 @@ class Family:
     attention_dropout: str = "attention_probs_dropout_prob"
     control_ids: tuple[str, ...] = ("pad",)
     renamed: Mapping[str, str] = field(default_factory=dict)  # from BERT's keys to this family's
-    base: Mapping[str, Any] = field(default_factory=dict)  # its base model, where transformers' defaults are another
+    base: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # its base model, where transformers' defaults are another
 
     def key(self, berts: str) -> str:
         return self.renamed.get(berts, berts)
@@ -45,7 +51,11 @@ class Family:
         return {f"{role}_token_id": ids[role] for role in self.control_ids}
 
     def first_position(self, config: Any) -> int:
-        return (self.fixed_padding_id or config.pad_token_id) + 1 if self.positions_follow_padding else 0
+        return (
+            (self.fixed_padding_id or config.pad_token_id) + 1
+            if self.positions_follow_padding
+            else 0
+        )
 
     def token_types(self, config: Any) -> int:
         return config.type_vocab_size if self.has_token_types else 0
@@ -54,7 +64,9 @@ class Family:
 BASE_SIZE = {"hidden_size": 768, "num_hidden_layers": 12, "intermediate_size": 3072}
 BERT = Family(has_next_sentence_head=True)
 ROBERTA = Family(
-    ("lm_head.dense", GELU, "lm_head.layer_norm"), positions_follow_padding=True, control_ids=("pad", "bos", "eos")
+    ("lm_head.dense", GELU, "lm_head.layer_norm"),
+    positions_follow_padding=True,
+    control_ids=("pad", "bos", "eos"),
 )
 FAMILIES = {
     "bert": BERT,
@@ -104,7 +116,11 @@ FAMILIES = {
         | {"pos_att_type": ["p2c", "c2p"], "share_att_key": True, "norm_rel_ebd": "layer_norm"},
     ),
     "mpnet": replace(
-        ROBERTA, has_bert_layers=False, has_token_types=False, fixed_padding_id=1, has_relative_positions=True
+        ROBERTA,
+        has_bert_layers=False,
+        has_token_types=False,
+        fixed_padding_id=1,
+        has_relative_positions=True,
     ),
 }
 
@@ -116,6 +132,11 @@ def family_of(config: Any) -> Family:
         raise UserError(
             f"{source} is a {config.model_type} model. The families that can be trained are {', '.join(FAMILIES)}."
         )
-    if getattr(config, "is_decoder", False) or getattr(config, "position_embedding_type", "absolute") != "absolute":
-        raise UserError(f"{source} is a decoder or has relative positions, so its rows cannot be packed.")
+    if (
+        getattr(config, "is_decoder", False)
+        or getattr(config, "position_embedding_type", "absolute") != "absolute"
+    ):
+        raise UserError(
+            f"{source} is a decoder or has relative positions, so its rows cannot be packed."
+        )
     return FAMILIES[config.model_type]

@@ -17,7 +17,10 @@ from torch import Tensor, nn
 from backbones.edition import is_first_edition
 from backbones.products import Linear
 
-BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}  # numpy has no bf16, so it writes the bits
+BITS = {
+    torch.float32: torch.int32,
+    torch.bfloat16: torch.int16,
+}  # numpy has no bf16, so it writes the bits
 
 
 def speed_up(model: Any) -> None:
@@ -44,8 +47,14 @@ def dropout(values: Tensor, rate: float) -> Tensor:
     # Seeded from torch's generator, so that torch.manual_seed and activation checkpointing govern it as usual.
     generator = np.random.SFC64(int(torch.randint(2**62, ())))
     words = generator.random_raw(values.numel() // 4 + 1).view(np.uint16)[: values.numel()]
-    kept = torch.tensor(2**16 / (2**16 - threshold), dtype=values.dtype).view(BITS[values.dtype]).numpy()
-    return values * torch.from_numpy((words >= threshold) * kept).view(values.dtype).view(values.shape)
+    kept = (
+        torch.tensor(2**16 / (2**16 - threshold), dtype=values.dtype)
+        .view(BITS[values.dtype])
+        .numpy()
+    )
+    return values * torch.from_numpy((words >= threshold) * kept).view(values.dtype).view(
+        values.shape
+    )
 
 
 def bulk_suits(values: Tensor) -> bool:

@@ -26,15 +26,24 @@ def has_config(folder: Path) -> bool:
 
 def sentence_files(folder: Path) -> dict[str, bytes]:
     """By relative path, the files that make the encoder in `folder` a sentence encoder; none, if it is not one."""
-    root = folder.parent if folder.name.startswith("0_") and model_folder(folder.parent) == folder else folder
+    root = (
+        folder.parent
+        if folder.name.startswith("0_") and model_folder(folder.parent) == folder
+        else folder
+    )
     if not (modules := _modules(root)):
         return {}
     encoder, *others = modules
-    files = {file.name: file for file in [*folder.glob("sentence_*config.json"), *root.glob("config_sentence_*.json")]}
+    files = {
+        file.name: file
+        for file in [*folder.glob("sentence_*config.json"), *root.glob("config_sentence_*.json")]
+    }
     for module in others:
         inside = (root / module["path"]).rglob("*") if module["path"] else ()
         files |= {file.relative_to(root).as_posix(): file for file in inside if file.is_file()}
-    listed = json.dumps([encoder | {"path": ""}, *others], indent=2)  # we write the encoder at the top
+    listed = json.dumps(
+        [encoder | {"path": ""}, *others], indent=2
+    )  # we write the encoder at the top
     return {name: file.read_bytes() for name, file in files.items()} | {MODULES: listed.encode()}
 
 
@@ -45,7 +54,11 @@ def _modules(folder: Path) -> list[dict[str, Any]]:
         modules = list(json.loads(file.read_bytes()))
         paths = [Path(module["path"]) for module in modules]
     except (ValueError, TypeError, KeyError) as error:
-        raise UserError(f"{file} should list sentence-transformers' modules, each with a path: {error}") from None
+        raise UserError(
+            f"{file} should list sentence-transformers' modules, each with a path: {error}"
+        ) from None
     if any(path.is_absolute() or ".." in path.parts for path in paths):
-        raise UserError(f"{file} names a module outside its folder. Save the model again with sentence-transformers.")
+        raise UserError(
+            f"{file} names a module outside its folder. Save the model again with sentence-transformers."
+        )
     return modules

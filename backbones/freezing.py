@@ -16,7 +16,9 @@ def freeze(model: Any, count: int) -> None:
     config, trunk, family = model.config, model.base_model, family_of(model.config)
     depth, layers = config.num_hidden_layers, trunk.get_submodule(family.layers)
     if count > depth:
-        raise UserError(f"freeze_layers is {count}, but the model has {depth} layers. Lower freeze_layers.")
+        raise UserError(
+            f"freeze_layers is {count}, but the model has {depth} layers. Lower freeze_layers."
+        )
     if count * len(layers) % depth:
         choices = ", ".join(str(n) for n in range(depth + 1) if n * len(layers) % depth == 0)
         raise UserError(

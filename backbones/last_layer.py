@@ -8,7 +8,9 @@ from torch import Tensor
 
 from backbones.families import FAMILIES
 
-Keep = Callable[[Tensor], Tensor]  # from the states of all tokens to those that are read, both (rows, tokens, width)
+Keep = Callable[
+    [Tensor], Tensor
+]  # from the states of all tokens to those that are read, both (rows, tokens, width)
 
 
 def skip_unread(model: Any, keep: Keep | None = None) -> bool:
@@ -26,6 +28,8 @@ def first_token(states: Tensor) -> Tensor:
     return states[:, :1]
 
 
-def _attend(block: Any, states: Tensor, mask: Tensor | None, keep: Keep | None, **options: Any) -> tuple[Tensor, Any]:
+def _attend(
+    block: Any, states: Tensor, mask: Tensor | None, keep: Keep | None, **options: Any
+) -> tuple[Tensor, Any]:
     mixed, weights = block.self(states, attention_mask=mask, **options)
     return block.output(keep(mixed), keep(states)) if keep else block.output(mixed, states), weights

@@ -29,7 +29,11 @@ __all__ = ["export_model", "load_model", "load_weights", "new_model", "read_conf
 log = logging.getLogger("pretrain")
 
 MLM_HEAD, DISCRIMINATOR = "mlm", "discriminator"  # as a checkpoint's config lists them
-TITLES = {MLM_HEAD: "MLM head", DISCRIMINATOR: "discriminator head", "next_sentence": "next-sentence head"}
+TITLES = {
+    MLM_HEAD: "MLM head",
+    DISCRIMINATOR: "discriminator head",
+    "next_sentence": "next-sentence head",
+}
 WRAPPERS = r"^(?:module\.|_orig_mod\.)+"  # what DataParallel and torch.compile add to the names of a saved state
 # DeBERTa's MLM head has two sets of names, and transformers has a decoder only under the older, "legacy" ones.
 DEBERTA_HEAD = {
@@ -46,14 +50,20 @@ class _Loaded:
     unused: list[str]  # and the other way round
 
 
-def load_weights(auto_class: Any, folder: Path, config: Any, *, other_head: bool = False) -> tuple[Any, list[str]]:
+def load_weights(
+    auto_class: Any, folder: Path, config: Any, *, other_head: bool = False
+) -> tuple[Any, list[str]]:
     """Any model as `auto_class`, and the names of the tensors in its heads that are new. Its encoder must be whole.
 
     With `other_head`, a head's tensor of another shape is new too, and no error.
     """
     loaded = _load(auto_class, folder, config, other_head)
     own = tuple(f"{name}." for name, _ in loaded.model.base_model.named_children())
-    inner = (name for name in loaded.unused if name.removeprefix(f"{loaded.model.base_model_prefix}.").startswith(own))
+    inner = (
+        name
+        for name in loaded.unused
+        if name.removeprefix(f"{loaded.model.base_model_prefix}.").startswith(own)
+    )
     _name_unused(folder, [name for name in inner if "pooler" not in name])
     return loaded.model, loaded.new
 
@@ -63,7 +73,9 @@ def new_model(config: Any) -> Any:
     model = _pretraining_class(config).from_config(_for_pretraining(config), dtype=torch.float32)
     model.config.untrained_heads = [MLM_HEAD]
     if family_of(config).has_discriminator:
-        model.discriminator_predictions = AutoModelForPreTraining.from_config(config).discriminator_predictions
+        model.discriminator_predictions = AutoModelForPreTraining.from_config(
+            config
+        ).discriminator_predictions
         model.config.untrained_heads = [MLM_HEAD, DISCRIMINATOR]
     return model
 
@@ -73,7 +85,9 @@ def load_model(folder: Path, config: Any) -> Any:
     renames = {} if getattr(config, "legacy", True) else DEBERTA_HEAD
     loaded = _load(_pretraining_class(config), folder, _for_pretraining(config), renames=renames)
     model, new, unused = loaded.model, set(loaded.new), set(loaded.unused)
-    if getattr(model.base_model, "pooler", True) is None:  # this class leaves it out, but an export should keep it
+    if (
+        getattr(model.base_model, "pooler", True) is None
+    ):  # this class leaves it out, but an export should keep it
         trunk = _load(AutoModel, folder, config)
         for name, part in () if trunk.new else trunk.model.named_children():
             if name.startswith("pooler"):
@@ -95,7 +109,9 @@ def load_model(folder: Path, config: Any) -> Any:
         elif part != DISCRIMINATOR:
             log.info("The weights hold no %s, so it is new", TITLES.get(part, part))
     _name_unused(folder, sorted(unused))
-    model.config.untrained_heads = sorted({*untrained_heads(model), *{MLM_HEAD, DISCRIMINATOR}.intersection(absent)})
+    model.config.untrained_heads = sorted(
+        {*untrained_heads(model), *{MLM_HEAD, DISCRIMINATOR}.intersection(absent)}
+    )
     model.sentence_files = sentence_files(folder)
     return model
 
@@ -109,7 +125,9 @@ def mark_trained(model: Any, head: str) -> None:
         model.config.untrained_heads = [other for other in untrained_heads(model) if other != head]
 
 
-def save_model(model: Any, tokenizer: Tokenizer, folder: Path, state: dict[str, torch.Tensor] | None = None) -> None:
+def save_model(
+    model: Any, tokenizer: Tokenizer, folder: Path, state: dict[str, torch.Tensor] | None = None
+) -> None:
     """Write a folder that stock transformers loads. `state` is an earlier copy of the weights to write instead."""
     with quiet_transformers():
         model.save_pretrained(folder, state_dict=state and dict(state), save_original_format=False)
@@ -122,14 +140,20 @@ def save_model(model: Any, tokenizer: Tokenizer, folder: Path, state: dict[str, 
 def export_model(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
     """As `save_model`, but the folder neither holds nor claims a head that was never trained."""
     untrained = untrained_heads(model)
-    state = {name: value for name, value in model.state_dict().items() if _part(model, name) not in untrained}
+    state = {
+        name: value
+        for name, value in model.state_dict().items()
+        if _part(model, name) not in untrained
+    }
     save_model(model, tokenizer, folder, state)
     config = json.loads((folder / "config.json").read_bytes())
     config.pop("untrained_heads", None)
     if MLM_HEAD in untrained:
         bare = type(model.base_model).__name__
         discriminates = family_of(model.config).has_discriminator and DISCRIMINATOR not in untrained
-        config["architectures"] = [bare.removesuffix("Model") + "ForPreTraining" if discriminates else bare]
+        config["architectures"] = [
+            bare.removesuffix("Model") + "ForPreTraining" if discriminates else bare
+        ]
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
@@ -155,16 +179,26 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def _load(
-    auto_class: Any, folder: Path, config: Any, other_head: bool = False, renames: dict[str, str] | None = None
+    auto_class: Any,
+    folder: Path,
+    config: Any,
+    other_head: bool = False,
+    renames: dict[str, str] | None = None,
 ) -> _Loaded:
-    options = {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": False}
+    options = {
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,
+        "trust_remote_code": False,
+    }
     try:
         with quiet_transformers():
             model, report = auto_class.from_pretrained(
                 folder, config=config, dtype=torch.float32, key_mapping=renames or None, **options
             )
     except Exception as error:  # safetensors, pickle and zip each raise their own
-        raise UserError(f"the weights in {folder} cannot be loaded: {_why_unreadable(folder, error)}") from None
+        raise UserError(
+            f"the weights in {folder} cannot be loaded: {_why_unreadable(folder, error)}"
+        ) from None
     unused, renames = sorted(report["unexpected_keys"]), renames or {}
     if WRAPPERS not in renames and any(re.search(WRAPPERS, name) for name in unused):
         return _load(auto_class, folder, config, other_head, {WRAPPERS: ""} | renames)
@@ -183,15 +217,27 @@ def _load(
 
 def _why_unreadable(folder: Path, error: Exception) -> str:
     for file in [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
-        if file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(LFS_POINTER):
-            return f"{file.name} is only a Git LFS pointer to them. Run `git lfs pull` in that folder."
-    if isinstance(error, pickle.UnpicklingError):  # whose own message advises running the file's code
+        if (
+            file.is_file()
+            and file.stat().st_size < 1024
+            and file.read_bytes().startswith(LFS_POINTER)
+        ):
+            return (
+                f"{file.name} is only a Git LFS pointer to them. Run `git lfs pull` in that folder."
+            )
+    if isinstance(
+        error, pickle.UnpicklingError
+    ):  # whose own message advises running the file's code
         return "the file is damaged, or holds more than tensors. Save the model again with save_pretrained."
     return str(error).strip().partition("\n")[0]
 
 
 def _pretraining_class(config: Any) -> Any:
-    return AutoModelForPreTraining if family_of(config).has_next_sentence_head else AutoModelForMaskedLM
+    return (
+        AutoModelForPreTraining
+        if family_of(config).has_next_sentence_head
+        else AutoModelForMaskedLM
+    )
 
 
 def _for_pretraining(config: Any) -> Any:
@@ -226,8 +272,14 @@ def _part(model: Any, name: str) -> str:
 def _absent_heads(model: Any, folder: Path, new: set[str], was_classifier: bool) -> list[str]:
     absent, words = [], model.get_input_embeddings().weight  # which may go by the decoder's name
     for part in sorted({_part(model, name) for name in new}):
-        names = {name for name, value in model.named_parameters() if value is not words and _part(model, name) == part}
-        if names <= new or (part == MLM_HEAD and was_classifier):  # ModernBERT's two heads share some names
+        names = {
+            name
+            for name, value in model.named_parameters()
+            if value is not words and _part(model, name) == part
+        }
+        if names <= new or (
+            part == MLM_HEAD and was_classifier
+        ):  # ModernBERT's two heads share some names
             absent.append(part)
         else:
             _refuse_missing(folder, sorted(names & new), [])
@@ -239,15 +291,21 @@ def _refuse_missing(folder: Path, lost: list[str], unused: list[str]) -> None:
         return
     inner = lost[0].partition(".")[2]
     if found := next((name for name in unused if name.endswith(inner)), None):
-        advice = f"They hold {found} instead. Save the transformers model itself, with save_pretrained."
+        advice = (
+            f"They hold {found} instead. Save the transformers model itself, with save_pretrained."
+        )
     else:
         advice = "The file is incomplete, or belongs to another config.json."
-    raise UserError(f"tensors are missing from {folder}: its weights lack {_some(lost, 1)}. {advice}")
+    raise UserError(
+        f"tensors are missing from {folder}: its weights lack {_some(lost, 1)}. {advice}"
+    )
 
 
 def _name_unused(folder: Path, names: list[str]) -> None:
     """By layer or head, since each has many tensors."""
-    names = [name for name in names if not name.endswith(("position_ids", "token_type_ids"))]  # old buffers
+    names = [
+        name for name in names if not name.endswith(("position_ids", "token_type_ids"))
+    ]  # old buffers
     parts = [re.sub(r"(?<=\.\d)(\d*)\..*|\.(weight|bias)$", r"\1", name) for name in names]
     if parts:
         log.warning(

@@ -13,7 +13,11 @@ from torch import Tensor, nn
 from backbones.edition import is_first_edition
 
 _CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-ONEDNN_IS_FASTER = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f") and torch.backends.mkldnn.is_available()
+ONEDNN_IS_FASTER = (
+    "AMD" in _CPU.get("cpu_name", "")
+    and _CPU.get("avx512_f")
+    and torch.backends.mkldnn.is_available()
+)
 FEWEST_MULTIPLICATIONS = 2**22  # below this, a call's overhead outweighs the gain
 
 
@@ -33,7 +37,9 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _suits(left, right.shape[1]):
         return F.linear(left, right.T, bias)
     if bias is None and left.stride(-1) != 1 and right.numel() < left.numel():
-        return product(right.T.contiguous(), left.T).T  # oneDNN would copy the larger matrix, to transpose it
+        return product(
+            right.T.contiguous(), left.T
+        ).T  # oneDNN would copy the larger matrix, to transpose it
     result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
     return result
 

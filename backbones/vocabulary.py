@@ -26,14 +26,14 @@ def fit_vocabulary(model: Any, old: Tokenizer, new: Tokenizer) -> None:
     if new.size <= rows and old.vocab() == new.vocab():
         return
     pieces = old_pieces(old, new, rows)
-    if extends := old.vocab().items() <= new.vocab().items():  # tables are often padded to a round size, and stay so
+    if (
+        extends := old.vocab().items() <= new.vocab().items()
+    ):  # tables are often padded to a round size, and stay so
         pieces += [[id_] for id_ in range(new.size, rows)]
     else:
         _renumber_controls(model.config, old, new)
     kept, unspelt = sum(len(ids) == 1 for ids in pieces[: new.size]), pieces.count([])
-    message = (
-        "Embeddings: %d tokens keep a row, %d start from the mean of their old pieces, and %d have none and are new"
-    )
+    message = "Embeddings: %d tokens keep a row, %d start from the mean of their old pieces, and %d have none and are new"
     log.info(message, kept, new.size - kept - unspelt, unspelt)
 
     tables = [_moved(table.detach(), pieces) for table in _tables(model)]
@@ -59,7 +59,9 @@ def check_positions(config: Any, old: Tokenizer, new: Tokenizer) -> None:
 
 def _renumber_controls(config: Any, old: Tokenizer, new: Tokenizer) -> None:
     moved = {old.role_id(role): new.role_id(role) for role in old.roles.keys() & new.roles.keys()}
-    config.update({key: moved.get(id_) for key, id_ in config.to_dict().items() if key.endswith("_token_id")})
+    config.update(
+        {key: moved.get(id_) for key, id_ in config.to_dict().items() if key.endswith("_token_id")}
+    )
     config.update(family_of(config).special_ids(new))
 
 
@@ -72,9 +74,13 @@ def _tables(model: Any) -> list[Tensor]:
 def _moved(table: Tensor, pieces: list[list[int]]) -> Tensor:
     matrix = table.view(len(table), -1)
     starts = torch.tensor([0, *accumulate(map(len, pieces[:-1]))])
-    moved = F.embedding_bag(torch.tensor([id_ for ids in pieces for id_ in ids]), matrix, starts, mode="mean")
+    moved = F.embedding_bag(
+        torch.tensor([id_ for ids in pieces for id_ in ids]), matrix, starts, mode="mean"
+    )
     # A script that the model has never seen: rows like the old ones, but each its own.
     unspelt = torch.tensor([not ids for ids in pieces])
-    noise = torch.randn(int(unspelt.sum()), matrix.shape[1], generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(
+        int(unspelt.sum()), matrix.shape[1], generator=torch.Generator().manual_seed(0)
+    )
     moved[unspelt] = matrix.mean(0) + matrix.std(0) * noise
     return moved.view(len(pieces), *table.shape[1:])

@@ -15,12 +15,16 @@ from backbones.edition import is_first_edition
 from backbones.products import product
 
 CPU_LOGITS, GPU_LOGITS = 10 * 2**20, 2**27  # the most that are held at once
-ALIGNMENT = 64  # tensor cores want a multiple of this many tokens; the spare ones exist only in here
+ALIGNMENT = (
+    64  # tensor cores want a multiple of this many tokens; the spare ones exist only in here
+)
 BLOCK = 512  # tokens for each thread, so that a chunk's logits for them stay in its cache
 FURTHEST = 70  # that a logit counts as above its target's; beyond it, the sums of exponentials could overflow
 FIRST_CHUNK, FIRST_BLOCK = 256, 1024  # the first edition's targets and tokens in a product
 
-Sums = tuple[Tensor, list[Tensor | None]]  # the loss, and its gradients for the features, the weight and the bias
+Sums = tuple[
+    Tensor, list[Tensor | None]
+]  # the loss, and its gradients for the features, the weight and the bias
 
 
 def vocabulary_loss(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor) -> Tensor:
@@ -30,15 +34,21 @@ def vocabulary_loss(features: Tensor, weight: Tensor, bias: Tensor | None, ids: 
     if is_first_edition() and (features.is_cuda or dtype != weight.dtype):
         return F.cross_entropy(F.linear(features, weight, bias).float(), ids, reduction="sum")
     with torch.autocast(device, enabled=False):
-        loss: Tensor = _Chunked.apply(features.to(dtype), weight, bias, ids, torch.is_grad_enabled())
+        loss: Tensor = _Chunked.apply(
+            features.to(dtype), weight, bias, ids, torch.is_grad_enabled()
+        )
     return loss
 
 
 class _Chunked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, train: bool) -> Tensor:
+    def forward(
+        ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, train: bool
+    ) -> Tensor:
         wanted = [train and needed for needed in ctx.needs_input_grad[:3]]
-        in_blocks = features.is_cpu and features.dtype == torch.float32 and not products.ONEDNN_IS_FASTER
+        in_blocks = (
+            features.is_cpu and features.dtype == torch.float32 and not products.ONEDNN_IS_FASTER
+        )
         sums = _first_sums if is_first_edition() else _blocked_sums if in_blocks else _sums
         loss, ctx.gradients = sums(features, weight, bias, ids, wanted)
         return loss
@@ -46,10 +56,16 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(upstream[0]) for gradient in gradients), None, None
+        return (
+            *(None if gradient is None else gradient.mul_(upstream[0]) for gradient in gradients),
+            None,
+            None,
+        )
 
 
-def _sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wanted: list[bool]) -> Sums:
+def _sums(
+    features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wanted: list[bool]
+) -> Sums:
     """The products are in the precision of `features`, and the sums over chunks in that of `weight`."""
     size, loss = len(weight), weight.new_zeros(())
     table, shift = _aligned(weight, bias, features.dtype)
@@ -59,10 +75,14 @@ def _sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wa
         logits = product(chunk, table.T, shift)
         # A rare token's probability is below the range of fp16.
         chances = (
-            logits.softmax(1, weight.dtype) if logits.dtype == torch.float16 else torch.softmax(logits, 1, out=logits)
+            logits.softmax(1, weight.dtype)
+            if logits.dtype == torch.float16
+            else torch.softmax(logits, 1, out=logits)
         )
         chance = chances.gather(1, right).to(loss.dtype)
-        loss -= chance.clamp(min=torch.finfo(loss.dtype).tiny).log().sum()  # caps a target's loss at 87
+        loss -= (
+            chance.clamp(min=torch.finfo(loss.dtype).tiny).log().sum()
+        )  # caps a target's loss at 87
         errors = chances.scatter_(1, right, (chance - 1).to(chances.dtype)).to(logits.dtype)
         if wanted[0]:
             to_features.append(product(errors, table))
@@ -79,7 +99,9 @@ def _sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wa
     ]
 
 
-def _blocked_sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wanted: list[bool]) -> Sums:
+def _blocked_sums(
+    features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wanted: list[bool]
+) -> Sums:
     """For a CPU, where a softmax over whole rows of logits waits for memory.
 
     The logits are shifted by their target's, which is known beforehand, so each block is finished while it is in the
@@ -94,7 +116,9 @@ def _blocked_sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Te
         own = (chunk * weight[right]).sum(1) + bias[right]
         odds, totals, mixed = [], torch.zeros_like(own), torch.zeros_like(chunk)
         for block in blocks:
-            odds.append((bias[block, None] - own).addmm_(weight[block], chunk.T).clamp_(max=FURTHEST).exp_())
+            odds.append(
+                (bias[block, None] - own).addmm_(weight[block], chunk.T).clamp_(max=FURTHEST).exp_()
+            )
             totals += odds[-1].sum(0)
             if wanted[0]:
                 mixed.addmm_(odds[-1].T, weight[block])
@@ -109,14 +133,22 @@ def _blocked_sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Te
         if to_weight is not None:
             to_weight.index_add_(0, right, chunk, alpha=-1)
         to_bias.index_add_(0, right, torch.ones_like(own), alpha=-1)
-    return loss, [torch.cat(to_features) if wanted[0] else None, to_weight, to_bias if wanted[2] else None]
+    return loss, [
+        torch.cat(to_features) if wanted[0] else None,
+        to_weight,
+        to_bias if wanted[2] else None,
+    ]
 
 
 def _chunk_count(features: Tensor, weight: Tensor) -> int:
-    return max(-(-len(features) * len(weight) // (CPU_LOGITS if features.is_cpu else GPU_LOGITS)), 1)
+    return max(
+        -(-len(features) * len(weight) // (CPU_LOGITS if features.is_cpu else GPU_LOGITS)), 1
+    )
 
 
-def _aligned(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def _aligned(
+    weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
     """The weight and bias in a half precision, with spare tokens that have no chance. In fp32 nothing is gained."""
     if dtype == weight.dtype:
         return weight, bias
@@ -129,9 +161,18 @@ def _aligned(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[T
     return table, shift
 
 
-def _first_sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wanted: list[bool]) -> Sums:
-    loss, to_features, to_weight = features.new_zeros(()), torch.empty_like(features), torch.zeros_like(weight)
-    to_bias, buffer = weight.new_zeros(len(weight)), features.new_empty(min(FIRST_CHUNK, len(ids)), len(weight))
+def _first_sums(
+    features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wanted: list[bool]
+) -> Sums:
+    loss, to_features, to_weight = (
+        features.new_zeros(()),
+        torch.empty_like(features),
+        torch.zeros_like(weight),
+    )
+    to_bias, buffer = (
+        weight.new_zeros(len(weight)),
+        features.new_empty(min(FIRST_CHUNK, len(ids)), len(weight)),
+    )
     for start in range(0, len(ids), FIRST_CHUNK):
         rows = slice(start, start + FIRST_CHUNK)
         chunk = features[rows]
@@ -149,5 +190,6 @@ def _first_sums(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tens
             to_weight.addmm_(logits.T, chunk)
             to_bias += logits.sum(0)
     return loss, [
-        each if needed else None for each, needed in zip((to_features, to_weight, to_bias), wanted, strict=True)
+        each if needed else None
+        for each, needed in zip((to_features, to_weight, to_bias), wanted, strict=True)
     ]

@@ -52,7 +52,11 @@ def clocks() -> np.ndarray:
     """The three times of a `Result`."""
     workers = resource.getrusage(resource.RUSAGE_CHILDREN)
     return np.array(
-        [time.perf_counter(), time.process_time() + workers.ru_utime + workers.ru_stime, time.process_time()]
+        [
+            time.perf_counter(),
+            time.process_time() + workers.ru_utime + workers.ru_stime,
+            time.process_time(),
+        ]
     )
 
 
@@ -60,7 +64,11 @@ def time_prepare(text: str, tokenizer: str, cache: str, workers: int) -> list[fl
     began = clocks()
     store, _ = prepare([text], Tokenizer(tokenizer), ReadSettings(), cache, workers)
     times = clocks() - began
-    return [*times, len(store.tokens), min(timeit.repeat(lambda: Store(store.path), number=1, repeat=20))]
+    return [
+        *times,
+        len(store.tokens),
+        min(timeit.repeat(lambda: Store(store.path), number=1, repeat=20)),
+    ]
 
 
 def time_datasets(text: str, tokenizer: str, cache: str, workers: int) -> list[float]:
@@ -73,29 +81,42 @@ def time_datasets(text: str, tokenizer: str, cache: str, workers: int) -> list[f
     backend = tokenizers.Tokenizer.from_file(f"{tokenizer}/tokenizer.json")
 
     def encode(rows: dict[str, list[str]]) -> dict[str, list[list[int]]]:
-        return {"input_ids": [row.ids for row in backend.encode_batch_fast(rows["text"], add_special_tokens=False)]}
+        return {
+            "input_ids": [
+                row.ids for row in backend.encode_batch_fast(rows["text"], add_special_tokens=False)
+            ]
+        }
 
     paragraphs = datasets.Dataset.from_text(text, cache_dir=cache)
     began = clocks()
     encoded = paragraphs.map(encode, batched=True, num_proc=workers, remove_columns="text")
-    return [*(clocks() - began), sum(len(chunk.flatten()) for chunk in encoded.data["input_ids"].chunks)]
+    return [
+        *(clocks() - began),
+        sum(len(chunk.flatten()) for chunk in encoded.data["input_ids"].chunks),
+    ]
 
 
 def measure(job: str, text: Path, tokenizer: Tokenizer, cache: Path, workers: int) -> Result:
     cache.mkdir(exist_ok=True)
     arguments = json.dumps([job, str(text), str(tokenizer.path), str(cache), workers])
-    process = subprocess.Popen([sys.executable, __file__, "--job", arguments], stdout=subprocess.PIPE)
+    process = subprocess.Popen(
+        [sys.executable, __file__, "--job", arguments], stdout=subprocess.PIPE
+    )
     memory = disk = 0
     while process.poll() is None:
         with suppress(psutil.Error, FileNotFoundError):  # processes and files come and go
             root = psutil.Process(process.pid)
-            memory = max(memory, sum(one.memory_full_info().uss for one in [root, *root.children(True)]))
+            memory = max(
+                memory, sum(one.memory_full_info().uss for one in [root, *root.children(True)])
+            )
             disk = max(disk, folder_bytes(cache))
         time.sleep(SAMPLE_EVERY_S)
     output = process.communicate()[0]
     if process.returncode:
         raise UserError(f"{job} failed. Is the bench extra installed?")
-    return replace(Result(*json.loads(output)), memory_bytes=memory, disk_bytes=max(disk, folder_bytes(cache)))
+    return replace(
+        Result(*json.loads(output)), memory_bytes=memory, disk_bytes=max(disk, folder_bytes(cache))
+    )
 
 
 def folder_bytes(folder: Path) -> int:
@@ -110,7 +131,10 @@ def unpack(corpus: str, folder: Path, copies: int) -> None:
     for copy in range(copies):
         for number, path in enumerate(find_files(corpus)):
             file = InputFile(path, ReadSettings())
-            with file.open_bytes() as source, (folder / f"{copy}-{number:05}{file.suffix}").open("wb") as target:
+            with (
+                file.open_bytes() as source,
+                (folder / f"{copy}-{number:05}{file.suffix}").open("wb") as target,
+            ):
                 target.write(b"\n" * copy)
                 shutil.copyfileobj(source, target)
 
@@ -135,39 +159,72 @@ def row(name: str, text_bytes: int, result: Result) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument(
-        "corpus", help="a file, folder or glob, in any format but Parquet and Arrow; some tens of megabytes suit"
+        "corpus",
+        help="a file, folder or glob, in any format but Parquet and Arrow; some tens of megabytes suit",
     )
     parser.add_argument("--tokenizer", default="google/bert_uncased_L-2_H-128_A-2")
     parser.add_argument("--workers", type=int, default=usable_cores())
-    parser.add_argument("--copies", type=int, default=10, help="how many copies of the corpus make the larger one")
-    parser.add_argument("--repeats", type=int, default=3, help="the first two rows are medians of so many, by turns")
+    parser.add_argument(
+        "--copies", type=int, default=10, help="how many copies of the corpus make the larger one"
+    )
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="the first two rows are medians of so many, by turns"
+    )
     options = parser.parse_args()
 
     tokenizer = load_tokenizer(options.tokenizer)
     with tempfile.TemporaryDirectory() as scratch:
-        small, large, lines = (Path(scratch) / name for name in ("small", "large", "paragraphs.txt"))
+        small, large, lines = (
+            Path(scratch) / name for name in ("small", "large", "paragraphs.txt")
+        )
         unpack(options.corpus, small, 1)
         unpack(options.corpus, large, options.copies)
         with lines.open("w", encoding="utf-8") as file:
-            file.writelines(f"{text}\n" for _, text in CorpusFiles([str(small)], ReadSettings()).paragraphs("Reading"))
+            file.writelines(
+                f"{text}\n"
+                for _, text in CorpusFiles([str(small)], ReadSettings()).paragraphs("Reading")
+            )
         size = folder_bytes(small)
 
         def run(job: str, text: Path, cache: str) -> Result:
             return measure(job, text, tokenizer, Path(scratch, cache), options.workers)
 
         turns = range(options.repeats)
-        pairs = [(run("time_datasets", lines, f"peer-{n}"), run("time_prepare", small, f"ours-{n}")) for n in turns]
+        pairs = [
+            (run("time_datasets", lines, f"peer-{n}"), run("time_prepare", small, f"ours-{n}"))
+            for n in turns
+        ]
         peer, once = (typical(list(results)) for results in zip(*pairs, strict=True))
         with lines.open(encoding="utf-8") as file:
             (small / "0-00000-added.txt").write_text(file.read(ADDED_CHARS), encoding="utf-8")
         grown = run("time_prepare", small, "ours-0")
         many = run("time_prepare", large, "many")
 
-    header = ["", "text MB", "tokens", "seconds", "CPU s", "serial", "peak memory MB", "peak disk / text", "open ms"]
-    rows = [row("datasets.map", size, peer), row("prepare", size, once), row("  a file added", size, grown)]
-    print(table(header, [*rows, row(f"prepare, {options.copies} copies", size * options.copies, many)]))
+    header = [
+        "",
+        "text MB",
+        "tokens",
+        "seconds",
+        "CPU s",
+        "serial",
+        "peak memory MB",
+        "peak disk / text",
+        "open ms",
+    ]
+    rows = [
+        row("datasets.map", size, peer),
+        row("prepare", size, once),
+        row("  a file added", size, grown),
+    ]
+    print(
+        table(
+            header, [*rows, row(f"prepare, {options.copies} copies", size * options.copies, many)]
+        )
+    )
     print(
         f"\nOn {options.workers} cores, prepare is {peer.seconds / once.seconds:.1f}x as fast as datasets.map. "
         f"A file added takes {grown.cpu_s / once.cpu_s:.1%} of the first CPU time. "
@@ -179,6 +236,10 @@ def main() -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--job"]:
         name, *values = json.loads(sys.argv[2])
-        print(json.dumps({"time_prepare": time_prepare, "time_datasets": time_datasets}[name](*values)))
+        print(
+            json.dumps(
+                {"time_prepare": time_prepare, "time_datasets": time_datasets}[name](*values)
+            )
+        )
     else:
         sys.exit(run_command(lambda _: main(), None))

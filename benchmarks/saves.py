@@ -17,7 +17,11 @@ from data_utils.support.console import table
 from pretrain.training.saving import Saver
 
 SAVES, STEPS_BETWEEN, LENGTH = 4, 20, 16
-RUN: dict[str, Any] = {"train_data": "builtin:python-docs", "tokenizer": "google-bert/bert-base-uncased", "split": [1]}
+RUN: dict[str, Any] = {
+    "train_data": "builtin:python-docs",
+    "tokenizer": "google-bert/bert-base-uncased",
+    "split": [1],
+}
 RUN |= {"batch_size": 1, "seq_length": LENGTH, "save_iters": STEPS_BETWEEN, "keep_checkpoints": 1}
 
 
@@ -35,15 +39,28 @@ def main() -> None:
     writes: list[float] = []
     with (
         tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as folder,
-        mock.patch.multiple(Saver, save=timed(Saver.save, waits), _write=timed(Saver._write, writes)),
+        mock.patch.multiple(
+            Saver, save=timed(Saver.save, waits), _write=timed(Saver._write, writes)
+        ),
     ):
-        pretrain.train(pretrain.load_settings(**RUN, train_tokens=(SAVES + 1) * STEPS_BETWEEN * LENGTH, save=folder))
+        pretrain.train(
+            pretrain.load_settings(
+                **RUN, train_tokens=(SAVES + 1) * STEPS_BETWEEN * LENGTH, save=folder
+            )
+        )
     # The run's last save is in the foreground, and so shows what every save would cost without the thread.
     rows = [
-        [str(number + 1), f"{waits[number]:.2f}", f"{writes[number]:.2f}", f"{waits[number] / waits[-1]:.0%}"]
+        [
+            str(number + 1),
+            f"{waits[number]:.2f}",
+            f"{writes[number]:.2f}",
+            f"{waits[number] / waits[-1]:.0%}",
+        ]
         for number in range(SAVES + 1)
     ]
-    print(table(["save", "training waits, s", "writing takes, s", "wait over the last save's"], rows))
+    print(
+        table(["save", "training waits, s", "writing takes, s", "wait over the last save's"], rows)
+    )
 
 
 if __name__ == "__main__":

@@ -29,17 +29,40 @@ from pretrain.training.distributed import World
 from pretrain.training.start import Origin
 from pretrain.training.step import Engine
 
-Recipe = dict[str, Any]  # settings, with `tokens` for the budget and `short_rows` for the share at half the length
+Recipe = dict[
+    str, Any
+]  # settings, with `tokens` for the budget and `short_rows` for the share at half the length
 
 LENGTH, BASELINE_TOKENS, TRIAL_TOKENS = 32, 10_000_000, 1_500_000
-SHARED: Recipe = {"num_layers": 2, "hidden_size": 128, "vocab_size": 2048, "seq_length": LENGTH, "split": "98,2"}
+SHARED: Recipe = {
+    "num_layers": 2,
+    "hidden_size": 128,
+    "vocab_size": 2048,
+    "seq_length": LENGTH,
+    "split": "98,2",
+}
 DROPOUT, NO_DROPOUT = ({"hidden_dropout": rate, "attention_dropout": rate} for rate in (0.1, 0))
-BERT: Recipe = {"family": "bert", "batch_size": 64, "warmup": 0.1, "tokens": BASELINE_TOKENS, "seed": 1, **DROPOUT}
-BASELINE: Recipe = BERT | {"short_rows": 0.7}  # BERT's own share; without it, this budget ends on the first plateau
+BERT: Recipe = {
+    "family": "bert",
+    "batch_size": 64,
+    "warmup": 0.1,
+    "tokens": BASELINE_TOKENS,
+    "seed": 1,
+    **DROPOUT,
+}
+BASELINE: Recipe = BERT | {
+    "short_rows": 0.7
+}  # BERT's own share; without it, this budget ends on the first plateau
 BASELINE_RATES = (1e-3, 5e-4, 2e-3)
-MODERN: Recipe = BERT | NO_DROPOUT | {"family": "modernbert", "optimizer": "muon", "lr": 4e-3, "tokens": TRIAL_TOKENS}
+MODERN: Recipe = (
+    BERT
+    | NO_DROPOUT
+    | {"family": "modernbert", "optimizer": "muon", "lr": 4e-3, "tokens": TRIAL_TOKENS}
+)
 MODERN |= {"lr_decay_style": "wsd", "mask_rate": 0.3}
-TRIALS: list[dict[str, Recipe]] = [  # the trials of one line compete with each other, and with the best so far
+TRIALS: list[
+    dict[str, Recipe]
+] = [  # the trials of one line compete with each other, and with the best so far
     {"family: bert": {"family": "bert"}},
     {f"AdamW at {lr:g}": {"optimizer": "adamw", "lr": lr} for lr in (2e-3, 4e-3)},
     {"linear decay": {"lr_decay_style": "linear"}},
@@ -57,7 +80,12 @@ OBJECTIVES: dict[str, Recipe] = {
     "rtd": {"task": "rtd", "rtd_size": 0.5},
     "mlm with rg, so and tf_idf": {"task": "rg+so+tf_idf"},
 }
-FINE_TUNING: Recipe = {"tasks": ["stsb", "sst2"], "seeds": [1, 2, 3], "lr": 5e-4, "max_seq_length": 64}
+FINE_TUNING: Recipe = {
+    "tasks": ["stsb", "sst2"],
+    "seeds": [1, 2, 3],
+    "lr": 5e-4,
+    "max_seq_length": 64,
+}
 FINE_TUNING |= {"max_epochs": None, "val_interval": 300, "max_vals": 1}
 
 
@@ -73,7 +101,9 @@ class Curve:
         for a, b in pairwise(range(len(self.losses))):
             if self.losses[b] <= loss:
                 part = (self.losses[a] - loss) / (self.losses[a] - self.losses[b])
-                tokens, seconds = (each[a] + part * (each[b] - each[a]) for each in (self.tokens, self.seconds))
+                tokens, seconds = (
+                    each[a] + part * (each[b] - each[a]) for each in (self.tokens, self.seconds)
+                )
                 return tokens, seconds
         return None
 
@@ -86,7 +116,9 @@ class Track:
         self.save = save
         _, plan, _, data = self._set_up({"tokens": 10**6, "batch_size": YARDSTICK_ROWS, "seed": 0})
         data.batcher.corpora = dict.fromkeys(data.batcher.corpora, next(iter(data.valid.values())))
-        self.yardstick = [_work(data.batcher, plan.step(number)) for number in range(YARDSTICK_STEPS)]
+        self.yardstick = [
+            _work(data.batcher, plan.step(number)) for number in range(YARDSTICK_STEPS)
+        ]
 
     def settings(self, recipe: Recipe) -> Any:
         values = self.shared | recipe
@@ -95,7 +127,12 @@ class Track:
         stages: list[Recipe] = [{"tasks": {task: tokens - short}}]
         if short:
             stages.insert(
-                0, {"tasks": {task: short}, "seq_length": LENGTH // 2, "batch_size": 2 * recipe["batch_size"]}
+                0,
+                {
+                    "tasks": {task: short},
+                    "seq_length": LENGTH // 2,
+                    "batch_size": 2 * recipe["batch_size"],
+                },
             )
         return pretrain.load_settings(stages=stages, train_tokens=None, **values)
 
@@ -105,7 +142,9 @@ class Track:
         return settings, plan, origin, load_data(settings, plan, origin.tokenizer)
 
     def run(self, recipe: Recipe) -> Curve:
-        key = hashlib.sha256(json.dumps(self.shared | recipe, sort_keys=True).encode()).hexdigest()[:12]
+        key = hashlib.sha256(json.dumps(self.shared | recipe, sort_keys=True).encode()).hexdigest()[
+            :12
+        ]
         if not (path := self.save / f"{key}.json").exists():
             path.write_text(json.dumps(asdict(self._train(recipe))), encoding="utf-8")
         return Curve(**json.loads(path.read_text(encoding="utf-8")))
@@ -126,13 +165,22 @@ class Track:
         return curve
 
     def _score(self, engine: Engine) -> float:
-        parts = [part for step, *work in self.yardstick for part in engine.score(step, step.trained, *work)]
-        return sum(part.losses["mlm"] for part in parts) / sum(part.targets["mlm"] for part in parts)
+        parts = [
+            part
+            for step, *work in self.yardstick
+            for part in engine.score(step, step.trained, *work)
+        ]
+        return sum(part.losses["mlm"] for part in parts) / sum(
+            part.targets["mlm"] for part in parts
+        )
 
     def seconds_per_token(self, recipes: list[Recipe], turns: int = 12) -> list[float]:
         """The recipes take turns, so that a busy machine slows them alike."""
         runs = [self._set_up(recipe) for recipe in recipes]
-        engines = [Engine(origin.model(settings, plan), settings, World()) for settings, plan, origin, _ in runs]
+        engines = [
+            Engine(origin.model(settings, plan), settings, World())
+            for settings, plan, origin, _ in runs
+        ]
         times: list[list[float]] = [[] for _ in recipes]
         for step in range(turns):
             for (_, plan, _, data), engine, own in zip(runs, engines, times, strict=True):
@@ -160,7 +208,12 @@ def search(track: Track) -> tuple[Curve, dict[str, Curve]]:
 
 
 def row(name: str, curve: Curve, baseline: Curve) -> list[str]:
-    cells = [name, f"{curve.tokens[-1] / 1e6:.1f}M", f"{curve.seconds[-1]:.0f}", f"{curve.losses[-1]:.3f}"]
+    cells = [
+        name,
+        f"{curve.tokens[-1] / 1e6:.1f}M",
+        f"{curve.seconds[-1]:.0f}",
+        f"{curve.losses[-1]:.3f}",
+    ]
     if not (cost := curve.cost(baseline.losses[-1])):
         return [*cells, "not reached", ""]
     tokens, seconds = cost
@@ -174,9 +227,26 @@ def race(track: Track) -> None:
     baseline = min(tuned.values(), key=lambda curve: curve.losses[-1])
     rows = [row(name, curve, baseline) for name, curve in (tuned | tried).items()]
     for seed in FRESH_SEEDS:
-        ours, theirs = (track.run(recipe | {"seed": seed}) for recipe in (PACKAGED, baseline.recipe))
-        rows += [row(f"BERT, seed {seed}", theirs, theirs), row(f"modern.yaml, seed {seed}", ours, theirs)]
-    print(table(["recipe", "tokens", "seconds", "final loss", "tokens to the baseline's", "seconds to it"], rows))
+        ours, theirs = (
+            track.run(recipe | {"seed": seed}) for recipe in (PACKAGED, baseline.recipe)
+        )
+        rows += [
+            row(f"BERT, seed {seed}", theirs, theirs),
+            row(f"modern.yaml, seed {seed}", ours, theirs),
+        ]
+    print(
+        table(
+            [
+                "recipe",
+                "tokens",
+                "seconds",
+                "final loss",
+                "tokens to the baseline's",
+                "seconds to it",
+            ],
+            rows,
+        )
+    )
     print(f"The winner: {best.recipe}")
 
 
@@ -188,12 +258,20 @@ def judge_objectives(track: Track, glue: str) -> None:
     costs, rows = json.loads(path.read_text(encoding="utf-8")), []
     for number, (name, own, cost) in enumerate(zip(OBJECTIVES, recipes, costs, strict=True)):
         tokens, run = round(TRIAL_TOKENS * costs[0] / cost), track.save / f"objective-{number}"
-        model = pretrain.train(track.settings(own | {"tokens": tokens, "save": str(run), "eval_rows": 64}))
+        model = pretrain.train(
+            track.settings(own | {"tokens": tokens, "save": str(run), "eval_rows": 64})
+        )
         places = {"model": str(model), "data_dir": glue, "save": str(run / "glue")}
         found = glue_eval.evaluate(
             glue_eval.load_settings(**FINE_TUNING, **places, precision=track.shared["precision"])
         )
-        rows.append([name, f"{tokens / 1e6:.2f}M", *(_scores(found["tasks"][task]) for task in FINE_TUNING["tasks"])])
+        rows.append(
+            [
+                name,
+                f"{tokens / 1e6:.2f}M",
+                *(_scores(found["tasks"][task]) for task in FINE_TUNING["tasks"]),
+            ]
+        )
     print(table(["objective", "tokens", *FINE_TUNING["tasks"]], rows))
 
 
@@ -202,11 +280,17 @@ def _scores(entry: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("corpus")
     parser.add_argument("--save", type=Path, required=True)
-    parser.add_argument("--glue", help="a folder with SST-2 and STS-B, to judge rtd and the auxiliary tasks too")
-    parser.add_argument("--precision", default="bf16", help="fp32 is faster on a CPU with no bf16 units")
+    parser.add_argument(
+        "--glue", help="a folder with SST-2 and STS-B, to judge rtd and the auxiliary tasks too"
+    )
+    parser.add_argument(
+        "--precision", default="bf16", help="fp32 is faster on a CPU with no bf16 units"
+    )
     options = parser.parse_args()
     torch.set_num_threads(1)
     options.save.mkdir(parents=True, exist_ok=True)

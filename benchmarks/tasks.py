@@ -28,12 +28,17 @@ STORED = Corpus.stored
 def shuffled(corpus: Corpus, index: int) -> Document:
     document = STORED(corpus, index)
     sentences = np.split(np.arange(len(document)), document.sentence_starts(1, len(document)))
-    order = np.concatenate([sentences[i] for i in np.random.default_rng(document.key).permutation(len(sentences))])
+    order = np.concatenate(
+        [sentences[i] for i in np.random.default_rng(document.key).permutation(len(sentences))]
+    )
     return replace(document, tokens=document.tokens[order], flags=document.flags[order])
 
 
 def summary(run: Path) -> str:
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
+    lines = [
+        json.loads(line)
+        for line in (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
+    ]
     first, last = (
         [line["metrics"] for line in lines if line["split"] == "valid" and line["step"] == step]
         for step in (0, lines[-1]["step"])
@@ -47,13 +52,17 @@ def summary(run: Path) -> str:
         before = np.mean([scores[task]["value"] for scores in first if task in scores])
         figures = (baselines.mean(), before, values.mean(), gains.mean(), error)
         rows.append([task, found[0]["metric"], *(f"{figure:.3f}" for figure in figures)])
-    return table(["task", "metric", "baseline", "before", "after", "gain", "standard error"], rows, left=2)
+    return table(
+        ["task", "metric", "baseline", "before", "after", "gain", "standard error"], rows, left=2
+    )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("corpus", type=Path, help="a folder of files")
-    parser.add_argument("--held-out", type=int, default=8, help="how many of them are not trained on")
+    parser.add_argument(
+        "--held-out", type=int, default=8, help="how many of them are not trained on"
+    )
     parser.add_argument("--save", type=Path, required=True)
     parser.add_argument("--shuffled", action="store_true")
     ours, flags = parser.parse_known_args()

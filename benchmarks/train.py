@@ -58,18 +58,27 @@ class Shape:
         return self.steps * self.rows * self.length
 
     def config(self) -> Any:
-        sizes = {"num_hidden_layers": self.layers, "hidden_size": self.width, "num_attention_heads": self.width // 64}
+        sizes = {
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.width,
+            "num_attention_heads": self.width // 64,
+        }
         if self.family == "bert":
             return transformers.BertConfig(**sizes, intermediate_size=4 * self.width)
         specials = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
         inner = self.width * 3 // 2
-        return transformers.ModernBertConfig(**sizes, **specials, intermediate_size=inner, vocab_size=VOCABULARY)
+        return transformers.ModernBertConfig(
+            **sizes, **specials, intermediate_size=inner, vocab_size=VOCABULARY
+        )
 
     @property
     def flops_per_token(self) -> float:
         """Of a BERT."""
         layers, width = self.layers, self.width
-        return 6 * (12 * layers * width**2 + 0.15 * (width**2 + width * VOCABULARY)) + 12 * layers * width * self.length
+        return (
+            6 * (12 * layers * width**2 + 0.15 * (width**2 + width * VOCABULARY))
+            + 12 * layers * width * self.length
+        )
 
 
 SHAPES = {
@@ -103,14 +112,21 @@ class Job:
         shape = self.shape
         more |= {"family": shape.family, "num_layers": shape.layers, "hidden_size": shape.width}
         more |= {"batch_size": shape.rows, "seq_length": shape.length, "precision": self.precision}
-        return pretrain.load_settings(train_data=self.corpus, tokenizer=self.tokenizer, split=[1], **more)
+        return pretrain.load_settings(
+            train_data=self.corpus, tokenizer=self.tokenizer, split=[1], **more
+        )
 
 
 def ours(job: Job, end_turn: EndTurn, tasks: tuple[str, ...] = ("mlm",), **more: Any) -> None:
     """The real `pretrain.train`, with a log line at the end of each turn."""
-    more |= {"stages": [{"tasks": dict.fromkeys(tasks, 10**10)}], "log_interval": job.shape.turn_tokens}
+    more |= {
+        "stages": [{"tasks": dict.fromkeys(tasks, 10**10)}],
+        "log_interval": job.shape.turn_tokens,
+    }
     save = tempfile.mkdtemp(dir=job.scratch)
-    pretrain.train(job.settings(save=save, save_iters=10**9, **more), on_log=lambda line: end_turn())
+    pretrain.train(
+        job.settings(save=save, save_iters=10**9, **more), on_log=lambda line: end_turn()
+    )
 
 
 def stock(job: Job, end_turn: EndTurn, masked_only: bool = False, compiled: bool = False) -> None:
@@ -119,15 +135,23 @@ def stock(job: Job, end_turn: EndTurn, masked_only: bool = False, compiled: bool
     tokens = next(iter(batcher.corpora.values())).store.tokens[: 2**19]
     text = tokens[: len(tokens) // shape.length * shape.length].reshape(-1, shape.length).tolist()
     rows: Any = [{"input_ids": row, "special_tokens_mask": [0] * shape.length} for row in text]
-    collator = transformers.DataCollatorForLanguageModeling(transformers.AutoTokenizer.from_pretrained(job.tokenizer))
-    options: dict[str, Any] = {"num_workers": 2, "pin_memory": True, "persistent_workers": True} if GPU else {}
-    loader = torch.utils.data.DataLoader(rows, shape.rows, True, collate_fn=collator, drop_last=True, **options)
+    collator = transformers.DataCollatorForLanguageModeling(
+        transformers.AutoTokenizer.from_pretrained(job.tokenizer)
+    )
+    options: dict[str, Any] = (
+        {"num_workers": 2, "pin_memory": True, "persistent_workers": True} if GPU else {}
+    )
+    loader = torch.utils.data.DataLoader(
+        rows, shape.rows, True, collate_fn=collator, drop_last=True, **options
+    )
     model = transformers.AutoModelForMaskedLM.from_config(shape.config()).to(DEVICE).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     trunk, is_bert = model.base_model, shape.family == "bert"
 
     def head_loss(states: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return F.cross_entropy(model.cls(states) if is_bert else model.decoder(model.head(states)), labels)
+        return F.cross_entropy(
+            model.cls(states) if is_bert else model.decoder(model.head(states)), labels
+        )
 
     if compiled:  # layer by layer, which compiles once for all of them
         for part in (trunk.embeddings, *(trunk.encoder.layer if is_bert else trunk.layers)):
@@ -177,7 +201,11 @@ def serve(pipe: Connection, job: Job, work: Callable[[Job, EndTurn], None]) -> N
     """Take a turn whenever asked, and answer with its tokens/s and the peak memory above weights and optimiser."""
     torch.set_num_threads(job.threads)
     with torch.device("meta"):
-        kept = 3 * 4 * transformers.AutoModelForMaskedLM.from_config(job.shape.config()).num_parameters()
+        kept = (
+            3
+            * 4
+            * transformers.AutoModelForMaskedLM.from_config(job.shape.config()).num_parameters()
+        )
     idle = psutil.Process().memory_info().rss
     pipe.recv()
     began = time.perf_counter()
@@ -187,7 +215,9 @@ def serve(pipe: Connection, job: Job, work: Callable[[Job, EndTurn], None]) -> N
         if GPU:
             torch.cuda.synchronize()
         speed = job.shape.turn_tokens / (time.perf_counter() - began)
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+            1 if sys.platform == "darwin" else 1024
+        )
         torch.cuda.empty_cache()  # the others need the room
         pipe.send((speed, (torch.cuda.max_memory_allocated() if GPU else resident - idle) - kept))
         pipe.recv()
@@ -199,7 +229,9 @@ def serve(pipe: Connection, job: Job, work: Callable[[Job, EndTurn], None]) -> N
 def matrix_product_rate(precision: str) -> float:
     """FLOP/s of a large matrix product through the fastest kernel that any contender uses."""
     size = 8192 if GPU else 2048
-    matrix = torch.randn(size, size, device=DEVICE, dtype=torch.bfloat16 if precision == "bf16" else None)
+    matrix = torch.randn(
+        size, size, device=DEVICE, dtype=torch.bfloat16 if precision == "bf16" else None
+    )
     times = []
     for _ in range(3):
         began = time.perf_counter()
@@ -234,7 +266,9 @@ def race(size: str, job: Job, repeats: int) -> list[list[str]]:
         rounds = [(turns(), matrix_product_rate(job.precision)) for _ in range(repeats)]
     finally:
         for process in processes:
-            for child in psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []:
+            for child in (
+                psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []
+            ):
                 child.kill()
             process.kill()
             process.join()
@@ -249,8 +283,15 @@ def race(size: str, job: Job, repeats: int) -> list[list[str]]:
     peers = ("stock", "masked-only head", "masked-only head, compiled")
     return [
         [
-            *(size, name, f"{speed:,.0f}", *(ratio(name, peer) if peer in pipes else "" for peer in peers)),
-            f"{speed * job.shape.flops_per_token / limit:.0%}" if size != "long" and "frozen" not in name else "",
+            *(
+                size,
+                name,
+                f"{speed:,.0f}",
+                *(ratio(name, peer) if peer in pipes else "" for peer in peers),
+            ),
+            f"{speed * job.shape.flops_per_token / limit:.0%}"
+            if size != "long" and "frozen" not in name
+            else "",
             f"{rounds[-1][0][name][1] / 1e6:,.0f}",
         ]
         for name, speed in speeds.items()
@@ -265,7 +306,9 @@ def batch_building_rate(job: Job, repeats: int, **schedule: Any) -> float:
         numbers, began = range(repeat, plan.steps, plan.steps // 101), time.perf_counter()
         for number in numbers:
             batcher.batches(plan.step(number), 0, 1)
-        rates.append(len(numbers) * job.shape.rows * job.shape.length / (time.perf_counter() - began))
+        rates.append(
+            len(numbers) * job.shape.rows * job.shape.length / (time.perf_counter() - began)
+        )
     return statistics.median(rates)
 
 
@@ -273,9 +316,9 @@ def make_up_text(folder: Path) -> tuple[str, str]:
     """A corpus of long and short documents, and a tokenizer of BERT's size for it."""
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "."]
     words += [f"w{number}" for number in range(VOCABULARY - len(words))]
-    transformers.BertTokenizer(vocab={word: place for place, word in enumerate(words)}).save_pretrained(
-        folder / "words"
-    )
+    transformers.BertTokenizer(
+        vocab={word: place for place, word in enumerate(words)}
+    ).save_pretrained(folder / "words")
     rng = np.random.default_rng(0)
     with (folder / "text.txt").open("w") as text:
         for sentences in rng.integers(5, 300, 300):
@@ -286,7 +329,9 @@ def make_up_text(folder: Path) -> tuple[str, str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("corpus", nargs="?")
     parser.add_argument("--sizes", default=",".join(SHAPES))
     parser.add_argument("--threads", type=int, default=1, help="0 for all cores")
@@ -297,13 +342,19 @@ def main() -> None:
     precision = choose_precision(options.precision, DEVICE, scales_loss=False)
     torch.set_num_threads(threads)
     device = torch.cuda.get_device_name() if GPU else f"CPU, {threads} thread(s)"
-    print(f"{device}; {precision}; torch {torch.__version__}; transformers {transformers.__version__}")
+    print(
+        f"{device}; {precision}; torch {torch.__version__}; transformers {transformers.__version__}"
+    )
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        corpus, tokenizer = (options.corpus, TOKENIZER) if options.corpus else make_up_text(Path(folder))
+        corpus, tokenizer = (
+            (options.corpus, TOKENIZER) if options.corpus else make_up_text(Path(folder))
+        )
         job = Job(corpus, tokenizer, SHAPES["tiny"], threads, precision, folder)
         for name, schedule in (("MLM", {}), ("the four-task mix", MIX)):
-            print(f"building batches for {name}: {batch_building_rate(job, 3, **schedule):,.0f} tokens/s")
+            print(
+                f"building batches for {name}: {batch_building_rate(job, 3, **schedule):,.0f} tokens/s"
+            )
         for size in options.sizes.split(","):
             rows += race(size, replace(job, shape=fitted(SHAPES[size])), options.repeats)
     ratios = ["over stock", "over masked-only", "over compiled"]

@@ -22,7 +22,9 @@ TOKENS_AT_ONCE = 1 << 16
 FileReports = list[tuple[str, Sequence[Report]]]
 
 
-def assemble(folder: Path, made: list[tuple[Bundle, list[str]]], shelf: parts.Shelf, tokenizer: Tokenizer) -> None:
+def assemble(
+    folder: Path, made: list[tuple[Bundle, list[str]]], shelf: parts.Shelf, tokenizer: Tokenizer
+) -> None:
     """Fill `folder` from each bundle's parts."""
     (folder / parts.FOLDER).mkdir()
     for key in dict.fromkeys(key for _, keys in made for key in keys):
@@ -47,20 +49,25 @@ def assemble(folder: Path, made: list[tuple[Bundle, list[str]]], shelf: parts.Sh
             total, opened = total + index.tokens, opened + len(index.starts)
             unknown, sentences = unknown + index.unknown_tokens, sentences + index.sentences
         names = [file.name for file in bundle.files] or [PYTHON_DOCS]
-        files += zip(names, [reports] if len(names) == 1 else ([report] for report in reports), strict=True)
+        files += zip(
+            names, [reports] if len(names) == 1 else ([report] for report in reports), strict=True
+        )
 
     sources, warnings = sources_of(files), warnings_of(files)
     skipped = sum(report.skipped for _, reports in files for report in reports)
     if not total:
         read = "; ".join(f"{source.first_file} was read as {source.read_as}" for source in sources)
         raise UserError(
-            f"the corpus holds no text: {read}." + f" All {skipped:,} records were skipped as bad." * (skipped > 0)
+            f"the corpus holds no text: {read}."
+            + f" All {skipped:,} records were skipped as bad." * (skipped > 0)
         )
     part_list = np.array(listed, PART_LIST)
     tokens, flags = join_parts(folder, part_list, len(counts), keep_open=False)
     bounds, by_file = np.concatenate([*starts, [total]]), np.concatenate(hashes)
     for document in run_on:
-        by_file[document] = _mend_run_on(tokens.between(*bounds[document : document + 2]), frequency)
+        by_file[document] = _mend_run_on(
+            tokens.between(*bounds[document : document + 2]), frequency
+        )
     has_tokens = np.diff(bounds) > 0
     bounds, by_file = bounds[np.append(has_tokens, True)].astype("<i8"), by_file[has_tokens]
     order = np.argsort(by_file, kind="stable")
@@ -120,4 +127,6 @@ def _content_key(tokenizer: Tokenizer, tokens: Joined, flags: Joined, bounds: np
 
 def _save(folder: Path, **arrays: np.ndarray) -> None:
     for name, values in arrays.items():
-        (folder / f"{name}.bin").write_bytes(values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes())
+        (folder / f"{name}.bin").write_bytes(
+            values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes()
+        )

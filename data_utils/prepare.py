@@ -15,7 +15,15 @@ from data_utils.readers.layout import guess_layout
 from data_utils.readers.reading import InputFile, ReadSettings
 from data_utils.store import FORMAT_VERSION, Store, is_store
 from data_utils.support.errors import UserError
-from data_utils.support.files import Damaged, build_once, cache_root, locked, read_versioned, remove_whole, write_json
+from data_utils.support.files import (
+    Damaged,
+    build_once,
+    cache_root,
+    locked,
+    read_versioned,
+    remove_whole,
+    write_json,
+)
 from data_utils.support.ranks import world_size
 from data_utils.tokenizing.parts import Shelf
 from data_utils.tokenizing.tokenizer import Tokenizer
@@ -57,19 +65,26 @@ def prepare(
         if not found:
             log.info("Preparing %s", _named(paths))
         # The ranks of a job build as one, whichever of them takes the last step.
-        built = not found and (_build(corpus, tokenizer, cache, target, workers) or world_size() > 1)
+        built = not found and (
+            _build(corpus, tokenizer, cache, target, workers) or world_size() > 1
+        )
         store = found or Store(target)
     for warning in store.manifest.warnings:
         log.warning("%s", warning)
     if (unknown := store.manifest.unknown_tokens / store.manifest.tokens) > MANY_UNKNOWN_TOKENS:
         log.warning(
-            "%.0f%% of the tokens of %s are unknown to the tokenizer; another may suit", 100 * unknown, _named(paths)
+            "%.0f%% of the tokens of %s are unknown to the tokenizer; another may suit",
+            100 * unknown,
+            _named(paths),
         )
     return store, built
 
 
 def train_tokenizer(
-    paths: Sequence[str], reading: ReadSettings, vocab_size: int, cache_dir: str | Path | None = None
+    paths: Sequence[str],
+    reading: ReadSettings,
+    vocab_size: int,
+    cache_dir: str | Path | None = None,
 ) -> Tokenizer:
     """An uncased WordPiece tokenizer of at most `vocab_size` tokens. A store has no text, and gives its own."""
     if store := _given_store(paths):
@@ -90,11 +105,15 @@ def train_tokenizer(
 def _given_store(paths: Sequence[str]) -> Store | None:
     stores = list(filter(is_store, paths))
     if stores and len(paths) > 1:
-        raise UserError(f"{stores[0]} is a prepared store, and cannot be joined to other paths. Give it by itself.")
+        raise UserError(
+            f"{stores[0]} is a prepared store, and cannot be joined to other paths. Give it by itself."
+        )
     return Store(stores[0]) if stores else None
 
 
-def _build(corpus: CorpusFiles, tokenizer: Tokenizer, cache: Path, target: Path, workers: int | None) -> bool:
+def _build(
+    corpus: CorpusFiles, tokenizer: Tokenizer, cache: Path, target: Path, workers: int | None
+) -> bool:
     target.parent.mkdir(parents=True, exist_ok=True)
     made, shelf = make_parts(corpus, tokenizer, cache, workers), Shelf(cache)
     corpus.check_unchanged()
@@ -126,7 +145,11 @@ def _cached(target: Path) -> Store | None:
 
 
 def _version_1(
-    corpus: CorpusFiles, tokenizer: Tokenizer, cache: Path, resumed_keys: Collection[str], newer: Path
+    corpus: CorpusFiles,
+    tokenizer: Tokenizer,
+    cache: Path,
+    resumed_keys: Collection[str],
+    newer: Path,
 ) -> Store | None:
     """The store that version 1 of the readers made of these files, if they are still taken for what they were then."""
     try:
@@ -142,19 +165,28 @@ def _version_1(
         verdict = read_versioned(memo, 1)
     except Damaged:
         files = _beginnings(corpus)
-        then, now = ([(one.read_as, one.files) for one in some] for some in (store.manifest.sources, sources_of(files)))
+        then, now = (
+            [(one.read_as, one.files) for one in some]
+            for some in (store.manifest.sources, sources_of(files))
+        )
         # A skipped row of a table may have swallowed others.
-        holds = then == now and not (store.manifest.skipped_records and any("a table" in read for read, _ in now))
+        holds = then == now and not (
+            store.manifest.skipped_records and any("a table" in read for read, _ in now)
+        )
         verdict = {"format_version": 1, "holds": holds, "warnings": warnings_of(files)}
         with suppress(OSError):
             write_json(memo, verdict)
     skipped = store.manifest.skipped_records
-    store.manifest.warnings = [f"Skipped {skipped:,} bad record(s)."] * (skipped > 0) + verdict["warnings"]
+    store.manifest.warnings = [f"Skipped {skipped:,} bad record(s)."] * (skipped > 0) + verdict[
+        "warnings"
+    ]
     return store if verdict["holds"] else None
 
 
 def _beginnings(corpus: CorpusFiles) -> FileReports:
-    files: FileReports = [(PYTHON_DOCS, [Report(read_as=BUILTIN_READ_AS)])] if corpus.builtin else []
+    files: FileReports = (
+        [(PYTHON_DOCS, [Report(read_as=BUILTIN_READ_AS)])] if corpus.builtin else []
+    )
     for stamp in corpus.files:
         layout = guess_layout(file := InputFile(stamp.path, corpus.reading))
         list(watched(file, islice(read_paragraphs(file, layout), PARAGRAPHS_CHECKED)))

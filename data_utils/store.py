@@ -26,7 +26,14 @@ FORMAT_VERSION = 2
 MANIFEST = "store.json"
 PART_LIST = np.dtype([("name", "S32"), ("bytes", "<i8"), ("tokens", "<i8")])
 OPEN_PARTS = 128  # in a process, of all its stores together; each holds a file descriptor
-COUNTS = {"documents", "sentences", "tokens", "unknown_tokens", "empty_documents", "skipped_records"}
+COUNTS = {
+    "documents",
+    "sentences",
+    "tokens",
+    "unknown_tokens",
+    "empty_documents",
+    "skipped_records",
+}
 SAMPLE_DOCUMENTS, SAMPLE_SENTENCES, SAMPLE_TOKENS = 2, 3, 400
 
 
@@ -67,12 +74,20 @@ class Store:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         try:
-            self.manifest = facts = Manifest.model_validate(read_versioned(self.path / MANIFEST, FORMAT_VERSION))
+            self.manifest = facts = Manifest.model_validate(
+                read_versioned(self.path / MANIFEST, FORMAT_VERSION)
+            )
         except ValidationError as error:
-            raise Damaged(f"{self.path / MANIFEST} is damaged (it has no '{error.errors()[0]['loc'][0]}').") from None
+            raise Damaged(
+                f"{self.path / MANIFEST} is damaged (it has no '{error.errors()[0]['loc'][0]}')."
+            ) from None
         self.key, self.tokenizer_key = facts.key, facts.tokenizer_key
         tokens, documents, vocab_size = facts.tokens, facts.documents, facts.vocab_size
-        self._parts = self._map("parts", PART_LIST, facts.parts) if facts.format_version > 1 else np.empty(0, PART_LIST)
+        self._parts = (
+            self._map("parts", PART_LIST, facts.parts)
+            if facts.format_version > 1
+            else np.empty(0, PART_LIST)
+        )
         if facts.format_version == 1:
             self.tokens, self.flags = (
                 self._map("tokens", token_type(vocab_size), tokens),
@@ -115,11 +130,15 @@ class Store:
         for source in facts.sources:
             others = f" and {source.files - 1:,} more" if source.files > 1 else ""
             lines.append(f"{source.first_file}{others}: {source.read_as}")
-        lines.append(f"{facts.documents:,} documents, {facts.sentences:,} sentences, {facts.tokens:,} tokens")
+        lines.append(
+            f"{facts.documents:,} documents, {facts.sentences:,} sentences, {facts.tokens:,} tokens"
+        )
         if facts.unknown_tokens:
             lines[-1] += f" ({facts.unknown_tokens / facts.tokens:.2%} unknown to the tokenizer)"
         if facts.empty_documents or facts.skipped_records:
-            lines.append(f"Left out: {facts.empty_documents:,} empty documents, {facts.skipped_records:,} bad records")
+            lines.append(
+                f"Left out: {facts.empty_documents:,} empty documents, {facts.skipped_records:,} bad records"
+            )
         for number, (start, end) in enumerate(facts.sample, 1):
             lines.append(f"Document {number} ({end - start:,} tokens), a sentence a line:")
             end = min(end, start + SAMPLE_TOKENS)
@@ -130,16 +149,22 @@ class Store:
         return "\n".join([*lines, f"Store: {self.path} ({self.summary()['bytes'] / 1e6:,.1f} MB)"])
 
     def _map(self, name: str, dtype: str | np.dtype, length: int) -> np.ndarray:
-        return np.frombuffer(_mapped(self.path / f"{name}.bin", length * np.dtype(dtype).itemsize), dtype)
+        return np.frombuffer(
+            _mapped(self.path / f"{name}.bin", length * np.dtype(dtype).itemsize), dtype
+        )
 
 
-def join_parts(store: Path, part_list: np.ndarray, vocab_size: int, *, keep_open: bool = True) -> tuple[Joined, Joined]:
+def join_parts(
+    store: Path, part_list: np.ndarray, vocab_size: int, *, keep_open: bool = True
+) -> tuple[Joined, Joined]:
     """The tokens and the flags of a store. What is read of an open part stays resident, so one pass keeps none open."""
     parts = _Parts(store / FOLDER, part_list, token_type(vocab_size))
     bounds = [0, *np.cumsum(part_list["tokens"]).tolist()]
     read = _open_part if keep_open else _map_part
     if keep_open:
-        for number in range(min(len(part_list), OPEN_PARTS)):  # now, so that they outlast the clearing of a cache
+        for number in range(
+            min(len(part_list), OPEN_PARTS)
+        ):  # now, so that they outlast the clearing of a cache
             read(parts, number)
     return (
         Joined(lambda number: read(parts, number)[0], bounds, parts.dtype),
@@ -147,7 +172,9 @@ def join_parts(store: Path, part_list: np.ndarray, vocab_size: int, *, keep_open
     )
 
 
-@dataclass(eq=False)  # so that a store that was rebuilt in its place shares no maps with the old one
+@dataclass(
+    eq=False
+)  # so that a store that was rebuilt in its place shares no maps with the old one
 class _Parts:
     folder: Path
     listed: np.ndarray
@@ -172,4 +199,6 @@ def _mapped(path: Path, expected: int) -> mmap.mmap:
 
 def _check_size(path: Path, expected: int) -> None:
     if (size := path.stat().st_size if path.is_file() else 0) != expected:
-        raise Damaged(f"{path} has {size:,} bytes and should have {expected:,}. Copy or prepare the store again.")
+        raise Damaged(
+            f"{path} has {size:,} bytes and should have {expected:,}. Copy or prepare the store again."
+        )

@@ -35,30 +35,49 @@ class VocabularySource:
     def new_words(self, old: Tokenizer, count: int) -> Tokenizer:
         """`old` with up to `count` more entries."""
         _check_kind(old, "new_words")
-        new = self._made(old, "new_words", count, lambda texts, folder: add_words(old, texts, count, folder))
+        new = self._made(
+            old, "new_words", count, lambda texts, folder: add_words(old, texts, count, folder)
+        )
         if not old.vocab().items() <= new.vocab().items():
-            raise UserError(f"the store {self.paths[0]} was prepared with another model's tokenizer. Give its text.")
+            raise UserError(
+                f"the store {self.paths[0]} was prepared with another model's tokenizer. Give its text."
+            )
         if (found := new.size - old.size) < count:
             log.warning(
-                "new_words is %d, but the corpus has only %d to add: repeated words of several pieces", count, found
+                "new_words is %d, but the corpus has only %d to add: repeated words of several pieces",
+                count,
+                found,
             )
         return new
 
-    def transfer(self, old: Tokenizer, given: Tokenizer | None, vocab_size: int | None) -> Tokenizer:
+    def transfer(
+        self, old: Tokenizer, given: Tokenizer | None, vocab_size: int | None
+    ) -> Tokenizer:
         """What replaces `old`: the given tokenizer, or else one like it that is trained on the corpus."""
         _check_kind(old, "transfer_vocabulary")
         if given:
             _check_same_kind(old, given)
             if not any(map(is_store, self.paths)):
-                self._made(old, "transfer_vocabulary", given.key, lambda _, folder: given.copy_to(folder))
+                self._made(
+                    old, "transfer_vocabulary", given.key, lambda _, folder: given.copy_to(folder)
+                )
             return given
         size = vocab_size or old.size
-        new = self._made(old, "transfer_vocabulary", size, lambda texts, folder: train_like(old, texts, size, folder))
+        new = self._made(
+            old,
+            "transfer_vocabulary",
+            size,
+            lambda texts, folder: train_like(old, texts, size, folder),
+        )
         _check_same_kind(old, new)
         return new
 
     def _made(
-        self, old: Tokenizer, setting: str, value: object, write: Callable[[Iterator[str], Path], None]
+        self,
+        old: Tokenizer,
+        setting: str,
+        value: object,
+        write: Callable[[Iterator[str], Path], None],
     ) -> Tokenizer:
         if stores := list(filter(is_store, self.paths)):
             if (store := Store(stores[0])).tokenizer_key == old.key:
@@ -85,9 +104,16 @@ class VocabularySource:
 
         build_once(target, build)
         new, (before, after) = Tokenizer(target), json.loads((target / LENGTHS).read_bytes())
-        change = f"{abs(1 - after / max(before, 1)):.1%} {'longer' if after > before else 'shorter'}"
+        change = (
+            f"{abs(1 - after / max(before, 1)):.1%} {'longer' if after > before else 'shorter'}"
+        )
         sizes = f"{old.size:,} to {new.size:,}"
-        log.info("%s takes the vocabulary from %s tokens, and makes a sample of the text %s", setting, sizes, change)
+        log.info(
+            "%s takes the vocabulary from %s tokens, and makes a sample of the text %s",
+            setting,
+            sizes,
+            change,
+        )
         return new
 
 

@@ -42,7 +42,12 @@ class Forecast:
             ["attention", self.attention],
             ["speed", f"{format_count(self.tokens_per_s)} tokens/s"],
             ["peak memory", f"{self.peak_memory_bytes / 1e9:.2f} GB a rank"],
-            ["the whole run", f"{hours} h {seconds // 60} min" if hours else f"{seconds // 60} min {seconds % 60} s"],
+            [
+                "the whole run",
+                f"{hours} h {seconds // 60} min"
+                if hours
+                else f"{seconds // 60} min {seconds % 60} s",
+            ],
             *(
                 [f"passes over {name}", f"{count:,.3g}" if count < 1000 else f"{count:,.0f}"]
                 for name, count in self.passes.items()
@@ -65,12 +70,16 @@ def check(settings: Settings) -> Forecast:
         log_passes(run.plan, run.data)
         began = time.perf_counter()
         engine = run.engine()
-        starting_s += 3 * (time.perf_counter() - began)  # the last save and the export cost about as much again each
+        starting_s += 3 * (
+            time.perf_counter() - began
+        )  # the last save and the export cost about as much again each
 
         training_s, paths, step_s = 0.0, set(), dict[object, float]()
         for step, count in _kinds(run.plan):
             stage = step.stage
-            if (shape := (step.tasks, stage.style, stage.batch_size, stage.micro_batch_size)) not in step_s:
+            if (
+                shape := (step.tasks, stage.style, stage.batch_size, stage.micro_batch_size)
+            ) not in step_s:
                 step_s[shape] = _time_or_advise(run, engine, step)
                 paths.add(engine.model.encoder.attention)
                 log.info("%s, %s: %.3g s a step", stage.name, "+".join(step.tasks), step_s[shape])
@@ -83,7 +92,9 @@ def check(settings: Settings) -> Forecast:
             attention=" and ".join(sorted(paths)),
             tokens_per_s=round(run.plan.tokens / training_s, 1),
             seconds=round(starting_s + training_s + _validating_s(run, engine), 1),
-            peak_memory_bytes=world.all_reduce_max(torch.cuda.max_memory_reserved() if on_gpu else _peak_resident_bytes()),
+            peak_memory_bytes=world.all_reduce_max(
+                torch.cuda.max_memory_reserved() if on_gpu else _peak_resident_bytes()
+            ),
             passes={
                 run.plan.name_of(source): count
                 for source, count in passes_over(run.plan.stages, run.data.batcher.corpora).items()
@@ -94,7 +105,10 @@ def check(settings: Settings) -> Forecast:
 def _kinds(plan: Plan) -> list[tuple[Step, int]]:
     """A step of each kind, and how many such the plan has."""
     counts = [count for stage in plan.stages for count in stage.entries.values()]
-    steps = [replace(step, trained=plan.always if plan.no_aux else step.tasks) for step in plan.kinds_of_step()]
+    steps = [
+        replace(step, trained=plan.always if plan.no_aux else step.tasks)
+        for step in plan.kinds_of_step()
+    ]
     return list(zip(steps, counts, strict=True))
 
 
@@ -107,7 +121,9 @@ def _time_or_advise(run: Prepared, engine: "Engine", step: Step) -> float:
             seconds = _step_s(run, engine, step)
             break
         except UserError as error:
-            if "out of memory" not in str(error) or run.world.size > 1:  # ranks could not agree to try again
+            if (
+                "out of memory" not in str(error) or run.world.size > 1
+            ):  # ranks could not agree to try again
                 raise
         if rows <= run.data.batcher.rows_per_unit(step):
             raise UserError(
@@ -119,7 +135,9 @@ def _time_or_advise(run: Prepared, engine: "Engine", step: Step) -> float:
         engine.model.zero_grad()
         gc.collect()
     if step.stage != asked:
-        raise UserError(f"{asked.name} does not fit in memory as it is. It does with --micro-batch-size {rows}.")
+        raise UserError(
+            f"{asked.name} does not fit in memory as it is. It does with --micro-batch-size {rows}."
+        )
     return seconds
 
 
@@ -131,19 +149,27 @@ def _step_s(run: Prepared, engine: "Engine", step: Step) -> float:
     def timed(first: int, count: int) -> float:
         building_s, began, results = 0.0, time.perf_counter(), []
         for number in range(first, first + count):
-            one, before = replace(step, number=step.number + number % step.stage.steps), time.perf_counter()
+            one, before = (
+                replace(step, number=step.number + number % step.stage.steps),
+                time.perf_counter(),
+            )
             batches = batcher.batches(one, world.rank, world.size)
             building_s += time.perf_counter() - before
             results.append(engine.train(one, batches, batcher.micro_batches(one, world.size)))
         fetch(results)
         seconds = time.perf_counter() - began
-        if run.workers() and world.device.type == "cpu":  # a GPU went on with one step while we built the next
+        if (
+            run.workers() and world.device.type == "cpu"
+        ):  # a GPU went on with one step while we built the next
             seconds = max(seconds - building_s, building_s / run.workers())
         return seconds / count
 
     for number in range(WARM_UP_STEPS):
         seconds = timed(number, 1)
-    return timed(WARM_UP_STEPS, world.all_reduce_max(min(max(round(TIMED_S / seconds), FEWEST_STEPS), MOST_STEPS)))
+    return timed(
+        WARM_UP_STEPS,
+        world.all_reduce_max(min(max(round(TIMED_S / seconds), FEWEST_STEPS), MOST_STEPS)),
+    )
 
 
 def _validating_s(run: Prepared, engine: "Engine") -> float:
@@ -156,12 +182,24 @@ def _validating_s(run: Prepared, engine: "Engine") -> float:
     validator = Validator(plan, run.data, engine, rows)
     began = time.perf_counter()
     validator.run(True, int)
-    each_set_s = (time.perf_counter() - began) / (sets + len(run.data.test) or 1) * -(-run.settings.eval_rows // rows)
-    between = plan.tokens // every if every else sum(one.steps // STEPS_BETWEEN_VALIDATIONS for one in plan.stages)
-    return each_set_s * (sets * min(1 + len(plan.stages) + between, 1 + plan.steps) + len(run.data.test))
+    each_set_s = (
+        (time.perf_counter() - began)
+        / (sets + len(run.data.test) or 1)
+        * -(-run.settings.eval_rows // rows)
+    )
+    between = (
+        plan.tokens // every
+        if every
+        else sum(one.steps // STEPS_BETWEEN_VALIDATIONS for one in plan.stages)
+    )
+    return each_set_s * (
+        sets * min(1 + len(plan.stages) + between, 1 + plan.steps) + len(run.data.test)
+    )
 
 
 def _peak_resident_bytes() -> int:
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )

@@ -67,7 +67,9 @@ def _dispatch(words: list[str]) -> int | None:
 
 
 def _parse(
-    parser: Parser, words: list[str], read: Callable[[str | None, dict[str, Any]], dict[str, Any]] = config.read_file
+    parser: Parser,
+    words: list[str],
+    read: Callable[[str | None, dict[str, Any]], dict[str, Any]] = config.read_file,
 ) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """The command's own options, the file's raw settings, and those of the flags."""
     own = {action.dest for action in parser._actions} | {"config"}
@@ -82,7 +84,9 @@ def _parse(
     values = read(first.config, vars(first))
     config.load_task_modules(values | vars(first))
 
-    parser.add_argument("--config", metavar="FILE", help="a YAML file, or the name of a packaged one")
+    parser.add_argument(
+        "--config", metavar="FILE", help="a YAML file, or the name of a packaged one"
+    )
     for section in (*SECTIONS, config.task_options_section()):
         parser.add_settings(section, section.__doc__)
     options = parser.parse_args(words)
@@ -90,7 +94,9 @@ def _parse(
 
 
 def _parser(command: str, description: str, *, json_flag: bool = False) -> Parser:
-    parser = Parser(f"python -m pretrain {command}".strip(), description, usage="%(prog)s [options]")
+    parser = Parser(
+        f"python -m pretrain {command}".strip(), description, usage="%(prog)s [options]"
+    )
     if json_flag:
         parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
@@ -98,7 +104,9 @@ def _parser(command: str, description: str, *, json_flag: bool = False) -> Parse
 
 def _without_budget(values: dict[str, Any]) -> Settings:
     return config.resolve(
-        values if values.get("stages") or values.get("passes") else {"train_tokens": ANY_BUDGET} | values
+        values
+        if values.get("stages") or values.get("passes")
+        else {"train_tokens": ANY_BUDGET} | values
     )
 
 
@@ -128,9 +136,15 @@ def _train(words: list[str]) -> int | None:
             if not changed.checkpoint:
                 raise
             command = _branch_command(words, changed.checkpoint, Path(str(settings.save)))
-            raise UserError(f"{changed.cause}\nUndo that to resume, or go on in a branch:\n  {command}") from None
+            raise UserError(
+                f"{changed.cause}\nUndo that to resume, or go on in a branch:\n  {command}"
+            ) from None
         if rank() == 0:
-            print(format_outcome(Path(str(settings.save)), format_results if settings.glue is not None else None))
+            print(
+                format_outcome(
+                    Path(str(settings.save)), format_results if settings.glue is not None else None
+                )
+            )
 
     return _stoppable(work)
 
@@ -139,11 +153,15 @@ def _branch_command(words: list[str], checkpoint: str, run: Path) -> str:
     ours = Parser("", add_help=False)
     for flag in ("--save", "--load"):
         ours.add_argument(flag)
-    new = next(folder for n in count(2) if not (folder := run.with_name(f"{run.name}-{n}")).exists())
+    new = next(
+        folder for n in count(2) if not (folder := run.with_name(f"{run.name}-{n}")).exists()
+    )
     ranks = os.environ.get("LOCAL_WORLD_SIZE", str(world_size()))
     launcher = ["torchrun", "--nproc-per-node", ranks] if world_size() > 1 else ["python"]
     others = ours.parse_known_args(words)[1]
-    return shlex.join([*launcher, "-m", "pretrain", *others, "--load", checkpoint, "--save", str(new)])
+    return shlex.join(
+        [*launcher, "-m", "pretrain", *others, "--load", checkpoint, "--save", str(new)]
+    )
 
 
 def _plan(words: list[str]) -> None:
@@ -157,37 +175,58 @@ def _plan(words: list[str]) -> None:
 
 
 def _check(words: list[str]) -> None:
-    options, values, flags = _parse(_parser("check", "Try a run's steps; write nothing.", json_flag=True), words)
+    options, values, flags = _parse(
+        _parser("check", "Try a run's steps; write nothing.", json_flag=True), words
+    )
     forecast = check(config.resolve(config.merged(values, flags)))
     if rank() == 0:
-        print(json.dumps(asdict(forecast), indent=2, ensure_ascii=False) if options.json else forecast)
+        print(
+            json.dumps(asdict(forecast), indent=2, ensure_ascii=False) if options.json else forecast
+        )
 
 
 def _prepare(words: list[str]) -> None:
-    options, values, flags = _parse(_parser("prepare", "Build a run's token stores.", json_flag=True), words)
+    options, values, flags = _parse(
+        _parser("prepare", "Build a run's token stores.", json_flag=True), words
+    )
     settings = _without_budget(config.merged(values, flags))
     plan = Plan(settings)
     check_paths(settings, plan)
     tokenizer = Origin.find(settings, plan, weights=False).tokenizer
-    main_sources = list(weighted_sources(settings.train_data)) if settings.train_data else plan.sources
+    main_sources = (
+        list(weighted_sources(settings.train_data)) if settings.train_data else plan.sources
+    )
     sources = dict.fromkeys([*main_sources, *all_sources(settings, plan)])
-    prepared = {source: prepare(source, tokenizer, settings, settings.cache_dir) for source in sources}
+    prepared = {
+        source: prepare(source, tokenizer, settings, settings.cache_dir) for source in sources
+    }
     if not options.json:
         print(
             "\n\n".join(
-                store.describe() + ("" if built else "\n(found in the cache)") for store, built in prepared.values()
+                store.describe() + ("" if built else "\n(found in the cache)")
+                for store, built in prepared.values()
             )
         )
         return
-    stores = {source: store.summary() | {"built": built} for source, (store, built) in prepared.items()}
+    stores = {
+        source: store.summary() | {"built": built} for source, (store, built) in prepared.items()
+    }
     main = [stores[source] for source in main_sources]
-    totals = {key: sum(one[key] for one in main) for key, value in main[0].items() if type(value) is int}
-    _print_json(main[0] | totals | {"built": any(one["built"] for one in main), "stores": list(stores.values())})
+    totals = {
+        key: sum(one[key] for one in main) for key, value in main[0].items() if type(value) is int
+    }
+    _print_json(
+        main[0]
+        | totals
+        | {"built": any(one["built"] for one in main), "stores": list(stores.values())}
+    )
 
 
 def _examples(words: list[str]) -> None:
     parser = _parser("examples", "Show examples as the model gets them.", json_flag=True)
-    parser.add_argument("--count", type=int, default=2, metavar="N", help="examples for each task (default: 2)")
+    parser.add_argument(
+        "--count", type=int, default=2, metavar="N", help="examples for each task (default: 2)"
+    )
     options, values, flags = _parse(parser, words)
     if options.count < 1:
         raise UserError("--count should be 1 or more.")
@@ -204,20 +243,38 @@ def _examples(words: list[str]) -> None:
 
 def _export(words: list[str]) -> None:
     parser = _parser("export", "Write a checkpoint as a folder for stock transformers.")
-    parser.add_argument("source", metavar="RUN_OR_CHECKPOINT", help="a checkpoint, or a run for its newest one")
+    parser.add_argument(
+        "source", metavar="RUN_OR_CHECKPOINT", help="a checkpoint, or a run for its newest one"
+    )
     parser.add_argument("--to", required=True, metavar="DIR", help="the folder to write")
-    parser.add_argument("--task", help="with task embeddings: the task whose vector is folded in (default: mlm)")
-    parser.add_argument("--best", action="store_true", help="the run's checkpoint with the lowest validation loss")
-    parser.add_argument("--blend", type=float, metavar="A", help="A x these weights + (1 - A) x those it started from")
+    parser.add_argument(
+        "--task", help="with task embeddings: the task whose vector is folded in (default: mlm)"
+    )
+    parser.add_argument(
+        "--best", action="store_true", help="the run's checkpoint with the lowest validation loss"
+    )
+    parser.add_argument(
+        "--blend",
+        type=float,
+        metavar="A",
+        help="A x these weights + (1 - A) x those it started from",
+    )
     options = parser.parse_args(words)
-    print(export(options.source, options.to, task=options.task, best=options.best, blend=options.blend))
+    print(
+        export(
+            options.source, options.to, task=options.task, best=options.best, blend=options.blend
+        )
+    )
 
 
 def _report(words: list[str]) -> None:
     parser = _parser("report", "Write one self-contained page about a run, or several overlaid.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     parser.add_argument(
-        "--to", type=Path, metavar="FILE", help="the page to write (default: report.html in the first run)"
+        "--to",
+        type=Path,
+        metavar="FILE",
+        help="the page to write (default: report.html in the first run)",
     )
     options = parser.parse_args(words)
     from pretrain.reporting.report import write_report
@@ -226,8 +283,13 @@ def _report(words: list[str]) -> None:
 
 
 def _compare(words: list[str]) -> int | None:
-    parser = _parser("compare", "Run a study. Settings given as flags hold for all its variants; --save is its folder.")
-    options, _, flags = _parse(parser, words, lambda name, early: study.read_study(name).base_values(early))
+    parser = _parser(
+        "compare",
+        "Run a study. Settings given as flags hold for all its variants; --save is its folder.",
+    )
+    options, _, flags = _parse(
+        parser, words, lambda name, early: study.read_study(name).base_values(early)
+    )
 
     log.info("Reading the study from %s", find_config(options.config, config.PACKAGED))
 

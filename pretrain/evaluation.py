@@ -52,12 +52,22 @@ class Scored:
 
 
 def command(words: list[str]) -> None:
-    parser = Parser("python -m pretrain evaluate", ABOUT, usage="%(prog)s MODEL [MODEL ...] --valid-data X [options]")
-    parser.add_argument("models", nargs="+", metavar="MODEL", help="a hub name, model folder, run or checkpoint")
+    parser = Parser(
+        "python -m pretrain evaluate",
+        ABOUT,
+        usage="%(prog)s MODEL [MODEL ...] --valid-data X [options]",
+    )
+    parser.add_argument(
+        "models", nargs="+", metavar="MODEL", help="a hub name, model folder, run or checkpoint"
+    )
     parser.add_argument("--config", metavar="FILE", help="a run's config")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    fields: dict[str, Any] = {name: (field.annotation, field) for name, field in Settings.model_fields.items()}
-    parser.add_settings(create_model("Flags", __base__=Section, **{name: fields[name] for name in FLAGS}), "Rows")
+    fields: dict[str, Any] = {
+        name: (field.annotation, field) for name, field in Settings.model_fields.items()
+    }
+    parser.add_settings(
+        create_model("Flags", __base__=Section, **{name: fields[name] for name in FLAGS}), "Rows"
+    )
     options = parser.parse_args(words)
     flags = {name: value for name, value in vars(options).items() if name in FLAGS}
     settings = _settings(options.models, options.config, flags)
@@ -74,27 +84,42 @@ def command(words: list[str]) -> None:
         for name, one in scored.items()
     }
     tokenizers = {name: one.tokenizer for name, one in scored.items()}
-    print(json.dumps({"models": models, "tokenizers": tokenizers, "notes": _notes(scored)}, indent=2))
+    print(
+        json.dumps({"models": models, "tokenizers": tokenizers, "notes": _notes(scored)}, indent=2)
+    )
 
 
 def _settings(models: list[str], config_name: str | None, flags: dict[str, Any]) -> Settings:
     """Those of a run of MLM alone that validates as asked."""
     homes = filter(Path.exists, (Path(name).expanduser().absolute() for name in models))
-    runs = (run for home in homes for run in (home, *home.parents[:2]) if (run / "config.yaml").is_file())
+    runs = (
+        run
+        for home in homes
+        for run in (home, *home.parents[:2])
+        if (run / "config.yaml").is_file()
+    )
     runs = (run for run in runs if checkpoint.is_ours(run))
     given = config.read_file(config_name or next((run / "config.yaml" for run in runs), None))
     stages = given.get("stages") or [{}]
     values = {name: given[name] for name in (*OF_ROWS, "task_edition") if name in given}
     values |= {name: stages[0][name] for name in OF_A_STAGE if stages[0].get(name)}
     values |= {"mask_rate": given["final_mask_rate"]} if given.get("final_mask_rate") else {}
-    values |= {"precision": "bf16"} if given.get("precision") == "bf16" else {}  # fp16 would need a GPU
+    values |= (
+        {"precision": "bf16"} if given.get("precision") == "bf16" else {}
+    )  # fp16 would need a GPU
     if config_name or "valid_data" not in flags:
         values |= {name: given[name] for name in ReadSettings.model_fields if name in given}
     if "valid_data" in flags:
         stages = [{}]
     else:
-        values |= {name: given[name] for name in ("train_data", "valid_data", "split") if name in given}
-    if not (values.get("train_data") or stages[0].get("train_data") or (values | flags).get("valid_data")):
+        values |= {
+            name: given[name] for name in ("train_data", "valid_data", "split") if name in given
+        }
+    if not (
+        values.get("train_data")
+        or stages[0].get("train_data")
+        or (values | flags).get("valid_data")
+    ):
         raise UserError("give the text to score, as in --valid-data held-out.txt.")
     values["train_data"] = values.get("train_data") or NO_CORPUS
     only_mlm = [{"tasks": {MLM: "1B"}, "train_data": stage.get("train_data")} for stage in stages]
@@ -106,11 +131,17 @@ def _score(name: str, settings: Settings) -> Scored:
     path = Path(name).expanduser()
     if (path / "run.json").is_file():  # the weights that the run hands over
         has_checkpoints = any((path / "checkpoints").glob("step-*"))
-        path = path / "model" if (path / "model").is_dir() and not has_checkpoints else checkpoint.final(path).path
+        path = (
+            path / "model"
+            if (path / "model").is_dir() and not has_checkpoints
+            else checkpoint.final(path).path
+        )
     settings = settings.replace(init=str(path) if path.exists() else name)
     plan = Plan(settings)
     origin = Origin.find(settings, plan)
-    if plan.sources != [(NO_CORPUS,)]:  # whose documents the run held out, or left out of its held-out text
+    if plan.sources != [
+        (NO_CORPUS,)
+    ]:  # whose documents the run held out, or left out of its held-out text
         check_paths(settings, plan)
         data = load_data(settings, plan, origin.tokenizer)
     else:
@@ -127,7 +158,9 @@ def _score(name: str, settings: Settings) -> Scored:
     losses: dict[str, Measure | None] = {}
     for scores in Validator(plan, data, engine, settings.eval_rows).run(with_test=False) or []:
         if MLM not in scores.metrics:
-            why = "its loss is not finite" if scores.losses else "nothing was masked. Give more text"
+            why = (
+                "its loss is not finite" if scores.losses else "nothing was masked. Give more text"
+            )
             raise UserError(f"{name} cannot be scored on '{scores.name}': {why}.")
         losses[scores.name] = Measure(**scores.metrics[MLM])
     return Scored(origin.tokenizer.key, losses)
@@ -138,7 +171,9 @@ def _held_out_only(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data
     sets = {name: whole_corpus(source, tokenizer, settings) for name, source in sources.items()}
     vocabulary, stores = Vocabulary(tokenizer), [corpus.store for corpus in sets.values()]
     styles = [plan.validation_format]
-    plan.tasks[MLM].set_up(Context(vocabulary, stores, styles, settings.phrase_file, settings.task_edition))
+    plan.tasks[MLM].set_up(
+        Context(vocabulary, stores, styles, settings.phrase_file, settings.task_edition)
+    )
     corpora = {sources[name]: corpus for name, corpus in sets.items()}
     return Data(Batcher(corpora, plan.tasks, vocabulary, settings.seed), sets, {})
 
@@ -179,17 +214,28 @@ def _format(scored: dict[str, Scored], settings: Settings) -> str:
     firsts: dict[tuple[str, str], Measure] = {}
     rows = []
     for name, one in scored.items():
-        rows.append(row := [one_line(name), *[str(keys.index(one.tokenizer) + 1)] * (len(keys) > 1)])
+        rows.append(
+            row := [one_line(name), *[str(keys.index(one.tokenizer) + 1)] * (len(keys) > 1)]
+        )
         for held_out in sets:
             loss = one.losses.get(held_out)
             row.append(f"{loss.value:.3f}" if loss else "-")
             if compares:
-                row.append(_against(firsts.setdefault((one.tokenizer, held_out), loss), loss) if loss else "")
+                row.append(
+                    _against(firsts.setdefault((one.tokenizer, held_out), loss), loss)
+                    if loss
+                    else ""
+                )
     header = ["model", *["tokenizer"] * (len(keys) > 1)]
-    header += [title for held_out in sets for title in (one_line(held_out), *["against the first"] * compares)]
+    header += [
+        title
+        for held_out in sets
+        for title in (one_line(held_out), *["against the first"] * compares)
+    ]
     how = (
         f"MLM loss on {settings.eval_rows} rows of {settings.seq_length} tokens, with {settings.mask_rate:.0%} masked "
-        f"({settings.masking} masking). Lower is better" + ("; ± is a 95% interval." if compares else ".")
+        f"({settings.masking} masking). Lower is better"
+        + ("; ± is a 95% interval." if compares else ".")
     )
     return "\n\n".join([table(header, rows), how, *_notes(scored)])
 

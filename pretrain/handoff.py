@@ -30,7 +30,12 @@ log = logging.getLogger(__name__)
 
 
 def export(
-    source: str | Path, to: str | Path, *, task: str | None = None, best: bool = False, blend: float | None = None
+    source: str | Path,
+    to: str | Path,
+    *,
+    task: str | None = None,
+    best: bool = False,
+    blend: float | None = None,
 ) -> Path:
     """Write a checkpoint, or a run's newest or `best`, as a transformers folder.
 
@@ -38,7 +43,9 @@ def export(
     With `blend`, each weight is that share of the checkpoint's, and the rest of the starting model's.
     """
     card = partial(model_card, task=task, blend=blend)
-    return export_checkpoint(checkpoint.find(source, best=best), Path(to).expanduser(), card, task, blend)
+    return export_checkpoint(
+        checkpoint.find(source, best=best), Path(to).expanduser(), card, task, blend
+    )
 
 
 def export_final(folder: RunFolder) -> None:
@@ -65,8 +72,13 @@ def glue_settings(block: dict[str, Any], cache_dir: str | None) -> tuple[HandOff
             raise UserError(f"{min(taken)} is set by the run. Leave it out.")
         if ours.demo_task:
             train, dev = write_demo_task(cache_root(cache_dir))
-            theirs = {"tasks": [], "extra_tasks": {"reference-or-docstring": {"train": train, "dev": dev}}} | theirs
-        return ours, load_settings(ours.config, **({"cache_dir": cache_dir} if cache_dir else {}) | theirs)
+            theirs = {
+                "tasks": [],
+                "extra_tasks": {"reference-or-docstring": {"train": train, "dev": dev}},
+            } | theirs
+        return ours, load_settings(
+            ours.config, **({"cache_dir": cache_dir} if cache_dir else {}) | theirs
+        )
     except UserError as error:
         raise UserError(f"glue: {error}") from None
 
@@ -76,7 +88,11 @@ class Scorer:
         assert settings.glue is not None
         self.options, self.settings = glue_settings(settings.glue, settings.cache_dir)
         self.run_settings, self.folder = settings, folder
-        harness.check(self.settings.model_copy(update={"baseline": None}) if self._asks_for_start else self.settings)
+        harness.check(
+            self.settings.model_copy(update={"baseline": None})
+            if self._asks_for_start
+            else self.settings
+        )
 
     @property
     def _asks_for_start(self) -> bool:
@@ -87,7 +103,9 @@ class Scorer:
         folders = {}
         for one in checkpoint.whole(self.folder.checkpoints) if self.options.each_stage else []:
             if one.progress.ends_stage and not is_export_of(self.folder.model, one):
-                folders[one.progress.stage] = str(save := stage_end_folder(self.folder.glue, one.progress.step))
+                folders[one.progress.stage] = str(
+                    save := stage_end_folder(self.folder.glue, one.progress.step)
+                )
                 if not is_export_of(save / "model", one):
                     export_checkpoint(one, save / "model", model_card)
         return folders
@@ -101,13 +119,19 @@ class Scorer:
             try:
                 self._score(model, save)
             except UserError as error:
-                raise UserError(f"{error}\nThe model is safe in {model}; the same command scores it again.") from None
+                raise UserError(
+                    f"{error}\nThe model is safe in {model}; the same command scores it again."
+                ) from None
 
     def _score(self, model: Path, save: Path) -> None:
         is_final = model == self.folder.model  # the only one that is held against a baseline
         start = self._start() if is_final else None
         baseline = str(start) if start else self.settings.baseline if is_final else None
-        log.info("Fine-tuning and scoring %s%s", os.path.relpath(model), ", and the starting model too" * bool(start))
+        log.info(
+            "Fine-tuning and scoring %s%s",
+            os.path.relpath(model),
+            ", and the starting model too" * bool(start),
+        )
         changes = {"model": str(model), "save": str(save), "baseline": baseline}
         results = harness.evaluate(self.settings.model_copy(update=changes))
         if rank():
@@ -135,7 +159,9 @@ class Scorer:
         if self._asks_for_start:
             return untouched_model(self.folder, self.run_settings, self.folder.glue / START)
         own_tasks_only = glue.trains and not glue.tasks and not self.options.demo_task
-        if "baseline" in glue.model_fields_set or not (own_tasks_only and self.folder.record()["init"]):
+        if "baseline" in glue.model_fields_set or not (
+            own_tasks_only and self.folder.record()["init"]
+        ):
             return None
         try:
             return untouched_model(self.folder, self.run_settings, self.folder.glue / START)
@@ -167,7 +193,9 @@ def untouched_model(run: RunFolder, settings: Settings, spare: Path, *, copy: bo
         from backbones.loading import load_model, new_model, read_config, save_model
 
         torch.manual_seed(settings.seed)
-        model = load_model(source, read_config(source)) if source else new_model(read_config(run.model))
+        model = (
+            load_model(source, read_config(source)) if source else new_model(read_config(run.model))
+        )
         save_model(model, load_tokenizer(own_tokenizer or run.model, settings.cache_dir), draft)
 
     build_once(spare, save)

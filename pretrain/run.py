@@ -66,7 +66,9 @@ def with_budgets(settings: Settings) -> Settings:
     try:
         check_paths(settings, nominal := Plan(settings))
     except UserError as error:
-        log.warning("passes depends on the corpus, so these figures are for one of 10M tokens: %s", error)
+        log.warning(
+            "passes depends on the corpus, so these figures are for one of 10M tokens: %s", error
+        )
         return settings
     return measured(settings, Origin.find(settings, nominal, weights=False).tokenizer)
 
@@ -82,7 +84,9 @@ def train_until(stopper: Stopper, settings: Settings, on_log: Listener | None = 
             trackers.check_installed(settings)
             if folder.path.exists() and not folder.path.is_dir():
                 raise UserError(f"save is {folder.path}, which is a file. Give a folder.")
-            held.enter_context(locked(folder.path / "run", busy=f"another run is using {folder.path} right now."))
+            held.enter_context(
+                locked(folder.path / "run", busy=f"another run is using {folder.path} right now.")
+            )
             return Resumption.find(folder, settings)
 
         # With several ranks this waits until they are joined, so that a refusal reaches them all.
@@ -92,7 +96,11 @@ def train_until(stopper: Stopper, settings: Settings, on_log: Listener | None = 
 
         with joined(settings) as world:
             past = claimed or world.on_rank_zero(claim)
-            scorer = world.rank_zero_first(lambda: Scorer(settings, folder)) if settings.glue is not None else None
+            scorer = (
+                world.rank_zero_first(lambda: Scorer(settings, folder))
+                if settings.glue is not None
+                else None
+            )
             _train(Prepared.of(settings, past, world), past, folder, stopper, on_log)
             world.on_rank_zero(lambda: export_final(folder))
             stage_folders = world.on_rank_zero(scorer.export_stages) if scorer else {}
@@ -113,7 +121,10 @@ def joined(settings: Settings) -> Iterator["World"]:
     from pretrain.training.distributed import World
 
     world = World(settings.local_rank)
-    with torch.random.fork_rng([world.device] * (world.device.type == "cuda")), world.joined(settings):
+    with (
+        torch.random.fork_rng([world.device] * (world.device.type == "cuda")),
+        world.joined(settings),
+    ):
         yield world
 
 
@@ -132,7 +143,9 @@ class Prepared:
         settings = past.adopted_by(given)
         start = world.rank_zero_first(lambda: _find_start(settings, past, world.size))
         if not config.is_sized(settings):
-            settings = past.adopted_by(world.on_every_rank(lambda: measured(settings, start.tokenizer)))
+            settings = past.adopted_by(
+                world.on_every_rank(lambda: measured(settings, start.tokenizer))
+            )
         plan = past.plan(settings)
         plan.warn()
         log.info("%s", plan)
@@ -144,12 +157,16 @@ class Prepared:
         from pretrain.training.step import Engine
 
         return Engine(
-            self.world.on_every_rank(lambda: self.start.model(self.settings, self.plan)), self.settings, self.world
+            self.world.on_every_rank(lambda: self.start.model(self.settings, self.plan)),
+            self.settings,
+            self.world,
         )
 
     def workers(self) -> int:
         return (
-            2 * (self.world.device.type == "cuda") if self.settings.num_workers is None else self.settings.num_workers
+            2 * (self.world.device.type == "cuda")
+            if self.settings.num_workers is None
+            else self.settings.num_workers
         )
 
 
@@ -157,19 +174,28 @@ def _find_start(settings: Settings, past: Resumption, ranks: int) -> Origin:
     """The starting model, which may need a download. The quicker checks come first."""
     plan = Plan(settings)
     for step in plan.kinds_of_step():
-        if (most := step.stage.batch_size // (1 + any(plan.tasks[name].paired for name in step.tasks))) < ranks:
+        if (
+            most := step.stage.batch_size
+            // (1 + any(plan.tasks[name].paired for name in step.tasks))
+        ) < ranks:
             raise UserError(
                 f"batch_size {step.stage.batch_size} in {step.stage.name} has work for {most} ranks, not {ranks}. "
                 "It counts the rows of all ranks together: raise it, or start fewer processes."
             )
     if past.checkpoint and not Path(past.checkpoint).exists():
-        raise UserError(f"{past.checkpoint} is not on this node. To resume, every node must see the save folder.")
-    start = Origin.find(settings, plan, Checkpoint(Path(past.checkpoint)) if past.checkpoint else None)
+        raise UserError(
+            f"{past.checkpoint} is not on this node. To resume, every node must see the save folder."
+        )
+    start = Origin.find(
+        settings, plan, Checkpoint(Path(past.checkpoint)) if past.checkpoint else None
+    )
     start.config(settings, plan)
     return start
 
 
-def _train(run: Prepared, past: Resumption, folder: RunFolder, stopper: Stopper, on_log: Listener | None) -> None:
+def _train(
+    run: Prepared, past: Resumption, folder: RunFolder, stopper: Stopper, on_log: Listener | None
+) -> None:
     from pretrain.training.loop import Trainer
     from pretrain.training.monitor import Monitor
     from pretrain.training.saving import Saver
@@ -189,15 +215,25 @@ def _train(run: Prepared, past: Resumption, folder: RunFolder, stopper: Stopper,
     engine = run.engine()
     if resumed:
         _restore(engine, resumed)
-    size = format_count(sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad))
-    log.info("Training %s parameters in %s on %d x %s", size, engine.precision, world.size, world.device.type)
+    size = format_count(
+        sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
+    )
+    log.info(
+        "Training %s parameters in %s on %d x %s",
+        size,
+        engine.precision,
+        world.size,
+        world.device.type,
+    )
 
     with ExitStack() as stack:
         stack.enter_context(stopper.listening())
         world.on_rank_zero(lambda: folder.begin(record, settings, plan, resumed))
         monitor = None
         if world.is_rank_zero:
-            sinks = stack.enter_context(trackers.open_trackers(settings, folder.path, record["id"], progress.step))
+            sinks = stack.enter_context(
+                trackers.open_trackers(settings, folder.path, record["id"], progress.step)
+            )
             monitor = Monitor(folder.metrics, plan, progress, [*sinks, on_log] if on_log else sinks)
             stack.enter_context(monitor.showing())
         Trainer(
@@ -219,10 +255,16 @@ def _train(run: Prepared, past: Resumption, folder: RunFolder, stopper: Stopper,
 def _agree_on_record(run: Prepared, past: Resumption) -> RunRecord:
     settings, text = run.settings, identity.of_data(run.plan, run.data)
     if settings.patience and not run.data.valid:
-        raise UserError("patience watches the validation loss, but nothing is held out. Give valid_data or a split.")
-    record = run.world.on_rank_zero(lambda: past.next_record(settings, run.plan, text, _start_record(run, past)))
+        raise UserError(
+            "patience watches the validation loss, but nothing is held out. Give valid_data or a split."
+        )
+    record = run.world.on_rank_zero(
+        lambda: past.next_record(settings, run.plan, text, _start_record(run, past))
+    )
     if run.world.all_reduce_max(text != record["data"]):
-        raise UserError("another node has other text than rank 0's. Give every node the same files.")
+        raise UserError(
+            "another node has other text than rank 0's. Give every node the same files."
+        )
     if past.branches:
         changes = "; ".join(record["parent"]["changes"]) or "nothing is changed"
         log.info("Branching from %s: %s", past.checkpoint, changes)
@@ -233,20 +275,30 @@ def _start_record(run: Prepared, past: Resumption) -> StartRecord:
     if past.record and past.checkpoint:
         return {key: past.record.get(key) for key in StartRecord.__annotations__}  # type: ignore[return-value]
     settings, start = run.settings, run.start
-    own = load_tokenizer(start.folder, settings.cache_dir) if start.folder and has_tokenizer(start.folder) else None
+    own = (
+        load_tokenizer(start.folder, settings.cache_dir)
+        if start.folder and has_tokenizer(start.folder)
+        else None
+    )
     return {
-        "init_commit": hub.fetch_model(settings.init, settings.cache_dir).commit if settings.init else None,
+        "init_commit": hub.fetch_model(settings.init, settings.cache_dir).commit
+        if settings.init
+        else None,
         "init_content": identity.model_content(settings.init) if settings.init else None,
         "init_checkpoint": str(start.checkpoint.path) if start.checkpoint else None,
         "new_vocabulary": own is not None and own.vocab() != start.tokenizer.vocab(),
     }
 
 
-def _progress(run: Prepared, past: Resumption, record: RunRecord, resumed: Checkpoint | None) -> Progress:
+def _progress(
+    run: Prepared, past: Resumption, record: RunRecord, resumed: Checkpoint | None
+) -> Progress:
     if not resumed or not past.record:
         return Progress(stage=run.plan.stages[0].name)
     progress = replace(resumed.progress)
-    if past.branches and progress.step:  # its stage may now end here, or no longer; and its best is its own
+    if (
+        past.branches and progress.step
+    ):  # its stage may now end here, or no longer; and its best is its own
         ends = run.plan.ends_stage_at(progress.step)
         progress.unscored |= ends and not progress.ends_stage
         progress.ends_stage, progress.best_loss = ends, progress.valid_loss
@@ -261,8 +313,14 @@ def _restore(engine: "Engine", resumed: Checkpoint) -> None:
 
     state = load_file(resumed.path / checkpoint.OPTIMIZER)
     for name, parameter in engine.model.named_parameters():
-        if state.get(f"{name}/exp_avg", parameter).shape != parameter.shape:  # a branch's options gave it a new head
-            state = {key: value for key, value in state.items() if key.split(".")[0] != name.split(".")[0]}
+        if (
+            state.get(f"{name}/exp_avg", parameter).shape != parameter.shape
+        ):  # a branch's options gave it a new head
+            state = {
+                key: value
+                for key, value in state.items()
+                if key.split(".")[0] != name.split(".")[0]
+            }
     engine.optimizer.load_state(state)
     if resumed.progress.scaler:
         engine.scaler.load_state_dict(resumed.progress.scaler)
@@ -276,7 +334,17 @@ def _test_the_best(run: Prepared, folder: RunFolder, on_log: Listener | None) ->
 
     best = Checkpoint(run.world.on_rank_zero(lambda: checkpoint.find(folder.path, best=True).path))
     engine = replace(run, start=Origin.find(run.settings, run.plan, best)).engine()
-    monitor = Monitor(folder.metrics, run.plan, replace(best.progress, ends_stage=True), [on_log] if on_log else [])
-    for scores in Validator(run.plan, replace(run.data, valid={}), engine, run.settings.eval_rows).run(True, int) or []:
+    monitor = Monitor(
+        folder.metrics,
+        run.plan,
+        replace(best.progress, ends_stage=True),
+        [on_log] if on_log else [],
+    )
+    for scores in (
+        Validator(run.plan, replace(run.data, valid={}), engine, run.settings.eval_rows).run(
+            True, int
+        )
+        or []
+    ):
         if run.world.is_rank_zero:
             monitor.log_scores(scores.split, scores.name, scores.losses, scores.metrics)

@@ -9,7 +9,14 @@ from typing import Annotated, Any
 
 from data_utils.support.errors import UserError
 from data_utils.support.files import write_json
-from data_utils.support.options import CommaList, Section, find_config, read_config, setting, validate
+from data_utils.support.options import (
+    CommaList,
+    Section,
+    find_config,
+    read_config,
+    setting,
+    validate,
+)
 from data_utils.support.ranks import rank
 from data_utils.tokenizing.tokenizer import Tokenizer
 from glue_eval import harness
@@ -41,14 +48,20 @@ class Study(Section):
     variants: dict[str, dict[str, Any] | None] = setting(
         ..., "each variant's changes; the first is the reference", min_length=1
     )
-    seeds: Annotated[list[int], CommaList] = setting([1, 2, 3], "each variant is run once with each", min_length=1)
+    seeds: Annotated[list[int], CommaList] = setting(
+        [1, 2, 3], "each variant is run once with each", min_length=1
+    )
     save: str | None = setting(None, "the study's folder")
     glue: dict[str, Any] | None = setting(None, "as in a run's config; by default, the base's")
 
     def base_values(self, flags: Mapping[str, Any] = {}) -> dict[str, Any]:
-        where = {"save": flags.get("save") or self.save}  # a study keeps the packaged recipe that it began with
+        where = {
+            "save": flags.get("save") or self.save
+        }  # a study keeps the packaged recipe that it began with
         values = config.read_file(self.base, where) if isinstance(self.base, str) else self.base
-        return values | {key: value for key in ("save", "glue") if (value := getattr(self, key)) is not None}
+        return values | {
+            key: value for key in ("save", "glue") if (value := getattr(self, key)) is not None
+        }
 
 
 def read_study(name: str | None) -> Study:
@@ -57,7 +70,9 @@ def read_study(name: str | None) -> Study:
     study = validate(Study, read_config(path := find_config(name, config.PACKAGED)))
     for variant, changes in study.variants.items():
         if taken := (changes or {}).keys() & {"save", "seed", "glue"}:
-            raise UserError(f"the variant {variant} sets {min(taken)}, which the study sets for all. Leave it out.")
+            raise UserError(
+                f"the variant {variant} sets {min(taken)}, which the study sets for all. Leave it out."
+            )
         if variant == START or not re.fullmatch(r"\w[\w+.-]*", variant):
             raise UserError(
                 f"rename the variant '{variant}': it names a folder, and '{START}' is the untouched model's."
@@ -76,10 +91,19 @@ def compare(study: Study, flags: dict[str, Any]) -> str | None:
     if not base.get("save"):
         raise UserError("the study needs a folder. Give save, as in --save runs/study.")
     folder, seeds = Path(base["save"]).expanduser().absolute(), list(dict.fromkeys(study.seeds))
-    for begun in sorted(folder.glob("*/seed-*/run.json"))[:1]:  # so that all its runs define the tasks alike
-        base = {"task_edition": RunFolder(begun.parent).record()["settings"].get("task_edition", 1)} | base
-    values = {name: config.merged(config.merged(base, own or {}), flags) for name, own in study.variants.items()}
-    runs = {name: [_settings(own, name, seed, folder) for seed in seeds] for name, own in values.items()}
+    for begun in sorted(folder.glob("*/seed-*/run.json"))[
+        :1
+    ]:  # so that all its runs define the tasks alike
+        base = {
+            "task_edition": RunFolder(begun.parent).record()["settings"].get("task_edition", 1)
+        } | base
+    values = {
+        name: config.merged(config.merged(base, own or {}), flags)
+        for name, own in study.variants.items()
+    }
+    runs = {
+        name: [_settings(own, name, seed, folder) for seed in seeds] for name, own in values.items()
+    }
     _check_fair({name: with_budgets(each[0]) for name, each in runs.items()})
     first = next(iter(runs.values()))[0]
     stopper = Stopper(first.time_limit)
@@ -95,9 +119,13 @@ def compare(study: Study, flags: dict[str, Any]) -> str | None:
 
     variants, how_scored = _on_one_yardstick(runs)
     samples = comparison.collect(variants, start_scores)
-    write_json(folder / "comparison.json", {"format_version": 1, "seeds": seeds, "samples": samples})
+    write_json(
+        folder / "comparison.json", {"format_version": 1, "seeds": seeds, "samples": samples}
+    )
     text = comparison.format_comparison(samples, how_scored)
-    write_report([variant.runs[0].folder.path for variant in variants.values()], folder / "report.html", text)
+    write_report(
+        [variant.runs[0].folder.path for variant in variants.values()], folder / "report.html", text
+    )
     return text
 
 
@@ -125,16 +153,22 @@ def _check_fair(variants: dict[str, Settings]) -> None:
         settings, tokens = variants[name], plans[reference].tokens
         check_paths(settings, plan)
         if abs(plan.tokens - tokens) > max(rounding(plan), rounding(plans[reference])):
-            raise UserError(f"{name} trains on {plan.tokens:,} tokens and {reference} on {tokens:,}. Make them equal.")
+            raise UserError(
+                f"{name} trains on {plan.tokens:,} tokens and {reference} on {tokens:,}. Make them equal."
+            )
         if _named_sets(settings) != _named_sets(first):
-            raise UserError(f"{name} and {reference} hold out different text. Give valid_data and test_data in base.")
+            raise UserError(
+                f"{name} and {reference} hold out different text. Give valid_data and test_data in base."
+            )
         if _training_text(settings) != _training_text(first) and not first.valid_data:
             raise UserError(
                 f"{name} and {reference} train on different text, so a split would hold out different text for each. "
                 "Give valid_data in base, for all to be scored on."
             )
     if not _all_alike(variants.values(), _training_text):
-        _unseen_by_all(list(variants.values()), Origin.find(first, plans[reference], weights=False).tokenizer)
+        _unseen_by_all(
+            list(variants.values()), Origin.find(first, plans[reference], weights=False).tokenizer
+        )
 
 
 def _all_alike(variants: Iterable[Settings], aspect: Callable[[Settings], object]) -> bool:
@@ -153,24 +187,40 @@ def _training_text(settings: Settings) -> object:
 def _way_of_validating(settings: Settings) -> object:
     plan = Plan(settings)
     sizes = list(dict.fromkeys(stage.batch_size for stage in plan.stages))
-    return plan.validation_format, sizes, settings.eval_rows, settings.phrase_file, _training_text(settings)
+    return (
+        plan.validation_format,
+        sizes,
+        settings.eval_rows,
+        settings.phrase_file,
+        _training_text(settings),
+    )
 
 
 def _unseen_by_all(variants: list[Settings], tokenizer: Tokenizer) -> list[dict[str, Corpus]]:
     """The validation and test sets, without the documents that any variant's training text has."""
-    trained = [whole_corpus(source, tokenizer, one) for one in variants for source in Plan(one).sources]
+    trained = [
+        whole_corpus(source, tokenizer, one) for one in variants for source in Plan(one).sources
+    ]
 
     def unseen(name: str, source: Source) -> Corpus:
         if not (corpus := whole_corpus(source, tokenizer, variants[0]).without(trained)).tokens:
-            raise UserError(f"the variants train on every document of the held-out set '{name}'. Give other text.")
+            raise UserError(
+                f"the variants train on every document of the held-out set '{name}'. Give other text."
+            )
         return corpus
 
-    return [{name: unseen(name, source) for name, source in sets.items()} for sets in _named_sets(variants[0])]
+    return [
+        {name: unseen(name, source) for name, source in sets.items()}
+        for sets in _named_sets(variants[0])
+    ]
 
 
 def _on_one_yardstick(runs: dict[str, list[Settings]]) -> tuple[dict[str, comparison.Variant], str]:
     """The runs' own validations where these are alike, and new ones where not; and a note that says which."""
-    variants = {name: comparison.Variant([ShownRun(str(one.save)) for one in each]) for name, each in runs.items()}
+    variants = {
+        name: comparison.Variant([ShownRun(str(one.save)) for one in each])
+        for name, each in runs.items()
+    }
     firsts = {name: _as_run(variant.runs[0]) for name, variant in variants.items()}
     measured: dict[str, dict[object, str]] = {}  # for each task, who first measured it in each way
     for name, variant in variants.items():
@@ -184,7 +234,11 @@ def _on_one_yardstick(runs: dict[str, list[Settings]]) -> tuple[dict[str, compar
         return variants, ""
 
     stages = [Plan(settings).stages[0] for settings in firsts.values()]
-    like = replace(stages[0], style=RowFormat(min(stage.style.seq_length for stage in stages)), batch_size=BATCH_SIZE)
+    like = replace(
+        stages[0],
+        style=RowFormat(min(stage.style.seq_length for stage in stages)),
+        batch_size=BATCH_SIZE,
+    )
     rows = max(settings.eval_rows for settings in firsts.values())
     for name, variant in variants.items():
         log.info("\n== %s, scored as all others", name)
@@ -200,27 +254,46 @@ def _as_run(run: ShownRun) -> Settings:
     return config.load_settings(run.folder.config)
 
 
-def _scored_again(run: ShownRun, variants: list[Settings], rows: int, like: Stage) -> Iterator[Line]:
+def _scored_again(
+    run: ShownRun, variants: list[Settings], rows: int, like: Stage
+) -> Iterator[Line]:
     """Validations of the start, the stage ends and the final model, as the run's log would have them."""
     from pretrain.training.validation import Validator
 
     settings = _as_run(run)
     plan, last = Plan(settings), run.exported_step or 0
     ends = [one for one in checkpoint.whole(run.folder.checkpoints) if one.progress.step <= last]
-    origins = [Origin.find(settings, plan, one) for one in ends if one.progress.ends_stage or one.progress.step == last]
+    origins = [
+        Origin.find(settings, plan, one)
+        for one in ends
+        if one.progress.ends_stage or one.progress.step == last
+    ]
     data = load_data(settings, plan, origins[-1].tokenizer)
     if not _all_alike(variants, _training_text):
         data.valid, data.test = _unseen_by_all(variants, data.tokenizer)
-    like = replace(like, micro_batch_size=plan.stages[0].micro_batch_size or plan.stages[0].batch_size)
-    for origin, saved in [(Origin.find(settings, plan), None), *((one, one.checkpoint) for one in origins)]:
+    like = replace(
+        like, micro_batch_size=plan.stages[0].micro_batch_size or plan.stages[0].batch_size
+    )
+    for origin, saved in [
+        (Origin.find(settings, plan), None),
+        *((one, one.checkpoint) for one in origins),
+    ]:
         step, stage = (saved.progress.step, saved.progress.stage) if saved else (0, "")
         validator = Validator(plan, data, engine_alone(origin, settings, plan), rows, like)
         for scores in validator.run(with_test=step == last) or []:
-            where = {"split": scores.split, "set": scores.name, "step": step, "stage": stage, "ends_stage": step > 0}
+            where = {
+                "split": scores.split,
+                "set": scores.name,
+                "step": step,
+                "stage": stage,
+                "ends_stage": step > 0,
+            }
             yield where | {"metrics": scores.metrics}
 
 
-def _score_start(settings: Settings, block: dict[str, Any] | None, seeds: list[int], folder: Path) -> Results:
+def _score_start(
+    settings: Settings, block: dict[str, Any] | None, seeds: list[int], folder: Path
+) -> Results:
     """The fine-tuning results of the model that the first run started from."""
     run = RunFolder(str(settings.save))
     if block is None or (rank() and not run.model.exists()):  # a node that cannot see rank 0's disk
@@ -228,4 +301,6 @@ def _score_start(settings: Settings, block: dict[str, Any] | None, seeds: list[i
     log.info("\n== the starting model")
     model = untouched_model(run, settings, folder / "model", copy=True)
     _, glue = glue_settings({"seeds": seeds} | block | {"baseline": None}, settings.cache_dir)
-    return harness.evaluate(glue.model_copy(update={"model": str(model), "save": str(folder / "glue")}))
+    return harness.evaluate(
+        glue.model_copy(update={"model": str(model), "save": str(folder / "glue")})
+    )

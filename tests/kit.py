@@ -17,7 +17,9 @@ from pretrain.batching.corpora import load_data
 from pretrain.planning.plan import Plan
 from pretrain.training.start import Origin
 
-CORPUS_TASKS = "mlm,sbo,cap,wlen,tf,tf_idf,tdr,tgs,tc,nsp,so,psp,sd,sc,reorder,rg,fs,discourse".split(",")  # noqa: SIM905
+CORPUS_TASKS = (
+    "mlm,sbo,cap,wlen,tf,tf_idf,tdr,tgs,tc,nsp,so,psp,sd,sc,reorder,rg,fs,discourse".split(",")
+)  # noqa: SIM905
 MARKERS = ["However", "Therefore", "Meanwhile"]
 WORDS = "ant bee cat dog eagle ferret giraffe hedgehog ibis jackal koala lemur mole newt otter panda".split()  # noqa: SIM905
 NAMES = ["Oslo", "Paris", "Quito", "Rome"]
@@ -49,36 +51,72 @@ def telltale_documents(count=60, sentences=(2, 30), seed=0):
 
 
 def write_corpus(path, documents):
-    path.write_text("\n\n".join("\n".join(sentences) for sentences in documents) + "\n", encoding="utf-8")
+    path.write_text(
+        "\n\n".join("\n".join(sentences) for sentences in documents) + "\n", encoding="utf-8"
+    )
     return str(path)
 
 
 def save_tokenizer(kind, documents, folder):
     """A WordPiece, byte BPE or SentencePiece-style tokenizer, made without any of our code."""
-    from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+    from tokenizers import (
+        Tokenizer,
+        decoders,
+        models,
+        normalizers,
+        pre_tokenizers,
+        processors,
+        trainers,
+    )
     from transformers import PreTrainedTokenizerFast
 
     text = [" ".join(sentences) for sentences in documents]
     specials = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
     if kind == "wordpiece":
-        words = sorted({word for line in text for word in line.lower().replace(",", " ,").split()} - {"hedgehog"})
+        words = sorted(
+            {word for line in text for word in line.lower().replace(",", " ,").split()}
+            - {"hedgehog"}
+        )
         pieces = [*specials, *words, "hedge", "##hog", "a", "extra", "##s"]
-        tokenizer = Tokenizer(models.WordPiece({piece: i for i, piece in enumerate(pieces)}, unk_token="<unk>"))
-        tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.BertPreTokenizer()
+        tokenizer = Tokenizer(
+            models.WordPiece({piece: i for i, piece in enumerate(pieces)}, unk_token="<unk>")
+        )
+        tokenizer.normalizer, tokenizer.pre_tokenizer = (
+            normalizers.Lowercase(),
+            pre_tokenizers.BertPreTokenizer(),
+        )
         tokenizer.decoder = decoders.WordPiece()
         tokenizer.add_special_tokens(specials)
     elif kind == "bpe":
         tokenizer = Tokenizer(models.BPE())
-        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
-        tokenizer.train_from_iterator(text, trainers.BpeTrainer(vocab_size=170, special_tokens=specials))
+        tokenizer.pre_tokenizer, tokenizer.decoder = (
+            pre_tokenizers.ByteLevel(False),
+            decoders.ByteLevel(),
+        )
+        tokenizer.train_from_iterator(
+            text, trainers.BpeTrainer(vocab_size=170, special_tokens=specials)
+        )
     else:
         tokenizer = Tokenizer(models.Unigram())
-        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-        trainer = trainers.UnigramTrainer(vocab_size=120, special_tokens=specials, unk_token="<unk>")
+        tokenizer.pre_tokenizer, tokenizer.decoder = (
+            pre_tokenizers.Metaspace(),
+            decoders.Metaspace(),
+        )
+        trainer = trainers.UnigramTrainer(
+            vocab_size=120, special_tokens=specials, unk_token="<unk>"
+        )
         tokenizer.train_from_iterator(text, trainer)
     pair = "<s> $A </s> $B:1 </s>:1" if kind == "wordpiece" else "<s> $A </s> </s> $B </s>"
-    tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", pair, [("<s>", 0), ("</s>", 2)])
-    roles = dict(zip(("cls_token", "pad_token", "sep_token", "unk_token", "mask_token"), specials, strict=True))
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", pair, [("<s>", 0), ("</s>", 2)]
+    )
+    roles = dict(
+        zip(
+            ("cls_token", "pad_token", "sep_token", "unk_token", "mask_token"),
+            specials,
+            strict=True,
+        )
+    )
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **roles).save_pretrained(folder)
     return str(folder)
 
@@ -94,7 +132,9 @@ class Rig:
 
     @classmethod
     def of(cls, **values):
-        settings = pretrain.load_settings(**values if "stages" in values else {"train_tokens": "1M"} | values)
+        settings = pretrain.load_settings(
+            **values if "stages" in values else {"train_tokens": "1M"} | values
+        )
         plan = Plan(settings)
         start = Origin.find(settings, plan)
         return cls(settings, plan, start, load_data(settings, plan, start.tokenizer))
@@ -124,9 +164,16 @@ def train(save, **values):
 
 
 def metrics(run, split=None, timing=False):
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
+    lines = [
+        json.loads(line)
+        for line in (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
+    ]
     unstable = () if timing else ("tokens_per_s", "data_wait")
-    return [{k: v for k, v in line.items() if k not in unstable} for line in lines if split in (None, line["split"])]
+    return [
+        {k: v for k, v in line.items() if k not in unstable}
+        for line in lines
+        if split in (None, line["split"])
+    ]
 
 
 def checkpoints(run):
@@ -138,7 +185,9 @@ def tensors(run):
     from safetensors.torch import load_file
 
     files = checkpoints(run)[-1].rglob("*.safetensors")
-    return {f"{file.name}:{name}": value for file in files for name, value in load_file(file).items()}
+    return {
+        f"{file.name}:{name}": value for file in files for name, value in load_file(file).items()
+    }
 
 
 def assert_same_run(a, b):
@@ -161,7 +210,15 @@ def free_port():
 
 def torchrun(ranks, *options, port=None):
     address = ["--master-addr", "127.0.0.1", "--master-port", str(port or free_port())]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *address, *options]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        str(ranks),
+        *address,
+        *options,
+    ]
 
 
 PRETRAIN = [sys.executable, "-m", "pretrain"]

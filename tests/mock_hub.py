@@ -22,9 +22,15 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
-LARGE = (".safetensors", ".bin", ".parquet")  # the hub names these by SHA-256, and the rest by git's SHA-1
+LARGE = (
+    ".safetensors",
+    ".bin",
+    ".parquet",
+)  # the hub names these by SHA-256, and the rest by git's SHA-1
 FILE = re.compile(r"/(?P<kind>datasets/)?(?P<repo>.+?)/resolve/(?P<revision>[^/]+)/(?P<name>.+)")
-API = re.compile(r"/api/(?P<kind>models|datasets)/(?P<repo>.+?)(/(?P<what>revision|tree)/(?P<revision>[^/]+).*)?")
+API = re.compile(
+    r"/api/(?P<kind>models|datasets)/(?P<repo>.+?)(/(?P<what>revision|tree)/(?P<revision>[^/]+).*)?"
+)
 
 
 @dataclass
@@ -86,7 +92,10 @@ class MockHub:
 
     def gets(self, name=""):
         """How often files whose path ends in `name` were downloaded."""
-        return sum(method == "GET" and "/resolve/" in path and path.endswith(name) for method, path in self.requests)
+        return sum(
+            method == "GET" and "/resolve/" in path and path.endswith(name)
+            for method, path in self.requests
+        )
 
     def slow(self, name, seconds, times=math.inf):
         """Half-way through a file whose path ends in `name`, send only a byte a second for so long."""
@@ -122,14 +131,19 @@ def _etag(file):
 
 
 def _xet_hash(file):
-    return hashlib.blake2s(file.read_bytes()).hexdigest()  # like the real one: 64 hex digits, and no SHA-256
+    return hashlib.blake2s(
+        file.read_bytes()
+    ).hexdigest()  # like the real one: 64 hex digits, and no SHA-256
 
 
 def stub_xet(root):
     """Replace the one call in which the client moves Xet's bytes. Returns the files that it is asked for."""
     from huggingface_hub import file_download
 
-    asked, files = [], {_xet_hash(file): file for file in Path(root).rglob("*") if file.suffix in LARGE}
+    asked, files = (
+        [],
+        {_xet_hash(file): file for file in Path(root).rglob("*") if file.suffix in LARGE},
+    )
 
     def xet_get(*, incomplete_path, xet_file_data, **_):
         asked.append(files[xet_file_data.file_hash])
@@ -140,8 +154,16 @@ def stub_xet(root):
 
 
 def _tree_entry(folder, file, xet):
-    entry = {"type": "file", "path": file.relative_to(folder).as_posix(), "size": file.stat().st_size}
-    large = {"lfs": {"oid": _etag(file), "size": entry["size"], "pointerSize": 130}} if file.suffix in LARGE else {}
+    entry = {
+        "type": "file",
+        "path": file.relative_to(folder).as_posix(),
+        "size": file.stat().st_size,
+    }
+    large = (
+        {"lfs": {"oid": _etag(file), "size": entry["size"], "pointerSize": 130}}
+        if file.suffix in LARGE
+        else {}
+    )
     large |= {"xetHash": _xet_hash(file)} if xet and large else {}
     return entry | {"oid": _git_hash(file.read_bytes())} | large
 
@@ -158,15 +180,27 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(404, {"X-Error-Code": "RepoNotFound"})
         if route.re is API and (status := hub._next_fault("api").status) != 200:
             return self._send(status, {"X-Error-Code": "GatedRepo"} if status == 401 else {})
-        commit = route["revision"] if re.fullmatch("[0-9a-f]{40}", route["revision"] or "") else COMMIT
+        commit = (
+            route["revision"] if re.fullmatch("[0-9a-f]{40}", route["revision"] or "") else COMMIT
+        )
         for name, other in hub.revisions.items():
             commit, folder = other if route["revision"] in (name, other[0]) else (commit, folder)
         if route.re is FILE:
             return self._file(
-                folder / route["name"], commit, hub._next_fault(path) if self.command == "GET" else Fault()
+                folder / route["name"],
+                commit,
+                hub._next_fault(path) if self.command == "GET" else Fault(),
             )
-        tree = [_tree_entry(folder, file, hub.xet) for file in sorted(folder.rglob("*")) if file.is_file()]
-        about = {"id": route["repo"], "sha": commit, "siblings": [{"rfilename": entry["path"]} for entry in tree]}
+        tree = [
+            _tree_entry(folder, file, hub.xet)
+            for file in sorted(folder.rglob("*"))
+            if file.is_file()
+        ]
+        about = {
+            "id": route["repo"],
+            "sha": commit,
+            "siblings": [{"rfilename": entry["path"]} for entry in tree],
+        }
         body = json.dumps(tree if route["what"] == "tree" else about).encode()
         return self._send(200, {"Content-Type": "application/json"}, body)
 
@@ -182,7 +216,10 @@ class _Handler(BaseHTTPRequestHandler):
             body = body[:-1] + bytes([body[-1] ^ 0xFF])
         headers = {"ETag": f'"{_etag(file)}"', "X-Repo-Commit": commit}
         if self.server.hub.xet and file.suffix in LARGE:
-            headers |= {"X-Xet-Hash": _xet_hash(file), "X-Xet-Refresh-Route": f"{self.server.hub.url}/xet-token"}
+            headers |= {
+                "X-Xet-Hash": _xet_hash(file),
+                "X-Xet-Refresh-Route": f"{self.server.hub.url}/xet-token",
+            }
         return self._send(200, headers, body, fault.seconds)
 
     def _send(self, status, headers=None, body=b"", pause_s=0):
@@ -193,7 +230,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(body[: (half := len(body) // 2)])
-                for at in range(half, half + pause_s):  # the client gives up on a line that is silent for 10 s
+                for at in range(
+                    half, half + pause_s
+                ):  # the client gives up on a line that is silent for 10 s
                     self.server.hub.stalled.set()
                     self.server.hub._closing.wait(1)
                     self.wfile.write(body[at : at + 1])

@@ -28,13 +28,17 @@ Where the default is empty, the meaning's brackets give it. The harness has [its
 
 
 def page():
-    own = tuple(f"{name}_" for name, task in registered().items() if task.__module__.startswith("pretrain."))
+    own = tuple(
+        f"{name}_" for name, task in registered().items() if task.__module__.startswith("pretrain.")
+    )
     parts = [INTRODUCTION]
     for section in (*SECTIONS, config.task_options_section()):
         rows = [f"## {section.__doc__}\n", "| Setting | Default | Meaning |", "|---|---|---|"]
         for name, field in section.model_fields.items():
             if section in SECTIONS or name.startswith(own):
-                default = yaml.safe_dump(field.default, default_flow_style=True, width=999).split("\n")[0]
+                default = yaml.safe_dump(field.default, default_flow_style=True, width=999).split(
+                    "\n"
+                )[0]
                 shown = "" if field.default in (None, [], {}) else f"`{default}`"
                 rows.append(f"| `{name}` | {shown} | {field.description} |")
         parts.append("\n".join(rows) + "\n")

@@ -51,10 +51,15 @@ def soak(folder, kills):
             for victim in victims:
                 victim.kill()
         during_saves += saving()
-        print(f"kill {number}: after {kit.checkpoints(run)[-1].name}{', during a save' * saving()}", flush=True)
+        print(
+            f"kill {number}: after {kit.checkpoints(run)[-1].name}{', during a save' * saving()}",
+            flush=True,
+        )
     kit.run([*kit.torchrun(2), *arguments, "--save", run], folder / "log")
     kit.assert_same_run(run, folder / "unbroken")
-    print(f"{kills} kills, {during_saves} during saves: weights, optimiser state and log equal the unbroken run's")
+    print(
+        f"{kills} kills, {during_saves} during saves: weights, optimiser state and log equal the unbroken run's"
+    )
 
 
 if __name__ == "__main__":

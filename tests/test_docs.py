@@ -19,7 +19,10 @@ from pretrain.planning import config
 from pretrain.tasks import REGISTRY
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path: path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
 
 def page(name):
@@ -27,7 +30,11 @@ def page(name):
 
 
 def blocks(language):
-    return [block for text in PAGES.values() for block in re.findall(f"```{language}\n(.*?)```", text, re.DOTALL)]
+    return [
+        block
+        for text in PAGES.values()
+        for block in re.findall(f"```{language}\n(.*?)```", text, re.DOTALL)
+    ]
 
 
 def commands(module):
@@ -59,7 +66,9 @@ def test_every_command_plans_or_parses(command, tmp_path, monkeypatch, capsys):
     words, got = shlex.split(command, comments=True), []
     name = words.pop(0) if words[0] in cli.COMMANDS else None
     if name not in WORK:
-        assert cli.main(["plan", *(word for word in words if name == "plan" or word != "--json")]) == 0
+        assert (
+            cli.main(["plan", *(word for word in words if name == "plan" or word != "--json")]) == 0
+        )
         assert "stage" in capsys.readouterr().out
         return
 
@@ -78,30 +87,44 @@ def test_every_harness_command_parses():
         assert glue_eval.load_settings(**parse_flags(shlex.split(command, comments=True))).model
 
 
-@pytest.mark.parametrize("block", [block for block in blocks("yaml") if "train_data" in block or "glue:" in block])
+@pytest.mark.parametrize(
+    "block", [block for block in blocks("yaml") if "train_data" in block or "glue:" in block]
+)
 def test_every_config_plans(block):
     values = yaml.safe_load(block)
-    settings = pretrain.load_settings(**values if "stages" in values else values | {"train_tokens": "1M"})
+    settings = pretrain.load_settings(
+        **values if "stages" in values else values | {"train_tokens": "1M"}
+    )
     assert pretrain.plan(settings)["steps"] > 0
     assert settings.glue is None or glue_settings(settings.glue, None)[1].tasks
 
 
 @pytest.mark.parametrize("path", sorted(config.PACKAGED.glob("*.yaml")), ids=lambda path: path.name)
 def test_every_recipe_plans_and_is_described(path):
-    base = study.read_study(path.name).base_values() if path.name == "study.yaml" else config.read_file(path.name)
+    base = (
+        study.read_study(path.name).base_values()
+        if path.name == "study.yaml"
+        else config.read_file(path.name)
+    )
     plan = pretrain.plan(pretrain.load_settings(**base))
-    (row,) = [line for line in page("schedules.md").splitlines() if line.startswith(f"| `{path.name}`")]
+    (row,) = [
+        line for line in page("schedules.md").splitlines() if line.startswith(f"| `{path.name}`")
+    ]
     assert row.endswith(f"| {format_count(plan['tokens'])} |")
 
 
 def test_the_papers_recipes_keep_the_papers_figures():
-    bert, losses, ernie = (pretrain.plan(pretrain.load_settings(name)) for name in ("bert", "on-losses", "ernie2"))
+    bert, losses, ernie = (
+        pretrain.plan(pretrain.load_settings(name)) for name in ("bert", "on-losses", "ernie2")
+    )
     assert [(one["steps"], one["batch_size"], one["seq_length"]) for one in bert["stages"]] == [
         (900_000, 256, 128),
         (100_000, 256, 512),
     ]
     assert losses["steps"] == pytest.approx(10**10 / 128**2, abs=2)
-    assert {(one["batch_size"] * one["seq_length"], one["lr"]) for one in ernie["stages"]} == {(393_216, 5e-5)}
+    assert {(one["batch_size"] * one["seq_length"], one["lr"]) for one in ernie["stages"]} == {
+        (393_216, 5e-5)
+    }
 
 
 def test_the_documented_sentence_task_trains(tmp_path):
@@ -117,7 +140,9 @@ def test_the_documented_sentence_task_trains(tmp_path):
     }
     rig = kit.Rig.of(**values)
     for example in rig.examples(3):
-        assert example.column("repeated")[0] == (example.segments[0].start == example.segments[1].start)
+        assert example.column("repeated")[0] == (
+            example.segments[0].start == example.segments[1].start
+        )
     assert rig.engine().train(*rig.work(0)).losses["repeated"] > 0
 
 
@@ -132,7 +157,9 @@ def test_the_public_api_and_the_tasks_are_documented():
 def test_the_architecture_page_names_each_folder_and_nothing_that_is_gone():
     named = set(re.findall(r"`([\w/]+(?:/|\.py))`", page("architecture.md")))
     sources = [
-        path for top in ("pretrain", "evaluate", "backbones", "data_utils") for path in ROOT.glob(f"{top}/**/*.py")
+        path
+        for top in ("pretrain", "evaluate", "backbones", "data_utils")
+        for path in ROOT.glob(f"{top}/**/*.py")
     ]
     folders = {f"{path.parent.name}/" for path in sources}
     assert [folder for folder in folders if not any(name.endswith(folder) for name in named)] == []
@@ -147,6 +174,6 @@ def test_links_lead_somewhere():
             target = (path.parent / file).resolve() if file else path
             assert target.exists(), (path.name, file)
             headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
-            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
-                anchor
-            )
+            assert not anchor or anchor in [
+                re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
+            ], anchor

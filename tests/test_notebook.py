@@ -31,8 +31,14 @@ def test_the_notebook_runs_and_an_interrupt_saves(tiny, tmp_path, monkeypatch):
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     text = "".join(output.get("text", "") for output in outputs)
-    assert "step 16: held-out MLM loss" in text and "better" in text.lower() and "Stopped by SIGINT" in text
+    assert (
+        "step 16: held-out MLM loss" in text
+        and "better" in text.lower()
+        and "Stopped by SIGINT" in text
+    )
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    assert "%|" in text or any("widget" in kind for output in outputs for kind in output.get("data", {}))
+    assert "%|" in text or any(
+        "widget" in kind for output in outputs for kind in output.get("data", {})
+    )
     assert kit.metrics(tmp_path / "runs/notebook-place")[-1]["metrics"]["place"]["metric"] == "mae"
     kit.assert_same_run(tmp_path / "runs/interrupted", tmp_path / "runs/notebook")

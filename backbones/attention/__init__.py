@@ -58,7 +58,9 @@ class Attention:
         allowed, dtype = dense.same_example(owners), _layers_dtype(owners.device)
         mask = near = dense.as_mask(allowed, dtype)
         if self.layers.window is not None:
-            near = dense.as_mask(allowed & dense.near(owners.shape[1], self.layers.window, owners.device), dtype)
+            near = dense.as_mask(
+                allowed & dense.near(owners.shape[1], self.layers.window, owners.device), dtype
+            )
         return self._masks(mask, near)
 
     def for_padded(self, _: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -68,7 +70,9 @@ class Attention:
             return None
         rows, length = real.shape
         starts = torch.arange(rows + 1, device=real.device) * length
-        offsets = torch.cat([torch.stack([starts[:-1], starts[:-1] + real.sum(1)], 1).flatten(), starts[-1:]])
+        offsets = torch.cat(
+            [torch.stack([starts[:-1], starts[:-1] + real.sum(1)], 1).flatten(), starts[-1:]]
+        )
         return arguments, options | self._unpadded(offsets, length)
 
     def _unpadded(self, offsets: Tensor, length: int) -> dict[str, Any]:
@@ -76,18 +80,24 @@ class Attention:
         # used, as it would be by a model that did not pass the offsets on.
         unused = torch.full((1, 1, 1, 1), torch.nan, device=offsets.device)
         offsets = offsets.int()
-        torch._dynamo.maybe_mark_dynamic(offsets, 0)  # one compiled graph for any number of examples
+        torch._dynamo.maybe_mark_dynamic(
+            offsets, 0
+        )  # one compiled graph for any number of examples
         return self._masks(unused, unused) | {"example_offsets": offsets}
 
     def _masks(self, mask: Tensor, near: Tensor) -> dict[str, Any]:
         """Given one mask for all layers, a model would drop its window."""
         return {
-            "attention_mask": {"full_attention": mask, "sliding_attention": near} if self.family.has_window else mask
+            "attention_mask": {"full_attention": mask, "sliding_attention": near}
+            if self.family.has_window
+            else mask
         }
 
     def _choose(self, rows: Tensor) -> str:
         device, dtype = rows.device, _layers_dtype(rows.device)
-        pays = rows.shape[1] > LONGEST_DENSE_ON_CPU if device.type == "cpu" else dtype != torch.float32
+        pays = (
+            rows.shape[1] > LONGEST_DENSE_ON_CPU if device.type == "cpu" else dtype != torch.float32
+        )
         suits = pays and device.type in KERNELS and not self.family.has_relative_positions
         wanted = self.setting == "unpadded" or (self.setting == "auto" and suits)
         if wanted and (device, dtype) not in self._usable:
@@ -97,39 +107,68 @@ class Attention:
 
     def _passes_check(self, device: torch.device, dtype: torch.dtype) -> bool:
         kernel = KERNELS.get(device.type)
-        fault = find_fault(kernel, self.layers, device, dtype) if kernel else "there is no kernel for it"
+        fault = (
+            find_fault(kernel, self.layers, device, dtype)
+            if kernel
+            else "there is no kernel for it"
+        )
         if fault and self.setting == "unpadded":
-            raise UserError(f"attention is unpadded, which fails on {device} in {dtype}: {fault}\nLeave attention out.")
+            raise UserError(
+                f"attention is unpadded, which fails on {device} in {dtype}: {fault}\nLeave attention out."
+            )
         if fault:
-            log.warning("Attention takes the dense path, because the unpadded one fails on %s: %s", device, fault)
+            log.warning(
+                "Attention takes the dense path, because the unpadded one fails on %s: %s",
+                device,
+                fault,
+            )
         return not fault
 
 
 def install(model: Any, setting: str = "auto") -> None:
     """For a model that is called as usual, on rows padded at their end. One outside the table is left as it is."""
     if model.config.model_type in FAMILIES and not getattr(model.config, "is_decoder", False):
-        model.base_model.register_forward_pre_hook(Attention(model, setting).for_padded, with_kwargs=True)
+        model.base_model.register_forward_pre_hook(
+            Attention(model, setting).for_padded, with_kwargs=True
+        )
 
 
 def _layers_dtype(device: torch.device) -> torch.dtype:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
+    return (
+        torch.get_autocast_dtype(device.type)
+        if torch.is_autocast_enabled(device.type)
+        else torch.float32
+    )
 
 
 def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """From (rows, heads, tokens, width) to (rows, tokens, heads, width). `reads` says which final outputs matter."""
     rate, scale = options.get("dropout", 0.0), options.get("scaling") or query.size(-1) ** -0.5
     offsets = options.get("example_offsets")
     if few_queries.suits(query, options) and getattr(module, "runs_last", False):
         if offsets is None and attention_mask is not None:
-            return few_queries.in_rows(query, key, value, attention_mask, options["reads"], rate, scale), None
+            return few_queries.in_rows(
+                query, key, value, attention_mask, options["reads"], rate, scale
+            ), None
         if offsets is not None and not options.get("sliding_window"):
-            return few_queries.in_examples(query, key, value, offsets, options["reads"], rate, scale), None
+            return few_queries.in_examples(
+                query, key, value, offsets, options["reads"], rate, scale
+            ), None
     if offsets is None:
-        return dense.attend(query, key, value, attention_mask, rate, scale).transpose(1, 2).contiguous(), None
+        return dense.attend(query, key, value, attention_mask, rate, scale).transpose(
+            1, 2
+        ).contiguous(), None
     rows, _, length, _ = query.shape
-    window = options["sliding_window"] - 1 if options.get("sliding_window") else None  # it counts the token itself
+    window = (
+        options["sliding_window"] - 1 if options.get("sliding_window") else None
+    )  # it counts the token itself
     query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
     output = KERNELS[query.device.type](query, key, value, offsets, length, rate, scale, window)
     return output.unflatten(0, (rows, length)), None

@@ -13,7 +13,11 @@ from backbones.offsets import example_offsets
 
 # Two rows: with one token, with padding, across a kernel's tiles, and long enough for a window to matter.
 OWNERS = np.repeat([1, 2, 3, 0, 1], [1, 37, 150, 12, 200]).reshape(2, -1)
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}  # of a token's usual size
+TOLERANCE = {
+    torch.float32: 1e-3,
+    torch.float16: 0.02,
+    torch.bfloat16: 0.05,
+}  # of a token's usual size
 NO_DRAWS = 1e-9  # a rate that takes a kernel's way for dropout, and drops nothing
 
 
@@ -27,7 +31,9 @@ class Layers:
     window: int | None  # of those layers that have one
 
 
-def find_fault(kernel: Kernel, layers: Layers, device: torch.device, dtype: torch.dtype) -> str | None:
+def find_fault(
+    kernel: Kernel, layers: Layers, device: torch.device, dtype: torch.dtype
+) -> str | None:
     """What is wrong with the kernel, if anything. The caller's random numbers are left as they were."""
     with (
         torch.random.fork_rng([device] if device.type == "cuda" else []),
@@ -36,9 +42,17 @@ def find_fault(kernel: Kernel, layers: Layers, device: torch.device, dtype: torc
         torch.autocast(device.type, enabled=False),
     ):
         try:
-            faults = (_faults(kernel, layers, window, device, dtype) for window in dict.fromkeys([None, layers.window]))
+            faults = (
+                _faults(kernel, layers, window, device, dtype)
+                for window in dict.fromkeys([None, layers.window])
+            )
             return next((fault for found in faults for fault in found), None)
-        except (RuntimeError, ImportError, AttributeError, TypeError) as error:  # absent, or not for this device
+        except (
+            RuntimeError,
+            ImportError,
+            AttributeError,
+            TypeError,
+        ) as error:  # absent, or not for this device
             return "its kernel does not run here: " + str(error).strip().partition("\n")[0][:200]
 
 
@@ -47,28 +61,45 @@ def _faults(
 ) -> Iterator[str]:
     rows, length = OWNERS.shape
     shape, scale = (4, rows * length, layers.heads, layers.head_width), layers.head_width**-0.5
-    *inputs, upstream = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    *inputs, upstream = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(
+        device, dtype
+    )
     offsets = torch.from_numpy(example_offsets(OWNERS)).to(device)
     allowed = dense.same_example(torch.from_numpy(OWNERS).to(device))
-    mask = dense.as_mask(allowed if window is None else allowed & dense.near(length, window, device), torch.float32)
+    mask = dense.as_mask(
+        allowed if window is None else allowed & dense.near(length, window, device), torch.float32
+    )
 
     def results(attend: Callable[..., Tensor]) -> list[Tensor]:
         leaves = [each.clone().requires_grad_() for each in inputs]
         output = attend(*leaves)
-        return [each.float() for each in (output.detach(), *torch.autograd.grad(output, leaves, upstream.to(output)))]
+        return [
+            each.float()
+            for each in (output.detach(), *torch.autograd.grad(output, leaves, upstream.to(output)))
+        ]
 
     def masked(*leaves: Tensor) -> Tensor:
-        query, key, value = (each.float().unflatten(0, (rows, length)).transpose(1, 2) for each in leaves)
+        query, key, value = (
+            each.float().unflatten(0, (rows, length)).transpose(1, 2) for each in leaves
+        )
         return dense.attend(query, key, value, mask, 0, scale).transpose(1, 2).flatten(0, 1)
 
     def unpadded(rate: float) -> list[Tensor]:
-        return results(lambda query, key, value: kernel(query, key, value, offsets, length, rate, scale, window))
+        return results(
+            lambda query, key, value: kernel(
+                query, key, value, offsets, length, rate, scale, window
+            )
+        )
 
     expected = results(masked)
     for rate in (0, NO_DRAWS) if layers.rate else (0,):
-        for what, ours, theirs in zip(["outputs", *["gradients"] * 3], unpadded(rate), expected, strict=True):
+        for what, ours, theirs in zip(
+            ["outputs", *["gradients"] * 3], unpadded(rate), expected, strict=True
+        ):
             sizes = theirs.flatten(1).norm(dim=1)
-            if not ((ours - theirs).flatten(1).norm(dim=1) <= TOLERANCE[dtype] * (sizes + sizes.mean())).all():
+            if not (
+                (ours - theirs).flatten(1).norm(dim=1) <= TOLERANCE[dtype] * (sizes + sizes.mean())
+            ).all():
                 yield f"its {what} differ from the dense path's"
     if layers.rate:
         # Draws cannot be compared. But at a rate of a half the outputs must move and keep their mean, and since they
@@ -77,6 +108,8 @@ def _faults(
         moved = (output - expected[0]).norm() / expected[0].norm()
         kept = (output * expected[0]).sum() / expected[0].square().sum()
         forward, backward = output * upstream, to_values * inputs[2]
-        apart = (forward - backward).unflatten(0, (rows, length)).sum((1, 3)).abs().max() / forward.norm()
+        apart = (forward - backward).unflatten(0, (rows, length)).sum(
+            (1, 3)
+        ).abs().max() / forward.norm()
         if not (moved > 0.3 and abs(kept - 1) < 0.3 and apart < TOLERANCE[dtype]):
             yield "its dropout is wrong"

@@ -7,7 +7,9 @@ from torch import Tensor
 from backbones import fast
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float, scale: float) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float, scale: float
+) -> Tensor:
     """All are (rows, heads, tokens, width). Runs resume bit for bit only while this arithmetic stays as it is."""
     # The CPU's fused kernel has no dropout, and is slow in bf16.
     if not fast.bulk_suits(query) or not (rate or query.dtype == torch.bfloat16):

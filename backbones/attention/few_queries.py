@@ -24,32 +24,54 @@ def suits(query: Tensor, options: dict[str, Any]) -> bool:
 
 
 def in_rows(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, reads: Tensor, rate: float, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    reads: Tensor,
+    rate: float,
+    scale: float,
 ) -> Tensor:
     """Unread tokens fill each row up to the number of the row with the most."""
     query, is_read = query.transpose(1, 2), _marked(query, reads)
     places = is_read.argsort(dim=1, descending=True, stable=True)[:, : int(is_read.sum(1).max())]
     at = (places + is_read.shape[1] * torch.arange(len(places))[:, None]).flatten()
     asking, own_mask = (
-        each.flatten(0, 1).index_select(0, at).unflatten(0, places.shape) for each in (query, mask[:, 0])
+        each.flatten(0, 1).index_select(0, at).unflatten(0, places.shape)
+        for each in (query, mask[:, 0])
     )
     output = dense.attend(asking.transpose(1, 2), key, value, own_mask[:, None], rate, scale)
     return _spread(output.transpose(1, 2).flatten(0, 1), at, query.shape)
 
 
 def in_examples(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, reads: Tensor, rate: float, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    reads: Tensor,
+    rate: float,
+    scale: float,
 ) -> Tensor:
     at = _marked(query, reads).flatten().nonzero()[:, 0]
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-    asking, asking_offsets = query.flatten(0, 1).index_select(0, at), torch.searchsorted(at, offsets)
-    output = unpadded.each_example(asking, key.flatten(0, 1), value.flatten(0, 1), asking_offsets, offsets, rate, scale)
+    asking, asking_offsets = (
+        query.flatten(0, 1).index_select(0, at),
+        torch.searchsorted(at, offsets),
+    )
+    output = unpadded.each_example(
+        asking, key.flatten(0, 1), value.flatten(0, 1), asking_offsets, offsets, rate, scale
+    )
     return _spread(output, at, query.shape)
 
 
 def _marked(query: Tensor, reads: Tensor) -> Tensor:
     """(rows, tokens) booleans."""
-    return torch.zeros(len(query) * query.shape[2], dtype=torch.bool).index_fill_(0, reads, True).view(len(query), -1)
+    return (
+        torch.zeros(len(query) * query.shape[2], dtype=torch.bool)
+        .index_fill_(0, reads, True)
+        .view(len(query), -1)
+    )
 
 
 def _spread(outputs: Tensor, at: Tensor, shape: torch.Size) -> Tensor:

@@ -19,7 +19,9 @@ QUERIES_AT_ONCE = 512
 def attend(query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float) -> Tensor:
     """All are (heads, tokens, width)."""
     with torch.autocast("cpu", enabled=False):
-        output: Tensor = _Recomputed.apply((query * scale).contiguous(), key.contiguous(), value.contiguous(), rate)
+        output: Tensor = _Recomputed.apply(
+            (query * scale).contiguous(), key.contiguous(), value.contiguous(), rate
+        )
     return output
 
 
@@ -45,7 +47,9 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         (query, key, value, output), gradient = ctx.saved_tensors, upstream[0].contiguous()
-        means = (gradient.float() * output).sum(2, keepdim=True).to(query.dtype)  # of the weights' gradients
+        means = (
+            (gradient.float() * output).sum(2, keepdim=True).to(query.dtype)
+        )  # of the weights' gradients
         to_query, by_column = torch.empty_like(query), key.mT.contiguous().mT
         to_key, to_value = (torch.zeros(key.mT.shape) for _ in range(2))  # summed in fp32
         with torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):

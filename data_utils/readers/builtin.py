@@ -13,13 +13,17 @@ from data_utils.readers.reading import Paragraph
 PYTHON_DOCS = "builtin:python-docs"
 DOCUMENT_CHARS = 2000  # a document ends at the first paragraph past this, which leaves enough of them to hold some out
 MIN_DOCUMENT_CHARS = 300
-LEFT_OUT = re.compile(r"tests?|(site|dist)-packages|idlelib|turtledemo|lib2to3|encodings|pydoc_data|config-.*|_.*")
+LEFT_OUT = re.compile(
+    r"tests?|(site|dist)-packages|idlelib|turtledemo|lib2to3|encodings|pydoc_data|config-.*|_.*"
+)
 DOCSTRING = re.compile(r'"""(.*?)"""', re.DOTALL)
 CODE = re.compile(r">>>|::=|[=*~-]{3}|\\|[{}|]|\w = |%s")
 
 
 def python_docs() -> Iterator[Paragraph]:
-    seen: set[str] = set()  # topics quote each other, and a repeat could land on both sides of a split
+    seen: set[str] = (
+        set()
+    )  # topics quote each other, and a repeat could land on both sides of a split
     for source in _sources():
         document: list[str] = []
         for block in re.split(r"\n\s*\n", source):
@@ -51,6 +55,10 @@ def _modules(folder: Path) -> Iterator[Path]:
 
 
 def _is_prose(paragraph: str) -> bool:
-    if paragraph.count(" ") < 3 or not paragraph.endswith((".", ":", ".)", "?", "!")) or CODE.search(paragraph):
+    if (
+        paragraph.count(" ") < 3
+        or not paragraph.endswith((".", ":", ".)", "?", "!"))
+        or CODE.search(paragraph)
+    ):
         return False
     return sum(map(str.isalpha, paragraph)) > 0.68 * len(paragraph)

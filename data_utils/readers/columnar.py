@@ -15,20 +15,29 @@ BYTES_AT_ONCE = 1 << 22
 
 
 def read_columnar(
-    file: InputFile, kind: DataFormat, columns: Collection[str] | None = None, row_groups: range | None = None
+    file: InputFile,
+    kind: DataFormat,
+    columns: Collection[str] | None = None,
+    row_groups: range | None = None,
 ) -> Iterator[tuple[int, Record]]:
     """Numbered rows of text, numbers and truth values, nested or not. Times, images and the like are left out."""
     import pyarrow as pa
 
     number = file.first_line - 1
     try:
-        with _opened(file, seeks=kind == "parquet" or file.head_bytes.startswith(b"ARROW1")) as stream:
-            for batch in _parquet(stream, columns, row_groups) if kind == "parquet" else _arrow(file, stream):
+        with _opened(
+            file, seeks=kind == "parquet" or file.head_bytes.startswith(b"ARROW1")
+        ) as stream:
+            for batch in (
+                _parquet(stream, columns, row_groups) if kind == "parquet" else _arrow(file, stream)
+            ):
                 wanted = _wanted(batch.schema, columns)
                 for rows in _slices(batch.select([field.name for field in wanted])):
                     rows = pa.Table.from_batches([rows]).cast(pa.schema(wanted))
                     is_long = len(rows) == 1 and rows.nbytes > reading.MAX_RECORD_CHARS
-                    if is_long and rows.nbytes > 4 * reading.MAX_RECORD_CHARS:  # a character has at most four bytes
+                    if (
+                        is_long and rows.nbytes > 4 * reading.MAX_RECORD_CHARS
+                    ):  # a character has at most four bytes
                         raise file.too_long(number + 1, "row")
                     for record in rows.to_pylist():
                         number += 1
@@ -48,7 +57,10 @@ def row_group_sizes(file: InputFile) -> list[tuple[int, int]]:
 
     with _opened(file, seeks=True) as stream:
         facts = parquet.read_metadata(stream)
-    return [(group.num_rows, group.total_byte_size) for group in map(facts.row_group, range(facts.num_row_groups))]
+    return [
+        (group.num_rows, group.total_byte_size)
+        for group in map(facts.row_group, range(facts.num_row_groups))
+    ]
 
 
 @contextmanager
@@ -59,14 +71,18 @@ def _opened(file: InputFile, seeks: bool) -> Iterator[IO[bytes]]:
         yield stream
 
 
-def _parquet(stream: IO[bytes], columns: Collection[str] | None, row_groups: range | None) -> Iterator[Any]:
+def _parquet(
+    stream: IO[bytes], columns: Collection[str] | None, row_groups: range | None
+) -> Iterator[Any]:
     from pyarrow import parquet
 
     table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
     names = [field.name for field in _wanted(table.schema_arrow, columns)]
     for number in row_groups or range(table.num_row_groups):
         group = table.metadata.row_group(number)
-        rows = min(max(BYTES_AT_ONCE * group.num_rows // (group.total_byte_size + 1), 1), ROWS_AT_ONCE)
+        rows = min(
+            max(BYTES_AT_ONCE * group.num_rows // (group.total_byte_size + 1), 1), ROWS_AT_ONCE
+        )
         yield from table.iter_batches(rows, [number], names, use_threads=False)
 
 
@@ -96,7 +112,9 @@ def _wanted(schema: Any, columns: Collection[str] | None) -> list[Any]:
 
 
 def _plain_fields(fields: Any) -> list[Any]:
-    return [field.with_type(plain) for field in fields if (plain := _plain_type(field.type)) is not None]
+    return [
+        field.with_type(plain) for field in fields if (plain := _plain_type(field.type)) is not None
+    ]
 
 
 def _plain_type(kind: Any) -> Any:
@@ -111,7 +129,11 @@ def _plain_type(kind: Any) -> Any:
         return pa.struct(fields) if (fields := _plain_fields(kind)) else None
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         return None if (item := _plain_type(kind.value_type)) is None else pa.large_list(item)
-    return None if pa.types.is_temporal(kind) or pa.types.is_nested(kind) or "binary" in str(kind) else kind
+    return (
+        None
+        if pa.types.is_temporal(kind) or pa.types.is_nested(kind) or "binary" in str(kind)
+        else kind
+    )
 
 
 def _characters(value: Any) -> int:

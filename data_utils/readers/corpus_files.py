@@ -31,7 +31,9 @@ log = logging.getLogger(__name__)
 READER_VERSION = 2  # raise it when the same files and settings would give other tokens, so that caches are rebuilt
 BUILTIN_READ_AS = "Python's language reference and library docstrings"
 BUNDLE_BYTES = 1 << 18  # smaller files are bundled, to about this much
-REMEMBERED_BYTES = 1 << 24  # a file this large has its hash remembered by itself, and not only the corpus's
+REMEMBERED_BYTES = (
+    1 << 24
+)  # a file this large has its hash remembered by itself, and not only the corpus's
 REPORT_EVERY_CHARS = 1 << 18
 LOG_EVERY_S = 30
 
@@ -58,7 +60,9 @@ class Stamp(NamedTuple):
     def check_unchanged(self) -> None:
         """What was read is about to be cached under a hash that was taken before."""
         if self != Stamp.of(self.path):
-            raise UserError(f"{self.path} changed while it was read. Run again when it is complete.")
+            raise UserError(
+                f"{self.path} changed while it was read. Run again when it is complete."
+            )
 
 
 @dataclass(frozen=True)
@@ -92,26 +96,47 @@ class Bundle:
 class CorpusFiles:
     def __init__(self, paths: Sequence[str], reading: ReadSettings) -> None:
         if not paths:
-            raise UserError(f"no corpus is given. Set train_data to files, folders, globs or {PYTHON_DOCS}.")
+            raise UserError(
+                f"no corpus is given. Set train_data to files, folders, globs or {PYTHON_DOCS}."
+            )
         names = list(map(str, paths))
-        if unknown := [name for name in names if name.startswith("builtin:") and name != PYTHON_DOCS]:
-            raise UserError(f"there is no '{unknown[0]}'. The one built-in corpus is {PYTHON_DOCS}.")
+        if unknown := [
+            name for name in names if name.startswith("builtin:") and name != PYTHON_DOCS
+        ]:
+            raise UserError(
+                f"there is no '{unknown[0]}'. The one built-in corpus is {PYTHON_DOCS}."
+            )
         # These alone, since a worker need not know the rest of a run's settings.
-        self.reading = ReadSettings.model_validate(reading.model_dump(include=set(ReadSettings.model_fields)))
+        self.reading = ReadSettings.model_validate(
+            reading.model_dump(include=set(ReadSettings.model_fields))
+        )
         self.recipe = [READER_VERSION, self.reading.model_dump()]
         self.builtin = PYTHON_DOCS in names
         found = (file for name in names if name != PYTHON_DOCS for file in find_files(name))
-        self.files = list(map(Stamp.of, {file.resolve(): file for file in found}.values()))  # each once
+        self.files = list(
+            map(Stamp.of, {file.resolve(): file for file in found}.values())
+        )  # each once
         self._content = ""
         self._hashes: list[str] = []
 
     def key(self, cache: Path, *also: object, reader_version: int = READER_VERSION) -> str:
         """A hash of the content, the reader settings and `also`, and not of where the files lie."""
-        if self.files and not self._content:  # remembered by sizes and times, so that a warm start reads no text
+        if (
+            self.files and not self._content
+        ):  # remembered by sizes and times, so that a warm start reads no text
             stamps = [file.absolute for file in self.files]
             self._content = _remembered(cache, stamps, lambda: digest(self._hash_all(cache)))
         builtin = self.builtin and sys.version
-        return digest([reader_version, self._content, self._suffixes, builtin, self.reading.model_dump(), *also])
+        return digest(
+            [
+                reader_version,
+                self._content,
+                self._suffixes,
+                builtin,
+                self.reading.model_dump(),
+                *also,
+            ]
+        )
 
     def bundles(self, cache: Path) -> list[Bundle]:
         """A small file's own hash says whether it ends a bundle, so a new file changes only the one that it joins."""
@@ -125,7 +150,12 @@ class CorpusFiles:
             if int(hashes[at][:8], 16) % BUNDLE_BYTES < max(file.size, BUNDLE_BYTES // 1000):
                 runs.append([])
         for run in filter(None, runs):
-            bundles.append(Bundle([self.files[at] for at in run], digest([(hashes[at], suffixes[at]) for at in run])))
+            bundles.append(
+                Bundle(
+                    [self.files[at] for at in run],
+                    digest([(hashes[at], suffixes[at]) for at in run]),
+                )
+            )
         return bundles
 
     def check_unchanged(self) -> None:
@@ -164,14 +194,23 @@ class CorpusFiles:
                 file.check_unchanged()
                 return content
 
-            content = _remembered(cache, file.absolute, compute) if file.size > REMEMBERED_BYTES else compute()
+            content = (
+                _remembered(cache, file.absolute, compute)
+                if file.size > REMEMBERED_BYTES
+                else compute()
+            )
             advance(file.size)
             return content
 
         if not self._hashes:
-            turn = rank() * len(self.files) // world_size()  # so that each rank finds most hashes remembered
+            turn = (
+                rank() * len(self.files) // world_size()
+            )  # so that each rank finds most hashes remembered
             total = sum(file.size for file in self.files)
-            with progress("Hashing", total) as advance, ThreadPoolExecutor(min(usable_cores(), 8)) as threads:
+            with (
+                progress("Hashing", total) as advance,
+                ThreadPoolExecutor(min(usable_cores(), 8)) as threads,
+            ):
                 hashes = list(threads.map(hash_one, self.files[turn:] + self.files[:turn]))
             self._hashes = hashes[len(hashes) - turn :] + hashes[: len(hashes) - turn]
         return self._hashes
@@ -205,12 +244,23 @@ def progress(activity: str, total_bytes: int) -> Iterator[Callable[[float], None
             if bar is not None:
                 bar.update(int(done) - bar.n)
             elif done and (now := time.monotonic()) - logged > LOG_EVERY_S:
-                logged, left = now, timedelta(seconds=round((now - began) * (total_bytes - done) / done))
-                log.info("%s: %.0f%% of %.0f MB, %s left", activity, 100 * done / total_bytes, total_bytes / 1e6, left)
+                logged, left = (
+                    now,
+                    timedelta(seconds=round((now - began) * (total_bytes - done) / done)),
+                )
+                log.info(
+                    "%s: %.0f%% of %.0f MB, %s left",
+                    activity,
+                    100 * done / total_bytes,
+                    total_bytes / 1e6,
+                    left,
+                )
 
     if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
         from tqdm import tqdm
 
-        bar = tqdm(desc=activity, total=total_bytes, unit="B", unit_scale=True, delay=1, leave=False)
+        bar = tqdm(
+            desc=activity, total=total_bytes, unit="B", unit_scale=True, delay=1, leave=False
+        )
     with nullcontext() if bar is None else bar:
         yield advance

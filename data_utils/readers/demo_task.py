@@ -21,7 +21,9 @@ def write_demo_task(cache: Path) -> tuple[Path, Path]:
 def _write(folder: Path) -> None:
     from pydoc_data.topics import topics
 
-    reference = {" ".join(block.split()) for text in topics.values() for block in text.split("\n\n")}
+    reference = {
+        " ".join(block.split()) for text in topics.values() for block in text.split("\n\n")
+    }
     paragraphs: dict[str, list[str]] = {"reference": [], "docstring": []}
     for _, text in python_docs():
         # The reference puts code in quotation marks, which would give it away.
@@ -30,6 +32,8 @@ def _write(folder: Path) -> None:
         random.Random(0).shuffle(texts)
     for name, part in (("dev", slice(DEV_ROWS)), ("train", slice(DEV_ROWS, DEV_ROWS + TRAIN_ROWS))):
         rows = [
-            json.dumps({"text": text, "label": label}) for label, texts in paragraphs.items() for text in texts[part]
+            json.dumps({"text": text, "label": label})
+            for label, texts in paragraphs.items()
+            for text in texts[part]
         ]
         (folder / f"{name}.jsonl").write_text("\n".join(rows) + "\n", encoding="utf-8")

@@ -54,8 +54,12 @@ def _document(text: str, layout: TextLayout) -> Iterable[Paragraph]:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if layout == "file" and len(text) < SPLIT_AT_ONCE_CHARS:
         lines = text.split("\n")
-        if max(map(len, lines)) < MAX_PARAGRAPH_CHARS:  # as nearly always, and then this is much quicker
-            return [(not at, line) for at, line in enumerate(filter(None, map(str.strip, lines)))] or [(True, "")]
+        if (
+            max(map(len, lines)) < MAX_PARAGRAPH_CHARS
+        ):  # as nearly always, and then this is much quicker
+            return [
+                (not at, line) for at, line in enumerate(filter(None, map(str.strip, lines)))
+            ] or [(True, "")]
     return _at_least_one(_plain((line[0] for line in re.finditer(r".+\n?|\n", text)), layout))
 
 
@@ -67,7 +71,9 @@ def _plain(fragments: Iterable[str], layout: TextLayout) -> Iterator[Paragraph]:
     joins_lines = layout in ("wrapped", "book")
     blank_line_ends_document = layout not in ("file", "book")
     opens, mid_line, held = True, False, ""
-    for fragment in chain(fragments, ["\n", "\n"]):  # these end the last line and the last paragraph
+    for fragment in chain(
+        fragments, ["\n", "\n"]
+    ):  # these end the last line and the last paragraph
         blank = not mid_line and fragment.isspace()
         mid_line = not fragment.endswith("\n")
         held += fragment
@@ -86,7 +92,9 @@ def _wikitext(file: InputFile, needs_blank_line: bool) -> Iterator[Paragraph]:
     first = after_blank = True
     for _, line in file.lines():
         if text := line.strip():
-            opens = first or ((after_blank or not needs_blank_line) and bool(WIKITEXT_TITLE.match(line)))
+            opens = first or (
+                (after_blank or not needs_blank_line) and bool(WIKITEXT_TITLE.match(line))
+            )
             for part in cut_paragraph(text):
                 yield opens, part
                 first = opens = False

@@ -19,7 +19,9 @@ _OTHER_SCRIPTS = re.compile(r"[^\x00-\x7f]")
 class Report(BaseModel):
     """How a file, or a piece of one, was read. It names no file, since it is kept by content."""
 
-    read_as: Annotated[str, BeforeValidator(lambda text: text.encode(errors="replace"))]  # a header may be undecodable
+    read_as: Annotated[
+        str, BeforeValidator(lambda text: text.encode(errors="replace"))
+    ]  # a header may be undecodable
     skipped: int = 0
     first_skipped: str = ""
     doubts: dict[str, str] = {}  # by kind, a sentence that lacks its subject
@@ -37,7 +39,9 @@ def watched(file: InputFile, paragraphs: Iterable[Paragraph]) -> Iterator[Paragr
                 sample, stride = sample[::2], 2 * stride
         yield paragraph
     if file.skipped and 3 * kept < file.chars:
-        file.doubts["skipped"] = f"gave only {kept / file.chars:.1%} of its characters once bad records were skipped."
+        file.doubts["skipped"] = (
+            f"gave only {kept / file.chars:.1%} of its characters once bad records were skipped."
+        )
     if looks := _other_than_prose(list(filter(None, sample))):
         file.doubts["prose"] = (
             f"does not look like prose: {looks}, as in {sample[len(sample) // 2]!r:.70}. It is trained on as it is. "
@@ -53,19 +57,30 @@ def warnings_of(files: Iterable[tuple[str, Sequence[Report]]]) -> list[str]:
     for name, reports in files:
         for kind, pieces in Counter(kind for report in reports for kind in report.doubts).items():
             if kind != "prose" or 4 * pieces >= len(reports):
-                first.setdefault(kind, (name, next(one.doubts[kind] for one in reports if kind in one.doubts)))
+                first.setdefault(
+                    kind, (name, next(one.doubts[kind] for one in reports if kind in one.doubts))
+                )
                 counts[kind] += 1
         for report in reports:
             skipped += report.skipped
-            first_skipped = first_skipped or (report.first_skipped and f"{name}, {report.first_skipped}")
+            first_skipped = first_skipped or (
+                report.first_skipped and f"{name}, {report.first_skipped}"
+            )
     lines = [f"Skipped {skipped:,} bad record(s). The first: {first_skipped}"] if skipped else []
     for kind, (name, doubt) in first.items():
-        lines.append(f"{name} {doubt}" + (f" So it is with {counts[kind] - 1:,} more file(s)." * (counts[kind] > 1)))
+        lines.append(
+            f"{name} {doubt}"
+            + (f" So it is with {counts[kind] - 1:,} more file(s)." * (counts[kind] > 1))
+        )
     return lines
 
 
 def _is_no_sentence(line: str) -> bool:
-    return len(line) < 40 and len(line.split()) < 5 and (line[-1].isalnum() or (line.isascii() and " " not in line))
+    return (
+        len(line) < 40
+        and len(line.split()) < 5
+        and (line[-1].isalnum() or (line.isascii() and " " not in line))
+    )
 
 
 def _other_than_prose(sample: list[str]) -> str | None:

@@ -28,7 +28,9 @@ class TextFields:
         """Those that a record needs."""
         return {*self.keys, *(key.partition(".")[0] for key in self.keys)}
 
-    def texts(self, file: InputFile, records: Iterable[tuple[int, Record]], unit: str) -> Iterator[str]:
+    def texts(
+        self, file: InputFile, records: Iterable[tuple[int, Record]], unit: str
+    ) -> Iterator[str]:
         prose: Counter[str] = Counter()
         for count, (number, record) in enumerate(records):
             if not count % MEASURE_EVERY and not file.reading.text_key and len(prose) < MOST_FIELDS:
@@ -38,8 +40,12 @@ class TextFields:
                 if key not in record and key.partition(".")[0] not in record:
                     problem = f"there is no '{key}', only {_listed(record)}"
                 elif (text := _as_text(value := _at(record, key), self.holds_words)) is None:
-                    problem = f"'{key}' is {'null' if value is None else f'{value!r:.40}'}, not text"
-                    if isinstance(value, list | dict) and (inner := prose_in({key: value}).most_common(1)):
+                    problem = (
+                        f"'{key}' is {'null' if value is None else f'{value!r:.40}'}, not text"
+                    )
+                    if isinstance(value, list | dict) and (
+                        inner := prose_in({key: value}).most_common(1)
+                    ):
                         problem += f" (text_key: {inner[0][0]} reads what it holds)"
                 elif first_surrogate(text) is not None:
                     problem = f"'{key}' holds half of a surrogate pair, which is no character"
@@ -55,7 +61,11 @@ class TextFields:
     def doubt(self, file: InputFile, prose: Counter[str]) -> None:
         """Say so if these fields were a guess, and leave out most of the prose."""
         others = Counter({key: size for key, size in prose.items() if key not in self.keys})
-        if not file.reading.text_key and not self.holds_words and 2 * others.total() > prose.total():
+        if (
+            not file.reading.text_key
+            and not self.holds_words
+            and 2 * others.total() > prose.total()
+        ):
             chosen, [(largest, _)] = ",".join(self.keys), others.most_common(1)
             file.doubts["left out"] = (
                 f"was read from '{chosen}', which leaves out {others.total() / prose.total():.0%} of its text. Set "
@@ -72,11 +82,16 @@ def find_text(file: InputFile, sample: list[Record], where: str) -> TextFields:
         found = [_named(wanted, names, sample)]
         if None in found and "," in wanted:
             found = [_named(key.strip(), names, sample) for key in wanted.split(",")]
-        keys, problem = [] if None in found else list(filter(None, found)), f"there is no field '{wanted}'"
+        keys, problem = (
+            [] if None in found else list(filter(None, found)),
+            f"there is no field '{wanted}'",
+        )
     else:
         keys, problem = _guess(names, sample, prose), "it is not plain which field holds the text"
     if not keys:
-        raise UserError(f"{file.path}, {where}: {problem}. Set text_key to one of: {_listed(choices)}.")
+        raise UserError(
+            f"{file.path}, {where}: {problem}. Set text_key to one of: {_listed(choices)}."
+        )
     fields = TextFields(tuple(keys), len(keys) == 1 and _holds_words(keys[0], sample))
     fields.doubt(file, prose)
     return fields
@@ -85,7 +100,9 @@ def find_text(file: InputFile, sample: list[Record], where: str) -> TextFields:
 def _guess(names: list[str], sample: list[Record], prose: Counter[str]) -> list[str]:
     text, pair = _named("text", names, sample), labelled.match_keys(names, PAIRS)
     if pair and text in (None, *pair) and all(prose[key] for key in pair):
-        is_task = labelled.match_keys(names, labelled.LABEL_KEYS) and not labelled.match_keys(names, OTHER_TEXTS)
+        is_task = labelled.match_keys(names, labelled.LABEL_KEYS) and not labelled.match_keys(
+            names, OTHER_TEXTS
+        )
         if is_task or 2 * sum(prose[key] for key in pair) > prose.total():
             return pair
     if text:
@@ -95,11 +112,16 @@ def _guess(names: list[str], sample: list[Record], prose: Counter[str]) -> list[
         lead = 1.5 if ranked[0].casefold() in TEXT_NAMES else 4
         if all(sizes[ranked[0]] > lead * sizes[other] for other in ranked[1:]):
             return ranked[:1]
-    return labelled.match_keys([key for key in names if _holds_words(key, sample)], tagged.WORD_KEYS) or []
+    return (
+        labelled.match_keys([key for key in names if _holds_words(key, sample)], tagged.WORD_KEYS)
+        or []
+    )
 
 
 def _named(wanted: str, names: list[str], sample: list[Record]) -> str | None:
-    if wanted in names or ("." in wanted and any(_as_text(_at(record, wanted)) for record in sample)):
+    if wanted in names or (
+        "." in wanted and any(_as_text(_at(record, wanted)) for record in sample)
+    ):
         return wanted
     return next((key for key in names if key.strip().casefold() == wanted.casefold()), None)
 
@@ -110,13 +132,18 @@ def _holds_words(key: str, sample: list[Record]) -> bool:
     for record in sample:
         if not isinstance(value := record.get(key), list):
             continue
-        alike = sum(isinstance(other, list) and len(other) == len(value) for other in record.values())
+        alike = sum(
+            isinstance(other, list) and len(other) == len(value) for other in record.values()
+        )
         is_tagged = alike > 1 and labelled.match_keys(list(record), tagged.TAG_KEYS)
         if key.casefold() not in ("tokens", "words") and not is_tagged:
             return False
         items += value[:1000]
     # A sentence in a script without spaces is longer than a word.
-    words = sum(isinstance(item, str) and " " not in item and (item.isascii() or len(item) < 12) for item in items)
+    words = sum(
+        isinstance(item, str) and " " not in item and (item.isascii() or len(item) < 12)
+        for item in items
+    )
     return words > 0.8 * len(items)
 
 
@@ -134,12 +161,18 @@ def _as_text(value: Any, holds_words: bool = False) -> str | None:
     while isinstance(value, list) and any(isinstance(item, list) for item in value):
         value = [inner for item in value for inner in (item if isinstance(item, list) else [item])]
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
-        return "" if holds_words and value == [tagged.DOCUMENT_START] else (" " if holds_words else "\n").join(value)
+        return (
+            ""
+            if holds_words and value == [tagged.DOCUMENT_START]
+            else (" " if holds_words else "\n").join(value)
+        )
     return value if isinstance(value, str) else None
 
 
 def _prose_size(value: Any) -> int:
-    is_nested = isinstance(value, list) and any(isinstance(item, list) for item in value)  # such is read only if named
+    is_nested = isinstance(value, list) and any(
+        isinstance(item, list) for item in value
+    )  # such is read only if named
     text = "" if is_nested else _as_text(value) or ""
     return len(text) if " " in text or not text.isascii() else 0
 

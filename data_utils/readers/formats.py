@@ -30,7 +30,9 @@ def format_of(file: InputFile) -> DataFormat:
     if file.head_bytes.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
         return "arrow"
     if ARCHIVE.match(file.head_bytes) or OFFICE_FILE.match(file.head_bytes):
-        raise UserError(f"{file.path} is an archive or an office document. Unpack it, or save it as text or CSV.")
+        raise UserError(
+            f"{file.path} is an archive or an office document. Unpack it, or save it as text or CSV."
+        )
 
     head = file.head.lstrip()
     if not head:
@@ -82,11 +84,15 @@ def doc_elements(file: InputFile) -> Iterator[str]:
     for number, line in file.lines(checked=False):
         if "<" in line[:20] and (tag := DOC_OPENING.match(line)):
             if opened:
-                file.bad_record(opened, f"this <doc> has no </doc> before the next one, on line {number}")
+                file.bad_record(
+                    opened, f"this <doc> has no </doc> before the next one, on line {number}"
+                )
             opened, size, body, line = number, 0, [], line[tag.end() :]
         if not opened:
             if line.strip():
-                file.bad_record(number, "text outside <doc> and </doc>", "Remove it, or set data_format: text")
+                file.bad_record(
+                    number, "text outside <doc> and </doc>", "Remove it, or set data_format: text"
+                )
             continue
         if (size := size + len(line)) > reading.MAX_RECORD_CHARS:
             raise file.too_long(opened)

@@ -35,7 +35,17 @@ TEXT_KEYS = [
 ]
 LABEL_KEYS = [
     (key,)
-    for key in ("gold_label", "label", "labels", "is_duplicate", "Quality", "class", "category", "target", "score")
+    for key in (
+        "gold_label",
+        "label",
+        "labels",
+        "is_duplicate",
+        "Quality",
+        "class",
+        "category",
+        "target",
+        "score",
+    )
 ]
 UNLABELLED = ["-1", "-"]
 # How R, pandas, databases and spreadsheets write a gap. Among words, any of them could also be a class.
@@ -49,22 +59,34 @@ class NoSuchColumn(UserError):
 class Decoding(Section):
     """The settings that the readers' messages offer as mends."""
 
-    encoding: str | None = setting(None, "The encoding, such as cp1252, of files that are not UTF-8 and have no BOM")
-    skip_bad_records: bool = setting(False, "Leave out, with a warning, labelled rows that cannot be decoded or parsed")
+    encoding: str | None = setting(
+        None, "The encoding, such as cp1252, of files that are not UTF-8 and have no BOM"
+    )
+    skip_bad_records: bool = setting(
+        False, "Leave out, with a warning, labelled rows that cannot be decoded or parsed"
+    )
 
     @property
     def reading(self) -> ReadSettings:
-        return validate(ReadSettings, {"encoding": self.encoding, "skip_bad_records": self.skip_bad_records})
+        return validate(
+            ReadSettings, {"encoding": self.encoding, "skip_bad_records": self.skip_bad_records}
+        )
 
 
 class LabelledColumns(Decoding):
     text_keys: Annotated[list[str], CommaList] | None = setting(
-        None, "The one or two columns of text; found unaided if plainly named", min_length=1, max_length=2
+        None,
+        "The one or two columns of text; found unaided if plainly named",
+        min_length=1,
+        max_length=2,
     )
     label_key: str | None = setting(None, "The column of labels; found unaided if plainly named")
-    regression: bool | None = setting(None, "Whether labels are numbers to predict; by default, if they have fractions")
+    regression: bool | None = setting(
+        None, "Whether labels are numbers to predict; by default, if they have fractions"
+    )
     unlabelled: Annotated[list[str], CommaList] | None = setting(
-        None, "Labels that mean no label: by default -, NA among numbers, and -1 unless a score or the opposite of 1"
+        None,
+        "Labels that mean no label: by default -, NA among numbers, and -1 unless a score or the opposite of 1",
     )
 
 
@@ -78,7 +100,9 @@ class Labelled:
     @property
     def targets(self) -> list[float]:
         """Each row's class number, or its value."""
-        numbers: dict[object, int] = {name: number for number, name in enumerate(self.classes or [])}
+        numbers: dict[object, int] = {
+            name: number for number, name in enumerate(self.classes or [])
+        }
         return [numbers[label] if self.classes else float(label) for label in self.labels]
 
 
@@ -89,7 +113,11 @@ class Row(NamedTuple):
 
 
 def read_labelled_sets(
-    paths: Sequence[Path], columns: LabelledColumns, *, trains: bool = True, ends_in_test: bool = False
+    paths: Sequence[Path],
+    columns: LabelledColumns,
+    *,
+    trains: bool = True,
+    ends_in_test: bool = False,
 ) -> list[Labelled]:
     """The labelled rows of a task's JSON Lines, JSON, CSV, TSV or Parquet files. Unlabelled rows are reported.
 
@@ -98,14 +126,22 @@ def read_labelled_sets(
     With `ends_in_test`, the last file may have no labels at all, and then gives only its texts.
     """
     optional = [ends_in_test and at == len(paths) - 1 for at in range(len(paths))]
-    files = [_read_rows(path, columns, may_lack) for path, may_lack in zip(paths, optional, strict=True)]
+    files = [
+        _read_rows(path, columns, may_lack) for path, may_lack in zip(paths, optional, strict=True)
+    ]
     regression = _has_fractions(files[0]) if columns.regression is None else columns.regression
-    marks = _usual_marks(paths[0], files, regression) if columns.unlabelled is None else columns.unlabelled
+    marks = (
+        _usual_marks(paths[0], files, regression)
+        if columns.unlabelled is None
+        else columns.unlabelled
+    )
 
     sets: list[Labelled] = []
     for path, rows, may_lack in zip(paths, files, optional, strict=True):
         if len(rows[0].texts) != len(files[0][0].texts):
-            raise UserError(f"of {paths[0]} and {path}, only one holds pairs. Set text_keys to columns that both have.")
+            raise UserError(
+                f"of {paths[0]} and {path}, only one holds pairs. Set text_keys to columns that both have."
+            )
         if may_lack and {row.label for row in rows} <= {"", *marks}:
             return [*sets, Labelled([row.texts for row in rows], [], sets[0].classes, [])]
         rows, dropped = drop_unlabelled(path, rows, marks)
@@ -116,7 +152,13 @@ def read_labelled_sets(
             classes = sets[0].classes or []
             sets.append(Labelled(texts, _spell_as(classes, paths[0], path, rows), classes, dropped))
         else:
-            later = [] if trains else [row.label for one in files[1:] for row in one if row.label not in ("", *marks)]
+            later = (
+                []
+                if trains
+                else [
+                    row.label for one in files[1:] for row in one if row.label not in ("", *marks)
+                ]
+            )
             labels = _spell_alike(path, [row.label for row in rows] + later)
             sets.append(Labelled(texts, labels[: len(rows)], sorted(set(labels)), dropped))
     return sets
@@ -128,7 +170,9 @@ def _usual_marks(path: Path, files: Sequence[Sequence[Row]], regression: bool) -
         return ["-"]
     labels = {row.label for row in files[0]} - {"", "-"}
     gaps = set(filter(GAP.fullmatch, labels))
-    words = {label for label in labels if not re.fullmatch(r"-?\d+|true|false", label, re.IGNORECASE)}
+    words = {
+        label for label in labels if not re.fullmatch(r"-?\d+|true|false", label, re.IGNORECASE)
+    }
     is_numbered = len(labels - words) > 1
     marks = ["-"] if labels - gaps == {"-1", "1"} else UNLABELLED
     if is_numbered and words <= gaps:
@@ -146,17 +190,23 @@ def _read_rows(path: Path, columns: LabelledColumns, may_lack_labels: bool) -> l
     records = list(read_records(path, columns.reading))
     text_choices = [tuple(columns.text_keys)] if columns.text_keys else TEXT_KEYS
     label_choices = [(columns.label_key,)] if columns.label_key else LABEL_KEYS
-    text_keys = find_keys(path, records, text_choices, "text", "Set text_keys to the right one or two")
+    text_keys = find_keys(
+        path, records, text_choices, "text", "Set text_keys to the right one or two"
+    )
     if may_lack_labels and not match_keys(_keys_of(records), label_choices):
         return to_rows(path, records, text_keys, None)
-    [label_key] = find_keys(path, records, label_choices, "labels", "Set label_key to the right one")
+    [label_key] = find_keys(
+        path, records, label_choices, "labels", "Set label_key to the right one"
+    )
     return to_rows(path, records, text_keys, label_key)
 
 
 Records = Sequence[tuple[int, Mapping[str, Any]]]
 
 
-def find_keys(path: Path, records: Records, choices: Sequence[Sequence[str]], what: str, mend: str) -> list[str]:
+def find_keys(
+    path: Path, records: Records, choices: Sequence[Sequence[str]], what: str, mend: str
+) -> list[str]:
     """As `match_keys`, on the records' keys. With no match, the error names `what` is lacking and the `mend`."""
     if not records:
         raise UserError(f"{path} holds no rows.")
@@ -164,7 +214,9 @@ def find_keys(path: Path, records: Records, choices: Sequence[Sequence[str]], wh
     if keys := match_keys(present, choices):
         return keys
     wanted = " with ".join(f"'{key}'" for key in choices[0]) if len(choices) == 1 else f"of {what}"
-    raise NoSuchColumn(f"{path} has no column {wanted}. Its keys are: {', '.join(map(str, present)):.300}. {mend}.")
+    raise NoSuchColumn(
+        f"{path} has no column {wanted}. Its keys are: {', '.join(map(str, present)):.300}. {mend}."
+    )
 
 
 def _keys_of(records: Records) -> list[str]:
@@ -185,25 +237,35 @@ def plain(name: str) -> str:
     return re.sub(r"(?<=.)[\s_-]", "", name.strip().casefold())
 
 
-def to_rows(path: Path, records: Records, text_keys: Sequence[str], label_key: str | None) -> list[Row]:
+def to_rows(
+    path: Path, records: Records, text_keys: Sequence[str], label_key: str | None
+) -> list[Row]:
     """Each record's texts and label. Where the file says what its label numbers mean, they become those names."""
     names = stored_names(path, label_key)
     rows = []
     for line, record in records:
         for key in text_keys:
             if not isinstance(record.get(key), str | int | float) or _is_nan(record[key]):
-                raise UserError(f"{path}, line {line}: '{key}' is {record.get(key)!r:.40}, not text. Mend that row.")
+                raise UserError(
+                    f"{path}, line {line}: '{key}' is {record.get(key)!r:.40}, not text. Mend that row."
+                )
         label = _label(path, line, record.get(label_key)) if label_key else ""
-        rows.append(Row(line, tuple(str(record[key]) for key in text_keys), names.get(label, label)))
+        rows.append(
+            Row(line, tuple(str(record[key]) for key in text_keys), names.get(label, label))
+        )
     for column, key in enumerate(text_keys):
         if not any(row.texts[column].strip() for row in rows):
-            raise UserError(f"{path}: the column '{key}' is empty in every row. Check that it is the text's.")
+            raise UserError(
+                f"{path}: the column '{key}' is empty in every row. Check that it is the text's."
+            )
     return rows
 
 
 def _label(path: Path, line: int, value: object) -> str:
     if isinstance(value, list | dict):
-        raise UserError(f"{path}, line {line}: the label is {value!r:.40}. Give each row one class or number.")
+        raise UserError(
+            f"{path}, line {line}: the label is {value!r:.40}. Give each row one class or number."
+        )
     if value is None or _is_nan(value):
         return ""
     text = str(value).lower() if isinstance(value, bool) else str(value).strip()
@@ -221,14 +283,20 @@ def stored_names(path: Path, label_key: str | None) -> dict[str, str]:
     from pyarrow import parquet
 
     try:
-        features = json.loads((parquet.read_schema(path).metadata or {})[b"huggingface"])["info"]["features"]
-        labels = features[label_key].get("feature", features[label_key])  # a list of labels has them one level down
+        features = json.loads((parquet.read_schema(path).metadata or {})[b"huggingface"])["info"][
+            "features"
+        ]
+        labels = features[label_key].get(
+            "feature", features[label_key]
+        )  # a list of labels has them one level down
         return {str(number): str(name) for number, name in enumerate(labels["names"])}
     except (AttributeError, KeyError, TypeError, ValueError):
         return {}
 
 
-def drop_unlabelled(path: Path, rows: Sequence[Row], marks: Collection[str]) -> tuple[list[Row], list[int]]:
+def drop_unlabelled(
+    path: Path, rows: Sequence[Row], marks: Collection[str]
+) -> tuple[list[Row], list[int]]:
     """The rows that have a label, and the lines of the others."""
     marks = {"", *marks}
     kept = [row for row in rows if row.label not in marks]
@@ -256,7 +324,9 @@ def _has_fractions(rows: Sequence[Row]) -> bool:
     """Decimal commas or a stray word still mean regression, to be refused there and not become a thousand classes."""
     labels = [row.label for row in rows if row.label]
     numbers = [label for label in labels if re.fullmatch(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?", label)]
-    return 2 * len(numbers) > len(labels) and not all(label.lstrip("-").isdigit() for label in numbers)
+    return 2 * len(numbers) > len(labels) and not all(
+        label.lstrip("-").isdigit() for label in numbers
+    )
 
 
 def _spell_alike(path: Path, labels: list[str]) -> list[str]:
@@ -277,7 +347,9 @@ def _spell_as(classes: Sequence[str], first: Path, path: Path, rows: Sequence[Ro
     labels = [exact.get(row.label) or loose.get(plain(_folded(row.label)), "") for row in rows]
     if "" in labels:
         line, _, label = rows[labels.index("")]
-        raise UserError(f"{path}, line {line}: '{label}' is no label in {first}.{suggest(label, classes)}")
+        raise UserError(
+            f"{path}, line {line}: '{label}' is no label in {first}.{suggest(label, classes)}"
+        )
     return labels
 
 

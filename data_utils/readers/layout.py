@@ -41,7 +41,8 @@ _BLANK_LINE_BEFORE_HEADING = re.compile(r"\n[^\S\n]*\n ?= [^\n]* = *\n")
 _SENTENCE_END = re.compile(r"""[.!?。！？।؟]["'”’)\]]*$""")
 _MAY_HOLD_TAG = re.compile(r'[\t ,;|"][BIESLUO](?![^\W_])', re.IGNORECASE)
 _CHECKSUM = re.compile(
-    r"\\?[0-9a-f]{32,128}( [ *]?\S.{0,250})?|(SHA|MD|BLAKE)[\w-]+ ?\(.+\) ?= [0-9a-f]+", re.IGNORECASE
+    r"\\?[0-9a-f]{32,128}( [ *]?\S.{0,250})?|(SHA|MD|BLAKE)[\w-]+ ?\(.+\) ?= [0-9a-f]+",
+    re.IGNORECASE,
 )
 _CHECKSUM_FILE = re.compile(r"sha\d|md5|sums?\b|hash|digest|manifest", re.IGNORECASE)
 
@@ -52,7 +53,9 @@ class Layout:
     text_layout: TextLayout = "file"  # of the file if it is plain text, and else of each document
     fields: TextFields | None = None
     columns: tagged.Columns | None = None
-    has_markers: bool = False  # documents are told by -DOCSTART- in CoNLL, and by a blank line above in WikiText
+    has_markers: bool = (
+        False  # documents are told by -DOCSTART- in CoNLL, and by a blank line above in WikiText
+    )
     read_as: str = ""
     doubts: dict[str, str] = field(default_factory=dict)
 
@@ -66,9 +69,17 @@ def guess_layout(file: InputFile) -> Layout:
     layout = _other_than_text(probe, kind) if kind in ("text", "csv", "conll") else None
     if not layout:
         probe.notes.append(FORMAT_NAMES[kind])
-        layout = {"text": _plain, "wikitext": _wikitext, "doc": _elements}.get(kind, _records)(probe, kind)
-    if layout.unit == "line" and file.suffix in (".parquet", ".arrow") and file.reading.data_format == "auto":
-        probe.doubts["name"] = f"is text in spite of its name, and begins {file.head!r:.50}. Was it fetched whole?"
+        layout = {"text": _plain, "wikitext": _wikitext, "doc": _elements}.get(kind, _records)(
+            probe, kind
+        )
+    if (
+        layout.unit == "line"
+        and file.suffix in (".parquet", ".arrow")
+        and file.reading.data_format == "auto"
+    ):
+        probe.doubts["name"] = (
+            f"is text in spite of its name, and begins {file.head!r:.50}. Was it fetched whole?"
+        )
     if layout.unit == "line" and not file.encoding.startswith("utf-8"):
         probe.notes.append(f"in {file.encoding}")
     return replace(layout, read_as=", ".join(probe.notes), doubts=probe.doubts)
@@ -84,22 +95,32 @@ def _other_than_text(file: InputFile, kind: DataFormat) -> Layout | None:
         file.notes.append("checksums, left out")
         file.doubts["checksums"] = "is a list of checksums, and is left out."
         return Layout(None)
-    if kind == "conll" or 3 * sum(bool(_MAY_HOLD_TAG.search(line[:300])) for line in lines) > len(lines):
+    if kind == "conll" or 3 * sum(bool(_MAY_HOLD_TAG.search(line[:300])) for line in lines) > len(
+        lines
+    ):
         as_text = InputFile(file.path, file.reading.model_copy(update={"data_format": "text"}))
         if isinstance(columns := tagged.layout_of(as_text), tagged.Columns):
             has_markers = tagged.DOCUMENT_START in file.head
             document = tagged.DOCUMENT_START if has_markers else "sentence"
-            file.notes.append(f"CoNLL, words from column {columns.words + 1}, a document per {document}")
+            file.notes.append(
+                f"CoNLL, words from column {columns.words + 1}, a document per {document}"
+            )
             if kind != "conll":
-                file.doubts["tags"] = "holds tagged words. Only the words are read (data_format: conll says so too)."
+                file.doubts["tags"] = (
+                    "holds tagged words. Only the words are read (data_format: conll says so too)."
+                )
             return Layout("conll", columns=columns, has_markers=has_markers)
     if kind == "conll":
-        raise UserError(f"{file.path} has no column of tags such as O and B-LOC. Set another data_format.")
+        raise UserError(
+            f"{file.path} has no column of tags such as O and B-LOC. Set another data_format."
+        )
     return None
 
 
 def _plain(file: InputFile, kind: DataFormat) -> Layout:
-    layout = _guess_text_layout(file) if file.reading.text_layout == "auto" else file.reading.text_layout
+    layout = (
+        _guess_text_layout(file) if file.reading.text_layout == "auto" else file.reading.text_layout
+    )
     file.notes.append(f"{LAYOUT_NAMES[layout]} (text_layout: {layout})")
     return Layout(kind, layout)
 
@@ -120,11 +141,15 @@ def _elements(file: InputFile, kind: DataFormat) -> Layout:
 def _records(file: InputFile, kind: DataFormat) -> Layout:
     named, unit = file.reading.text_key, Layout(kind).unit
     columns = TextFields((named, *named.split(","))).columns if named else None
-    sample = list(_first_records(read_columnar(file, kind, columns) if unit == "row" else records(file, kind)))
+    sample = list(
+        _first_records(read_columnar(file, kind, columns) if unit == "row" else records(file, kind))
+    )
     if not sample:
         return Layout(kind, fields=TextFields((named or "text",)))
     fields = find_text(file, [record for _, record in sample], f"{unit} {sample[0][0]}")
-    file.notes.append(f"text from '{','.join(fields.keys)}'" + ", a list of words" * fields.holds_words)
+    file.notes.append(
+        f"text from '{','.join(fields.keys)}'" + ", a list of words" * fields.holds_words
+    )
     return Layout(kind, _inner_layout(file, fields.texts(file.anew(), sample, unit)), fields)
 
 
@@ -169,7 +194,8 @@ def _is_wrapped(text: str) -> bool:
         return False
     width = sorted(len(line) for line, _ in breaks)[len(breaks) * 9 // 10]
     forced = sum(
-        len(line) + 1 + len(word) > 0.9 * width and not _SENTENCE_END.search(line[-8:]) for line, word in breaks
+        len(line) + 1 + len(word) > 0.9 * width and not _SENTENCE_END.search(line[-8:])
+        for line, word in breaks
     )
     overlong = sum(len(line) > 1.3 * width for line in lines)
     return 30 <= width <= 200 and forced > 0.6 * len(breaks) and overlong < 0.1 * len(breaks)

@@ -27,7 +27,9 @@ _BLANK_LINE = re.compile(rb"\n[ \t]*\r?\n")
 _TITLE = rb"(?= ?= [^=\r\n][^\r\n]{0,1000} = *\r?\n)"
 _ELEMENT = re.compile(rb"</doc>\r?\n")
 
-Read = Callable[[list[Report]], Iterable[Paragraph]]  # by their end, it has added its reports to the list
+Read = Callable[
+    [list[Report]], Iterable[Paragraph]
+]  # by their end, it has added its reports to the list
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,20 @@ class Piece:
 
 
 def read_whole(
-    file: InputFile, reports: list[Report], layout: Layout | None = None, row_groups: range | None = None
+    file: InputFile,
+    reports: list[Report],
+    layout: Layout | None = None,
+    row_groups: range | None = None,
 ) -> Iterator[Paragraph]:
     layout = layout or guess_layout(file)
     yield from read_paragraphs(file, layout, row_groups)
     reports.append(
-        Report(read_as=layout.read_as, skipped=file.skipped, first_skipped=file.first_skipped, doubts=file.doubts)
+        Report(
+            read_as=layout.read_as,
+            skipped=file.skipped,
+            first_skipped=file.first_skipped,
+            doubts=file.doubts,
+        )
     )
 
 
@@ -52,7 +62,9 @@ def pieces_of(file: InputFile, content: str) -> Iterator[Piece]:
     layout = guess_layout(file)
     if layout.kind == "parquet" and (groups := _row_groups(file)):
         for first_row, some in groups:
-            read = partial(read_whole, file.anew(first_line=first_row), layout=layout, row_groups=some)
+            read = partial(
+                read_whole, file.anew(first_line=first_row), layout=layout, row_groups=some
+            )
             yield Piece(_hash(content, some), read, file.position * some.stop // groups[-1][1].stop)
     elif boundary := _boundary(file, layout):
         with file.open_bytes() as stream:
@@ -62,7 +74,9 @@ def pieces_of(file: InputFile, content: str) -> Iterator[Piece]:
                     read = partial(read_whole, file.anew(io.BytesIO(block), line), layout=layout)
                     yield Piece(_hash(layout, line, block), read, file.position)
                 else:
-                    yield from _parsed(file.anew(io.BufferedReader(_Stretch(block, blocks)), line), layout, file)
+                    yield from _parsed(
+                        file.anew(io.BufferedReader(_Stretch(block, blocks)), line), layout, file
+                    )
     else:
         yield from _parsed(file, layout, file)
 
@@ -87,12 +101,16 @@ def _boundary(file: InputFile, layout: Layout) -> re.Pattern[bytes] | None:
     if layout.unit == "row" or not file.encoding.startswith("utf-8"):
         return None
     if layout.kind == "text":
-        return {"lines": _LINE, "blocks": _BLANK_LINE, "wrapped": _BLANK_LINE}.get(layout.text_layout)
+        return {"lines": _LINE, "blocks": _BLANK_LINE, "wrapped": _BLANK_LINE}.get(
+            layout.text_layout
+        )
     if layout.kind == "wikitext":
         return re.compile((_BLANK_LINE if layout.has_markers else _LINE).pattern + _TITLE)
     if layout.kind == "jsonl":
         lines = (line for _, line in file.anew().lines(checked=False) if not line.isspace())
-        return _LINE if next(islice(lines, 1, None), None) else None  # a lone line may hold all the records
+        return (
+            _LINE if next(islice(lines, 1, None), None) else None
+        )  # a lone line may hold all the records
     return _ELEMENT if layout.kind == "doc" else None
 
 
@@ -105,7 +123,9 @@ def _blocks(stream: IO[bytes], boundary: re.Pattern[bytes]) -> Iterator[tuple[in
         cut = found.end() if found else len(held) - (not ends and held.endswith(b"\r"))
         block, held = held[:cut], held[cut:]
         yield line, block, ends
-        line += block.count(b"\n") + (block.count(b"\r") - block.count(b"\r\n") if b"\r" in block else 0)
+        line += block.count(b"\n") + (
+            block.count(b"\r") - block.count(b"\r\n") if b"\r" in block else 0
+        )
 
 
 class _Stretch(io.RawIOBase):
@@ -132,14 +152,18 @@ def _parsed(file: InputFile, layout: Layout, whole: InputFile) -> Iterator[Piece
     for paragraph in chain(read_whole(file, reports, layout), [None]):
         if paragraph is None or size > (PIECE_BYTES if paragraph[0] else PIECE_BYTES * 5 // 4):
             text = "".join(f"{opens:d}{len(text)} {text}" for opens, text in held)
-            yield Piece(_hash(reports, text.encode()), partial(_replay, held, list(reports)), whole.position)
+            yield Piece(
+                _hash(reports, text.encode()), partial(_replay, held, list(reports)), whole.position
+            )
             held, size = [], 0
         if paragraph:
             held.append(paragraph)
             size += len(paragraph[1]) + 64  # about what a paragraph costs to hold, however short
 
 
-def _replay(paragraphs: list[Paragraph], own: list[Report], reports: list[Report]) -> list[Paragraph]:
+def _replay(
+    paragraphs: list[Paragraph], own: list[Report], reports: list[Report]
+) -> list[Paragraph]:
     reports += own
     return paragraphs
 
@@ -147,5 +171,7 @@ def _replay(paragraphs: list[Paragraph], own: list[Report], reports: list[Report
 def _hash(*values: object) -> str:
     digest = hashlib.sha256()
     for value in values:
-        digest.update(value if isinstance(value, bytes) else f"{value!r}\0".encode(errors="backslashreplace"))
+        digest.update(
+            value if isinstance(value, bytes) else f"{value!r}\0".encode(errors="backslashreplace")
+        )
     return digest.hexdigest()

@@ -25,7 +25,9 @@ MAX_RECORD_CHARS = 64_000_000
 HEAD_SIZE = 1 << 18  # guesses about a file are made from this much of it
 FRAGMENT_CHARS = 1 << 14
 
-DataFormat = Literal["auto", "text", "doc", "wikitext", "jsonl", "json", "csv", "conll", "parquet", "arrow"]
+DataFormat = Literal[
+    "auto", "text", "doc", "wikitext", "jsonl", "json", "csv", "conll", "parquet", "arrow"
+]
 TextLayout = Literal["auto", "blocks", "wrapped", "lines", "file", "book"]
 Paragraph = tuple[bool, str]  # whether it opens a document, and its text
 Record = dict[str, Any]
@@ -42,7 +44,9 @@ BYTE_ORDER_MARKS = {  # UTF-32's first, since one of them begins like UTF-16's
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-NOT_CORPUS = re.compile(r"\..*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|(README|LICEN[CS]E)(\.md|\.txt|\.rst)?")
+NOT_CORPUS = re.compile(
+    r"\..*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|(README|LICEN[CS]E)(\.md|\.txt|\.rst)?"
+)
 
 # Undecodable bytes become a lone surrogate, which no real text holds, so that the reader can name their line.
 codecs.register_error("mark", lambda error: ("\udcff", error.end))
@@ -61,12 +65,21 @@ class ReadSettings(Section):
         "lines: a document per line; file: a document per file; book: the same, with hard-wrapped lines",
     )
     text_key: str | None = setting(
-        None, "the field or column that holds the text, as in body, sections.text or title,body; found when plain"
+        None,
+        "the field or column that holds the text, as in body, sections.text or title,body; found when plain",
     )
-    delim: str | None = setting(None, "the separator of a CSV or TSV file, such as ';' or tab; found by itself")
-    presplit_sentences: bool = setting(False, "take each line as one sentence, and look for no others")
-    encoding: str | None = setting(None, "the encoding, such as cp1252, of files that are not UTF-8 and have no BOM")
-    skip_bad_records: bool = setting(False, "skip and count the lines or records that cannot be read, and do not stop")
+    delim: str | None = setting(
+        None, "the separator of a CSV or TSV file, such as ';' or tab; found by itself"
+    )
+    presplit_sentences: bool = setting(
+        False, "take each line as one sentence, and look for no others"
+    )
+    encoding: str | None = setting(
+        None, "the encoding, such as cp1252, of files that are not UTF-8 and have no BOM"
+    )
+    skip_bad_records: bool = setting(
+        False, "skip and count the lines or records that cannot be read, and do not stop"
+    )
 
     @field_validator("encoding")
     @classmethod
@@ -74,7 +87,9 @@ class ReadSettings(Section):
         try:
             return name and "".encode(name).decode(name) + codecs.lookup(name).name
         except (LookupError, ValueError):
-            raise ValueError("should name a text encoding, such as latin-1, cp1252, gb18030 or utf-16-le") from None
+            raise ValueError(
+                "should name a text encoding, such as latin-1, cp1252, gb18030 or utf-16-le"
+            ) from None
 
     @field_validator("delim")
     @classmethod
@@ -164,7 +179,9 @@ class InputFile:
             if head.startswith(mark):
                 return encoding
         if chosen and chosen.startswith(("utf-16", "utf-32")):
-            return (chosen if chosen.endswith("e") else f"{chosen}-le") if b"\0" in head else "utf-8"
+            return (
+                (chosen if chosen.endswith("e") else f"{chosen}-le") if b"\0" in head else "utf-8"
+            )
         if head.count(0) > len(head) // 100:
             raise UserError(
                 f"{self.path} is not text: it holds NUL bytes. Leave it out or, if it is UTF-16 with no byte-order "
@@ -176,12 +193,17 @@ class InputFile:
     def lines(self, *, checked: bool = True) -> Iterator[tuple[int, str]]:
         """Numbered lines, with their endings. Unless `checked`, the caller must pass them through `decodable`."""
         with self.open_text() as text:
-            for number, line in enumerate(iter(partial(text.readline, MAX_RECORD_CHARS + 1), ""), self.first_line):
+            for number, line in enumerate(
+                iter(partial(text.readline, MAX_RECORD_CHARS + 1), ""), self.first_line
+            ):
                 if len(line) > MAX_RECORD_CHARS:
                     raise self.too_long(number)
                 self.chars += len(line)
                 if not checked or self.decodable(line, number):
-                    yield number, line.lstrip("\ufeff").rstrip("\x1a")  # left by joining files, and by DOS
+                    yield (
+                        number,
+                        line.lstrip("\ufeff").rstrip("\x1a"),
+                    )  # left by joining files, and by DOS
 
     def fragments(self) -> Iterator[str]:
         """Lines of any length, in parts of bounded size: a line's last part alone ends with \\n."""
@@ -206,17 +228,26 @@ class InputFile:
         self.bad_record(line, cause, mend)
         return False
 
-    def bad_record(self, line: int, cause: str, mend: str = "Mend it", *, unit: str = "line") -> None:
+    def bad_record(
+        self, line: int, cause: str, mend: str = "Mend it", *, unit: str = "line"
+    ) -> None:
         """Stop at a record that cannot be read or, if the user chose so, count it."""
         problem = f"{unit} {line}: {cause}."
         if not self.reading.skip_bad_records:
-            raise UserError(f"{self.path}, {problem} {mend}, or set skip_bad_records to leave out what cannot be read.")
+            raise UserError(
+                f"{self.path}, {problem} {mend}, or set skip_bad_records to leave out what cannot be read."
+            )
         self.skipped += 1
         self.first_skipped = self.first_skipped or problem
 
     def warn_of_skipped(self) -> None:
         if self.skipped:
-            log.warning("Skipped %d bad record(s). The first: %s, %s", self.skipped, self.path, self.first_skipped)
+            log.warning(
+                "Skipped %d bad record(s). The first: %s, %s",
+                self.skipped,
+                self.path,
+                self.first_skipped,
+            )
         for doubt in self.doubts.values():
             log.warning("%s %s", self.path, doubt)
 
@@ -246,13 +277,19 @@ def first_surrogate(text: str) -> int | None:
 
 def find_files(name: str) -> list[Path]:
     """The files that a path or a glob stands for, in an order that is the same on every machine."""
-    if sys.getfilesystemencoding() == "ascii":  # under LC_ALL=C, a name from a config still means its UTF-8 bytes
+    if (
+        sys.getfilesystemencoding() == "ascii"
+    ):  # under LC_ALL=C, a name from a config still means its UTF-8 bytes
         name = os.fsdecode(name.encode(errors="surrogateescape"))
     path = Path(name).expanduser()
     matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
     files = [file for match in matches for file in _files_in(match)]
     if not files:
-        raise UserError(f"the folder '{name}' holds no files." if path.exists() else f"no file matches '{name}'.")
+        raise UserError(
+            f"the folder '{name}' holds no files."
+            if path.exists()
+            else f"no file matches '{name}'."
+        )
     return list(dict.fromkeys(files))
 
 
@@ -260,14 +297,22 @@ def _files_in(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if path.is_file():
         yield path
     elif not path.is_dir():
-        raise UserError(f"{path} is a pipe, a device or a broken link. A corpus is read twice, so save it as a file.")
+        raise UserError(
+            f"{path} is a pipe, a device or a broken link. A corpus is read twice, so save it as a file."
+        )
     elif (path / "dataset_dict.json").is_file():
         splits = sorted(split for split in path.iterdir() if split.is_dir())
         if len(splits) != 1:
-            raise UserError(f"{path} holds several splits. Give one of them: {', '.join(map(str, splits))}.")
+            raise UserError(
+                f"{path} holds several splits. Give one of them: {', '.join(map(str, splits))}."
+            )
         yield from _files_in(splits[0])
-    elif (path / "state.json").is_file() and (path / "dataset_info.json").is_file():  # saved by `datasets`
-        yield from sorted(file for file in path.glob("*.arrow") if not file.name.startswith("cache-"))
+    elif (path / "state.json").is_file() and (
+        path / "dataset_info.json"
+    ).is_file():  # saved by `datasets`
+        yield from sorted(
+            file for file in path.glob("*.arrow") if not file.name.startswith("cache-")
+        )
     elif (real := path.resolve()) not in above:  # a link may lead back up
         for name in sorted(os.listdir(path), key=os.fsencode):  # noqa: PTH208
             if not NOT_CORPUS.fullmatch(name):
@@ -296,4 +341,6 @@ class _Unpacked(io.RawIOBase):
         except Exception as error:  # each library that xopen may choose has classes of its own
             if getattr(error, "errno", None):
                 raise
-            raise UserError(f"{self._name} is cut off or damaged ({error}). Fetch or compress it again.") from None
+            raise UserError(
+                f"{self._name} is cut off or damaged ({error}). Fetch or compress it again."
+            ) from None

@@ -9,7 +9,12 @@ _ENDINGS = tuple(" 。｡．！？」』）")  # a space, or a mark of the scrip
 # Greedy, so each finds its last place. In order of preference: a sentence's end, a space, a mark.
 _CUTS = [
     re.compile(pattern, re.DOTALL)
-    for pattern in (r".*(?:[a-z]{4}[.!?] (?=[A-Z])|[。！？](?=\w))", r".*[.!?।؟] ", r".*\s", r".*[,.;，、]")
+    for pattern in (
+        r".*(?:[a-z]{4}[.!?] (?=[A-Z])|[。！？](?=\w))",
+        r".*[.!?।؟] ",
+        r".*\s",
+        r".*[,.;，、]",
+    )
 ]
 
 
@@ -23,7 +28,9 @@ def split_sentences(paragraph: str) -> list[str]:
     sentences: list[str] = []
     for part in sentencex.segment("en", paragraph):
         if sentences and not (part.startswith(" ") or sentences[-1].endswith(_ENDINGS)):
-            sentences[-1] += part  # an end inside a word, as in "Yahoo!News", would change that word's tokens
+            sentences[-1] += (
+                part  # an end inside a word, as in "Yahoo!News", would change that word's tokens
+            )
         elif part:
             sentences.append(part)
     return sentences if sum(map(len, sentences)) == len(paragraph) else [paragraph]

@@ -11,13 +11,22 @@ from typing import Any
 from data_utils.readers.columnar import read_columnar
 from data_utils.readers.delimited import TEXT_NAMES, read_delimited
 from data_utils.readers.formats import format_of
-from data_utils.readers.reading import HEAD_SIZE, MAX_RECORD_CHARS, DataFormat, InputFile, ReadSettings, Record
+from data_utils.readers.reading import (
+    HEAD_SIZE,
+    MAX_RECORD_CHARS,
+    DataFormat,
+    InputFile,
+    ReadSettings,
+    Record,
+)
 from data_utils.support.errors import UserError
 
 MOST_VALUES_MEASURED = 20_000  # in one record
 SHORTEST_ARTICLE = 60  # characters; less beside a list of records is its title
 TOO_DEEP = "the JSON is nested too deeply (the limit is some hundreds of levels)"
-_DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string is common, and means only one thing
+_DECODER = json.JSONDecoder(
+    strict=False
+)  # a raw tab inside a string is common, and means only one thing
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 
 
@@ -49,7 +58,9 @@ def prose_in(record: object, *, anything: bool = False) -> Counter[str]:
             if anything or " " in value or not value.isascii():
                 sizes[path[1:]] += len(value)
         elif isinstance(value, dict):
-            values += [(f"{path:.200}.{key:.200}", inner) for key, inner in islice(value.items(), room)]
+            values += [
+                (f"{path:.200}.{key:.200}", inner) for key, inner in islice(value.items(), room)
+            ]
         elif isinstance(value, list):
             if anything:
                 sizes[path[1:]] += 8 * len(value)
@@ -69,22 +80,36 @@ def _as_records(file: InputFile, values: Iterator[tuple[int, Any]]) -> Iterator[
         elif isinstance(value, str):
             yield line, {"text": value}
         else:
-            file.bad_record(line, f"expected a JSON object or string, and found {json.dumps(value):.40}")
+            file.bad_record(
+                line, f"expected a JSON object or string, and found {json.dumps(value):.40}"
+            )
 
 
 def _unwrapped(file: InputFile, value: Any) -> list[Record] | None:
     """The records of a file that is one object: {"data": [{...}, ...]} or {"0": {...}, "1": {...}}."""
     wanted = file.reading.text_key or ""
     named = {wanted, *(key.strip().partition(".")[0] for key in wanted.split(","))} - {""}
-    if not isinstance(value, dict) or any(key in named or key.casefold() in TEXT_NAMES for key in value):
+    if not isinstance(value, dict) or any(
+        key in named or key.casefold() in TEXT_NAMES for key in value
+    ):
         return None
-    lists = [key for key, inner in value.items() if inner and isinstance(inner, list) and isinstance(inner[0], dict)]
+    lists = [
+        key
+        for key, inner in value.items()
+        if inner and isinstance(inner, list) and isinstance(inner[0], dict)
+    ]
     if len(lists) != 1:
-        return list(value.values()) if all(isinstance(inner, dict) for inner in value.values()) else None
+        return (
+            list(value.values())
+            if all(isinstance(inner, dict) for inner in value.values())
+            else None
+        )
     # An article with its links is one record. A data set with its description is many.
     inner = value[lists[0]]
     beside = prose_in({key: other for key, other in value.items() if key != lists[0]})
-    sizes = [prose_in(record, anything=bool(wanted)).total() for record in inner[:MOST_VALUES_MEASURED]]
+    sizes = [
+        prose_in(record, anything=bool(wanted)).total() for record in inner[:MOST_VALUES_MEASURED]
+    ]
     is_named = any(key.casefold() in TEXT_NAMES or key in named for key in inner[0])
     if not beside or named & inner[0].keys():
         return inner
@@ -107,7 +132,11 @@ def _json_lines(file: InputFile) -> Iterator[tuple[int, Any]]:
         try:
             yield number, _DECODER.decode(line.removesuffix(","))
         except ValueError as error:
-            cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            cause = (
+                f"{error.msg}: column {error.colno}"
+                if isinstance(error, json.JSONDecodeError)
+                else error
+            )
             file.bad_record(number, f"{line[:30]!r} is cut off or is not JSON ({cause})")
         except RecursionError:
             file.bad_record(number, TOO_DEEP)
@@ -123,7 +152,9 @@ def _json_values(file: InputFile) -> Iterator[tuple[int, Any]]:
             nonlocal buffer, at
             if len(buffer) - at > MAX_RECORD_CHARS:
                 raise file.too_long(line)
-            more = stream.read(max(HEAD_SIZE, len(buffer) - at))  # doubling keeps a long record's retries linear
+            more = stream.read(
+                max(HEAD_SIZE, len(buffer) - at)
+            )  # doubling keeps a long record's retries linear
             if more:
                 buffer, at = buffer[at:] + more, 0
             return bool(more)
@@ -136,17 +167,23 @@ def _json_values(file: InputFile) -> Iterator[tuple[int, Any]]:
                 try:
                     value, end = _DECODER.raw_decode(buffer, at)
                 except json.JSONDecodeError as error:
-                    near_the_end = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
+                    near_the_end = error.pos > len(buffer) - 16 or error.msg.startswith(
+                        "Unterminated"
+                    )
                     if near_the_end and read_on():
                         continue
                     line += buffer.count("\n", at, error.pos)
                     problem = f"the JSON is cut off or broken ({error.msg}: {buffer[error.pos : error.pos + 30]!r})"
                     if near_the_end:
                         return file.bad_record(line, problem)
-                    raise UserError(f"{file.path}, line {line}: {problem}. Mend it, or set data_format.") from None
+                    raise UserError(
+                        f"{file.path}, line {line}: {problem}. Mend it, or set data_format."
+                    ) from None
                 except (RecursionError, ValueError) as error:
                     cause = TOO_DEEP if isinstance(error, RecursionError) else error
-                    raise UserError(f"{file.path}, line {line}: {cause}. Mend the record.") from None
+                    raise UserError(
+                        f"{file.path}, line {line}: {cause}. Mend the record."
+                    ) from None
                 if end - at > MAX_RECORD_CHARS:
                     raise file.too_long(line)
                 if file.decodable(buffer[at:end], line):

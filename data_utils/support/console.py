@@ -20,9 +20,15 @@ PACKAGES = ("pretrain", "glue_eval", "data_utils")
 
 def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[str] | None) -> int:
     """Run a command on its arguments (the process's, if None) and return its exit status: 2 for a user's mistake."""
-    if arguments is None and sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+    if (
+        arguments is None
+        and sys.getfilesystemencoding() == "ascii"
+        and os.environ.get("PYTHONUTF8") != "1"
+    ):
         # Under LC_ALL=C with UTF-8 mode off, Python could name no file whose path is not ASCII.
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
+        os.execve(
+            sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"}
+        )
     if sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__:
         sys.stdout, sys.stderr = _Output.replacing(sys.stdout, 1), _Output.replacing(sys.stderr, 2)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -48,7 +54,9 @@ def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: int = 1) -> str:
     """Aligned columns: the first `left` of them flush left, the rest flush right."""
-    align = ["left" if column < left else "right" for column in range(len(header))] if rows else None
+    align = (
+        ["left" if column < left else "right" for column in range(len(header))] if rows else None
+    )
     cells = [[str(cell) for cell in row] for row in rows]
     return tabulate(cells, header, disable_numparse=True, colalign=align, preserve_whitespace=True)
 
@@ -59,7 +67,9 @@ class _Output(io.FileIO):
     @classmethod
     def replacing(cls, stream: TextIO | None, number: int) -> TextIO:
         raw = cls(number, "w", closefd=False) if stream else cls(os.devnull, "w")
-        return io.TextIOWrapper(io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=True)
+        return io.TextIOWrapper(
+            io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=True
+        )
 
     def write(self, data: Any) -> int:
         try:

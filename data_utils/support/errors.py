@@ -13,4 +13,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
         return f" Did you mean '{nearest[0]}'?"
-    return f" Choose from: {', '.join(choices)}." if len(choices) <= 30 else " --help lists the valid names."
+    return (
+        f" Choose from: {', '.join(choices)}."
+        if len(choices) <= 30
+        else " --help lists the valid names."
+    )

@@ -25,8 +25,16 @@ TABLE = [
     ("max_train_samples", "train_tokens", ""),
     ("max_eval_samples", "eval_rows", ""),
     ("num_train_epochs", "passes max_epochs", ""),
-    ("per_device_train_batch_size per_gpu_train_batch_size", "batch_size", ", which counts the rows of all ranks"),
-    ("gradient_accumulation_steps", "micro_batch_size", ", the rows of one forward pass; batch_size is the step's"),
+    (
+        "per_device_train_batch_size per_gpu_train_batch_size",
+        "batch_size",
+        ", which counts the rows of all ranks",
+    ),
+    (
+        "gradient_accumulation_steps",
+        "micro_batch_size",
+        ", the rows of one forward pass; batch_size is the step's",
+    ),
     ("per_device_eval_batch_size auto_find_batch_size", "micro_batch_size", ""),
     ("gradient_checkpointing", "checkpoint_activations", ""),
     ("warmup_steps warmup_ratio num_warmup_steps", "warmup", ", a fraction"),
@@ -48,7 +56,14 @@ TABLE = [
     ("ddp_backend", "distributed_backend", ""),
     ("data_seed", "seed seeds", ""),
 ]
-NEEDLESS = ("do_train", "do_eval", "pad_to_max_length", "overwrite_cache", "streaming", "use_fast_tokenizer")
+NEEDLESS = (
+    "do_train",
+    "do_eval",
+    "pad_to_max_length",
+    "overwrite_cache",
+    "streaming",
+    "use_fast_tokenizer",
+)
 
 
 def translate(word: str, valid: Container[str]) -> str:
@@ -56,6 +71,8 @@ def translate(word: str, valid: Container[str]) -> str:
     name = word.lstrip("-").replace("-", "_")
     for theirs, ours, difference in TABLE:
         for spelling in ours.split() if name in theirs.split() else ():
-            if (spelling := f"--{spelling.replace('_', '-')}" if word.startswith("-") else spelling) in valid:
+            if (
+                spelling := f"--{spelling.replace('_', '-')}" if word.startswith("-") else spelling
+            ) in valid:
                 return f" Here it is '{spelling}'{difference}."
     return " It is not needed here; leave it out." if name in NEEDLESS else ""

@@ -20,7 +20,13 @@ from data_utils.support.files import cache_root, locked, write_json
 
 log = logging.getLogger(__name__)
 
-SMALL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+SMALL_FILES = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+]
 SMALL_FILES += ["vocab.txt", "vocab.json", "merges.txt", "sentencepiece.bpe.model", "spiece.model"]
 # Apart from those, by which stored results and caches are keyed. Numbered folders hold a sentence encoder's modules.
 MORE_FILES = ["spm.model", "bert_config.json", "modules.json", "*sentence_*.json"]
@@ -31,7 +37,9 @@ WEIGHT_FILES = (
     ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"],
 )
 PAUSES_S = (1, 4, 15)  # before asking a busy hub again
-Choice = Callable[[list[str]], list[str]]  # from a repository's files, those to fetch; none if it lacks what is wanted
+Choice = Callable[
+    [list[str]], list[str]
+]  # from a repository's files, those to fetch; none if it lacks what is wanted
 
 
 class Fetched(NamedTuple):
@@ -53,33 +61,51 @@ def fetch_model(name: str, cache_dir: str | Path | None = None, *, weights: bool
 
     def choose(names: list[str]) -> list[str]:
         def matching(patterns: list[str]) -> list[str]:
-            return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+            return [
+                name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)
+            ]
 
         large = next(filter(None, map(matching, WEIGHT_FILES)), [])
         large += matching([f"[0-9]*_*/{kind[0]}" for kind in WEIGHT_FILES])
         return matching(SMALL_FILES + MORE_FILES) + large * weights if large or not weights else []
 
-    return fetch_files(name, "model", "PyTorch weights" if weights else "tokenizer", choose, cache_dir)
+    return fetch_files(
+        name, "model", "PyTorch weights" if weights else "tokenizer", choose, cache_dir
+    )
 
 
-def fetch_files(name: str, kind: str, what: str, choose: Choice, cache_dir: str | Path | None) -> Fetched:
+def fetch_files(
+    name: str, kind: str, what: str, choose: Choice, cache_dir: str | Path | None
+) -> Fetched:
     """Some files of a repository of that `kind`, model or dataset. `what` names them."""
     from huggingface_hub import constants
 
-    cache = (Path(cache_dir, "hub") if cache_dir else Path(constants.HF_HUB_CACHE)).expanduser().absolute()
+    cache = (
+        (Path(cache_dir, "hub") if cache_dir else Path(constants.HF_HUB_CACHE))
+        .expanduser()
+        .absolute()
+    )
     key = hashlib.sha256(json.dumps([kind, name, what, str(cache)]).encode()).hexdigest()[:32]
     receipt, pauses = cache_root(cache_dir) / "downloads" / key, iter(PAUSES_S)
     while not (found := _received(receipt)):
         try:
             with locked(receipt):
-                return _received(receipt) or _download(name, what, choose, receipt, repo_type=kind, cache_dir=cache)
-        except Exception as error:  # the client raises its own errors and those of whichever HTTP library it uses
+                return _received(receipt) or _download(
+                    name, what, choose, receipt, repo_type=kind, cache_dir=cache
+                )
+        except (
+            Exception
+        ) as error:  # the client raises its own errors and those of whichever HTTP library it uses
             status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", 0)
             if (status == 429 or status >= 500) and (pause := next(pauses, 0)):
                 time.sleep(pause)
                 continue
             cause = str(error).strip().split("\n")[0]
-            mend = "if it is gated or private, log in with `hf auth login`" if status in (401, 403) else "the network"
+            mend = (
+                "if it is gated or private, log in with `hf auth login`"
+                if status in (401, 403)
+                else "the network"
+            )
             raise UserError(
                 f"the {what} of '{name}' could not be fetched from the hub: {cause}\n"
                 f"Check the name and {mend}; or give a local folder{' with --data-dir' * (kind == 'dataset')}."
@@ -90,7 +116,11 @@ def fetch_files(name: str, kind: str, what: str, choose: Choice, cache_dir: str 
 def _received(receipt: Path) -> Fetched | None:
     with suppress(OSError, ValueError):
         folder, commit, files = json.loads(receipt.read_bytes())
-        return Fetched(Path(folder), commit) if all(Path(folder, file).is_file() for file in files) else None
+        return (
+            Fetched(Path(folder), commit)
+            if all(Path(folder, file).is_file() for file in files)
+            else None
+        )
     return None
 
 
@@ -108,8 +138,14 @@ def _download(name: str, what: str, choose: Choice, receipt: Path, **where: Any)
         repos = scan_cache_dir(where["cache_dir"]).repos if where["cache_dir"].is_dir() else ()
         cached = {(repo.repo_type, repo.repo_id): repo.revisions for repo in repos}
         for held in cached.get((kind, repository), ()):
-            names = [file.file_path.relative_to(held.snapshot_path).as_posix() for file in held.files]
-            if revision in (held.commit_hash, *held.refs) and choose(names) and not receipt.exists():
+            names = [
+                file.file_path.relative_to(held.snapshot_path).as_posix() for file in held.files
+            ]
+            if (
+                revision in (held.commit_hash, *held.refs)
+                and choose(names)
+                and not receipt.exists()
+            ):
                 return Fetched(held.snapshot_path, held.commit_hash)
         raise
     if not (files := choose(list(listed))):
@@ -119,7 +155,9 @@ def _download(name: str, what: str, choose: Choice, receipt: Path, **where: Any)
         write_json(receipt, [])
     for file in files:
         for again in (False, True):
-            path = Path(hf_hub_download(repository, file, revision=revision, force_download=again, **where))
+            path = Path(
+                hf_hub_download(repository, file, revision=revision, force_download=again, **where)
+            )
             if _is_whole(path, listed[file]):
                 break
         else:

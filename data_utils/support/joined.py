@@ -18,7 +18,11 @@ class Joined(NDArrayOperatorsMixin):
     """
 
     def __init__(
-        self, part: Callable[[int], np.ndarray], bounds: Sequence[int], dtype: np.dtype, span: range | None = None
+        self,
+        part: Callable[[int], np.ndarray],
+        bounds: Sequence[int],
+        dtype: np.dtype,
+        span: range | None = None,
     ) -> None:
         self._part, self._bounds, self.dtype = part, bounds, dtype
         self._span = range(bounds[-1]) if span is None else span
@@ -29,10 +33,19 @@ class Joined(NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice) and index.step is None:
             span = self._span[index]
-            return self._copy(span) if len(span) <= LONGEST_COPY else Joined(self._part, self._bounds, self.dtype, span)
+            return (
+                self._copy(span)
+                if len(span) <= LONGEST_COPY
+                else Joined(self._part, self._bounds, self.dtype, span)
+            )
         if isinstance(index, int | np.integer):
             return self._copy(range(at := self._span[index], at + 1))[0]
-        if isinstance(index, np.ndarray) and index.dtype.kind in "iu" and index.size and (low := index.min()) >= 0:
+        if (
+            isinstance(index, np.ndarray)
+            and index.dtype.kind in "iu"
+            and index.size
+            and (low := index.min()) >= 0
+        ):
             return self._copy(self._span[low : index.max() + 1])[index - low]
         return np.asarray(self)[index]
 

@@ -67,7 +67,9 @@ def format_count(count: float) -> str:
 def split_commas(value: object) -> object:
     """Let a list be written `a,b,c`."""
     items = value if isinstance(value, list | tuple) else [value]
-    parts = [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
+    parts = [
+        part for item in items for part in (item.split(",") if isinstance(item, str) else [item])
+    ]
     return [part.strip() if isinstance(part, str) else part for part in parts if part != ""]
 
 
@@ -82,7 +84,9 @@ def split_pairs(value: object) -> object:
 def anchored(name: str) -> str:
     """A path or glob that exists, made absolute so that a saved config works from any folder. Other names stay."""
     path = str(Path(name).expanduser().absolute())
-    return path if name and (os.path.lexists(path) or any(glob.iglob(path, recursive=True))) else name  # noqa: PTH207
+    return (
+        path if name and (os.path.lexists(path) or any(glob.iglob(path, recursive=True))) else name
+    )  # noqa: PTH207
 
 
 Count = Annotated[int, BeforeValidator(parse_count)]
@@ -93,7 +97,9 @@ FilePath = Annotated[
     BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value),
     AfterValidator(lambda value, info: anchored(value) if info.context else value),
 ]
-Paths = Annotated[list[FilePath], BeforeValidator(lambda v: [v] if isinstance(v, str | int | float | Path) else v)]
+Paths = Annotated[
+    list[FilePath], BeforeValidator(lambda v: [v] if isinstance(v, str | int | float | Path) else v)
+]
 
 
 def validate(section: type[S], values: Mapping[str, Any], *, anchor: bool = False) -> S:
@@ -102,20 +108,26 @@ def validate(section: type[S], values: Mapping[str, Any], *, anchor: bool = Fals
         return section.model_validate(values, context=anchor)
     except ValidationError as failure:
         problems: dict[object, str] = {}
-        for error in sorted(failure.errors(), key=lambda error: len(error["loc"])):  # the most precise one wins
+        for error in sorted(
+            failure.errors(), key=lambda error: len(error["loc"])
+        ):  # the most precise one wins
             problems[error["loc"][:1]] = _describe(section, error)
         raise UserError("\n".join(problems.values())) from None
 
 
 def _describe(section: type[Section], error: Mapping[str, Any]) -> str:
-    path = [part + 1 if isinstance(part, int) else part for part in error["loc"] if "[" not in str(part)]
+    path = [
+        part + 1 if isinstance(part, int) else part for part in error["loc"] if "[" not in str(part)
+    ]
     where = ".".join(map(str, path))
     message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "extra_forbidden":
         for part in path[:-1]:
             if part in section.model_fields:
                 inner = _types_within(section.model_fields[part].annotation)
-                section = next((t for t in inner if isinstance(t, type) and issubclass(t, Section)), section)
+                section = next(
+                    (t for t in inner if isinstance(t, type) and issubclass(t, Section)), section
+                )
         name, names = str(path[-1]), section.model_fields
         return f"unknown setting '{where}'.{translate(name, names) or suggest(name, names)}"
     if error["type"] == "missing":
@@ -138,7 +150,9 @@ class _Loader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark
+                )
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
@@ -158,13 +172,17 @@ for _tag in ("int", "float", "bool", "timestamp"):
 def parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         pending = [yaml.compose(text, _Loader)]
-        for node in pending:  # grows as it is walked, so a flood of aliases is caught before it is built
+        for (
+            node
+        ) in pending:  # grows as it is walked, so a flood of aliases is caught before it is built
             if isinstance(node, yaml.MappingNode):
                 pending += [value for _, value in node.value]
             elif isinstance(node, yaml.SequenceNode):
                 pending += node.value
             if len(pending) > MAX_CONFIG_VALUES:
-                raise UserError(f"{source} expands to more than {MAX_CONFIG_VALUES:,} values. Check its aliases.")
+                raise UserError(
+                    f"{source} expands to more than {MAX_CONFIG_VALUES:,} values. Check its aliases."
+                )
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -178,7 +196,9 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 def read_config(path: Path) -> dict[str, Any]:
     """The settings in a YAML file, not yet validated."""
     if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise UserError(f"{path} is larger than {MAX_CONFIG_BYTES:,} bytes, so it is not read as a config.")
+        raise UserError(
+            f"{path} is larger than {MAX_CONFIG_BYTES:,} bytes, so it is not read as a config."
+        )
     values = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(values, dict | None):
         raise UserError(f"{path} should hold 'key: value' lines.")
@@ -192,7 +212,9 @@ def find_config(name: str | Path, packaged: Path) -> Path:
     for candidate in [path, *bare]:
         if candidate.is_file():
             return candidate
-    names = ", ".join(sorted(file.name for file in packaged.iterdir() if file.suffix in (".yaml", ".conf")))
+    names = ", ".join(
+        sorted(file.name for file in packaged.iterdir() if file.suffix in (".yaml", ".conf"))
+    )
     raise UserError(f"no config file '{name}'. The packaged ones are: {names}.")
 
 
@@ -201,13 +223,19 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
-        super().__init__(prog, description=description, allow_abbrev=False, formatter_class=formatter, **options)
+        super().__init__(
+            prog, description=description, allow_abbrev=False, formatter_class=formatter, **options
+        )
 
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: --"):
             flag = re.split("[ =]", message)[2]
-            hint = translate(flag, self._option_string_actions) or suggest(flag, self._option_string_actions)
-            if (switch := self._option_string_actions.get(re.sub("^--no[-_]", "--", flag))) and switch.const == "true":
+            hint = translate(flag, self._option_string_actions) or suggest(
+                flag, self._option_string_actions
+            )
+            if (
+                switch := self._option_string_actions.get(re.sub("^--no[-_]", "--", flag))
+            ) and switch.const == "true":
                 hint = f" Write '{switch.option_strings[0]} false'."
             message = f"unknown flag '{flag}'.{hint}"
         raise UserError(message)
@@ -225,18 +253,34 @@ class Parser(argparse.ArgumentParser):
                 shape = {"nargs": "+"}
             elif bool in types:
                 shape = {"nargs": "?", "const": "true"}
-            shown = "" if field.is_required() or field.default in (None, [], {}) else f" (default: {field.default})"
+            shown = (
+                ""
+                if field.is_required() or field.default in (None, [], {})
+                else f" (default: {field.default})"
+            )
             for number, spelling in enumerate(spellings):
-                text = argparse.SUPPRESS if number else f"{field.description}{shown}".replace("%", "%%")
+                text = (
+                    argparse.SUPPRESS
+                    if number
+                    else f"{field.description}{shown}".replace("%", "%%")
+                )
                 group.add_argument(
-                    spelling, dest=name, action=_Store, default=argparse.SUPPRESS, metavar="X", help=text, **shape
+                    spelling,
+                    dest=name,
+                    action=_Store,
+                    default=argparse.SUPPRESS,
+                    metavar="X",
+                    help=text,
+                    **shape,
                 )
 
 
 class _Store(argparse.Action):
     """Stores a flag's text, reading `null`, `[...]` and `{key: value}` as YAML."""
 
-    def __call__(self, _: Any, namespace: Any, values: str | Sequence[Any] | None, flag: str | None = None) -> None:
+    def __call__(
+        self, _: Any, namespace: Any, values: str | Sequence[Any] | None, flag: str | None = None
+    ) -> None:
         if self.nargs == "+" and hasattr(namespace, self.dest):
             raise UserError(f"{flag} is given twice. List all of its values after one {flag}.")
         value: Any = values[0] if isinstance(values, list) and len(values) == 1 else values

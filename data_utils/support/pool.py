@@ -42,7 +42,9 @@ class WorkerDied(UserError):
 
 def usable_cores() -> int:
     """The cores that this process may run on, or its container's quota if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text(encoding="ascii").split())
         cores = min(cores, -(-quota // period))
@@ -62,7 +64,9 @@ def ordered_map(
     `on_progress`, `function` gets a second argument, by which it can call that in this process, from any thread.
     """
     if not workers:
-        yield from (function(item, on_progress) if on_progress else function(item) for item in items)
+        yield from (
+            function(item, on_progress) if on_progress else function(item) for item in items
+        )
         return
     pickled = cloudpickle.dumps((function, on_progress is not None))
     pool = [_Worker(pickled) for _ in range(workers)]
@@ -100,8 +104,14 @@ def ordered_map(
 
 class _Worker:
     def __init__(self, function: bytes) -> None:
-        self._unsent = [function]  # it goes with the first item, so that no worker waits for another to start
-        ours = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        self._unsent = [
+            function
+        ]  # it goes with the first item, so that no worker waits for another to start
+        ours = {
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "OMP_NUM_THREADS": "1",
+            "TOKENIZERS_PARALLELISM": "false",
+        }
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _PROGRAM],
             stdin=subprocess.PIPE,

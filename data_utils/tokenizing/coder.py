@@ -41,7 +41,11 @@ class Coder:
     def __init__(self, tokenizer_json: str, control_tokens: Iterable[str]) -> None:
         from tokenizers import Tokenizer
 
-        spec = json.loads(tokenizer_json) | {"post_processor": None, "truncation": None, "padding": None}
+        spec = json.loads(tokenizer_json) | {
+            "post_processor": None,
+            "truncation": None,
+            "padding": None,
+        }
         controls = set(control_tokens)
         # BERT's tokenizers set each mark apart. Doing that first halves the number of words that are new.
         self._marks = ',.()";:' if _splits_at_marks(spec, controls) else ""
@@ -50,16 +54,27 @@ class Coder:
         # Byte BPE needs to be shown the space before a word. WordPiece ignores it, and SentencePiece adds its own.
         a, b, both = (self._backend.encode(text).ids for text in ("a", "b", "a b"))
         self._space = "" if a + b == both else " "
-        self._bare_spaces = [id_ for id_ in map(self._backend.token_to_id, "▁Ġ" if self._space else "▁") if id_]
+        self._bare_spaces = [
+            id_ for id_ in map(self._backend.token_to_id, "▁Ġ" if self._space else "▁") if id_
+        ]
         self._kinds = np.zeros(0x110000, np.uint8)  # by code point, filled in as they are met
         # Word n has the codes from _bounds[n] to _bounds[n + 1]. A new word gets the next number when it is looked up.
-        self._numbers: defaultdict[str, int] = defaultdict(None, {_NEW_DOCUMENT: 0, _NEW_SENTENCE: 1})
+        self._numbers: defaultdict[str, int] = defaultdict(
+            None, {_NEW_DOCUMENT: 0, _NEW_SENTENCE: 1}
+        )
         self._numbers.default_factory = self._numbers.__len__
-        self._codes, self._bounds = np.array([_DOCUMENT_CODE, _SENTENCE_CODE], np.uint32), np.arange(3)
+        self._codes, self._bounds = (
+            np.array([_DOCUMENT_CODE, _SENTENCE_CODE], np.uint32),
+            np.arange(3),
+        )
 
-    def encode(self, paragraphs: Sequence[tuple[bool, str]], presplit: bool) -> tuple[np.ndarray, np.ndarray]:
+    def encode(
+        self, paragraphs: Sequence[tuple[bool, str]], presplit: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The codes of the paragraphs' tokens, and the index among them at which each opened document begins."""
-        marked = self._look_up((self._spaced_words if self._space else self._words)(paragraphs, presplit))
+        marked = self._look_up(
+            (self._spaced_words if self._space else self._words)(paragraphs, presplit)
+        )
         is_token = marked < _SENTENCE_CODE
         codes = marked[is_token]
         marks = np.flatnonzero(~is_token)
@@ -74,7 +89,10 @@ class Coder:
         for opens, paragraph in paragraphs:
             if opens:
                 texts.append(_NEW_DOCUMENT)
-            texts += _NEW_SENTENCE, paragraph if presplit else f" {_NEW_SENTENCE} ".join(split_sentences(paragraph))
+            texts += (
+                _NEW_SENTENCE,
+                paragraph if presplit else f" {_NEW_SENTENCE} ".join(split_sentences(paragraph)),
+            )
         text = " ".join(texts)
         for mark in self._marks:
             text = text.replace(mark, f" {mark} ")
@@ -99,16 +117,23 @@ class Coder:
     def _look_up(self, words: list[str]) -> np.ndarray:
         # The words that came first are the frequent ones, so it is the latest that are forgotten.
         known = len(self._bounds) - 1
-        self._forget_from(known := known if known <= REMEMBERED_WORDS else REMEMBERED_WORDS * 3 // 4)
+        self._forget_from(
+            known := known if known <= REMEMBERED_WORDS else REMEMBERED_WORDS * 3 // 4
+        )
         numbers = np.fromiter(map(self._numbers.__getitem__, words), np.int64, len(words))
         new = list(islice(reversed(self._numbers), len(self._numbers) - known))[::-1]
         if new:
-            runs = [self._tokenise(new[at : at + WORDS_AT_ONCE]) for at in range(0, len(new), WORDS_AT_ONCE)]
+            runs = [
+                self._tokenise(new[at : at + WORDS_AT_ONCE])
+                for at in range(0, len(new), WORDS_AT_ONCE)
+            ]
             codes, lengths = map(np.concatenate, zip(*runs, strict=True))
             self._append(codes, lengths)
         starts = self._bounds[numbers]
         sizes = self._bounds[numbers + 1] - starts
-        found = self._codes[np.repeat(starts - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())]
+        found = self._codes[
+            np.repeat(starts - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
+        ]
         if max(map(len, new), default=0) > LONGEST_REMEMBERED_WORD:
             is_short = [len(word) <= LONGEST_REMEMBERED_WORD for word in new]
             self._forget_from(known)
@@ -131,10 +156,17 @@ class Coder:
             words = [word[1:] if word[0] == _UNSPACED else " " + word for word in words]
         # BERT's tokenizers are twice as quick on one text. A single space could complete a respelt control token.
         gap = "  " if self._marks else ""
-        text, starts = gap.join(words), np.cumsum([0, *map(len, words)]) + len(gap) * np.arange(len(words) + 1)
-        encoding = self._backend.encode(text if gap else words, is_pretokenized=not gap, add_special_tokens=False)
+        text, starts = (
+            gap.join(words),
+            np.cumsum([0, *map(len, words)]) + len(gap) * np.arange(len(words) + 1),
+        )
+        encoding = self._backend.encode(
+            text if gap else words, is_pretokenized=not gap, add_special_tokens=False
+        )
         ids = np.array(encoding.ids, np.uint32)
-        spans = np.fromiter(chain.from_iterable(encoding.offsets), np.int64, 2 * len(ids)).reshape(-1, 2)
+        spans = np.fromiter(chain.from_iterable(encoding.offsets), np.int64, 2 * len(ids)).reshape(
+            -1, 2
+        )
         if gap:
             word = starts.searchsorted(spans[:, 0], "right") - 1
         else:
@@ -148,7 +180,9 @@ class Coder:
 
         kinds = self._kinds_of(characters)
         alone = (kinds & _ALONE) > 0
-        unit = np.cumsum(alone | np.roll(alone, 1))  # goes up on each side of a mark or a CJK character
+        unit = np.cumsum(
+            alone | np.roll(alone, 1)
+        )  # goes up on each side of a mark or a CJK character
         starts_word = np.ones(len(ids), bool)
         starts_word[1:] = (word[1:] != word[:-1]) | (unit[first[1:]] > unit[last[:-1]])
         capital = ((kinds[first] & _UPPER) > 0) & ~np.isin(ids, self._bare_spaces)
@@ -159,7 +193,9 @@ class Coder:
     def _kinds_of(self, characters: np.ndarray) -> np.ndarray:
         for point in set(characters[self._kinds[characters] == 0].tolist()):
             character = chr(point)
-            mark = character in string.punctuation or unicodedata.category(character).startswith("P")
+            mark = character in string.punctuation or unicodedata.category(character).startswith(
+                "P"
+            )
             alone = mark or any(low <= point <= high for low, high in _CJK)
             self._kinds[point] = _KNOWN | character.isupper() * _UPPER | alone * _ALONE
         return self._kinds[characters]
@@ -178,7 +214,10 @@ def _disarm(spec: dict[str, Any], controls: set[str]) -> None:
     """
     model = spec["model"]
     if "merges" in model:  # a token that merges can spell must keep its name
-        controls -= {"".join(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]}
+        controls -= {
+            "".join(merge.split(" ") if isinstance(merge, str) else merge)
+            for merge in model["merges"]
+        }
 
     def respelt(token: str) -> str:
         return f"{token} control" if token in controls else token
@@ -198,5 +237,7 @@ def _cut_long_sentences(codes: np.ndarray, starts: np.ndarray) -> None:
     for at in np.flatnonzero(np.diff(bounds) > MAX_SENTENCE_TOKENS):
         sentence = codes[bounds[at] : bounds[at + 1]]
         words = np.flatnonzero(sentence & WORD_START)
-        cuts = np.searchsorted(words, np.arange(RUN_TOKENS, len(sentence) - RUN_TOKENS // 2, RUN_TOKENS))
+        cuts = np.searchsorted(
+            words, np.arange(RUN_TOKENS, len(sentence) - RUN_TOKENS // 2, RUN_TOKENS)
+        )
         sentence[words[cuts[cuts < len(words)]]] |= SENTENCE_START

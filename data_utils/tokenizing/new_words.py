@@ -16,11 +16,20 @@ from functools import lru_cache
 from itertools import accumulate, islice, takewhile
 from pathlib import Path
 
-from data_utils.tokenizing.tokenizer import BYTE_BPE, SENTENCEPIECE, WORDPIECE, Tokenizer, write_tokenizer
+from data_utils.tokenizing.tokenizer import (
+    BYTE_BPE,
+    SENTENCEPIECE,
+    WORDPIECE,
+    Tokenizer,
+    write_tokenizer,
+)
 from data_utils.tokenizing.words import MAX_WORDS, split_words
 
 SPACES = {WORDPIECE: "", BYTE_BPE: "Ġ", SENTENCEPIECE: "▁"}  # what a word begins with
-STRETCH_CHARS, BURST = 25_000, 5  # about an article, and the repeats in it that count almost in full
+STRETCH_CHARS, BURST = (
+    25_000,
+    5,
+)  # about an article, and the repeats in it that count almost in full
 MIN_WEIGHT = 1.5  # two occurrences
 MIN_STEM_CHARS = 5  # shorter ones begin too many ordinary words
 MAX_CHARS = 64  # longer words are runs of a script without spaces, addresses and the like
@@ -49,8 +58,15 @@ def add_words(old: Tokenizer, texts: Iterable[str], count: int, folder: Path) ->
     if old.kind == SENTENCEPIECE:
         scores = dict(model["vocab"])
         model["vocab"] += [[old.piece(id_), 0.0] for id_ in range(len(model["vocab"]), old.size)]
-        for entry in entries:  # it barely beats its old pieces, so it wins only where they stood together before
-            model["vocab"].append([entry, sum(scores[piece] for piece in candidates[entry].pieces) + EDGE * len(entry)])
+        for entry in (
+            entries
+        ):  # it barely beats its old pieces, so it wins only where they stood together before
+            model["vocab"].append(
+                [
+                    entry,
+                    sum(scores[piece] for piece in candidates[entry].pieces) + EDGE * len(entry),
+                ]
+            )
     else:
         model["vocab"] = vocab | {entry: id_ for id_, entry in enumerate(entries, old.size)}
     write_tokenizer(json.dumps(spec), old.config(), folder)
@@ -63,7 +79,11 @@ def _weigh_words(old: Tokenizer, texts: Iterable[str]) -> dict[str, float]:
         words = split_words(run, old.backend.normalizer, old.backend.pre_tokenizer)
         if old.kind == SENTENCEPIECE:  # whose words reach to the next space, with their punctuation
             words = [word[:1] + "".join(takewhile(_spells, word[1:])) for word in words]
-        return [word for word in words if word.startswith(SPACES[str(old.kind)]) and len(word) <= MAX_CHARS]
+        return [
+            word
+            for word in words
+            if word.startswith(SPACES[str(old.kind)]) and len(word) <= MAX_CHARS
+        ]
 
     remembered = lru_cache(MAX_WORDS // 4)(words_of)
     weights: dict[str, float] = {}
@@ -115,26 +135,39 @@ def _candidates(old: Tokenizer, weights: dict[str, float]) -> dict[str, Candidat
     return candidates
 
 
-def _merges(candidates: dict[str, Candidate], weights: dict[str, float]) -> Iterator[tuple[str, list[str]]]:
+def _merges(
+    candidates: dict[str, Candidate], weights: dict[str, float]
+) -> Iterator[tuple[str, list[str]]]:
     """BPE joins two at a time, so an entry saves one token wherever it stands, and follows the one that it extends."""
-    savings = {entry: sum(weights[word] for word in candidate.words) for entry, candidate in candidates.items()}
+    savings = {
+        entry: sum(weights[word] for word in candidate.words)
+        for entry, candidate in candidates.items()
+    }
     taken: set[str] = set()
     for entry in sorted(savings, key=lambda entry: (-savings[entry], entry)):
         *first, last = candidates[entry].pieces
         left = "".join(first)
-        if savings[entry] >= MIN_WEIGHT and (len(first) == 1 or (left in taken and candidates[left].pieces == first)):
+        if savings[entry] >= MIN_WEIGHT and (
+            len(first) == 1 or (left in taken and candidates[left].pieces == first)
+        ):
             taken.add(entry)
             yield entry, [left, last]
 
 
-def _best_first(old: Tokenizer, candidates: dict[str, Candidate], weights: dict[str, float]) -> Iterator[str]:
+def _best_first(
+    old: Tokenizer, candidates: dict[str, Candidate], weights: dict[str, float]
+) -> Iterator[str]:
     """Again and again, the entry that saves the most tokens on top of those before it."""
-    joined: dict[str, int] = defaultdict(lambda: 1)  # how many of a word's old pieces its first token now covers
+    joined: dict[str, int] = defaultdict(
+        lambda: 1
+    )  # how many of a word's old pieces its first token now covers
     guard = LongestMatch(old, weights) if old.kind == WORDPIECE else None
 
     def rank(entry: str) -> tuple[float, int, str]:
         candidate = candidates[entry]
-        saving = sum(weights[word] * max(len(candidate.pieces) - joined[word], 0) for word in candidate.words)
+        saving = sum(
+            weights[word] * max(len(candidate.pieces) - joined[word], 0) for word in candidate.words
+        )
         return -saving, -len(entry), entry
 
     # `sem` may be a word of the corpus, but the old tokens show that it begins many an ordinary one.
@@ -148,7 +181,9 @@ def _best_first(old: Tokenizer, candidates: dict[str, Candidate], weights: dict[
     )
     while queue:
         entry = (before := heapq.heappop(queue))[-1]
-        if (now := rank(entry)) != before:  # savings only fall, so each is worked out afresh when its turn comes
+        if (
+            now := rank(entry)
+        ) != before:  # savings only fall, so each is worked out afresh when its turn comes
             heapq.heappush(queue, now)
         elif now[0] and (not guard or guard.admit(entry)):
             for word in candidates[entry].words:
@@ -165,7 +200,9 @@ class LongestMatch:
 
     def admit(self, entry: str) -> bool:
         """Take the entry, unless it gives any word of the corpus more pieces."""
-        begun = self.words[bisect_left(self.words, entry) : bisect_left(self.words, f"{entry}\U0010ffff")]
+        begun = self.words[
+            bisect_left(self.words, entry) : bisect_left(self.words, f"{entry}\U0010ffff")
+        ]
         self.entries.add(entry)
         if any(self._length(word, self.entries) > self._length(word, self.old) for word in begun):
             self.entries.remove(entry)

@@ -64,10 +64,16 @@ def write_part(path: Path, read: Read, tokenizer: Tokenizer, presplit: bool) -> 
     """The ids, then their flags, then the index, packed, and the footer."""
     reports: list[Report] = []
     tally = _Tally(tokenizer.size)
-    with path.open("wb") as file, tempfile.SpooledTemporaryFile(FLAGS_IN_MEMORY, dir=str(path.parent)) as flags:
+    with (
+        path.open("wb") as file,
+        tempfile.SpooledTemporaryFile(FLAGS_IN_MEMORY, dir=str(path.parent)) as flags,
+    ):
         for batch in _batched(read(reports)):
             codes, openings = tokenizer.coder.encode(batch, presplit)
-            ids, bits = (codes >> FLAG_BITS).astype(token_type(tokenizer.size)), (codes & FLAG_MASK).astype(np.uint8)
+            ids, bits = (
+                (codes >> FLAG_BITS).astype(token_type(tokenizer.size)),
+                (codes & FLAG_MASK).astype(np.uint8),
+            )
             file.write(ids.data)
             flags.write(bits.data)
             tally.add(ids, bits, openings)
@@ -87,13 +93,25 @@ def read_index(path: Path) -> Index:
             file.seek(tokens * (token_type(vocab_size).itemsize + 1))
             packed = zlib.decompress(file.read()[: -_FOOTER.size])
         count = 2 * (documents + vocab_size)
-        numbers = np.frombuffer(packed, np.uint8, 8 * count).reshape(8, -1).T.copy().view("<i8").ravel()
-        steps, hashes, counts, frequency = np.split(numbers, [documents, 2 * documents, count - vocab_size])
+        numbers = (
+            np.frombuffer(packed, np.uint8, 8 * count).reshape(8, -1).T.copy().view("<i8").ravel()
+        )
+        steps, hashes, counts, frequency = np.split(
+            numbers, [documents, 2 * documents, count - vocab_size]
+        )
         reports = _REPORTS.validate_json(packed[8 * count :])
     except (zlib.error, ValueError) as error:
         raise Damaged(f"{path} is damaged ({error}). Delete it, and it is made again.") from None
     return Index(
-        size, tokens, unknown, sentences, np.cumsum(steps), hashes.copy().view("<u8"), counts, frequency, reports
+        size,
+        tokens,
+        unknown,
+        sentences,
+        np.cumsum(steps),
+        hashes.copy().view("<u8"),
+        counts,
+        frequency,
+        reports,
     )
 
 
@@ -130,7 +148,9 @@ class Shelf:
                     raise
             else:
                 return
-        raise FileNotFoundError(errno.ENOENT, "A part was deleted from the cache just now; run again", key)
+        raise FileNotFoundError(
+            errno.ENOENT, "A part was deleted from the cache just now; run again", key
+        )
 
     def drop_loose(self, keys: Iterable[str]) -> None:
         for path in map(self.loose, keys):
@@ -157,11 +177,16 @@ class _Tally:
         size, opened = len(self.counts), len(self.starts)
         self.counts += np.bincount(ids, minlength=size)
         lengths = np.diff(openings, prepend=0, append=len(ids))
-        firsts = np.arange(len(lengths), dtype=np.int32 if len(lengths) * size < 2**31 else np.int64) * size
+        firsts = (
+            np.arange(len(lengths), dtype=np.int32 if len(lengths) * size < 2**31 else np.int64)
+            * size
+        )
         pairs = np.sort(np.repeat(firsts, lengths) + ids)
         documents, tokens = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0].astype(np.int64), size)
         documents += opened
-        self._frequency += np.bincount(tokens[self._last_seen_in[tokens] != documents], minlength=size)
+        self._frequency += np.bincount(
+            tokens[self._last_seen_in[tokens] != documents], minlength=size
+        )
         self._last_seen_in[tokens[documents == opened + len(openings)]] = opened + len(openings)
 
         for number, (start, end) in enumerate(pairwise([0, *openings.tolist(), len(ids)])):

@@ -7,7 +7,11 @@ from data_utils.tokenizing.words import split_words
 def old_pieces(old: Tokenizer, new: Tokenizer, rows: int) -> list[list[int]]:
     """For each new id, the old ids below `rows` that stand for the same text; none if `old` cannot spell it."""
     known = {token: id_ for token, id_ in old.vocab().items() if id_ < rows}
-    known |= {token: known[old.roles[role]] for role, token in new.roles.items() if old.roles.get(role) in known}
+    known |= {
+        token: known[old.roles[role]]
+        for role, token in new.roles.items()
+        if old.roles.get(role) in known
+    }
     added = {token.content for token in new.backend.get_added_tokens_decoder().values()}
     pieces: list[list[int]] = [[] for _ in range(new.size)]
     for token, id_ in new.vocab().items():
@@ -15,7 +19,11 @@ def old_pieces(old: Tokenizer, new: Tokenizer, rows: int) -> list[list[int]]:
             pieces[id_] = [known[token]]
             continue
         backend = old.backend
-        words = split_words(token, backend.normalizer, backend.pre_tokenizer) if token in added else _as_old(token, old)
+        words = (
+            split_words(token, backend.normalizer, backend.pre_tokenizer)
+            if token in added
+            else _as_old(token, old)
+        )
         spelt = (piece.id for word in words for piece in backend.model.tokenize(word))
         pieces[id_] = [piece for piece in spelt if piece != old.unk_id and piece < rows]
     return pieces

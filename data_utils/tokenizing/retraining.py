@@ -21,19 +21,29 @@ def train_like(old: Tokenizer, texts: Iterable[str], vocab_size: int, folder: Pa
 
     # In their old order, so those that came first keep their ids, on which some of transformers' classes rely.
     controls = list(map(old.piece, old.special_ids))
-    check_size(vocab_size, len(controls) + BYTES if old.kind == BYTE_BPE else max(MIN_VOCAB_SIZE, 2 * len(controls)))
+    check_size(
+        vocab_size,
+        len(controls) + BYTES if old.kind == BYTE_BPE else max(MIN_VOCAB_SIZE, 2 * len(controls)),
+    )
     spec, config = json.loads(old.backend.to_str()), old.config()
-    if old.kind == WORDPIECE and "strip_accents" in (spec["normalizer"] or {}):  # marks tell the words of many apart
+    if old.kind == WORDPIECE and "strip_accents" in (
+        spec["normalizer"] or {}
+    ):  # marks tell the words of many apart
         spec["normalizer"]["strip_accents"] = config["strip_accents"] = False
     splitting = tokenizers.Tokenizer.from_str(json.dumps(spec))
     words = count_words(texts, splitting.normalizer, splitting.pre_tokenizer)
 
     if old.kind == WORDPIECE:
-        spec["model"] |= {"vocab": learn_wordpiece(words, vocab_size, controls), "continuing_subword_prefix": "##"}
+        spec["model"] |= {
+            "vocab": learn_wordpiece(words, vocab_size, controls),
+            "continuing_subword_prefix": "##",
+        }
     elif old.kind == BYTE_BPE:
         spec["model"] |= _learn_byte_bpe(words, vocab_size, controls)
     else:
-        entries = [[control, 0.0] for control in controls] + _learn_unigram(words, vocab_size - len(controls), controls)
+        entries = [[control, 0.0] for control in controls] + _learn_unigram(
+            words, vocab_size - len(controls), controls
+        )
         unknown = None if old.unk_id is None else old.special_ids.index(old.unk_id)
         spec["model"] |= {"vocab": entries, "unk_id": unknown, "byte_fallback": False}
 
@@ -50,7 +60,11 @@ def _learn_byte_bpe(words: Counter[str], vocab_size: int, controls: list[str]) -
 
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size, min_frequency=2, special_tokens=controls, initial_alphabet=alphabet, show_progress=False
+        vocab_size=vocab_size,
+        min_frequency=2,
+        special_tokens=controls,
+        initial_alphabet=alphabet,
+        show_progress=False,
     )
     model = json.loads(train_on_counts(models.BPE(), trainer, words.items()).to_str())["model"]
     return {"vocab": model["vocab"], "merges": model["merges"]}
@@ -61,7 +75,9 @@ def _learn_unigram(words: Counter[str], size: int, controls: list[str]) -> list[
     import sentencepiece
 
     stored = io.BytesIO()
-    lines = (f"{word.removeprefix('▁')}\t{count}" for word, count in sorted(words.items()) if word != "▁")
+    lines = (
+        f"{word.removeprefix('▁')}\t{count}" for word, count in sorted(words.items()) if word != "▁"
+    )
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=lines,
@@ -78,7 +94,9 @@ def _learn_unigram(words: Counter[str], size: int, controls: list[str]) -> list[
             minloglevel=2,
         )
     except RuntimeError as error:
-        raise UserError(f"no tokenizer of this vocab_size can be trained on the corpus. Raise it. ({error})") from None
+        raise UserError(
+            f"no tokenizer of this vocab_size can be trained on the corpus. Raise it. ({error})"
+        ) from None
     trained = sentencepiece.SentencePieceProcessor(model_proto=stored.getvalue())
     entries = ([trained.id_to_piece(id_), trained.get_score(id_)] for id_ in range(1, len(trained)))
     return [entry for entry in entries if entry[0] not in controls]

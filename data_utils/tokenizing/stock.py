@@ -16,7 +16,14 @@ from data_utils.support.errors import UserError
 log = logging.getLogger(__name__)
 
 SPM = "spm.model"
-VOCABULARY_FILES = {"tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spiece.model", SPM}
+VOCABULARY_FILES = {
+    "tokenizer.json",
+    "vocab.txt",
+    "vocab.json",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    SPM,
+}
 LONE_FILES = {".json": "tokenizer.json", ".model": SPM}  # by suffix; any other is a vocab.txt
 USUAL_NAMES = {
     "pad_token": ("[PAD]", "<pad>"),
@@ -25,8 +32,12 @@ USUAL_NAMES = {
     "sep_token": ("[SEP]", "</s>"),
     "mask_token": ("[MASK]", "<mask>"),
 }
-STRAY_CAPITALS = 0.02  # of the entries that have letters; SciBERT's uncased vocabulary has about 0.5%
-NOT_WORDPIECE = re.compile("roberta|camembert|albert|deberta|modernbert", re.IGNORECASE)  # families and their classes
+STRAY_CAPITALS = (
+    0.02  # of the entries that have letters; SciBERT's uncased vocabulary has about 0.5%
+)
+NOT_WORDPIECE = re.compile(
+    "roberta|camembert|albert|deberta|modernbert", re.IGNORECASE
+)  # families and their classes
 
 
 def stock_tokenizer(folder: Path, **options: Any) -> Any:
@@ -48,7 +59,9 @@ class TokenizerFiles:
         self.contents = {file: path.read_bytes() for file, path in files.items()}
 
     def key(self) -> str:
-        digests = {file: hashlib.sha256(content).hexdigest() for file, content in self.contents.items()}
+        digests = {
+            file: hashlib.sha256(content).hexdigest() for file, content in self.contents.items()
+        }
         with self._blamed():
             return hashlib.sha256(json.dumps(digests | self.overrides()).encode()).hexdigest()[:32]
 
@@ -59,10 +72,16 @@ class TokenizerFiles:
             config, folder = self._full_config(), self.source
             if folder.is_file() or config != self._json("tokenizer_config.json"):
                 folder = Path(scratch)
-                for file, content in (self.contents | {"tokenizer_config.json": json.dumps(config).encode()}).items():
+                for file, content in (
+                    self.contents | {"tokenizer_config.json": json.dumps(config).encode()}
+                ).items():
                     (folder / file).write_bytes(content)
-            stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True, **options)
-        if set(stock.get_vocab()) <= set(stock.get_added_vocab()):  # a class that finds no file of its own says nothing
+            stock = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, local_files_only=True, **options
+            )
+        if set(stock.get_vocab()) <= set(
+            stock.get_added_vocab()
+        ):  # a class that finds no file of its own says nothing
             raise UserError(
                 f"'{self.name}' holds no tokenizer that {type(stock).__name__} can read: it has only control tokens. "
                 "Save the tokenizer that the model was trained with there."
@@ -95,16 +114,32 @@ class TokenizerFiles:
         """For a vocab.txt whose folder, or whose few capitals, would mislead. They are part of the key."""
         if self.contents.keys() & VOCABULARY_FILES != {"vocab.txt"}:
             return {}
-        config, model, overrides = self._json("tokenizer_config.json"), self._json("config.json"), {}
-        claimed = config.get("tokenizer_class") or model.get("tokenizer_class") or model.get("model_type") or ""
+        config, model, overrides = (
+            self._json("tokenizer_config.json"),
+            self._json("config.json"),
+            {},
+        )
+        claimed = (
+            config.get("tokenizer_class")
+            or model.get("tokenizer_class")
+            or model.get("model_type")
+            or ""
+        )
         if NOT_WORDPIECE.search(claimed):
-            overrides = {"tokenizer_class": "BertTokenizer", **_roles(set(self.contents["vocab.txt"].decode().split()))}
+            overrides = {
+                "tokenizer_class": "BertTokenizer",
+                **_roles(set(self.contents["vocab.txt"].decode().split())),
+            }
         if "do_lower_case" not in config and 0 < self._share_with_capitals() < STRAY_CAPITALS:
             return overrides | {"do_lower_case": True}
         return overrides
 
     def _share_with_capitals(self) -> float:
-        entries = [one for one in self.contents["vocab.txt"].decode().split() if not re.fullmatch(r"\[.+\]|<.+>", one)]
+        entries = [
+            one
+            for one in self.contents["vocab.txt"].decode().split()
+            if not re.fullmatch(r"\[.+\]|<.+>", one)
+        ]
         lettered = [entry for entry in entries if entry.lower() != entry.upper()]
         return sum(entry != entry.lower() for entry in lettered) / max(len(lettered), 1)
 
@@ -121,4 +156,6 @@ class TokenizerFiles:
 
 
 def _roles(tokens: set[str]) -> dict[str, str]:
-    return {role: token for role, usual in USUAL_NAMES.items() for token in usual if token in tokens}
+    return {
+        role: token for role, usual in USUAL_NAMES.items() for token in usual if token in tokens
+    }

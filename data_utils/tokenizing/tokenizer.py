@@ -40,7 +40,9 @@ class Tokenizer:
     def key(self) -> str:
         """A hash of all that decides the ids, and not of how the files happen to be written."""
         spec = self._read("tokenizer.json")
-        added = [(token["id"], token["content"], token["special"]) for token in spec["added_tokens"]]
+        added = [
+            (token["id"], token["content"], token["special"]) for token in spec["added_tokens"]
+        ]
         parts = [spec["normalizer"], spec["pre_tokenizer"], spec["model"], added, self.roles]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -71,7 +73,9 @@ class Tokenizer:
     @cached_property
     def special_ids(self) -> list[int]:
         """Every control id, the unknown token's included."""
-        marked = {id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special}
+        marked = {
+            id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special
+        }
         return sorted(marked | set(map(self.role_id, self.roles)))
 
     @cached_property
@@ -104,7 +108,11 @@ class Tokenizer:
     def added_words(self) -> list[str]:
         """Words from transformers' `add_tokens`, which match inside other words too."""
         tokens = (token for _, token in sorted(self.backend.get_added_tokens_decoder().items()))
-        return [one.content for one in tokens if one.content[:1].isalnum() and not (one.special or one.single_word)]
+        return [
+            one.content
+            for one in tokens
+            if one.content[:1].isalnum() and not (one.special or one.single_word)
+        ]
 
     def config(self) -> dict[str, Any]:
         return self._read("tokenizer_config.json")
@@ -125,9 +133,13 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         encoded = []
         for at in range(0, len(texts), TEXTS_AT_ONCE):
-            codes, starts = self.coder.encode([(True, text) for text in texts[at : at + TEXTS_AT_ONCE]], True)
+            codes, starts = self.coder.encode(
+                [(True, text) for text in texts[at : at + TEXTS_AT_ONCE]], True
+            )
             ids, flags = (codes >> FLAG_BITS).astype(np.int64), (codes & FLAG_MASK).astype(np.uint8)
-            encoded += [(ids[start:end], flags[start:end]) for start, end in pairwise([*starts, len(codes)])]
+            encoded += [
+                (ids[start:end], flags[start:end]) for start, end in pairwise([*starts, len(codes)])
+            ]
         return encoded
 
     @cached_property
@@ -155,7 +167,9 @@ class Tokenizer:
         try:
             backend = tokenizers.Tokenizer.from_str(content.decode())
         except Exception as error:  # the library raises nothing narrower
-            raise Damaged(f"{self.path / 'tokenizer.json'} is missing or damaged ({error}).") from None
+            raise Damaged(
+                f"{self.path / 'tokenizer.json'} is missing or damaged ({error})."
+            ) from None
         backend.no_padding()
         backend.no_truncation()
         return backend
@@ -164,7 +178,10 @@ class Tokenizer:
     def roles(self) -> dict[str, str]:
         config = self.config()
         named = {role: config[role] for role in USUAL_NAMES if config.get(role)}
-        return {role: token["content"] if isinstance(token, dict) else token for role, token in named.items()}
+        return {
+            role: token["content"] if isinstance(token, dict) else token
+            for role, token in named.items()
+        }
 
     def role_id(self, role: str) -> int:
         return int(self.backend.token_to_id(self.roles[role]))
@@ -203,5 +220,7 @@ def _convert(name: str, stock: Any, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as saved:
         stock.save_pretrained(saved)
         if not Path(saved, "tokenizer.json").is_file():
-            raise UserError(f"the tokenizer of '{name}' has no fast form (tokenizer.json). Choose one that has.")
+            raise UserError(
+                f"the tokenizer of '{name}' has no fast form (tokenizer.json). Choose one that has."
+            )
         Tokenizer(saved).copy_to(folder)

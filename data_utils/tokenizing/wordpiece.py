@@ -30,7 +30,9 @@ def train_wordpiece(texts: Iterable[str], vocab_size: int, folder: Path) -> None
     tokenizer = Tokenizer(models.WordPiece(vocab, unk_token=ROLES["unk_token"]))
     tokenizer.normalizer = normalizer if has_marks else stripping
     tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.WordPiece()
-    tokenizer.post_processor = processors.BertProcessing(("[SEP]", vocab["[SEP]"]), ("[CLS]", vocab["[CLS]"]))
+    tokenizer.post_processor = processors.BertProcessing(
+        ("[SEP]", vocab["[SEP]"]), ("[CLS]", vocab["[CLS]"])
+    )
     tokenizer.add_special_tokens(list(ROLES.values()))
     marks = {"strip_accents": False} if has_marks else {}
     config = {"tokenizer_class": "BertTokenizer", "do_lower_case": True, **marks, **ROLES}
@@ -39,10 +41,14 @@ def train_wordpiece(texts: Iterable[str], vocab_size: int, folder: Path) -> None
 
 def check_size(vocab_size: int, least: int) -> None:
     if vocab_size < least:
-        raise UserError(f"vocab_size is {vocab_size}, too small for an alphabet. Set it to {least} or more.")
+        raise UserError(
+            f"vocab_size is {vocab_size}, too small for an alphabet. Set it to {least} or more."
+        )
 
 
-def learn_wordpiece(words: Counter[str], vocab_size: int, controls: Sequence[str]) -> dict[str, int]:
+def learn_wordpiece(
+    words: Counter[str], vocab_size: int, controls: Sequence[str]
+) -> dict[str, int]:
     from tokenizers import models, trainers
 
     words = Counter({word: count for word, count in words.items() if len(word) <= MAX_WORD_CHARS})
@@ -52,7 +58,10 @@ def learn_wordpiece(words: Counter[str], vocab_size: int, controls: Sequence[str
     # numbers. Handing it the alphabet ready numbered, as special tokens, takes the chance out.
     alphabet = _alphabet(words, room=(vocab_size - len(controls)) * 3 // 4)
     trainer = trainers.WordPieceTrainer(
-        vocab_size=vocab_size, min_frequency=2, special_tokens=[*controls, *sorted(alphabet)], show_progress=False
+        vocab_size=vocab_size,
+        min_frequency=2,
+        special_tokens=[*controls, *sorted(alphabet)],
+        show_progress=False,
     )
     spelt = ((word, count) for word, count in words.items() if alphabet.issuperset(_letters(word)))
     return dict(train_on_counts(models.WordPiece(), trainer, spelt).get_vocab())

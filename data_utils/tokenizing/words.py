@@ -47,7 +47,11 @@ def train_on_counts(model: Any, trainer: Any, words: Iterable[tuple[str, int]]) 
 
     learner: Any = Tokenizer(model)
     learner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    repeated = (f"{word} " * min(count - done, 1000) for word, count in words for done in range(0, count, 1000))
+    repeated = (
+        f"{word} " * min(count - done, 1000)
+        for word, count in words
+        for done in range(0, count, 1000)
+    )
     with _one_thread():
         learner.train_from_iterator(repeated, trainer)
     return learner

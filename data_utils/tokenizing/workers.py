@@ -109,7 +109,9 @@ def make_parts(
 
 def _run(maker: Maker, bundles: list[Bundle], cores: int) -> None:
     total, workers = sum(bundle.size for bundle in bundles), max(cores, 1)
-    turn = rank() * len(bundles) // world_size()  # ranks begin far apart, in case their locks do not reach each other
+    turn = (
+        rank() * len(bundles) // world_size()
+    )  # ranks begin far apart, in case their locks do not reach each other
     jobs = []
     for bundle in bundles[turn:] + bundles[:turn]:
         # A file with more than half of a worker's due is shared, so that no worker is left to finish alone.
@@ -119,7 +121,9 @@ def _run(maker: Maker, bundles: list[Bundle], cores: int) -> None:
         jobs.sort(key=lambda job: -(job.bundle.size // job.shares).bit_length())
     with progress("Tokenising", total) as advance:
         try:
-            with closing(ordered_map(maker, jobs, workers * (workers > 1), len(jobs), on_progress=advance)) as done:
+            with closing(
+                ordered_map(maker, jobs, workers * (workers > 1), len(jobs), on_progress=advance)
+            ) as done:
                 list(done)
         except WorkerDied as death:
             raise WorkerDied(

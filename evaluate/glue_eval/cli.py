@@ -25,8 +25,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
     parser = Parser("python -m glue_eval", DESCRIPTION)
-    parser.add_argument("--config", metavar="FILE", help="A .yaml or jiant-style .conf file, or a packaged one's name")
-    parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # from older launchers
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="A .yaml or jiant-style .conf file, or a packaged one's name",
+    )
+    parser.add_argument(
+        "--local-rank", "--local_rank", help=argparse.SUPPRESS
+    )  # from older launchers
     parser.add_settings(GlueSettings)
     flags = vars(parser.parse_args([argument for argument in arguments if argument != "--"]))
     del flags["local_rank"]

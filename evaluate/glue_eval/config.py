@@ -9,7 +9,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from data_utils.readers.labelled import Decoding, LabelledColumns
 from data_utils.support.errors import suggest
-from data_utils.support.options import CommaList, Count, Section, find_config, read_config, setting, validate
+from data_utils.support.options import (
+    CommaList,
+    Count,
+    Section,
+    find_config,
+    read_config,
+    setting,
+    validate,
+)
 from glue_eval.tasks import TASKS, task_names
 
 log = logging.getLogger(__name__)
@@ -20,17 +28,25 @@ PACKAGED = _HERE / "config" if (_HERE / "config").is_dir() else _HERE.parent / "
 
 Distinct = AfterValidator(lambda values: list(dict.fromkeys(values)))
 Names = Annotated[list[str], CommaList]
-Location = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+Location = Annotated[
+    str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
+]
 
 
 class ExtraTask(LabelledColumns):
     """A classification, regression or tagging task in the user's own files."""
 
-    folder: Location | None = setting(None, "Where the files that are not named lie, as train.*, dev.* and test.*")
+    folder: Location | None = setting(
+        None, "Where the files that are not named lie, as train.*, dev.* and test.*"
+    )
     train: Location | None = setting(None, "The training file; not needed with max_epochs 0")
     dev: Location | None = setting(None, "The file to score, and to choose settings on")
-    test: Location | None = setting(None, "A file that is scored once, after the setting and the epoch are chosen")
-    tag_names: Names = setting([], "What numbered tags mean, from 0, if the files do not say: O,B-PER,I-PER")
+    test: Location | None = setting(
+        None, "A file that is scored once, after the setting and the epoch are chosen"
+    )
+    tag_names: Names = setting(
+        [], "What numbered tags mean, from 0, if the files do not say: O,B-PER,I-PER"
+    )
 
     @model_validator(mode="after")
     def _has_files(self) -> Self:
@@ -49,28 +65,49 @@ def _expand_folders(tasks: object) -> object:
             raise ValueError("two of the folders have one name. Write name=FOLDER")
     if not isinstance(tasks, dict):
         return tasks
-    return {name: {"folder": task} if isinstance(task, str | Path) else task for name, task in tasks.items()}
+    return {
+        name: {"folder": task} if isinstance(task, str | Path) else task
+        for name, task in tasks.items()
+    }
 
 
 class Training(Section):
     """What a trial's outcome depends on, besides its model, data, learning rate, batch size and seed."""
 
-    max_epochs: int | None = setting(3, "Passes over the training set; 0 only scores; null leaves it to max_vals", ge=0)
-    max_seq_length: int = setting(128, "Longer examples are cut to this many tokens, or to the model's limit", ge=8)
+    max_epochs: int | None = setting(
+        3, "Passes over the training set; 0 only scores; null leaves it to max_vals", ge=0
+    )
+    max_seq_length: int = setting(
+        128, "Longer examples are cut to this many tokens, or to the model's limit", ge=8
+    )
     optimizer: Literal["adamw", "bert_adam"] = setting(
         "adamw", "adamw, or bert_adam: the BERT paper's Adam, which has no bias correction"
     )
-    warmup: float = setting(0.1, "The share of steps in which the learning rate rises; it then falls to 0", ge=0, lt=1)
+    warmup: float = setting(
+        0.1, "The share of steps in which the learning rate rises; it then falls to 0", ge=0, lt=1
+    )
     weight_decay: float = setting(0.01, "Weight decay, except on biases and norms", ge=0)
     clip_grad: float = setting(1.0, "The largest gradient norm; 0 turns clipping off", ge=0)
-    dropout: float | None = setting(None, "Replaces every dropout rate in the model's config", ge=0, lt=1)
-    group_by_length: bool = setting(True, "Batch examples of like length together, which saves padding")
-    micro_batch_size: int | None = setting(None, "Examples in one forward pass, if a batch does not fit", ge=1)
-    precision: Literal["auto", "fp32", "bf16"] = setting("auto", "fp32, bf16, or auto: bf16 on a GPU that has it")
-    val_interval: Count | None = setting(None, "Steps between validations; by default one epoch", ge=1)
+    dropout: float | None = setting(
+        None, "Replaces every dropout rate in the model's config", ge=0, lt=1
+    )
+    group_by_length: bool = setting(
+        True, "Batch examples of like length together, which saves padding"
+    )
+    micro_batch_size: int | None = setting(
+        None, "Examples in one forward pass, if a batch does not fit", ge=1
+    )
+    precision: Literal["auto", "fp32", "bf16"] = setting(
+        "auto", "fp32, bf16, or auto: bf16 on a GPU that has it"
+    )
+    val_interval: Count | None = setting(
+        None, "Steps between validations; by default one epoch", ge=1
+    )
     max_vals: int | None = setting(None, "Stop after this many validations", ge=1)
     patience: int | None = setting(
-        None, "Stop after more than this many validations with no new best, and keep the best weights", ge=0
+        None,
+        "Stop after more than this many validations with no new best, and keep the best weights",
+        ge=0,
     )
     lr_patience: int | None = setting(
         None, "Halve the learning rate after more than this many validations with no new best", ge=0
@@ -83,13 +120,22 @@ PER_TASK = sorted({"lr", "batch_size", *Training.model_fields} - {"max_seq_lengt
 
 
 class GlueSettings(Decoding, Training):
-    model: Location | None = setting(None, "A pretraining run's folder, a transformers folder or a hub name")
-    baseline: Location | None = setting(None, "A second model, put through the same; adds the gain over it")
+    model: Location | None = setting(
+        None, "A pretraining run's folder, a transformers folder or a hub name"
+    )
+    baseline: Location | None = setting(
+        None, "A second model, put through the same; adds the gain over it"
+    )
     save: Location | None = setting(None, "The folder for results, predictions and finished runs")
-    data_dir: Location | None = setting(None, "The GLUE files; without it they come from the hub's nyu-mll/glue")
-    tasks: Names = setting(list(TASKS), "GLUE tasks, such as rte,sst2; glue means all nine, and [] none")
+    data_dir: Location | None = setting(
+        None, "The GLUE files; without it they come from the hub's nyu-mll/glue"
+    )
+    tasks: Names = setting(
+        list(TASKS), "GLUE tasks, such as rte,sst2; glue means all nine, and [] none"
+    )
     extra_tasks: Annotated[dict[str, ExtraTask], BeforeValidator(_expand_folders)] = setting(
-        {}, "Your own tasks, as folders of train, dev and test files, or as {name: {train: FILE, dev: FILE}}"
+        {},
+        "Your own tasks, as folders of train, dev and test files, or as {name: {train: FILE, dev: FILE}}",
     )
     lr: Annotated[list[Annotated[float, Field(gt=0)]], CommaList, Distinct] = setting(
         [2e-5], "The peak learning rate, or several to try", min_length=1
@@ -105,17 +151,28 @@ class GlueSettings(Decoding, Training):
     )
     keep_models: bool = setting(False, "Keep each task's best fine-tuned model, in models/TASK")
     transfer_from: Names = setting([], "Tasks to fine-tune on first, in order, such as mnli")
-    transfer_to: Names | None = setting(None, "The tasks that start from that model; by default all")
+    transfer_to: Names | None = setting(
+        None, "The tasks that start from that model; by default all"
+    )
     write_predictions: Annotated[list[Literal["dev", "test"]], CommaList] = setting(
         ["dev"], "The splits whose predictions are written: dev, test, both or []"
     )
-    submission: bool = setting(False, "Predict the test sets and write the leaderboard's submission.zip")
-    model_labels: Names | None = setting(None, "With max_epochs 0: the class of each of the model's outputs, in order")
-    file_labels: dict[str, Names] = setting(
-        {}, "What the numbers in a task's files mean, if not as on the hub: {rte: [not_entailment, entailment]}"
+    submission: bool = setting(
+        False, "Predict the test sets and write the leaderboard's submission.zip"
     )
-    device: str = setting("auto", "cpu, cuda, cuda:N, mps, or auto: this rank's GPU if there is one")
-    cache_dir: Location | None = setting(None, "Where hub downloads go; by default Hugging Face's own cache")
+    model_labels: Names | None = setting(
+        None, "With max_epochs 0: the class of each of the model's outputs, in order"
+    )
+    file_labels: dict[str, Names] = setting(
+        {},
+        "What the numbers in a task's files mean, if not as on the hub: {rte: [not_entailment, entailment]}",
+    )
+    device: str = setting(
+        "auto", "cpu, cuda, cuda:N, mps, or auto: this rank's GPU if there is one"
+    )
+    cache_dir: Location | None = setting(
+        None, "Where hub downloads go; by default Hugging Face's own cache"
+    )
 
     @property
     def trains(self) -> bool:
@@ -136,13 +193,19 @@ class GlueSettings(Decoding, Training):
         for name, block in blocks.items():
             for key in block:
                 if key not in PER_TASK:
-                    raise ValueError(f"'{key}' cannot be set for {name} alone.{suggest(key, PER_TASK)}")
-        return {task: block for name, block in blocks.items() for task in task_names(name) or [name]}
+                    raise ValueError(
+                        f"'{key}' cannot be set for {name} alone.{suggest(key, PER_TASK)}"
+                    )
+        return {
+            task: block for name, block in blocks.items() for task in task_names(name) or [name]
+        }
 
     @field_validator("tasks", "transfer_from", "transfer_to")
     @classmethod
     def _spell_tasks_one_way(cls, names: list[str] | None) -> list[str] | None:
-        return names and list(dict.fromkeys(task for name in names for task in task_names(name) or [name]))
+        return names and list(
+            dict.fromkeys(task for name in names for task in task_names(name) or [name])
+        )
 
     @field_validator("file_labels")
     @classmethod
@@ -153,7 +216,9 @@ class GlueSettings(Decoding, Training):
             if not task or not task.classes:
                 raise ValueError(f"'{name}' is no GLUE classification task.{suggest(name, TASKS)}")
             if {task.class_of(label) for label in order} != set(range(len(task.classes))):
-                raise ValueError(f"{name} should list {', '.join(task.classes)}, in the files' order.")
+                raise ValueError(
+                    f"{name} should list {', '.join(task.classes)}, in the files' order."
+                )
             checked[task.name] = order
         return checked
 
@@ -161,7 +226,9 @@ class GlueSettings(Decoding, Training):
     def _fit_together(self) -> Self:
         for name in self.extra_tasks:
             if task_names(name) or not re.fullmatch(r"\w[\w.-]*", name):
-                raise ValueError(f"rename the extra task '{name}': use letters, digits, - and _, and no GLUE name.")
+                raise ValueError(
+                    f"rename the extra task '{name}': use letters, digits, - and _, and no GLUE name."
+                )
         known = [*TASKS, *self.extra_tasks]
         for key in ("tasks", "transfer_from", "transfer_to", "task_settings"):
             for name in getattr(self, key) or []:
@@ -176,14 +243,24 @@ class GlueSettings(Decoding, Training):
                 raise ValueError(f"{key} needs training, but max_epochs is 0. Drop one of them.")
         for name in self.task_settings if self.trains else []:
             if not self.of_task(name).trains:
-                raise ValueError(f"task_settings: max_epochs cannot be 0 for {name} alone. Score it by itself.")
+                raise ValueError(
+                    f"task_settings: max_epochs cannot be 0 for {name} alone. Score it by itself."
+                )
         if self.transfer_to and not self.transfer_from:
             raise ValueError("transfer_to needs transfer_from, such as transfer_from: mnli.")
         has_own_test = any(task.test or task.folder for task in self.extra_tasks.values())
-        if self.predicts_tests and not set(self.tasks) & set(TASKS) and (self.submission or not has_own_test):
-            raise ValueError("these tasks have no such test sets. Set tasks, or drop submission and test predictions.")
+        if (
+            self.predicts_tests
+            and not set(self.tasks) & set(TASKS)
+            and (self.submission or not has_own_test)
+        ):
+            raise ValueError(
+                "these tasks have no such test sets. Set tasks, or drop submission and test predictions."
+            )
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
-            raise ValueError(f"device is '{self.device}', but should be auto, cpu, cuda, cuda:N or mps.")
+            raise ValueError(
+                f"device is '{self.device}', but should be auto, cpu, cuda, cuda:N or mps."
+            )
         return self
 
 
@@ -196,14 +273,25 @@ def load_settings(config: str | Path | None = None, **overrides: Any) -> GlueSet
         if path.suffix.lower() in (".conf", ".hocon"):
             from glue_eval.jiant import read_conf
 
-            values = read_conf(path, PACKAGED, own_keys=GlueSettings.model_fields, overridden=overrides)
+            values = read_conf(
+                path, PACKAGED, own_keys=GlueSettings.model_fields, overridden=overrides
+            )
         else:
             values = read_config(path)
     values |= overrides
     settings = validate(GlueSettings, values)
-    if settings.extra_tasks and "tasks" not in overrides and not (settings.data_dir or settings.submission):
-        if "tasks" not in values and (settings.baseline or any(task.folder for task in settings.extra_tasks.values())):
+    if (
+        settings.extra_tasks
+        and "tasks" not in overrides
+        and not (settings.data_dir or settings.submission)
+    ):
+        if "tasks" not in values and (
+            settings.baseline or any(task.folder for task in settings.extra_tasks.values())
+        ):
             return validate(GlueSettings, values | {"tasks": []})
         if count := len(set(settings.tasks) & set(TASKS)):
-            log.info("%d GLUE task(s) will be fetched and scored beside yours. To leave them out: --tasks ''", count)
+            log.info(
+                "%d GLUE task(s) will be fetched and scored beside yours. To leave them out: --tasks ''",
+                count,
+            )
     return settings

@@ -48,7 +48,9 @@ def evaluate(settings: GlueSettings, trials_in: Path | None = None) -> dict[str,
     if not settings.save:
         raise UserError("give --save: the folder for the results.")
     if settings.baseline == "start" and not Path("start").exists():
-        raise UserError("baseline: start is for a run's glue block. Here, give the model that the run started from.")
+        raise UserError(
+            "baseline: start is for a run's glue block. Here, give the model that the run started from."
+        )
     save = Path(settings.save).expanduser()
     if save.exists() and not save.is_dir():
         raise UserError(f"{save} is a file. Give --save a folder.")
@@ -67,35 +69,50 @@ def evaluate(settings: GlueSettings, trials_in: Path | None = None) -> dict[str,
 
     from glue_eval.finetuning.worker import versions
 
-    outcomes, *others = ([results.choose(one.trials, of_task) for of_task in plan] for one in contenders)
+    outcomes, *others = (
+        [results.choose(one.trials, of_task) for of_task in plan] for one in contenders
+    )
     summary = results.summarise(settings, outcomes, others[0] if others else [])
     for key, one in zip(("model", "baseline"), contenders, strict=False):
         summary[key] = one.about
-        if one.max_length < settings.max_seq_length and not all(each.task.is_tagging for each in data.values()):
-            summary["notes"].append(f"Examples were cut to {one.max_length} tokens, the most that the {key} takes.")
+        if one.max_length < settings.max_seq_length and not all(
+            each.task.is_tagging for each in data.values()
+        ):
+            summary["notes"].append(
+                f"Examples were cut to {one.max_length} tokens, the most that the {key} takes."
+            )
     summary["versions"] = versions()
     summary["files"], notes = predictions.write(save, settings, outcomes)
     summary["notes"] += notes
     if settings.keep_models:
-        summary["files"] += [_keep_model(contenders[0].trials, outcome, save) for outcome in outcomes]
+        summary["files"] += [
+            _keep_model(contenders[0].trials, outcome, save) for outcome in outcomes
+        ]
     write_json(save / "results.json", summary)
     return summary
 
 
-def _contender(settings: GlueSettings, data: dict[str, TaskData], root: Path | None, prefix: str = "") -> Contender:
+def _contender(
+    settings: GlueSettings, data: dict[str, TaskData], root: Path | None, prefix: str = ""
+) -> Contender:
     # Only now, so that a mistake in the data is reported without the seconds that torch takes to load.
     from glue_eval.finetuning.models import Candidate, find_model, fingerprint
     from glue_eval.finetuning.worker import Worker
 
     folder = find_model(str(settings.model), settings.cache_dir)
     tags = all(one.task.is_tagging for one in data.values())
-    candidate, model_hash = Candidate(folder, settings.max_seq_length, tags=tags), fingerprint(folder)
+    candidate, model_hash = (
+        Candidate(folder, settings.max_seq_length, tags=tags),
+        fingerprint(folder),
+    )
     if not settings.trains:
         for one in data.values():
             candidate.output_classes(one.task, settings.model_labels)
     worker = Worker(settings, candidate, prefix)
     about = {"name": str(settings.model), "sha256": model_hash, "type": candidate.config.model_type}
-    return Contender(Trials(worker.settings, model_hash, worker.do, root), about, candidate.max_length)
+    return Contender(
+        Trials(worker.settings, model_hash, worker.do, root), about, candidate.max_length
+    )
 
 
 def _keep_model(trials: Trials, outcome: TaskTrials, save: Path) -> str:
@@ -107,7 +124,9 @@ def _keep_model(trials: Trials, outcome: TaskTrials, save: Path) -> str:
     return name
 
 
-def plan_trials(settings: GlueSettings, data: dict[str, TaskData]) -> tuple[list[Trial], list[list[Trial]]]:
+def plan_trials(
+    settings: GlueSettings, data: dict[str, TaskData]
+) -> tuple[list[Trial], list[list[Trial]]]:
     """The chain of trials that others start from, and the trials of each task to be scored."""
     scored = dict.fromkeys([*settings.tasks, *settings.extra_tasks])
     if not settings.trains:
@@ -125,9 +144,16 @@ def plan_trials(settings: GlueSettings, data: dict[str, TaskData]) -> tuple[list
     plan = []
     for name in scored:
         if name in chain:  # its first trial is the one in the chain
-            others = [Trial(data[name], *point, after=chain[name].after) for point in grid(name)[1:]]
+            others = [
+                Trial(data[name], *point, after=chain[name].after) for point in grid(name)[1:]
+            ]
             plan.append([chain[name], *others])
         else:
             transfers = settings.transfer_to is None or name in settings.transfer_to
-            plan.append([Trial(data[name], *point, after=last if transfers else None) for point in grid(name)])
+            plan.append(
+                [
+                    Trial(data[name], *point, after=last if transfers else None)
+                    for point in grid(name)
+                ]
+            )
     return list(chain.values()), plan

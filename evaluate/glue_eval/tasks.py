@@ -19,7 +19,9 @@ class ScoredTask:
     name: str
     title: str  # also its folder in the original layout
     metrics: tuple[str, ...]
-    classes: tuple[str, ...] | None  # in the order in which the hub numbers them; None for regression
+    classes: (
+        tuple[str, ...] | None
+    )  # in the order in which the hub numbers them; None for regression
     text_keys: tuple[str, ...] = ()
     train_rows: int | None = None
     dev: tuple[Part, ...] = ()
@@ -46,7 +48,9 @@ class ScoredTask:
         if label in self.classes:
             return self.classes.index(label)
         for number, name in enumerate(self.classes):
-            if plain(label) == plain(name) or (self.name in TASKS and plain(label) in SYNONYMS.get(name, ())):
+            if plain(label) == plain(name) or (
+                self.name in TASKS and plain(label) in SYNONYMS.get(name, ())
+            ):
                 return number
         return None
 
@@ -61,7 +65,12 @@ SYNONYMS = {
     "not_duplicate": ("nonduplicate", "notduplicates"),
     "duplicate": ("duplicates",),
     "entailment": ("entails", "entailed"),
-    "not_entailment": ("nonentailment", "noentailment", "neutral", "contradiction"),  # so an MNLI model can do RTE
+    "not_entailment": (
+        "nonentailment",
+        "noentailment",
+        "neutral",
+        "contradiction",
+    ),  # so an MNLI model can do RTE
 }
 
 
@@ -92,11 +101,34 @@ MISMATCHED = Part("mnli-mm", "dev_mismatched", 9_832)
 TASKS = {
     task.name: task
     for task in [
-        _glue("CoLA", _ONE, ("unacceptable", "acceptable"), ("mcc",), (8_551, 1_043, 1_063), numbered=True),
-        _glue("SST-2", _ONE, ("negative", "positive"), _ACCURACY, (67_349, 872, 1_821), numbered=True),
-        _glue("MRPC", _TWO, ("not_equivalent", "equivalent"), _WITH_F1, (3_668, 408, 1_725), numbered=True),
+        _glue(
+            "CoLA",
+            _ONE,
+            ("unacceptable", "acceptable"),
+            ("mcc",),
+            (8_551, 1_043, 1_063),
+            numbered=True,
+        ),
+        _glue(
+            "SST-2", _ONE, ("negative", "positive"), _ACCURACY, (67_349, 872, 1_821), numbered=True
+        ),
+        _glue(
+            "MRPC",
+            _TWO,
+            ("not_equivalent", "equivalent"),
+            _WITH_F1,
+            (3_668, 408, 1_725),
+            numbered=True,
+        ),
         _glue("STS-B", _TWO, None, CORRELATIONS, (5_749, 1_500, 1_379)),
-        _glue("QQP", _QUESTIONS, ("not_duplicate", "duplicate"), _WITH_F1, (363_846, 40_430, 390_965), numbered=True),
+        _glue(
+            "QQP",
+            _QUESTIONS,
+            ("not_duplicate", "duplicate"),
+            _WITH_F1,
+            (363_846, 40_430, 390_965),
+            numbered=True,
+        ),
         ScoredTask(
             "mnli",
             "MNLI",
@@ -116,10 +148,15 @@ TASKS = {
         _glue("WNLI", _TWO, _ENTAILMENT[::-1], _ACCURACY, (635, 71, 146), numbered=True),
     ]
 }
-TITLES = {name: task.title for name, task in TASKS.items()} | {"mnli": "MNLI-m", "mnli-mm": "MNLI-mm", "ax": "AX"}
+TITLES = {name: task.title for name, task in TASKS.items()} | {
+    "mnli": "MNLI-m",
+    "mnli-mm": "MNLI-mm",
+    "ax": "AX",
+}
 
 _NICKNAMES = {"sst": "sst2", "sts": "stsb"} | dict.fromkeys(
-    ["mnlim", "mnlimm", "mnlimatched", "mnlimismatched", "ax", "diagnostic", "gluediagnostic"], "mnli"
+    ["mnlim", "mnlimm", "mnlimatched", "mnlimismatched", "ax", "diagnostic", "gluediagnostic"],
+    "mnli",
 )
 
 

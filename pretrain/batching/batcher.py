@@ -64,7 +64,9 @@ class Batcher:
         return [self.batch(step, rows) for rows in self.micro_batches(step, ranks)[rank]]
 
     def batch(self, step: Step, rows: range) -> Batch:
-        packed = Rows.pack(self.examples(step, rows), step.stage.style.seq_length, self.vocabulary.tokenizer.pad_id)
+        packed = Rows.pack(
+            self.examples(step, rows), step.stage.style.seq_length, self.vocabulary.tokenizer.pad_id
+        )
         packed.first = rows.start
         targets = {name: self.tasks[name].targets(packed) for name in step.trained}
         read = np.zeros(packed.ids.size, bool)
@@ -74,25 +76,43 @@ class Batcher:
         place = np.cumsum(read) - 1
         for target in targets.values():
             target.reads = place[target.reads]
-        return Batch(rows, packed.ids, packed.types, packed.positions, packed.owners, read.nonzero()[0], targets)
+        return Batch(
+            rows,
+            packed.ids,
+            packed.types,
+            packed.positions,
+            packed.owners,
+            read.nonzero()[0],
+            targets,
+        )
 
     def examples(self, step: Step, rows: range) -> list[list[Example]]:
         """The examples in each of these rows, labelled and altered by the step's tasks."""
         stage, unit = step.stage, self.rows_per_unit(step)
-        tasks = sorted((self.tasks[name] for name in step.tasks), key=lambda task: (task.phase, task.name))
+        tasks = sorted(
+            (self.tasks[name] for name in step.tasks), key=lambda task: (task.phase, task.name)
+        )
         layout = next((task for task in tasks if isinstance(task, SentenceTask)), None)
         built = []
         for row in rows[::unit]:
             rng = np.random.default_rng([self.seed, step.number, row])
-            row += int(rng.random() * unit)  # either row of a pair, or one of two alternating corpora would starve
-            source, position = stage.mix.place((step.number - stage.first_step) * stage.batch_size + row)
+            row += int(
+                rng.random() * unit
+            )  # either row of a pair, or one of two alternating corpora would starve
+            source, position = stage.mix.place(
+                (step.number - stage.first_step) * stage.batch_size + row
+            )
             corpus = self.corpora[source]
             window = corpus.visit(position, stage.style.seq_length, self.seed)
             if layout or unit > 1:
-                sampler = Sampler(corpus, self.vocabulary, rng, stage.style.seq_length, self.held_out)
+                sampler = Sampler(
+                    corpus, self.vocabulary, rng, stage.style.seq_length, self.held_out
+                )
                 laid_out = _fill(layout, unit, window, sampler, stage.style)
             else:
-                laid_out = [[Example([segment], self.vocabulary, stage.style) for segment in window]]
+                laid_out = [
+                    [Example([segment], self.vocabulary, stage.style) for segment in window]
+                ]
             for examples in laid_out:
                 for earlier, example in pairwise(examples):
                     example.offset = earlier.offset + len(earlier)
@@ -102,19 +122,34 @@ class Batcher:
             built += laid_out
         return built
 
-    def unmet_need(self, step: Step, corpus: Corpus, tries: int = 1000, enough: int = 5) -> str | None:
+    def unmet_need(
+        self, step: Step, corpus: Corpus, tries: int = 1000, enough: int = 5
+    ) -> str | None:
         """What this step's layout needs, if the corpus has too little of it for a search to end soon."""
-        layout = next((task for name in step.tasks if isinstance(task := self.tasks[name], SentenceTask)), None)
+        layout = next(
+            (task for name in step.tasks if isinstance(task := self.tasks[name], SentenceTask)),
+            None,
+        )
         unit, style = self.rows_per_unit(step), step.stage.style
         if not layout and unit == 1:
             return None
-        sampler = Sampler(corpus, self.vocabulary, np.random.default_rng(0), style.seq_length, self.held_out)
+        sampler = Sampler(
+            corpus, self.vocabulary, np.random.default_rng(0), style.seq_length, self.held_out
+        )
         found = 0
         for _ in range(tries):
-            found += bool(_lay_out(layout, corpus.anywhere(sampler.rng), [style.seq_length] * unit, sampler, style))
+            found += bool(
+                _lay_out(
+                    layout, corpus.anywhere(sampler.rng), [style.seq_length] * unit, sampler, style
+                )
+            )
             if found == enough:
                 return None
-        wanting = layout if layout and unit == 1 else next(self.tasks[n] for n in step.tasks if self.tasks[n].paired)
+        wanting = (
+            layout
+            if layout and unit == 1
+            else next(self.tasks[n] for n in step.tasks if self.tasks[n].paired)
+        )
         return f"{wanting.name} needs {wanting.needs}"
 
 
@@ -124,7 +159,11 @@ def _divide(rows: range, parts: int, unit: int) -> list[range]:
 
 
 def _fill(
-    layout: SentenceTask | None, unit: int, window: list[Segment], sampler: Sampler, style: RowFormat
+    layout: SentenceTask | None,
+    unit: int,
+    window: list[Segment],
+    sampler: Sampler,
+    style: RowFormat,
 ) -> list[list[Example]]:
     """One row or a pair of rows, from the window's text and then, while there is room, from anywhere."""
 
@@ -148,7 +187,11 @@ def _fill(
 
 
 def _lay_out(
-    layout: SentenceTask | None, anchor: Segment, rooms: list[int], sampler: Sampler, style: RowFormat
+    layout: SentenceTask | None,
+    anchor: Segment,
+    rooms: list[int],
+    sampler: Sampler,
+    style: RowFormat,
 ) -> list[Example] | None:
     """An example for each room. Two are consecutive passages, each arranged by the layout if there is one."""
     laid_out: list[Layout | None]
@@ -157,7 +200,9 @@ def _lay_out(
     elif layout:
         laid_out = layout.lay_out_each(anchor, rooms, sampler)
     else:
-        segments = sampler.consecutive(anchor, [length for room in rooms for length in sampler.lengths(room, 1)])
+        segments = sampler.consecutive(
+            anchor, [length for room in rooms for length in sampler.lengths(room, 1)]
+        )
         laid_out = [([segment], 0) for segment in segments] if segments else [None]
     examples = []
     for found, room in zip(laid_out, rooms, strict=False):

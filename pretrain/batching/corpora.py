@@ -45,7 +45,10 @@ def named_sets(paths: list[str] | dict[str, list[str]], default_name: str) -> di
 
 
 def all_sources(settings: Settings, plan: Plan) -> list[Source]:
-    held_out = [*named_sets(settings.valid_data, "").values(), *named_sets(settings.test_data, "").values()]
+    held_out = [
+        *named_sets(settings.valid_data, "").values(),
+        *named_sets(settings.test_data, "").values(),
+    ]
     return list(dict.fromkeys([*plan.sources, *held_out]))
 
 
@@ -62,20 +65,29 @@ def _refuse_within(source: Source, name: str, folder: str | None) -> None:
     """What a run writes among its text would be text the next time, and the run could not resume."""
     for path in source if folder else ():
         written, place = Path(str(folder)).resolve(), Path(path).expanduser().resolve()
-        walked = written.is_relative_to(place) and not any(p.startswith(".") for p in written.relative_to(place).parts)
+        walked = written.is_relative_to(place) and not any(
+            p.startswith(".") for p in written.relative_to(place).parts
+        )
         if walked or ("**" in path and fnmatch(str(written / "metrics.jsonl"), str(place))):
-            raise UserError(f"{name} is {folder}, inside the corpus {path}. Give a folder outside it.")
+            raise UserError(
+                f"{name} is {folder}, inside the corpus {path}. Give a folder outside it."
+            )
 
 
 def split_shares(settings: Settings) -> list[float]:
     return [*(settings.split or ([1.0] if settings.valid_data else [99.0, 1.0])), 0.0, 0.0][:3]
 
 
-def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer, resumed_keys: Sequence[str] = ()) -> Data:
+def load_data(
+    settings: Settings, plan: Plan, tokenizer: Tokenizer, resumed_keys: Sequence[str] = ()
+) -> Data:
     """Prepare what is not yet cached, split it, set the tasks up, and refuse any that a corpus cannot serve."""
     stores = _stores(all_sources(settings, plan), settings, tokenizer, resumed_keys)
     train, valid, test = _split_all(stores, plan, split_shares(settings))
-    for sets, given, default_name in ((valid, settings.valid_data, "valid"), (test, settings.test_data, "test")):
+    for sets, given, default_name in (
+        (valid, settings.valid_data, "valid"),
+        (test, settings.test_data, "test"),
+    ):
         for name, source in named_sets(given, default_name).items():
             sets[_unused(name, sets)] = _unseen(name, Corpus(stores[source]), list(train.values()))
 
@@ -107,22 +119,39 @@ def load_data(settings: Settings, plan: Plan, tokenizer: Tokenizer, resumed_keys
 def measured(settings: Settings, tokenizer: Tokenizer) -> Settings:
     """The settings with `passes` and `task_passes` turned into tokens."""
     plan = Plan(settings)
-    train, _, _ = _split_all(_stores(plan.sources, settings, tokenizer), plan, split_shares(settings), quiet=True)
+    train, _, _ = _split_all(
+        _stores(plan.sources, settings, tokenizer), plan, split_shares(settings), quiet=True
+    )
 
     def one_pass(stages: list[Stage]) -> float:
-        return sum(stage.tokens for stage in stages) / passes_over(stages, train)[stages[0].mix.sources[0]]
+        return (
+            sum(stage.tokens for stage in stages)
+            / passes_over(stages, train)[stages[0].mix.sources[0]]
+        )
 
-    main = list(takewhile(lambda stage: stage.name != TASK_STAGE and not stage.name.startswith("add-"), plan.stages))
+    main = list(
+        takewhile(
+            lambda stage: stage.name != TASK_STAGE and not stage.name.startswith("add-"),
+            plan.stages,
+        )
+    )
     task = [stage for stage in plan.stages if stage.name == TASK_STAGE]
-    return config.sized(settings, PassTokens(one_pass(main or plan.stages), one_pass(task) if task else 0))
+    return config.sized(
+        settings, PassTokens(one_pass(main or plan.stages), one_pass(task) if task else 0)
+    )
 
 
 def _stores(
-    sources: list[Source], settings: Settings, tokenizer: Tokenizer, resumed_keys: Sequence[str] = ()
+    sources: list[Source],
+    settings: Settings,
+    tokenizer: Tokenizer,
+    resumed_keys: Sequence[str] = (),
 ) -> dict[Source, Store]:
     stores = {}
     for source in sources:
-        stores[source], built = prepare(source, tokenizer, settings, settings.cache_dir, resumed_keys=resumed_keys)
+        stores[source], built = prepare(
+            source, tokenizer, settings, settings.cache_dir, resumed_keys=resumed_keys
+        )
         if built:
             log.info("%s", stores[source].describe())
     return stores
@@ -144,12 +173,12 @@ def _split_all(
             trained.append(own)
             held_out += others
         elif any(part.tokens for part in others) and not quiet:
-            message = (
-                "%s has under %d documents, so it is split by tokens, which may cut one in two. Or give valid_data."
-            )
+            message = "%s has under %d documents, so it is split by tokens, which may cut one in two. Or give valid_data."
             log.warning(message, name, FEW_DOCUMENTS)
         if not own.tokens:
-            raise UserError(f"{name} is too small for its split. Set split to 1, and give valid_data.")
+            raise UserError(
+                f"{name} is too small for its split. Set split to 1, and give valid_data."
+            )
         train[source] = own
         for sets, part in zip((valid, test), others, strict=True):
             if part.tokens:
@@ -169,12 +198,22 @@ def log_passes(plan: Plan, data: Data) -> None:
     passes = passes_over(plan.stages, data.batcher.corpora)
     for source, corpus in data.batcher.corpora.items():
         size = f"{format_count(corpus.tokens)} tokens in {corpus.documents:,} documents"
-        log.info("%s: %s for training; the run makes %.3g passes", plan.name_of(source), size, passes[source])
+        log.info(
+            "%s: %s for training; the run makes %.3g passes",
+            plan.name_of(source),
+            size,
+            passes[source],
+        )
         if passes[source] > MANY_PASSES:
             message = "%s is read %s times, and may be learnt by heart. Set the budget in passes, as in --passes 10"
             log.warning(message, plan.name_of(source), f"{passes[source]:,.0f}")
     for name, corpus in [*data.valid.items(), *data.test.items()]:
-        log.info("%s: %s tokens in %d documents held out", name, format_count(corpus.tokens), corpus.documents)
+        log.info(
+            "%s: %s tokens in %d documents held out",
+            name,
+            format_count(corpus.tokens),
+            corpus.documents,
+        )
 
 
 def _unused(name: str, taken: dict[str, Corpus]) -> str:
@@ -184,7 +223,11 @@ def _unused(name: str, taken: dict[str, Corpus]) -> str:
 def _unseen(name: str, held_out: Corpus, train: list[Corpus]) -> Corpus:
     unseen = held_out.without(train)
     if not unseen.tokens:
-        raise UserError(f"every document of the held-out set '{name}' is also in train_data. Give other text.")
+        raise UserError(
+            f"every document of the held-out set '{name}' is also in train_data. Give other text."
+        )
     if dropped := held_out.documents - unseen.documents:
-        log.warning("%d document(s) of '%s' are also in train_data, and are not scored", dropped, name)
+        log.warning(
+            "%d document(s) of '%s' are also in train_data, and are not scored", dropped, name
+        )
     return unseen

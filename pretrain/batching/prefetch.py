@@ -13,7 +13,9 @@ def load_steps(
 ) -> Generator[tuple[Step, list[Batch]]]:
     """Each step from `first` on, with this rank's micro-batches."""
     numbers = range(first, plan.steps)
-    built = ordered_map(lambda number: batcher.batches(plan.step(number), rank, ranks), numbers, workers)
+    built = ordered_map(
+        lambda number: batcher.batches(plan.step(number), rank, ranks), numbers, workers
+    )
     with closing(built):
         for number in numbers:
             try:

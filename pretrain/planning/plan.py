@@ -48,7 +48,10 @@ class Step:
 
     def passes(self, interval_tokens: int) -> bool:
         """Whether this step takes the run past a multiple of the interval."""
-        return self.tokens // interval_tokens > (self.tokens - self.stage.step_tokens) // interval_tokens
+        return (
+            self.tokens // interval_tokens
+            > (self.tokens - self.stage.step_tokens) // interval_tokens
+        )
 
 
 class Plan:
@@ -59,18 +62,28 @@ class Plan:
         if settings.no_aux and not settings.always_mlm:
             raise UserError("no_aux keeps only MLM's loss, so it needs always_mlm.")
         self.always = (MLM,) if settings.always_mlm else ()
-        self.no_aux, self.warmup, self.decay = settings.no_aux, settings.warmup, settings.lr_decay_style
+        self.no_aux, self.warmup, self.decay = (
+            settings.no_aux,
+            settings.warmup,
+            settings.lr_decay_style,
+        )
         self.cooldown, self.final_mask_rate = settings.cooldown, settings.final_mask_rate
         known = make_tasks(settings)
         asked = Compiler(settings, known)
-        self.asked = asked.stages  # as the settings have them, which is what a resume is checked against
+        self.asked = (
+            asked.stages
+        )  # as the settings have them, which is what a resume is checked against
         self.stages = Compiler(settings, known, done).stages if done else self.asked
         self.done, self._edition = done, settings.task_edition
         self.notes = asked.notes  # where the plan departs from what was asked
         names = [name for stage in self.stages for tasks in stage.entries for name in tasks]
         self._named = {name: known[name] for name in (*self.always, *names)}
-        used = {name for step in self.kinds_of_step() for name in step.tasks} | set(self.always * self.no_aux)
-        self.tasks = {name: task for name, task in self._named.items() if name in used}  # one may stand in for another
+        used = {name for step in self.kinds_of_step() for name in step.tasks} | set(
+            self.always * self.no_aux
+        )
+        self.tasks = {
+            name: task for name, task in self._named.items() if name in used
+        }  # one may stand in for another
         self._note_unused(settings)
 
     @property
@@ -96,7 +109,10 @@ class Plan:
         return source_name(source, among)
 
     def ends_stage_at(self, steps_done: int) -> bool:
-        return steps_done in {stage.name: stage.first_step + stage.steps for stage in self.stages}.values()
+        return (
+            steps_done
+            in {stage.name: stage.first_step + stage.steps for stage in self.stages}.values()
+        )
 
     @property
     def validation_format(self) -> RowFormat:
@@ -111,9 +127,18 @@ class Plan:
         tasks = self.with_always(list(stage.entries)[which])
         done, cycle = self._place_in_cycle(index, number)
         if self.final_mask_rate:
-            rate = stage.style.mask_rate + (self.final_mask_rate - stage.style.mask_rate) * done / cycle
+            rate = (
+                stage.style.mask_rate
+                + (self.final_mask_rate - stage.style.mask_rate) * done / cycle
+            )
             stage = replace(stage, style=replace(stage.style, mask_rate=rate))
-        return Step(number, stage, tasks, self.always if self.no_aux else tasks, self._lr(stage, done, cycle))
+        return Step(
+            number,
+            stage,
+            tasks,
+            self.always if self.no_aux else tasks,
+            self._lr(stage, done, cycle),
+        )
 
     def with_always(self, tasks: tuple[str, ...]) -> tuple[str, ...]:
         return together(self._named[name] for name in (*self.always, *tasks))
@@ -131,8 +156,12 @@ class Plan:
         """The tokens of its learning-rate cycle that come before a step, and those of the whole cycle."""
         stage = self.stages[index]
         begin = max((s.first_token for s in self.stages[: index + 1] if s.rewarm), default=0)
-        end = min((s.first_token for s in self.stages[index + 1 :] if s.rewarm), default=self.tokens)
-        return stage.first_token + (number - stage.first_step) * stage.step_tokens - begin, end - begin
+        end = min(
+            (s.first_token for s in self.stages[index + 1 :] if s.rewarm), default=self.tokens
+        )
+        return stage.first_token + (
+            number - stage.first_step
+        ) * stage.step_tokens - begin, end - begin
 
     def _lr(self, stage: Stage, done: int, cycle: int) -> float:
         """Warm-up counts the step's end and decay its start, so that no step has a rate of zero."""
@@ -151,9 +180,20 @@ class Plan:
     def _note_unused(self, settings: Settings) -> None:
         for name in sorted(settings.loss_weights.keys() - self.tasks.keys()):
             self.notes.append(f"loss_weights names {name}, which no stage trains.")
-        for name in ("seq_length", "batch_size", "train_data", "masking", "mask_rate", "max_preds_per_seq", "lr"):
+        for name in (
+            "seq_length",
+            "batch_size",
+            "train_data",
+            "masking",
+            "mask_rate",
+            "max_preds_per_seq",
+            "lr",
+        ):
             own = [getattr(stage, name) for stage in settings.stages or []]
-            if all(own) and getattr(settings, name) not in (Settings.model_fields[name].default, *own):
+            if all(own) and getattr(settings, name) not in (
+                Settings.model_fields[name].default,
+                *own,
+            ):
                 self.notes.append(f"{name} has no effect, because every stage sets its own.")
 
     def warn(self) -> None:
@@ -164,7 +204,9 @@ class Plan:
         """What `plan --json` prints."""
         stages: dict[str, dict[str, Any]] = {}
         for stage in self.stages:  # a stage in which a branch began is in pieces
-            before = stages.get(stage.name, {"steps": 0, "tokens": 0, "tasks": {}, "rewarm": stage.rewarm})
+            before = stages.get(
+                stage.name, {"steps": 0, "tokens": 0, "tasks": {}, "rewarm": stage.rewarm}
+            )
             stages[stage.name] = {
                 "name": stage.name,
                 "steps": before["steps"] + stage.steps,
@@ -187,7 +229,9 @@ class Plan:
         rows = [
             [
                 stage.name + (" (rewarm)" if stage.rewarm else ""),
-                ", ".join(f"{key} {format_count(tokens)}" for key, tokens in stage.budgets().items()),
+                ", ".join(
+                    f"{key} {format_count(tokens)}" for key, tokens in stage.budgets().items()
+                ),
                 f"{stage.batch_size} x {stage.style.seq_length}",
                 f"{stage.lr:g}",
                 f"{stage.steps:,}",

@@ -7,7 +7,16 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from backbones.families import FAMILIES
 from data_utils.readers.reading import ReadSettings
-from data_utils.support.options import CommaList, Count, FilePath, Pairs, Paths, Section, setting, split_commas
+from data_utils.support.options import (
+    CommaList,
+    Count,
+    FilePath,
+    Pairs,
+    Paths,
+    Section,
+    setting,
+    split_commas,
+)
 from pretrain.tasks.labelled import LabelledTask
 from pretrain.text.example import Masking
 
@@ -16,7 +25,9 @@ def _parse_duration(value: object) -> object:
     if match := re.fullmatch(r"(\d+\.?\d*) ?([smhd])", str(value)):
         return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
     if re.fullmatch(r"\d+(:[0-5]?\d){1,2}", str(value)):  # 23:30:00
-        return sum(int(part) * 60**power for power, part in enumerate(reversed(str(value).split(":"))))
+        return sum(
+            int(part) * 60**power for power, part in enumerate(reversed(str(value).split(":")))
+        )
     return value
 
 
@@ -37,10 +48,16 @@ Budgets = Annotated[dict[str, Count], Pairs]
 Corpora = Paths | Annotated[dict[FilePath, Annotated[float, Field(gt=0)]], Field(min_length=1)]
 NamedSets = Paths | dict[str, Paths]
 Shares = Annotated[
-    list[Annotated[float, Field(ge=0)]], BeforeValidator(_parse_split), Field(min_length=1, max_length=3)
+    list[Annotated[float, Field(ge=0)]],
+    BeforeValidator(_parse_split),
+    Field(min_length=1, max_length=3),
 ]
-LabelledFile = Annotated[LabelledTask.Options, BeforeValidator(lambda v: {"data": v} if isinstance(v, str) else v)]
-Modules = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+LabelledFile = Annotated[
+    LabelledTask.Options, BeforeValidator(lambda v: {"data": v} if isinstance(v, str) else v)
+]
+Modules = Annotated[
+    list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
 Family = Annotated[str, AfterValidator(_known_family)]
 OptimiserName = Literal["adamw", "muon", "lamb", "apex_adam", "apex_lamb"]
 Decay = Literal["linear", "cosine", "constant", "wsd"]
@@ -66,45 +83,93 @@ class StageSettings(Section):
 class ScheduleSettings(Section):
     """Schedule"""
 
-    stages: list[StageSettings] | None = setting(None, "explicit stages, each with `tasks: {name: tokens}`")
-    modes: Annotated[list[str], CommaList] | None = setting(None, "the tasks, in order, when there are no `stages`")
+    stages: list[StageSettings] | None = setting(
+        None, "explicit stages, each with `tasks: {name: tokens}`"
+    )
+    modes: Annotated[list[str], CommaList] | None = setting(
+        None, "the tasks, in order, when there are no `stages`"
+    )
     model_type: str | None = setting(None, "X means `modes: mlm,X`")
-    schedule: Schedule | None = setting(None, "sum (the default), alternating, incremental, sequential or continual")
+    schedule: Schedule | None = setting(
+        None, "sum (the default), alternating, incremental, sequential or continual"
+    )
     continual_learning: bool = setting(False, "short for `schedule: continual`")
-    alternating: bool = setting(False, "short for `schedule: alternating`; with `incremental`, its tasks take turns")
+    alternating: bool = setting(
+        False, "short for `schedule: alternating`; with `incremental`, its tasks take turns"
+    )
     incremental: bool = setting(False, "short for `schedule: incremental`")
     train_tokens: Positive | None = setting(None, "tokens per epoch; `stages` are scaled to it")
-    passes: float | None = setting(None, "in place of `train_tokens`: passes over the first corpus", gt=0)
-    task_data: Paths = setting([], "your task's own text or labelled files, for a last stage of MLM")
+    passes: float | None = setting(
+        None, "in place of `train_tokens`: passes over the first corpus", gt=0
+    )
+    task_data: Paths = setting(
+        [], "your task's own text or labelled files, for a last stage of MLM"
+    )
     task_passes: float = setting(10, "that stage's passes over `task_data`", gt=0)
     epochs: Positive = setting(1, "the run's total is `train_tokens` x `epochs`")
-    add_tasks: Budgets = setting({}, "append a stage for each `task=tokens`, with ERNIE's replay of earlier tasks")
+    add_tasks: Budgets = setting(
+        {}, "append a stage for each `task=tokens`, with ERNIE's replay of earlier tasks"
+    )
     always_mlm: bool = setting(True, "MLM joins every step")
-    no_aux: bool = setting(False, "keep the tasks' inputs and drop every loss but MLM's, as a control")
-    loss_weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], Pairs] = setting({}, "`task=weight`; 1 if absent")
-    task_edition: int = setting(2, "1 builds rows and tasks as the first release did; a run keeps its own", ge=1, le=2)
+    no_aux: bool = setting(
+        False, "keep the tasks' inputs and drop every loss but MLM's, as a control"
+    )
+    loss_weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], Pairs] = setting(
+        {}, "`task=weight`; 1 if absent"
+    )
+    task_edition: int = setting(
+        2, "1 builds rows and tasks as the first release did; a run keeps its own", ge=1, le=2
+    )
     task_modules: Modules = setting([], "Python files or modules that define tasks of your own")
-    labelled_tasks: Annotated[dict[str, LabelledFile], Pairs] = setting({}, "`name=file`: labelled data as a task")
+    labelled_tasks: Annotated[dict[str, LabelledFile], Pairs] = setting(
+        {}, "`name=file`: labelled data as a task"
+    )
 
 
 class ModelSettings(Section):
     """Model"""
 
-    init: FilePath | None = setting(None, "a hub name, model folder, run or checkpoint to start from; else nothing")
-    pretrained_bert: bool = setting(False, "start from the model that `tokenizer` names (bert-base-uncased if none)")
+    init: FilePath | None = setting(
+        None, "a hub name, model folder, run or checkpoint to start from; else nothing"
+    )
+    pretrained_bert: bool = setting(
+        False, "start from the model that `tokenizer` names (bert-base-uncased if none)"
+    )
     family: Family | None = setting(None, f"from scratch: {', '.join(FAMILIES)} (bert)")
-    bert_config_file: FilePath | None = setting(None, "from scratch: a transformers config.json of such a family")
-    num_layers: Positive | None = setting(None, "from scratch: layers (as in the family's base model)")
+    bert_config_file: FilePath | None = setting(
+        None, "from scratch: a transformers config.json of such a family"
+    )
+    num_layers: Positive | None = setting(
+        None, "from scratch: layers (as in the family's base model)"
+    )
     hidden_size: Positive | None = setting(None, "from scratch: width (768)")
-    num_attention_heads: Positive | None = setting(None, "from scratch: heads (one for each 64 of width)")
-    intermediate_size: Positive | None = setting(None, "from scratch: feed-forward width (in the family's proportion)")
-    max_position_embeddings: Positive | None = setting(None, "from scratch: position rows (for 512 tokens or more)")
-    hidden_dropout: float | None = setting(None, "dropout on hidden states (the model's own)", ge=0, lt=1)
-    attention_dropout: float | None = setting(None, "dropout on attention weights (the model's own)", ge=0, lt=1)
-    task_embeddings: bool = setting(False, "add a learned vector for each active task to the input embeddings")
-    freeze_layers: int | None = setting(None, "the embeddings and so many of the lowest layers are not trained", ge=0)
-    attention: Literal["auto", "unpadded", "dense"] = setting("auto", "unpadded, dense, or what suits the device")
-    checkpoint_activations: bool = setting(False, "recompute each layer in the backward pass, to save memory")
+    num_attention_heads: Positive | None = setting(
+        None, "from scratch: heads (one for each 64 of width)"
+    )
+    intermediate_size: Positive | None = setting(
+        None, "from scratch: feed-forward width (in the family's proportion)"
+    )
+    max_position_embeddings: Positive | None = setting(
+        None, "from scratch: position rows (for 512 tokens or more)"
+    )
+    hidden_dropout: float | None = setting(
+        None, "dropout on hidden states (the model's own)", ge=0, lt=1
+    )
+    attention_dropout: float | None = setting(
+        None, "dropout on attention weights (the model's own)", ge=0, lt=1
+    )
+    task_embeddings: bool = setting(
+        False, "add a learned vector for each active task to the input embeddings"
+    )
+    freeze_layers: int | None = setting(
+        None, "the embeddings and so many of the lowest layers are not trained", ge=0
+    )
+    attention: Literal["auto", "unpadded", "dense"] = setting(
+        "auto", "unpadded, dense, or what suits the device"
+    )
+    checkpoint_activations: bool = setting(
+        False, "recompute each layer in the backward pass, to save memory"
+    )
     compile: bool = setting(False, "run the layers through torch.compile")
     apex_layer_norm: bool = setting(False, "use NVIDIA apex's FusedLayerNorm")
 
@@ -112,25 +177,45 @@ class ModelSettings(Section):
 class DataSettings(ReadSettings):
     """Data"""
 
-    train_data: Corpora = setting([], "files, folders, globs or a prepared store; or `{corpus: weight}` for several")
-    replay_data: Paths = setting([], "general text to mix into every stage, so that it is not forgotten")
+    train_data: Corpora = setting(
+        [], "files, folders, globs or a prepared store; or `{corpus: weight}` for several"
+    )
+    replay_data: Paths = setting(
+        [], "general text to mix into every stage, so that it is not forgotten"
+    )
     replay_share: Rate = setting(0.1, "the share of rows that come from `replay_data`")
     valid_data: NamedSets = setting([], "held-out text, or `{name: paths}` for several sets")
     test_data: NamedSets = setting([], "as `valid_data`, but scored once, at the end")
-    split: Shares | None = setting(None, "shares of each corpus for train,valid,test (99,1; 1 with `valid_data`)")
-    tokenizer: FilePath | None = setting(None, "a hub name or folder (that of `init`, or else trained on the corpus)")
+    split: Shares | None = setting(
+        None, "shares of each corpus for train,valid,test (99,1; 1 with `valid_data`)"
+    )
+    tokenizer: FilePath | None = setting(
+        None, "a hub name or folder (that of `init`, or else trained on the corpus)"
+    )
     tokenizer_model_type: FilePath | None = setting(None, "another name for `tokenizer`")
-    vocab_size: Positive | None = setting(None, "the size of a tokenizer trained on the corpus (30522)")
-    new_words: Positive | None = setting(None, "add so many entries, mined from the corpus, to `init`'s vocabulary")
-    transfer_vocabulary: bool = setting(False, "let `tokenizer`, or one trained with `vocab_size`, replace `init`'s")
+    vocab_size: Positive | None = setting(
+        None, "the size of a tokenizer trained on the corpus (30522)"
+    )
+    new_words: Positive | None = setting(
+        None, "add so many entries, mined from the corpus, to `init`'s vocabulary"
+    )
+    transfer_vocabulary: bool = setting(
+        False, "let `tokenizer`, or one trained with `vocab_size`, replace `init`'s"
+    )
     cache_dir: str | None = setting(None, "where token stores and downloads go")
-    num_workers: int | None = setting(None, "processes per rank that build batches (2 on a GPU, else 0)", ge=0)
+    num_workers: int | None = setting(
+        None, "processes per rank that build batches (2 on a GPU, else 0)", ge=0
+    )
     seq_length: Length = setting(128, "tokens in a row")
     masking: Masking = setting("token", "what is masked together: token, word, span or knowledge")
     mask_rate: Rate = setting(0.15, "the share of tokens that are masked")
-    final_mask_rate: Rate | None = setting(None, "the rate moves linearly to this over each learning-rate cycle")
+    final_mask_rate: Rate | None = setting(
+        None, "the rate moves linearly to this over each learning-rate cycle"
+    )
     max_preds_per_seq: Positive | None = setting(None, "the most masked tokens in a row")
-    phrase_file: FilePath | None = setting(None, "your own phrases for `knowledge` masking, one a line")
+    phrase_file: FilePath | None = setting(
+        None, "your own phrases for `knowledge` masking, one a line"
+    )
     lazy_loader: bool = setting(True, "accepted, and always true")
     loose_json: bool = setting(True, "accepted, and always true")
 
@@ -139,18 +224,28 @@ class OptimiserSettings(Section):
     """Optimiser"""
 
     batch_size: Positive = setting(32, "rows in a step, over all ranks")
-    micro_batch_size: Positive | None = setting(None, "the most rows in one forward pass (a rank's whole share)")
+    micro_batch_size: Positive | None = setting(
+        None, "the most rows in one forward pass (a rank's whole share)"
+    )
     optimizer: OptimiserName = setting("adamw", "or muon, lamb, apex_adam, apex_lamb")
     lr: float = setting(1e-4, "the peak learning rate", gt=0)
-    warmup: float = setting(0.01, "the fraction of each learning-rate cycle's tokens that warms up", ge=0, le=1)
-    lr_decay_style: Decay = setting("linear", "linear, cosine, constant, or wsd: constant and then a cooldown")
-    cooldown: float = setting(0.2, "with wsd, the last share of a cycle, in which the rate falls", gt=0, le=1)
+    warmup: float = setting(
+        0.01, "the fraction of each learning-rate cycle's tokens that warms up", ge=0, le=1
+    )
+    lr_decay_style: Decay = setting(
+        "linear", "linear, cosine, constant, or wsd: constant and then a cooldown"
+    )
+    cooldown: float = setting(
+        0.2, "with wsd, the last share of a cycle, in which the rate falls", gt=0, le=1
+    )
     weight_decay: float = setting(0.01, "decoupled; biases and norms have none", ge=0)
     adam_beta1: float = setting(0.9, "decay of the first moment", ge=0, lt=1)
     adam_beta2: float = setting(0.999, "decay of the second moment", ge=0, lt=1)
     adam_eps: float = setting(1e-6, "added to the second moment's root", gt=0)
     clip_grad: float = setting(1.0, "the largest gradient norm; 0 for no clipping", ge=0)
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "fp32, bf16, fp16, or what suits the device")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "fp32, bf16, fp16, or what suits the device"
+    )
     seed: int = setting(1234, "for weights, data order, masks and dropout", ge=0, lt=2**63)
 
 
@@ -158,22 +253,36 @@ class RunSettings(Section):
     """Run"""
 
     save: str | None = setting(None, "the run's folder")
-    load: FilePath | None = setting(None, "branch from this checkpoint or run into `save`, with any changed settings")
+    load: FilePath | None = setting(
+        None, "branch from this checkpoint or run into `save`, with any changed settings"
+    )
     save_iters: Positive = setting(1000, "steps between checkpoints")
-    keep_checkpoints: Positive = setting(2, "how many of the newest to keep, besides the stage ends and the best")
+    keep_checkpoints: Positive = setting(
+        2, "how many of the newest to keep, besides the stage ends and the best"
+    )
     time_limit: Annotated[float, BeforeValidator(_parse_duration), Field(gt=0)] | None = setting(
         None, "save and stop after so many seconds, or `90m`, `23.5h`, `1:30:00`"
     )
-    patience: Positive | None = setting(None, "end the run after so many validations with no new best")
+    patience: Positive | None = setting(
+        None, "end the run after so many validations with no new best"
+    )
     max_skipped_steps: Positive = setting(20, "stop after this many non-finite steps in a row")
-    log_interval: Positive | None = setting(None, "tokens between log lines (a twentieth of a stage, up to 100 steps)")
-    eval_tokens: Positive | None = setting(None, "tokens between validations (2,000 steps), besides the stage ends")
+    log_interval: Positive | None = setting(
+        None, "tokens between log lines (a twentieth of a stage, up to 100 steps)"
+    )
+    eval_tokens: Positive | None = setting(
+        None, "tokens between validations (2,000 steps), besides the stage ends"
+    )
     eval_rows: Positive = setting(256, "rows on which each task is scored, for each held-out set")
     tensorboard: bool = setting(False, "also log to `<save>/tensorboard`")
     wandb_project: str | None = setting(None, "also log to this Weights & Biases project")
-    glue: dict[str, Any] | None = setting(None, "score the result: `config`, `each_stage` and any `glue_eval` setting")
+    glue: dict[str, Any] | None = setting(
+        None, "score the result: `config`, `each_stage` and any `glue_eval` setting"
+    )
     distributed_backend: Literal["nccl", "gloo"] | None = setting(None, "nccl or gloo (by device)")
-    distributed_timeout_s: float = setting(1800, "how long a rank waits for the others within a step", gt=0)
+    distributed_timeout_s: float = setting(
+        1800, "how long a rank waits for the others within a step", gt=0
+    )
     local_rank: int | None = setting(None, "this process's GPU (torchrun's LOCAL_RANK)", ge=0)
 
 

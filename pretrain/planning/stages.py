@@ -19,7 +19,11 @@ Source = tuple[str, ...]  # the paths that make one corpus
 
 
 def weighted_sources(data: list[str] | dict[str, float]) -> dict[Source, float]:
-    return {(path,): weight for path, weight in data.items()} if isinstance(data, dict) else {tuple(data): 1.0}
+    return (
+        {(path,): weight for path, weight in data.items()}
+        if isinstance(data, dict)
+        else {tuple(data): 1.0}
+    )
 
 
 def source_name(source: Source, among: Iterable[Source] = ()) -> str:
@@ -30,7 +34,11 @@ def source_name(source: Source, among: Iterable[Source] = ()) -> str:
         return "+".join(ends) + (f"+{len(paths) - 2}" if paths[2:] else "")
 
     others = set(among) - {source}
-    distinct = (depth for depth in range(1, 9) if all(name(one, depth) != name(source, depth) for one in others))
+    distinct = (
+        depth
+        for depth in range(1, 9)
+        if all(name(one, depth) != name(source, depth) for one in others)
+    )
     return name(source, next(distinct, 1))
 
 
@@ -77,13 +85,20 @@ class Stage:
 
     def piece(self) -> Piece:
         steps = {"+".join(tasks): count for tasks, count in self.entries.items()}
-        return {"name": self.name, "steps": steps, "batch_size": self.batch_size, "rows": list(self.mix.rows)}
+        return {
+            "name": self.name,
+            "steps": steps,
+            "batch_size": self.batch_size,
+            "rows": list(self.mix.rows),
+        }
 
 
 class Compiler:
     """Makes `stages`. What rounding leaves owing is carried from each to the next, so that errors do not add up."""
 
-    def __init__(self, settings: Settings, known: Mapping[str, Task], done: Sequence[Piece] = ()) -> None:
+    def __init__(
+        self, settings: Settings, known: Mapping[str, Task], done: Sequence[Piece] = ()
+    ) -> None:
         self.settings, self.known = settings, known
         self.stages: list[Stage] = []
         self.notes: list[str] = []
@@ -98,12 +113,21 @@ class Compiler:
             for tasks, budget in budgets.items():
                 self._owed_tokens[tasks] += budget
             for piece in (piece for piece in done if piece["name"] == given.name):
-                entries = {tuple(canonical(n, known) for n in key.split("+")): s for key, s in piece["steps"].items()}
+                entries = {
+                    tuple(canonical(n, known) for n in key.split("+")): s
+                    for key, s in piece["steps"].items()
+                }
                 self._add(given, entries, piece)
-            if len(self.stages) >= len(done) and (entries := self._steps_owed(budgets, step_tokens)):
+            if len(self.stages) >= len(done) and (
+                entries := self._steps_owed(budgets, step_tokens)
+            ):
                 self._add(given, entries)
-        if done and (over := -sum(self._owed_tokens.values())) > sum(one.step_tokens for one in self.stages):
-            raise UserError(f"the checkpoint has trained {over:,.0f} tokens more than this budget. Give a larger one.")
+        if done and (over := -sum(self._owed_tokens.values())) > sum(
+            one.step_tokens for one in self.stages
+        ):
+            raise UserError(
+                f"the checkpoint has trained {over:,.0f} tokens more than this budget. Give a larger one."
+            )
 
     def _value(self, given: StageSettings, name: str) -> Any:
         return getattr(given, name) or getattr(self.settings, name)
@@ -112,15 +136,21 @@ class Compiler:
         budgets: dict[Entry, float] = defaultdict(float)
         for key, tokens in given.tasks.items():
             if not tokens:
-                self.notes.append(f"{key} has a budget of 0 in {given.name}, so it sits that stage out.")
+                self.notes.append(
+                    f"{key} has a budget of 0 in {given.name}, so it sits that stage out."
+                )
                 continue
             for tasks in (parts := turns(self.known[name] for name in key.split("+"))):
                 budgets[tasks] += tokens / len(parts)
         if not budgets:
-            raise UserError(f"{given.name} has no budget. Give one of its tasks some tokens, or remove it.")
+            raise UserError(
+                f"{given.name} has no budget. Give one of its tasks some tokens, or remove it."
+            )
         return budgets
 
-    def _steps(self, given: StageSettings, budgets: dict[Entry, float], step_tokens: int) -> dict[Entry, int]:
+    def _steps(
+        self, given: StageSettings, budgets: dict[Entry, float], step_tokens: int
+    ) -> dict[Entry, int]:
         entries = {}
         for tasks, budget in budgets.items():
             if (exact := budget / step_tokens) < 1:
@@ -136,12 +166,27 @@ class Compiler:
     def _steps_owed(self, budgets: dict[Entry, float], step_tokens: int) -> dict[Entry, int]:
         """In a branch: the steps that bring the run up to this stage's end, shared by what each entry still lacks."""
         owed = self._owed_tokens
-        lacking = {tasks: tokens for tasks, tokens in owed.items() if tokens > (0 if tasks in budgets else step_tokens)}
+        lacking = {
+            tasks: tokens
+            for tasks, tokens in owed.items()
+            if tokens > (0 if tasks in budgets else step_tokens)
+        }
         steps = round(sum(owed.values()) / step_tokens)
-        return {tasks: n for tasks, n in apportion(steps, lacking).items() if n} if lacking and steps > 0 else {}
+        return (
+            {tasks: n for tasks, n in apportion(steps, lacking).items() if n}
+            if lacking and steps > 0
+            else {}
+        )
 
-    def _add(self, given: StageSettings, entries: dict[Entry, int], done: Piece | None = None) -> None:
-        style = RowFormat(*(self._value(given, n) for n in ("seq_length", "masking", "mask_rate", "max_preds_per_seq")))
+    def _add(
+        self, given: StageSettings, entries: dict[Entry, int], done: Piece | None = None
+    ) -> None:
+        style = RowFormat(
+            *(
+                self._value(given, n)
+                for n in ("seq_length", "masking", "mask_rate", "max_preds_per_seq")
+            )
+        )
         batch_size = done["batch_size"] if done else self._value(given, "batch_size")
         for name in (name for tasks in entries for name in tasks if self.known[name].paired):
             if batch_size % 2 or batch_size < 4:
@@ -151,7 +196,11 @@ class Compiler:
         for tasks, steps in entries.items():
             self._owed_tokens[tasks] -= steps * batch_size * style.seq_length
         weights = self._weights(given)
-        rows = [*done["rows"], *[0] * len(weights)] if done else self._rows(weights, sum(entries.values()) * batch_size)
+        rows = (
+            [*done["rows"], *[0] * len(weights)]
+            if done
+            else self._rows(weights, sum(entries.values()) * batch_size)
+        )
         read: Counter[Source] = Counter()
         for stage in self.stages:
             if stage.style.seq_length == style.seq_length:
@@ -163,8 +212,14 @@ class Compiler:
             entries=entries,
             style=style,
             batch_size=batch_size,
-            micro_batch_size=min(filter(None, (given.micro_batch_size, self.settings.micro_batch_size)), default=None),
-            mix=Mix(tuple(weights), tuple(rows[: len(weights)]), tuple(read[source] for source in weights)),
+            micro_batch_size=min(
+                filter(None, (given.micro_batch_size, self.settings.micro_batch_size)), default=None
+            ),
+            mix=Mix(
+                tuple(weights),
+                tuple(rows[: len(weights)]),
+                tuple(read[source] for source in weights),
+            ),
             lr=self._value(given, "lr"),
             rewarm=given.rewarm and given.name not in [stage.name for stage in self.stages],
         )

@@ -13,13 +13,17 @@ from pretrain.storage.checkpoint import Checkpoint
 from pretrain.tasks import MLM
 
 
-def model_card(saved: Checkpoint, model: Any, *, task: str | None = None, blend: float | None = None) -> str:
+def model_card(
+    saved: Checkpoint, model: Any, *, task: str | None = None, blend: float | None = None
+) -> str:
     """`task` and `blend` are the export's, which then has other weights than those that the run measured."""
     from backbones.loading import pipeline_tag
 
     config, altered = model.config, []
     if blend not in (None, 1):
-        altered.append(f"They are a blend: {blend:g} x the run's, and the rest from those that it started from.")
+        altered.append(
+            f"They are a blend: {blend:g} x the run's, and the rest from those that it started from."
+        )
     if task not in (None, MLM):
         altered.append(f"They hold the vector of the task {task}.")
     blocks = [
@@ -38,7 +42,9 @@ def _verdict(saved: Checkpoint, altered: list[str]) -> list[str]:
     if altered or not run:
         reasons = altered or ["Their run's log was not at hand."]
         unknown = _text(" ".join(["No scores are known for these weights.", *reasons]))
-        return [f"**Did it help?** {unknown} `python -m pretrain evaluate` and `python -m glue_eval` measure them."]
+        return [
+            f"**Did it help?** {unknown} `python -m pretrain evaluate` and `python -m glue_eval` measure them."
+        ]
     verdict = judge(run, saved.progress.step)
     # Without the commands, which name folders of the machine.
     lists = verdict.findings | {"To try next": [step.text for step in advise(run, verdict)]}
@@ -61,8 +67,13 @@ def _training(saved: Checkpoint) -> list[str]:
     if plan["always"]:
         sentences.append(f"`{MLM}` joined every step.")
     if (parent := record.get("parent")) and progress.step > parent["step"]:
-        sentences.append(f"It branched off the run {_name(Path(parent['name']).name)} at step {parent['step']:,}.")
-    rows = ["| Stage | Planned tasks and tokens | Data | Rows | Tokens trained |", "|---|---|---|---|---|"]
+        sentences.append(
+            f"It branched off the run {_name(Path(parent['name']).name)} at step {parent['step']:,}."
+        )
+    rows = [
+        "| Stage | Planned tasks and tokens | Data | Rows | Tokens trained |",
+        "|---|---|---|---|---|",
+    ]
     for stage in plan["stages"]:
         tasks = ", ".join(f"{key} {format_count(tokens)}" for key, tokens in stage["tasks"].items())
         shape, done = f"{stage['batch_size']} x {stage['seq_length']}", min(left, stage["tokens"])
@@ -74,7 +85,11 @@ def _training(saved: Checkpoint) -> list[str]:
 
 def _text(text: str) -> str:
     """Markdown that shows as this text. An underscore within a word means nothing there."""
-    return re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", html.escape(one_line(text), quote=False))
+    return re.sub(
+        r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])",
+        r"\\\g<0>",
+        html.escape(one_line(text), quote=False),
+    )
 
 
 def _name(name: str) -> str:

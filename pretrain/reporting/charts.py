@@ -15,7 +15,17 @@ from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator
 from pretrain.reporting.runs import one_line
 from pretrain.storage.history import StoredPlan
 
-COLOURS = ["#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2", "#db2777", "#65a30d", "#57534e"]
+COLOURS = [
+    "#2563eb",
+    "#dc2626",
+    "#059669",
+    "#d97706",
+    "#7c3aed",
+    "#0891b2",
+    "#db2777",
+    "#65a30d",
+    "#57534e",
+]
 MOST_POINTS = 400
 Point = tuple[float, float]  # tokens, value
 STYLE: Any = {
@@ -44,17 +54,27 @@ def thinned(points: Sequence[Point]) -> Sequence[Point]:
     """Both ends, and the lowest and the highest point of each stretch between them, so that every spike stays."""
     size = 2 * len(points) // MOST_POINTS + 1
     stretches = (points[start : start + size] for start in range(0, len(points), size))
-    extremes = {pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max)}
+    extremes = {
+        pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max)
+    }
     return sorted({points[0], *extremes, points[-1]})
 
 
 def _picture(plan: StoredPlan, height: float, draw: Callable[[Axes], None]) -> str:
     """A data URL of axes over the run's tokens, with a band for every other stage."""
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):  # of glyphs that we never draw
+    with (
+        matplotlib.rc_context(STYLE),
+        warnings.catch_warnings(action="ignore"),
+    ):  # of glyphs that we never draw
         figure = Figure(figsize=(4.4, height), layout="constrained")
         axes, start = figure.subplots(), 0
         for number, stage in enumerate(plan["stages"]):
-            axes.axvspan(start, start := start + stage["tokens"], color="#eef1f5" if number % 2 else "white", zorder=0)
+            axes.axvspan(
+                start,
+                start := start + stage["tokens"],
+                color="#eef1f5" if number % 2 else "white",
+                zorder=0,
+            )
         axes.xaxis.set_major_locator(MaxNLocator(5))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set_xlabel("tokens")
@@ -69,7 +89,9 @@ def curves(lines: Sequence[Curve], plan: StoredPlan, baseline: float | None = No
         for line in filter(lambda line: line.points, lines):
             tokens, values = zip(*thinned(line.points), strict=True)
             dotted = line.held_out or len(tokens) == 1
-            style: dict[str, Any] = {"marker": "o", "markersize": 3.5} if dotted else {"alpha": 0.65}
+            style: dict[str, Any] = (
+                {"marker": "o", "markersize": 3.5} if dotted else {"alpha": 0.65}
+            )
             axes.plot(tokens, values, color=line.colour, linewidth=1.2, clip_on=False, **style)
             if line.fork is not None:
                 axes.axvline(line.fork, color=line.colour, linestyle=":", linewidth=1.2, gid="fork")
@@ -83,15 +105,28 @@ def curves(lines: Sequence[Curve], plan: StoredPlan, baseline: float | None = No
 def stage_plan(plan: StoredPlan) -> str:
     """A lane for each task; a bar's thickness is the task's share of the stage's steps."""
     stages = plan["stages"]
-    tasks = list(dict.fromkeys([*plan["always"], *(t for s in stages for key in s["tasks"] for t in key.split("+"))]))
+    tasks = list(
+        dict.fromkeys(
+            [*plan["always"], *(t for s in stages for key in s["tasks"] for t in key.split("+"))]
+        )
+    )
 
     def draw(axes: Axes) -> None:
         start, middles = 0, []
         for stage in stages:
             for lane, task in enumerate(tasks):
-                own = sum(tokens for key, tokens in stage["tasks"].items() if task in key.split("+"))
+                own = sum(
+                    tokens for key, tokens in stage["tasks"].items() if task in key.split("+")
+                )
                 if share := 1 if task in plan["always"] else own / stage["tokens"]:
-                    axes.barh(lane, stage["tokens"], 0.8 * share, start, color=colour(lane), edgecolor="white")
+                    axes.barh(
+                        lane,
+                        stage["tokens"],
+                        0.8 * share,
+                        start,
+                        color=colour(lane),
+                        edgecolor="white",
+                    )
             middles.append(start + stage["tokens"] / 2)
             start += stage["tokens"]
         axes.set_yticks(range(len(tasks)), tasks)

@@ -21,11 +21,17 @@ def by_task(plan: Plan, batcher: Batcher, count: int) -> dict[str, list[Shown]]:
 
 
 def _of(name: str, step: Step, batcher: Batcher, count: int) -> list[Shown]:
-    tokenizer, length, task = batcher.vocabulary.tokenizer, step.stage.style.seq_length, batcher.tasks[name]
+    tokenizer, length, task = (
+        batcher.vocabulary.tokenizer,
+        step.stage.style.seq_length,
+        batcher.tasks[name],
+    )
     count *= 1 + task.paired
     built: list[list[Example]] = []
     for number in range(step.number, step.number + step.stage.steps):
-        built += batcher.examples(replace(step, number=number), range(min(count, step.stage.batch_size)))
+        built += batcher.examples(
+            replace(step, number=number), range(min(count, step.stage.batch_size))
+        )
         if len(built) >= count:
             break
     rows = Rows.pack(built := built[:count], length, tokenizer.pad_id)
@@ -38,14 +44,20 @@ def _of(name: str, step: Step, batcher: Batcher, count: int) -> list[Shown]:
             "tokens": [tokenizer.piece(id_) for id_ in example.ids.tolist()],
             "segment_ids": example.types.tolist(),
             "altered": np.flatnonzero(example.text & ~example.free).tolist(),
-            "labels": {at: labels[row * length + at] for at in range(len(example)) if row * length + at in labels},
+            "labels": {
+                at: labels[row * length + at]
+                for at in range(len(example))
+                if row * length + at in labels
+            },
         }
         for row, (example, *_) in enumerate(built)
     ]
 
 
 def format_examples(plan: Plan, shown: dict[str, list[Shown]]) -> str:
-    blocks = ["Labels stand in {braces} after their token; * marks a token that was masked, corrupted or moved."]
+    blocks = [
+        "Labels stand in {braces} after their token; * marks a token that was masked, corrupted or moved."
+    ]
     for name, found in shown.items():
         summary = (type(plan.tasks[name]).__doc__ or "").strip().split("\n")[0]
         blocks.append(f"== {name}: {summary} (in a step of {', '.join(found[0]['step_tasks'])})")
@@ -58,6 +70,12 @@ def format_examples(plan: Plan, shown: dict[str, list[Shown]]) -> str:
             ]
             text = f"row {example['row']}: {' '.join(words)}"
             blocks.append(
-                textwrap.fill(text, 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+                textwrap.fill(
+                    text,
+                    110,
+                    subsequent_indent="  ",
+                    break_long_words=False,
+                    break_on_hyphens=False,
+                )
             )
     return "\n\n".join(blocks)

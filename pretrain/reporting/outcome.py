@@ -17,11 +17,18 @@ def format_outcome(path: Path, format_results: Callable[[Results], str] | None) 
     verdict = judge(run)
     blocks = [_wrapped(f"Did it help? {verdict.answer}")]
     if run.kept_step:
-        blocks.append(f"The run ended early. All of this is of its best validation, at step {run.kept_step:,}.")
+        blocks.append(
+            f"The run ended early. All of this is of its best validation, at step {run.kept_step:,}."
+        )
     for heading, findings in verdict.findings.items():
-        blocks.append("\n".join([f"{heading}:", *(_wrapped(finding, "  ") for finding in findings)]))
+        blocks.append(
+            "\n".join([f"{heading}:", *(_wrapped(finding, "  ") for finding in findings)])
+        )
     if steps := advise(run, verdict):
-        lines = [_wrapped(step.text, "  ") + f"\n    {step.command}" * bool(step.command) for step in steps]
+        lines = [
+            _wrapped(step.text, "  ") + f"\n    {step.command}" * bool(step.command)
+            for step in steps
+        ]
         blocks.append("\n".join(["To try next:", *lines]))
     header, rows = run.table
     if rows:
@@ -31,7 +38,9 @@ def format_outcome(path: Path, format_results: Callable[[Results], str] | None) 
         for stage, results in run.results.items():
             blocks += [f"Fine-tuned from {one_line(stage)}:", format_results(results)]
     config = run.typed("/config.yaml")
-    scores = run.typed("/glue-quick" if run.results else "/glue")  # the verdict's own results must stay
+    scores = run.typed(
+        "/glue-quick" if run.results else "/glue"
+    )  # the verdict's own results must stay
     blocks.append(
         f"The model is in {run.typed('/model')}, and the curves are in {run.typed('/report.html')}. You can also:\n"
         f"  see the examples   {PRETRAIN} examples --config {config}\n"
@@ -45,5 +54,10 @@ def format_outcome(path: Path, format_results: Callable[[Results], str] | None) 
 
 def _wrapped(text: str, indent: str = "") -> str:
     return textwrap.fill(
-        text, 120, initial_indent=indent, subsequent_indent=2 * indent, break_long_words=False, break_on_hyphens=False
+        text,
+        120,
+        initial_indent=indent,
+        subsequent_indent=2 * indent,
+        break_long_words=False,
+        break_on_hyphens=False,
     )

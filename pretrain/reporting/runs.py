@@ -30,9 +30,17 @@ class ShownRun:
         self.results = history.read_results(self.folder.glue, self.plan)
         self.tokens: int = max((line["tokens"] for line in self.lines), default=0)
         self.exported_step: int | None = (read_origin(self.folder.model) or {}).get("step")
-        ended_early = any(one.progress.ended_early for one in checkpoint.whole(self.folder.checkpoints)[-1:])
+        ended_early = any(
+            one.progress.ended_early for one in checkpoint.whole(self.folder.checkpoints)[-1:]
+        )
         self.kept_step = self.exported_step if ended_early else None
-        self.state = "ended early" if ended_early else "unfinished" if self.tokens < self.plan["tokens"] else "finished"
+        self.state = (
+            "ended early"
+            if ended_early
+            else "unfinished"
+            if self.tokens < self.plan["tokens"]
+            else "finished"
+        )
 
     @classmethod
     def around(cls, saved: Checkpoint) -> "ShownRun | None":
@@ -60,7 +68,9 @@ class ShownRun:
     def results_at(self, step: int) -> history.Results:
         """The fine-tuning results of the weights of that step."""
         glue = self.folder.glue
-        return history.results_in(glue if step == self.exported_step else history.stage_end_folder(glue, step))
+        return history.results_in(
+            glue if step == self.exported_step else history.stage_end_folder(glue, step)
+        )
 
     def typed(self, suffix: str = "") -> str:
         """Its folder, with a suffix, as one types it in a shell here."""

@@ -32,7 +32,9 @@ class Finding:
 
 def subjects(findings: list[Finding], *kinds: Kind) -> str:
     """Those of the findings of these kinds, as a phrase."""
-    names = list(dict.fromkeys(one_line(finding.subject) for finding in findings if finding.kind in kinds))
+    names = list(
+        dict.fromkeys(one_line(finding.subject) for finding in findings if finding.kind in kinds)
+    )
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
@@ -41,13 +43,19 @@ class Verdict:
     step: int
     rival: str = ""  # what the fine-tuned model was compared with
     tuned: list[Finding] = field(default_factory=list)
-    main: list[Finding] = field(default_factory=list)  # MLM on each held-out set or, in a run without it, every task
+    main: list[Finding] = field(
+        default_factory=list
+    )  # MLM on each held-out set or, in a run without it, every task
     others: list[Finding] = field(default_factory=list)
 
     @property
     def findings(self) -> dict[Kind, list[str]]:
         every = [*self.tuned, *self.main, *self.others]
-        return {kind: texts for kind in Kind if (texts := [one_line(one.text) for one in every if one.kind == kind])}
+        return {
+            kind: texts
+            for kind in Kind
+            if (texts := [one_line(one.text) for one in every if one.kind == kind])
+        }
 
     @property
     def answer(self) -> str:
@@ -56,7 +64,11 @@ class Verdict:
             return self._answer_of_held_out_text()
         parts = [f"beats {self.rival} on {better}"] if better else []
         parts += [f"is worse {'' if parts else f'than {self.rival} '}on {worse}"] if worse else []
-        parts += [f"shows no gain {'' if parts else f'over {self.rival} '}beyond the noise on {level}"] if level else []
+        parts += (
+            [f"shows no gain {'' if parts else f'over {self.rival} '}beyond the noise on {level}"]
+            if level
+            else []
+        )
         word = "No" if not better else "In part" if worse or level else "Yes"
         return f"{word}: fine-tuned, it {', and '.join(parts)}."
 
@@ -110,20 +122,34 @@ def _tuned(name: str, entry: dict[str, Any], rival: str) -> Finding:
     metric = "F1" if "recall" in metrics else metrics[0] if len(metrics) == 1 else "score"
     opening = f"{name}, {part} {metric}"
     if entry["score"] is None or ((gain := entry.get("gain")) and gain["mean"] is None):
-        return Finding(Kind.APART, name, f"{opening}: undefined, since fine-tuning diverged or gave one answer only")
+        return Finding(
+            Kind.APART,
+            name,
+            f"{opening}: undefined, since fine-tuning diverged or gave one answer only",
+        )
     if not gain:
         return Finding(Kind.APART, name, f"{opening}: {100 * entry['score']:.1f}, with no baseline")
-    ours, theirs, mean, low, high = (100 * gain[key] for key in ("model", "baseline", "mean", "low", "high"))
-    seeds = {0: "", 1: "; one seed, so without the noise of fine-tuning"}.get(gain["seeds"], f"; {gain['seeds']} seeds")
+    ours, theirs, mean, low, high = (
+        100 * gain[key] for key in ("model", "baseline", "mean", "low", "high")
+    )
+    seeds = {0: "", 1: "; one seed, so without the noise of fine-tuning"}.get(
+        gain["seeds"], f"; {gain['seeds']} seeds"
+    )
     text = f"{opening}: {ours:.1f} against {theirs:.1f} for {rival}, {mean:+.1f}"
     kind = {"better": Kind.BETTER, "worse": Kind.WORSE}.get(gain["verdict"], Kind.NOISE)
     return Finding(kind, name, f"{text} (95% interval {low:+.1f} to {high:+.1f}{seeds})")
 
 
-def _held_out(name: str, task: str, now: Measure, start: Measure | None, same_vocabulary: bool) -> Finding:
+def _held_out(
+    name: str, task: str, now: Measure, start: Measure | None, same_vocabulary: bool
+) -> Finding:
     opening, name = f"{task} {now.metric} on {name}:", f"'{name}'"
     if task == MLM and not (start and same_vocabulary):
-        why = "the start was not scored in this way" if same_vocabulary else "the starting model has another vocabulary"
+        why = (
+            "the start was not scored in this way"
+            if same_vocabulary
+            else "the starting model has another vocabulary"
+        )
         return Finding(Kind.APART, name, f"{opening} {now.value:.3f}; {why}")
     change = now.over(start) if start else now.over_baseline()
     text = f"{opening} {f'from {start.value:.3f} to ' if start else ''}{now.value:.3f}"
@@ -137,4 +163,8 @@ def _held_out(name: str, task: str, now: Measure, start: Measure | None, same_vo
     elif task == MLM and start and start.over_baseline().sign < 0:
         text += f"; guessing by frequency gives {now.baseline:.3f}"
     got_worse = start and change.sign < 0
-    return Finding(Kind.NOT_LEARNT if trivial and task != MLM and not got_worse else BY_SIGN[change.sign], name, text)
+    return Finding(
+        Kind.NOT_LEARNT if trivial and task != MLM and not got_worse else BY_SIGN[change.sign],
+        name,
+        text,
+    )

@@ -14,14 +14,25 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from data_utils.support.errors import UserError
-from data_utils.support.files import Damaged, read_versioned, remove_whole, write_json, written_aside
+from data_utils.support.files import (
+    Damaged,
+    read_versioned,
+    remove_whole,
+    write_json,
+    written_aside,
+)
 from pretrain.planning.sharing import Piece
 from pretrain.storage.history import StoredPlan
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-MANIFEST, ENCODER, TASKS, OPTIMIZER = "checkpoint.json", "encoder", "tasks.safetensors", "optimizer.safetensors"
+MANIFEST, ENCODER, TASKS, OPTIMIZER = (
+    "checkpoint.json",
+    "encoder",
+    "tasks.safetensors",
+    "optimizer.safetensors",
+)
 
 
 class StartRecord(TypedDict, total=False):
@@ -50,7 +61,9 @@ class RunRecord(StartRecord):
     recipes: NotRequired[int]  # the edition of the packaged recipes that the run began with
     parent: NotRequired[Parent]  # of a branch
     pieces: NotRequired[list[Piece]]  # the plan's steps
-    done: NotRequired[list[Piece]]  # those of them that earlier runs took in another way than these settings would
+    done: NotRequired[
+        list[Piece]
+    ]  # those of them that earlier runs took in another way than these settings would
     plan: StoredPlan
     split: list[float] | None
     appended_at: list[int]  # the stages that were added to a run already begun
@@ -77,7 +90,11 @@ class Progress:
     scaler: dict[str, Any] = field(default_factory=dict)
 
     def out_of_patience(self, patience: int | None, planned_steps: int) -> bool:
-        return patience is not None and self.stale_validations >= patience and self.step < planned_steps
+        return (
+            patience is not None
+            and self.stale_validations >= patience
+            and self.step < planned_steps
+        )
 
 
 class Checkpoint:
@@ -92,18 +109,32 @@ class Checkpoint:
             raise Damaged(f"{path / MANIFEST} is damaged ({error}).") from None
         for name, (size, crc) in files.items():
             file = path / name
-            if not file.is_file() or file.stat().st_size != size or (thorough and _crc(file) != crc):
+            if (
+                not file.is_file()
+                or file.stat().st_size != size
+                or (thorough and _crc(file) != crc)
+            ):
                 raise Damaged(f"{file} is missing, cut short or altered.")
 
     @classmethod
-    def write(cls, folder: Path, progress: Progress, run: RunRecord, fill: Callable[[Path], None]) -> None:
+    def write(
+        cls, folder: Path, progress: Progress, run: RunRecord, fill: Callable[[Path], None]
+    ) -> None:
         """Have `fill` write the tensors of a new checkpoint in `folder`."""
         with written_aside(folder / f"step-{progress.step:08d}") as draft:
             draft.mkdir()
             fill(draft)
             found = sorted(file for file in draft.rglob("*") if file.is_file())
-            files = {file.relative_to(draft).as_posix(): [file.stat().st_size, _crc(file)] for file in found}
-            manifest = {"format_version": FORMAT_VERSION, "progress": asdict(progress), "run": run, "files": files}
+            files = {
+                file.relative_to(draft).as_posix(): [file.stat().st_size, _crc(file)]
+                for file in found
+            }
+            manifest = {
+                "format_version": FORMAT_VERSION,
+                "progress": asdict(progress),
+                "run": run,
+                "files": files,
+            }
             write_json(draft / MANIFEST, manifest)
 
     def amend(self, progress: Progress) -> None:
@@ -123,9 +154,15 @@ def find(run_or_checkpoint: str | Path, *, best: bool = False) -> Checkpoint:
         raise UserError(f"{run_or_checkpoint} is neither a run's folder nor a checkpoint.")
     if best:
         if not (lowest := _best(whole(path / "checkpoints"))):
-            raise UserError(f"{run_or_checkpoint} is no run with a validated checkpoint, so it has no best one.")
+            raise UserError(
+                f"{run_or_checkpoint} is no run with a validated checkpoint, so it has no best one."
+            )
         return Checkpoint(lowest.path, thorough=True)
-    found = newest(path / "checkpoints") if (path / "run.json").exists() else Checkpoint(path, thorough=True)
+    found = (
+        newest(path / "checkpoints")
+        if (path / "run.json").exists()
+        else Checkpoint(path, thorough=True)
+    )
     if not found:
         raise UserError(f"the run {run_or_checkpoint} has no checkpoint yet.")
     return found

@@ -41,7 +41,11 @@ class StoredPlan(TypedDict):
 def read_metrics(path: Path) -> list[Line]:
     """The complete lines; a run that is going may be in the middle of the last."""
     try:
-        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+        return (
+            [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
+            if path.exists()
+            else []
+        )
     except ValueError as error:
         raise Damaged(f"{path} has a line that is no JSON ({error}).") from None
 
@@ -73,7 +77,11 @@ class Change:
     @property
     def sign(self) -> int:
         """1 for better, -1 for worse, and 0 within the noise."""
-        return int(math.copysign(1, self.gain)) if abs(self.gain) > max(self.noise or 0, LEAST_CHANGE) else 0
+        return (
+            int(math.copysign(1, self.gain))
+            if abs(self.gain) > max(self.noise or 0, LEAST_CHANGE)
+            else 0
+        )
 
 
 @dataclass(frozen=True)
@@ -85,7 +93,9 @@ class Measure:
     baseline: float
     lower_is_better: bool
     note: str
-    jackknife: list[float] = field(default_factory=list)  # the value without each part of the rows in turn
+    jackknife: list[float] = field(
+        default_factory=list
+    )  # the value without each part of the rows in turn
     yardstick: str = ""  # equal where the text, the masking and the task were
 
     def over(self, earlier: "Measure") -> Change:
@@ -94,12 +104,19 @@ class Measure:
         if (parts := len(self.jackknife)) == len(earlier.jackknife) and parts > 1:
             from scipy.special import stdtrit
 
-            differences = [ours - theirs for ours, theirs in zip(self.jackknife, earlier.jackknife, strict=True)]
-            noise = float(stdtrit(parts - 1, 0.975)) * math.sqrt((parts - 1) * statistics.pvariance(differences))
+            differences = [
+                ours - theirs
+                for ours, theirs in zip(self.jackknife, earlier.jackknife, strict=True)
+            ]
+            noise = float(stdtrit(parts - 1, 0.975)) * math.sqrt(
+                (parts - 1) * statistics.pvariance(differences)
+            )
         return Change(gain if self.lower_is_better else -gain, noise)
 
     def over_baseline(self) -> Change:
-        return self.over(replace(self, value=self.baseline, jackknife=[self.baseline] * len(self.jackknife)))
+        return self.over(
+            replace(self, value=self.baseline, jackknife=[self.baseline] * len(self.jackknife))
+        )
 
 
 def measures(lines: list[Line], step: int | None = None) -> Iterator[tuple[Line, str, Measure]]:
@@ -126,7 +143,8 @@ class Track:
         A pretrained start has been trained on MLM, and on any task at which it clearly beats the baseline.
         """
         since = dropwhile(
-            lambda stage: self.task not in "+".join([*plan["always"], *stage["tasks"]]).split("+"), plan["stages"]
+            lambda stage: self.task not in "+".join([*plan["always"], *stage["tasks"]]).split("+"),
+            plan["stages"],
         )
         values = [self.ends[stage["name"]] for stage in since if stage["name"] in self.ends]
         start = self.start if pretrained else None
@@ -134,13 +152,20 @@ class Track:
             values = [start.value, *self.ends.values()]
         if len(values) < 2:
             return None
-        return max(0, values[-1] - min(values[:-1]) if self.latest.lower_is_better else max(values[:-1]) - values[-1])
+        return max(
+            0,
+            values[-1] - min(values[:-1])
+            if self.latest.lower_is_better
+            else max(values[:-1]) - values[-1],
+        )
 
 
 def tracks(lines: list[Line], kept_step: int | None = None) -> list[Track]:
     """`kept_step` is that of the final model of a run that ended early. It ends its stage, and no later step counts."""
     found: dict[tuple[str, str], Track] = {}
-    for line, task, measure in measures([line for line in lines if line["step"] <= (kept_step or math.inf)]):
+    for line, task, measure in measures(
+        [line for line in lines if line["step"] <= (kept_step or math.inf)]
+    ):
         if line["ends_stage"] or line["step"] in (0, kept_step):
             held_out = line["set"] if line["split"] == "valid" else f"{line['set']} (test)"
             track = found.setdefault((held_out, task), Track(held_out, task, measure))
@@ -160,13 +185,22 @@ def stage_table(
 ) -> tuple[list[str], list[list[str]]]:
     """The header and rows of the table that shows what each task learnt, and what it forgot again."""
     found = tracks(lines, kept_step)
-    names = [stage["name"] for stage in plan["stages"] if any(stage["name"] in track.ends for track in found)]
+    names = [
+        stage["name"]
+        for stage in plan["stages"]
+        if any(stage["name"] in track.ends for track in found)
+    ]
     header = ["held-out set", "task", "metric", "baseline", "start", *names]
     header += ["forgot"] * (len(names) + pretrained > 1)
     rows = []
     for track in found:
         latest, start = track.latest, track.start and track.start.value
-        values = [latest.baseline, start, *map(track.ends.get, names), track.forgotten(plan, pretrained)]
+        values = [
+            latest.baseline,
+            start,
+            *map(track.ends.get, names),
+            track.forgotten(plan, pretrained),
+        ]
         cells = ["-" if value is None else f"{value:.3f}" for value in values]
         metric = latest.metric + f" ({latest.note})" * bool(latest.note)
         rows.append([track.held_out, track.task, metric, *cells][: len(header)])

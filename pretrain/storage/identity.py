@@ -17,7 +17,13 @@ from pretrain.text.documents import Corpus
 
 Identity = dict[str, Any]
 
-ONLY_HOW = {"attention", "checkpoint_activations", "compile", "apex_layer_norm", "micro_batch_size"}  # the work is done
+ONLY_HOW = {
+    "attention",
+    "checkpoint_activations",
+    "compile",
+    "apex_layer_norm",
+    "micro_batch_size",
+}  # the work is done
 PER_STAGE = {"batch_size", "lr"}
 FIXED = [
     *(
@@ -30,7 +36,16 @@ FIXED = [
 ]
 NOT_IN_A_BRANCH = {
     *(ModelSettings.model_fields.keys() - {"hidden_dropout", "attention_dropout", "freeze_layers"}),
-    *("optimizer", "seed", "split", "eval_rows", "tokenizer", "vocab_size", "new_words", "transfer_vocabulary"),
+    *(
+        "optimizer",
+        "seed",
+        "split",
+        "eval_rows",
+        "tokenizer",
+        "vocab_size",
+        "new_words",
+        "transfer_vocabulary",
+    ),
 }
 NOT_IN_A_BEGUN_STAGE = ("name", "seq_length", "train_data")
 MAY_MOVE = ("init", "tokenizer", "bert_config_file")
@@ -41,15 +56,29 @@ MOST_NAMED = 3
 def of_settings(settings: Settings, plan: Plan) -> Identity:
     identity: Identity = {name: getattr(settings, name) for name in FIXED}
     identity |= {name: located(identity[name]) for name in MAY_MOVE if identity[name]}
-    identity["split"] = [round(share / sum(split_shares(settings)), 12) for share in split_shares(settings)]
+    identity["split"] = [
+        round(share / sum(split_shares(settings)), 12) for share in split_shares(settings)
+    ]
     for number, stage in enumerate(plan.asked, 1):
-        values = {"batch_size": stage.batch_size, **vars(stage.style), "lr": stage.lr, "rewarm": stage.rewarm}
-        values |= {"name": stage.name, "tasks": [f"{key}: {tokens}" for key, tokens in stage.budgets().items()]}
+        values = {
+            "batch_size": stage.batch_size,
+            **vars(stage.style),
+            "lr": stage.lr,
+            "rewarm": stage.rewarm,
+        }
+        values |= {
+            "name": stage.name,
+            "tasks": [f"{key}: {tokens}" for key, tokens in stage.budgets().items()],
+        }
         identity |= {f"{name} in stage {number}": value for name, value in values.items()}
     for name, task in plan.tasks.items():
         identity[f"loss_weights of {name}"] = settings.loss_weights.get(name, 1.0)
         # A task's files are known by their content, not their place.
-        options = {key: value for key, value in task.options.model_dump().items() if key not in ("data", "valid_data")}
+        options = {
+            key: value
+            for key, value in task.options.model_dump().items()
+            if key not in ("data", "valid_data")
+        }
         identity |= {f"{name}_{key}": value for key, value in options.items()}
     return dict(json.loads(json.dumps(identity)))
 
@@ -60,10 +89,16 @@ def of_data(plan: Plan, data: Data) -> Identity:
         corpora = [data.batcher.corpora[source] for source in stage.mix.sources]
         identity[f"train_data in stage {number}"] = [_describe(corpus) for corpus in corpora]
         identity[f"the rows from each corpus in stage {number}"] = list(stage.mix.rows)
-    identity |= {f"the data of {name}": digest for name, task in plan.tasks.items() if (digest := task.identity())}
+    identity |= {
+        f"the data of {name}": digest
+        for name, task in plan.tasks.items()
+        if (digest := task.identity())
+    }
     # By content alone, so that a corpus may move or be given as its store, and sets may be added.
     for kind, sets in (("valid_data", data.valid), ("test_data", data.test)):
-        identity |= {f"the {kind} with content {corpus.store.key[:12]}": "given" for corpus in sets.values()}
+        identity |= {
+            f"the {kind} with content {corpus.store.key[:12]}": "given" for corpus in sets.values()
+        }
     return identity
 
 
@@ -85,7 +120,11 @@ def located(name: str) -> str:
 
 def model_content(name: str) -> str | None:
     """A sample of a local model's config and weights, which an edit to its card leaves as it is."""
-    files = [file for pattern in ("*config.json", "*.safetensors", "*.bin") for file in Path(name).glob(pattern)]
+    files = [
+        file
+        for pattern in ("*config.json", "*.safetensors", "*.bin")
+        for file in Path(name).glob(pattern)
+    ]
     return _sample(sorted(files)) if files else None
 
 
@@ -103,8 +142,14 @@ def _same(name: str, before: Any, now: Any) -> bool:
     if name not in MAY_MOVE or not (before and now):
         return bool(before == now)
     # A resume reads none of these, so they may have moved, changed or gone. Once gone, a path is no longer absolute.
-    (old_path, _, old_content), (path, _, content) = before.partition(WITH_CONTENT), now.partition(WITH_CONTENT)
-    return bool(content and content == old_content) or old_path in (path, str(Path(path).absolute()))
+    (old_path, _, old_content), (path, _, content) = (
+        before.partition(WITH_CONTENT),
+        now.partition(WITH_CONTENT),
+    )
+    return bool(content and content == old_content) or old_path in (
+        path,
+        str(Path(path).absolute()),
+    )
 
 
 class Change(NamedTuple):
@@ -114,7 +159,9 @@ class Change(NamedTuple):
 
 def changes(before: Identity, now: Identity, stages_begun: int) -> list[Change]:
     # A setting that is newer than the record had its default.
-    before = {name: Settings.model_fields[name].default for name in FIXED} | {"task_edition": 1} | before
+    before = (
+        {name: Settings.model_fields[name].default for name in FIXED} | {"task_edition": 1} | before
+    )
     found = []
     for name, old in before.items():
         if name in now and _same(name, old, now[name]):

@@ -40,17 +40,32 @@ class Resumption:
                 "--save."
             )
         # The checkpoint decides, so a stage that was appended but has left nothing behind can still be changed.
-        record = latest.run if latest else own if any(line["step"] for line in read_metrics(folder.metrics)) else None
+        record = (
+            latest.run
+            if latest
+            else own
+            if any(line["step"] for line in read_metrics(folder.metrics))
+            else None
+        )
         branches = bool(settings.load and not latest)
         if settings.load and latest:
-            _refuse_to_rewind(folder, Path(settings.load), latest)  # otherwise the command goes on where it got to
+            _refuse_to_rewind(
+                folder, Path(settings.load), latest
+            )  # otherwise the command goes on where it got to
         elif settings.load:
             latest = checkpoint.find(settings.load)
-            if record and latest.run["id"] not in (record["id"], record.get("parent", {}).get("id")):
-                raise UserError(f"{folder.path} holds another run than {latest.path}. Give a new save folder.")
+            if record and latest.run["id"] not in (
+                record["id"],
+                record.get("parent", {}).get("id"),
+            ):
+                raise UserError(
+                    f"{folder.path} holds another run than {latest.path}. Give a new save folder."
+                )
         past = cls(record)
         if latest:
-            past = cls(latest.run, str(latest.path), latest.progress.step, latest.progress.tokens, branches)
+            past = cls(
+                latest.run, str(latest.path), latest.progress.step, latest.progress.tokens, branches
+            )
         if past.record and config.is_sized(settings):
             plan = past.plan(past.adopted_by(settings))
             if exported > plan.steps:
@@ -72,7 +87,9 @@ class Resumption:
         # The first edition knew only the dense path, and another would draw other dropout masks.
         attention = "dense" if edition == 1 and settings.attention == "auto" else settings.attention
         split = settings.split or self.record["split"]
-        return settings.replace(stages=stages, split=split, task_edition=edition, attention=attention)
+        return settings.replace(
+            stages=stages, split=split, task_edition=edition, attention=attention
+        )
 
     def plan(self, settings: Settings) -> Plan:
         """The plan that goes on from here. Refuses settings that cannot."""
@@ -87,10 +104,14 @@ class Resumption:
         done = first_steps(pieces, self.step)
         if self.record.get("done") and self.tokens <= plan.tokens:
             plan = Plan(settings, self.record["done"])
-        same = json.dumps([stage.piece() for stage in plan.stages[: len(done)]]) == json.dumps(pieces[: len(done)])
+        same = json.dumps([stage.piece() for stage in plan.stages[: len(done)]]) == json.dumps(
+            pieces[: len(done)]
+        )
         return plan if same else Plan(settings, done)
 
-    def next_record(self, settings: Settings, plan: Plan, data: identity.Identity, start: StartRecord) -> RunRecord:
+    def next_record(
+        self, settings: Settings, plan: Plan, data: identity.Identity, start: StartRecord
+    ) -> RunRecord:
         """The record of the run from here on. Refuses data that does not fit the past."""
         past, values = self.record, identity.of_settings(settings, plan)
         record: RunRecord = {
@@ -123,7 +144,9 @@ class Resumption:
             record["parent"] = past["parent"]
         return record
 
-    def _changes(self, before: identity.Identity, now: identity.Identity, settings: Settings) -> list[str]:
+    def _changes(
+        self, before: identity.Identity, now: identity.Identity, settings: Settings
+    ) -> list[str]:
         assert self.record
         begun = len({piece["name"] for piece in first_steps(_pieces(self.record), self.step)})
         changes = identity.changes(before, now, begun)
@@ -138,7 +161,10 @@ class Resumption:
                 "Undo that, or begin a new run in another save folder; --init can name this one for its weights."
             )
         if changes and not self.branches:
-            raise Changed(f"{settings.save} holds a different run: {identity.listed(changes)}.", self.checkpoint)
+            raise Changed(
+                f"{settings.save} holds a different run: {identity.listed(changes)}.",
+                self.checkpoint,
+            )
         return [change.text for change in changes]
 
     def _appended_at(self, settings: Settings) -> list[int]:
@@ -153,7 +179,9 @@ class Changed(UserError):
 
     def __init__(self, message: str, checkpoint: str | None) -> None:
         mend = f"branch from it, with load set to {checkpoint} and" if checkpoint else "give"
-        super().__init__(f"{message}\nUndo that to resume, append stages to train on, or {mend} a new save folder.")
+        super().__init__(
+            f"{message}\nUndo that to resume, append stages to train on, or {mend} a new save folder."
+        )
         self.cause, self.checkpoint = message, checkpoint
 
 
@@ -163,7 +191,10 @@ def _pieces(record: RunRecord) -> list[Piece]:
     return [  # the first records hold the same facts apart
         {
             "name": stage["name"],
-            "steps": {key: n // (stage["batch_size"] * stage["seq_length"]) for key, n in stage["tasks"].items()},
+            "steps": {
+                key: n // (stage["batch_size"] * stage["seq_length"])
+                for key, n in stage["tasks"].items()
+            },
             "batch_size": stage["batch_size"],
             "rows": record["data"][f"the rows from each corpus in stage {number}"],
         }
@@ -172,5 +203,11 @@ def _pieces(record: RunRecord) -> list[Piece]:
 
 
 def _refuse_to_rewind(folder: RunFolder, load: Path, latest: Checkpoint) -> None:
-    if load.resolve().parent == folder.checkpoints.resolve() and load.exists() and load.name < latest.path.name:
-        raise UserError(f"{folder.path} has gone past {load.name}. To go back to it, give a new save folder.")
+    if (
+        load.resolve().parent == folder.checkpoints.resolve()
+        and load.exists()
+        and load.name < latest.path.name
+    ):
+        raise UserError(
+            f"{folder.path} has gone past {load.name}. To go back to it, give a new save folder."
+        )

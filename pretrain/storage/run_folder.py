@@ -24,7 +24,11 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.config, self.metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
-        self.checkpoints, self.model, self.glue = self.path / "checkpoints", self.path / "model", self.path / "glue"
+        self.checkpoints, self.model, self.glue = (
+            self.path / "checkpoints",
+            self.path / "model",
+            self.path / "glue",
+        )
         self.report, self._record = self.path / "report.html", self.path / "run.json"
 
     def record(self) -> RunRecord:
@@ -38,17 +42,23 @@ class RunFolder:
             return self.record()
         for path in (self.config, self.metrics, self.checkpoints, self.model, self.report):
             if path.exists():
-                raise UserError(f"{self.path} is no run's folder, but holds a {path.name}. Give a new save folder.")
+                raise UserError(
+                    f"{self.path} is no run's folder, but holds a {path.name}. Give a new save folder."
+                )
         return None
 
-    def begin(self, record: RunRecord, settings: Settings, plan: Plan, resumed: Checkpoint | None) -> None:
+    def begin(
+        self, record: RunRecord, settings: Settings, plan: Plan, resumed: Checkpoint | None
+    ) -> None:
         """Write the record and the config, and take the log back to the step that we start from."""
         write_json(self._record, record)
         write_text(self.config, to_yaml(settings, list(plan.tasks)))
         kept = b""
         if not resumed and any(line["step"] for line in read_metrics(self.metrics)):
             aside = self.metrics.rename(self.path / f"metrics-dropped-{secrets.token_hex(4)}.jsonl")
-            log.warning("The run has no checkpoint, so it starts again. Its log so far is kept as %s", aside)
+            log.warning(
+                "The run has no checkpoint, so it starts again. Its log so far is kept as %s", aside
+            )
         if resumed and (source := resumed.path.parent.parent / self.metrics.name).exists():
             kept = source.read_bytes()[: resumed.progress.metrics_bytes]
         write_text(self.metrics, kept[: kept.rfind(b"\n") + 1].decode())
@@ -61,4 +71,8 @@ class RunFolder:
                 return stream.tell()
         lines = self.metrics.read_bytes().split(b"\n")[:-1]
         end = (up_to.step, not up_to.unscored)
-        return sum(len(text) + 1 for text in lines if ((line := json.loads(text))["step"], "set" in line) <= end)
+        return sum(
+            len(text) + 1
+            for text in lines
+            if ((line := json.loads(text))["step"], "set" in line) <= end
+        )

@@ -26,8 +26,13 @@ def load_module(name: str) -> None:
         module = importlib.import_module(path.stem if path.suffix == ".py" else name)
     except (ModuleNotFoundError, SyntaxError) as error:
         raise UserError(f"task_modules: '{name}' cannot be imported: {error}.") from None
-    if path.suffix == ".py" and Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
-        raise UserError(f"task_modules: '{name}' has the name of another Python module. Rename the file.")
+    if (
+        path.suffix == ".py"
+        and Path(getattr(module, "__file__", None) or "").resolve() != path.resolve()
+    ):
+        raise UserError(
+            f"task_modules: '{name}' has the name of another Python module. Rename the file."
+        )
 
 
 def registered() -> dict[str, type[Task]]:
@@ -47,7 +52,9 @@ def canonical(name: str, known: Mapping[str, Task]) -> str:
 def together(tasks: Iterable[Task]) -> tuple[str, ...]:
     """The names of a step's tasks, less those whose work another of them does."""
     by_name = {task.name: task for task in tasks}
-    return tuple(name for name in by_name if not any(name in task.replaces for task in by_name.values()))
+    return tuple(
+        name for name in by_name if not any(name in task.replaces for task in by_name.values())
+    )
 
 
 def turns(summed: Iterable[Task]) -> list[tuple[str, ...]]:
@@ -60,6 +67,8 @@ def turns(summed: Iterable[Task]) -> list[tuple[str, ...]]:
             return "+pairs"
         return task.name if isinstance(task, SentenceTask) else None
 
-    joiner = next((task for task in summed if isinstance(task, SentenceTask) and task.joins_pairs), None)
+    joiner = next(
+        (task for task in summed if isinstance(task, SentenceTask) and task.joins_pairs), None
+    )
     layouts = dict.fromkeys(filter(None, map(layout, summed))) or {"": None}
     return [tuple(task.name for task in summed if layout(task) in (None, turn)) for turn in layouts]

@@ -34,9 +34,13 @@ REGISTRY: dict[str, type["Task"]] = {}
 
 def check_name(name: str) -> None:
     if not name.isidentifier() or name != name.lower():
-        raise UserError(f"the task name '{name}' should be lower-case letters, digits and underscores.")
+        raise UserError(
+            f"the task name '{name}' should be lower-case letters, digits and underscores."
+        )
     if name in REGISTRY:
-        raise UserError(f"the task name '{name}' is taken by {REGISTRY[name].__name__}. Choose another.")
+        raise UserError(
+            f"the task name '{name}' is taken by {REGISTRY[name].__name__}. Choose another."
+        )
 
 
 class Phase(IntEnum):
@@ -68,7 +72,9 @@ class Context:
 class Targets:
     reads: np.ndarray  # (targets, k): the flat positions whose outputs the head gets
     labels: np.ndarray  # (targets, ...)
-    counts: dict[str, int] = field(default_factory=dict)  # the targets of each loss that the head's `before` returns
+    counts: dict[str, int] = field(
+        default_factory=dict
+    )  # the targets of each loss that the head's `before` returns
 
 
 @dataclass
@@ -108,12 +114,18 @@ class Task:
     aliases: ClassVar[tuple[str, ...]] = ()
     classes: int | None = None  # None for a regression
     scale: float = 1.0  # a regression's typical label, so that its loss starts near 1
-    weight: float = 1.0  # of its own loss, beside any further ones; `loss_weights` multiplies them all
+    weight: float = (
+        1.0  # of its own loss, beside any further ones; `loss_weights` multiplies them all
+    )
     replaces: ClassVar[tuple[str, ...]] = ()  # tasks whose work it does, which sit its steps out
-    own_data: ClassVar[bool] = False  # is trained and scored on a file of its own, whatever the corpus
+    own_data: ClassVar[bool] = (
+        False  # is trained and scored on a file of its own, whatever the corpus
+    )
     phase: ClassVar[Phase] = Phase.LABEL
     paired: ClassVar[bool] = False  # wants rows in twos, the second continuing the first
-    needs: ClassVar[str] = "documents of at least two sentences"  # what to say of a corpus that gives no examples
+    needs: ClassVar[str] = (
+        "documents of at least two sentences"  # what to say of a corpus that gives no examples
+    )
 
     class Options(Section):
         """Each field `x` becomes the setting `<name>_x`."""
@@ -140,7 +152,10 @@ class Task:
 
     def targets(self, rows: Rows) -> Targets:
         where, labels = rows.labelled(self.name)
-        if self.classes and (wrong := labels[(labels < 0) | (labels >= self.classes) | (labels % 1 != 0)]).size:
+        if (
+            self.classes
+            and (wrong := labels[(labels < 0) | (labels >= self.classes) | (labels % 1 != 0)]).size
+        ):
             raise UserError(
                 f"{self.name} gave the label {wrong[0]:g}. Its classes are 0 to {self.classes - 1}; NaN means none."
             )
@@ -173,7 +188,10 @@ class Task:
 
     def explain(self, rows: Rows) -> dict[int, str]:
         """The labels in these rows as people read them, by flat position."""
-        return {int(at): self.show(float(label)) for at, label in zip(*rows.labelled(self.name), strict=True)}
+        return {
+            int(at): self.show(float(label))
+            for at, label in zip(*rows.labelled(self.name), strict=True)
+        }
 
     def identity(self) -> str | None:
         """A digest of any data of the task's own, so that a resume notices a change."""
@@ -207,7 +225,9 @@ class SentenceTask(Task):
 
     segments: int = 2
     class_names: Sequence[str] = ()
-    keeps_junction: bool = False  # arranges runs of whole sentences, whose outer ends are trimmed afterwards
+    keeps_junction: bool = (
+        False  # arranges runs of whole sentences, whose outer ends are trimmed afterwards
+    )
     joins_pairs: ClassVar[bool] = False  # can share a step with the paired tasks
 
     def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
@@ -218,15 +238,25 @@ class SentenceTask(Task):
         """An example of at most `room` tokens, frame included, from the text near `anchor`."""
         return self.lay_out_each(anchor, [room], sampler)[0]
 
-    def lay_out_each(self, anchor: Segment, rooms: list[int], sampler: Sampler) -> list[Layout | None]:
+    def lay_out_each(
+        self, anchor: Segment, rooms: list[int], sampler: Sampler
+    ) -> list[Layout | None]:
         """An example for each room, of consecutive text."""
         size, sides = self.segments, range(len(rooms))
         if not self.keeps_junction:
-            segments = sampler.consecutive(anchor, [n for room in rooms for n in sampler.lengths(room, size)])
-            return [self.arrange(segments[i * size : (i + 1) * size], sampler) if segments else None for i in sides]
+            segments = sampler.consecutive(
+                anchor, [n for room in rooms for n in sampler.lengths(room, size)]
+            )
+            return [
+                self.arrange(segments[i * size : (i + 1) * size], sampler) if segments else None
+                for i in sides
+            ]
         if not (passage := Passage.near(anchor, rooms, size, sampler)):
             return [None] * len(rooms)
-        return [trimmed(self.arrange(passage.runs[i * size : (i + 1) * size], passage), passage, i) for i in sides]
+        return [
+            trimmed(self.arrange(passage.runs[i * size : (i + 1) * size], passage), passage, i)
+            for i in sides
+        ]
 
     def show(self, label: float) -> str:
         return self.class_names[int(label)] if self.class_names else super().show(label)

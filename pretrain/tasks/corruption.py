@@ -38,19 +38,25 @@ def corrupt(example: Example, rng: np.random.Generator) -> np.ndarray:
     return example.columns[CORRUPTED]
 
 
-def _plan_damage(example: Example, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _plan_damage(
+    example: Example, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Where each new token comes from, which of them are random, and which count as damaged."""
     ids, free = example.ids.tolist(), example.free.tolist()
     slots = []  # for each segment, disjoint pairs of neighbours
     for place in example.places:
-        firsts = rng.permutation(np.arange(place.start + int(rng.random() < 0.5), place.stop - 2, 2)).tolist()
+        firsts = rng.permutation(
+            np.arange(place.start + int(rng.random() < 0.5), place.stop - 2, 2)
+        ).tolist()
         slots.append([at for at in firsts if free[at] and free[at + 1]])
     pieces = [[(at, False, False)] for at in range(len(example))]
     wanted = max(2, int(CORRUPTION_RATE * sum(free) + rng.random()))
     while wanted > 0 and (left := [segment for segment in slots for _ in segment]):
         segment = left[int(rng.random() * len(left))]
         at = segment.pop()
-        if wanted > 1 and segment and rng.random() < 2 / 3:  # so that the three kinds are equally common
+        if (
+            wanted > 1 and segment and rng.random() < 2 / 3
+        ):  # so that the three kinds are equally common
             merged = segment.pop()
             pieces[at].append((at, True, True))
             pieces[merged], pieces[merged + 1] = [(merged, True, True)], []
@@ -103,13 +109,17 @@ class TrigramShuffle(Task):
     orders = np.array(list(permutations(range(3))))
 
     class Options(Task.Options):
-        rate: float = setting(0.05, "the share of eligible positions that start a `tgs` trigram", gt=0, le=0.2)
+        rate: float = setting(
+            0.05, "the share of eligible positions that start a `tgs` trigram", gt=0, le=0.2
+        )
 
     options: Options
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
         ids, free = example.ids, example.free
-        distinct = (ids[:-2] != ids[1:-1]) & (ids[:-2] != ids[2:]) & (ids[1:-1] != ids[2:])  # or two orders look alike
+        distinct = (
+            (ids[:-2] != ids[1:-1]) & (ids[:-2] != ids[2:]) & (ids[1:-1] != ids[2:])
+        )  # or two orders look alike
         eligible = np.flatnonzero(free[:-2] & free[1:-1] & free[2:] & distinct)
         wanted = int(self.options.rate * len(eligible) + rng.random())
         order, labels = np.arange(len(example)), dict[int, int]()

@@ -29,7 +29,9 @@ class Discourse(SkewedTask, SentenceTask):
 
     class Options(Task.Options):
         markers: Annotated[list[str], CommaList] = setting(
-            MARKERS.split(","), "the sentence openers that `discourse` predicts, without their comma", min_length=2
+            MARKERS.split(","),
+            "the sentence openers that `discourse` predicts, without their comma",
+            min_length=2,
         )
 
     options: Options
@@ -41,9 +43,14 @@ class Discourse(SkewedTask, SentenceTask):
         lead = len(tokenizer.encode("a")[0])
         self.spellings: dict[tuple[int, ...], int] = {}
         for label, marker in enumerate(self.options.markers):
-            for ids in (tokenizer.encode(f"{marker},")[0], tokenizer.encode(f"a {marker},")[0][lead:]):
+            for ids in (
+                tokenizer.encode(f"{marker},")[0],
+                tokenizer.encode(f"a {marker},")[0][lead:],
+            ):
                 if self.spellings.setdefault(tuple(ids.tolist()), label) != label:
-                    raise UserError(f"discourse_markers: the tokenizer cannot tell '{marker}' from an earlier marker.")
+                    raise UserError(
+                        f"discourse_markers: the tokenizer cannot tell '{marker}' from an earlier marker."
+                    )
         self.sizes = sorted({len(ids) for ids in self.spellings})
         self.opens = np.zeros(tokenizer.size, bool)
         self.opens[[ids[0] for ids in self.spellings]] = True

@@ -37,7 +37,9 @@ def narrower(encoder: Encoder, share: float) -> Encoder:
         )
     )
     positions = getattr(encoder.model.base_model.embeddings, "position_embeddings", None)
-    if positions is not None and positions.padding_idx is None:  # with a padding row, they count from another place
+    if (
+        positions is not None and positions.padding_idx is None
+    ):  # with a padding row, they count from another place
         generator.model.base_model.embeddings.position_embeddings = positions
     return _sharing_words(encoder, generator)
 
@@ -75,7 +77,9 @@ class Detector(nn.Module):
     def __init__(self, encoder: Encoder, generator: Encoder, is_text: np.ndarray) -> None:
         super().__init__()
         self.generator, width = generator, encoder.width
-        self.layers = encoder.replaced_token_head() or nn.Sequential(linear(width, width), nn.GELU(), linear(width, 1))
+        self.layers = encoder.replaced_token_head() or nn.Sequential(
+            linear(width, width), nn.GELU(), linear(width, 1)
+        )
         barred = torch.full((generator.model.config.vocab_size,), -torch.inf)
         barred[np.flatnonzero(is_text)] = 0
         self.register_buffer("barred", barred, persistent=False)
@@ -86,15 +90,26 @@ class Detector(nn.Module):
     def fill(self, inputs: Inputs, table: Tensor, embeddings: Tensor | None) -> dict[str, Tensor]:
         """Put the generator's samples at the masked positions, and label the ones that differ from the original."""
         masked = (~inputs.labels[:, 0].isnan()).nonzero()[:, 0]
-        at, original, draws = inputs.reads[masked, 0], inputs.labels[masked, 0].long(), inputs.labels[masked, 1:]
+        at, original, draws = (
+            inputs.reads[masked, 0],
+            inputs.labels[masked, 0].long(),
+            inputs.labels[masked, 1:],
+        )
         reads = F.pad(at, (1, 0))  # an encoder cannot run on no positions at all
         outputs = self.generator(
             inputs.ids, inputs.types, inputs.positions, inputs.owners, reads, embeddings=embeddings
         )
-        features, bias = self.generator.mlm_transform(outputs[1:]), self.generator.model.get_output_embeddings().bias
-        samples = sample(features, table, self.barred if bias is None else bias + self.barred, draws)
+        features, bias = (
+            self.generator.mlm_transform(outputs[1:]),
+            self.generator.model.get_output_embeddings().bias,
+        )
+        samples = sample(
+            features, table, self.barred if bias is None else bias + self.barred, draws
+        )
         inputs.ids = inputs.ids.flatten().index_copy(0, at, samples).view_as(inputs.ids)
-        inputs.labels = draws.new_zeros(len(inputs.labels)).index_copy(0, masked, (samples != original).float())
+        inputs.labels = draws.new_zeros(len(inputs.labels)).index_copy(
+            0, masked, (samples != original).float()
+        )
         return {"generator": vocabulary_loss(features, table, bias, original)}
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,7 +136,9 @@ class Disentangled(Detector):
             self.added = self.difference.detach().clone()
         table = words - self.added
         losses = self.fill(inputs, table, F.embedding(inputs.ids, table))
-        inputs.embeddings = F.embedding(inputs.ids, table.detach()) + F.embedding(inputs.ids, self.difference)
+        inputs.embeddings = F.embedding(inputs.ids, table.detach()) + F.embedding(
+            inputs.ids, self.difference
+        )
         return losses
 
     def after_step(self) -> None:
@@ -138,7 +155,10 @@ def sample(features: Tensor, table: Tensor, bias: Tensor, draws: Tensor) -> Tens
     """
     device, spare = features.device.type, -len(table) % BLOCK
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else table.dtype
-    table, bias = F.pad(table.to(dtype), (0, 0, 0, spare)), F.pad(bias, (0, spare), value=-torch.inf)
+    table, bias = (
+        F.pad(table.to(dtype), (0, 0, 0, spare)),
+        F.pad(bias, (0, spare), value=-torch.inf),
+    )
     samples, size = [], CPU_CHUNK if device == "cpu" else GPU_CHUNK
     for chunk, drawn in zip(features.split(size), draws.split(size), strict=True):
         blocks = (F.linear(chunk, table) + bias).softmax(1).unflatten(1, (-1, BLOCK))

@@ -34,11 +34,16 @@ class GroupHead(nn.Module):
     def groups(self) -> list[range]:
         """The candidates. A last group that would fall short reaches back, so that all are of one size."""
         size = min(self.group, self.pairs)
-        return [range(start := min(first, self.pairs - size), start + size) for first in range(0, self.pairs, size)]
+        return [
+            range(start := min(first, self.pairs - size), start + size)
+            for first in range(0, self.pairs, size)
+        ]
 
     def placed(self, vectors: Tensor, labels: Tensor) -> Tensor:
         """These pairs' vectors, among zeros for the rest of the step's."""
-        return vectors.new_zeros(self.pairs, *vectors.shape[1:]).index_copy(0, labels[:, 0], vectors.detach())
+        return vectors.new_zeros(self.pairs, *vectors.shape[1:]).index_copy(
+            0, labels[:, 0], vectors.detach()
+        )
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         vectors, ours = self.vectors(outputs, labels), labels[:, 0]
@@ -48,7 +53,9 @@ class GroupHead(nn.Module):
         with torch.autocast(vectors.device.type, enabled=False):
             losses, predictions = self.compare(everyone.index_copy(0, ours, vectors))
         # Our vectors are candidates for others' pairs too: take the value of our losses, the gradient of all.
-        return losses[ours].sum().detach() + (losses.sum() - losses.sum().detach()), predictions[ours]
+        return losses[ours].sum().detach() + (losses.sum() - losses.sum().detach()), predictions[
+            ours
+        ]
 
 
 def connect(
@@ -66,7 +73,10 @@ def connect(
     for name, head in heads.items():
         if isinstance(head, GroupHead):
             head.pairs, head.cached, head.gather = sum(map(len, parts)), None, None
-            if all(any(group[0] in part and group[-1] in part for part in parts) for group in head.groups()):
+            if all(
+                any(group[0] in part and group[-1] in part for part in parts)
+                for group in head.groups()
+            ):
                 continue
             if any(len(share) > 1 for share in shares):
                 waiting[name] = head

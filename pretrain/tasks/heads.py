@@ -30,11 +30,17 @@ def transform(inputs: int, width: int) -> nn.Sequential:
 
 class Classifier(nn.Module):
     def __init__(
-        self, encoder: Encoder, classes: int, reads: int = 1, borrowed: Callable[[Tensor], Tensor] | None = None
+        self,
+        encoder: Encoder,
+        classes: int,
+        reads: int = 1,
+        borrowed: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__()
         width = encoder.width
-        self.layers = borrowed or nn.Sequential(transform(reads * width, width), linear(width, classes))
+        self.layers = borrowed or nn.Sequential(
+            transform(reads * width, width), linear(width, classes)
+        )
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.layers(outputs.flatten(1)).float()
@@ -57,7 +63,9 @@ class Odds(Classifier):
 class Regressor(nn.Module):
     def __init__(self, encoder: Encoder, scale: float, centre: float = 0.0) -> None:
         super().__init__()
-        self.layers = nn.Sequential(transform(encoder.width, encoder.width), linear(encoder.width, 1))
+        self.layers = nn.Sequential(
+            transform(encoder.width, encoder.width), linear(encoder.width, 1)
+        )
         self.scale, self.centre = scale, centre
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,7 +83,9 @@ class MaskedToken(nn.Module):
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         decoder, ids = self.decoder(), labels[:, 0]
-        return vocabulary_loss(self.transform(outputs[:, 0]), decoder.weight, decoder.bias, ids), ids[:0]
+        return vocabulary_loss(
+            self.transform(outputs[:, 0]), decoder.weight, decoder.bias, ids
+        ), ids[:0]
 
 
 class SpanBoundary(nn.Module):
@@ -85,13 +95,19 @@ class SpanBoundary(nn.Module):
         super().__init__()
         width, self.embeddings = encoder.width, encoder.model.get_input_embeddings
         self.offsets = nn.Embedding(self.OFFSETS, width)
-        self.layers = nn.Sequential(transform(3 * width, width), transform(width, encoder.embedding_width))
+        self.layers = nn.Sequential(
+            transform(3 * width, width), transform(width, encoder.embedding_width)
+        )
         self.bias = nn.Parameter(torch.zeros(len(self.embeddings().weight)))
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         ids, offsets = labels.unbind(1)
-        features = torch.cat([outputs.flatten(1), self.offsets(offsets.clamp(max=self.OFFSETS - 1))], 1)
-        return vocabulary_loss(self.layers(features), self.embeddings().weight, self.bias, ids), ids[:0]
+        features = torch.cat(
+            [outputs.flatten(1), self.offsets(offsets.clamp(max=self.OFFSETS - 1))], 1
+        )
+        return vocabulary_loss(
+            self.layers(features), self.embeddings().weight, self.bias, ids
+        ), ids[:0]
 
 
 class Contrast(GroupHead):
@@ -108,7 +124,9 @@ class Contrast(GroupHead):
         pairs = torch.arange(len(vectors), device=vectors.device)
         firsts = (pairs // size * size).clamp(max=len(vectors) - size)
         candidates = torch.stack([vectors[group.start : group.stop, 1] for group in groups])
-        queries = F.pad(vectors[:, 0], (0, 0, 0, len(groups) * size - len(vectors))).view_as(candidates)
+        queries = F.pad(vectors[:, 0], (0, 0, 0, len(groups) * size - len(vectors))).view_as(
+            candidates
+        )
         logits = (queries @ candidates.mT).flatten(0, 1)[: len(vectors)].float() / self.temperature
         correct = (logits.argmax(1) == pairs - firsts).float()
         losses = F.cross_entropy(logits, pairs - firsts, reduction="none")
@@ -124,8 +142,13 @@ class TokenContrast(Contrast):
 
     def vectors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """For each row its [CLS] and its partner's mean token, so that their product is a mean of cosines."""
-        rows, is_token = outputs.unflatten(1, (2, -1)), labels[:, 1:].unflatten(1, (2, -1))[..., None]
-        tokens = (F.normalize(self.token(rows).float(), dim=-1) * is_token).sum(2) / is_token.sum(2).clamp(min=1)
+        rows, is_token = (
+            outputs.unflatten(1, (2, -1)),
+            labels[:, 1:].unflatten(1, (2, -1))[..., None],
+        )
+        tokens = (F.normalize(self.token(rows).float(), dim=-1) * is_token).sum(2) / is_token.sum(
+            2
+        ).clamp(min=1)
         return torch.stack([super().vectors(rows[:, :, 0], labels), tokens.flip(1)], 2)
 
     def compare(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,7 +164,10 @@ class Attract(nn.Module):
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
-        self.summary, self.token = linear(encoder.width, PROJECTION), linear(encoder.width, PROJECTION)
+        self.summary, self.token = (
+            linear(encoder.width, PROJECTION),
+            linear(encoder.width, PROJECTION),
+        )
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         own = F.normalize(self.summary(outputs[:, 0]).float(), dim=-1)

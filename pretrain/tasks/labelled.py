@@ -23,13 +23,17 @@ class LabelledTask(SentenceTask):
 
     class Options(LabelledColumns, SentenceTask.Options):
         data: FilePath | None = setting(None, "the file of labelled texts or text pairs")
-        valid_data: FilePath | None = setting(None, "held-out rows; by default, a twentieth of the file")
+        valid_data: FilePath | None = setting(
+            None, "held-out rows; by default, a twentieth of the file"
+        )
 
     options: Options
 
     def set_up(self, context: Context) -> None:
         if not self.options.data:
-            raise UserError(f"the task {self.name} reads your own labelled file. Name it with {self.data_setting}.")
+            raise UserError(
+                f"the task {self.name} reads your own labelled file. Name it with {self.data_setting}."
+            )
         files = [Path(file) for file in (self.options.data, self.options.valid_data) if file]
         train, *_ = parts = read_labelled_sets(files, self.options)
         if train.classes:
@@ -43,16 +47,23 @@ class LabelledTask(SentenceTask):
         texts = [row for part in parts for row in part.texts]
         self._tokenise(texts, context)
         # By the first text, so that a query never stands on both sides.
-        self.keys = np.array([int.from_bytes(hashlib.sha256(row[0].encode()).digest()[:7]) for row in texts])
+        self.keys = np.array(
+            [int.from_bytes(hashlib.sha256(row[0].encode()).digest()[:7]) for row in texts]
+        )
         if self.options.valid_data:
             held_out = np.arange(len(texts)) >= len(train.texts)
         else:
             distinct = np.unique(self.keys)
             held_out = self.keys >= distinct[-max(1, len(distinct) // HELD_OUT_ONE_IN)]
         usable = (np.diff(self.bounds).reshape(len(texts), -1) > 0).all(1)
-        self.rows = {False: np.flatnonzero(usable & ~held_out), True: np.flatnonzero(usable & held_out)}
+        self.rows = {
+            False: np.flatnonzero(usable & ~held_out),
+            True: np.flatnonzero(usable & held_out),
+        }
         if not all(map(len, self.rows.values())):
-            raise UserError(f"{self.options.data} has too few different texts to train {self.name} and to score it.")
+            raise UserError(
+                f"{self.options.data} has too few different texts to train {self.name} and to score it."
+            )
 
     @property
     def data_setting(self) -> str:
@@ -89,7 +100,9 @@ class LabelledTask(SentenceTask):
         return heads.Regressor(encoder, float(labels.std()) or 1.0, centre=float(labels.mean()))
 
     def identity(self) -> str:
-        return hashlib.sha256(b"".join(a.tobytes() for a in (self.tokens, self.bounds, self.labels))).hexdigest()
+        return hashlib.sha256(
+            b"".join(a.tobytes() for a in (self.tokens, self.bounds, self.labels))
+        ).hexdigest()
 
 
 class Relevance(LabelledTask):

@@ -24,9 +24,14 @@ class MaskingTask(Task):
         if MASKED in example.columns:
             return
         style, column = example.style, example.column(MASKED)
-        count = int(style.mask_rate * np.count_nonzero(example.text) + rng.random())  # rounded so that rates are exact
+        count = int(
+            style.mask_rate * np.count_nonzero(example.text) + rng.random()
+        )  # rounded so that rates are exact
         if cap := style.max_preds_per_seq:  # shared out along the row
-            before, through = (cap * at // style.seq_length for at in (example.offset, example.offset + len(example)))
+            before, through = (
+                cap * at // style.seq_length
+                for at in (example.offset, example.offset + len(example))
+            )
             count = min(count, through - before)
         if style.masking == "token":
             where = rng.permutation(example.free.nonzero()[0])[:count]
@@ -39,7 +44,9 @@ class MaskingTask(Task):
         if len(replaced := where[fate >= 0.9]):
             example.ids[replaced] = self.vocabulary.random_ids(len(replaced), rng)
 
-    def _whole_units(self, example: Example, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def _whole_units(
+        self, example: Example, count: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
         """About `count` positions, in whole words, spans or phrases. The tokens of a unit share one fate."""
         starts = (example.flags & WORD_START != 0) | ~example.text
         starts[1:] |= ~example.text[:-1]
@@ -54,7 +61,9 @@ class MaskingTask(Task):
             sizes = (_SPAN_ODDS.searchsorted(rng.random(units) * _SPAN_ODDS[-1]) + 1).tolist()
         where: list[int] = []
         fates: list[float] = []
-        for first, size, fate in zip(rng.permutation(units).tolist(), sizes, rng.random(units).tolist(), strict=True):
+        for first, size, fate in zip(
+            rng.permutation(units).tolist(), sizes, rng.random(units).tolist(), strict=True
+        ):
             for unit in range(first, min(first + size, units)):
                 if not free[unit] or len(where) + bounds[unit + 1] - bounds[unit] > count:
                     break
@@ -79,7 +88,10 @@ class MaskingTask(Task):
         return self.phrases.listed if self.phrases else None
 
     def explain(self, rows: Rows) -> dict[int, str]:
-        return {int(at): self.vocabulary.tokenizer.piece(id_) for at, id_ in zip(*rows.labelled(MASKED), strict=True)}
+        return {
+            int(at): self.vocabulary.tokenizer.piece(id_)
+            for at, id_ in zip(*rows.labelled(MASKED), strict=True)
+        }
 
 
 class MaskedLanguageModel(MaskingTask):
@@ -100,10 +112,14 @@ class SpanBoundary(MaskingTask):
 
     def targets(self, rows: Rows) -> Targets:
         where, ids = rows.labelled(MASKED)
-        unmasked = np.flatnonzero(np.isnan(rows.column(MASKED)))  # [CLS] and [SEP] keep a span within its example
+        unmasked = np.flatnonzero(
+            np.isnan(rows.column(MASKED))
+        )  # [CLS] and [SEP] keep a span within its example
         after = unmasked.searchsorted(where)
         left, right = unmasked[after - 1], unmasked[after]
-        return Targets(np.stack([left, right], 1), np.stack([ids.astype(np.int64), where - left - 1], 1))
+        return Targets(
+            np.stack([left, right], 1), np.stack([ids.astype(np.int64), where - left - 1], 1)
+        )
 
     def head(self, encoder: Backbone) -> Head:
         from pretrain.tasks import heads

@@ -9,7 +9,17 @@ from itertools import permutations
 import numpy as np
 
 from data_utils.support.options import Section, setting
-from pretrain.tasks.base import Backbone, Context, Head, Layout, Outcome, Score, SentenceTask, Task, trimmed
+from pretrain.tasks.base import (
+    Backbone,
+    Context,
+    Head,
+    Layout,
+    Outcome,
+    Score,
+    SentenceTask,
+    Task,
+    trimmed,
+)
 from pretrain.text.documents import Segment
 from pretrain.text.junction import Passage
 from pretrain.text.sampler import Sampler
@@ -40,7 +50,10 @@ class NextSentence(OrderTask):
     """Does B follow A, or come from another document?"""
 
     name = "nsp"
-    classes, class_names = 2, ("follows", "other document")  # in the order of BERT's pretrained head
+    classes, class_names = (
+        2,
+        ("follows", "other document"),
+    )  # in the order of BERT's pretrained head
     needs = "at least two documents, of at least two sentences"
 
     def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
@@ -87,7 +100,11 @@ class SentenceDistance(OrderTask):
     def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
         a, b, after = segments
         other = sampler.unrelated(b)
-        return one_of([[a, b], [a, sampler.distant(a, b) or after], [a, other]], sampler) if other else None
+        return (
+            one_of([[a, b], [a, sampler.distant(a, b) or after], [a, other]], sampler)
+            if other
+            else None
+        )
 
 
 class Reorder(OrderTask):
@@ -97,21 +114,28 @@ class Reorder(OrderTask):
     needs = "documents of as many sentences as reorder_segments, with a seq_length that holds the inner ones whole"
 
     class Options(Task.Options):
-        segments: int = setting(3, "the most segments that `reorder` cuts a passage into", ge=2, le=6)
+        segments: int = setting(
+            3, "the most segments that `reorder` cuts a passage into", ge=2, le=6
+        )
 
     options: Options
 
     def __init__(self, options: Section) -> None:
         super().__init__(options)
         self.segments = self.options.segments
-        self.orders = [order for n in range(1, self.segments + 1) for order in permutations(range(n))]
+        self.orders = [
+            order for n in range(1, self.segments + 1) for order in permutations(range(n))
+        ]
         self.classes = len(self.orders)
         self.class_names = [" ".join(str(index + 1) for index in order) for order in self.orders]
 
     def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
         """A place must serve every class, or the short orders would be commoner."""
         if self.keeps_junction:
-            passages = [Passage.near(anchor, [room], count, sampler) for count in range(1, self.segments + 1)]
+            passages = [
+                Passage.near(anchor, [room], count, sampler)
+                for count in range(1, self.segments + 1)
+            ]
             label = sampler.choose(len(self.orders))
             if not all(passages) or not (passage := passages[len(self.orders[label]) - 1]):
                 return None

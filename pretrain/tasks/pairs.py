@@ -12,7 +12,9 @@ class PairTask(Task):
     needs = "documents of at least two sentences (four, when summed with so)"
 
     class Options(Task.Options):
-        group: int = setting(16, "candidates for each passage, or all of a step's pairs if they are fewer", ge=2)
+        group: int = setting(
+            16, "candidates for each passage, or all of a step's pairs if they are fewer", ge=2
+        )
         temperature: float = setting(0.1, "divides the cosines", gt=0)
 
     options: Options
@@ -27,7 +29,10 @@ class PairTask(Task):
 
     def explain(self, rows: Rows) -> dict[int, str]:
         count, length = rows.ids.shape
-        return {row * length: f"{'continues' if row % 2 else 'continued in'} row {row ^ 1}" for row in range(count)}
+        return {
+            row * length: f"{'continues' if row % 2 else 'continued in'} row {row ^ 1}"
+            for row in range(count)
+        }
 
 
 class QuickThoughts(PairTask):

@@ -36,16 +36,26 @@ class Phrases:
         self.longest = max([LONGEST_MINED, *map(len, own)])
         hashes = np.array([_ngrams(words, len(words))[-1][0] for words in own], np.uint64)
         self.listed = hashlib.sha256(np.sort(hashes).tobytes()).hexdigest()
-        self.known = {store.key: np.union1d(hashes, _mined(store, context)) for store in context.stores}
+        self.known = {
+            store.key: np.union1d(hashes, _mined(store, context)) for store in context.stores
+        }
 
     def inside(self, example: Example, starts: np.ndarray) -> np.ndarray:
         """Which of the word starts carry on a phrase that an earlier word began."""
         at = starts.nonzero()[0]
         capital = example.flags[at] & CAPITAL != 0
-        joined = np.append(False, capital[1:] & capital[:-1] & (example.flags[at[1:]] & SENTENCE_START == 0))
-        known = self.known.get(example.segments[0].document.store.key, next(iter(self.known.values())))
+        joined = np.append(
+            False, capital[1:] & capital[:-1] & (example.flags[at[1:]] & SENTENCE_START == 0)
+        )
+        known = self.known.get(
+            example.segments[0].document.store.key, next(iter(self.known.values()))
+        )
         for size, grams in enumerate(_ngrams(_word_hashes(example.ids, at), self.longest)[1:], 2):
-            for first in (known.searchsorted(grams, "right") > known.searchsorted(grams)).nonzero()[0].tolist():
+            for first in (
+                (known.searchsorted(grams, "right") > known.searchsorted(grams))
+                .nonzero()[0]
+                .tolist()
+            ):
                 joined[first + 1 : first + size] = True
         inside = np.zeros(len(example), bool)
         inside[at[joined]] = True
@@ -64,7 +74,10 @@ def _mined(store: Store, context: Context) -> np.ndarray:
             with written_aside(place) as draft:
                 np.save(draft, found)
             return found
-    log.warning("The mined phrases cannot be written to %s, so each start finds them again.", places[-1].parent)
+    log.warning(
+        "The mined phrases cannot be written to %s, so each start finds them again.",
+        places[-1].parent,
+    )
     return found
 
 
@@ -83,7 +96,10 @@ def _mine(store: Store, vocabulary: Vocabulary) -> np.ndarray:
         counts.append(totals[inverse].astype(np.float64))
         if size > 1:
             whole = whole[:-1] & is_word[size - 1 :] & ~opens[size - 1 :]
-            apart = [counts[cut - 1][: len(grams)] * counts[size - cut - 1][cut:] for cut in range(1, size)]
+            apart = [
+                counts[cut - 1][: len(grams)] * counts[size - cut - 1][cut:]
+                for cut in range(1, size)
+            ]
             pmi = np.log(counts[-1] * len(at) / np.max(apart, axis=0))
             found.append(grams[whole & (counts[-1] >= MIN_COUNT) & (pmi >= MIN_PMI)])
     return np.unique(np.concatenate(found))
@@ -91,7 +107,9 @@ def _mine(store: Store, vocabulary: Vocabulary) -> np.ndarray:
 
 def _word_hashes(ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
     offsets = np.arange(len(ids)) - np.repeat(starts, np.diff(starts, append=len(ids)))
-    mixed = (ids.astype(np.uint64) + np.uint64(1) + (offsets.astype(np.uint64) << np.uint64(32))) * _TOKEN_FACTOR
+    mixed = (
+        ids.astype(np.uint64) + np.uint64(1) + (offsets.astype(np.uint64) << np.uint64(32))
+    ) * _TOKEN_FACTOR
     return np.add.reduceat((mixed ^ mixed >> np.uint64(29)) * _TOKEN_FACTOR, starts)
 
 
@@ -105,9 +123,15 @@ def _ngrams(words: np.ndarray, longest: int) -> list[np.ndarray]:
 
 def _read_list(path: Path, vocabulary: Vocabulary) -> list[np.ndarray]:
     try:
-        lines = [" ".join(line.split()) for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+        lines = [
+            " ".join(line.split())
+            for line in path.read_text(encoding="utf-8-sig").splitlines()
+            if line.strip()
+        ]
     except (OSError, UnicodeError) as error:
-        raise UserError(f"phrase_file should be a UTF-8 file of one phrase a line: {error}") from None
+        raise UserError(
+            f"phrase_file should be a UTF-8 file of one phrase a line: {error}"
+        ) from None
     # Byte-level tokenizers give a word other ids after a space.
     encoded = vocabulary.tokenizer.encode_batch([*lines, *(f"a {line}" for line in lines)])
     phrases = []

@@ -11,7 +11,10 @@ from pretrain.tasks.masking import MASKED, MaskingTask
 from pretrain.tasks.skewed import area_under_curve
 from pretrain.text.example import Example, Rows
 
-DRAWS = ("rtd block", "rtd token")  # two columns of random numbers, which settle the generator's sample
+DRAWS = (
+    "rtd block",
+    "rtd token",
+)  # two columns of random numbers, which settle the generator's sample
 
 
 class ReplacedToken(MaskingTask):
@@ -21,14 +24,22 @@ class ReplacedToken(MaskingTask):
     replaces = ("mlm",)
 
     class Options(MaskingTask.Options):
-        weight: float = setting(50.0, "multiplies the encoder's `rtd` loss, beside the generator's", gt=0)
+        weight: float = setting(
+            50.0, "multiplies the encoder's `rtd` loss, beside the generator's", gt=0
+        )
         style: Literal["electra", "deberta"] | None = setting(
-            None, "the generator's shape and its way of sharing: electra or deberta (deberta for that family)"
+            None,
+            "the generator's shape and its way of sharing: electra or deberta (deberta for that family)",
         )
         size: float | None = setting(
-            None, "the generator's share of the width (electra, 0.25) or of the depth (deberta, 0.5)", gt=0, le=1
+            None,
+            "the generator's share of the width (electra, 0.25) or of the depth (deberta, 0.5)",
+            gt=0,
+            le=1,
         )
-        generator: FilePath | None = setting(None, "a pretrained generator's hub name or folder, in place of a new one")
+        generator: FilePath | None = setting(
+            None, "a pretrained generator's hub name or folder, in place of a new one"
+        )
 
     options: Options
 
@@ -58,10 +69,18 @@ class ReplacedToken(MaskingTask):
 
         options, is_text = self.options, self.vocabulary.is_text
         if options.generator:
-            return generator.Detector(encoder, generator.pretrained(encoder, options.generator), is_text)
-        if options.style == "deberta" or (not options.style and encoder.model.config.model_type == "deberta-v2"):
-            return generator.Disentangled(encoder, generator.shallower(encoder, options.size or 0.5), is_text)
-        return generator.Detector(encoder, generator.narrower(encoder, options.size or 0.25), is_text)
+            return generator.Detector(
+                encoder, generator.pretrained(encoder, options.generator), is_text
+            )
+        if options.style == "deberta" or (
+            not options.style and encoder.model.config.model_type == "deberta-v2"
+        ):
+            return generator.Disentangled(
+                encoder, generator.shallower(encoder, options.size or 0.5), is_text
+            )
+        return generator.Detector(
+            encoder, generator.narrower(encoder, options.size or 0.25), is_text
+        )
 
     def score(self, outcome: Outcome) -> Score:
         odds = np.stack([-outcome.predictions, outcome.predictions], 1)

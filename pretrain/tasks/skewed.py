@@ -33,9 +33,16 @@ def area_under_curve(probabilities: np.ndarray, labels: np.ndarray) -> float:
     """
     areas, sizes = [], []
     for label in np.unique(labels).astype(int):
-        members, others = probabilities[labels == label, label], np.sort(probabilities[labels != label, label])
+        members, others = (
+            probabilities[labels == label, label],
+            np.sort(probabilities[labels != label, label]),
+        )
         if not len(others):
             return 0.5
-        areas.append((others.searchsorted(members) + others.searchsorted(members, "right")).mean() / 2 / len(others))
+        areas.append(
+            (others.searchsorted(members) + others.searchsorted(members, "right")).mean()
+            / 2
+            / len(others)
+        )
         sizes.append(len(members))
     return float(np.average(areas, weights=sizes))

@@ -27,7 +27,9 @@ class Capitalisation(TokenTask):
 
     def set_up(self, context: Context) -> None:
         if not any((store.flags[:SAMPLE] & CAPITAL).any() for store in context.stores):
-            raise UserError(f"{self.name} needs capital letters, and the corpus has none. Give cased text, or drop it.")
+            raise UserError(
+                f"{self.name} needs capital letters, and the corpus has none. Give cased text, or drop it."
+            )
 
     def label(self, segment: Segment, example: Example) -> np.ndarray:
         return segment.flags & CAPITAL != 0
@@ -55,8 +57,12 @@ class TermFrequency(TokenTask):
     def label(self, segment: Segment, example: Example) -> np.ndarray:
         around = surroundings(segment)
         ids = around.tokens.astype(np.intp)
-        scores = np.bincount(ids)[ids] * example.vocabulary.is_text[ids] * self.weights(ids, segment)
-        return scores[segment.start - around.start : segment.stop - around.start] * (10 / (scores.max() or 1))
+        scores = (
+            np.bincount(ids)[ids] * example.vocabulary.is_text[ids] * self.weights(ids, segment)
+        )
+        return scores[segment.start - around.start : segment.stop - around.start] * (
+            10 / (scores.max() or 1)
+        )
 
 
 class TfIdf(TermFrequency):
@@ -70,7 +76,9 @@ class TfIdf(TermFrequency):
             raise UserError(
                 f"{self.name} needs at least two documents, and the corpus is one. Use tf, or set text_layout."
             )
-        self.idf = {s.key: np.log(len(s.hashes) / s.document_frequency.clip(min=1)) for s in context.stores}
+        self.idf = {
+            s.key: np.log(len(s.hashes) / s.document_frequency.clip(min=1)) for s in context.stores
+        }
 
     def weights(self, ids: np.ndarray, segment: Segment) -> np.ndarray:
         # A held-out file is too small for an idf of its own, and is scored on the labels that training gives.
@@ -88,5 +96,7 @@ class TokenDocumentRelation(TokenTask):
         outside = np.ones(len(around), bool)
         for shown in example.segments:
             if shown.document.key == segment.document.key:
-                outside[max(shown.start - around.start, 0) : max(shown.stop - around.start, 0)] = False
+                outside[max(shown.start - around.start, 0) : max(shown.stop - around.start, 0)] = (
+                    False
+                )
         return np.isin(segment.tokens, around.tokens[outside], kind="table")

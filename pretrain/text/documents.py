@@ -58,16 +58,25 @@ class Segment:
 class Corpus:
     """The tokens from `start` to `stop` of a store's stream, less the documents whose indices are `gaps`, ascending."""
 
-    def __init__(self, store: Store, start: int = 0, stop: int | None = None, gaps: np.ndarray | None = None) -> None:
+    def __init__(
+        self, store: Store, start: int = 0, stop: int | None = None, gaps: np.ndarray | None = None
+    ) -> None:
         offsets = store.offsets
         self.store, self.start, self.stop = store, start, int(offsets[-1]) if stop is None else stop
         self.first = int(offsets.searchsorted(start, "right")) - 1
         self.gaps = np.zeros(0, np.int64) if gaps is None else gaps
         spanned = int(offsets.searchsorted(self.stop)) - self.first if self.stop > start else 0
-        self._skipped = np.append(0, np.cumsum(offsets[self.gaps + 1] - offsets[self.gaps]))  # tokens, by gaps passed
-        self._documents_before = self.gaps - self.first - np.arange(len(self.gaps))  # of ours, for each gap
+        self._skipped = np.append(
+            0, np.cumsum(offsets[self.gaps + 1] - offsets[self.gaps])
+        )  # tokens, by gaps passed
+        self._documents_before = (
+            self.gaps - self.first - np.arange(len(self.gaps))
+        )  # of ours, for each gap
         self._tokens_before = offsets[self.gaps] - start - self._skipped[:-1]
-        self.documents, self.tokens = spanned - len(self.gaps), self.stop - start - int(self._skipped[-1])
+        self.documents, self.tokens = (
+            spanned - len(self.gaps),
+            self.stop - start - int(self._skipped[-1]),
+        )
 
     def document(self, number: int) -> Document:
         return self.stored(self.first + number + bisect_right(self._documents_before, number))
@@ -77,7 +86,12 @@ class Corpus:
         begin, end = self.store.offsets[index : index + 2].tolist()
         shift = self.store.starts.item(index) - begin
         part = slice(max(begin, self.start) + shift, min(end, self.stop) + shift)
-        return Document(self.store.tokens[part], self.store.flags[part], self.store, self.store.hashes.item(index))
+        return Document(
+            self.store.tokens[part],
+            self.store.flags[part],
+            self.store,
+            self.store.hashes.item(index),
+        )
 
     def anywhere(self, rng: np.random.Generator) -> Segment:
         """A random token."""
@@ -95,13 +109,17 @@ class Corpus:
 
         def place(document: int) -> int:
             passed = bisect_right(self._documents_before, document)
-            offset = self.store.offsets.item(self.first + document + passed) - self._skipped.item(passed)
+            offset = self.store.offsets.item(self.first + document + passed) - self._skipped.item(
+                passed
+            )
             return max(offset - self.start, 0) + FRAME * document
 
         begin = number * (seq_length - FRAME)
         end = begin + seq_length - FRAME
         segments = []
-        for index in range(bisect_right(range(self.documents), begin, key=place) - 1, self.documents):
+        for index in range(
+            bisect_right(range(self.documents), begin, key=place) - 1, self.documents
+        ):
             if (at := place(index)) >= end:
                 break
             document = self.document(index)
@@ -124,9 +142,13 @@ class Corpus:
         """A corpus of whole documents, less those that stand in any of `others`. Memory follows the overlap."""
         ours, shared = self._spanned_hashes(), [self.store.hashes[self.gaps]]
         for other in others:
-            few, many = sorted((ours, other._spanned_hashes()), key=len)  # so that a huge corpus is only searched
+            few, many = sorted(
+                (ours, other._spanned_hashes()), key=len
+            )  # so that a huge corpus is only searched
             chunks = np.split(few, range(CHUNK, len(few), CHUNK))
-            both = np.concatenate([c[many.searchsorted(c, "right") > many.searchsorted(c)] for c in chunks])
+            both = np.concatenate(
+                [c[many.searchsorted(c, "right") > many.searchsorted(c)] for c in chunks]
+            )
             shared.append(np.setdiff1d(both, other.store.hashes[other.gaps]))
         if not len(hashes := np.unique(np.concatenate(shared))):
             return self
@@ -176,7 +198,9 @@ def split(store: Store, shares: list[float]) -> tuple[Corpus, Corpus, Corpus]:
             cuts.append(_sentence_start_near(store, int(cuts[-1] - cuts[0] * shares[part] / total)))
         else:
             bound = np.uint64(min(int(sum(shares[:part]) / total * 2**64), 2**64 - 1))
-            index = min(int(store.hashes.searchsorted(bound)), int(store.offsets.searchsorted(cuts[-1])) - 2)
+            index = min(
+                int(store.hashes.searchsorted(bound)), int(store.offsets.searchsorted(cuts[-1])) - 2
+            )
             first_twin = store.hashes.searchsorted(store.hashes[max(index, 0)])
             cuts.append(int(store.offsets[first_twin]))
     end, test, valid = cuts
@@ -186,5 +210,9 @@ def split(store: Store, shares: list[float]) -> tuple[Corpus, Corpus, Corpus]:
 def _sentence_start_near(store: Store, position: int, reach: int = 512) -> int:
     index = int(store.offsets.searchsorted(position, "right")) - 1
     within = position - int(store.offsets[index])
-    starts = Corpus(store).document(index).sentence_starts(within - min(reach, position // 2), within + 1)
+    starts = (
+        Corpus(store)
+        .document(index)
+        .sentence_starts(within - min(reach, position // 2), within + 1)
+    )
     return position - within + starts[-1] if starts else position

@@ -46,7 +46,9 @@ class Vocabulary:
 class Example:
     """`[CLS] A [SEP] B [SEP]`, for any number of segments."""
 
-    def __init__(self, segments: Sequence[Segment], vocabulary: Vocabulary, style: RowFormat) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], vocabulary: Vocabulary, style: RowFormat
+    ) -> None:
         self.segments, self.vocabulary, self.style = segments, vocabulary, style
         tokenizer = vocabulary.tokenizer
         length = sum(map(len, segments)) + vocabulary.frame(len(segments))
@@ -63,7 +65,9 @@ class Example:
                 self.types[at:] = number % 2
             self.places.append(place)
             at = place.stop + tokenizer.pair_separators
-        self.text = vocabulary.is_text[self.ids]  # false for special tokens, which are never targets
+        self.text = vocabulary.is_text[
+            self.ids
+        ]  # false for special tokens, which are never targets
         self.free = self.text.copy()  # text that no task has altered yet
         self.columns: dict[str, np.ndarray] = {}
         self.offset = 0  # within its row
@@ -79,7 +83,9 @@ class Example:
 
     def rearrange(self, order: np.ndarray) -> None:
         """Put the token at `order[i]` in position i, with all that is known about it."""
-        self.ids, self.flags, self.text, self.free = (a[order] for a in (self.ids, self.flags, self.text, self.free))
+        self.ids, self.flags, self.text, self.free = (
+            a[order] for a in (self.ids, self.flags, self.text, self.free)
+        )
         self.columns = {name: column[order] for name, column in self.columns.items()}
 
 
@@ -99,13 +105,19 @@ class Rows:
     def pack(cls, rows: Sequence[Sequence[Example]], seq_length: int, pad_id: int) -> "Rows":
         shape = (len(rows), seq_length)
         types, positions, owners = np.zeros((3, *shape), np.int64)
-        packed = cls(np.full(shape, pad_id, np.int64), types, positions, owners, np.zeros(shape, bool), {})
+        packed = cls(
+            np.full(shape, pad_id, np.int64), types, positions, owners, np.zeros(shape, bool), {}
+        )
         count = np.arange(seq_length)
         for row, examples in enumerate(rows):
             at = 0
             for owner, example in enumerate(examples, 1):
                 place = (row, slice(at, at := at + len(example)))
-                packed.ids[place], types[place], packed.text[place] = example.ids, example.types, example.text
+                packed.ids[place], types[place], packed.text[place] = (
+                    example.ids,
+                    example.types,
+                    example.text,
+                )
                 positions[place], owners[place] = count[: len(example)], owner
                 for name, column in example.columns.items():
                     packed.column(name)[place] = column

@@ -24,9 +24,13 @@ class Passage(Sampler):
     drawn: list[list[int]] = field(default_factory=list)  # the lengths of each room's segments
 
     @classmethod
-    def near(cls, anchor: Segment, rooms: list[int], count: int, sampler: Sampler, spare: int = 0) -> "Passage | None":
+    def near(
+        cls, anchor: Segment, rooms: list[int], count: int, sampler: Sampler, spare: int = 0
+    ) -> "Passage | None":
         """`count` runs for each room, and `spare` more."""
-        self = cls(**vars(sampler), rooms=rooms, drawn=[sampler.lengths(room, count) for room in rooms])
+        self = cls(
+            **vars(sampler), rooms=rooms, drawn=[sampler.lengths(room, count) for room in rooms]
+        )
         total = min(map(sum, self.drawn))
         if count < 3:
             least = max(map(max, self.drawn))
@@ -38,14 +42,22 @@ class Passage(Sampler):
 
     def trim(self, arranged: list[Segment], side: int = 0) -> list[Segment] | None:
         """Keep the first segment's last tokens and the last one's first, so that they fit the room of that number."""
-        rest = self.rooms[side] - self.vocabulary.frame(len(arranged)) - sum(map(len, arranged[1:-1]))
+        rest = (
+            self.rooms[side] - self.vocabulary.frame(len(arranged)) - sum(map(len, arranged[1:-1]))
+        )
         first, last, drawn = arranged[0], arranged[-1], self.drawn[side]
         if len(arranged) == 1:
-            return [Segment(last.document, last.start, min(last.start + min(rest, self.least), last.stop))]
+            return [
+                Segment(
+                    last.document, last.start, min(last.start + min(rest, self.least), last.stop)
+                )
+            ]
         if rest < 2 * SHORTEST:
             return None
         # Of a pair, no more is kept than any run is sure to have, since one may be from another document.
-        most_before, most_after = (self.least, self.least) if len(drawn) < 3 else (len(first), len(last))
+        most_before, most_after = (
+            (self.least, self.least) if len(drawn) < 3 else (len(first), len(last))
+        )
         before = max(rest * drawn[0] // (drawn[0] + drawn[-1]), rest - most_after, SHORTEST)
         before = min(before, most_before, rest - SHORTEST)
         after = min(rest - before, most_after)
@@ -59,19 +71,25 @@ class Passage(Sampler):
         """A run from another document. It follows a run there, as ours does, so it is no likelier to open one."""
         for _ in range(TRIES):
             anchor = self.corpus.anywhere(self.rng)
-            if anchor.document.key != like.document.key and (runs := self._gather(anchor, 2, self.least)[0]):
+            if anchor.document.key != like.document.key and (
+                runs := self._gather(anchor, 2, self.least)[0]
+            ):
                 return runs[1]
         return None
 
     def distant(self, first: Segment, second: Segment) -> Segment | None:
         for _ in range(TRIES):
             start = self.choose(len(first.document))
-            for found in self._gather(Segment(first.document, start, start + 1), 2, self.least)[0][1:]:
+            for found in self._gather(Segment(first.document, start, start + 1), 2, self.least)[0][
+                1:
+            ]:
                 if found.start > second.start or found.stop < first.start:
                     return found
         return None
 
-    def _gather(self, anchor: Segment, count: int, least: int, *, shrink: bool = False) -> tuple[list[Segment], int]:
+    def _gather(
+        self, anchor: Segment, count: int, least: int, *, shrink: bool = False
+    ) -> tuple[list[Segment], int]:
         """Runs of `least` tokens or more, or none; and `least`, which `shrink` lowers to suit a short document."""
         document, reach = anchor.document, count * least + 2 * REACH
         bounds = document.sentence_starts(anchor.start - reach, anchor.start + reach)
@@ -83,7 +101,9 @@ class Passage(Sampler):
         needed = count * max(least + sentence / 2, sentence) + sentence
         index = bisect_left(bounds, min(anchor.start, bounds[-1] - needed))
         if shrink:
-            least = min(least, int((bounds[-1] - bounds[index]) / count - sentence * self.rng.random()))
+            least = min(
+                least, int((bounds[-1] - bounds[index]) / count - sentence * self.rng.random())
+            )
         runs = []
         for _ in range(count):
             start, index = bounds[index], bisect_left(bounds, bounds[index] + least, index)

@@ -37,7 +37,9 @@ class Sampler:
         lengths[self.choose(count)] += total - sum(lengths)
         return lengths
 
-    def consecutive(self, anchor: Segment, lengths: list[int], *, shrink: bool = True) -> list[Segment] | None:
+    def consecutive(
+        self, anchor: Segment, lengths: list[int], *, shrink: bool = True
+    ) -> list[Segment] | None:
         """Segments near `anchor`, each starting with the first sentence that the one before does not touch."""
         document, reach = anchor.document, sum(lengths) + REACH
         starts = document.sentence_starts(anchor.start - reach, anchor.start + 2 * reach)
@@ -68,13 +70,21 @@ class Sampler:
         document = first.document
         for _ in range(TRIES):
             start = self.choose(len(document))
-            for found in self.consecutive(Segment(document, start, start + 1), [len(second)], shrink=False) or []:
-                if found.start > second.start or document.sentence_starts(found.stop, first.start)[:1]:
+            for found in (
+                self.consecutive(Segment(document, start, start + 1), [len(second)], shrink=False)
+                or []
+            ):
+                if (
+                    found.start > second.start
+                    or document.sentence_starts(found.stop, first.start)[:1]
+                ):
                     return found
         return None
 
 
-def _cut(document: Document, starts: list[int], index: int, lengths: list[int]) -> list[Segment] | None:
+def _cut(
+    document: Document, starts: list[int], index: int, lengths: list[int]
+) -> list[Segment] | None:
     segments = []
     for length in lengths:
         if index == len(starts) or (stop := starts[index] + length) > len(document):

@@ -26,7 +26,9 @@ POLL_S = 0.05
 
 def cause_among_ranks(error: RuntimeError, timeout_s: float) -> str | None:
     """What a collective's error means. gloo's have no type, and those that follow a timeout do not even name it."""
-    if not isinstance(error, dist.DistError) and not re.search("gloo|pair closure", str(error), re.IGNORECASE):
+    if not isinstance(error, dist.DistError) and not re.search(
+        "gloo|pair closure", str(error), re.IGNORECASE
+    ):
         return None
     if re.search("timed out|timeout", str(error), re.IGNORECASE):
         return f"a rank gave no answer within distributed_timeout_s ({timeout_s:g})."
@@ -35,7 +37,11 @@ def cause_among_ranks(error: RuntimeError, timeout_s: float) -> str | None:
 
 class World:
     def __init__(self, local_rank: int | None = None) -> None:
-        self.rank, self.size, self.local_rank = ranks.rank(), ranks.world_size(), ranks.local_rank(local_rank)
+        self.rank, self.size, self.local_rank = (
+            ranks.rank(),
+            ranks.world_size(),
+            ranks.local_rank(local_rank),
+        )
         self.device = choose_device("auto", self.local_rank)
         if self.device.type == "cuda":
             if self.local_rank >= (gpus := torch.cuda.device_count()):
@@ -56,13 +62,19 @@ class World:
             return
         backend = settings.distributed_backend or ("nccl" if self.device.type == "cuda" else "gloo")
         if backend == "nccl" and self.device.type != "cuda":
-            raise UserError("distributed_backend is nccl, but there is no GPU. Leave it out, or set it to gloo.")
+            raise UserError(
+                "distributed_backend is nccl, but there is no GPU. Leave it out, or set it to gloo."
+            )
         store, _, _ = next(dist.rendezvous("env://", self.rank, self.size))
         self._store = dist.PrefixStore(self._agree_on_name(store), store)
         timeout = timedelta(seconds=settings.distributed_timeout_s)
-        dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=timeout)
+        dist.init_process_group(
+            backend, store=self._store, rank=self.rank, world_size=self.size, timeout=timeout
+        )
         # A rank that fails to build a batch sends no counts, and what it sends next must not be taken for them.
-        self._host, self._counts = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+        self._host, self._counts = (
+            dist.new_group(backend="gloo", timeout=timeout) for _ in range(2)
+        )
         in_step = False
         try:
             yield self
@@ -73,7 +85,9 @@ class World:
             raise UserError("\n".join([cause, *getattr(error, "__notes__", ())])) from None
         finally:
             del self._host, self._counts
-            if in_step or backend != "nccl":  # nccl's teardown would wait for the others, and hold back our error
+            if (
+                in_step or backend != "nccl"
+            ):  # nccl's teardown would wait for the others, and hold back our error
                 dist.destroy_process_group()
 
     def _agree_on_name(self, store: dist.Store) -> str:
@@ -95,7 +109,14 @@ class World:
 
     def rank_zero_first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, then on each node's first rank, then on the rest, as by `on_every_rank`."""
-        return self.on_every_rank(work, after=None if self.is_rank_zero else self.rank - self.local_rank if self.local_rank else 0)
+        return self.on_every_rank(
+            work,
+            after=None
+            if self.is_rank_zero
+            else self.rank - self.local_rank
+            if self.local_rank
+            else 0,
+        )
 
     def on_every_rank(self, work: Callable[[], T], after: int | None = None) -> T:
         """Run `work` on every rank, here once the rank `after` is through, and wait until all are.
@@ -111,7 +132,9 @@ class World:
         try:
             result = work()
         except BaseException as error:
-            cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            cause = (
+                str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            )
             self._store.set("failure", f"rank {self.rank} failed: {cause}")
             self._linger()
             raise
@@ -138,16 +161,26 @@ class World:
         """Give the others a moment to learn of a failure, since the store may go when this node does."""
         deadline = time.monotonic() + most_s
         while (
-            self.rank == self.local_rank and self._store.add("told", 0) < self.size - 1 and time.monotonic() < deadline
+            self.rank == self.local_rank
+            and self._store.add("told", 0) < self.size - 1
+            and time.monotonic() < deadline
         ):
             time.sleep(POLL_S)
 
     def start_all_reduce_sum(self, values: list[int]) -> Callable[[], list[int]]:
         """Start to sum each host value over the ranks. The function gives the sums, and waits only if it must."""
-        return self._begin(values, dist.ReduceOp.SUM, self._counts) if self.size > 1 else lambda: values
+        return (
+            self._begin(values, dist.ReduceOp.SUM, self._counts)
+            if self.size > 1
+            else lambda: values
+        )
 
     def start_all_reduce_max(self, value: int) -> Callable[[], int]:
-        end = self._begin([value], dist.ReduceOp.MAX, self._host) if self.size > 1 else lambda: [value]
+        end = (
+            self._begin([value], dist.ReduceOp.MAX, self._host)
+            if self.size > 1
+            else lambda: [value]
+        )
         return lambda: end()[0]
 
     def all_reduce_max(self, value: int) -> int:

@@ -66,12 +66,19 @@ class Trainer:
         except (Stopped, Diverged):
             raise
         except BaseException as error:
-            if self.progress.step > first_step and self._updates == self.engine.optimizer.steps_begun:
-                with suppress(UserError, OSError, RuntimeError):  # the first cause is the one to tell
+            if (
+                self.progress.step > first_step
+                and self._updates == self.engine.optimizer.steps_begun
+            ):
+                with suppress(
+                    UserError, OSError, RuntimeError
+                ):  # the first cause is the one to tell
                     self._read_results()
                     self._raise_if_diverged()
                     self.saver.rescue(self.progress)
-                    error.add_note(f"The run is saved at step {self.progress.step}. The same command resumes it.")
+                    error.add_note(
+                        f"The run is saved at step {self.progress.step}. The same command resumes it."
+                    )
             raise
 
     def _train(self, save_first: bool) -> None:
@@ -79,16 +86,24 @@ class Trainer:
         self._score_and_save(save_first)
         if progress.ended_early:
             return
-        with closing(load_steps(batcher, self.plan, progress.step, world.rank, world.size, self.workers)) as steps:
+        with closing(
+            load_steps(batcher, self.plan, progress.step, world.rank, world.size, self.workers)
+        ) as steps:
             began = time.perf_counter()
             for work in self._one_ahead(steps):
                 step, waited_s = work.step, time.perf_counter() - began
                 result = self.engine.update(work)
                 self._unread.append(Unread(step, result, time.perf_counter() - began, waited_s))
 
-                progress.step, progress.tokens, progress.stage = step.number + 1, step.tokens, step.stage.name
+                progress.step, progress.tokens, progress.stage = (
+                    step.number + 1,
+                    step.tokens,
+                    step.stage.name,
+                )
                 progress.ends_stage, progress.valid_loss = step.ends_stage, None
-                progress.unscored = self._due(step, self.settings.eval_tokens, STEPS_BETWEEN_VALIDATIONS)
+                progress.unscored = self._due(
+                    step, self.settings.eval_tokens, STEPS_BETWEEN_VALIDATIONS
+                )
                 self._updates = self.engine.optimizer.steps_begun  # no update is now half done
                 self._log(step)
                 routine = progress.step % self.settings.save_iters == 0
@@ -107,7 +122,9 @@ class Trainer:
         try:
             for step, batches in steps:
                 ready.append(
-                    self.engine.prepare(step, batches, self.batcher.micro_batches(step, self.engine.world.size))
+                    self.engine.prepare(
+                        step, batches, self.batcher.micro_batches(step, self.engine.world.size)
+                    )
                 )
                 if len(ready) > 1:
                     yield ready.pop(0)
@@ -118,11 +135,17 @@ class Trainer:
 
     def _due(self, step: Step, interval_tokens: int | None, default_steps: int) -> bool:
         return step.ends_stage or (
-            step.passes(interval_tokens) if interval_tokens else step.done_in_stage % default_steps == 0
+            step.passes(interval_tokens)
+            if interval_tokens
+            else step.done_in_stage % default_steps == 0
         )
 
     def _log(self, step: Step) -> None:
-        due = self._due(step, self.settings.log_interval, min(step.stage.steps // 20 + 1, MOST_STEPS_BETWEEN_LOGS))
+        due = self._due(
+            step,
+            self.settings.log_interval,
+            min(step.stage.steps // 20 + 1, MOST_STEPS_BETWEEN_LOGS),
+        )
         if self.monitor:
             self.monitor.advance(step)
         if due:
@@ -159,13 +182,19 @@ class Trainer:
         progress = self.progress
         if progress.unscored and self._validate():
             is_best = progress.valid_loss is not None and progress.valid_loss == progress.best_loss
-            save = save or (progress.step > 0 and (is_best or progress.ends_stage or progress.ended_early))
+            save = save or (
+                progress.step > 0 and (is_best or progress.ends_stage or progress.ended_early)
+            )
         reason = self._earlier_reason_to_stop() if self._unread else self._reason_to_stop()
         if reason:
             self._read_results()
             self._raise_if_diverged()
-        finished = progress.ended_early or (progress.step == self.plan.steps and not progress.unscored)
-        if reason or (save and finished):  # every rank waits for the last one, so that none is the first to exit
+        finished = progress.ended_early or (
+            progress.step == self.plan.steps and not progress.unscored
+        )
+        if reason or (
+            save and finished
+        ):  # every rank waits for the last one, so that none is the first to exit
             self.engine.world.on_rank_zero(lambda: self.saver.save(progress, background=False))
         elif save and self.engine.world.is_rank_zero:
             self.saver.save(progress, background=True)
@@ -196,9 +225,14 @@ class Trainer:
         if progress.step and found and found[0].split == "valid" and (losses := found[0].losses):
             progress.valid_loss = losses.get(MLM, sum(losses.values()))
             best = progress.best_loss or math.inf
-            progress.stale_validations = 0 if progress.valid_loss < best else progress.stale_validations + 1
+            progress.stale_validations = (
+                0 if progress.valid_loss < best else progress.stale_validations + 1
+            )
             progress.best_loss = min(progress.valid_loss, best)
             progress.ended_early = progress.out_of_patience(self.settings.patience, self.plan.steps)
             if progress.ended_early:
-                log.info("No new best in %d validations, so the run ends here", progress.stale_validations)
+                log.info(
+                    "No new best in %d validations, so the run ends here",
+                    progress.stale_validations,
+                )
         return True

@@ -18,13 +18,17 @@ from pretrain.storage.checkpoint import Progress
 from pretrain.storage.history import Line
 from pretrain.training.step import StepResult
 
-with warnings.catch_warnings(action="ignore"):  # a notebook without widgets gets the plain bar, and needs no warning
+with warnings.catch_warnings(
+    action="ignore"
+):  # a notebook without widgets gets the plain bar, and needs no warning
     from tqdm.auto import tqdm
 
 log = logging.getLogger(__name__)
 
 
-def add_step(sums: dict[str, float], step: Step, result: StepResult, seconds: float, waited_s: float) -> None:
+def add_step(
+    sums: dict[str, float], step: Step, result: StepResult, seconds: float, waited_s: float
+) -> None:
     """Add a step to the sums that the next log line averages."""
     values: dict[str, float] = {"tokens": step.stage.step_tokens, "real_tokens": result.real_tokens}
     values |= {"seconds": seconds, "waited_s": waited_s}
@@ -50,7 +54,9 @@ def _listed(values: dict[str, float]) -> str:
 class Monitor:
     """Only rank 0 has one."""
 
-    def __init__(self, path: Path, plan: Plan, progress: Progress, trackers: list[Callable[[Line], object]]) -> None:
+    def __init__(
+        self, path: Path, plan: Plan, progress: Progress, trackers: list[Callable[[Line], object]]
+    ) -> None:
         self.path, self.plan, self.progress, self.trackers = path, plan, progress, trackers
         self._began, self._first_token = time.monotonic(), progress.tokens
         self._latest: dict[str, float] = {}
@@ -92,10 +98,15 @@ class Monitor:
         self._write(line)
         self._latest |= line["loss"]
         if not sums["updates"] and not sums["skipped"]:
-            log.warning("No task had a target in the steps up to %d, so they changed nothing", self.progress.step)
+            log.warning(
+                "No task had a target in the steps up to %d, so they changed nothing",
+                self.progress.step,
+            )
         if self._bar.disable:
             left_s = (
-                (time.monotonic() - self._began) * (self.plan.tokens - step.tokens) / (step.tokens - self._first_token)
+                (time.monotonic() - self._began)
+                * (self.plan.tokens - step.tokens)
+                / (step.tokens - self._first_token)
             )
             log.info(
                 f"{step.stage.name}  step {step.number + 1}/{self.plan.steps}  {_listed(line['loss'])}  "
@@ -103,8 +114,15 @@ class Monitor:
                 f"data wait {line['data_wait']:.0%}  {tqdm.format_interval(left_s)} left"
             )
 
-    def log_scores(self, split: str, name: str, losses: dict[str, float], metrics: dict[str, Any]) -> None:
-        extra = {"set": name, "ends_stage": self.progress.ends_stage, "loss": losses, "metrics": metrics}
+    def log_scores(
+        self, split: str, name: str, losses: dict[str, float], metrics: dict[str, Any]
+    ) -> None:
+        extra = {
+            "set": name,
+            "ends_stage": self.progress.ends_stage,
+            "loss": losses,
+            "metrics": metrics,
+        }
         self._write(self._line(split) | extra)
         scores = {f"{task} {score['metric']}": score["value"] for task, score in metrics.items()}
         log.info("%s on %s at step %d:  %s", split, name, self.progress.step, _listed(scores))

@@ -19,7 +19,11 @@ from pretrain.planning.settings import OptimiserSettings
 from pretrain.training.model import Model
 
 MUON_MOMENTUM = 0.95
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # a quintic that drives singular values towards 1 in few rounds
+NEWTON_SCHULZ = (
+    3.4445,
+    -4.7750,
+    2.0315,
+)  # a quintic that drives singular values towards 1 in few rounds
 NEWTON_SCHULZ_ROUNDS = 5
 
 
@@ -39,11 +43,17 @@ class Optimizer:
             elif name in self._for_muon:
                 key = "layers"
             decay = settings.weight_decay if parameter.ndim > 1 else 0.0
-            groups.setdefault(key, {"name": key, "params": [], "weight_decay": decay})["params"].append(parameter)
+            groups.setdefault(key, {"name": key, "params": [], "weight_decay": decay})[
+                "params"
+            ].append(parameter)
         self.param_groups = list(groups.values())  # all that a GradScaler asks of an optimiser
         self._parts: list[Any] = []
         if layers := groups.pop("layers", None):
-            self._parts.append(Muon([layers], settings.lr, torch.bfloat16 if precision == "bf16" else torch.float32))
+            self._parts.append(
+                Muon(
+                    [layers], settings.lr, torch.bfloat16 if precision == "bf16" else torch.float32
+                )
+            )
         options: dict[str, Any] = {
             "lr": settings.lr,
             "betas": (settings.adam_beta1, settings.adam_beta2),
@@ -80,7 +90,9 @@ class Optimizer:
             for key, value in self._owner(name).state.get(parameter, {}).items()
         }
         counted = [group for group in self.param_groups if "step" in group]
-        return state | {f"{group['name']}/group_step": torch.as_tensor(group["step"]) for group in counted}
+        return state | {
+            f"{group['name']}/group_step": torch.as_tensor(group["step"]) for group in counted
+        }
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         """Take what `state` holds for our parameters."""
@@ -105,7 +117,9 @@ class Lamb(torch.optim.Optimizer):
 
     found_inf: Tensor | None = None
 
-    def __init__(self, params: Iterable[dict[str, Any]], lr: float, betas: tuple[float, float], eps: float) -> None:
+    def __init__(
+        self, params: Iterable[dict[str, Any]], lr: float, betas: tuple[float, float], eps: float
+    ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps})
 
     @torch.no_grad()
@@ -126,7 +140,8 @@ class Lamb(torch.optim.Optimizer):
                 own, its = torch.stack(torch._foreach_norm(weights + updates)).chunk(2)
                 trust = torch.where((own > 0) & (its > 0), own / its, 1.0)
                 torch._foreach_mul_(
-                    updates, (trust if self.found_inf is None else trust * (1 - self.found_inf)).unbind()
+                    updates,
+                    (trust if self.found_inf is None else trust * (1 - self.found_inf)).unbind(),
                 )
             torch._foreach_sub_(weights, updates, alpha=group["lr"])
 
@@ -134,11 +149,19 @@ class Lamb(torch.optim.Optimizer):
         """Adam's directions, in one call: where its fused kernel takes zeros at a rate of -1."""
         updates = [torch.empty_like(weight) for weight in weights]
         torch._foreach_zero_(updates)
-        means, squares, counts = ([self.state[w][key] for w in weights] for key in ("exp_avg", "exp_avg_sq", "step"))
+        means, squares, counts = (
+            [self.state[w][key] for w in weights] for key in ("exp_avg", "exp_avg_sq", "step")
+        )
         gradients: list[Any] = [weight.grad for weight in weights]
         beta1, beta2 = group["betas"]
         options = {"beta1": beta1, "beta2": beta2, "eps": group["eps"], "found_inf": self.found_inf}
-        options |= {"lr": -1.0, "weight_decay": 0.0, "fused": True, "amsgrad": False, "maximize": False}
+        options |= {
+            "lr": -1.0,
+            "weight_decay": 0.0,
+            "fused": True,
+            "amsgrad": False,
+            "maximize": False,
+        }
         adamw(updates, gradients, means, squares, [], counts, **options)
         return updates
 
@@ -174,7 +197,11 @@ class Muon(torch.optim.Optimizer):
                 self._update(weights, group["lr"], group["weight_decay"])
 
     def _update(self, weights: list[Any], lr: float, decay: float) -> None:
-        counts = weights[0].new_ones((), dtype=torch.bool) if self.found_inf is None else self.found_inf == 0
+        counts = (
+            weights[0].new_ones((), dtype=torch.bool)
+            if self.found_inf is None
+            else self.found_inf == 0
+        )
         buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
         gradients, momenta = torch.stack([weight.grad for weight in weights]), torch.stack(buffers)
         momenta = torch.where(counts, momenta.lerp(gradients, 1 - MUON_MOMENTUM), momenta)
@@ -182,7 +209,9 @@ class Muon(torch.optim.Optimizer):
         updates = _orthogonalised(gradients.lerp_(momenta, MUON_MOMENTUM).to(self.dtype))
         updates = torch.where(counts, updates, 0.0).to(momenta.dtype).contiguous()
         torch._foreach_mul_(weights, torch.where(counts, 1 - lr * decay, 1.0))
-        torch._foreach_sub_(weights, updates.unbind(), alpha=lr * 0.2 * math.sqrt(max(weights[0].shape)))
+        torch._foreach_sub_(
+            weights, updates.unbind(), alpha=lr * 0.2 * math.sqrt(max(weights[0].shape))
+        )
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:
@@ -192,5 +221,7 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
     matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
     for _ in range(NEWTON_SCHULZ_ROUNDS):
         gram = matrices @ matrices.mT
-        matrices = torch.baddbmm(matrices, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), matrices, beta=a)
+        matrices = torch.baddbmm(
+            matrices, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), matrices, beta=a
+        )
     return matrices

@@ -33,4 +33,6 @@ class Parallel(DistributedDataParallel):
         for parameter in idle:
             parameter.grad = None
         if kind is not None and kind not in self._idle:
-            self._idle[kind] = [p for p in self.module.parameters() if p.requires_grad and p.grad is None]
+            self._idle[kind] = [
+                p for p in self.module.parameters() if p.requires_grad and p.grad is None
+            ]

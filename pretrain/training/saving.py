@@ -35,16 +35,23 @@ class Saver:
     keep: int
     resumed: Checkpoint | None  # if it is in our folder
     _writing: Future[None] | None = None
-    _copies: dict[tuple[str, str], Tensor] = field(default_factory=dict)  # kept, since fresh memory is slow to fill
+    _copies: dict[tuple[str, str], Tensor] = field(
+        default_factory=dict
+    )  # kept, since fresh memory is slow to fill
 
     def save(self, progress: Progress, *, background: bool) -> None:
         self.wait()
-        progress.metrics_bytes, progress.scaler = self.folder.log_length(), self.engine.scaler.state_dict()
+        progress.metrics_bytes, progress.scaler = (
+            self.folder.log_length(),
+            self.engine.scaler.state_dict(),
+        )
         if self.resumed and self.resumed.progress.step == progress.step:
             self.resumed.amend(progress)
         elif background:
             thread = ThreadPoolExecutor(1)
-            self._writing = thread.submit(self._write, deepcopy(progress), self._on_the_host(self._state()))
+            self._writing = thread.submit(
+                self._write, deepcopy(progress), self._on_the_host(self._state())
+            )
             thread.shutdown(wait=False)
         else:
             self._write(progress, self._state())
@@ -59,7 +66,9 @@ class Saver:
         """Save with no word to the other ranks, which may be gone. All hold the same state, so the first one writes."""
         self.folder.record()  # a node that cannot see the run's folder must not start one of its own
         with locked(self.folder.checkpoints):
-            if progress.step not in [one.progress.step for one in checkpoint.whole(self.folder.checkpoints)]:
+            if progress.step not in [
+                one.progress.step for one in checkpoint.whole(self.folder.checkpoints)
+            ]:
                 progress.metrics_bytes = self.folder.log_length(up_to=progress)
                 progress.scaler = self.engine.scaler.state_dict()
                 self._write(progress, self._state())
@@ -77,8 +86,12 @@ class Saver:
         for file, tensors in state.items():
             for name, tensor in tensors.items():
                 if (file, name) not in self._copies:
-                    self._copies[file, name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-                if (address := (tensor.data_ptr(), tensor.shape)) not in by_address or file != checkpoint.ENCODER:
+                    self._copies[file, name] = torch.empty(
+                        tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda
+                    )
+                if (
+                    address := (tensor.data_ptr(), tensor.shape)
+                ) not in by_address or file != checkpoint.ENCODER:
                     by_address[address] = self._copies[file, name].copy_(tensor, non_blocking=True)
                 copied[file][name] = by_address[address]
         if self.engine.world.device.type == "cuda":
@@ -92,7 +105,9 @@ class Saver:
 
         def fill(folder: Path) -> None:
             model = self.engine.model.encoder.model
-            save_model(model, self.tokenizer, folder / checkpoint.ENCODER, state[checkpoint.ENCODER])
+            save_model(
+                model, self.tokenizer, folder / checkpoint.ENCODER, state[checkpoint.ENCODER]
+            )
             for file in (checkpoint.TASKS, checkpoint.OPTIMIZER):
                 save_file(state[file], folder / file)
 

@@ -37,24 +37,37 @@ class Origin:
     folder: Path | None  # a transformers folder
     checkpoint: Checkpoint | None
     tokenizer: Tokenizer
-    trained_with: Tokenizer | None = None  # the tokenizer of the weights in `folder`, where the run's may be another
+    trained_with: Tokenizer | None = (
+        None  # the tokenizer of the weights in `folder`, where the run's may be another
+    )
 
     @classmethod
     def find(
-        cls, settings: Settings, plan: Plan, resumed: Checkpoint | None = None, *, weights: bool = True
+        cls,
+        settings: Settings,
+        plan: Plan,
+        resumed: Checkpoint | None = None,
+        *,
+        weights: bool = True,
     ) -> "Origin":
         """Downloads what is missing. A resume needs nothing from where the run first began."""
         for name in NEED_EMBEDDINGS if settings.freeze_layers is not None else ():
             if getattr(settings, name):
-                raise UserError(f"{name} needs the embeddings trained, and freeze_layers fixes them. Drop one of them.")
+                raise UserError(
+                    f"{name} needs the embeddings trained, and freeze_layers fixes them. Drop one of them."
+                )
         if resumed:
             folder = resumed.path / checkpoint.ENCODER
             return cls(folder, resumed, load_tokenizer(folder, settings.cache_dir))
         if not settings.init:
             return cls(None, None, scratch_tokenizer(settings, plan))
         if settings.bert_config_file:
-            raise UserError("bert_config_file describes a new model, but init names one that exists. Drop one of them.")
-        earlier = checkpoint.find(settings.init) if checkpoint.is_ours(Path(settings.init)) else None
+            raise UserError(
+                "bert_config_file describes a new model, but init names one that exists. Drop one of them."
+            )
+        earlier = (
+            checkpoint.find(settings.init) if checkpoint.is_ours(Path(settings.init)) else None
+        )
         folder = (
             earlier.path / checkpoint.ENCODER
             if earlier
@@ -75,13 +88,20 @@ class Origin:
         if self.folder:
             config = read_config(self.folder)
         else:
-            sizes = {key: getattr(settings, name) for name, key in SIZES.items() if getattr(settings, name)}
+            sizes = {
+                key: getattr(settings, name)
+                for name, key in SIZES.items()
+                if getattr(settings, name)
+            }
             file = Path(settings.bert_config_file) if settings.bert_config_file else None
             config = new_config(settings.family or "bert", file, sizes, self.tokenizer, longest)
         fit_config(config, settings, longest)
         if self.folder and self.trained_with:
             size = self.trained_with.size
-            if not has_tokenizer(self.folder) and not 0 <= config.vocab_size - size <= MOST_SPARE_ROWS:
+            if (
+                not has_tokenizer(self.folder)
+                and not 0 <= config.vocab_size - size <= MOST_SPARE_ROWS
+            ):
                 raise UserError(
                     f"the tokenizer has {size:,} tokens and {settings.init} has {config.vocab_size:,}, so they do not "
                     "belong together. Set tokenizer to the one that the model was trained with."
@@ -128,12 +148,18 @@ def fit_config(config: Any, settings: ModelSettings, longest: int) -> None:
     for name, key in (SIZES | {"family": "model_type"}).items():
         own = getattr(config, family.key(key))
         if getattr(settings, name) not in (None, own):
-            raise UserError(f"{name} is {getattr(settings, name)}, but the model has {own}. Leave {name} out.")
+            raise UserError(
+                f"{name} is {getattr(settings, name)}, but the model has {own}. Leave {name} out."
+            )
     if settings.hidden_dropout is not None:
         config.update(dict.fromkeys(family.hidden_dropouts, settings.hidden_dropout))
     if settings.attention_dropout is not None:
         config.update({family.attention_dropout: settings.attention_dropout})
     if longest > (limit := config.max_position_embeddings - family.first_position(config)):
-        raise UserError(f"a stage has seq_length {longest}, but the model holds {limit} tokens. Lower that seq_length.")
+        raise UserError(
+            f"a stage has seq_length {longest}, but the model holds {limit} tokens. Lower that seq_length."
+        )
     if settings.task_embeddings and not family.token_types(config):
-        raise UserError(f"task_embeddings are exported in the token-type rows, which {config.model_type} lacks.")
+        raise UserError(
+            f"task_embeddings are exported in the token-type rows, which {config.model_type} lacks."
+        )

@@ -63,7 +63,9 @@ class StepResult:
     @property
     def not_finite(self) -> list[str]:
         """What made the step be skipped, if anything."""
-        tasks = [f"the {name} loss" for name, loss in self.losses.items() if not math.isfinite(loss)]
+        tasks = [
+            f"the {name} loss" for name, loss in self.losses.items() if not math.isfinite(loss)
+        ]
         return tasks or ([] if math.isfinite(self.grad_norm) else ["the gradient"])
 
 
@@ -71,7 +73,9 @@ def fetch(results: Sequence[StepResult]) -> None:
     """Bring the figures of any number of steps to the host, in one wait."""
     if results:
         figures = torch.cat([result.figures for result in results]).cpu()
-        for result, own in zip(results, figures.split([len(result.figures) for result in results]), strict=True):
+        for result, own in zip(
+            results, figures.split([len(result.figures) for result in results]), strict=True
+        ):
             result.figures = own
 
 
@@ -79,7 +83,9 @@ def fetch(results: Sequence[StepResult]) -> None:
 class Prediction:
     """What one task makes of one micro-batch."""
 
-    losses: dict[str, float]  # summed: the task's own under its name, and any further ones as `task.name`
+    losses: dict[
+        str, float
+    ]  # summed: the task's own under its name, and any further ones as `task.name`
     targets: dict[str, int]  # by the same names
     predictions: np.ndarray
     labels: np.ndarray
@@ -97,7 +103,12 @@ class Engine:
         """Send the batches to the device and their counts to the other ranks, and wait for neither."""
         counts = [sum(batch.counts[name] for batch in batches) for name in batches[0].counts]
         real = sum(int(np.count_nonzero(batch.owners)) for batch in batches)
-        return Work(step, to_device(batches, self.world.device), shares, self.world.start_all_reduce_sum([real, *counts]))
+        return Work(
+            step,
+            to_device(batches, self.world.device),
+            shares,
+            self.world.start_all_reduce_sum([real, *counts]),
+        )
 
     def train(self, step: Step, batches: list[Batch], shares: Shares) -> StepResult:
         return self.update(self.prepare(step, batches, shares))
@@ -121,7 +132,9 @@ class Engine:
     def _gradients(self, work: Work) -> StepResult:
         step, batches, parallel = work.step, work.batches, self.parallel
         real, *totals = work.totals()
-        targets = {name: total for name, total in zip(batches[0].host.counts, totals, strict=True) if total}
+        targets = {
+            name: total for name, total in zip(batches[0].host.counts, totals, strict=True) if total
+        }
         if not targets:
             return StepResult({}, real, torch.zeros(1, device=self.world.device))
         self.model.train()
@@ -137,15 +150,21 @@ class Engine:
                     with self._forward_pass(step, batch):
                         results = (parallel or self.model)(batch, step.trained, scored)
                     losses = [results.losses[name] for name in targets]
-                    weighted = torch.stack([loss * factor for loss, factor in zip(losses, factors, strict=True)])
+                    weighted = torch.stack(
+                        [loss * factor for loss, factor in zip(losses, factors, strict=True)]
+                    )
                     self.scaler.scale(weighted.sum()).backward()
                 sums += torch.stack(losses).detach()
         self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
-        return StepResult(targets, real, torch.cat([self.world.all_reduce_sum(sums), self._clip()[None]]))
+        return StepResult(
+            targets, real, torch.cat([self.world.all_reduce_sum(sums), self._clip()[None]])
+        )
 
     def _clip(self) -> Tensor:
         """Returns the gradient's norm from before."""
-        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        gradients = [
+            parameter.grad for parameter in self.model.parameters() if parameter.grad is not None
+        ]
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         if (limit := self.settings.clip_grad) and gradients:
             factor = (limit / (norm + 1e-6)).clamp(max=1)  # as torch's clip_grad_norm_
@@ -154,10 +173,14 @@ class Engine:
 
     def _weight(self, loss: str) -> float:
         task, _, further = loss.partition(".")
-        return self.settings.loss_weights.get(task, 1) * (1 if further else self.model.tasks[task].weight)
+        return self.settings.loss_weights.get(task, 1) * (
+            1 if further else self.model.tasks[task].weight
+        )
 
     @torch.no_grad()
-    def score(self, step: Step, active: tuple[str, ...], batches: list[Batch], shares: Shares) -> list[Prediction]:
+    def score(
+        self, step: Step, active: tuple[str, ...], batches: list[Batch], shares: Shares
+    ) -> list[Prediction]:
         """A prediction for each micro-batch of a step of one task."""
         self.model.eval()
         (name,), moved, found = step.trained, to_device(batches, self.world.device), []
@@ -167,12 +190,18 @@ class Engine:
                 with self._forward_pass(step, batch):
                     results = self.model(batch, active, [name])
                 losses = {key: float(loss) for key, loss in results.losses.items()}
-                predictions, labels = _array(results.predictions[name]), _array(results.labels[name])
+                predictions, labels = (
+                    _array(results.predictions[name]),
+                    _array(results.labels[name]),
+                )
                 found.append(Prediction(losses, batch.host.counts, predictions, labels))
         return found
 
     def predict(self, step: Step, *work: Any) -> list[tuple[float, np.ndarray, np.ndarray]]:
-        return [(one.losses[step.trained[0]], one.predictions, one.labels) for one in self.score(step, *work)]
+        return [
+            (one.losses[step.trained[0]], one.predictions, one.labels)
+            for one in self.score(step, *work)
+        ]
 
     @contextmanager
     def _running(self, batches: list[DeviceBatch]) -> Iterator[None]:
@@ -181,7 +210,9 @@ class Engine:
             with first_edition(self.settings.task_edition == 1):
                 yield
         except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(
+                error
+            ):
                 raise
             rows = max(len(batch.host.rows) for batch in batches)
             raise UserError(
@@ -192,7 +223,9 @@ class Engine:
     @contextmanager
     def _forward_pass(self, step: Step, batch: DeviceBatch) -> Iterator[None]:
         seed = int(
-            np.random.SeedSequence([self.settings.seed, step.number, batch.host.rows.start]).generate_state(1)[0]
+            np.random.SeedSequence(
+                [self.settings.seed, step.number, batch.host.rows.start]
+            ).generate_state(1)[0]
         )
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
@@ -201,7 +234,12 @@ class Engine:
             yield
 
     def _connect(
-        self, step: Step, active: Sequence[str], scored: Sequence[str], batches: list[DeviceBatch], shares: Shares
+        self,
+        step: Step,
+        active: Sequence[str],
+        scored: Sequence[str],
+        batches: list[DeviceBatch],
+        shares: Shares,
     ) -> None:
         """Let the heads that look beyond their own micro-batch get ready."""
 
@@ -212,7 +250,12 @@ class Engine:
                     for name in scored:
                         visit(name, outputs[name], results.labels[name])
 
-        groups.connect({name: self.model.parts[name].head for name in scored}, shares, self.world.all_reduce_sum, rehearse)
+        groups.connect(
+            {name: self.model.parts[name].head for name in scored},
+            shares,
+            self.world.all_reduce_sum,
+            rehearse,
+        )
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -19,7 +19,9 @@ class Stopped(Exception):
 
     def __init__(self, reason: int, step: int) -> None:
         cause = CAUSES.get(reason) or signal.Signals(reason).name
-        super().__init__(f"Stopped by {cause} and saved at step {step}. The same command resumes the run.")
+        super().__init__(
+            f"Stopped by {cause} and saved at step {step}. The same command resumes the run."
+        )
         # The time limit is no failure, or torchrun's --max-restarts would start the clock again.
         self.exit_status = {TIME_LIMIT: 0, ORPHANED: 1}.get(reason, 128 + reason)
 
@@ -50,9 +52,15 @@ class Stopper:
             self._signal = number
 
         may_listen = threading.current_thread() is threading.main_thread()
-        numbers = [getattr(signal, name) for name in SIGNAL_NAMES if may_listen and hasattr(signal, name)]
+        numbers = [
+            getattr(signal, name) for name in SIGNAL_NAMES if may_listen and hasattr(signal, name)
+        ]
         # nohup asks that a run outlive its terminal.
-        numbers = [one for one in numbers if one.name != "SIGHUP" or signal.getsignal(one) != signal.SIG_IGN]
+        numbers = [
+            one
+            for one in numbers
+            if one.name != "SIGHUP" or signal.getsignal(one) != signal.SIG_IGN
+        ]
         before = {number: signal.signal(number, note) for number in numbers}
         try:
             yield

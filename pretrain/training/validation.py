@@ -52,7 +52,9 @@ class Validator:
     Given `like`, they have that stage's format and batch size instead, so that different runs can be compared.
     """
 
-    def __init__(self, plan: Plan, data: Data, engine: Engine, rows: int, like: Stage | None = None) -> None:
+    def __init__(
+        self, plan: Plan, data: Data, engine: Engine, rows: int, like: Stage | None = None
+    ) -> None:
         self.plan, self.engine = plan, engine
         main = next(iter(data.batcher.corpora.values()))
         self.store = main.store
@@ -60,7 +62,9 @@ class Validator:
         on_text = [name for name, task in plan.tasks.items() if not task.own_data]
         sets = [
             *(("valid", name, corpus, on_text) for name, corpus in data.valid.items()),
-            *(("valid", name, main, [name]) for name in plan.tasks if name not in on_text),  # these read no corpus
+            *(
+                ("valid", name, main, [name]) for name in plan.tasks if name not in on_text
+            ),  # these read no corpus
             *(("test", name, corpus, on_text) for name, corpus in data.test.items()),
         ]
         self.sets = [one for given in sets if (one := self._servable(data, *given)).tasks]
@@ -70,16 +74,29 @@ class Validator:
         size = stage.batch_size
         if self.plan.tasks[task].paired and not like:
             # Only its own stage's size is sure to be even, and to give each rank a pair.
-            size = next(step.stage.batch_size for step in self.plan.kinds_of_step() if task in step.tasks)
+            size = next(
+                step.stage.batch_size for step in self.plan.kinds_of_step() if task in step.tasks
+            )
         count = -(-rows // size)
         stage = replace(stage, batch_size=size, mix=Mix((HELD_OUT,), (count * size,), (0,)))
         return [Step(number, stage, (task,), (task,)) for number in range(count)]
 
-    def _servable(self, data: Data, split: str, name: str, corpus: Corpus, tasks: list[str]) -> HeldOut:
-        held_out = HeldOut(split, name, replace(data.batcher, corpora={HELD_OUT: corpus}, seed=0, held_out=True), [])
+    def _servable(
+        self, data: Data, split: str, name: str, corpus: Corpus, tasks: list[str]
+    ) -> HeldOut:
+        held_out = HeldOut(
+            split,
+            name,
+            replace(data.batcher, corpora={HELD_OUT: corpus}, seed=0, held_out=True),
+            [],
+        )
         for task in tasks:
             if need := held_out.batcher.unmet_need(self.steps[task][0], corpus):
-                log.warning("%s, so it is not scored on '%s'. Hold out more, with split or valid_data.", need, name)
+                log.warning(
+                    "%s, so it is not scored on '%s'. Hold out more, with split or valid_data.",
+                    need,
+                    name,
+                )
             else:
                 held_out.tasks.append(task)
         return held_out
@@ -97,9 +114,13 @@ class Validator:
                     if stop():
                         return None
                     ours += self._predict(held_out.batcher, step)
-                self._score(task, [one for share in self.engine.world.gather(ours) for one in share], scores)
+                self._score(
+                    task, [one for share in self.engine.world.gather(ours) for one in share], scores
+                )
                 if task in scores.metrics:
-                    scores.metrics[task]["yardstick"] = self._yardstick(task, held_out.batcher.corpora[HELD_OUT])
+                    scores.metrics[task]["yardstick"] = self._yardstick(
+                        task, held_out.batcher.corpora[HELD_OUT]
+                    )
         return found
 
     def _yardstick(self, name: str, corpus: Corpus) -> str:
@@ -113,17 +134,29 @@ class Validator:
     def _predict(self, batcher: Batcher, step: Step) -> InParts:
         """No forward pass reaches across two parts."""
         world, first = self.engine.world, step.number * step.stage.batch_size
-        part = 2 * -(-step.stage.mix.rows[0] // (2 * PARTS))  # rows; an even number, as some tasks take them in twos
+        part = 2 * -(
+            -step.stage.mix.rows[0] // (2 * PARTS)
+        )  # rows; an even number, as some tasks take them in twos
 
         def cut(rows: range) -> list[range]:
-            bounds = [rows.start, *(row for row in rows[1:] if (first + row) % part == 0), rows.stop]
+            bounds = [
+                rows.start,
+                *(row for row in rows[1:] if (first + row) % part == 0),
+                rows.stop,
+            ]
             return [range(start, stop) for start, stop in pairwise(bounds)]
 
-        shares = [[piece for rows in own for piece in cut(rows)] for own in batcher.micro_batches(step, world.size)]
+        shares = [
+            [piece for rows in own for piece in cut(rows)]
+            for own in batcher.micro_batches(step, world.size)
+        ]
         batches = [batcher.batch(step, rows) for rows in shares[world.rank]]
         active = self.plan.always if self.plan.no_aux else self.plan.with_always(step.tasks)
         predictions = self.engine.score(step, active, batches, shares)
-        return [((first + batch.rows.start) // part, one) for batch, one in zip(batches, predictions, strict=True)]
+        return [
+            ((first + batch.rows.start) // part, one)
+            for batch, one in zip(batches, predictions, strict=True)
+        ]
 
     def _score(self, task: str, found: InParts, scores: Scores) -> None:
         every = [one for _, one in found]
@@ -133,7 +166,9 @@ class Validator:
         if math.isfinite(scores.losses.get(task, math.nan)):
             score = self._metric(task, every)
             parts = sorted({part for part, one in found if one.targets[task]})
-            rests = [[one for part, one in found if part != left_out] for left_out in parts if parts[1:]]
+            rests = [
+                [one for part, one in found if part != left_out] for left_out in parts if parts[1:]
+            ]
             jackknife = [round(float(self._metric(task, rest).value), 6) for rest in rests]
             scores.metrics[task] = asdict(score) | {
                 "value": float(score.value),
@@ -144,7 +179,9 @@ class Validator:
     def _metric(self, task: str, found: list[Prediction]) -> Score:
         predictions = np.concatenate([one.predictions for one in found])
         labels = np.concatenate([one.labels for one in found])
-        return self.plan.tasks[task].score(Outcome(_mean_loss(task, found) or 0.0, predictions, labels, self.store))
+        return self.plan.tasks[task].score(
+            Outcome(_mean_loss(task, found) or 0.0, predictions, labels, self.store)
+        )
 
 
 def _mean_loss(name: str, found: list[Prediction]) -> float | None:

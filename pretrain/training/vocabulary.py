@@ -27,7 +27,9 @@ def scratch_tokenizer(settings: Settings, plan: Plan) -> Tokenizer:
         return _checked(load_tokenizer(settings.tokenizer, settings.cache_dir))
     paths = [path for source in plan.stages[0].mix.sources for path in source]
     paths = [path for path in paths if is_store(path)][:1] or paths
-    return train_tokenizer(paths, settings, settings.vocab_size or DEFAULT_VOCAB_SIZE, settings.cache_dir)
+    return train_tokenizer(
+        paths, settings, settings.vocab_size or DEFAULT_VOCAB_SIZE, settings.cache_dir
+    )
 
 
 def model_tokenizers(settings: Settings, plan: Plan, folder: Path) -> tuple[Tokenizer, Tokenizer]:
@@ -35,12 +37,20 @@ def model_tokenizers(settings: Settings, plan: Plan, folder: Path) -> tuple[Toke
     own = load_tokenizer(folder, settings.cache_dir) if has_tokenizer(folder) else None
     named = load_tokenizer(settings.tokenizer, settings.cache_dir) if settings.tokenizer else None
     if settings.transfer_vocabulary and not own:
-        raise UserError(f"transfer_vocabulary needs the tokenizer of {settings.init}, which holds none. Save it there.")
+        raise UserError(
+            f"transfer_vocabulary needs the tokenizer of {settings.init}, which holds none. Save it there."
+        )
     if not (old := own or named):
-        raise UserError(f"{settings.init} holds no tokenizer. Set tokenizer to the one that it was trained with.")
+        raise UserError(
+            f"{settings.init} holds no tokenizer. Set tokenizer to the one that it was trained with."
+        )
     # The first corpus alone: the others are mostly general text, which the model's vocabulary already suits.
     source = VocabularySource(plan.stages[0].mix.sources[0], settings, settings.cache_dir)
-    new = source.transfer(old, named, settings.vocab_size) if settings.transfer_vocabulary else named or old
+    new = (
+        source.transfer(old, named, settings.vocab_size)
+        if settings.transfer_vocabulary
+        else named or old
+    )
     if not settings.transfer_vocabulary and not old.vocab().items() <= new.vocab().items():
         raise UserError(
             f"the tokenizer {settings.tokenizer} gives other ids than the one that {settings.init} was trained with. "

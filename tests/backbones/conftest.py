@@ -24,7 +24,10 @@ class Packed:
         for row, lengths in enumerate(rows):
             for owner, (end, size) in enumerate(zip(np.cumsum(lengths), lengths, strict=True), 1):
                 at = slice(end - size, end)
-                ids[row, at], types[row, at] = random.integers(2, 60, size), np.arange(size) > size // 2
+                ids[row, at], types[row, at] = (
+                    random.integers(2, 60, size),
+                    np.arange(size) > size // 2,
+                )
                 positions[row, at], owners[row, at] = np.arange(size), owner
                 self.examples.append((row, at))
         self.ids, self.types, self.positions, self.owners = torch.from_numpy(arrays).to(device)
@@ -45,16 +48,22 @@ class Packed:
     def kept_bytes(self, encoder):
         """What a forward pass keeps for the backward pass."""
         kept = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.untyped_storage()), id):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: kept.append(tensor.untyped_storage()), id
+        ):
             self.logits(encoder)
         return sum({storage.data_ptr(): storage.nbytes() for storage in kept}.values())
 
     def gradients(self, model, logits):
         """The loss, and each parameter's gradient."""
         model.zero_grad()
-        loss = torch.nn.functional.cross_entropy(logits.float(), self.ids.flatten()[self.reads].flip(0))
+        loss = torch.nn.functional.cross_entropy(
+            logits.float(), self.ids.flatten()[self.reads].flip(0)
+        )
         loss.backward()
-        return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+        return {"loss": loss.detach()} | {
+            name: p.grad for name, p in model.named_parameters() if p.grad is not None
+        }
 
 
 @pytest.fixture(scope="session")
@@ -74,7 +83,9 @@ def small(tokenizer):
     def make(name, dropout=0.0, **values):
         sizes = {"num_hidden_layers": 3, "hidden_size": 32, "num_attention_heads": 2}
         config, family = new_config(name, None, sizes | values, tokenizer, 200), FAMILIES[name]
-        config.update(dict.fromkeys(family.hidden_dropouts, 0.0) | {family.attention_dropout: dropout})
+        config.update(
+            dict.fromkeys(family.hidden_dropouts, 0.0) | {family.attention_dropout: dropout}
+        )
         torch.manual_seed(0)
         model = new_model(config)
         for parameter in model.parameters():
@@ -86,7 +97,9 @@ def small(tokenizer):
 
 @pytest.fixture(scope="session")
 def on_both_paths():
-    return lambda model, path="unpadded": [Encoder(copy.deepcopy(model), attention=each) for each in (path, "dense")]
+    return lambda model, path="unpadded": [
+        Encoder(copy.deepcopy(model), attention=each) for each in (path, "dense")
+    ]
 
 
 @pytest.fixture(scope="session")
@@ -94,7 +107,9 @@ def stock():
     """A function that loads a folder with stock transformers alone."""
 
     def load(folder, kind=AutoModelForMaskedLM):
-        model, report = kind.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+        model, report = kind.from_pretrained(
+            folder, attn_implementation="eager", output_loading_info=True
+        )
         assert not report["missing_keys"]
         return model
 

@@ -24,7 +24,8 @@ TAKE_IT = [name for name, family in FAMILIES.items() if not family.has_relative_
 CPU = torch.device("cpu")
 LONG = {"rows": [(300, 2, 90)], "length": 400}  # so that `auto` wants the unpadded path on a CPU
 needs_ampere = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0), reason="needs a GPU from Ampere on"
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0),
+    reason="needs a GPU from Ampere on",
 )
 
 
@@ -34,16 +35,36 @@ class StandIns:
     def __init__(self):
         self.fault, self.rates = None, []
 
-    def weights(self, query, key, offsets, rate, seed, scale, window_size_left=None, window_size_right=None, **_):
+    def weights(
+        self,
+        query,
+        key,
+        offsets,
+        rate,
+        seed,
+        scale,
+        window_size_left=None,
+        window_size_right=None,
+        **_,
+    ):
         assert offsets.dtype == torch.int32 and query.ndim == 3 and query.stride(2) == 1
         generator = torch.Generator().manual_seed(seed)
-        for start, end in pairwise(offsets[[0, -1]].tolist() if self.fault == "offsets" else offsets.tolist()):
-            scores = torch.einsum("qhd,khd->hqk", query[start:end].float(), key[start:end].float()) * scale
+        for start, end in pairwise(
+            offsets[[0, -1]].tolist() if self.fault == "offsets" else offsets.tolist()
+        ):
+            scores = (
+                torch.einsum("qhd,khd->hqk", query[start:end].float(), key[start:end].float())
+                * scale
+            )
             if window_size_left not in (None, -1):
                 ahead = torch.arange(end - start) - torch.arange(end - start)[:, None]
-                far = (ahead < -window_size_left) | (ahead > window_size_right + (self.fault == "window"))
+                far = (ahead < -window_size_left) | (
+                    ahead > window_size_right + (self.fault == "window")
+                )
                 scores = scores.masked_fill(far, -torch.inf)
-            kept = (torch.rand(scores.shape, generator=generator) >= rate) / (1 if self.fault == "mean" else 1 - rate)
+            kept = (torch.rand(scores.shape, generator=generator) >= rate) / (
+                1 if self.fault == "mean" else 1 - rate
+            )
             yield slice(start, end), scores.softmax(-1), 1 if self.fault == "no dropout" else kept
 
     def forward(self, query, key, value, offsets, _, longest, __, rate, causal, debug, **options):
@@ -51,8 +72,16 @@ class StandIns:
         self.rates.append(rate)
         seed = torch.randint(2**31, [2]) if rate else torch.zeros(2, dtype=torch.long)
         parts = self.weights(query, key, offsets, rate, int(seed[0]), **options)
-        output = torch.cat([torch.einsum("hqk,khd->qhd", p * kept, value[at].float()) for at, p, kept in parts])
-        return output.to(query), torch.zeros(query.shape[1::-1]), seed, torch.zeros(0), torch.zeros(0)
+        output = torch.cat(
+            [torch.einsum("hqk,khd->qhd", p * kept, value[at].float()) for at, p, kept in parts]
+        )
+        return (
+            output.to(query),
+            torch.zeros(query.shape[1::-1]),
+            seed,
+            torch.zeros(0),
+            torch.zeros(0),
+        )
 
     def backward(self, upstream, query, key, value, output, lse, offsets, *others, **options):
         rate, seed = others[3], int(others[5].view(torch.long)[0]) + (self.fault == "draws")
@@ -63,7 +92,11 @@ class StandIns:
             to_scores = p * (to_p - (p * to_p).sum(-1, keepdim=True)) * options["scale"]
             to_query[at] = torch.einsum("hqk,khd->qhd", to_scores, key[at].float())
             to_key[at] = torch.einsum("hqk,qhd->khd", to_scores, query[at].float())
-        return to_query.to(query), to_key.to(query) * (0.8 if self.fault == "gradient" else 1), to_value.to(query)
+        return (
+            to_query.to(query),
+            to_key.to(query) * (0.8 if self.fault == "gradient" else 1),
+            to_value.to(query),
+        )
 
 
 @pytest.fixture
@@ -100,32 +133,54 @@ def test_the_cpu_kernel_gives_the_dense_loss_and_gradients(small, pack, on_both_
 
 @pytest.mark.parametrize("rate", [0, 1e-9])
 def test_long_examples_and_any_window_give_the_dense_gradients(small, pack, on_both_paths, rate):
-    assert_same_gradients(on_both_paths(small("modernbert", rate, local_attention=14)), pack([(600, 21)], 625))
+    assert_same_gradients(
+        on_both_paths(small("modernbert", rate, local_attention=14)), pack([(600, 21)], 625)
+    )
 
 
 @pytest.mark.parametrize("path", ["dense", "unpadded"])
 @pytest.mark.parametrize(
     ("name", "values"),
-    [*((name, {}) for name in TAKE_IT), ("modernbert", {"num_hidden_layers": 4})],  # its last layer has no window
+    [
+        *((name, {}) for name in TAKE_IT),
+        ("modernbert", {"num_hidden_layers": 4}),
+    ],  # its last layer has no window
 )
-def test_few_reads_get_the_stock_outputs_and_gradients(small, pack, stock, tokenizer, tmp_path, name, values, path):
+def test_few_reads_get_the_stock_outputs_and_gradients(
+    small, pack, stock, tokenizer, tmp_path, name, values, path
+):
     encoder = Encoder(small(name, 1e-9, max_position_embeddings=610, **values), attention=path)
     save_model(encoder.model, tokenizer, tmp_path)
-    rows, picked = pack([(9, 1, 30), (5,), (600,)], 600), [30, 0, 0, 12, *range(50, 645, 7)]  # none in the second row
+    rows, picked = (
+        pack([(9, 1, 30), (5,), (600,)], 600),
+        [30, 0, 0, 12, *range(50, 645, 7)],
+    )  # none in the second row
     expected, rows.reads = rows.logits_alone(theirs := stock(tmp_path))[picked], rows.reads[picked]
     torch.testing.assert_close(logits := rows.logits(encoder), expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(
-        rows.gradients(encoder.model, logits), rows.gradients(theirs, expected), atol=1e-5, rtol=1e-4
+        rows.gradients(encoder.model, logits),
+        rows.gradients(theirs, expected),
+        atol=1e-5,
+        rtol=1e-4,
     )
 
 
 @pytest.mark.parametrize("path", ["dense", "unpadded"])
-def test_only_the_read_tokens_attend_in_the_last_layer_but_all_in_the_first_edition(small, pack, monkeypatch, path):
-    encoder, rows, queries, attend = Encoder(small("bert"), attention=path), pack([(200,)]), [], attention.dense.attend
+def test_only_the_read_tokens_attend_in_the_last_layer_but_all_in_the_first_edition(
+    small, pack, monkeypatch, path
+):
+    encoder, rows, queries, attend = (
+        Encoder(small("bert"), attention=path),
+        pack([(200,)]),
+        [],
+        attention.dense.attend,
+    )
     rows.reads = rows.reads[::10]
     rows.logits(encoder)  # past the check
     monkeypatch.setattr(
-        attention.dense, "attend", lambda *inputs: queries.append(inputs[0].shape[2]) or attend(*inputs)
+        attention.dense,
+        "attend",
+        lambda *inputs: queries.append(inputs[0].shape[2]) or attend(*inputs),
     )
     for first in (False, True):
         with first_edition(first):
@@ -133,9 +188,13 @@ def test_only_the_read_tokens_attend_in_the_last_layer_but_all_in_the_first_edit
     assert queries == [200, 200, 20, 200, 200, 200]
 
 
-@pytest.mark.parametrize("rate", [0, 1e-9])  # the public function, and the operator that has dropout
+@pytest.mark.parametrize(
+    "rate", [0, 1e-9]
+)  # the public function, and the operator that has dropout
 @pytest.mark.parametrize("name", TAKE_IT)
-def test_flash_gives_the_dense_loss_and_gradients(small, pack, on_both_paths, stand_ins, name, rate):
+def test_flash_gives_the_dense_loss_and_gradients(
+    small, pack, on_both_paths, stand_ins, name, rate
+):
     assert_same_gradients(on_both_paths(small(name, rate)), pack())
     assert stand_ins.rates[-3:] == [rate] * 3
 
@@ -162,13 +221,19 @@ def test_a_wrong_kernel_is_caught_in_bf16(stand_ins, fault, message):
     assert message in find_fault(unpadded.flash, Layers(2, 64, 0.1, 64), CPU, torch.bfloat16)
 
 
-def test_auto_falls_back_with_one_warning_and_the_same_draws(small, pack, on_both_paths, stand_ins, caplog):
+def test_auto_falls_back_with_one_warning_and_the_same_draws(
+    small, pack, on_both_paths, stand_ins, caplog
+):
     stand_ins.fault, rows = "gradient", pack(**LONG)
     auto, dense = on_both_paths(small("bert", 0.1), "auto")
     for _ in range(2):
-        ours, theirs = ((torch.manual_seed(1), rows.logits(encoder))[1] for encoder in (auto, dense))
+        ours, theirs = (
+            (torch.manual_seed(1), rows.logits(encoder))[1] for encoder in (auto, dense)
+        )
         assert ours.equal(theirs) and auto.attention == "dense"
-    (warning,) = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    (warning,) = [
+        record.getMessage() for record in caplog.records if record.levelno == logging.WARNING
+    ]
     assert "takes the dense path" in warning and "gradients differ" in warning
 
 
@@ -204,18 +269,25 @@ def test_what_the_cpu_keeps_for_backward_is_linear_in_the_row(small, pack, rate)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
 @pytest.mark.parametrize("rate", [0, 0.3])
 def test_recomputed_attention_equals_autograd_with_the_same_draws(dtype, tolerance, rate):
-    *inputs, upstream = torch.randn(4, 2, 700, 16, generator=torch.Generator().manual_seed(0)).to(dtype)
+    *inputs, upstream = torch.randn(4, 2, 700, 16, generator=torch.Generator().manual_seed(0)).to(
+        dtype
+    )
 
     def plainly(query, key, value, rate, scale):
         weights = (query.float() @ key.float().mT * scale).softmax(2)
         tiles = [tile for head in weights for tile in head.split(recomputed.QUERIES_AT_ONCE)]
-        return torch.cat([fast.dropout(tile, rate) for tile in tiles]).view_as(weights) @ value.float()
+        return (
+            torch.cat([fast.dropout(tile, rate) for tile in tiles]).view_as(weights) @ value.float()
+        )
 
     def results(attend):
         torch.manual_seed(0)
         output = attend(*(leaves := [each.clone().requires_grad_() for each in inputs]), rate, 0.25)
         torch.rand(1)  # as later layers would
-        before, gradients = torch.get_rng_state(), torch.autograd.grad(output, leaves, upstream.to(output))
+        before, gradients = (
+            torch.get_rng_state(),
+            torch.autograd.grad(output, leaves, upstream.to(output)),
+        )
         assert torch.get_rng_state().equal(before)
         return [each.float() for each in (output, *gradients)]
 
@@ -248,17 +320,23 @@ def test_given_offsets_the_flash_path_reads_nothing_back(small, pack, stand_ins,
 
 
 @pytest.mark.parametrize(
-    ("name", "values"), [("bert", {}), ("distilbert", {}), ("modernbert", {"classifier_pooling": "mean"})]
+    ("name", "values"),
+    [("bert", {}), ("distilbert", {}), ("modernbert", {"classifier_pooling": "mean"})],
 )
 def test_a_classifier_on_padded_rows_equals_the_stock_one(small, pack, stand_ins, name, values):
     config, rows = small(name, initializer_range=0.2, **values).config, pack([(200,), (1,), (140,)])
-    theirs = AutoModelForSequenceClassification.from_config(config, attn_implementation="eager").eval()
+    theirs = AutoModelForSequenceClassification.from_config(
+        config, attn_implementation="eager"
+    ).eval()
     attention.install(ours := copy.deepcopy(theirs), "unpadded")
-    results = [model(input_ids=rows.ids, attention_mask=rows.owners).logits for model in (ours, theirs)]
+    results = [
+        model(input_ids=rows.ids, attention_mask=rows.owners).logits for model in (ours, theirs)
+    ]
     assert len(stand_ins.rates) > 3
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
     gradients = [
-        torch.autograd.grad(one.sum(), model.parameters()) for one, model in zip(results, (ours, theirs), strict=True)
+        torch.autograd.grad(one.sum(), model.parameters())
+        for one, model in zip(results, (ours, theirs), strict=True)
     ]
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
@@ -286,7 +364,10 @@ def test_compiled_layers_settle_on_the_flash_path(small, pack, stand_ins, on_bot
 @pytest.mark.parametrize("width", [32, 64])
 def test_real_flash_attention_passes_the_check(dtype, width):
     before = torch.cuda.get_rng_state()
-    assert find_fault(unpadded.flash, Layers(12, width, 0.1, 64), torch.device("cuda", 0), dtype) is None
+    assert (
+        find_fault(unpadded.flash, Layers(12, width, 0.1, 64), torch.device("cuda", 0), dtype)
+        is None
+    )
     assert torch.cuda.get_rng_state().equal(before)
 
 
@@ -294,7 +375,9 @@ def test_real_flash_attention_passes_the_check(dtype, width):
 @needs_ampere
 @pytest.mark.parametrize("rate", [0, 1e-9])
 @pytest.mark.parametrize("name", TAKE_IT)
-def test_real_flash_attention_gives_the_dense_gradients_with_no_wait(small, pack, on_both_paths, name, rate):
+def test_real_flash_attention_gives_the_dense_gradients_with_no_wait(
+    small, pack, on_both_paths, name, rate
+):
     (auto, dense), rows = on_both_paths(small(name, rate).cuda(), "auto"), pack(device="cuda")
     offsets = torch.from_numpy(example_offsets(rows.owners.cpu().numpy())).cuda()
     with torch.autocast("cuda", torch.bfloat16):
@@ -305,5 +388,7 @@ def test_real_flash_attention_gives_the_dense_gradients_with_no_wait(small, pack
         finally:
             torch.cuda.set_sync_debug_mode("default")
     results = rows.gradients(auto, logits), rows.gradients(dense, rows.logits(dense))
-    ours, theirs = (torch.cat([each.flatten() for key, each in one.items() if key != "loss"]) for one in results)
+    ours, theirs = (
+        torch.cat([each.flatten() for key, each in one.items() if key != "loss"]) for one in results
+    )
     assert auto.attention == "unpadded" and (ours - theirs).norm() < 0.1 * theirs.norm()

@@ -13,16 +13,24 @@ from backbones.loading import export_model, save_model
 from pretrain import UserError
 
 VARIANTS = {name: (name, {}) for name in FAMILIES} | {
-    "factorised albert": ("albert", {"embedding_size": 8, "num_hidden_layers": 4, "num_hidden_groups": 2}),
+    "factorised albert": (
+        "albert",
+        {"embedding_size": 8, "num_hidden_layers": 4, "num_hidden_groups": 2},
+    ),
     "factorised electra": ("electra", {"embedding_size": 8}),
-    "deberta-v2 proper": ("deberta-v2", {"conv_kernel_size": 3, "conv_groups": 2, "position_buckets": 16}),
+    "deberta-v2 proper": (
+        "deberta-v2",
+        {"conv_kernel_size": 3, "conv_groups": 2, "position_buckets": 16},
+    ),
     "deberta with positions": ("deberta-v2", {"position_biased_input": True, "type_vocab_size": 2}),
 }
 
 
 @pytest.mark.parametrize("recomputes", [False, True])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_and_gradients_equal_the_stock_exports(small, pack, stock, tokenizer, tmp_path, variant, recomputes):
+def test_logits_and_gradients_equal_the_stock_exports(
+    small, pack, stock, tokenizer, tmp_path, variant, recomputes
+):
     name, values = VARIANTS[variant]
     encoder, rows = Encoder(small(name, **values), checkpoint_activations=recomputes), pack()
     logits = rows.logits(encoder)
@@ -31,17 +39,24 @@ def test_logits_and_gradients_equal_the_stock_exports(small, pack, stock, tokeni
     expected = rows.logits_alone(theirs)
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(
-        rows.gradients(encoder.model, logits), rows.gradients(theirs, expected), atol=1e-5, rtol=1e-4
+        rows.gradients(encoder.model, logits),
+        rows.gradients(theirs, expected),
+        atol=1e-5,
+        rtol=1e-4,
     )
     assert theirs.get_output_embeddings().weight is theirs.get_input_embeddings().weight
 
 
-def test_mpnet_skips_the_position_of_id_1_as_the_stock_model_does(small, pack, stock, tokenizer, tmp_path):
+def test_mpnet_skips_the_position_of_id_1_as_the_stock_model_does(
+    small, pack, stock, tokenizer, tmp_path
+):
     """That is the unknown token in a tokenizer of ours."""
     model, rows = small("mpnet"), pack()
     rows.ids[:, 5::17] = 1
     save_model(model, tokenizer, tmp_path)
-    torch.testing.assert_close(rows.logits(Encoder(model)), rows.logits_alone(stock(tmp_path)), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        rows.logits(Encoder(model)), rows.logits_alone(stock(tmp_path)), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_two_passes_before_one_backward_each_keep_their_own_reads(small, pack):
@@ -60,7 +75,9 @@ def test_the_table_needs_no_torch():
 
 @pytest.mark.parametrize("name", ["bert", "albert", "mpnet", "deberta-v2"])
 def test_recomputing_keeps_few_activations(small, pack, name):
-    plain, recomputing = (Encoder(small(name), checkpoint_activations=flag) for flag in (False, True))
+    plain, recomputing = (
+        Encoder(small(name), checkpoint_activations=flag) for flag in (False, True)
+    )
     assert pack().kept_bytes(recomputing) < pack().kept_bytes(plain) / 2
 
 
@@ -94,15 +111,21 @@ def test_freezing_that_cannot_be_meant_is_refused(small):
         Encoder(small("bert"), freeze_layers=4)
     trunk = Encoder(small("albert"), freeze_layers=0).model.base_model
     assert not trunk.get_input_embeddings().weight.requires_grad
-    assert all(parameter.requires_grad for parameter in trunk.encoder.albert_layer_groups.parameters())
+    assert all(
+        parameter.requires_grad for parameter in trunk.encoder.albert_layer_groups.parameters()
+    )
 
 
 def test_a_companion_runs_as_its_encoder_does(small, pack, stock, tokenizer, tmp_path):
     encoder, rows = Encoder(small("bert"), attention="dense", freeze_layers=1), pack()
     save_model(small("roberta", dropout=0.5), tokenizer, tmp_path)
     teacher = encoder.companion(str(tmp_path)).train()
-    torch.testing.assert_close(rows.logits(teacher), rows.logits_alone(stock(tmp_path)), atol=1e-4, rtol=1e-4)
-    config = ElectraConfig(vocab_size=tokenizer.size, embedding_size=32, hidden_size=16, num_hidden_layers=1)
+    torch.testing.assert_close(
+        rows.logits(teacher), rows.logits_alone(stock(tmp_path)), atol=1e-4, rtol=1e-4
+    )
+    config = ElectraConfig(
+        vocab_size=tokenizer.size, embedding_size=32, hidden_size=16, num_hidden_layers=1
+    )
     generator = encoder.companion(config)
     assert (generator.width, generator.embedding_width) == (16, 32)
     assert rows.logits(generator).shape == (len(rows.reads), tokenizer.size)

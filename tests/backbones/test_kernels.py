@@ -32,12 +32,19 @@ def head(monkeypatch, request):
     monkeypatch.setattr(vocabulary_loss, "CPU_LOGITS", 70 * VOCABULARY)
     torch.manual_seed(0)
     shapes = (TARGETS, WIDTH), (VOCABULARY, WIDTH), (VOCABULARY,)
-    return *(torch.randn(shape, requires_grad=True) for shape in shapes), torch.randint(VOCABULARY, (TARGETS,))
+    return *(torch.randn(shape, requires_grad=True) for shape in shapes), torch.randint(
+        VOCABULARY, (TARGETS,)
+    )
 
 
 @pytest.mark.parametrize(
     ("dtype", "first", "tolerance"),
-    [(None, False, 1e-5), (None, True, 1e-5), (torch.bfloat16, False, 0.02), (torch.float16, False, 0.003)],
+    [
+        (None, False, 1e-5),
+        (None, True, 1e-5),
+        (torch.bfloat16, False, 0.02),
+        (torch.float16, False, 0.003),
+    ],
 )
 @pytest.mark.parametrize("has_bias", [True, False])
 def test_the_loss_and_its_gradients_are_cross_entropys(head, dtype, first, tolerance, has_bias):
@@ -47,7 +54,9 @@ def test_the_loss_and_its_gradients_are_cross_entropys(head, dtype, first, toler
         ours = vocabulary_loss.vocabulary_loss(features, weight, bias, ids)
     theirs = F.cross_entropy(F.linear(features, weight, bias), ids, reduction="sum")
     assert ours.item() == pytest.approx(theirs.item(), rel=tolerance / 10)
-    for own, other in zip(*(torch.autograd.grad(3 * loss, inputs) for loss in (ours, theirs)), strict=True):
+    for own, other in zip(
+        *(torch.autograd.grad(3 * loss, inputs) for loss in (ours, theirs)), strict=True
+    ):
         assert own.shape == other.shape and (own - other).norm() < tolerance * other.norm()
 
 
@@ -83,16 +92,23 @@ def test_no_targets_give_a_loss_of_zero_and_zero_gradients(head):
     assert loss == 0 and not weight.grad.any() and not bias.grad.any()
 
 
-@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
+@pytest.mark.skipif(
+    not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN"
+)
 @pytest.mark.parametrize("shape", [(96, 160), (160, 96)])
-def test_products_through_onednn_equal_torchs_and_the_first_edition_keeps_torchs(monkeypatch, shape):
+def test_products_through_onednn_equal_torchs_and_the_first_edition_keeps_torchs(
+    monkeypatch, shape
+):
     monkeypatch.setattr(products, "ONEDNN_IS_FASTER", True)
     layer, states = products.Linear(*shape), torch.randn(4, 100, shape[0], requires_grad=True)
 
     def run(forward):
         with Outputs() as outputs:
             output = forward(layer, states)
-            found = output, *torch.autograd.grad(output.sin().sum(), (states, layer.weight, layer.bias))
+            found = (
+                output,
+                *torch.autograd.grad(output.sin().sum(), (states, layer.weight, layer.bias)),
+            )
         return found, sum(name == "_linear_pointwise" for name, _ in outputs.seen)
 
     (ours, calls), (theirs, _) = run(products.Linear.forward), run(torch.nn.Linear.forward)
@@ -106,7 +122,9 @@ def test_dropout_in_bf16_drops_its_share_and_scales_the_rest():
     torch.manual_seed(0)
     with Outputs() as outputs:
         kept = fast.dropout(torch.ones(100_000, dtype=torch.bfloat16), 0.2)
-    assert kept.unique().tolist() == [0, 1.25] and (kept == 0).float().mean() == pytest.approx(0.2, abs=0.005)
+    assert kept.unique().tolist() == [0, 1.25] and (kept == 0).float().mean() == pytest.approx(
+        0.2, abs=0.005
+    )
     assert not any("bernoulli" in name for name, _ in outputs.seen)
 
 
@@ -114,10 +132,18 @@ def test_dropout_in_bf16_drops_its_share_and_scales_the_rest():
 def test_malloc_is_tuned_only_once_a_model_runs_on_the_cpu(monkeypatch, device, tuned):
     calls = []
     monkeypatch.setattr(fast, "_keep_freed_memory", lambda: calls.append(1))
-    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1, "intermediate_size": 8}
+    sizes = {
+        "hidden_size": 8,
+        "num_attention_heads": 1,
+        "num_hidden_layers": 1,
+        "intermediate_size": 8,
+    }
     model = transformers.BertModel(transformers.BertConfig(vocab_size=9, **sizes))
     fast.speed_up(model)
     assert not calls
-    ids, mask = torch.ones(1, 4, dtype=torch.long, device=device), torch.zeros(1, 1, 4, 4, device=device)
+    ids, mask = (
+        torch.ones(1, 4, dtype=torch.long, device=device),
+        torch.zeros(1, 1, 4, 4, device=device),
+    )
     model.to(device)(ids, attention_mask=mask)
     assert bool(calls) == tuned

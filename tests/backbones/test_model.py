@@ -8,7 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForNextSentencePrediction, AutoTokenizer
+from transformers import (
+    AutoModel,
+    AutoModelForMaskedLM,
+    AutoModelForNextSentencePrediction,
+    AutoTokenizer,
+)
 
 import kit
 import pretrain
@@ -24,7 +29,9 @@ SIZES = ("num_layers", "hidden_size", "num_attention_heads")
 
 
 def stock_model(folder, kind=AutoModelForMaskedLM):
-    model, report = kind.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+    model, report = kind.from_pretrained(
+        folder, attn_implementation="eager", output_loading_info=True
+    )
     assert not report["missing_keys"]
     return model
 
@@ -42,9 +49,15 @@ def unpack(batch, config):
 
 def stock_mlm_loss(model, batch):
     labels = torch.full([batch.ids.size], -100)
-    labels[batch.reads[batch.targets["mlm"].reads[:, 0]]] = torch.tensor(batch.targets["mlm"].labels[:, 0])
+    labels[batch.reads[batch.targets["mlm"].reads[:, 0]]] = torch.tensor(
+        batch.targets["mlm"].labels[:, 0]
+    )
     parts = [(inputs, labels[at][None]) for inputs, at in unpack(batch, model.config)]
-    total = sum(model(**inputs, labels=own).loss * count for inputs, own in parts if (count := (own >= 0).sum()))
+    total = sum(
+        model(**inputs, labels=own).loss * count
+        for inputs, own in parts
+        if (count := (own >= 0).sum())
+    )
     return total / (labels >= 0).sum()
 
 
@@ -60,9 +73,20 @@ def roughen(model):
         parameter.data += 0.15 * torch.randn_like(parameter)
 
 
-@pytest.mark.parametrize(("family", "modes"), [("bert", "mlm"), *((family, "so") for family in FAMILIES)])
-def test_a_packed_example_gives_what_it_gives_alone_in_the_stock_export(tiny, tmp_path, family, modes):
-    values = tiny | {"family": family, "modes": modes, "seq_length": 400, "num_layers": 3, "batch_size": 6, "lr": 0.05}
+@pytest.mark.parametrize(
+    ("family", "modes"), [("bert", "mlm"), *((family, "so") for family in FAMILIES)]
+)
+def test_a_packed_example_gives_what_it_gives_alone_in_the_stock_export(
+    tiny, tmp_path, family, modes
+):
+    values = tiny | {
+        "family": family,
+        "modes": modes,
+        "seq_length": 400,
+        "num_layers": 3,
+        "batch_size": 6,
+        "lr": 0.05,
+    }
     run = kit.train(
         tmp_path / "run",
         **values | {"split": "1", "train_tokens": 2 * 6 * 400, "warmup": 0},
@@ -71,7 +95,9 @@ def test_a_packed_example_gives_what_it_gives_alone_in_the_stock_export(tiny, tm
     model, (batch,) = rig.engine().model, rig.work(0)[1]
     stock, ours = stock_model(run / "model"), our_logits(model, batch)
     examples = list(unpack(batch, stock.config))
-    assert len(examples) > 6 and max(len(at) for _, at in examples) > 130  # beyond ModernBERT's window
+    assert (
+        len(examples) > 6 and max(len(at) for _, at in examples) > 130
+    )  # beyond ModernBERT's window
     for inputs, at in examples:
         torch.testing.assert_close(ours[at], stock(**inputs).logits[0], atol=1e-4, rtol=1e-4)
     assert stock.get_output_embeddings().weight is stock.get_input_embeddings().weight
@@ -95,9 +121,14 @@ def test_mlm_loss_and_gradients_equal_stock(tiny, tmp_path, family):
 @pytest.mark.parametrize("targets", [0, 5, 600])
 def test_the_chunked_loss_equals_cross_entropy(targets):
     torch.manual_seed(0)
-    inputs = [torch.randn(shape, requires_grad=True) for shape in ((targets, 8), (2500, 8), (2500,))]
+    inputs = [
+        torch.randn(shape, requires_grad=True) for shape in ((targets, 8), (2500, 8), (2500,))
+    ]
     ids = torch.randint(2500, [targets])
-    ours, theirs = 0.3 * vocabulary_loss(*inputs, ids), 0.3 * F.cross_entropy(F.linear(*inputs), ids, reduction="sum")
+    ours, theirs = (
+        0.3 * vocabulary_loss(*inputs, ids),
+        0.3 * F.cross_entropy(F.linear(*inputs), ids, reduction="sum"),
+    )
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(
         torch.autograd.grad(ours, inputs), torch.autograd.grad(theirs, inputs), atol=1e-4, rtol=1e-4
@@ -119,7 +150,9 @@ def test_the_dropout_attention_path_and_activation_checkpointing_keep_the_gradie
         return [parameter.grad for parameter in engine.model.parameters()]
 
     torch.testing.assert_close(gradient(checkpoint_activations=True), gradient())
-    torch.testing.assert_close(gradient(hidden_dropout=0, attention_dropout=1e-9), gradient(**NO_DROPOUT))
+    torch.testing.assert_close(
+        gradient(hidden_dropout=0, attention_dropout=1e-9), gradient(**NO_DROPOUT)
+    )
 
 
 @pytest.mark.parametrize("task", [None, "cap"])
@@ -129,7 +162,10 @@ def test_export_folds_a_task_vector_in(tiny, tmp_path, task):
     stock = stock_model(pretrain.export(kit.checkpoints(run)[-1], tmp_path / "out", task=task))
     rig = Rig.of(**values, init=str(run))
     model, (batch,) = rig.engine().model, rig.work(1)[1]
-    ours, without = our_logits(model, batch, model.parts[task or "mlm"].vector), our_logits(model, batch)
+    ours, without = (
+        our_logits(model, batch, model.parts[task or "mlm"].vector),
+        our_logits(model, batch),
+    )
     for inputs, at in unpack(batch, stock.config):
         torch.testing.assert_close(ours[at], stock(**inputs).logits[0], atol=1e-4, rtol=1e-4)
     assert (ours - without).abs().max() > 0.01
@@ -155,7 +191,11 @@ def adapting(tiny, source, tmp_path):
 
     def values(change=lambda weights: weights, **more):
         folder = shutil.copytree(source, tmp_path / "source")
-        save_file(change(load_file(source / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
+        save_file(
+            change(load_file(source / "model.safetensors")),
+            folder / "model.safetensors",
+            {"format": "pt"},
+        )
         sizeless = {key: value for key, value in tiny.items() if key not in (*SIZES, "tokenizer")}
         return sizeless | {"init": str(folder), "train_tokens": kit.STEP} | more
 
@@ -163,30 +203,47 @@ def adapting(tiny, source, tmp_path):
 
 
 def without(part):
-    return lambda weights: {name: value for name, value in weights.items() if not any(p in name for p in part.split())}
+    return lambda weights: {
+        name: value for name, value in weights.items() if not any(p in name for p in part.split())
+    }
 
 
 def test_gamma_and_beta_load_and_the_export_keeps_the_pooler(adapting, source, tmp_path):
     def old_names(weights):
-        return {k.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): v for k, v in weights.items()}
+        return {
+            k.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): v
+            for k, v in weights.items()
+        }
 
     run = kit.train(tmp_path / "run", **adapting(old_names, lr=1e-9))
-    before, after = load_file(source / "model.safetensors"), load_file(run / "model" / "model.safetensors")
+    before, after = (
+        load_file(source / "model.safetensors"),
+        load_file(run / "model" / "model.safetensors"),
+    )
     torch.testing.assert_close(after, before)
-    assert stock_model(run / "model", AutoModel).pooler.dense.weight.equal(before["bert.pooler.dense.weight"])
+    assert stock_model(run / "model", AutoModel).pooler.dense.weight.equal(
+        before["bert.pooler.dense.weight"]
+    )
 
 
 def test_nsp_starts_from_the_pretrained_head(adapting, source):
     rig = Rig.of(**adapting(modes="nsp", always_mlm=False, **NO_DROPOUT))
     stock, (batch,) = stock_model(source, AutoModelForNextSentencePrediction), rig.work(0)[1]
     logits = torch.cat([stock(**inputs).logits for inputs, _ in unpack(batch, stock.config)])
-    expected = F.cross_entropy(logits, torch.tensor(batch.targets["nsp"].labels).long(), reduction="sum")
-    assert rig.engine().gradients(*rig.work(0)).losses["nsp"] == pytest.approx(expected.item(), rel=1e-5)
+    expected = F.cross_entropy(
+        logits, torch.tensor(batch.targets["nsp"].labels).long(), reduction="sum"
+    )
+    assert rig.engine().gradients(*rig.work(0)).losses["nsp"] == pytest.approx(
+        expected.item(), rel=1e-5
+    )
 
 
 def test_absent_heads_are_new_and_said_to_be(adapting, tmp_path, command):
     status, _, err = command(
-        "--config", kit.write_config(tmp_path / "a.yaml", **adapting(without("cls. pooler"), save=tmp_path / "run"))
+        "--config",
+        kit.write_config(
+            tmp_path / "a.yaml", **adapting(without("cls. pooler"), save=tmp_path / "run")
+        ),
     )
     assert status == 0 and "no MLM head, so it is new" in err and "no pooler" in err
 
@@ -200,12 +257,17 @@ def test_absent_heads_are_new_and_said_to_be(adapting, tmp_path, command):
         (dict, {"hidden_size": 64}, "hidden_size is 64, but the model has 32"),
         (
             dict,
-            {"train_tokens": None, "stages": [{"tasks": {"so": 1}}, {"tasks": {"so": 1}, "seq_length": 513}]},
+            {
+                "train_tokens": None,
+                "stages": [{"tasks": {"so": 1}}, {"tasks": {"so": 1}, "seq_length": 513}],
+            },
             "holds 512",
         ),
     ],
 )
-def test_weights_that_do_not_fit_are_refused_before_step_0(adapting, tmp_path, change, more, message):
+def test_weights_that_do_not_fit_are_refused_before_step_0(
+    adapting, tmp_path, change, more, message
+):
     with pytest.raises(UserError, match=message):
         kit.train(tmp_path / "run", **adapting(change, **more))
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
@@ -216,10 +278,17 @@ def test_other_refusals(tiny, adapting, tmp_path):
         with pytest.raises(UserError, match=message):
             Rig.of(**values).engine()
 
-    refused("holds 512", **tiny | {"seq_length": 513, "family": "roberta", "max_position_embeddings": 514})
+    refused(
+        "holds 512",
+        **tiny | {"seq_length": 513, "family": "roberta", "max_position_embeddings": 514},
+    )
     refused("token-type rows", **tiny, family="modernbert", task_embeddings=True)
     values = adapting()
-    refused("other ids", **values, tokenizer=kit.save_tokenizer("bpe", kit.telltale_documents(), tmp_path / "bpe"))
+    refused(
+        "other ids",
+        **values,
+        tokenizer=kit.save_tokenizer("bpe", kit.telltale_documents(), tmp_path / "bpe"),
+    )
     (tmp_path / "source" / "config.json").write_text(json.dumps({"model_type": "deberta"}))
     refused("deberta model. The families", **values)
 
@@ -231,14 +300,25 @@ def test_a_tokenizer_that_adds_tokens_gets_new_rows(adapting, source, tmp_path):
     run = kit.train(tmp_path / "run", **adapting(tokenizer=str(tmp_path / "more"), lr=1e-9))
     rows = stock_model(run / "model").get_input_embeddings().weight
     torch.testing.assert_close(rows[:-1], stock_model(source).get_input_embeddings().weight)
-    assert AutoTokenizer.from_pretrained(run / "model").convert_tokens_to_ids("quokka") == len(rows) - 1
+    assert (
+        AutoTokenizer.from_pretrained(run / "model").convert_tokens_to_ids("quokka")
+        == len(rows) - 1
+    )
 
 
 @pytest.mark.slow
 def test_a_compiled_run_matches_and_exports(tiny, tmp_path):
-    values = tiny | NO_DROPOUT | {"modes": "so", "train_tokens": 2 * kit.STEP, "split": "1", "adam_eps": 1e-3}
-    plain, compiled = (kit.train(tmp_path / str(flag), **values, compile=flag) for flag in (False, True))
-    torch.testing.assert_close(stock_model(compiled / "model").state_dict(), stock_model(plain / "model").state_dict())
+    values = (
+        tiny
+        | NO_DROPOUT
+        | {"modes": "so", "train_tokens": 2 * kit.STEP, "split": "1", "adam_eps": 1e-3}
+    )
+    plain, compiled = (
+        kit.train(tmp_path / str(flag), **values, compile=flag) for flag in (False, True)
+    )
+    torch.testing.assert_close(
+        stock_model(compiled / "model").state_dict(), stock_model(plain / "model").state_dict()
+    )
 
 
 @pytest.mark.parametrize(
@@ -258,8 +338,15 @@ def test_a_compiled_run_matches_and_exports(tiny, tmp_path):
     ],
 )
 def test_hub_models_start_from_stock_loss_and_take_real_steps(real_data, hub_model, name):
-    values = {"train_data": str(real_data / "corpus/enwiki/AA/wiki_00"), "batch_size": 2, "seq_length": 160, "lr": 1e-5}
-    rig = Rig.of(**values | NO_DROPOUT, init=str(folder := hub_model(name)), modes="so", train_tokens=3 * 320)
+    values = {
+        "train_data": str(real_data / "corpus/enwiki/AA/wiki_00"),
+        "batch_size": 2,
+        "seq_length": 160,
+        "lr": 1e-5,
+    }
+    rig = Rig.of(
+        **values | NO_DROPOUT, init=str(folder := hub_model(name)), modes="so", train_tokens=3 * 320
+    )
     engine = rig.engine()
     results = [engine.train(*rig.work(number)) for number in range(3)]
     (stock := stock_model(folder)).tie_weights()  # ALBERT's decoder would keep a bias of zeros
@@ -268,4 +355,6 @@ def test_hub_models_start_from_stock_loss_and_take_real_steps(real_data, hub_mod
     assert results[0].losses["mlm"] / results[0].targets["mlm"] == pytest.approx(expected, rel=1e-4)
     assert not any(result.not_finite for result in results)
     # Untouched, stock ALBERT scores about 8 on the first two batches; one step mends that.
-    assert all(result.losses["mlm"] / result.targets["mlm"] < 6 for result in results["albert" in name :])
+    assert all(
+        result.losses["mlm"] / result.targets["mlm"] < 6 for result in results["albert" in name :]
+    )

@@ -11,7 +11,19 @@ from data_utils.readers.documents import read_paragraphs
 from data_utils.readers.reading import InputFile, ReadSettings
 from data_utils.store import SENTENCE_START
 
-WORDS = ["river", "stone", "lantern", "harbour", "window", "meadow", "copper", "thunder", "village", "winter", "garden"]
+WORDS = [
+    "river",
+    "stone",
+    "lantern",
+    "harbour",
+    "window",
+    "meadow",
+    "copper",
+    "thunder",
+    "village",
+    "winter",
+    "garden",
+]
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +32,10 @@ def prose():
 
     def make(sentences, seed=0):
         rng = random.Random(seed)
-        return " ".join(" ".join(rng.choices(WORDS, k=rng.randint(4, 12))).capitalize() + "." for _ in range(sentences))
+        return " ".join(
+            " ".join(rng.choices(WORDS, k=rng.randint(4, 12))).capitalize() + "."
+            for _ in range(sentences)
+        )
 
     return make
 
@@ -29,7 +44,9 @@ def prose():
 def tokenizer(tmp_path_factory, prose):
     folder = tmp_path_factory.mktemp("tokenizer")
     alphabet = " ".join(f"{letter} a{letter}" for letter in map(chr, range(33, 127)))
-    (folder / "text.txt").write_text(f"{prose(200)}\n\n{alphabet} ß “ ” 中 文 。\n", encoding="utf-8")
+    (folder / "text.txt").write_text(
+        f"{prose(200)}\n\n{alphabet} ß “ ” 中 文 。\n", encoding="utf-8"
+    )
     return train_tokenizer([str(folder / "text.txt")], ReadSettings(), 300, folder)
 
 
@@ -47,7 +64,9 @@ def write(tmp_path):
 @pytest.fixture
 def build(tmp_path, tokenizer):
     def build(*paths, workers=1, tokenizer=tokenizer, **settings):
-        return prepare(list(map(str, paths)), tokenizer, ReadSettings(**settings), tmp_path / "cache", workers)[0]
+        return prepare(
+            list(map(str, paths)), tokenizer, ReadSettings(**settings), tmp_path / "cache", workers
+        )[0]
 
     return build
 
@@ -58,7 +77,9 @@ def read(write):
 
     def read(name, content, **settings):
         documents = []
-        for opens, text in read_paragraphs(InputFile(write(name, content), ReadSettings(**settings))):
+        for opens, text in read_paragraphs(
+            InputFile(write(name, content), ReadSettings(**settings))
+        ):
             if opens:
                 documents.append([])
             documents[-1].append(" ".join(text.split()))

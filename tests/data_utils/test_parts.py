@@ -63,7 +63,9 @@ FORMS = {
     "a.csv": table,
     "groups.parquet": lambda texts: parquet(texts * 2, 2),
     "one-group.parquet": lambda texts: parquet(texts, 1000),
-    "a.conll": lambda texts: "\n".join("".join(f"{word} O\n" for word in text.split()) for text in texts),
+    "a.conll": lambda texts: "\n".join(
+        "".join(f"{word} O\n" for word in text.split()) for text in texts
+    ),
 }
 
 
@@ -71,7 +73,11 @@ FORMS = {
 def made(monkeypatch):
     """The parts that have been made in this process."""
     names, write_part = [], workers.write_part
-    monkeypatch.setattr(workers, "write_part", lambda path, *rest: names.append(path.name) or write_part(path, *rest))
+    monkeypatch.setattr(
+        workers,
+        "write_part",
+        lambda path, *rest: names.append(path.name) or write_part(path, *rest),
+    )
     return names
 
 
@@ -84,18 +90,30 @@ def assert_same(one, other):
     assert one.key == other.key
     for name in ARRAYS:
         assert np.array_equal(getattr(one, name), getattr(other, name)), name
-    facts = [store.manifest.model_dump(include=stores.COUNTS | {"sample"}) for store in (one, other)]
+    facts = [
+        store.manifest.model_dump(include=stores.COUNTS | {"sample"}) for store in (one, other)
+    ]
     assert facts[0] == facts[1]
 
 
 def disk_bytes(folder):
-    return sum({stat.st_ino: stat.st_size for stat in map(Path.stat, filter(Path.is_file, folder.rglob("*")))}.values())
+    return sum(
+        {
+            stat.st_ino: stat.st_size
+            for stat in map(Path.stat, filter(Path.is_file, folder.rglob("*")))
+        }.values()
+    )
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_a_file_in_pieces_gives_the_store_of_the_whole(name, write, build, prose, tmp_path, small_pieces):
+def test_a_file_in_pieces_gives_the_store_of_the_whole(
+    name, write, build, prose, tmp_path, small_pieces
+):
     texts = [f"{prose(3, seed)}\n{prose(2, -seed)}" for seed in range(45)]
-    texts[7], texts[20] = "", "\n".join(prose(3, seed) for seed in range(50))  # none, and several pieces
+    texts[7], texts[20] = (
+        "",
+        "\n".join(prose(3, seed) for seed in range(50)),
+    )  # none, and several pieces
     path = write(name, FORMS[name](texts))
     whole = build(path)
     (tmp_path / "cache").rename(tmp_path / "first")
@@ -103,21 +121,31 @@ def test_a_file_in_pieces_gives_the_store_of_the_whole(name, write, build, prose
     cut = build(path)
     assert whole.manifest.parts == 1 and cut.manifest.parts > 3
     assert_same(cut, whole)
-    assert (cut.manifest.sources, cut.manifest.warnings) == (whole.manifest.sources, whole.manifest.warnings)
+    assert (cut.manifest.sources, cut.manifest.warnings) == (
+        whole.manifest.sources,
+        whole.manifest.warnings,
+    )
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
-def test_a_bad_record_in_a_late_piece_is_named_by_its_line(write, build, prose, small_pieces, ending):
+def test_a_bad_record_in_a_late_piece_is_named_by_its_line(
+    write, build, prose, small_pieces, ending
+):
     small_pieces()
     lines = json_lines(prose(2, seed) for seed in range(100)).split("\n")
     path = write("a.jsonl", ending.join([*lines[:80], "{broken", *lines[80:]]))
     with pytest.raises(UserError, match="line 81:"):
         build(path)
     facts = build(path, skip_bad_records=True).manifest
-    assert (facts.documents, facts.skipped_records) == (100, 1) and "a.jsonl, line 81:" in facts.warnings[0]
+    assert (facts.documents, facts.skipped_records) == (
+        100,
+        1,
+    ) and "a.jsonl, line 81:" in facts.warnings[0]
 
 
-def test_only_what_is_new_is_tokenised_or_takes_room(write, build, prose, tmp_path, monkeypatch, made):
+def test_only_what_is_new_is_tokenised_or_takes_room(
+    write, build, prose, tmp_path, monkeypatch, made
+):
     monkeypatch.setattr(corpus_files, "BUNDLE_BYTES", 20_000)
     for number in range(100):
         folder = write(f"{number:03}.txt", prose(120, number)).parent
@@ -136,7 +164,9 @@ def test_only_what_is_new_is_tokenised_or_takes_room(write, build, prose, tmp_pa
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.csv"])
-def test_text_appended_to_a_large_file_costs_only_its_last_pieces(name, write, build, prose, small_pieces, made):
+def test_text_appended_to_a_large_file_costs_only_its_last_pieces(
+    name, write, build, prose, small_pieces, made
+):
     small_pieces()
     texts = [prose(4, seed) for seed in range(100)]
     assert build(write(name, FORMS[name](texts[:98]))).manifest.parts > 10
@@ -145,14 +175,18 @@ def test_text_appended_to_a_large_file_costs_only_its_last_pieces(name, write, b
     assert 1 <= len(made) <= 2
 
 
-def test_equal_files_are_tokenised_once_and_hard_links_are_not_needed(write, build, prose, monkeypatch, made):
+def test_equal_files_are_tokenised_once_and_hard_links_are_not_needed(
+    write, build, prose, monkeypatch, made
+):
     def refuse(*_):
         raise PermissionError
 
     monkeypatch.setattr(os, "link", refuse)
     monkeypatch.setattr(corpus_files, "BUNDLE_BYTES", 10)
     store = build(write("a.txt", prose(5)), write("b.txt", prose(5)))
-    assert len(made) == 1 and store.tokens.tolist() == store.tokenizer.encode(prose(5))[0].tolist() * 2
+    assert (
+        len(made) == 1 and store.tokens.tolist() == store.tokenizer.encode(prose(5))[0].tolist() * 2
+    )
 
 
 def test_a_loose_part_that_is_cut_off_is_made_again(write, build, prose, tmp_path, monkeypatch):
@@ -170,7 +204,9 @@ def test_a_store_of_many_parts_keeps_few_files_open(write, build, prose, monkeyp
     import psutil
 
     monkeypatch.setattr(corpus_files, "BUNDLE_BYTES", 10)
-    store = build(*(write(f"{number}.txt", prose(1, number)) for number in range(2 * stores.OPEN_PARTS)))
+    store = build(
+        *(write(f"{number}.txt", prose(1, number)) for number in range(2 * stores.OPEN_PARTS))
+    )
     before = psutil.Process().num_fds()
     held = [store.tokens[start : start + 3] for start in store.starts]
     assert len(held) == store.manifest.parts and psutil.Process().num_fds() <= before
@@ -191,13 +227,17 @@ def test_joined_arrays_slice_as_one(lengths, first, second):
     whole = np.arange(bounds[-1], dtype=np.uint16)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(joined, "LONGEST_COPY", 3)
-        ours = joined.Joined(lambda number: whole[bounds[number] : bounds[number + 1]], bounds, whole.dtype)
+        ours = joined.Joined(
+            lambda number: whole[bounds[number] : bounds[number + 1]], bounds, whole.dtype
+        )
         first = slice(first.start, first.stop)
         ours, theirs = ours[first], whole[first]
         assert ours[second].tolist() == theirs[second].tolist()
         assert list(ours) == [ours[at - len(ours)] for at in range(len(ours))] == theirs.tolist()
         assert np.array_equal(ours[np.arange(len(ours))[second]], theirs[second])
-        assert np.array_equal(ours & 5, theirs & 5) and np.array_equal(pickle.loads(pickle.dumps(ours)), theirs)
+        assert np.array_equal(ours & 5, theirs & 5) and np.array_equal(
+            pickle.loads(pickle.dumps(ours)), theirs
+        )
 
 
 @pytest.fixture
@@ -207,14 +247,21 @@ def from_released(tmp_path):
     tokenizer = Tokenizer(RELEASED.parent / "format-1/store/tokenizer")
     for store in (cache / "stores").iterdir():
         tokenizer.copy_to(store / "tokenizer")
-    return lambda name, **more: prepare([str(RELEASED / name)], tokenizer, ReadSettings(), cache, **more)
+    return lambda name, **more: prepare(
+        [str(RELEASED / name)], tokenizer, ReadSettings(), cache, **more
+    )
 
 
-def test_a_version_1_cache_still_serves_and_has_the_key_of_a_new_build(from_released, tmp_path, caplog):
+def test_a_version_1_cache_still_serves_and_has_the_key_of_a_new_build(
+    from_released, tmp_path, caplog
+):
     for _ in range(2):
         caplog.clear()
         old, built = from_released("papers.jsonl")
-        assert (old.manifest.format_version, built) == (1, False) and "'sections.text'" in caplog.text
+        assert (old.manifest.format_version, built) == (
+            1,
+            False,
+        ) and "'sections.text'" in caplog.text
     shutil.rmtree(tmp_path / "cache")
     new, built = from_released("papers.jsonl")
     assert (new.manifest.format_version, built) == (2, True)

@@ -64,7 +64,9 @@ def start(tmp_path, tokenizer):
         script.write_text(SCRIPT.format(before=before, after=after), encoding="utf-8")
         command = [sys.executable, script, corpus, tokenizer.path, tmp_path / "cache", str(workers)]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        started.append(subprocess.Popen(command, encoding="utf-8", env=os.environ | (env or {}), **pipes))
+        started.append(
+            subprocess.Popen(command, encoding="utf-8", env=os.environ | (env or {}), **pipes)
+        )
         return started[-1]
 
     yield start
@@ -110,7 +112,9 @@ def stores(tmp_path):
 
 def made(tmp_path):
     """Who made each part, and which."""
-    return [tuple(line.split()) for line in (tmp_path / "made").read_text(encoding="ascii").splitlines()]
+    return [
+        tuple(line.split()) for line in (tmp_path / "made").read_text(encoding="ascii").splitlines()
+    ]
 
 
 @pytest.fixture
@@ -119,12 +123,16 @@ def whole_key(large, tokenizer, tmp_path):
     return prepare([str(large)], tokenizer, ReadSettings(), tmp_path / "other", 1)[0].key
 
 
-def test_one_file_keeps_every_worker_busy_and_gives_the_same_store(start, large, whole_key, tmp_path):
+def test_one_file_keeps_every_worker_busy_and_gives_the_same_store(
+    start, large, whole_key, tmp_path
+):
     assert result(start(large, workers=3, before=WATCH.format(pause=0)))["key"] == whole_key
     assert sorted(Counter(maker for maker, _ in made(tmp_path)).values()) == [4, 4, 4]
 
 
-def test_processes_on_a_cold_cache_share_the_parts_and_make_each_once(start, large, whole_key, tmp_path):
+def test_processes_on_a_cold_cache_share_the_parts_and_make_each_once(
+    start, large, whole_key, tmp_path
+):
     processes = [start(large, before=WATCH.format(pause=1)) for _ in range(4)]
     for process in processes:
         wait_for(process, "building")
@@ -136,8 +144,12 @@ def test_processes_on_a_cold_cache_share_the_parts_and_make_each_once(start, lar
     assert len(set(makers)) == 4 and len(parts) == len(set(parts)) == 12
 
 
-def test_a_dead_ranks_part_falls_to_another_and_nothing_is_left_behind(start, large, whole_key, tmp_path):
-    killed = start(large, workers=2, before=WATCH.format(pause=3), env={"RANK": "1", "WORLD_SIZE": "2"})
+def test_a_dead_ranks_part_falls_to_another_and_nothing_is_left_behind(
+    start, large, whole_key, tmp_path
+):
+    killed = start(
+        large, workers=2, before=WATCH.format(pause=3), env={"RANK": "1", "WORLD_SIZE": "2"}
+    )
     wait_for(killed, "building")
     wait_for(killed, "building")
     workers = psutil.Process(killed.pid).children()
@@ -152,8 +164,12 @@ def test_a_dead_ranks_part_falls_to_another_and_nothing_is_left_behind(start, la
     assert {path.suffix for path in (tmp_path / "cache/parts").glob("*/[!.]*")} == {".json"}
 
 
-@pytest.mark.parametrize(("victim", "status", "message"), [("worker", 2, "status -9"), ("parent", 130, "interrupted")])
-def test_a_build_that_is_ended_goes_on_from_there(start, large, whole_key, tmp_path, victim, status, message):
+@pytest.mark.parametrize(
+    ("victim", "status", "message"), [("worker", 2, "status -9"), ("parent", 130, "interrupted")]
+)
+def test_a_build_that_is_ended_goes_on_from_there(
+    start, large, whole_key, tmp_path, victim, status, message
+):
     process = start(large, workers=2, before=WATCH.format(pause=4))
     wait_for(process, "building")
     wait_for(process, "building")
@@ -171,7 +187,9 @@ def test_a_build_that_is_ended_goes_on_from_there(start, large, whole_key, tmp_p
     assert len(made(tmp_path)) == 12 and not list((tmp_path / "cache").rglob(".partial@*"))
 
 
-@pytest.mark.parametrize("flock", ["pass", "raise OSError(errno.ENOLCK, 'No locks')"], ids=["excludes nobody", "fails"])
+@pytest.mark.parametrize(
+    "flock", ["pass", "raise OSError(errno.ENOLCK, 'No locks')"], ids=["excludes nobody", "fails"]
+)
 def test_without_working_locks_one_whole_store_wins(start, write, prose, tmp_path, flock):
     broken = f"import errno, fcntl\ndef flock(*_): {flock}\nfcntl.flock = flock\n"
     path = write("a.txt", prose(50))
@@ -202,7 +220,12 @@ sys.addaudithook(refuse)
 def test_german_text_under_an_ascii_locale(start, write, build, tmp_path):
     path = write("grüße/größe.txt", "Grüße, “river”!")
     ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    process = start("", before=f"corpus = {str(path.parent)!a}", after="print(store.describe())", env=ascii_locale)
+    process = start(
+        "",
+        before=f"corpus = {str(path.parent)!a}",
+        after="print(store.describe())",
+        env=ascii_locale,
+    )
     output, errors = process.communicate(timeout=60)
     assert "“ river ”" in output and "größe.txt" in output, errors
     (tmp_path / "cache").rename(tmp_path / "first")
@@ -223,9 +246,13 @@ def test_memory_is_flat_on_one_endless_line(start, write, prose, tokenizer, mega
     peaks = []
     for size in (16, megabytes):
         repeats = size * 10**6 // len(unit)
-        process = start(write("a.txt", unit * repeats), after="print(open('/proc/self/status').read())")
+        process = start(
+            write("a.txt", unit * repeats), after="print(open('/proc/self/status').read())"
+        )
         output, _ = process.communicate()
-        assert json.loads(output.split("\n")[0])["tokens"] == repeats * len(tokenizer.encode(unit)[0])
+        assert json.loads(output.split("\n")[0])["tokens"] == repeats * len(
+            tokenizer.encode(unit)[0]
+        )
         peaks.append(int(output.split("VmHWM:")[1].split()[0]))
     assert peaks[1] < 1.15 * peaks[0]
 
@@ -270,4 +297,8 @@ if __name__ == "__main__":
 def test_processes_and_threads_read_exactly_and_share_the_memory(large, build, write):
     store = build(large, *(write(f"{copy}.txt", large.read_bytes()) for copy in range(2)))
     for method in ("fork", "spawn"):
-        subprocess.run([sys.executable, write("readers.py", READERS), store.path, method], check=True, timeout=120)
+        subprocess.run(
+            [sys.executable, write("readers.py", READERS), store.path, method],
+            check=True,
+            timeout=120,
+        )

@@ -20,12 +20,15 @@ from data_utils.tokenizing.tokenizer import Tokenizer
 
 def documents(store):
     return [
-        store.tokens[start : start + n].tolist() for start, n in zip(store.starts, np.diff(store.offsets), strict=True)
+        store.tokens[start : start + n].tolist()
+        for start, n in zip(store.starts, np.diff(store.offsets), strict=True)
     ]
 
 
 @pytest.mark.parametrize("batch_chars", [1, 300, 1 << 18])
-def test_documents_and_counts_whatever_the_batches(write, build, prose, tokenizer, monkeypatch, batch_chars):
+def test_documents_and_counts_whatever_the_batches(
+    write, build, prose, tokenizer, monkeypatch, batch_chars
+):
     monkeypatch.setattr(parts, "BATCH_CHARS", batch_chars)
     texts = ["\n".join(prose(2, seed * line) for line in range(1 + seed % 4)) for seed in range(40)]
     store = build(write("a.txt", "\n\n".join(texts)))
@@ -37,7 +40,10 @@ def test_documents_and_counts_whatever_the_batches(write, build, prose, tokenize
     assert len(set(store.hashes.tolist())) == len(set(texts))
     assert (store.flags[store.starts] & SENTENCE_START).all()
     assert store.summary()["sentences"] == sum(text.count(".") for text in texts)
-    counts, frequency = Counter(store.tokens.tolist()), Counter(id_ for one in expected for id_ in set(one))
+    counts, frequency = (
+        Counter(store.tokens.tolist()),
+        Counter(id_ for one in expected for id_ in set(one)),
+    )
     assert store.token_counts.tolist() == [counts[id_] for id_ in range(tokenizer.size)]
     assert store.document_frequency.tolist() == [frequency[id_] for id_ in range(tokenizer.size)]
     assert type(store.tokens) is np.ndarray and not store.tokens.flags.writeable
@@ -45,7 +51,10 @@ def test_documents_and_counts_whatever_the_batches(write, build, prose, tokenize
 
 def test_a_document_has_one_hash_in_every_store_and_hashes_are_uniform(write, build, prose):
     texts = [prose(2, seed) for seed in range(1000)]
-    whole, part = build(write("a.txt", "\n\n".join(texts))), build(write("b.txt", "\n\n".join(texts[:500:-7])))
+    whole, part = (
+        build(write("a.txt", "\n\n".join(texts))),
+        build(write("b.txt", "\n\n".join(texts[:500:-7]))),
+    )
     by_hash = dict(zip(whole.hashes.tolist(), documents(whole), strict=True))
     assert [by_hash[value] for value in part.hashes.tolist()] == documents(part)
     assert np.abs(whole.hashes / 2.0**64 - np.linspace(0, 1, 1000)).max() < 0.06
@@ -58,7 +67,12 @@ def test_a_document_has_one_hash_in_every_store_and_hashes_are_uniform(write, bu
         ("it was late. we went home. nobody spoke.", 3),
         ("They read Yahoo!News daily. Fine.", 2),
         ("中文中文。文中文。中。", 3),
-        (textwrap.fill("The lantern by the harbour window burned all through the winter night. " * 6, 50), 6),
+        (
+            textwrap.fill(
+                "The lantern by the harbour window burned all through the winter night. " * 6, 50
+            ),
+            6,
+        ),
     ],
 )
 def test_sentences_are_sensible_and_no_text_is_lost(write, build, tokenizer, text, count):
@@ -74,7 +88,9 @@ def test_presplit_lines_are_the_sentences(write, build, sentences):
 
 
 @pytest.mark.parametrize("unit", ["river stonex ", "中文"])
-def test_a_long_line_with_no_punctuation_is_kept_whole_in_short_runs(write, build, tokenizer, sentences, unit):
+def test_a_long_line_with_no_punctuation_is_kept_whole_in_short_runs(
+    write, build, tokenizer, sentences, unit
+):
     store = build(write("a.txt", unit * 20_000))
     assert store.tokens.tolist() == tokenizer.encode(unit)[0].tolist() * 20_000
     assert np.diff(np.flatnonzero(store.flags & SENTENCE_START)).max() <= 256
@@ -83,7 +99,9 @@ def test_a_long_line_with_no_punctuation_is_kept_whole_in_short_runs(write, buil
 
 def test_a_long_line_is_cut_only_between_sentences(write, build, prose, sentences):
     text = prose(3000)
-    assert sentences(build(write("a.txt", text))) == [f"{part}." for part in text.lower()[:-1].split(". ")]
+    assert sentences(build(write("a.txt", text))) == [
+        f"{part}." for part in text.lower()[:-1].split(". ")
+    ]
 
 
 def test_ids_above_65535_are_read_back_exactly(write, build, tokenizer, tmp_path):
@@ -100,7 +118,9 @@ def test_places_above_32_bits_are_read_back_exactly(write, build):
     with (store.path / "parts" / "hole").open("wb") as hole:
         hole.truncate(3 * far)
     listed = np.fromfile(store.path / "parts.bin", PART_LIST)
-    tokens, _ = join_parts(store.path, np.append(np.array([("hole", 3 * far, far)], PART_LIST), listed), 300)
+    tokens, _ = join_parts(
+        store.path, np.append(np.array([("hole", 3 * far, far)], PART_LIST), listed), 300
+    )
     assert tokens[far - 1 :].tolist() == [0, *store.tokens.tolist()]
 
 
@@ -140,12 +160,18 @@ def test_the_cache_follows_content_tokenizer_and_settings(write, build, tokenize
         build(path, tokenizer=train_tokenizer([str(path)], ReadSettings(), 60, tmp_path)),
         build(write("a.txt", "River stone. Garden.")),
     ]
-    assert len({store.path for store in [first, *others]}) == len({store.key for store in [first, *others]}) == 5
+    assert (
+        len({store.path for store in [first, *others]})
+        == len({store.key for store in [first, *others]})
+        == 5
+    )
 
 
 def test_a_file_that_changes_during_the_build_is_not_cached(write, build, monkeypatch):
     path, batched = write("a.txt", "River."), parts._batched
-    monkeypatch.setattr(parts, "_batched", lambda text: write("a.txt", "River stone.") and batched(text))
+    monkeypatch.setattr(
+        parts, "_batched", lambda text: write("a.txt", "River stone.") and batched(text)
+    )
     with pytest.raises(UserError, match=r"a\.txt changed while it was read"):
         build(path)
     monkeypatch.undo()
@@ -183,7 +209,9 @@ def test_a_truncated_store_is_named_and_the_cache_rebuilds_it(write, build, capl
 
 def test_a_newer_format_is_refused(write, build):
     manifest = build(write("a.txt", "River.")).path / "store.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_bytes()) | {"format_version": 99}), encoding="utf-8")
+    manifest.write_text(
+        json.dumps(json.loads(manifest.read_bytes()) | {"format_version": 99}), encoding="utf-8"
+    )
     with pytest.raises(UserError, match="format version 99"):
         Store(manifest.parent)
 

@@ -34,11 +34,16 @@ def write_split(path, rows):
     lines = [[column.split(":")[-1].replace("~", " ") for column in columns]]
     for row in range(rows):
         cue, label = CUES[row % len(labels)], labels[row % len(labels)]
-        cells = {"T:": " ".join([cue, *choose.choices(FILLER, k=choose.randint(1, 6))]), "L:": label}
+        cells = {
+            "T:": " ".join([cue, *choose.choices(FILLER, k=choose.randint(1, 6))]),
+            "L:": label,
+        }
         lines.append([cells.get(column[:2], str(row)) for column in columns])
     path.parent.mkdir(parents=True, exist_ok=True)
     has_header = is_test or path.parent.name != "CoLA"
-    path.write_text("".join("\t".join(line) + "\n" for line in lines[not has_header :]), encoding="utf-8")
+    path.write_text(
+        "".join("\t".join(line) + "\n" for line in lines[not has_header :]), encoding="utf-8"
+    )
 
 
 @pytest.fixture
@@ -61,11 +66,30 @@ def make_model(tmp_path_factory):
 
     def make(family="bert", head="MaskedLM", seed=0, **options):
         folder = tmp_path_factory.mktemp(family)
-        vocab = {word: n for n, word in enumerate(["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *CUES, *FILLER])}
-        sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32}
-        sizes |= {"hidden_dim" if family == "distilbert" else "intermediate_size": 32, "initializer_range": 0.1}
-        ids = {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3, "cls_token_id": 2, "sep_token_id": 3}
-        config = transformers.AutoConfig.for_model(family, **{"vocab_size": len(vocab), **sizes, **ids, **options})
+        vocab = {
+            word: n
+            for n, word in enumerate(["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *CUES, *FILLER])
+        }
+        sizes = {
+            "hidden_size": 32,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "max_position_embeddings": 32,
+        }
+        sizes |= {
+            "hidden_dim" if family == "distilbert" else "intermediate_size": 32,
+            "initializer_range": 0.1,
+        }
+        ids = {
+            "pad_token_id": 1,
+            "bos_token_id": 2,
+            "eos_token_id": 3,
+            "cls_token_id": 2,
+            "sep_token_id": 3,
+        }
+        config = transformers.AutoConfig.for_model(
+            family, **{"vocab_size": len(vocab), **sizes, **ids, **options}
+        )
         torch.manual_seed(seed)
         getattr(transformers, f"AutoModelFor{head}").from_config(config).save_pretrained(folder)
         transformers.BertTokenizer(vocab=vocab).save_pretrained(folder)
@@ -83,7 +107,14 @@ def toy_model(make_model):
 def toy_settings(toy_model, toy_glue, tmp_path):
     """Settings with which the toy encoder learns any toy task."""
     places = {"model": toy_model, "data_dir": toy_glue, "save": tmp_path / "out", "device": "cpu"}
-    return places | {"tasks": "rte", "lr": 1e-2, "batch_size": 8, "max_epochs": 4, "max_seq_length": 24, "seeds": 1}
+    return places | {
+        "tasks": "rte",
+        "lr": 1e-2,
+        "batch_size": 8,
+        "max_epochs": 4,
+        "max_seq_length": 24,
+        "seeds": 1,
+    }
 
 
 @pytest.fixture
@@ -97,5 +128,9 @@ def done(monkeypatch):
     from glue_eval.finetuning.worker import Worker
 
     titles, do = [], Worker.do
-    monkeypatch.setattr(Worker, "do", lambda self, trial, *rest: titles.append(trial.title) or do(self, trial, *rest))
+    monkeypatch.setattr(
+        Worker,
+        "do",
+        lambda self, trial, *rest: titles.append(trial.title) or do(self, trial, *rest),
+    )
     return titles

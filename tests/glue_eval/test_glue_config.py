@@ -51,7 +51,10 @@ def test_overrides_beat_the_file_and_lists_may_be_text():
         ({"task_settings": {"rte": {"seeds": 1}}}, "'seeds' cannot be set for rte alone"),
         ({"task_settings": {"rte": {"lr": 0}}}, "greater than 0"),
         ({"task_settings": {"rtee": {"lr": 1}}}, "unknown task 'rtee'"),
-        ({"file_labels": {"mnli": "neutral,entailment"}}, "should list entailment, neutral, contradiction"),
+        (
+            {"file_labels": {"mnli": "neutral,entailment"}},
+            "should list entailment, neutral, contradiction",
+        ),
     ],
 )
 def test_a_mistake_is_named(overrides, message):
@@ -99,9 +102,15 @@ def test_jiant_keys_are_honoured_and_the_rest_listed_once(conf, caplog):
     [
         ("pretrain_tasks = mnli, do_pretrain = 0", {"transfer_from": []}),
         ("do_target_task_training = 0", {"max_epochs": 0}),
-        ("pretrain_tasks = sst, do_pretrain = 1, do_target_task_training = 0", {"tasks": ["sst2"], "max_epochs": 3}),
+        (
+            "pretrain_tasks = sst, do_pretrain = 1, do_target_task_training = 0",
+            {"tasks": ["sst2"], "max_epochs": 3},
+        ),
         ("write_preds = 0", {"write_predictions": []}),
-        ("write_preds = test, write_strict_glue_format = 1, do_full_eval = 0", {"submission": False}),
+        (
+            "write_preds = test, write_strict_glue_format = 1, do_full_eval = 0",
+            {"submission": False},
+        ),
     ],
 )
 def test_jiant_switches(conf, text, expected):
@@ -115,7 +124,10 @@ def test_jiants_adam_its_keys_for_target_tasks_and_its_blocks(conf):
     """
     settings = conf(text)
     assert (settings.optimizer, settings.weight_decay) == ("adamw", 0)
-    found = [(one.lr, one.batch_size, one.val_interval) for one in map(settings.of_task, ["cola", "sst2", "mnli"])]
+    found = [
+        (one.lr, one.batch_size, one.val_interval)
+        for one in map(settings.of_task, ["cola", "sst2", "mnli"])
+    ]
     assert found == [([1e-4], [32], 10), ([2e-5], [64], 40), ([2e-5], [32], 900)]
     assert conf(text, lr=0.5).of_task("cola").lr == [0.5]
 
@@ -164,7 +176,13 @@ def test_a_bad_conf_is_named(conf, text, message):
 
 
 @pytest.mark.parametrize(
-    "form", ['include "URL"', 'include url("URL")', 'a { INCLUDE required(url("URL")) }', 'include // c\n "URL"']
+    "form",
+    [
+        'include "URL"',
+        'include url("URL")',
+        'a { INCLUDE required(url("URL")) }',
+        'include // c\n "URL"',
+    ],
 )
 def test_an_include_never_fetches(conf, tmp_path, form):
     with MockHub(tmp_path) as server, pytest.raises(UserError, match="only local files"):
@@ -174,7 +192,11 @@ def test_an_include_never_fetches(conf, tmp_path, form):
 
 @pytest.mark.parametrize(
     ("flags", "status"),
-    [(["--help"], 0), (["--tasks", "nope"], 2), (["--model", "m", "--save", "s", "--data-dir", "nowhere"], 2)],
+    [
+        (["--help"], 0),
+        (["--tasks", "nope"], 2),
+        (["--model", "m", "--save", "s", "--data-dir", "nowhere"], 2),
+    ],
 )
 def test_help_and_mistakes_do_not_wait_for_heavy_imports(flags, status, tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "glue_eval", *flags]

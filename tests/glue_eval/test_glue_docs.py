@@ -15,7 +15,9 @@ PAGE = (Path(__file__).parents[2] / "docs" / "glue.md").read_text(encoding="utf-
 OURS = re.sub(r"\n## [^\n]*pretraining.*?(?=\n## |\Z)", "", PAGE, flags=re.DOTALL | re.IGNORECASE)
 
 
-@pytest.mark.parametrize(("heading", "section"), [("## Settings", GlueSettings), ("## Your own tasks", ExtraTask)])
+@pytest.mark.parametrize(
+    ("heading", "section"), [("## Settings", GlueSettings), ("## Your own tasks", ExtraTask)]
+)
 def test_the_table_gives_every_setting_with_its_default_and_help(heading, section):
     text = PAGE.split(f"\n{heading}\n")[1].split("\n## ")[0]
     rows = re.findall(r"^\| `(\w+)` \| (?:`(.*?)`)? ?\| (.*) \|$", text, re.MULTILINE)
@@ -26,7 +28,9 @@ def test_the_table_gives_every_setting_with_its_default_and_help(heading, sectio
 
 
 def test_the_commands_and_configs_load():
-    commands = re.findall(r"^(?:python|torchrun) .*-m glue_eval (.*)$", OURS.replace("\\\n", " "), re.MULTILINE)
+    commands = re.findall(
+        r"^(?:python|torchrun) .*-m glue_eval (.*)$", OURS.replace("\\\n", " "), re.MULTILINE
+    )
     configs = re.findall(r"```yaml\n(.*?)```", OURS, re.DOTALL)
     assert commands and configs
     for command in commands:

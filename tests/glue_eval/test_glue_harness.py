@@ -22,14 +22,30 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config | changes), encoding="utf-8")
 
 
-def test_one_command_learns_all_of_glue_and_writes_the_submission(toy_settings, capsys, monkeypatch):
+def test_one_command_learns_all_of_glue_and_writes_the_submission(
+    toy_settings, capsys, monkeypatch
+):
     monkeypatch.setattr("data_utils.support.console._set_up_logging", lambda quiet: None)
-    flags = [f"--{key}={value}" for key, value in (toy_settings | {"tasks": "glue", "max_epochs": 8}).items()]
+    flags = [
+        f"--{key}={value}"
+        for key, value in (toy_settings | {"tasks": "glue", "max_epochs": 8}).items()
+    ]
     assert main([*flags, "--submission"]) == 0
     save = toy_settings["save"]
     results = json.loads((save / "results.json").read_bytes())
     assert capsys.readouterr().out == format_results(results) + "\n"
-    assert list(results["tasks"]) == ["cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "mnli-mm", "qnli", "rte", "wnli"]
+    assert list(results["tasks"]) == [
+        "cola",
+        "sst2",
+        "mrpc",
+        "stsb",
+        "qqp",
+        "mnli",
+        "mnli-mm",
+        "qnli",
+        "rte",
+        "wnli",
+    ]
     assert all(task["score"] > 0.9 and task["rows"] == 12 for task in results["tasks"].values())
     assert results["averages"]["leaderboard"]["missing"] == []
     assert results["versions"]["torch"] == torch.__version__
@@ -48,7 +64,10 @@ def test_one_command_learns_all_of_glue_and_writes_the_submission(toy_settings, 
     expected |= dict.fromkeys(["QNLI", "RTE"], ["entailment", "not_entailment"] * 3)
     expected |= dict.fromkeys(["MNLI-m", "MNLI-mm", "AX"], NLI * 2)
     assert files == {
-        f"{name}.tsv": ["index\tprediction", *(f"{index}\t{answer}" for index, answer in enumerate(answers))]
+        f"{name}.tsv": [
+            "index\tprediction",
+            *(f"{index}\t{answer}" for index, answer in enumerate(answers)),
+        ]
         for name, answers in expected.items()
     }
 
@@ -65,7 +84,11 @@ def test_the_grid_picks_the_best_median_and_says_so(score, capsys):
     state = torch.get_rng_state()
     results = score(lr=[1e-9, 1e-2], seeds=[1, 2, 3])
     task = results["tasks"]["rte"]
-    assert (task["lr"], task["metrics"], [seed["seed"] for seed in task["seeds"]]) == (1e-2, {"accuracy": 1}, [1, 2, 3])
+    assert (task["lr"], task["metrics"], [seed["seed"] for seed in task["seeds"]]) == (
+        1e-2,
+        {"accuracy": 1},
+        [1, 2, 3],
+    )
     assert task["grid"][0]["score"] < 1
     assert "best of 2 on the dev set" in format_results(results)
     assert "over only 1 of its 9" in format_results(results)
@@ -94,7 +117,16 @@ def test_a_collapsed_seed_is_flagged_and_still_counted(score, monkeypatch):
     assert rte["spread"]["accuracy"] == pytest.approx({"min": 0.5, "max": 1, "std": 12**-0.5})
     assert stsb["seeds"][1]["metrics"] == {"pearson": None, "spearman": None}
     table = format_results(results)
-    assert table.splitlines()[2].split()[:8] == ["RTE", "accuracy", "12", "100.0", "28.9", "100.0", "50.0!", "100.0"]
+    assert table.splitlines()[2].split()[:8] == [
+        "RTE",
+        "accuracy",
+        "12",
+        "100.0",
+        "28.9",
+        "100.0",
+        "50.0!",
+        "100.0",
+    ]
     assert "undefined!" in table
     assert "RTE: seed 2 gave every row the same answer." in table
 
@@ -103,7 +135,10 @@ def test_a_diverged_run_is_reported_in_valid_json(score, tmp_path):
     results = score(tasks="stsb", lr=1e30)
     assert results["tasks"]["stsb"]["score"] is None
     assert "seed 1 diverged" in format_results(results)
-    assert json.loads((tmp_path / "out/results.json").read_bytes(), parse_constant=pytest.fail) == results
+    assert (
+        json.loads((tmp_path / "out/results.json").read_bytes(), parse_constant=pytest.fail)
+        == results
+    )
 
 
 def test_runs_are_kept_by_the_content_of_model_data_and_settings(
@@ -114,7 +149,10 @@ def test_runs_are_kept_by_the_content_of_model_data_and_settings(
         score(**{"max_epochs": 1} | overrides)
         return len(done)
 
-    model, data = shutil.copytree(toy_model, tmp_path / "model"), shutil.copytree(toy_glue, tmp_path / "data")
+    model, data = (
+        shutil.copytree(toy_model, tmp_path / "model"),
+        shutil.copytree(toy_glue, tmp_path / "data"),
+    )
     assert runs_done() == 1
     assert runs_done(model=model, data_dir=data) == 0
     assert runs_done(seeds=[1, 2], tasks="rte,wnli") == 3
@@ -124,7 +162,10 @@ def test_runs_are_kept_by_the_content_of_model_data_and_settings(
     with (data / "RTE/train.tsv").open("a", encoding="utf-8") as file:
         file.write("48\tred\tcat\tentailment\n")
     assert runs_done(data_dir=data) == 1
-    assert [runs_done(seeds=[1, 2], submission=True) for _ in range(2)] == [1, 0]  # only the best is repeated
+    assert [runs_done(seeds=[1, 2], submission=True) for _ in range(2)] == [
+        1,
+        0,
+    ]  # only the best is repeated
 
 
 def test_a_damaged_run_is_redone_and_a_newer_one_refused(score, done, tmp_path):
@@ -138,7 +179,9 @@ def test_a_damaged_run_is_redone_and_a_newer_one_refused(score, done, tmp_path):
         score(max_epochs=1)
 
 
-def test_transfer_starts_from_the_earlier_model_and_is_disclosed(score, done, monkeypatch, tmp_path):
+def test_transfer_starts_from_the_earlier_model_and_is_disclosed(
+    score, done, monkeypatch, tmp_path
+):
     finetune, starts = worker.finetune, {}
 
     def watch(model, *arguments, title, **options):
@@ -152,7 +195,11 @@ def test_transfer_starts_from_the_earlier_model_and_is_disclosed(score, done, mo
     assert torch.equal(starts["RTE"], load_file(kept)["bert.embeddings.word_embeddings.weight"])
     assert torch.equal(starts["WNLI"], starts["MNLI"])
     assert not torch.equal(starts["RTE"], starts["MNLI"])
-    assert [results["tasks"][name]["transfer_from"] for name in ("rte", "wnli", "mnli")] == [["mnli"], [], []]
+    assert [results["tasks"][name]["transfer_from"] for name in ("rte", "wnli", "mnli")] == [
+        ["mnli"],
+        [],
+        [],
+    ]
     assert "RTE: the model was first fine-tuned on MNLI." in format_results(results)
     kept.unlink()  # as to free the disk
     assert score(tasks="qnli", transfer_from="mnli")["tasks"]["qnli"]["score"] == 1
@@ -174,7 +221,9 @@ def test_a_fine_tuned_models_outputs_are_matched_by_name(score, toy_glue, tmp_pa
         return {name: task["metrics"] for name, task in tasks.items()}
 
     perfect = {"mnli": {"accuracy": 1}, "mnli-mm": {"accuracy": 1}, "ax": {"mcc": 1}}
-    assert scores()["mnli"] == {"accuracy": pytest.approx(1 / 3)}  # its config now has the order wrong
+    assert scores()["mnli"] == {
+        "accuracy": pytest.approx(1 / 3)
+    }  # its config now has the order wrong
     edit_config(model, id2label=dict(enumerate(["CONTRADICTION", "NEUTRAL", "ENTAILMENT"])))
     assert scores() == perfect
     assert scores(tasks="rte") == {"rte": {"accuracy": 1}}
@@ -205,8 +254,13 @@ def test_a_run_folder_means_its_model(score, toy_model, tmp_path):
 def test_the_users_own_tasks_are_not_called_glue(score, tmp_path):
     tasks = {}
     for name, labels in {"colour": ["warm", "cool"], "heat": [0.5, -1]}.items():
-        rows = [{"text": f"{cue} cat", "label": label} for cue, label in zip(["red", "blue"], labels, strict=True)]
-        (file := tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows * 24)), encoding="utf-8")
+        rows = [
+            {"text": f"{cue} cat", "label": label}
+            for cue, label in zip(["red", "blue"], labels, strict=True)
+        ]
+        (file := tmp_path / f"{name}.jsonl").write_text(
+            "\n".join(map(json.dumps, rows * 24)), encoding="utf-8"
+        )
         tasks[name] = {"train": file, "dev": file}
     results = score(tasks=[], data_dir=tmp_path / "unused", extra_tasks=tasks, patience=3)
     assert (results["tasks"], results["averages"]) == ({}, {})
@@ -216,14 +270,18 @@ def test_the_users_own_tasks_are_not_called_glue(score, tmp_path):
     assert "best validation" in format_results(results)
 
     (dev := tmp_path / "dev.csv").write_text("text,label\nred,warm\nblue,cooll\n", encoding="utf-8")
-    with pytest.raises(UserError, match=r"dev\.csv, line 3: 'cooll' is no label .* Did you mean 'cool'"):
+    with pytest.raises(
+        UserError, match=r"dev\.csv, line 3: 'cooll' is no label .* Did you mean 'cool'"
+    ):
         score(tasks=[], extra_tasks={"colour": tasks["colour"] | {"dev": dev}})
 
 
 @pytest.mark.slow
 def test_a_public_checkpoint_gets_its_published_score(score, real_data, hub_model):
     model = hub_model("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
-    results = score(model=model, data_dir=real_data / "glue", tasks="sst2", max_epochs=0, max_seq_length=128)
+    results = score(
+        model=model, data_dir=real_data / "glue", tasks="sst2", max_epochs=0, max_seq_length=128
+    )
     assert results["tasks"]["sst2"]["metrics"] == {"accuracy": 794 / 872}
 
 

@@ -31,18 +31,24 @@ Trials(settings, "model", work).take_part([Trial(data, 0.1, 8, seed) for seed in
 """
 
 
-def test_rank_0_does_the_free_runs_then_takes_over_from_a_dead_rank(toy_glue, tmp_path, monkeypatch):
+def test_rank_0_does_the_free_runs_then_takes_over_from_a_dead_rank(
+    toy_glue, tmp_path, monkeypatch
+):
     monkeypatch.setenv("WORLD_SIZE", "2")
     settings, done = load_settings(data_dir=toy_glue, save=tmp_path / "out", tasks="rte"), []
     record = Record({}, TrialProgress(), 0.0, "rank 0", "fp32", {}, {}, {})
     runs = Trials(settings, "model", lambda trial, *folders: done.append(trial.seed) or record)
     planned = [Trial(load_data(settings)["rte"], 0.1, 8, seed) for seed in range(4)]
     command = [sys.executable, "-c", STUCK_RANK, toy_glue, tmp_path / "out"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as other:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as other:
         assert other.stdout.readline() == "1\n"
         runs.take_part(planned)
         assert done == [0, 2, 3]
-        monkeypatch.setattr(files.log, "info", lambda *_: other.kill() or other.wait())  # once rank 0 waits
+        monkeypatch.setattr(
+            files.log, "info", lambda *_: other.kill() or other.wait()
+        )  # once rank 0 waits
         assert runs.record(planned[1]) == record
     assert done == [0, 2, 3, 1]
     assert not list(runs.root.glob(".partial*"))
@@ -64,7 +70,12 @@ def test_torchrun_gives_the_scores_of_one_process(score, toy_settings, make_mode
     shared |= {"baseline": make_model(seed=1), "keep_models": True}
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launcher = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
     flags = [f"--{key}={value}" for key, value in (toy_settings | shared).items()]
     command = [sys.executable, "-m", *launcher, "-m", "glue_eval", *flags]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=300)
@@ -72,6 +83,8 @@ def test_torchrun_gives_the_scores_of_one_process(score, toy_settings, make_mode
     assert len(re.findall("GLUE dev set", finished.stdout)) == 1
     together = json.loads((tmp_path / "out/results.json").read_bytes())["tasks"]
     for name, task in score(**shared, save=tmp_path / "alone")["tasks"].items():
-        assert [seed["score"] for seed in together[name]["seeds"]] == pytest.approx([s["score"] for s in task["seeds"]])
+        assert [seed["score"] for seed in together[name]["seeds"]] == pytest.approx(
+            [s["score"] for s in task["seeds"]]
+        )
         assert together[name]["gain"] == pytest.approx(task["gain"], abs=1e-4)
         assert (tmp_path / "out/models" / name / "model.safetensors").is_file()

@@ -32,13 +32,20 @@ SCHEMES = {
     "BIOES": ["B-PET", "E-PET", "B-PET", "E-PET", "O", "S-HUE"],
     "BILOU": ["B-PET", "L-PET", "B-PET", "L-PET", "O", "U-HUE"],
 }
-PHRASES = [[("red", "B-PET"), ("cat", "I-PET")], [("blue.green", "B-HUE")], [("blue", "B-HUE"), ("green", "I-HUE")]]
+PHRASES = [
+    [("red", "B-PET"), ("cat", "I-PET")],
+    [("blue.green", "B-HUE")],
+    [("blue", "B-HUE"), ("green", "I-HUE")],
+]
 
 
 def sentences(count, seed, phrases=3):
     choose = random.Random(seed)
     chosen = [choose.choices(PHRASES, k=choose.randint(1, phrases)) for _ in range(count)]
-    return [[pair for phrase in one for pair in [*phrase, (choose.choice(["the", "sat"]), "O")]] for one in chosen]
+    return [
+        [pair for phrase in one for pair in [*phrase, (choose.choice(["the", "sat"]), "O")]]
+        for one in chosen
+    ]
 
 
 def conll(some, scheme="IOB2"):
@@ -49,15 +56,22 @@ def conll(some, scheme="IOB2"):
 
 def columns(path):
     blocks = path.read_text(encoding="utf-8").strip("\n").split("\n\n")
-    return [list(map(list, zip(*(line.split("\t") for line in block.split("\n")), strict=True))) for block in blocks]
+    return [
+        list(map(list, zip(*(line.split("\t") for line in block.split("\n")), strict=True)))
+        for block in blocks
+    ]
 
 
 def by_seqeval(gold, predicted):
     report = classification_report(gold, predicted, output_dict=True, zero_division=0)
     names = {"f1": "f1-score", "precision": "precision", "recall": "recall", "mentions": "support"}
-    scores = {kind: {ours: one[theirs] for ours, theirs in names.items()} for kind, one in report.items()}
+    scores = {
+        kind: {ours: one[theirs] for ours, theirs in names.items()} for kind, one in report.items()
+    }
     overall = {metric: scores["micro avg"][metric] for metric in ENTITY_METRICS}
-    return pytest.approx(overall), {kind: pytest.approx(one) for kind, one in scores.items() if "avg" not in kind}
+    return pytest.approx(overall), {
+        kind: pytest.approx(one) for kind, one in scores.items() if "avg" not in kind
+    }
 
 
 def read(folder, **task):
@@ -73,12 +87,17 @@ def put(folder, **files):
 
 @pytest.mark.parametrize("places", ["BI", "I", "BIES"])
 def test_scores_equal_seqevals_on_random_tags(places):
-    choose, tags = random.Random(0), ["O", "O", *(f"{place}-{kind}" for place in places for kind in ("A", "B-C"))]
+    choose, tags = (
+        random.Random(0),
+        ["O", "O", *(f"{place}-{kind}" for place in places for kind in ("A", "B-C"))],
+    )
     for _ in range(20):
         lengths = [choose.randint(1, 12) for _ in range(30)]
         gold, predicted = ([choose.choices(tags, k=length) for length in lengths] for _ in range(2))
         joined = [["\t".join(one) for one in side] for side in (gold, predicted)]
-        assert (score_set(TAGGING, "ner", *joined), score_types(*joined)) == by_seqeval(gold, predicted)
+        assert (score_set(TAGGING, "ner", *joined), score_types(*joined)) == by_seqeval(
+            gold, predicted
+        )
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -94,7 +113,10 @@ def test_the_real_files_hold_the_published_mentions(real_data):
     data = read(real_data / "biomed/bc5cdr")
     splits = [data.train, data.dev["ner"], data.scored_test]
     assert [len(split.texts) for split in splits] == [4560, 4581, 4797]
-    mentions = [[one["mentions"] for one in score_types(split.labels, split.labels).values()] for split in splits]
+    mentions = [
+        [one["mentions"] for one in score_types(split.labels, split.labels).values()]
+        for split in splits
+    ]
     assert mentions == [[5203, 4182], [5347, 4246], [5385, 4424]]
 
 
@@ -119,23 +141,41 @@ def test_tags_of_another_kind_get_a_hint(tmp_path):
 
 
 def test_what_is_doubtful_in_a_file_is_noted(tmp_path):
-    data = read(put(tmp_path, train_txt="a B-NP B-X\nb O O\n", dev_txt="a B-X\nb O\nc B-Y\n\nd I-X\n"))
-    assert [note for note in data.notes if "column 3" in note or "line 5" in note or "lacks: Y" in note] == data.notes
+    data = read(
+        put(tmp_path, train_txt="a B-NP B-X\nb O O\n", dev_txt="a B-X\nb O\nc B-Y\n\nd I-X\n")
+    )
+    assert [
+        note for note in data.notes if "column 3" in note or "line 5" in note or "lacks: Y" in note
+    ] == data.notes
     assert len(data.notes) == 3
 
 
 @pytest.mark.parametrize("max_length", [8, 9, 16, 400])
 def test_every_word_is_answered_once_however_long_its_sentence(toy_model, max_length):
     tokenizer = transformers.AutoTokenizer.from_pretrained(toy_model)
-    texts = [tuple(word for word, _ in one) for one in sentences(20, 0, phrases=20)] + [("cat." * 30, "\u200b", "dog")]
-    examples, words = EncodedWords(texts, tokenizer, max_length), [word for text in texts for word in text]
+    texts = [tuple(word for word, _ in one) for one in sentences(20, 0, phrases=20)] + [
+        ("cat." * 30, "\u200b", "dog")
+    ]
+    examples, words = (
+        EncodedWords(texts, tokenizer, max_length),
+        [word for text in texts for word in text],
+    )
     rows = np.arange(len(examples))
     ids = examples.batch(rows, torch.device("cpu"))["input_ids"].numpy()
     assert ids.shape[1] <= max_length
-    assert set(ids[:, 0]) | set(ids[rows, examples.lengths - 1]) == {tokenizer.cls_token_id, tokenizer.sep_token_id}
+    assert set(ids[:, 0]) | set(ids[rows, examples.lengths - 1]) == {
+        tokenizer.cls_token_id,
+        tokenizer.sep_token_id,
+    }
     numbers, firsts = examples.answers(rows, ids)
-    pieces = [tokenizer.encode(word, add_special_tokens=False) or [tokenizer.unk_token_id] for word in words]
-    assert (numbers.tolist(), firsts.tolist()) == (list(range(len(words))), [one[0] for one in pieces])
+    pieces = [
+        tokenizer.encode(word, add_special_tokens=False) or [tokenizer.unk_token_id]
+        for word in words
+    ]
+    assert (numbers.tolist(), firsts.tolist()) == (
+        list(range(len(words))),
+        [one[0] for one in pieces],
+    )
     trained = examples.targets(np.zeros(2 * len(words), int), rows, ids.shape) == 0
     assert ids[trained].tolist() == [piece for one in pieces for piece in one]
 
@@ -146,9 +186,13 @@ def test_words_get_the_pieces_that_they_have_in_running_text(kind):
 
     texts = [("Zürich", "naïvely", "ran", "3,000", "km"), ("ran", "(", "anti-TNF", ")", "Zürich")]
     trained = ByteLevelBPETokenizer() if kind == "byte-level" else SentencePieceBPETokenizer()
-    trained.train_from_iterator(map(" ".join, texts), special_tokens=["<s>", "<pad>", "</s>", "<unk>"])
+    trained.train_from_iterator(
+        map(" ".join, texts), special_tokens=["<s>", "<pad>", "</s>", "<unk>"]
+    )
     trained.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, pad_token="<pad>")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=trained._tokenizer, pad_token="<pad>"
+    )
     ids = EncodedWords(texts, tokenizer, 99).batch(np.arange(2), torch.device("cpu"))["input_ids"]
     assert ids.tolist() == tokenizer(list(map(" ".join, texts)), padding=True)["input_ids"]
 
@@ -162,25 +206,39 @@ def test_every_family_tags_as_the_stock_model_does(make_model, family):
     )
     stock.load_state_dict(model.state_dict())
     texts = [("red", "cat", "sat", "here"), ("dog",)]
-    alone = [stock.eval()(torch.tensor([candidate.tokenizer.encode(" ".join(text))])).logits[0, 1:-1] for text in texts]
+    alone = [
+        stock.eval()(torch.tensor([candidate.tokenizer.encode(" ".join(text))])).logits[0, 1:-1]
+        for text in texts
+    ]
     ours = predict(model, candidate.encode_words(texts), Training())
     np.testing.assert_allclose(ours, torch.cat(alone).detach(), atol=1e-5)
 
 
 def test_a_tagger_learns_is_written_back_and_works_in_a_pipeline(score, tmp_path):
     long = sentences(3, 2, phrases=40)
-    files = {"train_tsv": sentences(96, 0, phrases=12), "dev_tsv": sentences(12, 1, phrases=30), "test_tsv": long}
+    files = {
+        "train_tsv": sentences(96, 0, phrases=12),
+        "dev_tsv": sentences(12, 1, phrases=30),
+        "test_tsv": long,
+    }
     folder = put(tmp_path / "ner", **{name: conll(some, "BIOES") for name, some in files.items()})
     results = score(tasks=[], extra_tasks=[folder], keep_models=True, max_epochs=8, dropout=0)
     entry, save = results["extra_tasks"]["ner"], tmp_path / "out"
     assert results["files"] == ["predictions/ner-dev.tsv", "predictions/ner-test.tsv", "models/ner"]
     assert entry["score"] == entry["test"]["score"] == 1
     assert max(map(len, long)) > 48  # twice a row
-    assert columns(save / results["files"][1]) == [[words, gold, gold] for words, gold in columns(folder / "test.tsv")]
+    assert columns(save / results["files"][1]) == [
+        [words, gold, gold] for words, gold in columns(folder / "test.tsv")
+    ]
     assert "HUE" in format_results(results)
 
-    tagger = transformers.pipeline("ner", model=str(save / "models/ner"), aggregation_strategy="simple", device="cpu")
-    found = [(one["entity_group"], one["start"], one["end"]) for one in tagger("red cat the blue.green sat")]
+    tagger = transformers.pipeline(
+        "ner", model=str(save / "models/ner"), aggregation_strategy="simple", device="cpu"
+    )
+    found = [
+        (one["entity_group"], one["start"], one["end"])
+        for one in tagger("red cat the blue.green sat")
+    ]
     assert found == [("PET", 0, 7), ("HUE", 12, 22)]
 
 
@@ -191,24 +249,43 @@ def stock_tags(folder, texts):
         inputs = tokenizer(words, is_split_into_words=True, return_tensors="pt")
         with torch.no_grad():
             best = model(**inputs).logits[0].argmax(1)
-        yield [model.config.id2label[int(best[inputs.word_ids().index(at)])] for at in range(len(words))]
+        yield [
+            model.config.id2label[int(best[inputs.word_ids().index(at)])]
+            for at in range(len(words))
+        ]
 
 
-def test_a_finished_tagger_gives_its_stock_tags_in_the_form_of_the_input(score, make_model, tmp_path):
+def test_a_finished_tagger_gives_its_stock_tags_in_the_form_of_the_input(
+    score, make_model, tmp_path
+):
     from pyarrow import Table, parquet
 
     names = ["O", "B-PET", "I-PET", "B-HUE", "I-HUE"]
-    model = make_model(head="TokenClassification", id2label=dict(enumerate(names)), initializer_range=0.5)
+    model = make_model(
+        head="TokenClassification", id2label=dict(enumerate(names)), initializer_range=0.5
+    )
     some = sentences(30, 0, phrases=6)
     texts, gold = ([[pair[at] for pair in one] for one in some] for at in (0, 1))
-    records = [{"id": n, "tokens": texts[n], "tags": list(map(names.index, gold[n]))} for n in range(len(some))]
-    put(tmp_path, a_jsonl="\n".join(map(json.dumps, records)), c_conll="-DOCSTART-\tO\n\n" + conll(some, "IOB1"))
+    records = [
+        {"id": n, "tokens": texts[n], "tags": list(map(names.index, gold[n]))}
+        for n in range(len(some))
+    ]
+    put(
+        tmp_path,
+        a_jsonl="\n".join(map(json.dumps, records)),
+        c_conll="-DOCSTART-\tO\n\n" + conll(some, "IOB1"),
+    )
     parquet.write_table(Table.from_pylist(records), tmp_path / "b.parquet")
-    tasks = {name[0]: {"dev": tmp_path / name, "tag_names": names} for name in ("a.jsonl", "b.parquet", "c.conll")}
+    tasks = {
+        name[0]: {"dev": tmp_path / name, "tag_names": names}
+        for name in ("a.jsonl", "b.parquet", "c.conll")
+    }
     results = score(model=model, tasks=[], extra_tasks=tasks, max_epochs=0, max_seq_length=8)
 
     stock, written = list(stock_tags(model, texts)), tmp_path / "out/predictions"
-    expected = [record | {"tags": gold[n], "prediction": stock[n]} for n, record in enumerate(records)]
+    expected = [
+        record | {"tags": gold[n], "prediction": stock[n]} for n, record in enumerate(records)
+    ]
     assert list(map(json.loads, (written / "a-dev.jsonl").read_bytes().splitlines())) == expected
     assert parquet.read_table(written / "b-dev.parquet").to_pylist() == expected
     assert [one[2] for one in columns(written / "c-dev.conll")] == [["O"], *stock]
@@ -216,12 +293,17 @@ def test_a_finished_tagger_gives_its_stock_tags_in_the_form_of_the_input(score, 
         assert (entry["metrics"], entry["by_type"]) == by_seqeval(gold, stock)
         assert 0 < entry["score"] == entry["metrics"]["f1"] < 1
     with pytest.raises(UserError, match="needs tags such as O and B-PER"):
-        score(model=make_model(head="TokenClassification"), tasks=[], extra_tasks=tasks, max_epochs=0)
+        score(
+            model=make_model(head="TokenClassification"), tasks=[], extra_tasks=tasks, max_epochs=0
+        )
 
 
 @pytest.mark.slow
 def test_a_public_tagger_gives_its_stock_tags(score, hub_model, tmp_path):
-    texts = [text.split() for text in ("Wolfgang Schäuble left Baden-Baden for the U.N. in New York .", "It rains")]
+    texts = [
+        text.split()
+        for text in ("Wolfgang Schäuble left Baden-Baden for the U.N. in New York .", "It rains")
+    ]
     texts.append(texts[0] * 9)  # longer than max_seq_length
     put(tmp_path, dev_txt=conll([[(word, "O") for word in words] for words in texts]))
     model = hub_model("dslim/bert-base-NER")

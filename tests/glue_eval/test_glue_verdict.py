@@ -20,7 +20,10 @@ RELEASED = Path(__file__).parents[1] / "fixtures/finetuning-1"
 
 def write(path, labels=("warm", "cool"), rows=40):
     filler = random.Random(path.name).choices(["cat", "dog", "the", "sat", "here"], k=rows)
-    records = [{"text": f"{['red', 'blue'][n % 2]} {filler[n]}", "label": labels[n % 2]} for n in range(rows)]
+    records = [
+        {"text": f"{['red', 'blue'][n % 2]} {filler[n]}", "label": labels[n % 2]}
+        for n in range(rows)
+    ]
     path.parent.mkdir(exist_ok=True)
     path.write_text("\n".join(map(json.dumps, records)), encoding="utf-8")
 
@@ -35,11 +38,22 @@ def own(score, tmp_path):
 def test_the_test_file_has_no_say_in_any_choice(own, tmp_path):
     write(tmp_path / "hue/test.jsonl", ("cool", "warm"))  # so whatever is best on dev is worst here
     entry = own(lr=[1e-9, 1e-2], seeds=[1, 2])["extra_tasks"]["hue"]
-    assert (entry["lr"], entry["score"], entry["test"]["score"], entry["test"]["grid"]) == (1e-2, 1, 0, [])
+    assert (entry["lr"], entry["score"], entry["test"]["score"], entry["test"]["grid"]) == (
+        1e-2,
+        1,
+        0,
+        [],
+    )
     for seed in entry["seeds"]:
         assert len(seed["validations"]) == 4
-        assert seed["kept_step"] == max(seed["validations"], key=lambda one: one["score"])["step"] < seed["steps"]
-    assert (tmp_path / "out/predictions/hue-test.tsv").read_text(encoding="utf-8").split("\n")[1] == "0\twarm\tcool"
+        assert (
+            seed["kept_step"]
+            == max(seed["validations"], key=lambda one: one["score"])["step"]
+            < seed["steps"]
+        )
+    assert (tmp_path / "out/predictions/hue-test.tsv").read_text(encoding="utf-8").split("\n")[
+        1
+    ] == "0\twarm\tcool"
 
     write(tmp_path / "hue/test.jsonl", rows=10)
     assert own(lr=[1e-9, 1e-2], seeds=[1, 2])["extra_tasks"]["hue"]["test"]["score"] == 1
@@ -48,35 +62,54 @@ def test_the_test_file_has_no_say_in_any_choice(own, tmp_path):
     assert (seed["validations"], seed["kept_step"]) == ([], seed["steps"])
 
 
-@pytest.mark.parametrize("rows", ["text\nblue dog\nred cat\n", "text,label\nblue dog,-1\nred cat,\n"])
+@pytest.mark.parametrize(
+    "rows", ["text\nblue dog\nred cat\n", "text,label\nblue dog,-1\nred cat,\n"]
+)
 def test_a_test_file_with_no_labels_is_only_predicted(own, tmp_path, rows):
     (tmp_path / "hue/test.jsonl").unlink()
     (tmp_path / "hue/test.csv").write_text(rows, encoding="utf-8")
     results = own()
     assert "test" not in results["extra_tasks"]["hue"]
     assert "hue: test.csv has no labels, so it is only predicted." in results["notes"]
-    assert (tmp_path / "out/predictions/hue-test.tsv").read_bytes() == b"index\tprediction\n0\tcool\n1\twarm\n"
+    assert (
+        tmp_path / "out/predictions/hue-test.tsv"
+    ).read_bytes() == b"index\tprediction\n0\tcool\n1\twarm\n"
 
 
 def test_a_model_gains_exactly_nothing_over_itself(own, done, toy_model, tmp_path):
-    results = own(baseline=shutil.copytree(toy_model, tmp_path / "twin"), seeds=[1, 2], lr=1e-3, max_epochs=1)
+    results = own(
+        baseline=shutil.copytree(toy_model, tmp_path / "twin"), seeds=[1, 2], lr=1e-3, max_epochs=1
+    )
     entry = results["extra_tasks"]["hue"]
     for one in (entry, entry["test"]):
-        assert [one["gain"][key] for key in ("mean", "low", "high", "verdict")] == [0, 0, 0, "unclear"]
+        assert [one["gain"][key] for key in ("mean", "low", "high", "verdict")] == [
+            0,
+            0,
+            0,
+            "unclear",
+        ]
     assert len(done) == 2
 
 
-def test_each_model_has_its_own_tokenizer_and_setting_and_the_baseline_is_reused(own, done, make_model):
+def test_each_model_has_its_own_tokenizer_and_setting_and_the_baseline_is_reused(
+    own, done, make_model
+):
     blind = make_model("roberta", seed=1)
     vocab = {word: n for n, word in enumerate(["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "a"])}
     transformers.BertTokenizer(vocab=vocab).save_pretrained(blind)
     options = {"baseline": blind, "lr": [1e-9, 1e-2], "seeds": [1, 2, 3]}
     results = own(**options)
     entry = results["extra_tasks"]["hue"]
-    assert (entry["lr"], entry["baseline"]["lr"], results["baseline"]["type"]) == (1e-2, 1e-9, "roberta")
+    assert (entry["lr"], entry["baseline"]["lr"], results["baseline"]["type"]) == (
+        1e-2,
+        1e-9,
+        "roberta",
+    )
     assert entry["baseline"]["test"] == entry["test"]["baseline"]
     gain = entry["test"]["gain"]
-    assert gain["mean"] == pytest.approx(entry["test"]["score"] - entry["test"]["baseline"]["score"])
+    assert gain["mean"] == pytest.approx(
+        entry["test"]["score"] - entry["test"]["baseline"]["score"]
+    )
     assert 0 < gain["low"] < gain["mean"] < gain["high"]
     assert "better" in format_results(results)
     assert "hue, baseline: seeds 1, 2, 3 gave every row the same answer." in results["notes"]
@@ -102,7 +135,9 @@ def test_the_best_model_is_kept_and_works_in_a_pipeline(own, done, tmp_path, sco
         own(**options, keep_models=True)
     assert len(done) == 4 + scored_before
     assert len(list(tmp_path.glob("out/runs/*/model"))) == 1
-    classify = transformers.pipeline("text-classification", model=str(tmp_path / "out/models/hue"), device="cpu")
+    classify = transformers.pipeline(
+        "text-classification", model=str(tmp_path / "out/models/hue"), device="cpu"
+    )
     answers = classify(["red cat", "blue cat", "red " * 99], truncation=True)
     assert [one["label"] for one in answers[:2]] == ["warm", "cool"]
 
@@ -125,8 +160,13 @@ def test_a_baseline_that_is_no_model_is_refused_before_any_work(own, done, toy_s
 
 
 def test_a_task_can_have_settings_of_its_own(score):
-    tasks = score(tasks="rte,wnli", max_epochs=1, task_settings={"RTE": {"lr": "1e-9,1e-2", "max_epochs": 2}})["tasks"]
-    assert [(len(one["grid"]), one["seeds"][0]["steps"]) for one in tasks.values()] == [(2, 12), (1, 6)]
+    tasks = score(
+        tasks="rte,wnli", max_epochs=1, task_settings={"RTE": {"lr": "1e-9,1e-2", "max_epochs": 2}}
+    )["tasks"]
+    assert [(len(one["grid"]), one["seeds"][0]["steps"]) for one in tasks.values()] == [
+        (2, 12),
+        (1, 6),
+    ]
 
 
 @pytest.mark.parametrize("labels", [("=1+1", "a\tb\rc"), ("@x", '"-"'), ("-1", "1")])
@@ -165,7 +205,9 @@ def test_the_first_releases_trials_are_reused_and_give_its_results(released, don
     for file in results["files"]:
         assert Path("save", file).read_bytes() == (RELEASED / "save" / file).read_bytes()
     afresh = released(save="new")["extra_tasks"]
-    assert afresh["heat"]["metrics"] == pytest.approx(stored["extra_tasks"]["heat"]["metrics"], abs=1e-4)
+    assert afresh["heat"]["metrics"] == pytest.approx(
+        stored["extra_tasks"]["heat"]["metrics"], abs=1e-4
+    )
 
 
 def test_trials_are_told_apart_by_the_precision_that_auto_stood_for(released, done, monkeypatch):

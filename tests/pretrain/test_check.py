@@ -14,11 +14,16 @@ from pretrain.training.model import Model
 @pytest.fixture
 def config(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(check, "TIMED_S", 0)
-    stages = [{"tasks": {"so": 100 * STEP, "rg": 50 * STEP}}, {"tasks": {"so": 30 * 8 * 96}, "seq_length": 96}]
+    stages = [
+        {"tasks": {"so": 100 * STEP, "rg": 50 * STEP}},
+        {"tasks": {"so": 30 * 8 * 96}, "seq_length": 96},
+    ]
     return kit.write_config(tmp_path / "a.yaml", **tiny, stages=stages, save=tmp_path / "run")
 
 
-def test_each_shape_is_tried_and_the_run_is_the_sum_of_its_steps(config, tiny, tmp_path, command, monkeypatch):
+def test_each_shape_is_tried_and_the_run_is_the_sum_of_its_steps(
+    config, tiny, tmp_path, command, monkeypatch
+):
     tried, real = [], check._step_s
 
     def step_s(run, engine, step):
@@ -37,8 +42,12 @@ def test_each_shape_is_tried_and_the_run_is_the_sum_of_its_steps(config, tiny, t
     assert found["peak_memory_bytes"] > 1e6 and not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("most", "advice"), [(3, "--micro-batch-size 2."), (0, "--checkpoint-activations")])
-def test_a_batch_that_does_not_fit_gets_a_micro_batch_that_does(config, command, monkeypatch, most, advice):
+@pytest.mark.parametrize(
+    ("most", "advice"), [(3, "--micro-batch-size 2."), (0, "--checkpoint-activations")]
+)
+def test_a_batch_that_does_not_fit_gets_a_micro_batch_that_does(
+    config, command, monkeypatch, most, advice
+):
     forward = Model.forward
 
     def within_memory(self, batch, *rest):

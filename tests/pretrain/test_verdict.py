@@ -14,7 +14,13 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 from safetensors.torch import load_file
-from transformers import AutoModelForMaskedLM, AutoTokenizer, BertConfig, BertForPreTraining, BertModel
+from transformers import (
+    AutoModelForMaskedLM,
+    AutoTokenizer,
+    BertConfig,
+    BertForPreTraining,
+    BertModel,
+)
 
 import glue_eval
 import kit
@@ -28,7 +34,9 @@ OLD, NEW = kit.WORDS[:8], kit.WORDS[8:]  # hedgehog, in two pieces, is among the
 
 def write_language(path, words, seed, count=40):
     rng = random.Random(seed)
-    return kit.write_corpus(path, [[" ".join(rng.choices(words, k=12)) + " ." for _ in range(5)] for _ in range(count)])
+    return kit.write_corpus(
+        path, [[" ".join(rng.choices(words, k=12)) + " ." for _ in range(5)] for _ in range(count)]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -37,17 +45,30 @@ def world(text, tmp_path_factory):
     folder = tmp_path_factory.mktemp("world")
     tokenizer = AutoTokenizer.from_pretrained(text["tokenizer"])
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    model = BertForPreTraining(BertConfig(vocab_size=len(tokenizer), pad_token_id=1, initializer_range=0.1, **sizes))
-    model.cls.predictions.bias.data[tokenizer(" ".join([*OLD, "."]), add_special_tokens=False)["input_ids"]] = 4
+    sizes = {
+        "hidden_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 32,
+    }
+    model = BertForPreTraining(
+        BertConfig(vocab_size=len(tokenizer), pad_token_id=1, initializer_range=0.1, **sizes)
+    )
+    model.cls.predictions.bias.data[
+        tokenizer(" ".join([*OLD, "."]), add_special_tokens=False)["input_ids"]
+    ] = 4
     for name, one in {"start": model, "headless": BertModel(model.config)}.items():
         one.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
-    for seed, (name, words) in enumerate({"old": OLD, "new": NEW, "more-old": OLD, "more-new": NEW}.items()):
+    for seed, (name, words) in enumerate(
+        {"old": OLD, "new": NEW, "more-old": OLD, "more-new": NEW}.items()
+    ):
         write_language(folder / f"{name}.txt", words, seed)
     (folder / "task").mkdir()
     for split, count in (("train", 16), ("dev", 12)):
-        rows = [json.dumps({"text": f"d{n} {NEW[n % 2]}", "label": "ab"[n % 2]}) for n in range(count)]
+        rows = [
+            json.dumps({"text": f"d{n} {NEW[n % 2]}", "label": "ab"[n % 2]}) for n in range(count)
+        ]
         (folder / "task" / f"{split}.jsonl").write_text("\n".join(rows))
     return folder
 
@@ -55,7 +76,11 @@ def world(text, tmp_path_factory):
 @pytest.fixture(scope="module")
 def adapting(world):
     sets = {name: str(world / f"more-{name}.txt") for name in ("new", "old")}
-    values = {"init": str(world / "start"), "train_data": str(world / "new.txt"), "valid_data": sets}
+    values = {
+        "init": str(world / "start"),
+        "train_data": str(world / "new.txt"),
+        "valid_data": sets,
+    }
     return ROWS | values | {"train_tokens": 20 * kit.STEP, "lr": 1e-2}
 
 
@@ -85,7 +110,10 @@ def advised(text):
 
 def test_one_stage_forgets_what_a_pretrained_start_knew_and_says_so_first(adapted, command):
     status, out, _ = command("--config", adapted / "config.yaml")
-    (new_before, new_after), (old_before, old_after) = losses(adapted, "new"), losses(adapted, "old")
+    (new_before, new_after), (old_before, old_after) = (
+        losses(adapted, "new"),
+        losses(adapted, "old"),
+    )
     assert new_after < new_before - 1 and old_after > old_before + 1
     assert status == 0 and out.strip().startswith("Did it help? In part") and "learnt" not in out
     assert f"on new: from {new_before:.3f} to {new_after:.3f}" in section(out, "Better")
@@ -93,15 +121,23 @@ def test_one_stage_forgets_what_a_pretrained_start_knew_and_says_so_first(adapte
     assert re.search(rf"^old +mlm .* {old_after - old_before:.3f}$", out, re.MULTILINE)
     for file in ("model/README.md", "report.html"):
         page = html.unescape((adapted / file).read_text("utf-8"))
-        assert page.index("text 'new', but worse on 'old'") < page.index("Stage" if "md" in file else "Plan")
+        assert page.index("text 'new', but worse on 'old'") < page.index(
+            "Stage" if "md" in file else "Plan"
+        )
     assert str(adapted.parent) not in (adapted / "model/README.md").read_text("utf-8")
 
 
-def test_every_advised_command_works_as_typed(adapting, adapted, world, tmp_path, monkeypatch, command):
+def test_every_advised_command_works_as_typed(
+    adapting, adapted, world, tmp_path, monkeypatch, command
+):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(world / "task", "MY_TASK")
     shutil.copytree(adapted, "my run")
-    harmed = adapting | {"valid_data": adapting["valid_data"]["old"], "train_tokens": 4 * kit.STEP, "eval_tokens": 1}
+    harmed = adapting | {
+        "valid_data": adapting["valid_data"]["old"],
+        "train_tokens": 4 * kit.STEP,
+        "eval_tokens": 1,
+    }
     out = command("--config", kit.write_config(tmp_path / "a.yaml", **harmed, save="harmed"))[1]
     assert "No: it got worse" in out
     commands = advised(out)[:3] + advised(command("--config", "my run/config.yaml")[1])
@@ -111,20 +147,43 @@ def test_every_advised_command_works_as_typed(adapting, adapted, world, tmp_path
         assert status == 0, (words, err)
     made = {path.name for path in tmp_path.glob("*-*")}
     assert made == {"harmed-slower", "harmed-best", "harmed-blend", "my run-blend", "my run-longer"}
-    assert losses(tmp_path / "harmed-slower", "valid")[-1] < losses(tmp_path / "harmed", "valid")[-1]
-    assert "gain" in json.loads(Path("my run/glue/results.json").read_bytes())["extra_tasks"]["MY_TASK"]
+    assert (
+        losses(tmp_path / "harmed-slower", "valid")[-1] < losses(tmp_path / "harmed", "valid")[-1]
+    )
+    assert (
+        "gain"
+        in json.loads(Path("my run/glue/results.json").read_bytes())["extra_tasks"]["MY_TASK"]
+    )
     assert "--save 'my run/glue-quick'" in command("--config", "my run/config.yaml")[1]
     first, *_, last = losses(tmp_path / "harmed", "valid")[1:]
-    best, blend = (Path(f"harmed-{name}/README.md").read_text("utf-8") for name in ("best", "blend"))
-    assert f"to {first:.3f}" in best and f"{last:.3f}" not in best + blend and "No scores are known" in blend
+    best, blend = (
+        Path(f"harmed-{name}/README.md").read_text("utf-8") for name in ("best", "blend")
+    )
+    assert (
+        f"to {first:.3f}" in best
+        and f"{last:.3f}" not in best + blend
+        and "No scores are known" in blend
+    )
 
 
 def test_a_run_that_ends_early_is_judged_by_the_weights_that_it_keeps(adapting, tmp_path, command):
-    values = adapting | {"valid_data": adapting["valid_data"]["old"], "eval_tokens": 1, "patience": 2}
-    out = command("--config", kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "run"))[1]
+    values = adapting | {
+        "valid_data": adapting["valid_data"]["old"],
+        "eval_tokens": 1,
+        "patience": 2,
+    }
+    out = command(
+        "--config", kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "run")
+    )[1]
     start, kept, *_, last = losses(tmp_path / "run", "valid")
     assert kept < last
-    for page in (out, *((tmp_path / "run" / file).read_text("utf-8") for file in ("model/README.md", "report.html"))):
+    for page in (
+        out,
+        *(
+            (tmp_path / "run" / file).read_text("utf-8")
+            for file in ("model/README.md", "report.html")
+        ),
+    ):
         assert f"from {start:.3f} to {kept:.3f}" in page and f" {last:.3f}" not in page
     assert "ended early" in out and f"{kept - start:.3f}" in out
 
@@ -132,10 +191,18 @@ def test_a_run_that_ends_early_is_judged_by_the_weights_that_it_keeps(adapting, 
 def test_the_start_is_the_default_baseline_and_a_model_that_stood_still_gains_nothing(
     adapting, glue, tmp_path, command
 ):
-    values = adapting | {"lr": 1e-12, "train_tokens": kit.STEP, "glue": glue, "save": tmp_path / "run"}
+    values = adapting | {
+        "lr": 1e-12,
+        "train_tokens": kit.STEP,
+        "glue": glue,
+        "save": tmp_path / "run",
+    }
     out = command("--config", config := kit.write_config(tmp_path / "a.yaml", **values))[1]
     results = json.loads((tmp_path / "run/glue/results.json").read_bytes())
-    assert results["extra_tasks"]["mine"]["gain"]["mean"] == 0 and results["baseline"]["name"] == "start"
+    assert (
+        results["extra_tasks"]["mine"]["gain"]["mean"] == 0
+        and results["baseline"]["name"] == "start"
+    )
     answer = "No: fine-tuned, it shows no gain over the starting model beyond the noise on mine."
     card = tmp_path / "run/model/README.md"
     assert (
@@ -143,29 +210,51 @@ def test_the_start_is_the_default_baseline_and_a_model_that_stood_still_gains_no
         and answer in card.read_text("utf-8")
         and answer in (tmp_path / "run/report.html").read_text("utf-8")
     )
-    assert all(words in section(out, "Within the noise") for words in ("mine, dev", "on new", "on old"))
+    assert all(
+        words in section(out, "Within the noise") for words in ("mine, dev", "on new", "on old")
+    )
 
     card.write_text("my own words")
     assert command(*advised(out)[0])[0] == 0
-    assert card.read_text("utf-8") == "my own words" and "5 seeds" in card.with_name("TRAINING.md").read_text("utf-8")
+    assert card.read_text("utf-8") == "my own words" and "5 seeds" in card.with_name(
+        "TRAINING.md"
+    ).read_text("utf-8")
     out = command("--config", config, "--glue", json.dumps(glue | {"baseline": None}))[1]
     assert "with no baseline" in section(out, "Not compared")
 
 
 def test_from_scratch_the_baseline_is_the_model_of_step_0(tiny, glue, tmp_path):
-    run = kit.train(tmp_path, **tiny | {"lr": 1e-12}, train_tokens=kit.STEP, glue=glue | {"baseline": "start"})
-    start, end = (load_file(run / folder / "model.safetensors") for folder in ("glue/start", "model"))
+    run = kit.train(
+        tmp_path, **tiny | {"lr": 1e-12}, train_tokens=kit.STEP, glue=glue | {"baseline": "start"}
+    )
+    start, end = (
+        load_file(run / folder / "model.safetensors") for folder in ("glue/start", "model")
+    )
     torch.testing.assert_close(start, end, atol=1e-9, rtol=0)
     assert "over the untrained model" in (run / "model/README.md").read_text("utf-8")
 
 
-def test_a_new_vocabulary_is_held_against_the_start_by_fine_tuning_only(adapting, world, glue, tmp_path, command):
+def test_a_new_vocabulary_is_held_against_the_start_by_fine_tuning_only(
+    adapting, world, glue, tmp_path, command
+):
     corpus = write_language(tmp_path / "a.txt", ["hedgehogs", "hedgehog", "ants", "cats"], 0)
-    values = adapting | {"train_data": corpus, "new_words": 2, "train_tokens": kit.STEP, "glue": glue}
-    out = command("--config", kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "run"))[1]
-    assert "another vocabulary" in section(out, "Not compared") and " from " not in out.partition("To try")[0]
+    values = adapting | {
+        "train_data": corpus,
+        "new_words": 2,
+        "train_tokens": kit.STEP,
+        "glue": glue,
+    }
+    out = command(
+        "--config", kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "run")
+    )[1]
+    assert (
+        "another vocabulary" in section(out, "Not compared")
+        and " from " not in out.partition("To try")[0]
+    )
     assert "forgot" not in out
-    alone = glue_eval.evaluate(glue_eval.load_settings(model=world / "start", save=tmp_path / "alone", **glue))
+    alone = glue_eval.evaluate(
+        glue_eval.load_settings(model=world / "start", save=tmp_path / "alone", **glue)
+    )
     results = json.loads((tmp_path / "run/glue/results.json").read_bytes())
     assert results["baseline"]["sha256"] == alone["model"]["sha256"] != results["model"]["sha256"]
 
@@ -173,15 +262,29 @@ def test_a_new_vocabulary_is_held_against_the_start_by_fine_tuning_only(adapting
 def test_the_card_shows_names_as_text_and_names_a_branchs_parent(adapting, tmp_path):
     names = ["a|b", "<b>x</b> &amp;", "two\nlines", "*c* _d_ `e` [f](g) \\"]
     stages = [{"name": name, "tasks": {"mlm": kit.STEP}} for name in names]
-    values = {key: value for key, value in adapting.items() if key != "train_tokens"} | {"stages": stages}
+    values = {key: value for key, value in adapting.items() if key != "train_tokens"} | {
+        "stages": stages
+    }
     values["valid_data"] = {"<i>|_x_": adapting["valid_data"]["old"]}
     parent = kit.train(tmp_path / "parent", **values)
-    branch = kit.train(tmp_path / "branch", **values | {"lr": 1e-3}, load=str(kit.checkpoints(parent)[0]))
-    parsed = MarkdownIt().enable("table").parse((branch / "model/README.md").read_text("utf-8").partition("\n# ")[2])
+    branch = kit.train(
+        tmp_path / "branch", **values | {"lr": 1e-3}, load=str(kit.checkpoints(parent)[0])
+    )
+    parsed = (
+        MarkdownIt()
+        .enable("table")
+        .parse((branch / "model/README.md").read_text("utf-8").partition("\n# ")[2])
+    )
     inline = [token.children for token in parsed if token.type == "inline"]
     texts = ["".join(piece.content for piece in pieces) for pieces in inline]
-    assert {name.replace("\n", " ") for name in names} <= set(texts) and any("on <i>|_x_:" in one for one in texts)
-    assert not {piece.type for pieces in inline for piece in pieces} & {"html_inline", "em_open", "link_open"}
+    assert {name.replace("\n", " ") for name in names} <= set(texts) and any(
+        "on <i>|_x_:" in one for one in texts
+    )
+    assert not {piece.type for pieces in inline for piece in pieces} & {
+        "html_inline",
+        "em_open",
+        "link_open",
+    }
     assert Counter(token.type for token in parsed)["td_open"] == 5 * len(names)
     assert any("branched off the run parent at step 1" in one for one in texts)
     assert "A branch of parent at step 1" in (branch / "report.html").read_text("utf-8")
@@ -190,8 +293,13 @@ def test_the_card_shows_names_as_text_and_names_a_branchs_parent(adapting, tmp_p
 def test_a_branch_that_masks_more_is_not_called_worse(adapting, tmp_path, command):
     values = adapting | {"lr": 1e-9, "train_tokens": 2 * kit.STEP, "save_iters": 1}
     first = kit.checkpoints(kit.train(tmp_path / "parent", **values))[0]
-    out = command("--load", first, "--save", tmp_path / "branch", "--mask-rate", 0.6, "--masking", "word")[1]
-    assert "not scored in this way" in section(out, "Not compared") and "Did it help? That cannot be told" in out
+    out = command(
+        "--load", first, "--save", tmp_path / "branch", "--mask-rate", 0.6, "--masking", "word"
+    )[1]
+    assert (
+        "not scored in this way" in section(out, "Not compared")
+        and "Did it help? That cannot be told" in out
+    )
     assert re.search(r"^old +mlm +loss +[\d.]+ +- +[\d.]+ +-$", out, re.MULTILINE)
 
 
@@ -202,34 +310,58 @@ def evaluated(command, *words):
 
 
 def test_evaluate_agrees_with_a_runs_own_validation(adapted, world, command):
-    models = [str(path) for path in (world / "start", adapted, adapted / "model", kit.checkpoints(adapted)[-1])]
-    own, named = evaluated(command, *models), evaluated(command, *models, "--valid-data", world / "more-old.txt")
+    models = [
+        str(path)
+        for path in (world / "start", adapted, adapted / "model", kit.checkpoints(adapted)[-1])
+    ]
+    own, named = (
+        evaluated(command, *models),
+        evaluated(command, *models, "--valid-data", world / "more-old.txt"),
+    )
     for model, at in zip(models, (0, -1, -1, -1), strict=True):
-        assert own[model] == {name: {"mlm": pytest.approx(losses(adapted, name)[at])} for name in ("new", "old")}
+        assert own[model] == {
+            name: {"mlm": pytest.approx(losses(adapted, name)[at])} for name in ("new", "old")
+        }
         assert named[model] == {"valid": own[model]["old"]}
     out = command("evaluate", *models[:2])[1]
     assert re.search(r"it's new .* -\d\.\d+ ± 0\.\d+, better .* \+\d\.\d+ ± 0\.\d+, worse", out)
 
 
-def test_evaluate_agrees_with_stock_transformers_on_the_same_masks(adapted, world, command, monkeypatch):
+def test_evaluate_agrees_with_stock_transformers_on_the_same_masks(
+    adapted, world, command, monkeypatch
+):
     seen, score = [], Engine.score
-    monkeypatch.setattr(Engine, "score", lambda self, *work: (seen.extend(work[2]), score(self, *work))[1])
-    ours = evaluated(command, adapted, "--valid-data", world / "new.txt", "--eval-rows", 16, "--mask-rate", 0.3)
+    monkeypatch.setattr(
+        Engine, "score", lambda self, *work: (seen.extend(work[2]), score(self, *work))[1]
+    )
+    ours = evaluated(
+        command, adapted, "--valid-data", world / "new.txt", "--eval-rows", 16, "--mask-rate", 0.3
+    )
     stock, total, count = AutoModelForMaskedLM.from_pretrained(adapted / "model").eval(), 0, 0
     for batch in seen:
         labels = np.full(batch.ids.size, -100)
         labels[batch.reads[batch.targets["mlm"].reads[:, 0]]] = batch.targets["mlm"].labels[:, 0]
-        for ids, owners, row in zip(batch.ids, batch.owners, labels.reshape(batch.ids.shape), strict=True):
+        for ids, owners, row in zip(
+            batch.ids, batch.owners, labels.reshape(batch.ids.shape), strict=True
+        ):
             for own in (owners == owner for owner in set(owners[row >= 0])):  # each example alone
                 with torch.no_grad():
-                    loss = stock(torch.tensor(ids[own])[None], labels=torch.tensor(row[own])[None]).loss
-                total, count = total + loss.item() * (row[own] >= 0).sum(), count + (row[own] >= 0).sum()
+                    loss = stock(
+                        torch.tensor(ids[own])[None], labels=torch.tensor(row[own])[None]
+                    ).loss
+                total, count = (
+                    total + loss.item() * (row[own] >= 0).sum(),
+                    count + (row[own] >= 0).sum(),
+                )
     assert ours[str(adapted)]["valid"]["mlm"] == pytest.approx(total / count, rel=1e-5)
     assert 0.2 < count / (16 * 48) < 0.3
 
 
 def test_evaluate_says_what_cannot_be_compared(world, tiny, documents, tmp_path, command):
-    other = tiny | {"tokenizer": kit.save_tokenizer("bpe", documents, tmp_path / "bpe"), "train_tokens": kit.STEP}
+    other = tiny | {
+        "tokenizer": kit.save_tokenizer("bpe", documents, tmp_path / "bpe"),
+        "train_tokens": kit.STEP,
+    }
     models = [world / "start", world / "headless", kit.train(tmp_path / "run", **other)]
     text = ["--valid-data", world / "old.txt"]
     out = command("evaluate", *models, *text)[1]
@@ -237,20 +369,32 @@ def test_evaluate_says_what_cannot_be_compared(world, tiny, documents, tmp_path,
     assert not re.search(r", (better|worse|within)", out)
     assert evaluated(command, models[1], *text) == {str(models[1]): {"valid": {"mlm": None}}}
     only_text = kit.write_config(tmp_path / "text.yaml", valid_data=text[1])
-    assert evaluated(command, models[0], "--config", only_text) == evaluated(command, models[0], *text)
+    assert evaluated(command, models[0], "--config", only_text) == evaluated(
+        command, models[0], *text
+    )
     for words, named in (([], "--valid-data"), (["--valid-data", "absent.txt"], "absent.txt")):
         status, _, err = command("evaluate", models[0], *words)
         assert status == 2 and named in err
 
 
 def compared(command, folder, base, variants, **more):
-    study = kit.write_config(folder / "study.yaml", base=base, variants=variants, save=folder / "study", **more)
+    study = kit.write_config(
+        folder / "study.yaml", base=base, variants=variants, save=folder / "study", **more
+    )
     status, out, err = command("compare", "--config", study)
-    return (json.loads((folder / "study/comparison.json").read_bytes())["samples"], out) if status == 0 else (None, err)
+    return (
+        (json.loads((folder / "study/comparison.json").read_bytes())["samples"], out)
+        if status == 0
+        else (None, err)
+    )
 
 
 def test_equal_models_are_equal_whatever_they_validate_with(adapting, tmp_path, command):
-    base = adapting | {"lr": 1e-9, "train_tokens": 2 * kit.STEP, "valid_data": adapting["valid_data"]["old"]}
+    base = adapting | {
+        "lr": 1e-9,
+        "train_tokens": 2 * kit.STEP,
+        "valid_data": adapting["valid_data"]["old"],
+    }
     variants = {"token": {}, "word": {"masking": "word", "mask_rate": 0.5, "seq_length": 96}}
     samples, out = compared(command, tmp_path, base, variants, seeds=[1, 2])
     own = [losses(tmp_path / f"study/{name}/seed-1", "valid")[-1] for name in variants]
@@ -260,18 +404,31 @@ def test_equal_models_are_equal_whatever_they_validate_with(adapting, tmp_path, 
     assert "word: within the noise on mlm loss" in out
 
 
-def test_variants_may_train_on_different_text_that_none_is_scored_on(adapting, world, glue, tmp_path, command):
+def test_variants_may_train_on_different_text_that_none_is_scored_on(
+    adapting, world, glue, tmp_path, command
+):
     leak = tmp_path / "leak.txt"
-    leak.write_text((world / "new.txt").read_text("utf-8") + "\n" + (world / "more-old.txt").read_text("utf-8"))
+    leak.write_text(
+        (world / "new.txt").read_text("utf-8") + "\n" + (world / "more-old.txt").read_text("utf-8")
+    )
     base = adapting | {"train_tokens": 8 * kit.STEP, "valid_data": str(leak)}
     variants = {name: {"train_data": str(world / f"{name}.txt")} for name in ("old", "new")}
     assert "Give valid_data" in compared(command, tmp_path, base | {"valid_data": []}, variants)[1]
-    assert "every document" in compared(command, tmp_path, base | {"valid_data": str(world / "new.txt")}, variants)[1]
+    assert (
+        "every document"
+        in compared(command, tmp_path, base | {"valid_data": str(world / "new.txt")}, variants)[1]
+    )
     assert not (tmp_path / "study").exists()
 
-    samples, _ = compared(command, tmp_path, base, variants, seeds=[1], glue=glue | {"baseline": "start"})
-    models = {START: world / "start"} | {name: tmp_path / f"study/{name}/seed-1" for name in variants}
-    unseen = evaluated(command, *models.values(), "--valid-data", world / "more-old.txt", "--batch-size", 32)
+    samples, _ = compared(
+        command, tmp_path, base, variants, seeds=[1], glue=glue | {"baseline": "start"}
+    )
+    models = {START: world / "start"} | {
+        name: tmp_path / f"study/{name}/seed-1" for name in variants
+    }
+    unseen = evaluated(
+        command, *models.values(), "--valid-data", world / "more-old.txt", "--batch-size", 32
+    )
     for name, model in models.items():
         assert samples[name]["mlm loss"] == [pytest.approx(unseen[str(model)]["valid"]["mlm"])]
         assert samples[name]["mine score"]
@@ -281,9 +438,18 @@ def test_variants_may_train_on_different_text_that_none_is_scored_on(adapting, w
 
 
 def test_losses_under_different_tokenizers_share_no_column(tiny, documents, tmp_path, command):
-    variants = {"pieces": {}, "bytes": {"tokenizer": kit.save_tokenizer("bpe", documents, tmp_path / "bpe")}}
-    samples, out = compared(command, tmp_path, tiny | {"train_tokens": kit.STEP}, variants, seeds=[1])
-    assert samples["pieces"] and samples["bytes"] and not samples["pieces"].keys() & samples["bytes"].keys()
+    variants = {
+        "pieces": {},
+        "bytes": {"tokenizer": kit.save_tokenizer("bpe", documents, tmp_path / "bpe")},
+    }
+    samples, out = compared(
+        command, tmp_path, tiny | {"train_tokens": kit.STEP}, variants, seeds=[1]
+    )
+    assert (
+        samples["pieces"]
+        and samples["bytes"]
+        and not samples["pieces"].keys() & samples["bytes"].keys()
+    )
     assert "cannot be compared" in " ".join(out.split())
 
 
@@ -291,14 +457,21 @@ def test_a_study_of_the_first_release_goes_on(tmp_path, monkeypatch, command):
     fixtures = Path(__file__).parents[1] / "fixtures"
     monkeypatch.chdir(shutil.copytree(fixtures / "study-1", tmp_path / "copy"))
     shutil.copytree(fixtures / "format-1/store", "store")
-    before, weights = json.loads(Path("study/comparison.json").read_bytes()), kit.tensors(Path("study/word/seed-1"))
-    Path("study.yaml").write_text(Path("study.yaml").read_text("utf-8").replace("seeds: [1]", "seeds: [1, 2]"), "utf-8")
+    before, weights = (
+        json.loads(Path("study/comparison.json").read_bytes()),
+        kit.tensors(Path("study/word/seed-1")),
+    )
+    Path("study.yaml").write_text(
+        Path("study.yaml").read_text("utf-8").replace("seeds: [1]", "seeds: [1, 2]"), "utf-8"
+    )
     status, _, err = command("compare", "--config", "study.yaml")
     after = json.loads(Path("study/comparison.json").read_bytes())
     assert status == 0 and err.count("This run is finished") == 2, err
     torch.testing.assert_close(kit.tensors(Path("study/word/seed-1")), weights, atol=0, rtol=0)
     assert after["format_version"] == before["format_version"] and after["seeds"] == [1, 2]
     for name, columns in before["samples"].items():
-        assert {column: len(values) for column, values in after["samples"][name].items()} == dict.fromkeys(columns, 2)
+        assert {
+            column: len(values) for column, values in after["samples"][name].items()
+        } == dict.fromkeys(columns, 2)
     assert pretrain.load_settings("study/word/seed-2/config.yaml").task_edition == 1
     assert "noise not measured" in Path("study/report.html").read_text("utf-8")

@@ -19,7 +19,9 @@ from glue_eval.scoring.trials import TrialProgress
 BETAS = (0.9, 0.999)
 EPSILON = {"adamw": 1e-8, "bert_adam": 1e-6}
 PREDICT_BATCH_SIZE = 32
-STEPS_BETWEEN_LOOKS = 50  # at whether a GPU has met a gradient that is not finite; each look waits for it
+STEPS_BETWEEN_LOOKS = (
+    50  # at whether a GPU has met a gradient that is not finite; each look waits for it
+)
 CPU_BF16_MULTIPLE = 8  # of a batch's length, since oneDNN builds kernels for each new shape
 
 
@@ -92,7 +94,10 @@ def predict(model: Any, examples: Encoded, settings: Training) -> np.ndarray:
     order = np.argsort(-examples.lengths, kind="stable")
     batches = cut(order, settings.micro_batch_size or PREDICT_BATCH_SIZE)
     queued = [_logits(model, examples, rows, settings) for rows in batches]
-    answers = [examples.answers(rows, logits.cpu().numpy()) for rows, logits in zip(batches, queued, strict=True)]
+    answers = [
+        examples.answers(rows, logits.cpu().numpy())
+        for rows, logits in zip(batches, queued, strict=True)
+    ]
     numbers, outputs = map(np.concatenate, zip(*answers, strict=True))
     return outputs[np.argsort(numbers)]
 
@@ -130,7 +135,9 @@ class _Plateau:
             self.best_score, self.best_step = sort_key(score), step
             self.since_best = self.since_halving = 0
             if self.keeps_best:
-                self.best_weights = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+                self.best_weights = {
+                    name: value.to("cpu", copy=True) for name, value in model.state_dict().items()
+                }
             return None
         self.since_best += 1
         self.since_halving += 1
@@ -152,7 +159,9 @@ def _logits(model: Any, examples: Encoded, rows: np.ndarray, settings: Training)
 def _summed_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     if targets.is_floating_point():
         return functional.mse_loss(logits[:, 0], targets, reduction="sum")
-    return functional.cross_entropy(logits.flatten(0, -2), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+    return functional.cross_entropy(
+        logits.flatten(0, -2), targets.flatten(), ignore_index=IGNORED, reduction="sum"
+    )
 
 
 def _schedule(step: int, total: int, warmup: float) -> float:

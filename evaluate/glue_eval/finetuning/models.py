@@ -24,7 +24,9 @@ from glue_eval.finetuning.batches import Encoded, encode_texts
 from glue_eval.finetuning.words import EncodedWords
 from glue_eval.tasks import TASKS, ScoredTask
 
-STOCK_ROW = 512  # tokens that a finished tagger reads at once, if it can, whatever max_seq_length is
+STOCK_ROW = (
+    512  # tokens that a finished tagger reads at once, if it can, whatever max_seq_length is
+)
 
 
 def find_model(name: str, cache_dir: str | None) -> Path:
@@ -34,22 +36,31 @@ def find_model(name: str, cache_dir: str | None) -> Path:
         return folder
     if has_config(folder / "model"):
         return folder / "model"
-    for marker, what in (("run.json", "a run that has not finished"), ("checkpoint.json", "a training checkpoint")):
+    for marker, what in (
+        ("run.json", "a run that has not finished"),
+        ("checkpoint.json", "a training checkpoint"),
+    ):
         if (folder / marker).is_file():
             raise UserError(
                 f"{name} is {what}. Export it with `python -m pretrain export {name} --to DIR`, then give DIR instead."
             )
-    raise UserError(f"{name} is no folder with a config.json. Give a run, a transformers folder or a hub name.")
+    raise UserError(
+        f"{name} is no folder with a config.json. Give a run, a transformers folder or a hub name."
+    )
 
 
 def fingerprint(folder: Path) -> str:
     """A hash of a model's config, tokenizer and weights, wherever they lie."""
-    patterns = hub.SMALL_FILES + next((p for p in hub.WEIGHT_FILES if any(any(folder.glob(one)) for one in p)), [])
+    patterns = hub.SMALL_FILES + next(
+        (p for p in hub.WEIGHT_FILES if any(any(folder.glob(one)) for one in p)), []
+    )
     digest = hashlib.sha256()
     for file in sorted(file for pattern in patterns for file in folder.glob(pattern)):
         with file.open("rb") as stream:
             digest.update(file.name.encode() + hashlib.file_digest(stream, "sha256").digest())
-    if overrides := TokenizerFiles(folder, str(folder)).overrides():  # trials that lacked them had other tokens
+    if overrides := TokenizerFiles(
+        folder, str(folder)
+    ).overrides():  # trials that lacked them had other tokens
         digest.update(json.dumps(overrides, sort_keys=True).encode())
     return digest.hexdigest()
 
@@ -64,7 +75,9 @@ class Candidate:
         with torch.random.fork_rng([]):
             model, self.untrained = _load(folder, self.config, tags)
         if self.tokenizer.pad_token_id is None:
-            raise UserError(f"{folder} holds no tokenizer with a padding token. Save the model's tokenizer there.")
+            raise UserError(
+                f"{folder} holds no tokenizer with a padding token. Save the model's tokenizer there."
+            )
         if len(self.tokenizer) > (rows := model.get_input_embeddings().num_embeddings):
             raise UserError(
                 f"the tokenizer in {folder} has {len(self.tokenizer):,} tokens, but the model only {rows:,}. "
@@ -78,7 +91,9 @@ class Candidate:
         segments = has_segments and "token_type_ids" in self.tokenizer.model_input_names
         return encode_texts(texts, self.tokenizer, self.max_length, segments)
 
-    def encode_words(self, sentences: Sequence[tuple[str, ...]], *, as_trained: bool = False) -> EncodedWords:
+    def encode_words(
+        self, sentences: Sequence[tuple[str, ...]], *, as_trained: bool = False
+    ) -> EncodedWords:
         stock = min(STOCK_ROW, self.longest) if as_trained else 0
         return EncodedWords(sentences, self.tokenizer, max(self.max_length, stock))
 
@@ -95,11 +110,17 @@ class Candidate:
         if task.is_tagging:
             config.problem_type = None
         if dropout is not None:
-            config.update({key: dropout for key, rate in config.to_dict().items() if _is_dropout(key, rate)})
+            config.update(
+                {key: dropout for key, rate in config.to_dict().items() if _is_dropout(key, rate)}
+            )
         model, _ = _load(weights or self.folder, config, task.is_tagging)
         # A loaded output layer of the right size may still number its classes for another task.
         body = set(model.base_model.modules())
-        output = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear) and layer not in body][-1]
+        output = [
+            layer
+            for layer in model.modules()
+            if isinstance(layer, torch.nn.Linear) and layer not in body
+        ][-1]
         torch.nn.init.normal_(output.weight, std=getattr(config, "initializer_range", 0.02))
         if output.bias is not None:
             torch.nn.init.zeros_(output.bias)
@@ -121,27 +142,42 @@ class Candidate:
             )
         count = self.config.num_labels
         if (count == 1) != (task.classes is None):
-            needs = f"one for each of its {len(task.classes)} classes" if task.classes else "a single score"
-            raise UserError(f"the model has {count} output(s), but {task.title} needs {needs}. Check --tasks.")
+            needs = (
+                f"one for each of its {len(task.classes)} classes"
+                if task.classes
+                else "a single score"
+            )
+            raise UserError(
+                f"the model has {count} output(s), but {task.title} needs {needs}. Check --tasks."
+            )
         if task.classes is None:
             return None
         if given and len(given) != count:
-            raise UserError(f"model_labels lists {len(given)} classes, but the model has {count} outputs.")
+            raise UserError(
+                f"model_labels lists {len(given)} classes, but the model has {count} outputs."
+            )
 
-        names = list(given or (re.sub("^LABEL_", "", str(self.config.id2label[n])) for n in range(count)))
+        names = list(
+            given or (re.sub("^LABEL_", "", str(self.config.id2label[n])) for n in range(count))
+        )
         if task.is_tagging:
             return _as_tags(names, task)
         if task.numbered and sorted(names) == ["0", "1"]:
             names = [task.classes[int(name)] for name in names]
         matches = [task.class_of(name) for name in names]
         # A dev file of the user's may lack some of the model's classes, but a GLUE task's are all known.
-        if not set(matches) >= set(range(len(task.classes))) or (None in matches and task.name in TASKS):
+        if not set(matches) >= set(range(len(task.classes))) or (
+            None in matches and task.name in TASKS
+        ):
             raise UserError(
                 f"the model calls its outputs {', '.join(given or map(str, self.config.id2label.values()))}, but "
                 f"{task.title}'s classes are {', '.join(task.classes)}. Check --tasks, or give --model-labels with "
                 "the class of each output, in order."
             )
-        return [name if match is None else task.classes[match] for name, match in zip(names, matches, strict=True)]
+        return [
+            name if match is None else task.classes[match]
+            for name, match in zip(names, matches, strict=True)
+        ]
 
 
 def _as_tags(names: Sequence[str], task: ScoredTask) -> list[str]:

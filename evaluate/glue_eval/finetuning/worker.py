@@ -26,7 +26,15 @@ from glue_eval.scoring.trials import Predictions, Record, Trial, TrialProgress
 
 log = logging.getLogger(__name__)
 
-LIBRARIES = ("continual-pretrain", "torch", "transformers", "tokenizers", "numpy", "scipy", "scikit-learn")
+LIBRARIES = (
+    "continual-pretrain",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "numpy",
+    "scipy",
+    "scikit-learn",
+)
 
 
 class Worker:
@@ -47,15 +55,34 @@ class Worker:
             dev = dev or self._predict_dev(model, data)
             test = {split.digest: self._predict(model, data, split) for split in data.test.values()}
         except torch.OutOfMemoryError:
-            raise UserError(f"{trial.title} ran out of memory. Set a small --micro-batch-size, such as 8.") from None
+            raise UserError(
+                f"{trial.title} ran out of memory. Set a small --micro-batch-size, such as 8."
+            ) from None
         if keep_in:
             self.candidate.save(model, keep_in)
         metrics, seconds = _score(data, dev), time.monotonic() - began
-        log.info("%s%s: %s in %.0f s", self.prefix, trial.title, percent(task_score(metrics)), seconds)
-        device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
-        return Record(metrics, progress, round(seconds, 1), device, self.settings.precision, versions(), dev, test)
+        log.info(
+            "%s%s: %s in %.0f s", self.prefix, trial.title, percent(task_score(metrics)), seconds
+        )
+        device = (
+            torch.cuda.get_device_name(self.device)
+            if self.device.type == "cuda"
+            else self.device.type
+        )
+        return Record(
+            metrics,
+            progress,
+            round(seconds, 1),
+            device,
+            self.settings.precision,
+            versions(),
+            dev,
+            test,
+        )
 
-    def _prepare(self, trial: Trial, start: Path | None) -> tuple[Any, TrialProgress, dict[str, Predictions] | None]:
+    def _prepare(
+        self, trial: Trial, start: Path | None
+    ) -> tuple[Any, TrialProgress, dict[str, Predictions] | None]:
         """The model, how it came about, and its answers to the dev sets if a validation has given them."""
         data, task = trial.data, trial.data.task
         if data.train is None:
@@ -73,7 +100,9 @@ class Worker:
         progress = finetune(
             model,
             self._encode(data, data.train),
-            piece_labels(data.train.labels, task.classes or []) if task.is_tagging else data.train.labels,
+            piece_labels(data.train.labels, task.classes or [])
+            if task.is_tagging
+            else data.train.labels,
             settings,
             lr=trial.lr,
             batch_size=trial.batch_size,
@@ -91,8 +120,16 @@ class Worker:
     def _predict(self, model: Any, data: TaskData, split: Split) -> Predictions:
         task = data.task
         outputs = predict(model, self._encode(data, split), self.settings.of_task(task.name))
-        classes = task.classes if data.train else self.candidate.output_classes(task, self.settings.model_labels)
-        values = np.array(classes, object)[outputs.argmax(axis=1)] if classes else outputs[:, 0].astype(object)
+        classes = (
+            task.classes
+            if data.train
+            else self.candidate.output_classes(task, self.settings.model_labels)
+        )
+        values = (
+            np.array(classes, object)[outputs.argmax(axis=1)]
+            if classes
+            else outputs[:, 0].astype(object)
+        )
         values[~np.isfinite(outputs).all(1)] = None
         if not task.is_tagging:
             return values.tolist()
@@ -110,7 +147,10 @@ class Worker:
 
 
 def _score(data: TaskData, dev: dict[str, Predictions]) -> dict[str, Metrics]:
-    return {name: score_set(data.task, name, data.dev[name].labels, predicted) for name, predicted in dev.items()}
+    return {
+        name: score_set(data.task, name, data.dev[name].labels, predicted)
+        for name, predicted in dev.items()
+    }
 
 
 def versions() -> dict[str, str]:
@@ -118,6 +158,10 @@ def versions() -> dict[str, str]:
     for library in LIBRARIES:
         try:
             found[library] = metadata.version(library)
-        except metadata.PackageNotFoundError:  # as when run from a checkout that was never installed
+        except (
+            metadata.PackageNotFoundError
+        ):  # as when run from a checkout that was never installed
             found[library] = "unknown"
-    return found | {"torch": str(torch.__version__)}  # which names the CUDA build, where the metadata may not
+    return found | {
+        "torch": str(torch.__version__)
+    }  # which names the CUDA build, where the metadata may not

@@ -24,7 +24,9 @@ def load_data(settings: GlueSettings) -> dict[str, TaskData]:
         else:
             data[name] = one = load_own(name, settings.extra_tasks[name], settings.trains)
         if one.train and not one.task.is_tagging and len(set(one.train.labels)) < 2:
-            raise UserError(f"every row of {one.train.files[0]} has the same label. Training needs at least two.")
+            raise UserError(
+                f"every row of {one.train.files[0]} has the same label. Training needs at least two."
+            )
     return data
 
 
@@ -38,7 +40,11 @@ def _load_glue(task: ScoredTask, settings: GlueSettings) -> TaskData:
             files = sources.from_hub(task, part.split, settings.cache_dir)
         if not files and needed:
             folder = "diagnostic" if part.split == "diagnostic" else task.title
-            mend = f"leave {task.name} out of --tasks" if labels else "ask for no submission or test predictions"
+            mend = (
+                f"leave {task.name} out of --tasks"
+                if labels
+                else "ask for no submission or test predictions"
+            )
             raise UserError(
                 f"{settings.data_dir} has no {folder}/{part.split}.tsv, nor that split as Parquet or JSON Lines. "
                 f"Check --data-dir, or {mend}."
@@ -47,7 +53,9 @@ def _load_glue(task: ScoredTask, settings: GlueSettings) -> TaskData:
             return None
         split = _read_split(data, files, settings, labels)
         if len(split.texts) != part.rows:
-            data.note(f"{files[0].name} gives {len(split.texts):,} row(s), not the official {part.rows:,}.")
+            data.note(
+                f"{files[0].name} gives {len(split.texts):,} row(s), not the official {part.rows:,}."
+            )
         return split
 
     if settings.trains:
@@ -62,10 +70,18 @@ def _load_glue(task: ScoredTask, settings: GlueSettings) -> TaskData:
     return data
 
 
-def _read_split(data: TaskData, files: list[Path], settings: GlueSettings, has_labels: bool) -> Split:
+def _read_split(
+    data: TaskData, files: list[Path], settings: GlueSettings, has_labels: bool
+) -> Split:
     task = data.task
-    reading = settings.reading if has_labels else settings.reading.model_copy(update={"skip_bad_records": False})
-    choices = [keys for keys in [task.text_keys, *labelled.TEXT_KEYS] if len(keys) == len(task.text_keys)]
+    reading = (
+        settings.reading
+        if has_labels
+        else settings.reading.model_copy(update={"skip_bad_records": False})
+    )
+    choices = [
+        keys for keys in [task.text_keys, *labelled.TEXT_KEYS] if len(keys) == len(task.text_keys)
+    ]
     texts: list[tuple[str, ...]] = []
     labels: list[float] = []
     indices: list[str] = []
@@ -76,12 +92,22 @@ def _read_split(data: TaskData, files: list[Path], settings: GlueSettings, has_l
         else:
             records, ragged = list(read_records(path, reading)), []
         if ragged and not has_labels:
-            raise UserError(f"{path}, line {ragged[0]}: the row does not fit the header, and needs an answer. Mend it.")
-        text_keys = labelled.find_keys(path, records, choices, "text", f"Name them {' and '.join(task.text_keys)}")
+            raise UserError(
+                f"{path}, line {ragged[0]}: the row does not fit the header, and needs an answer. Mend it."
+            )
+        text_keys = labelled.find_keys(
+            path, records, choices, "text", f"Name them {' and '.join(task.text_keys)}"
+        )
         if has_labels:
             # Some copies give a label's name beside its number. The name cannot be misread.
-            names = [("label_text",), *labelled.LABEL_KEYS] if task.classes else [("score",), *labelled.LABEL_KEYS]
-            [label_key] = labelled.find_keys(path, records, names, "labels", "Is it a test set? Give a labelled file")
+            names = (
+                [("label_text",), *labelled.LABEL_KEYS]
+                if task.classes
+                else [("score",), *labelled.LABEL_KEYS]
+            )
+            [label_key] = labelled.find_keys(
+                path, records, names, "labels", "Is it a test set? Give a labelled file"
+            )
             rows = labelled.to_rows(path, records, text_keys, label_key)
             rows, unlabelled = labelled.drop_unlabelled(path, rows, labelled.UNLABELLED)
             labels += _labels(data, path, rows, settings.file_labels.get(task.name))
@@ -97,13 +123,17 @@ def _read_split(data: TaskData, files: list[Path], settings: GlueSettings, has_l
     return Split(files, texts, labels, skipped)
 
 
-def _labels(data: TaskData, path: Path, rows: Sequence[Row], order: Sequence[str] | None) -> list[float]:
+def _labels(
+    data: TaskData, path: Path, rows: Sequence[Row], order: Sequence[str] | None
+) -> list[float]:
     task = data.task
     if task.classes is None:
         values = [labelled.to_number(path, row) for row in rows]
         for row, value in zip(rows, values, strict=True):
             if not STSB_RANGE[0] <= value <= STSB_RANGE[1]:
-                raise UserError(f"{path}, line {row.line}: the score is {row.label}, but STS-B's are from 0 to 5.")
+                raise UserError(
+                    f"{path}, line {row.line}: the score is {row.label}, but STS-B's are from 0 to 5."
+                )
         return values
 
     by_number = {str(number): name for number, name in enumerate(order or task.classes)}
@@ -119,5 +149,7 @@ def _labels(data: TaskData, path: Path, rows: Sequence[Row], order: Sequence[str
         classes[row.label] = number
     if classes.keys() & by_number and not (order or task.numbered):
         meaning = ", ".join(f"{number} {name}" for number, name in by_number.items())
-        data.note(f"{path.name} gives labels as numbers, read as on the hub ({meaning}); file_labels changes that.")
+        data.note(
+            f"{path.name} gives labels as numbers, read as on the hub ({meaning}); file_labels changes that."
+        )
     return [classes[row.label] for row in rows]

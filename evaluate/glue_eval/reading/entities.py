@@ -34,12 +34,16 @@ def in_scheme(tags: Sequence[str], scheme: Scheme) -> list[str]:
     before = None
     for entity in entities(tags):
         places = "B" + "I" * (entity.stop - entity.start - 1)
-        if scheme == "IOB1" and not (before and (before.type, before.stop) == (entity.type, entity.start)):
+        if scheme == "IOB1" and not (
+            before and (before.type, before.stop) == (entity.type, entity.start)
+        ):
             places = "I" * len(places)
         elif scheme in ("BIOES", "BILOU"):
             end, single = "ES" if scheme == "BIOES" else "LU"
             places = places[:-1] + end if places[1:] else single
-        written[entity.start : entity.stop] = [f"{place}-{entity.type}" if entity.type else place for place in places]
+        written[entity.start : entity.stop] = [
+            f"{place}-{entity.type}" if entity.type else place for place in places
+        ]
         before = entity
     return written
 

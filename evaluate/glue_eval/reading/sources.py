@@ -12,9 +12,14 @@ HUB_REPOSITORY = "nyu-mll/glue"
 HUB_COMMIT = "bcdcba79d07bc864c1c254ccfcedcce55bcc9a8c"  # fixed, so scores repeat and a warm start makes no request
 KINDS = ("tsv", "parquet", "jsonl", "json", "csv")  # in order of preference
 DEV_NAMES = ("dev", "validation", "valid", "val")
-OWN_NAMES = {"train": ("train", "training"), "dev": (*DEV_NAMES, "devel", "testa"), "test": ("test", "testb")}
+OWN_NAMES = {
+    "train": ("train", "training"),
+    "dev": (*DEV_NAMES, "devel", "testa"),
+    "test": ("test", "testb"),
+}
 FILE_NAME = re.compile(
-    rf"(?P<stem>.+?)(-\d+-of-(?P<shards>\d+))?\.(?P<kind>{'|'.join(KINDS)})(?P<packing>\.(gz|bz2|xz|zst))?", re.I
+    rf"(?P<stem>.+?)(-\d+-of-(?P<shards>\d+))?\.(?P<kind>{'|'.join(KINDS)})(?P<packing>\.(gz|bz2|xz|zst))?",
+    re.I,
 )
 
 
@@ -22,7 +27,9 @@ def in_folder(data_dir: Path, task: ScoredTask, split: str) -> list[Path]:
     """The file of a split, or its shards; nothing if it is absent."""
     if not data_dir.is_dir():
         raise UserError(f"data_dir: there is no folder '{data_dir}'.")
-    folders = [folder for folder in [*sorted(data_dir.iterdir()), data_dir.resolve()] if folder.is_dir()]
+    folders = [
+        folder for folder in [*sorted(data_dir.iterdir()), data_dir.resolve()] if folder.is_dir()
+    ]
     for folder in folders:
         if task_names(folder.name) != [task.name]:
             continue
@@ -39,28 +46,40 @@ def _files(folder: Path, stems: list[str]) -> list[Path]:
     stems = list(map(plain, stems))
     for file in sorted(folder.glob("*")):
         if (name := FILE_NAME.fullmatch(file.name)) and plain(name["stem"]) in stems:
-            preference = KINDS.index(name["kind"].lower()), stems.index(plain(name["stem"])), name["packing"] or ""
+            preference = (
+                KINDS.index(name["kind"].lower()),
+                stems.index(plain(name["stem"])),
+                name["packing"] or "",
+            )
             groups.setdefault((*preference, int(name["shards"] or 1)), []).append(file)
     if not groups:
         return []
     (*_, shards), files = min(groups.items())
     if len(files) != shards:
-        raise UserError(f"{files[0]} is one of {shards} file(s), but {folder} holds {len(files)}. Copy them again.")
+        raise UserError(
+            f"{files[0]} is one of {shards} file(s), but {folder} holds {len(files)}. Copy them again."
+        )
     return files
 
 
 def in_own_folder(folder: Path, split: str) -> Path | None:
     """The file of a split of the user's task, such as dev.tsv, valid.txt.gz or eng.testa."""
     if not folder.is_dir():
-        raise UserError(f"there is no folder '{folder}'. Give a task as its folder, or as {{train: FILE, dev: FILE}}.")
+        raise UserError(
+            f"there is no folder '{folder}'. Give a task as its folder, or as {{train: FILE, dev: FILE}}."
+        )
     found = []
     for file in sorted([*folder.glob("*"), *folder.glob("data/*")]):
         words = set(re.split(r"[._ -]", file.name.lower()))
         splits = [one for one, names in OWN_NAMES.items() if words.intersection(names)]
-        if splits == [split] and file.is_file() and not file.name.startswith("."):  # so not train_dev.tsv
+        if (
+            splits == [split] and file.is_file() and not file.name.startswith(".")
+        ):  # so not train_dev.tsv
             found.append(file)
     if len(found) > 1:
-        raise UserError(f"{found[0]} and {found[1].name} could both be the {split} file. Name it: {{{split}: FILE}}.")
+        raise UserError(
+            f"{found[0]} and {found[1].name} could both be the {split} file. Name it: {{{split}: FILE}}."
+        )
     return found[0] if found else None
 
 
@@ -68,7 +87,11 @@ def from_hub(task: ScoredTask, split: str, cache_dir: str | None) -> list[Path]:
     """The file of a split, downloaded if need be; nothing for the diagnostic set's labels, which the hub lacks."""
     if split == "diagnostic-full":
         return []
-    stem = "ax/test" if split == "diagnostic" else f"{task.name}/{split.replace('dev', 'validation')}"
+    stem = (
+        "ax/test" if split == "diagnostic" else f"{task.name}/{split.replace('dev', 'validation')}"
+    )
     name, source = f"{stem}-00000-of-00001.parquet", f"{HUB_REPOSITORY}@{HUB_COMMIT}"
-    fetched = hub.fetch_files(source, "dataset", name, lambda names: [name] if name in names else [], cache_dir)
+    fetched = hub.fetch_files(
+        source, "dataset", name, lambda names: [name] if name in names else [], cache_dir
+    )
     return [fetched.folder / name]

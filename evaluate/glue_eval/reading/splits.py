@@ -28,7 +28,9 @@ class TaggedFile:
 class Split:
     files: list[Path]
     texts: list[tuple[str, ...]]  # one or two texts, or a sentence's words
-    labels: list[Any]  # class numbers, values, or a sentence's IOB2 tags in one string; none in GLUE's test sets
+    labels: list[
+        Any
+    ]  # class numbers, values, or a sentence's IOB2 tags in one string; none in GLUE's test sets
     skipped: int = 0
     tagged: TaggedFile | None = None
 
@@ -39,7 +41,12 @@ class Split:
 
     def describe(self) -> dict[str, Any]:
         files = list(map(str, self.files))
-        return {"files": files, "rows": len(self.texts), "skipped": self.skipped, "sha256": self.digest}
+        return {
+            "files": files,
+            "rows": len(self.texts),
+            "skipped": self.skipped,
+            "sha256": self.digest,
+        }
 
 
 @dataclass(eq=False)
@@ -48,7 +55,9 @@ class TaskData:
     train: Split | None = None
     dev: dict[str, Split] = field(default_factory=dict)
     test: dict[str, Split] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)  # what sets these files apart from the official ones
+    notes: list[str] = field(
+        default_factory=list
+    )  # what sets these files apart from the official ones
 
     @property
     def train_rows(self) -> int:
@@ -64,4 +73,6 @@ class TaskData:
 
     def note_skipped(self, path: Path, lines: Sequence[int], why: str) -> None:
         if lines:
-            self.note(f"skipped {len(lines):,} row(s) of {path.name} {why}, the first at line {lines[0]}.")
+            self.note(
+                f"skipped {len(lines):,} row(s) of {path.name} {why}, the first at line {lines[0]}."
+            )

@@ -30,7 +30,10 @@ def read_tsv(
     The header is the row that holds one of the choices of `text_keys`. If there is none, `headerless` stands in.
     """
     rows = _rows(list(read_lines(path, reading)))
-    start = next((at for at, (_, cells) in enumerate(rows[:MAX_TITLE_ROWS]) if match_keys(cells, text_keys)), None)
+    start = next(
+        (at for at, (_, cells) in enumerate(rows[:MAX_TITLE_ROWS]) if match_keys(cells, text_keys)),
+        None,
+    )
     if start is not None:
         header, rows = _trimmed(rows[start][1], 0), rows[start + 1 :]
     elif any(len(_trimmed(cells, len(headerless))) == len(headerless) > 0 for _, cells in rows):
@@ -47,7 +50,9 @@ def read_tsv(
     if ragged:
         problem = f"{path}, line {ragged[0]}: {len(ragged):,} row(s) from here on do not have {len(header)} columns."
         if len(ragged) > len(records):
-            raise UserError(f"{problem} Check that the header is whole and that tabs separate the columns.")
+            raise UserError(
+                f"{problem} Check that the header is whole and that tabs separate the columns."
+            )
         log.warning("%s", problem)
     return records, ragged
 
@@ -58,7 +63,11 @@ def _rows(lines: Sequence[tuple[int, str]]) -> Rows:
     ended = [line + "\n" for _, line in lines]
     if not any('"' in line for line in ended) or not FOLLOWS_CSV_RULES.fullmatch("".join(ended)):
         return plain
-    quoted = [(lines[at - 1][0], cells) for at, cells in Dialect("\t").rows(ended) if isinstance(cells, list)]
+    quoted = [
+        (lines[at - 1][0], cells)
+        for at, cells in Dialect("\t").rows(ended)
+        if isinstance(cells, list)
+    ]
     # Two stray marks can still look like one long quoted cell, which would swallow sound rows.
     return max(quoted, plain, key=_full_rows)
 

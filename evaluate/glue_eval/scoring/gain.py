@@ -44,13 +44,25 @@ def gain(ours: np.ndarray, theirs: np.ndarray, seeds: int) -> Gain:
         luck = (groups - 1) * (left_out - left_out.mean(0)).var(1).sum() / (count * (count - 1))
         for_seeds = stats.t.ppf(QUANTILE, count - 1) ** 2
         # Seeds that agree by chance never make it narrower than the rows alone allow.
-        squared = max(squared, for_seeds * whole.var(ddof=1) / count + for_rows * max(of_rows - luck, 0))
+        squared = max(
+            squared, for_seeds * whole.var(ddof=1) / count + for_rows * max(of_rows - luck, 0)
+        )
     mean, half = float(whole.mean()), float(np.sqrt(squared))
     verdict: Any = "better" if mean > half else "worse" if mean < -half else "unclear"
-    return Gain(seeds, mean, mean - half, mean + half, float(ours[:, 0].mean()), float(theirs[:, 0].mean()), verdict)
+    return Gain(
+        seeds,
+        mean,
+        mean - half,
+        mean + half,
+        float(ours[:, 0].mean()),
+        float(theirs[:, 0].mean()),
+        verdict,
+    )
 
 
-def scores_without_rows(task: ScoredTask, name: str, labels: Sequence[Any], predicted: Sequence[Any]) -> np.ndarray:
+def scores_without_rows(
+    task: ScoredTask, name: str, labels: Sequence[Any], predicted: Sequence[Any]
+) -> np.ndarray:
     """A set's score, and then its score without each group of rows. Every metric is a function of sums over rows."""
     groups = min(len(labels), MAX_GROUPS)
 
@@ -61,7 +73,9 @@ def scores_without_rows(task: ScoredTask, name: str, labels: Sequence[Any], pred
         return by_group.sum(0) - by_group
 
     if task.is_tagging:
-        true, found = ([set(entities(tags.split(JOINER))) for tags in side] for side in (labels, predicted))
+        true, found = (
+            [set(entities(tags.split(JOINER))) for tags in side] for side in (labels, predicted)
+        )
         right = sums([len(one & other) for one, other in zip(true, found, strict=True)])
         return _ratio(2 * right, sums(list(map(len, true))) + sums(list(map(len, found))))[:, 0]
 
@@ -72,7 +86,9 @@ def scores_without_rows(task: ScoredTask, name: str, labels: Sequence[Any], pred
         def correlation(x: np.ndarray, y: np.ndarray) -> np.ndarray:
             x, y, n = x - x.mean(), y - y.mean(), sums(1)
             spreads = [np.maximum(n * sums(one * one) - sums(one) ** 2, 0) for one in (x, y)]
-            return _ratio(n * sums(x * y) - sums(x) * sums(y), np.sqrt(spreads[0] * spreads[1]))[:, 0]
+            return _ratio(n * sums(x * y) - sums(x) * sums(y), np.sqrt(spreads[0] * spreads[1]))[
+                :, 0
+            ]
 
         return (correlation(gold, answers) + correlation(rankdata(gold), rankdata(answers))) / 2
 
@@ -82,7 +98,9 @@ def scores_without_rows(task: ScoredTask, name: str, labels: Sequence[Any], pred
     return np.mean([metrics[metric] for metric in counted(task.metrics_of(name))], axis=0)
 
 
-def _classification(true: np.ndarray, found: np.ndarray, right: np.ndarray) -> dict[str, np.ndarray]:
+def _classification(
+    true: np.ndarray, found: np.ndarray, right: np.ndarray
+) -> dict[str, np.ndarray]:
     """From counts by class."""
     rows, f1 = true.sum(1), _ratio(2 * right, true + found)
     spreads = [rows**2 - (one**2).sum(1) for one in (true, found)]
@@ -90,7 +108,9 @@ def _classification(true: np.ndarray, found: np.ndarray, right: np.ndarray) -> d
         "accuracy": _ratio(right.sum(1), rows),
         "f1": f1[:, 1],
         "macro_f1": _ratio(f1.sum(1), (true + found > 0).sum(1)),
-        "mcc": _ratio(rows * right.sum(1) - (true * found).sum(1), np.sqrt(spreads[0] * spreads[1])),
+        "mcc": _ratio(
+            rows * right.sum(1) - (true * found).sum(1), np.sqrt(spreads[0] * spreads[1])
+        ),
     }
 
 

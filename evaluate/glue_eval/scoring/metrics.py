@@ -15,7 +15,12 @@ Metrics = dict[str, float | None]
 # Each convention is a mean over columns, and each column a mean over (dev set, metric) pairs.
 CONVENTIONS = {
     "leaderboard": {
-        task.name: [(part.name, metric) for part in task.dev if part != DIAGNOSTIC for metric in task.metrics]
+        task.name: [
+            (part.name, metric)
+            for part in task.dev
+            if part != DIAGNOSTIC
+            for metric in task.metrics
+        ]
         for task in TASKS.values()
     },
     "bert_paper": {
@@ -27,10 +32,16 @@ CONVENTIONS = {
 }
 
 
-def score_set(task: ScoredTask, name: str, labels: Sequence[Any], predicted: Sequence[Any]) -> Metrics:
+def score_set(
+    task: ScoredTask, name: str, labels: Sequence[Any], predicted: Sequence[Any]
+) -> Metrics:
     """The metrics of the dev or test set of that name."""
     if task.is_tagging:
-        return dict.fromkeys(ENTITY_METRICS) if None in predicted else _f1(*_count_entities(labels, predicted))
+        return (
+            dict.fromkeys(ENTITY_METRICS)
+            if None in predicted
+            else _f1(*_count_entities(labels, predicted))
+        )
     return measure(task.metrics_of(name), labels, numbered(task, predicted))
 
 
@@ -61,10 +72,16 @@ def _count_entities(labels: Sequence[str], predicted: Sequence[str]) -> list[Cou
 
 def _f1(*counts: Counter[str]) -> Metrics:
     true, found, right = (count.total() for count in counts)
-    return {"f1": 2 * right / (true + found or 1), "precision": right / (found or 1), "recall": right / (true or 1)}
+    return {
+        "f1": 2 * right / (true + found or 1),
+        "precision": right / (found or 1),
+        "recall": right / (true or 1),
+    }
 
 
-def measure(names: Sequence[str], gold: Sequence[float], predicted: Sequence[float | None]) -> Metrics:
+def measure(
+    names: Sequence[str], gold: Sequence[float], predicted: Sequence[float | None]
+) -> Metrics:
     """Score predictions: class numbers or, for correlations, values. A diverged model predicts None."""
     from scipy import stats
     from sklearn import metrics
@@ -78,7 +95,9 @@ def measure(names: Sequence[str], gold: Sequence[float], predicted: Sequence[flo
         "spearman": lambda *pair: stats.spearmanr(*pair).statistic,
     }
     constant = len(set(gold)) < 2 or len(set(predicted)) < 2
-    with warnings.catch_warnings(action="ignore"):  # they concern constant predictions, which the results flag
+    with warnings.catch_warnings(
+        action="ignore"
+    ):  # they concern constant predictions, which the results flag
         return {
             name: None
             if None in predicted or (constant and name in CORRELATIONS)
@@ -104,7 +123,12 @@ def set_score(metrics: Metrics) -> float | None:
 
 def task_score(by_part: Mapping[str, Metrics]) -> float | None:
     """One number for a task: the mean over its metrics and dev sets. The diagnostic set never counts."""
-    return mean(one[name] for part, one in by_part.items() if part != DIAGNOSTIC.name for name in counted(one))
+    return mean(
+        one[name]
+        for part, one in by_part.items()
+        if part != DIAGNOSTIC.name
+        for name in counted(one)
+    )
 
 
 def sort_key(value: float | None) -> float:

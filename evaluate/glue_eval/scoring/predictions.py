@@ -21,10 +21,14 @@ log = logging.getLogger(__name__)
 
 SUBMISSION = "submission.zip"
 TASK_OF_TEST = {part.name: task for task in TASKS.values() for part in task.test}
-FORMULA = re.compile(r"\s*(?:=|[+@-](?![\d.]*(?:e[+-]?\d+)?\Z))")  # as a spreadsheet would take it; -1 is none
+FORMULA = re.compile(
+    r"\s*(?:=|[+@-](?![\d.]*(?:e[+-]?\d+)?\Z))"
+)  # as a spreadsheet would take it; -1 is none
 
 
-def write(save: Path, settings: GlueSettings, outcomes: Sequence[TaskTrials]) -> tuple[list[str], list[str]]:
+def write(
+    save: Path, settings: GlueSettings, outcomes: Sequence[TaskTrials]
+) -> tuple[list[str], list[str]]:
     """Write the files that the settings ask for. Returns their names within `save`, and notes for the results."""
     written = []
     tests: dict[str, Sequence[Any]] = {}
@@ -33,12 +37,24 @@ def write(save: Path, settings: GlueSettings, outcomes: Sequence[TaskTrials]) ->
         classes = trial.data.task.classes
         for scored in outcome.sets:
             # The user's own test set has its predictions written whenever any are.
-            if scored.role in settings.write_predictions or (scored.role == "test" and settings.write_predictions):
-                stem, split, answers = f"predictions/{scored.name}-{scored.role}", scored.split, scored.answers(record)
+            if scored.role in settings.write_predictions or (
+                scored.role == "test" and settings.write_predictions
+            ):
+                stem, split, answers = (
+                    f"predictions/{scored.name}-{scored.role}",
+                    scored.split,
+                    scored.answers(record),
+                )
                 if split.tagged:
-                    written.append(_write_tagged(save, stem, split.tagged, answers, as_given=not settings.trains))
+                    written.append(
+                        _write_tagged(
+                            save, stem, split.tagged, answers, as_given=not settings.trains
+                        )
+                    )
                 else:
-                    gold = [classes[int(label)] for label in split.labels] if classes else split.labels
+                    gold = (
+                        [classes[int(label)] for label in split.labels] if classes else split.labels
+                    )
                     written.append(_write_table(save, stem, prediction=answers, label=gold))
         if (task := trial.data.task.name) in TASKS:
             tests |= {name: record.test[split.digest] for name, split in trial.data.test.items()}
@@ -46,20 +62,31 @@ def write(save: Path, settings: GlueSettings, outcomes: Sequence[TaskTrials]) ->
             answers = record.test[trial.data.test[task].digest]
             written.append(_write_table(save, f"predictions/{task}-test", prediction=answers))
     if "test" in settings.write_predictions:
-        written += [_write_table(save, f"predictions/{name}-test", prediction=one) for name, one in tests.items()]
+        written += [
+            _write_table(save, f"predictions/{name}-test", prediction=one)
+            for name, one in tests.items()
+        ]
 
     if settings.submission:
         return [*written, SUBMISSION], write_submission(save / SUBMISSION, tests)
     if (save / SUBMISSION).exists():
-        log.warning("%s is from an earlier command. Add --submission to renew it.", save / SUBMISSION)
+        log.warning(
+            "%s is from an earlier command. Add --submission to renew it.", save / SUBMISSION
+        )
     return written, []
 
 
 def _write_table(save: Path, stem: str, **columns: Sequence[Any]) -> str:
-    with written_aside(save / f"{stem}.tsv") as draft, draft.open("w", encoding="utf-8", newline="") as file:
+    with (
+        written_aside(save / f"{stem}.tsv") as draft,
+        draft.open("w", encoding="utf-8", newline="") as file,
+    ):
         writer = csv.writer(file, delimiter="\t", lineterminator="\n")
         writer.writerow(["index", *columns])
-        writer.writerows([index, *map(_as_text, row)] for index, row in enumerate(zip(*columns.values(), strict=True)))
+        writer.writerows(
+            [index, *map(_as_text, row)]
+            for index, row in enumerate(zip(*columns.values(), strict=True))
+        )
     return f"{stem}.tsv"
 
 
@@ -70,12 +97,16 @@ def _as_text(cell: object) -> object:
     return "'" * bool(FORMULA.match(cell)) + re.sub(r"\r\n?", "\n", cell)
 
 
-def _write_tagged(save: Path, stem: str, source: TaggedFile, answers: Sequence[str | None], as_given: bool) -> str:
+def _write_tagged(
+    save: Path, stem: str, source: TaggedFile, answers: Sequence[str | None], as_given: bool
+) -> str:
     """The user's file again, with one more column or field. A finished tagger's tags are written `as_given`."""
     predicted = []
     for sentence, answer in zip(source.sentences, answers, strict=True):
         tags = answer.split(JOINER) if answer else ["O"] * len(sentence.words)
-        predicted.append(tags if as_given or source.scheme == "IOB2" else in_scheme(tags, source.scheme))
+        predicted.append(
+            tags if as_given or source.scheme == "IOB2" else in_scheme(tags, source.scheme)
+        )
     if isinstance(source.layout, Columns):
         name = stem + (source.suffix or ".conll")
         write_text(save / name, "".join(_with_column(source, source.layout, predicted)))
@@ -83,7 +114,9 @@ def _write_tagged(save: Path, stem: str, source: TaggedFile, answers: Sequence[s
     return _write_records(save, stem, source, source.layout, predicted)
 
 
-def _with_column(source: TaggedFile, columns: Columns, predicted: Sequence[Sequence[str]]) -> Iterator[str]:
+def _with_column(
+    source: TaggedFile, columns: Columns, predicted: Sequence[Sequence[str]]
+) -> Iterator[str]:
     added = {columns.header_line: "prediction"}
     for sentence, tags in zip(source.sentences, predicted, strict=True):
         added |= zip(sentence.lines, tags, strict=True)
@@ -96,7 +129,9 @@ def _with_column(source: TaggedFile, columns: Columns, predicted: Sequence[Seque
         yield line + "\n"
 
 
-def _write_records(save: Path, stem: str, source: TaggedFile, fields: Fields, predicted: Sequence[Any]) -> str:
+def _write_records(
+    save: Path, stem: str, source: TaggedFile, fields: Fields, predicted: Sequence[Any]
+) -> str:
     records = [
         {**(sentence.record or {}), fields.tags: sentence.tags, "prediction": tags}
         for sentence, tags in zip(source.sentences, predicted, strict=True)
@@ -115,12 +150,22 @@ def _write_records(save: Path, stem: str, source: TaggedFile, fields: Fields, pr
 def write_submission(target: Path, tests: Mapping[str, Sequence[Any]]) -> list[str]:
     """Write the zip. Returns a note if it is not complete: no file is ever filled with made-up answers."""
     answered = {name: values for name, values in tests.items() if None not in values}
-    with written_aside(target) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
+    with (
+        written_aside(target) as draft,
+        zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive,
+    ):
         for name, values in answered.items():
-            rows = (f"{index}\t{_as_submitted(TASK_OF_TEST[name], value)}\n" for index, value in enumerate(values))
+            rows = (
+                f"{index}\t{_as_submitted(TASK_OF_TEST[name], value)}\n"
+                for index, value in enumerate(values)
+            )
             archive.writestr(f"{name}.tsv", "index\tprediction\n" + "".join(rows))
     missing = [name for name in TASK_OF_TEST if name not in answered]
-    return [f"{target.name} lacks {', '.join(missing)}; the leaderboard needs all eleven files."] if missing else []
+    return (
+        [f"{target.name} lacks {', '.join(missing)}; the leaderboard needs all eleven files."]
+        if missing
+        else []
+    )
 
 
 def _as_submitted(task: ScoredTask, value: Any) -> str:

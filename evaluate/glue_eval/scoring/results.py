@@ -10,7 +10,16 @@ from glue_eval.config import GlueSettings
 from glue_eval.reading.entities import JOINER
 from glue_eval.reading.splits import Split
 from glue_eval.scoring.gain import Gain, gain, scores_without_rows
-from glue_eval.scoring.metrics import CONVENTIONS, average, median, score_set, score_types, set_score, sort_key, spread
+from glue_eval.scoring.metrics import (
+    CONVENTIONS,
+    average,
+    median,
+    score_set,
+    score_types,
+    set_score,
+    sort_key,
+    spread,
+)
 from glue_eval.scoring.trials import Predictions, Record, Trial, Trials
 from glue_eval.tasks import ENTITY_METRICS, TASKS, TITLES
 
@@ -55,11 +64,15 @@ def choose(trials: Trials, of_task: Sequence[Trial]) -> TaskTrials:
     """Every choice is made on the dev set, before any test set is looked at."""
     by_setting: dict[object, list[Finished]] = {}
     for trial in of_task:
-        by_setting.setdefault((trial.lr, trial.batch_size), []).append(Finished(trial, trials.record(trial)))
+        by_setting.setdefault((trial.lr, trial.batch_size), []).append(
+            Finished(trial, trials.record(trial))
+        )
     chosen = max(by_setting.values(), key=lambda seeds: sort_key(_median_score(seeds)))
     best = max(chosen, key=lambda seed: sort_key(seed.record.score))
     answered = [
-        Finished(one.trial, trials.with_tests(one.trial)) if one is best or one.trial.data.scored_test else one
+        Finished(one.trial, trials.with_tests(one.trial))
+        if one is best or one.trial.data.scored_test
+        else one
         for one in chosen
     ]
     return TaskTrials(list(by_setting.values()), answered, answered[chosen.index(best)])
@@ -97,7 +110,9 @@ def summarise(
     return {
         "format_version": FORMAT_VERSION,
         **groups,
-        "averages": {convention: average(convention, scores) for convention in CONVENTIONS} if scores else {},
+        "averages": {convention: average(convention, scores) for convention in CONVENTIONS}
+        if scores
+        else {},
         "notes": list(dict.fromkeys(notes)),
         "settings": settings.model_dump(mode="json"),
     }
@@ -111,7 +126,9 @@ def _entry(outcome: TaskTrials, scored: ScoredSet) -> Entry:
     trial, (name, role, split) = outcome.best.trial, scored
     data = trial.data
     seeds = [_seed(finished, scored) for finished in outcome.chosen]
-    by_metric = {metric: [seed["metrics"][metric] for seed in seeds] for metric in data.task.metrics_of(name)}
+    by_metric = {
+        metric: [seed["metrics"][metric] for seed in seeds] for metric in data.task.metrics_of(name)
+    }
     metrics = {metric: median(values) for metric, values in by_metric.items()}
     entry = {
         "rows": len(split.texts),
@@ -135,10 +152,14 @@ def _entry(outcome: TaskTrials, scored: ScoredSet) -> Entry:
         "classes": data.task.classes and list(data.task.classes),
         "official_rows": next((part.rows for part in data.task.dev if part.name == name), None),
         "train_rows": data.train_rows,
-        "data": {key: one.describe() for key, one in {"train": data.train, role: split}.items() if one},
+        "data": {
+            key: one.describe() for key, one in {"train": data.train, role: split}.items() if one
+        },
     }
     if data.task.is_tagging:
-        entry["by_type"] = _by_type([score_types(split.labels, scored.answers(one.record)) for one in outcome.chosen])
+        entry["by_type"] = _by_type(
+            [score_types(split.labels, scored.answers(one.record)) for one in outcome.chosen]
+        )
     return entry
 
 
@@ -146,7 +167,10 @@ def _by_type(seeds: Sequence[Mapping[str, Any]]) -> Entry:
     """Medians over seeds. A type that the set lacks, and only some seeds predict, scores nothing in any."""
     empty = dict.fromkeys([*ENTITY_METRICS, "mentions"], 0)
     return {
-        kind: {metric: median(seed.get(kind, empty)[metric] for seed in seeds) for metric in ENTITY_METRICS}
+        kind: {
+            metric: median(seed.get(kind, empty)[metric] for seed in seeds)
+            for metric in ENTITY_METRICS
+        }
         | {"mentions": seeds[0].get(kind, empty)["mentions"]}
         for kind in sorted({kind for seed in seeds for kind in seed})
     }
@@ -155,7 +179,9 @@ def _by_type(seeds: Sequence[Mapping[str, Any]]) -> Entry:
 def _seed(finished: Finished, scored: ScoredSet) -> Entry:
     (trial, record), (name, role, split) = finished, scored
     task, answers = trial.data.task, scored.answers(record)
-    metrics = record.metrics[name] if role == "dev" else score_set(task, name, split.labels, answers)
+    metrics = (
+        record.metrics[name] if role == "dev" else score_set(task, name, split.labels, answers)
+    )
     given, wanted = set(answers), set(split.labels)
     if task.is_tagging and None not in given:
         given, wanted = (set(JOINER.join(sentences).split(JOINER)) for sentences in (given, wanted))
@@ -177,7 +203,9 @@ def _gain(ours: TaskTrials, theirs: TaskTrials, scored: ScoredSet) -> Gain:
 
     def scores(side: TaskTrials) -> np.ndarray:
         answers = [scored.answers(one.record) for one in side.chosen]
-        return np.array([scores_without_rows(task, scored.name, scored.split.labels, one) for one in answers])
+        return np.array(
+            [scores_without_rows(task, scored.name, scored.split.labels, one) for one in answers]
+        )
 
     return gain(scores(ours), scores(theirs), seeds)
 
@@ -190,28 +218,45 @@ def _choices(settings: GlueSettings, outcomes: Sequence[TaskTrials]) -> list[str
         count = f"up to {max(sizes)}" if len(sizes) > 1 else max(sizes)
         notes.append(f"Each task's setting is the best of {count} on the dev set that is reported.")
     if settings.trains and settings.patience is not None:
-        return [*notes, "Each run's weights are those of its best validation, on the dev set that is reported."]
+        return [
+            *notes,
+            "Each run's weights are those of its best validation, on the dev set that is reported.",
+        ]
     for data in (outcome.best.trial.data for outcome in outcomes if settings.trains):
         if data.scored_test or settings.of_task(data.task.name).patience is not None:
-            notes.append(f"{data.task.title}: each run's weights are those of its best validation on the dev set.")
+            notes.append(
+                f"{data.task.title}: each run's weights are those of its best validation on the dev set."
+            )
     return notes
 
 
 def _warnings(title: str, entry: Entry) -> list[str]:
     notes = []
     if entry["transfer_from"]:
-        earlier = ", then ".join(TASKS[one].title if one in TASKS else one for one in entry["transfer_from"])
+        earlier = ", then ".join(
+            TASKS[one].title if one in TASKS else one for one in entry["transfer_from"]
+        )
         notes.append(f"{title}: the model was first fine-tuned on {earlier}.")
-    constant = "gave every word the same tag" if "by_type" in entry else "gave every row the same answer"
+    constant = (
+        "gave every word the same tag" if "by_type" in entry else "gave every row the same answer"
+    )
     for flag, what in (("collapsed", constant), ("diverged", "diverged; try a lower lr")):
         if seeds := [seed["seed"] for seed in entry["seeds"] if seed[flag]]:
-            who = "the model" if seeds == [None] else f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
+            who = (
+                "the model"
+                if seeds == [None]
+                else f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
+            )
             notes.append(f"{title}: {who} {what}.")
     accuracy = entry["metrics"].get("accuracy")
     if accuracy is not None and entry["rows"] >= 50 and accuracy < 0.5 / len(entry["classes"]):
-        notes.append(f"{title}: the accuracy is far below chance. Are the labels numbered in another order?")
+        notes.append(
+            f"{title}: the accuracy is far below chance. Are the labels numbered in another order?"
+        )
     if absent := [kind for kind, one in entry.get("by_type", {}).items() if not one["mentions"]]:
-        notes.append(f"{title}: the model finds {', '.join(absent):.200}, which the file lacks; each counts as wrong.")
+        notes.append(
+            f"{title}: the model finds {', '.join(absent):.200}, which the file lacks; each counts as wrong."
+        )
     return notes
 
 

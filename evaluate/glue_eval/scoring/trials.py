@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RECORD, WEIGHTS = "result.json", "model"
-Predictions = list[Any]  # class names, values or sentences' joined tags; None where an output is not finite
+Predictions = list[
+    Any
+]  # class names, values or sentences' joined tags; None where an output is not finite
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,11 @@ class Trial:
 
     @property
     def title(self) -> str:
-        setting = "" if self.seed is None else f", lr {self.lr:g}, batch {self.batch_size}, seed {self.seed}"
+        setting = (
+            ""
+            if self.seed is None
+            else f", lr {self.lr:g}, batch {self.batch_size}, seed {self.seed}"
+        )
         return self.data.task.title + setting
 
     @property
@@ -91,7 +97,9 @@ Work = Callable[[Trial, Path | None, Path | None], Record]
 class Trials:
     """The finished trials of one model, in `root`."""
 
-    def __init__(self, settings: GlueSettings, model_hash: str, work: Work, root: Path | None = None) -> None:
+    def __init__(
+        self, settings: GlueSettings, model_hash: str, work: Work, root: Path | None = None
+    ) -> None:
         """`settings` hold the precision that `auto` stands for here."""
         self.settings, self.model_hash, self.work = settings, model_hash, work
         self.root = root or Path(str(settings.save)).expanduser() / "runs"
@@ -100,7 +108,9 @@ class Trials:
     def folder(self, trial: Trial) -> Path:
         if trial not in self._folders:
             # Older folders are named for `auto`, and only their records tell what it stood for.
-            folder, older = (self._named(trial, precision) for precision in (self.settings.precision, "auto"))
+            folder, older = (
+                self._named(trial, precision) for precision in (self.settings.precision, "auto")
+            )
             with suppress(files.Damaged):
                 if not folder.exists() and Record.read(older).precision == self.settings.precision:
                     folder = older
@@ -108,15 +118,23 @@ class Trials:
         return self._folders[trial]
 
     def _named(self, trial: Trial, precision: str) -> Path:
-        digest = hashlib.sha256(json.dumps(self._inputs(trial, precision), sort_keys=True).encode()).hexdigest()
-        setting = "" if trial.seed is None else f"-lr{trial.lr:g}-batch{trial.batch_size}-seed{trial.seed}"
+        digest = hashlib.sha256(
+            json.dumps(self._inputs(trial, precision), sort_keys=True).encode()
+        ).hexdigest()
+        setting = (
+            ""
+            if trial.seed is None
+            else f"-lr{trial.lr:g}-batch{trial.batch_size}-seed{trial.seed}"
+        )
         return self.root / f"{trial.data.task.name}{setting}-{digest[:16]}"
 
     def with_tests(self, trial: Trial) -> Record:
         """A trial's record, with its answers to the test sets. One from before they were asked for is repeated."""
         record = self.record(trial)
         if any(split.digest not in record.test for split in trial.data.test.values()):
-            return replace(record, test=self.record(replace(trial, for_tests=True, keeps_weights=False)).test)
+            return replace(
+                record, test=self.record(replace(trial, for_tests=True, keeps_weights=False)).test
+            )
         return record
 
     def weights(self, trial: Trial) -> Path:
@@ -125,7 +143,10 @@ class Trials:
             log.info("%s kept no weights, so it is done again", trial.title)
             first, trial = trial, replace(trial, keeps_weights=True)
             if self.record(trial).dev != self.record(first).dev:
-                log.warning("%s: the kept model's answers differ a little from those that were scored.", trial.title)
+                log.warning(
+                    "%s: the kept model's answers differ a little from those that were scored.",
+                    trial.title,
+                )
         return self.folder(trial) / WEIGHTS
 
     def drop_weights(self, trials: Iterable[Trial]) -> None:
@@ -163,14 +184,24 @@ class Trials:
         """Do this rank's share of the trials, then those that no rank has begun."""
         pending = [trial for trial in trials if not self.is_kept(trial)]
         if len(pending) < len(trials):
-            log.info("%d of %d runs are already finished in %s", len(trials) - len(pending), len(trials), self.root)
+            log.info(
+                "%d of %d runs are already finished in %s",
+                len(trials) - len(pending),
+                len(trials),
+                self.root,
+            )
         # Long ones go first, so that the ranks end together. Shares are cut from all, which every rank sees alike.
-        ordered = sorted(trials, key=lambda one: (len(one.earlier_tasks), not one.keeps_weights, -one.data.train_rows))
+        ordered = sorted(
+            trials,
+            key=lambda one: (len(one.earlier_tasks), not one.keeps_weights, -one.data.train_rows),
+        )
         share = ordered[rank() :: world_size()]
         for trial in [*share, *reversed(ordered)]:
             self._do_if_free(trial)
             if self.settings.keep_models:
-                self._drop_lesser_seeds([one for one in trials if replace(one, seed=trial.seed) == trial])
+                self._drop_lesser_seeds(
+                    [one for one in trials if replace(one, seed=trial.seed) == trial]
+                )
 
     def _drop_lesser_seeds(self, seeds: Sequence[Trial]) -> None:
         if len(held := list(filter(self._has_weights, seeds))) > 1:
@@ -199,11 +230,15 @@ class Trials:
         keeps = trial.keeps_weights or (self.settings.keep_models and not trial.for_tests)
         record = self.work(trial, draft / WEIGHTS if keeps else None, start)
         inputs = self._inputs(trial, self.settings.precision)
-        files.write_json(draft / RECORD, {"format_version": FORMAT_VERSION, **inputs, **asdict(record)})
+        files.write_json(
+            draft / RECORD, {"format_version": FORMAT_VERSION, **inputs, **asdict(record)}
+        )
 
     def _inputs(self, trial: Trial, precision: str) -> dict[str, Any]:
         data, settings = trial.data, self.settings.of_task(trial.data.task.name)
-        relevant = set(Training.model_fields) if settings.trains else {"max_seq_length", "model_labels"}
+        relevant = (
+            set(Training.model_fields) if settings.trains else {"max_seq_length", "model_labels"}
+        )
         training = settings.model_dump(include=relevant) | {"precision": precision}
         if settings.trains and data.scored_test and settings.patience is None:
             training["keeps_best"] = True

@@ -20,7 +20,10 @@ DOC = "<doc id=1>\nGood words.\n</doc>\n"
 
 # Each holds the document "Good words." and one bad record.
 SKIPPABLE = {
-    "latin.txt": (b"Good words.\n\ncaf\xe9\n", r"line 3: a byte after 'caf' is not valid UTF-8\. Set encoding"),
+    "latin.txt": (
+        b"Good words.\n\ncaf\xe9\n",
+        r"line 3: a byte after 'caf' is not valid UTF-8\. Set encoding",
+    ),
     "latin.jsonl": (GOOD.encode() + b'{"text": "caf\xe9"}', "line 2: a byte"),
     "latin.json": (b'["Good words.",\n"caf\xe9"]', "line 2: a byte"),
     "latin.csv": (b'id,text\n1,"one\ncaf\xe9"\n2,Good words.\n', "line 3: a byte"),
@@ -30,7 +33,10 @@ SKIPPABLE = {
     "cut-first": ('xt": "Half a line"}\n' + GOOD, "line 1: .* is not JSON"),
     "null.jsonl": (GOOD + '{"text": null}', "line 2: 'text' is null"),
     "number.jsonl": (GOOD + '{"text": 7}', "line 2: 'text' is 7, not text"),
-    "missing.jsonl": (GOOD + '{"id": 2, "body": "x"}', "line 2: there is no 'text', only 'id', 'body'"),
+    "missing.jsonl": (
+        GOOD + '{"id": 2, "body": "x"}',
+        "line 2: there is no 'text', only 'id', 'body'",
+    ),
     "list.jsonl": (GOOD + "[1, 2]", "line 2: expected a JSON object"),
     "surrogate.jsonl": (GOOD + '{"text": "\\ud83d"}', "line 2: .*surrogate"),
     "deep.jsonl": (GOOD + '{"a":' * 100_000, "line 2: the JSON is nested too deeply"),
@@ -46,7 +52,9 @@ SKIPPABLE = {
 
 
 @pytest.mark.parametrize("name", SKIPPABLE)
-def test_a_bad_record_stops_the_build_or_is_skipped_and_counted(name, write, build, sentences, tmp_path, caplog):
+def test_a_bad_record_stops_the_build_or_is_skipped_and_counted(
+    name, write, build, sentences, tmp_path, caplog
+):
     content, message = SKIPPABLE[name]
     path = write(name, content)
     with pytest.raises(UserError, match=f"{name}, {message}.*skip_bad_records"):
@@ -77,9 +85,15 @@ UNREADABLE = {
     "a.zip": (zipped(), "archive"),
     "a.xml": ('<?xml version="1.0"?>\n<mediawiki>', "WikiExtractor"),
     "no-bom.txt": ("Some words".encode("utf-16-le"), "encoding: utf-16-le"),
-    "broken.json": ('[{"text": "a"},\n{"text" "b"},\n{"text": "some more words"}]', "line 2: the JSON is"),
+    "broken.json": (
+        '[{"text": "a"},\n{"text" "b"},\n{"text": "some more words"}]',
+        "line 2: the JSON is",
+    ),
     "deep.json": ("[" * 100_000, "nested too deeply"),
-    "pair.jsonl": ('{"question": "Why is it so?", "answer": "It just is."}', "text_key to one of: 'question', 'ans"),
+    "pair.jsonl": (
+        '{"question": "Why is it so?", "answer": "It just is."}',
+        "text_key to one of: 'question', 'ans",
+    ),
     "blank.txt": ("\n \n", "was read as plain text"),
 }
 
@@ -94,7 +108,9 @@ def test_an_unreadable_file_is_named_even_when_records_may_be_skipped(name, writ
 @pytest.mark.parametrize("header", ["id,text", "id,story"])
 def test_a_table_whose_commas_are_all_unquoted_is_not_read_as_something_else(read, header):
     with pytest.raises(UserError, match=r"line 2: 3 field.*Quote fields"):
-        read("a.csv", f"{header}\n1,One, two.\n2,Three, four.\n3,Five, six.\n4,Seven, eight, nine.\n")
+        read(
+            "a.csv", f"{header}\n1,One, two.\n2,Three, four.\n3,Five, six.\n4,Seven, eight, nine.\n"
+        )
 
 
 def test_a_tokenizer_that_does_not_know_the_script_is_pointed_out(write, build, caplog):
@@ -103,7 +119,9 @@ def test_a_tokenizer_that_does_not_know_the_script_is_pointed_out(write, build, 
 
 
 def test_a_wrong_text_key_lists_the_keys(write, build):
-    with pytest.raises(UserError, match=r"a\.jsonl, line 1: there is no field 'body'.*'id', 'text'"):
+    with pytest.raises(
+        UserError, match=r"a\.jsonl, line 1: there is no field 'body'.*'id', 'text'"
+    ):
         build(write("a.jsonl", GOOD), text_key="body")
 
 
@@ -138,14 +156,20 @@ def test_a_record_past_the_limit_is_refused(read, monkeypatch, name, content):
 def test_paths_that_hold_nothing(build, tmp_path):
     (tmp_path / "empty").mkdir()
     os.mkfifo(tmp_path / "pipe")
-    for name, message in {"empty": "holds no files", "*.txt": "no file matches", "pipe": "save it as a file"}.items():
+    for name, message in {
+        "empty": "holds no files",
+        "*.txt": "no file matches",
+        "pipe": "save it as a file",
+    }.items():
         with pytest.raises(UserError, match=message):
             build(tmp_path / name)
     with pytest.raises(UserError, match="builtin:python-docs"):
         build("builtin:python")
 
 
-@pytest.mark.parametrize("values", [{"encoding": "klingon"}, {"encoding": "base64"}, {"delim": "::"}])
+@pytest.mark.parametrize(
+    "values", [{"encoding": "klingon"}, {"encoding": "base64"}, {"delim": "::"}]
+)
 def test_impossible_settings_are_refused(values):
     with pytest.raises(UserError, match=f"{next(iter(values))} is .* should"):
         validate(ReadSettings, values)

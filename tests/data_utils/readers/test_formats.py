@@ -21,15 +21,22 @@ from data_utils.readers.tables import read_records
 from data_utils.support.errors import UserError
 
 DOCUMENTS = [
-    ["The café opened in spring. Dr. Weiß ran it, with “care”, for years.", "It closed; nobody knew why."],
+    [
+        "The café opened in spring. Dr. Weiß ran it, with “care”, for years.",
+        "It closed; nobody knew why.",
+    ],
     ['"No," she said, and left & never wrote.', "Some rivers dry up first, in summer."],
     ["A third text is here. It costs 3.14 pounds.", "NA"],
 ]
 TEXTS = ["\n".join(document) for document in DOCUMENTS]
-RECORDS = [{"id": number, "title": f"Page {number}", "text": text} for number, text in enumerate(TEXTS)]
+RECORDS = [
+    {"id": number, "title": f"Page {number}", "text": text} for number, text in enumerate(TEXTS)
+]
 CLEAN = "\n\n".join(TEXTS) + "\n"
 JSON_LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
-DOC = "".join(f'<doc id="1" title="a > "b"">\n{text}\n\n</doc>\n'.replace(".\n", ".\n\n") for text in TEXTS)
+DOC = "".join(
+    f'<doc id="1" title="a > "b"">\n{text}\n\n</doc>\n'.replace(".\n", ".\n\n") for text in TEXTS
+)
 
 
 def delimited(header=("id", "title", "text"), columns=("id", "title", "text"), **dialect):
@@ -110,7 +117,10 @@ def test_every_form_gives_the_clean_store(name, read, write, build):
 
 
 def test_empty_documents_are_counted_and_dropped(write, build):
-    files = [write("0.txt", ""), write("a.jsonl", JSON_LINES + '{"text": " "}\n{"text": "\\u200b"}\n')]
+    files = [
+        write("0.txt", ""),
+        write("a.jsonl", JSON_LINES + '{"text": " "}\n{"text": "\\u200b"}\n'),
+    ]
     store = build(*files)
     assert store.key == build(write("clean.txt", CLEAN)).key
     assert (store.summary()["documents"], store.summary()["empty_documents"]) == (3, 3)
@@ -128,7 +138,9 @@ def test_describe_shows_the_guess_and_a_sample(write, build):
 
 
 def test_lines_of_several_sentences_are_documents_unless_a_blank_line_says_otherwise(read, prose):
-    lines = [prose(100, seed) for seed in range(60)]  # the blank line lies beyond the head of the file
+    lines = [
+        prose(100, seed) for seed in range(60)
+    ]  # the blank line lies beyond the head of the file
     assert read("a.txt", "\n".join(lines) + "\n\n") == [[line] for line in lines]
     assert read("b.txt", "\n".join(lines) + "\n\nThe end.") == [lines, ["The end."]]
 
@@ -161,11 +173,15 @@ def test_the_layout_can_be_set(read, layout, expected):
 
 def test_wikitext_articles_start_at_titles_only(read):
     text = " \n = One = \n \n Body . \n = x + y = \n \n = = Part = = \n \n = Two = \n \n More . \n"
-    assert read("a.txt", text) == [["= One =", "Body .", "= x + y =", "= = Part = ="], ["= Two =", "More ."]]
+    assert read("a.txt", text) == [
+        ["= One =", "Body .", "= x + y =", "= = Part = ="],
+        ["= Two =", "More ."],
+    ]
 
 
 @pytest.mark.parametrize(
-    "first", ["[1] A note, text, and more.", "{braces} open it.", "text", "<document> it is", "BZh9 a"]
+    "first",
+    ["[1] A note, text, and more.", "{braces} open it.", "text", "<document> it is", "BZh9 a"],
 )
 def test_prose_that_looks_a_little_like_data_is_prose(read, first):
     lines = [first, "Then, plain words follow.", "And more of them."]
@@ -186,7 +202,10 @@ def test_quotes_in_an_unquoted_tsv_merge_no_rows(read):
 
 def test_a_value_that_is_a_usual_column_name_is_no_header(write):
     path = write("a.csv", "kind,words\nnews,hello there\narticle,good day\n")
-    assert [record["kind"] for _, record in read_records(path, ReadSettings())] == ["news", "article"]
+    assert [record["kind"] for _, record in read_records(path, ReadSettings())] == [
+        "news",
+        "article",
+    ]
 
 
 @pytest.mark.parametrize("separator", [",", "\t"])
@@ -202,16 +221,27 @@ def test_a_lone_column_with_no_header_keeps_its_commas_and_its_first_row(read):
 
 
 def test_records_carry_their_first_line(write):
-    assert [line for line, _ in read_records(write("a.csv", "Title\n" + delimited()), ReadSettings())] == [3, 5, 7]
-    assert [line for line, _ in read_records(write("a.json", FORMS["array.json"]), ReadSettings())] == [2, 7, 12]
+    assert [
+        line for line, _ in read_records(write("a.csv", "Title\n" + delimited()), ReadSettings())
+    ] == [3, 5, 7]
+    assert [
+        line for line, _ in read_records(write("a.json", FORMS["array.json"]), ReadSettings())
+    ] == [2, 7, 12]
 
 
 @given(
-    st.lists(st.fixed_dictionaries({"text": st.text(), "n": st.lists(st.none() | st.floats(-1e30, 1e30))}), min_size=2),
+    st.lists(
+        st.fixed_dictionaries(
+            {"text": st.text(), "n": st.lists(st.none() | st.floats(-1e30, 1e30))}
+        ),
+        min_size=2,
+    ),
     st.integers(1, 40),
     st.sampled_from([None, 1]),
 )
-def test_a_json_array_is_read_exactly_wherever_the_reads_end(tmp_path_factory, records, read_size, indent):
+def test_a_json_array_is_read_exactly_wherever_the_reads_end(
+    tmp_path_factory, records, read_size, indent
+):
     path = tmp_path_factory.getbasetemp() / "array.json"
     path.write_text(json.dumps(records, indent=indent), encoding="utf-8")
     with pytest.MonkeyPatch.context() as patch:
@@ -235,7 +265,10 @@ def test_a_saved_dataset_folder_is_read_without_its_bookkeeping(write, build):
     for split in ("train", "test"):
         for name in ("data-00000-of-00001.arrow", "cache-1234.arrow"):
             write(f"set/{split}/{name}", FORMS["stream.arrow"])
-        write(f"set/{split}/state.json", '{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}')
+        write(
+            f"set/{split}/state.json",
+            '{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}',
+        )
         write(f"set/{split}/dataset_info.json", "{}")
     folder = write("set/dataset_dict.json", '{"splits": ["train", "test"]}').parent
     assert build(folder / "train").key == build(write("clean.txt", CLEAN)).key
@@ -263,11 +296,20 @@ def test_real_books(real_data, build):
     assert "text_layout: wrapped" in build(real_data / "corpus/books").describe()
     with pytest.raises(UserError, match=r"22367-8\.txt, line 39.*Set encoding"):
         build(real_data / "corpus/german")
-    assert "in iso8859-1" in build(real_data / "corpus/german/22367-8.txt", encoding="latin-1").describe()
+    assert (
+        "in iso8859-1"
+        in build(real_data / "corpus/german/22367-8.txt", encoding="latin-1").describe()
+    )
 
 
 @pytest.mark.parametrize(
-    ("name", "rows"), [("MRPC/dev.tsv", 408), ("STS-B/test.tsv", 1379), ("QNLI/dev.tsv", 5463), ("CoLA/dev.tsv", 1043)]
+    ("name", "rows"),
+    [
+        ("MRPC/dev.tsv", 408),
+        ("STS-B/test.tsv", 1379),
+        ("QNLI/dev.tsv", 5463),
+        ("CoLA/dev.tsv", 1043),
+    ],
 )
 def test_real_unquoted_tables_keep_every_row(real_data, name, rows):
     assert sum(1 for _ in read_records(real_data / "glue" / name, ReadSettings())) == rows

@@ -12,7 +12,9 @@ from data_utils.support.errors import UserError
 def read(tmp_path):
     def read(rows, **columns):
         path = tmp_path / ("rows.csv" if isinstance(rows, str) else "rows.jsonl")
-        path.write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)), encoding="utf-8")
+        path.write_text(
+            rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)), encoding="utf-8"
+        )
         return read_labelled_sets([path], LabelledColumns(**columns))[0]
 
     return read
@@ -24,7 +26,13 @@ def with_labels(*labels):
 
 @pytest.mark.parametrize(
     "keys",
-    [("text",), ("Sentence",), ("premise", "hypothesis"), ("query", "title"), ("sentence_1", "sentence_2")],
+    [
+        ("text",),
+        ("Sentence",),
+        ("premise", "hypothesis"),
+        ("query", "title"),
+        ("sentence_1", "sentence_2"),
+    ],
 )
 def test_plain_columns_are_found_in_their_natural_order(read, keys):
     found = read([{"id": 7, "label": "x", **{key: f"my {key}" for key in reversed(keys)}}])
@@ -36,7 +44,11 @@ def test_other_columns_are_listed_and_can_be_named(read):
     with pytest.raises(UserError, match=r"Its keys are: review, stars\. Set text_keys"):
         read(rows)
     found = read(rows, text_keys="review", label_key="stars", regression=True)
-    assert (found.texts, found.labels, found.classes) == ([("Good, really",), ("NA",)], [5.0, 1.0], None)
+    assert (found.texts, found.labels, found.classes) == (
+        [("Good, really",), ("NA",)],
+        [5.0, 1.0],
+        None,
+    )
 
 
 @pytest.mark.parametrize(
@@ -122,7 +134,9 @@ def test_the_first_file_settles_what_the_labels_of_the_others_mean(read_sets, tr
 
 
 def test_files_that_do_not_belong_together_are_refused(read_sets):
-    with pytest.raises(UserError, match=r"1\.jsonl, line 2: 'hamm' is no label in .*0\.jsonl\. Did you mean 'ham'"):
+    with pytest.raises(
+        UserError, match=r"1\.jsonl, line 2: 'hamm' is no label in .*0\.jsonl\. Did you mean 'ham'"
+    ):
         read_sets(with_labels("spam", "ham"), with_labels("spam", "hamm"))
     with pytest.raises(UserError, match="only one holds pairs"):
         read_sets(with_labels("spam"), [{"text1": "a", "text2": "b", "label": "spam"}])

@@ -25,7 +25,9 @@ def json_lines(records):
 
 def columnar(kind, columns, **options):
     table, out = pa.table(columns), io.BytesIO()
-    with (pq.ParquetWriter if kind == "parquet" else pa.ipc.new_stream)(out, table.schema, **options) as writer:
+    with (pq.ParquetWriter if kind == "parquet" else pa.ipc.new_stream)(
+        out, table.schema, **options
+    ) as writer:
         writer.write_table(table)
     return out.getvalue()
 
@@ -39,7 +41,9 @@ def warnings(write, build, caplog):
         for _ in range(2):
             caplog.clear()
             build(write(name, content), **settings)
-            said.append("\n".join(one.getMessage() for one in caplog.records if one.levelname == "WARNING"))
+            said.append(
+                "\n".join(one.getMessage() for one in caplog.records if one.levelname == "WARNING")
+            )
         assert said[0] == said[1] and (not said[0] or name in said[0])
         return said[0]
 
@@ -48,14 +52,20 @@ def warnings(write, build, caplog):
 
 @pytest.mark.parametrize("after_title", ["\n", "\n\n"])
 def test_wikitext_with_no_blank_lines_above_its_titles(read, after_title):
-    text = "".join(f"= Town {n} ={after_title}It is old.\n= = Trade = =\nIt sold wool.\n" for n in range(4))
-    assert [document[0] for document in read("a.txt", f"\n{text}\n")] == [f"= Town {n} =" for n in range(4)]
+    text = "".join(
+        f"= Town {n} ={after_title}It is old.\n= = Trade = =\nIt sold wool.\n" for n in range(4)
+    )
+    assert [document[0] for document in read("a.txt", f"\n{text}\n")] == [
+        f"= Town {n} =" for n in range(4)
+    ]
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "json", "parquet", "arrow"])
 def test_prose_in_a_nested_field_is_pointed_out_and_read_by_its_path(kind, read, warnings, prose):
     parts = [[prose(5, 2 * n), prose(5, 2 * n + 1)] for n in range(8)]
-    records = [{"name": "A title", "paper": {"parts": [{"p": a}, {"p": None}, {"p": b}]}} for a, b in parts]
+    records = [
+        {"name": "A title", "paper": {"parts": [{"p": a}, {"p": None}, {"p": b}]}} for a, b in parts
+    ]
     if kind in ("parquet", "arrow"):
         content = columnar(kind, pa.Table.from_pylist(records))
     else:
@@ -63,7 +73,9 @@ def test_prose_in_a_nested_field_is_pointed_out_and_read_by_its_path(kind, read,
     assert "Set text_key to 'paper.parts.p'" in warnings(f"a.{kind}", content)
     assert not warnings(f"a.{kind}", content, text_key="paper.parts.p")
     assert read("b", content, text_key="paper.parts.p") == parts
-    assert read("b", content, text_key="name, paper.parts.p") == [["A title", *both] for both in parts]
+    assert read("b", content, text_key="name, paper.parts.p") == [
+        ["A title", *both] for both in parts
+    ]
 
 
 def test_text_that_is_left_out_only_after_the_first_records_is_noticed(warnings, prose):
@@ -74,7 +86,9 @@ def test_text_that_is_left_out_only_after_the_first_records_is_noticed(warnings,
 @pytest.mark.parametrize("links", [2, 200])
 def test_a_lone_record_is_not_taken_for_the_list_inside_it(read, prose, links):
     record = {"page": prose(6), "links": [{"label": "see also here"}] * links}
-    assert read("a.jsonl", json_lines([record]), text_key="page" if links > 2 else None) == [[prose(6)]]
+    assert read("a.jsonl", json_lines([record]), text_key="page" if links > 2 else None) == [
+        [prose(6)]
+    ]
     assert read("a.jsonl", json_lines([record])) == [[prose(6)]]
 
 
@@ -94,7 +108,9 @@ def test_a_data_set_with_a_description_is_still_its_records(read, prose):
     assert read("a.json", content) == read("a.jsonl", content) == [[text] for text in texts]
 
 
-@pytest.mark.parametrize(("name", "settings"), [("a.jsonl.gz", {}), ("a.txt", {"data_format": "text"})])
+@pytest.mark.parametrize(
+    ("name", "settings"), [("a.jsonl.gz", {}), ("a.txt", {"data_format": "text"})]
+)
 def test_a_git_lfs_pointer_is_refused(write, build, name, settings):
     with pytest.raises(UserError, match=f"{name}.*git lfs pull"):
         build(write(name, POINTER), skip_bad_records=True, **settings)
@@ -113,12 +129,17 @@ def test_checksums_are_left_out(write, build, prose, caplog, form):
 def test_what_is_not_prose_is_pointed_out(warnings, prose):
     words = prose(30).split()
     files = {
-        "hashes.jsonl": json_lines({"text": hashlib.sha256(bytes([n])).hexdigest()} for n in range(30)),
+        "hashes.jsonl": json_lines(
+            {"text": hashlib.sha256(bytes([n])).hexdigest()} for n in range(30)
+        ),
         "slashes.txt": " ".join(f"{word}/NN" for word in words),
         "parts-of-speech.txt": "".join(f"{word} NN\n" for word in words),
         "columns.txt": "".join(f"good\t{prose(2, n)}\n" for n in range(30)),
-        "lists.csv": "text\n" + "".join(f'"{["we", "saw", "it", "go", "by", "."]}"\n' for _ in range(30)),
-        "readings.log": "".join(f"2020-01-{n:02} 12:00:{n:02} level={n * 3.7:.2f} ok\n" for n in range(1, 30)),
+        "lists.csv": "text\n"
+        + "".join(f'"{["we", "saw", "it", "go", "by", "."]}"\n' for _ in range(30)),
+        "readings.log": "".join(
+            f"2020-01-{n:02} 12:00:{n:02} level={n * 3.7:.2f} ok\n" for n in range(1, 30)
+        ),
         "failed.parquet": '{"error": "Entry not found"}',
         "tags-first.tsv": "".join(f"O\t{word}\n" for word in ["Café", *words]),
     }
@@ -130,17 +151,25 @@ def test_prose_gets_no_warning(warnings, prose):
     texts = [prose(3, n) for n in range(40)]
     assert not warnings("a.txt", "\n\n".join(texts))
     assert not warnings("a.csv", "review,mood\n" + "".join(f"{text},good\n" for text in texts))
-    assert not warnings("a.jsonl", json_lines({"title": "A title", "text": t, "vector": [0.5] * 300} for t in texts))
+    assert not warnings(
+        "a.jsonl", json_lines({"title": "A title", "text": t, "vector": [0.5] * 300} for t in texts)
+    )
     assert not warnings("chinese.txt", "中文中文中文。\n" * 40)
 
 
 SENTENCES = [["Anna", "left", "Rome", "."], ["It", "rained", ",", "she", "said", "."]] * 3
 TAGGED = {
-    "tabs.tsv": "\n".join("".join(f"{w}\t{'B-X' if w.istitle() else 'O'}\n" for w in one) for one in SENTENCES),
+    "tabs.tsv": "\n".join(
+        "".join(f"{w}\t{'B-X' if w.istitle() else 'O'}\n" for w in one) for one in SENTENCES
+    ),
     "spaces.txt": "\n".join("".join(f"{w} NN I-NP O\n" for w in one) for one in SENTENCES),
-    "a.jsonl": json_lines({"id": "7", "tokens": one, "ner_tags": ["O"] * len(one)} for one in SENTENCES),
+    "a.jsonl": json_lines(
+        {"id": "7", "tokens": one, "ner_tags": ["O"] * len(one)} for one in SENTENCES
+    ),
     "text.jsonl": json_lines({"text": one, "labels": [0] * len(one)} for one in SENTENCES),
-    "a.parquet": columnar("parquet", {"words": SENTENCES, "tags": [[0] * len(one) for one in SENTENCES]}),
+    "a.parquet": columnar(
+        "parquet", {"words": SENTENCES, "tags": [[0] * len(one) for one in SENTENCES]}
+    ),
 }
 
 
@@ -157,26 +186,42 @@ def test_conll_is_never_read_in_silence_unless_it_is_named(read, warnings):
     assert list(map(len, read("b", f"-DOCSTART-\tO\n\n{content}\n" * 2))) == [6, 6]
 
 
-@pytest.mark.parametrize("keys", [("premise", "hypothesis"), ("question", "sentence"), ("text", "text_pair")])
+@pytest.mark.parametrize(
+    "keys", [("premise", "hypothesis"), ("question", "sentence"), ("text", "text_pair")]
+)
 def test_both_texts_of_a_pair_are_read(read, prose, keys):
     pairs = [[prose(1, n), prose(4, n)] for n in range(5)]
-    assert read("a.jsonl", json_lines({**dict(zip(keys, pair, strict=True)), "label": 1} for pair in pairs)) == pairs
+    assert (
+        read(
+            "a.jsonl",
+            json_lines({**dict(zip(keys, pair, strict=True)), "label": 1} for pair in pairs),
+        )
+        == pairs
+    )
 
 
 @pytest.mark.parametrize("open_rows", [{0}, {3, 40}, {59}])
 def test_an_open_quote_costs_only_its_own_row(read, write, prose, open_rows):
     texts = [prose(1, n) for n in range(60)]
-    content = "id,text\n" + "".join(f"{n}," + '"' * (n in open_rows) + f"{text}\n" for n, text in enumerate(texts))
+    content = "id,text\n" + "".join(
+        f"{n}," + '"' * (n in open_rows) + f"{text}\n" for n, text in enumerate(texts)
+    )
     kept = [[text] for n, text in enumerate(texts) if n not in open_rows]
     assert read("a.csv", content, skip_bad_records=True) == kept
-    assert len(list(read_records(write("a.csv", content), ReadSettings(skip_bad_records=True)))) == len(kept)
+    assert len(
+        list(read_records(write("a.csv", content), ReadSettings(skip_bad_records=True)))
+    ) == len(kept)
 
 
-def test_rows_between_two_stray_quotes_and_a_skip_of_nearly_everything_are_pointed_out(warnings, prose):
+def test_rows_between_two_stray_quotes_and_a_skip_of_nearly_everything_are_pointed_out(
+    warnings, prose
+):
     rows = "".join(f"{n},{prose(1, n)}\n" for n in range(30))
     assert "from line 2 to 33" in warnings("a.csv", f'id,text\n0,"It opens.\n{rows}9,It is 5"\n')
     records = [json.dumps({"text": prose(1, n)}) for n in range(50)]
-    assert "gave only" in warnings("a.jsonl", records[0] + "\n" + "".join(records), skip_bad_records=True)
+    assert "gave only" in warnings(
+        "a.jsonl", records[0] + "\n" + "".join(records), skip_bad_records=True
+    )
 
 
 def test_a_first_row_is_not_lost_in_silence(read, warnings):
@@ -190,19 +235,28 @@ def test_a_first_row_is_not_lost_in_silence(read, warnings):
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])
 def test_columns_that_python_cannot_hold_do_no_harm(read, write, kind):
     times = pa.array([1, 2], pa.timestamp("ns"))
-    inner = pa.StructArray.from_arrays([times, pa.array(["One two.", "Three four."])], ["at", "words"])
+    inner = pa.StructArray.from_arrays(
+        [times, pa.array(["One two.", "Three four."])], ["at", "words"]
+    )
     columns = {"at": times, "text": pa.array(["A b.", "C d."]).dictionary_encode(), "label": [0, 1]}
     content = columnar(kind, columns | {"turns": pa.ListArray.from_arrays([0, 1, 2], inner)})
     assert read("a", content) == [["A b."], ["C d."]]
     assert read("a", content, text_key="turns.words") == [["One two."], ["Three four."]]
-    assert [record["label"] for _, record in read_records(write("a", content), ReadSettings())] == [0, 1]
+    assert [record["label"] for _, record in read_records(write("a", content), ReadSettings())] == [
+        0,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])
-def test_the_limit_on_a_record_counts_characters_in_columnar_files_too(read, write, monkeypatch, kind):
+def test_the_limit_on_a_record_counts_characters_in_columnar_files_too(
+    read, write, monkeypatch, kind
+):
     monkeypatch.setattr(reading, "MAX_RECORD_CHARS", 1000)
     assert len(read("a", columnar(kind, {"text": ["a b", "中" * 999]}))) == 2
-    assert read("a", columnar(kind, {"Text": ["a b"], "unused": ["c" * 5000]}), text_key="text") == [["a b"]]
+    assert read(
+        "a", columnar(kind, {"Text": ["a b"], "unused": ["c" * 5000]}), text_key="text"
+    ) == [["a b"]]
     for size in (1001, 5000):
         path = write("b", gzip.compress(columnar(kind, {"text": ["a b", "c" * size]})))
         with pytest.raises(UserError, match="row 2: the record is longer than the limit"):
@@ -243,7 +297,10 @@ def packed(text):
 
 
 HUGE = {
-    "cell.parquet": (lambda: columnar("parquet", {"text": ["word " * 14_000_000]}), "longer than the limit"),
+    "cell.parquet": (
+        lambda: columnar("parquet", {"text": ["word " * 14_000_000]}),
+        "longer than the limit",
+    ),
     "commas.csv": (lambda: "text,label\n" + "," * 60_000_000 + "\n", "limit of 100,000 fields"),
     "only-commas.csv": (lambda: "a,b\n1,2\n" + "," * 60_000_000, "limit of 100,000 fields"),
     "records.jsonl": (lambda: packed(json_lines([{"body": "word " * 10_000_000}])) * 33, "3 read"),
@@ -255,6 +312,8 @@ HUGE = {
 def test_huge_records_take_bounded_memory_and_time(write, name):
     make, answer = HUGE[name]
     command = [sys.executable, "-c", CAPPED, write(name, make())]
-    *answers, peak_kb = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    *answers, peak_kb = subprocess.run(
+        command, capture_output=True, text=True, check=True
+    ).stdout.splitlines()
     assert [answer in line for line in answers] == [True, True], answers
     assert int(peak_kb) < 600_000

@@ -12,7 +12,15 @@ from data_utils.readers.tagged import Keys, layout_of, sentences
 from data_utils.support.errors import UserError
 
 SENTENCES = [
-    [("Ada", "B-PER"), ("Byron", "I-PER"), (",", "O"), ("O", "O"), ('"', "O"), ("1,000", "O"), (";", "O")],
+    [
+        ("Ada", "B-PER"),
+        ("Byron", "I-PER"),
+        (",", "O"),
+        ("O", "O"),
+        ('"', "O"),
+        ("1,000", "O"),
+        (";", "O"),
+    ],
     [("#", "O"), ("Zürich", "B-LOC"), ("NA", "O")],
     [("It", "O"), ("rains", "O")],
 ]
@@ -20,7 +28,9 @@ SENTENCES = [
 
 def conll(row="{word}\t{tag}", between="\n"):
     blocks = (
-        "".join(row.format(word=word, tag=tag, n=n) + "\n" for n, (word, tag) in enumerate(sentence, 1))
+        "".join(
+            row.format(word=word, tag=tag, n=n) + "\n" for n, (word, tag) in enumerate(sentence, 1)
+        )
         for sentence in SENTENCES
     )
     return between.join(blocks)
@@ -37,7 +47,9 @@ def jsonl(words="tokens", tags="ner_tags", number=str):
 
 
 CELLS = [row for sentence in SENTENCES for row in [*sentence, ("", "")]]
-NUMBERED = [(f"s{n}" * (at == 0), *row) for n, one in enumerate(SENTENCES) for at, row in enumerate(one)]
+NUMBERED = [
+    (f"s{n}" * (at == 0), *row) for n, one in enumerate(SENTENCES) for at, row in enumerate(one)
+]
 NAMES = ["O", "B-PER", "I-PER", "B-LOC"]
 
 
@@ -72,7 +84,9 @@ FORMS = {
     "header": "My sentences\t\nToken\tLabel\n" + conll(),
     "spreadsheet": spreadsheet([("word", "tag"), *CELLS]),
     "all quoted": spreadsheet(CELLS, delimiter="\t", quoting=csv.QUOTE_ALL),
-    "sentence numbers": spreadsheet([("Sentence #", "Word", "Tag"), *NUMBERED[:2], (), *NUMBERED[2:]]),
+    "sentence numbers": spreadsheet(
+        [("Sentence #", "Word", "Tag"), *NUMBERED[:2], (), *NUMBERED[2:]]
+    ),
     "records": jsonl(),
     "other keys": jsonl("Words", "labels"),
 }
@@ -85,7 +99,11 @@ def test_every_form_gives_the_same_sentences(read, form):
 
 def test_documents_and_lines_are_known(read):
     found = read("-DOCSTART-\n\na O\nb O\n\nc B-X\n-DOCSTART- O\nd O\n")
-    assert [(one.starts_document, one.lines) for one in found] == [(True, [3, 4]), (False, [6]), (True, [8])]
+    assert [(one.starts_document, one.lines) for one in found] == [
+        (True, [3, 4]),
+        (False, [6]),
+        (True, [8]),
+    ]
 
 
 def test_a_sentence_has_a_limit(read, monkeypatch):
@@ -106,9 +124,17 @@ def test_numbers_follow_the_names_that_datasets_stores(read, tmp_path):
     import pyarrow as pa
     from pyarrow import parquet
 
-    about = {"info": {"features": {"ner_tags": {"feature": {"names": NAMES, "_type": "ClassLabel"}, "_type": "List"}}}}
+    about = {
+        "info": {
+            "features": {
+                "ner_tags": {"feature": {"names": NAMES, "_type": "ClassLabel"}, "_type": "List"}
+            }
+        }
+    }
     table = pa.Table.from_pylist(list(map(json.loads, jsonl(number=NAMES.index).splitlines())))
-    parquet.write_table(table.replace_schema_metadata({"huggingface": json.dumps(about)}), tmp_path / "made")
+    parquet.write_table(
+        table.replace_schema_metadata({"huggingface": json.dumps(about)}), tmp_path / "made"
+    )
     assert pairs(read((tmp_path / "made").read_bytes(), "train.parquet")) == SENTENCES
 
 
@@ -129,7 +155,10 @@ def test_other_files_are_not_taken_for_tagged_ones(read, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (conll().replace("Zürich\tB-LOC", "Zürich"), "line 10: 'Zürich' is not a word with its tag"),
+        (
+            conll().replace("Zürich\tB-LOC", "Zürich"),
+            "line 10: 'Zürich' is not a word with its tag",
+        ),
         (conll().replace("Zürich\t", "\t"), "line 10"),
         (conll().replace("Zürich\t", "in\tO\tZürich\t"), "line 10"),
         (conll().encode("latin-1"), "line 10.*encoding"),

@@ -58,7 +58,11 @@ def test_build_once_builds_once(tmp_path):
 
 
 def test_a_taken_lock_can_refuse(tmp_path):
-    with locked(tmp_path / "run"), pytest.raises(UserError, match="in use"), locked(tmp_path / "run", busy="in use"):
+    with (
+        locked(tmp_path / "run"),
+        pytest.raises(UserError, match="in use"),
+        locked(tmp_path / "run", busy="in use"),
+    ):
         pass
     with locked(tmp_path / "run", busy="in use"):
         pass
@@ -107,5 +111,8 @@ def test_without_flock_a_job_killed_on_another_host_holds_nothing(tmp_path, monk
 
 
 def test_a_failed_write_names_its_target(tmp_path):
-    with pytest.raises(OSError, match=r"No space.*report\.html"), written_aside(tmp_path / "report.html"):
+    with (
+        pytest.raises(OSError, match=r"No space.*report\.html"),
+        written_aside(tmp_path / "report.html"),
+    ):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -21,7 +21,9 @@ NAME, WEIGHTS = "lab/tiny", "model.safetensors"
 @pytest.fixture(scope="module")
 def served(tiny, tmp_path_factory):
     rig, root = Rig.of(**tiny), tmp_path_factory.mktemp("hub")
-    save_model(rig.engine().model.encoder.model, rig.data.tokenizer, folder := root / "models" / NAME)
+    save_model(
+        rig.engine().model.encoder.model, rig.data.tokenizer, folder := root / "models" / NAME
+    )
     (folder / "modeling_evil.py").write_text("raise SystemExit")
     return root
 
@@ -38,13 +40,26 @@ def two_nodes(tiny, server, tmp_path):
     """Launches a torchrun for each node, and returns their exit statuses and outputs."""
 
     def launch(ranks, caches, **more):
-        values = tiny | {"init": NAME, "tokenizer": None, "train_tokens": 2 * kit.STEP, "save": tmp_path / "run"}
+        values = tiny | {
+            "init": NAME,
+            "tokenizer": None,
+            "train_tokens": 2 * kit.STEP,
+            "save": tmp_path / "run",
+        }
         config, port = kit.write_config(tmp_path / "a.yaml", **values | more), kit.free_port()
         with ExitStack() as stack:
             nodes = []
             for node, cache in enumerate(caches):
                 launcher = kit.torchrun(ranks, "--nnodes", 2, "--node-rank", node, port=port)
-                command = [*launcher, "-m", "pretrain", "--config", config, "--cache-dir", tmp_path / cache]
+                command = [
+                    *launcher,
+                    "-m",
+                    "pretrain",
+                    "--config",
+                    config,
+                    "--cache-dir",
+                    tmp_path / cache,
+                ]
                 nodes.append(stack.enter_context(Process(command, tmp_path / f"log{node}")))
             return [node.wait() for node in nodes], [node.output for node in nodes]
 
@@ -84,9 +99,13 @@ def test_a_killed_download_is_recovered(server, served, tmp_path):
     assert (folder / WEIGHTS).read_bytes() == (served / "models" / NAME / WEIGHTS).read_bytes()
 
 
-def test_wrong_bytes_are_fetched_again_or_named_and_never_used(server, served, tmp_path, monkeypatch):
+def test_wrong_bytes_are_fetched_again_or_named_and_never_used(
+    server, served, tmp_path, monkeypatch
+):
     server.corrupt(WEIGHTS, times=1)
-    assert (hub.fetch(NAME, tmp_path) / WEIGHTS).read_bytes() == (served / "models" / NAME / WEIGHTS).read_bytes()
+    assert (hub.fetch(NAME, tmp_path) / WEIGHTS).read_bytes() == (
+        served / "models" / NAME / WEIGHTS
+    ).read_bytes()
     server.corrupt(WEIGHTS)
     with pytest.raises(UserError, match=r"model\.safetensors.*does not match its hash"):
         hub.fetch(NAME, tmp_path / "other")
@@ -97,7 +116,9 @@ def test_wrong_bytes_are_fetched_again_or_named_and_never_used(server, served, t
 
 def test_a_warm_start_or_a_tokenizer_reads_no_weights(server, tmp_path, monkeypatch):
     checked, check = [], hub._is_whole
-    monkeypatch.setattr(hub, "_is_whole", lambda file, entry: checked.append(file.name) or check(file, entry))
+    monkeypatch.setattr(
+        hub, "_is_whole", lambda file, entry: checked.append(file.name) or check(file, entry)
+    )
     hub.fetch(NAME, tmp_path)
     assert checked.count(WEIGHTS) == 1
     hub.fetch(NAME, tmp_path, weights=False)
@@ -132,7 +153,9 @@ assert [file.read_bytes() for file in files] == [file.read_bytes() for file in a
 """
 
 
-def test_xet_files_come_once_with_the_clients_defaults_and_shared_blobs_stay(served, tmp_path, monkeypatch):
+def test_xet_files_come_once_with_the_clients_defaults_and_shared_blobs_stay(
+    served, tmp_path, monkeypatch
+):
     root = shutil.copytree(served, tmp_path / "served")
     for name in ("twin", "other"):
         shutil.copytree(root / "models" / NAME, root / "models/lab" / name)
@@ -148,16 +171,25 @@ def test_xet_files_come_once_with_the_clients_defaults_and_shared_blobs_stay(ser
 
 def test_a_revision_is_pinned_and_its_commit_recorded(tiny, server, served, tmp_path):
     older = shutil.copytree(served / "models" / NAME, tmp_path / "older")
-    (older / "config.json").write_text((older / "config.json").read_text().replace("{", '{"mark": "v1",', 1))
+    (older / "config.json").write_text(
+        (older / "config.json").read_text().replace("{", '{"mark": "v1",', 1)
+    )
     server.revisions["v1"] = commit = "a" * 40, older
     assert "mark" not in (hub.fetch(NAME, tmp_path) / "config.json").read_text()
-    values = {"init": f"{NAME}@v1", "tokenizer": None, "train_tokens": kit.STEP, "cache_dir": str(tmp_path)}
+    values = {
+        "init": f"{NAME}@v1",
+        "tokenizer": None,
+        "train_tokens": kit.STEP,
+        "cache_dir": str(tmp_path),
+    }
     run = kit.train(tmp_path / "run", **tiny | values)
     assert json.loads((run / "run.json").read_text())["init_commit"] == commit[0]
     assert "mark" in (run / "model/config.json").read_text()
 
 
-def test_a_gated_model_asks_for_a_login_and_a_busy_hub_is_asked_again(server, tmp_path, monkeypatch):
+def test_a_gated_model_asks_for_a_login_and_a_busy_hub_is_asked_again(
+    server, tmp_path, monkeypatch
+):
     monkeypatch.setattr(hub, "PAUSES_S", (0.01, 0.01))
     server.fail("api", status=401)
     with pytest.raises(UserError, match="hf auth login"):
@@ -178,7 +210,9 @@ def test_a_cache_that_transformers_filled_serves_offline(server, tmp_path):
     server.requests.clear()
     code = f"from data_utils.support import hub; print(list(hub.fetch({NAME!r}).iterdir()))"
     output = kit.run(
-        [sys.executable, "-c", code], tmp_path / "log", env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+        [sys.executable, "-c", code],
+        tmp_path / "log",
+        env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)},
     )
     assert WEIGHTS in output and server.requests == []
 
@@ -190,7 +224,9 @@ def test_a_pickle_that_runs_code_is_refused(tiny, served, tmp_path):
         def __reduce__(self):
             return open, (str(tmp_path / "sprung"), "w")
 
-    folder = shutil.copytree(served / "models" / NAME, tmp_path / "model", ignore=shutil.ignore_patterns(WEIGHTS))
+    folder = shutil.copytree(
+        served / "models" / NAME, tmp_path / "model", ignore=shutil.ignore_patterns(WEIGHTS)
+    )
     torch.save({"bert.pooler.dense.bias": Trap()}, folder / "pytorch_model.bin")
     with pytest.raises(UserError, match="cannot be loaded"):
         Rig.of(**tiny, init=str(folder)).engine()

@@ -38,16 +38,25 @@ def stock(folder):
 def small_tokenizer(kind, text, folder):
     if kind == "byte-bpe":
         made = tokenizers.Tokenizer(models.BPE())
-        made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+        made.pre_tokenizer, made.decoder = (
+            pre_tokenizers.ByteLevel(add_prefix_space=False),
+            decoders.ByteLevel(),
+        )
         alphabet = pre_tokenizers.ByteLevel.alphabet()
-        trainer = trainers.BpeTrainer(vocab_size=330, special_tokens=CONTROLS, initial_alphabet=alphabet)
+        trainer = trainers.BpeTrainer(
+            vocab_size=330, special_tokens=CONTROLS, initial_alphabet=alphabet
+        )
         made.train_from_iterator([text], trainer)
     else:
         pieces = ["▁", "▁river", "▁stone", "ern", "▁中", *string.printable.strip(), *"中文Éé"]
-        made = tokenizers.Tokenizer(models.Unigram([(c, 0.0) for c in CONTROLS] + [(p, -5.0) for p in pieces], 3))
+        made = tokenizers.Tokenizer(
+            models.Unigram([(c, 0.0) for c in CONTROLS] + [(p, -5.0) for p in pieces], 3)
+        )
         made.pre_tokenizer, made.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
         made.add_special_tokens(CONTROLS)
-    made.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0), add_prefix_space=False)
+    made.post_processor = processors.RobertaProcessing(
+        ("</s>", 2), ("<s>", 0), add_prefix_space=False
+    )
     made.save(str(folder / "tokenizer.json"))
     return folder
 
@@ -66,7 +75,9 @@ def pair(request, tokenizer, prose, hub_model, tmp_path_factory):
     return tokenizer, stock(tokenizer.path)
 
 
-WORDS = st.text(string.ascii_letters + "0123456789.,'\"-()!éÉßİ中文。😀\u0301\xad", min_size=1, max_size=12)
+WORDS = st.text(
+    string.ascii_letters + "0123456789.,'\"-()!éÉßİ中文。😀\u0301\xad", min_size=1, max_size=12
+)
 
 
 @given(st.lists(WORDS | st.sampled_from(["river", "Stone", "don't"]), max_size=12))
@@ -78,18 +89,30 @@ def test_ids_are_those_of_stock_transformers(pair, words):
 
 def test_a_stored_document_is_tokenised_as_a_whole_text_would_be(pair, write, build, prose):
     ours, theirs = pair
-    paragraphs = [prose(5), "It ends (here). “Does it?” Yes.No, ask Yahoo!News or (why?).Then go.", prose(3, seed=1)]
+    paragraphs = [
+        prose(5),
+        "It ends (here). “Does it?” Yes.No, ask Yahoo!News or (why?).Then go.",
+        prose(3, seed=1),
+    ]
     store = build(write("a.txt", "\n".join(paragraphs)), tokenizer=ours, text_layout="file")
-    assert store.tokens.tolist() == theirs(" ".join(paragraphs), add_special_tokens=False)["input_ids"]
+    assert (
+        store.tokens.tolist() == theirs(" ".join(paragraphs), add_special_tokens=False)["input_ids"]
+    )
 
 
 def test_facts_agree_with_stock_transformers(pair):
     ours, theirs = pair
     assert (ours.cls_id, ours.sep_id) == (theirs.cls_token_id, theirs.sep_token_id)
-    assert (ours.mask_id, ours.pad_id, ours.size) == (theirs.mask_token_id, theirs.pad_token_id, len(theirs))
+    assert (ours.mask_id, ours.pad_id, ours.size) == (
+        theirs.mask_token_id,
+        theirs.pad_token_id,
+        len(theirs),
+    )
     assert set(theirs.all_special_ids) <= set(ours.special_ids)
     assert theirs("a", "b")["input_ids"].count(ours.sep_id) == ours.pair_separators + 1
-    assert ours.piece_lengths[ours.encode("river stone lanterns unlit")[0]].sum() == len("riverstonelanternsunlit")
+    assert ours.piece_lengths[ours.encode("river stone lanterns unlit")[0]].sum() == len(
+        "riverstonelanternsunlit"
+    )
 
 
 def test_word_starts_and_capitals(pair):
@@ -107,7 +130,9 @@ def test_word_starts_and_capitals(pair):
 def test_each_chinese_character_is_a_word(pair):
     ours, _ = pair
     ids, flags = ours.encode("文中a文")
-    assert [ours.decode(word).strip() for word in np.split(ids, np.flatnonzero(flags & WORD_START)[1:])] == [*"文中a文"]
+    assert [
+        ours.decode(word).strip() for word in np.split(ids, np.flatnonzero(flags & WORD_START)[1:])
+    ] == [*"文中a文"]
 
 
 def test_control_strings_in_the_text_are_ordinary_text(pair):
@@ -140,11 +165,16 @@ def test_forgetting_words_changes_nothing(tokenizer, monkeypatch):
     monkeypatch.setattr(coder, "REMEMBERED_WORDS", 8)
     forgetful = Tokenizer(tokenizer.path)
     for text, (ids, flags) in zip(texts, expected, strict=True):
-        assert [array.tolist() for array in forgetful.encode(text)] == [ids.tolist(), flags.tolist()]
+        assert [array.tolist() for array in forgetful.encode(text)] == [
+            ids.tolist(),
+            flags.tolist(),
+        ]
 
 
 @pytest.mark.parametrize("model_config", [False, True])
-@pytest.mark.parametrize(("pieces", "expected"), [(["Paris", "paris"], [5, 6]), (["rome", "paris"], [6, 6])])
+@pytest.mark.parametrize(
+    ("pieces", "expected"), [(["Paris", "paris"], [5, 6]), (["rome", "paris"], [6, 6])]
+)
 def test_a_bare_vocabulary_decides_the_casing(write, tmp_path, model_config, pieces, expected):
     path = write("vocab.txt", "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces]))
     if model_config:
@@ -156,7 +186,10 @@ def test_a_bare_vocabulary_decides_the_casing(write, tmp_path, model_config, pie
 
 def test_a_few_capitals_do_not_make_a_vocabulary_cased(write, tmp_path):
     pairs = [a + b for a in string.ascii_lowercase for b in string.ascii_lowercase]
-    path = write("vocab.txt", "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "oslo", "O", "Δ", *pairs]))
+    path = write(
+        "vocab.txt",
+        "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "oslo", "O", "Δ", *pairs]),
+    )
     ours = load_tokenizer(path, tmp_path)
     assert ours.encode("Oslo OF")[0].tolist() == [5, 8 + pairs.index("of")]
     assert stock(ours.path).tokenize("Oslo OF") == ["oslo", "of"]
@@ -199,10 +232,13 @@ def test_a_lone_spm_model_is_loaded(write, prose, tmp_path, model_config):
             **ids,
         )
     ours = load_tokenizer(
-        write("config.json", '{"model_type": "deberta-v2"}').parent if model_config else path, tmp_path
+        write("config.json", '{"model_type": "deberta-v2"}').parent if model_config else path,
+        tmp_path,
     )
     text = prose(3, seed=1).replace(".", "")
-    assert ours.encode(text)[0].tolist() == sentencepiece.SentencePieceProcessor(str(path)).encode(text)
+    assert ours.encode(text)[0].tolist() == sentencepiece.SentencePieceProcessor(str(path)).encode(
+        text
+    )
     assert (ours.pad_id, ours.cls_id, ours.sep_id, ours.mask_id) == (0, 1, 2, 45)
 
 
@@ -221,7 +257,9 @@ def test_training_gives_the_same_tokenizer_every_time(write, tmp_path):
     # Every pair of letters is equally frequent, so each merge is a tie.
     letters = string.ascii_lowercase
     path = write("a.txt", " ".join(f"{a}{b}{a} {a}{b}{a}" for a in letters for b in letters))
-    trained = [train_tokenizer([str(path)], ReadSettings(), 200, tmp_path / str(run)) for run in range(4)]
+    trained = [
+        train_tokenizer([str(path)], ReadSettings(), 200, tmp_path / str(run)) for run in range(4)
+    ]
     assert len({(one.path / "tokenizer.json").read_bytes() for one in trained}) == 1
     assert trained[0].size == 200
 
@@ -234,10 +272,29 @@ def test_a_large_alphabet_does_not_overflow_the_vocabulary(write, tmp_path):
 
 
 def test_a_trained_tokenizer_keeps_the_marks_that_tell_words_apart(write, tmp_path):
-    words = ["दिल", "दल", "सुर", "सर", "bàn", "bán", "ban", "ป่า", "ปา", "schön", "schon", "がか", "かか"]
-    trained = train_tokenizer([str(write("a.txt", " ".join(words * 3)))], ReadSettings(), 100, tmp_path)
+    words = [
+        "दिल",
+        "दल",
+        "सुर",
+        "सर",
+        "bàn",
+        "bán",
+        "ban",
+        "ป่า",
+        "ปา",
+        "schön",
+        "schon",
+        "がか",
+        "かか",
+    ]
+    trained = train_tokenizer(
+        [str(write("a.txt", " ".join(words * 3)))], ReadSettings(), 100, tmp_path
+    )
     assert [trained.decode(trained.encode(word)[0]) for word in words] == words
-    assert stock(trained.path)("Bàn सुर", add_special_tokens=False)["input_ids"] == trained.encode("bàn सुर")[0].tolist()
+    assert (
+        stock(trained.path)("Bàn सुर", add_special_tokens=False)["input_ids"]
+        == trained.encode("bàn सुर")[0].tolist()
+    )
     assert load_tokenizer(trained.path, tmp_path).key == trained.key
 
 

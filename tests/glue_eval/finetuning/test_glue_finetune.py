@@ -19,7 +19,12 @@ from glue_eval.finetuning.loop import finetune, predict
 from glue_eval.finetuning.models import Candidate
 from glue_eval.tasks import TASKS
 
-PAIRS = [("red cat", "the dog sat here"), ("green", "a"), ("blue dog ran there " * 20, "cat"), ("a cat", "")]
+PAIRS = [
+    ("red cat", "the dog sat here"),
+    ("green", "a"),
+    ("blue dog ran there " * 20, "cat"),
+    ("a cat", ""),
+]
 LABELS = [0, 1, 1, 0]
 FAMILIES = {
     "bert": {"num_hidden_layers": 2},
@@ -38,17 +43,35 @@ def start(folder, task="rte"):
 
 def train(encoder, model, validate=None, lr=1e-2, **settings):
     settings = Training(**{"precision": "fp32", "warmup": 0} | settings)
-    return finetune(model, encoder.encode(PAIRS), LABELS, settings, lr=lr, batch_size=4, seed=0, validate=validate)
+    return finetune(
+        model,
+        encoder.encode(PAIRS),
+        LABELS,
+        settings,
+        lr=lr,
+        batch_size=4,
+        seed=0,
+        validate=validate,
+    )
 
 
 def stock_twin(encoder, model):
     """The same weights in an untouched transformers model, and its inputs."""
     config = copy.deepcopy(model.config)
-    stock = transformers.AutoModelForSequenceClassification.from_config(config, attn_implementation="eager").eval()
+    stock = transformers.AutoModelForSequenceClassification.from_config(
+        config, attn_implementation="eager"
+    ).eval()
     stock.load_state_dict(model.state_dict())
-    options = {"padding": True, "truncation": True, "max_length": encoder.max_length, "return_tensors": "pt"}
+    options = {
+        "padding": True,
+        "truncation": True,
+        "max_length": encoder.max_length,
+        "return_tensors": "pt",
+    }
     segments = config.model_type in ("bert", "electra")
-    return stock, encoder.tokenizer(*map(list, zip(*PAIRS, strict=True)), return_token_type_ids=segments, **options)
+    return stock, encoder.tokenizer(
+        *map(list, zip(*PAIRS, strict=True)), return_token_type_ids=segments, **options
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -57,18 +80,27 @@ def test_outputs_and_gradients_equal_stock_transformers(make_model, family):
     assert encoder.max_length == (30 if family == "roberta" else 32)
     stock, inputs = stock_twin(encoder, model)
     expected, examples = stock(**inputs).logits, encoder.encode(PAIRS)
-    np.testing.assert_allclose(predict(model, examples, Training(micro_batch_size=3)), expected.detach(), atol=1e-5)
+    np.testing.assert_allclose(
+        predict(model, examples, Training(micro_batch_size=3)), expected.detach(), atol=1e-5
+    )
     expected.sum().backward()
     model.train()(**examples.batch(np.arange(4), torch.device("cpu"))).logits.sum().backward()
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("optimizer", "micro_batch_size"), [("adamw", None), ("bert_adam", None), ("bert_adam", 3)])
+@pytest.mark.parametrize(
+    ("optimizer", "micro_batch_size"), [("adamw", None), ("bert_adam", None), ("bert_adam", 3)]
+)
 def test_training_follows_the_optimisers_formula(toy_model, optimizer, micro_batch_size):
     encoder, model = start(toy_model)
     stock, inputs = stock_twin(encoder, model)
-    options = {"warmup": 0.5, "weight_decay": 0.5, "clip_grad": 0.1, "micro_batch_size": micro_batch_size}
+    options = {
+        "warmup": 0.5,
+        "weight_decay": 0.5,
+        "clip_grad": 0.1,
+        "micro_batch_size": micro_batch_size,
+    }
     train(encoder, model, max_epochs=4, optimizer=optimizer, **options)
 
     moments = dict.fromkeys(stock.parameters(), (0, 0))
@@ -88,11 +120,18 @@ def test_training_follows_the_optimisers_formula(toy_model, optimizer, micro_bat
 
 def test_an_epoch_holds_each_row_once_with_little_padding():
     lengths = np.random.default_rng(0).integers(5, 128, 1001)
-    grouped, mixed = (list(islice(training_batches(lengths, 10, 1, group), 202)) for group in (True, False))
+    grouped, mixed = (
+        list(islice(training_batches(lengths, 10, 1, group), 202)) for group in (True, False)
+    )
     for epoch in (grouped[:101], grouped[101:], mixed[:101]):
         assert sorted(np.concatenate(epoch)) == list(range(1001))
-    assert {frozenset(rows) for rows in grouped[:101]} != {frozenset(rows) for rows in grouped[101:]}
-    padded = [sum(len(rows) * lengths[rows].max() for rows in batches[:101]) for batches in (grouped, mixed)]
+    assert {frozenset(rows) for rows in grouped[:101]} != {
+        frozenset(rows) for rows in grouped[101:]
+    }
+    padded = [
+        sum(len(rows) * lengths[rows].max() for rows in batches[:101])
+        for batches in (grouped, mixed)
+    ]
     assert padded[0] < 1.05 * lengths.sum() < 1.5 * lengths.sum() < padded[1]
 
 
@@ -127,7 +166,9 @@ def test_pairs_are_cut_as_the_library_cuts_them_but_not_by_it(toy_model, side, m
     words = ["red", "green", "blue", "the", "a", "cat", "dog", "sat", "ran", "here", "there"] * 2
     pairs = [(" ".join(words[:a]), " ".join(words[::-1][:b])) for a in range(14) for b in range(14)]
     ours = encode_texts(pairs, tokenizer, max_length, segments=True)
-    assert tokenizer.backend_tokenizer.truncation is None  # whose cost is the product of the two lengths
+    assert (
+        tokenizer.backend_tokenizer.truncation is None
+    )  # whose cost is the product of the two lengths
     theirs = tokenizer(*map(list, zip(*pairs, strict=True)), truncation=True, max_length=max_length)
     for name, values in ours.fields.items():
         assert [row.tolist() for row in np.split(values, ours.starts[1:])] == theirs[name]
@@ -178,8 +219,12 @@ def test_control_tokens_typed_in_the_text_are_text(toy_model):
 
 
 def test_a_bare_cased_vocabulary_keeps_its_case(toy_model, tmp_path):
-    folder = shutil.copytree(toy_model, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
-    (folder / "vocab.txt").write_text("[UNK]\n[PAD]\n[CLS]\n[SEP]\n[MASK]\ncat\nCat\n", encoding="utf-8")
+    folder = shutil.copytree(
+        toy_model, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*")
+    )
+    (folder / "vocab.txt").write_text(
+        "[UNK]\n[PAD]\n[CLS]\n[SEP]\n[MASK]\ncat\nCat\n", encoding="utf-8"
+    )
     assert list(Candidate(folder, 32).encode([("cat Cat",)]).fields["input_ids"]) == [2, 5, 6, 3]
 
 
@@ -191,7 +236,9 @@ def lose_a_tensor(folder):
 
 def change_the_config(folder):
     config = json.loads((folder / "config.json").read_bytes())
-    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 64}), encoding="utf-8")
+    (folder / "config.json").write_text(
+        json.dumps(config | {"intermediate_size": 64}), encoding="utf-8"
+    )
 
 
 @pytest.mark.parametrize(
@@ -200,7 +247,10 @@ def change_the_config(folder):
         (lose_a_tensor, r"missing .* bert\.encoder\.layer\.0\.output\.dense\.weight"),
         (change_the_config, "another shape"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut off"), "cannot be loaded"),
-        (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "holds no tokenizer"),
+        (
+            lambda folder: [file.unlink() for file in folder.glob("tokenizer*")],
+            "holds no tokenizer",
+        ),
     ],
 )
 def test_a_damaged_model_is_refused(toy_model, tmp_path, damage, message):

@@ -31,7 +31,9 @@ def put(folder, name, content):
 
 
 def put_parquet(path, labels, names=None, texts=TEXTS):
-    table = pa.table({"sentence1": [a for a, _ in texts], "sentence2": [b for _, b in texts], "label": labels})
+    table = pa.table(
+        {"sentence1": [a for a, _ in texts], "sentence2": [b for _, b in texts], "label": labels}
+    )
     if names:
         about = {"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}}
         table = table.replace_schema_metadata({"huggingface": json.dumps(about)})
@@ -40,7 +42,9 @@ def put_parquet(path, labels, names=None, texts=TEXTS):
 
 
 def read(folder, task="rte", **settings):
-    return load_data(load_settings(**{"data_dir": folder, "tasks": task, "max_epochs": 0} | settings))[task]
+    return load_data(
+        load_settings(**{"data_dir": folder, "tasks": task, "max_epochs": 0} | settings)
+    )[task]
 
 
 @pytest.mark.parametrize(
@@ -62,12 +66,20 @@ def test_the_real_files_give_every_row(real_data, task, train, dev, test):
     assert data.train_rows == train
     assert [len(split.labels) for split in data.dev.values()] == dev
     assert [len(split.texts) for split in data.test.values()] == test
-    assert bool(data.notes) == (task in ("qnli", "qqp", "mnli"))  # of which only samples are at hand
+    assert bool(data.notes) == (
+        task in ("qnli", "qqp", "mnli")
+    )  # of which only samples are at hand
 
 
 def test_the_real_parquet_files_equal_the_originals(real_data):
-    original, hub = (read(real_data / name, "sst2", max_epochs=1, submission=True) for name in ("glue", "glue-hub"))
-    assert (hub.train.digest, hub.dev["sst2"].digest) == (original.train.digest, original.dev["sst2"].digest)
+    original, hub = (
+        read(real_data / name, "sst2", max_epochs=1, submission=True)
+        for name in ("glue", "glue-hub")
+    )
+    assert (hub.train.digest, hub.dev["sst2"].digest) == (
+        original.train.digest,
+        original.dev["sst2"].digest,
+    )
     assert hub.test["SST-2"].texts == original.test["SST-2"].texts
 
 
@@ -78,9 +90,15 @@ def test_the_real_parquet_files_equal_the_originals(real_data):
         ("RTE/dev.tsv", "\ufeff" + RTE.replace("\n", "\r\n").rstrip()),
         ("RTE/dev.tsv", RTE.encode("utf-16")),
         ("RTE/dev.tsv", "My copy\t\t\n\n" + RTE.replace("\n", "\t\n\n")),
-        ("RTE/dev.tsv", RTE.replace("not_entailment", " Not Entailment ").replace("label", "Label")),
+        (
+            "RTE/dev.tsv",
+            RTE.replace("not_entailment", " Not Entailment ").replace("label", "Label"),
+        ),
         ("rte/validation.tsv.gz", gzip.compress(RTE.encode())),
-        ("rte/val.jsonl", "\n".join(json.dumps({"premise": a, "hypothesis": b, "label": c}) for a, b, c in ROWS)),
+        (
+            "rte/val.jsonl",
+            "\n".join(json.dumps({"premise": a, "hypothesis": b, "label": c}) for a, b, c in ROWS),
+        ),
     ],
     ids=["plain", "windows", "utf-16", "title and blanks", "spelling", "gzip", "json lines"],
 )
@@ -95,7 +113,9 @@ def test_a_file_saved_again_with_csv_quoting(tmp_path, options):
     (tmp_path / "RTE").mkdir()
     rows = [*ROWS, ("two\nlines", "a\ttab", "entailment")]
     with (tmp_path / "RTE/dev.tsv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, **{"delimiter": "\t"} | options).writerows([("sentence1", "sentence2", "label"), *rows])
+        csv.writer(file, **{"delimiter": "\t"} | options).writerows(
+            [("sentence1", "sentence2", "label"), *rows]
+        )
     assert read(tmp_path).dev["rte"].texts == [row[:2] for row in rows]
 
 
@@ -157,7 +177,11 @@ def test_the_encoding_setting_mends_a_legacy_file(tmp_path):
 
 
 def test_label_numbers_follow_the_names_in_the_file(tmp_path):
-    put_parquet(tmp_path / "rte/validation-00000-of-00001.parquet", [1, 0, 1], ["not_entailment", "entailment"])
+    put_parquet(
+        tmp_path / "rte/validation-00000-of-00001.parquet",
+        [1, 0, 1],
+        ["not_entailment", "entailment"],
+    )
     assert read(tmp_path).dev["rte"].labels == LABELS
 
 
@@ -166,7 +190,9 @@ def test_bare_label_numbers_follow_the_hub_with_a_note_or_else_the_setting(tmp_p
     data = read(tmp_path)
     assert data.dev["rte"].labels == [1, 0, 1]
     assert "0 entailment, 1 not_entailment" in data.notes[0]
-    assert read(tmp_path, file_labels={"RTE": "not_entailment,entailment"}).dev["rte"].labels == LABELS
+    assert (
+        read(tmp_path, file_labels={"RTE": "not_entailment,entailment"}).dev["rte"].labels == LABELS
+    )
 
 
 def test_shards_are_joined_and_a_missing_one_is_noticed(tmp_path):
@@ -190,8 +216,16 @@ def test_check_needs_no_model_and_only_the_files_that_will_be_read(toy_glue):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     folder = tmp_path / "served/datasets/nyu-mll/glue"
-    put_parquet(folder / "rte/validation-00000-of-00001.parquet", LABELS, ["entailment", "not_entailment"])
-    for name in ("validation_matched", "validation_mismatched", "test_matched", "test_mismatched", "../ax/test"):
+    put_parquet(
+        folder / "rte/validation-00000-of-00001.parquet", LABELS, ["entailment", "not_entailment"]
+    )
+    for name in (
+        "validation_matched",
+        "validation_mismatched",
+        "test_matched",
+        "test_mismatched",
+        "../ax/test",
+    ):
         labels = [-1] * 3 if "test" in name else [0, 1, 2]
         put_parquet(folder / f"mnli/{name}-00000-of-00001.parquet", labels, texts=[(name, "b")] * 3)
     with MockHub(tmp_path / "served") as mock:

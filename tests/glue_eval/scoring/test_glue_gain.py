@@ -11,22 +11,31 @@ OWN = ScoredTask("own", "own", ("accuracy", "macro_f1"), ("a", "b", "c", "d"))
 TAGGING = ScoredTask("ner", "ner", ENTITY_METRICS, ("O", "B-A", "I-A", "B-B"))
 
 
-@pytest.mark.parametrize("task", [TASKS["cola"], TASKS["mrpc"], TASKS["stsb"], OWN, TAGGING], ids=lambda one: one.name)
+@pytest.mark.parametrize(
+    "task", [TASKS["cola"], TASKS["mrpc"], TASKS["stsb"], OWN, TAGGING], ids=lambda one: one.name
+)
 def test_leaving_a_row_out_gives_the_score_of_the_rest(task):
     random = np.random.default_rng(0)
     if task.is_tagging:
-        gold, answers = (["\t".join(random.choice(task.classes, 4)) for _ in range(25)] for _ in range(2))
+        gold, answers = (
+            ["\t".join(random.choice(task.classes, 4)) for _ in range(25)] for _ in range(2)
+        )
     elif task.classes:
         gold = [len(task.classes) - 1, *random.integers(min(3, len(task.classes)), size=24)]
         answers = list(random.choice([*task.classes[:3], *["unknown"] * (task is OWN)], 25))
     else:
         gold = list(random.normal(size=25))
         answers = list(gold + random.normal(size=25))
-    subsets = [(gold, answers), *((gold[:n] + gold[n + 1 :], answers[:n] + answers[n + 1 :]) for n in range(5))]
+    subsets = [
+        (gold, answers),
+        *((gold[:n] + gold[n + 1 :], answers[:n] + answers[n + 1 :]) for n in range(5)),
+    ]
     expected = [set_score(score_set(task, task.name, *subset)) for subset in subsets]
     found = scores_without_rows(task, task.name, gold, answers)
     assert found[0] == pytest.approx(expected[0])
-    assert found[:6] == pytest.approx(expected, abs=1e-9 if task.classes else 0.01)  # ranks stay as in the whole set
+    assert found[:6] == pytest.approx(
+        expected, abs=1e-9 if task.classes else 0.01
+    )  # ranks stay as in the whole set
 
 
 def share_outside(seeds, rows, seed_noise, own_taste, trials, edge=0.0):
@@ -39,7 +48,13 @@ def share_outside(seeds, rows, seed_noise, own_taste, trials, edge=0.0):
         ease, sides = random.normal(0.7, 1, rows), []
         for lead in (edge, 0):
             quality = random.normal(lead, seed_noise, (seeds, 1))
-            right = ease + random.normal(0, own_taste, rows) + quality + random.normal(0, 0.4, (seeds, rows)) > 0
+            right = (
+                ease
+                + random.normal(0, own_taste, rows)
+                + quality
+                + random.normal(0, 0.4, (seeds, rows))
+                > 0
+            )
             total = right.sum(1, keepdims=True)
             sides.append(np.hstack([total / rows, (total - right) / (rows - 1)]))
         outside += gain(*sides, seeds).verdict != "unclear"
@@ -58,7 +73,9 @@ def share_outside(seeds, rows, seed_noise, own_taste, trials, edge=0.0):
         (1, 300, 0, 0.3, 0.03),
     ],
 )
-def test_equal_models_differ_in_about_one_trial_of_twenty_and_not_more(seeds, rows, seed_noise, own_taste, least):
+def test_equal_models_differ_in_about_one_trial_of_twenty_and_not_more(
+    seeds, rows, seed_noise, own_taste, least
+):
     assert least < share_outside(seeds, rows, seed_noise, own_taste, trials=1500) < 0.065
 
 

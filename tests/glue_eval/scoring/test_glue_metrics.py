@@ -35,14 +35,24 @@ def test_classification_metrics():
     tp, fn, fp, tn = 3, 1, 2, 4
     gold, predicted = [1] * (tp + fn) + [0] * (fp + tn), [1] * tp + [0] * fn + [1] * fp + [0] * tn
     assert measure(["accuracy", "f1", "mcc"], gold, predicted) == pytest.approx(
-        {"accuracy": 0.7, "f1": 2 * tp / (2 * tp + fp + fn), "mcc": (tp * tn - fp * fn) / (5 * 4 * 6 * 5) ** 0.5}
+        {
+            "accuracy": 0.7,
+            "f1": 2 * tp / (2 * tp + fp + fn),
+            "mcc": (tp * tn - fp * fn) / (5 * 4 * 6 * 5) ** 0.5,
+        }
     )
 
 
 def test_correlations_are_undefined_for_constant_or_missing_predictions():
     names = ["pearson", "spearman"]
-    assert measure(names, [0, 1, 2], [0, 0.5, 2]) == pytest.approx({"pearson": (12 / 13) ** 0.5, "spearman": 1})
-    assert measure(names, [0, 1, 2], [3, 3, 3]) == measure(names, [0, 1, 2], [0, None, 2]) == dict.fromkeys(names)
+    assert measure(names, [0, 1, 2], [0, 0.5, 2]) == pytest.approx(
+        {"pearson": (12 / 13) ** 0.5, "spearman": 1}
+    )
+    assert (
+        measure(names, [0, 1, 2], [3, 3, 3])
+        == measure(names, [0, 1, 2], [0, None, 2])
+        == dict.fromkeys(names)
+    )
 
 
 def test_a_failed_seed_counts_as_the_worst():

@@ -20,14 +20,25 @@ def test_passes_fit_each_corpus_and_are_resolved_once(tiny, tmp_path):
         kit.write_corpus(tmp_path / name, kit.telltale_documents(count, (3, 9), count))
         for name, count in (("general.txt", 40), ("task.txt", 25))
     )
-    values = tiny | {"passes": 0.5, "task_data": task, "task_passes": 2, "replay_data": general, "replay_share": 0.25}
+    values = tiny | {
+        "passes": 0.5,
+        "task_data": task,
+        "task_passes": 2,
+        "replay_data": general,
+        "replay_share": 0.25,
+    }
     run = kit.train(tmp_path / "run", **values)
     saved = yaml.safe_load((run / "config.yaml").read_text())
-    assert "passes" not in saved and [stage["name"] for stage in saved["stages"]] == ["stage-1", "task-text"]
+    assert "passes" not in saved and [stage["name"] for stage in saved["stages"]] == [
+        "stage-1",
+        "task-text",
+    ]
     rig = Rig.of(**saved)
     for stage, passes in zip(rig.plan.stages, (0.5, 2), strict=True):
         own, replayed = stage.mix.rows
-        assert own == pytest.approx(passes * rig.data.batcher.corpora[stage.mix.sources[0]].tokens / 46, abs=8)
+        assert own == pytest.approx(
+            passes * rig.data.batcher.corpora[stage.mix.sources[0]].tokens / 46, abs=8
+        )
         assert replayed == pytest.approx(own / 3, abs=1)
     assert pretrain.plan(pretrain.load_settings(**values)) == rig.plan.to_json()
     before = kit.metrics(run)
@@ -55,10 +66,15 @@ def test_very_many_passes_are_warned_of_before_step_0(tiny, tmp_path, command):
 
 
 def test_train_tokens_scales_a_recipes_stages():
-    whole, scaled = (pretrain.load_settings("ernie2.yaml", **more).stages for more in ({}, {"train_tokens": "1M"}))
+    whole, scaled = (
+        pretrain.load_settings("ernie2.yaml", **more).stages
+        for more in ({}, {"train_tokens": "1M"})
+    )
     factor = 1e6 / sum(sum(stage.tasks.values()) for stage in whole)
     for ours, theirs in zip(scaled, whole, strict=True):
-        assert ours.tasks == pytest.approx({key: factor * tokens for key, tokens in theirs.tasks.items()}, abs=1)
+        assert ours.tasks == pytest.approx(
+            {key: factor * tokens for key, tokens in theirs.tasks.items()}, abs=1
+        )
 
 
 def test_the_same_added_task_with_a_new_budget_is_a_further_stage():
@@ -74,13 +90,17 @@ def test_the_same_added_task_with_a_new_budget_is_a_further_stage():
 
 
 def test_a_rare_corpus_gets_its_rows_over_many_stages():
-    settings = pretrain.load_settings(train_data={"big": 1, "rare": 0.00002}, stages=[{"tasks": {"mlm": "2M"}}] * 50)
+    settings = pretrain.load_settings(
+        train_data={"big": 1, "rare": 0.00002}, stages=[{"tasks": {"mlm": "2M"}}] * 50
+    )
     assert sum(stage.mix.rows[1] for stage in Plan(settings).stages) in (15, 16)
 
 
 def test_corpora_of_one_name_are_told_apart():
     plan = pretrain.plan(
-        pretrain.load_settings(train_data={"c0/train": 1, "c1/train": 1, "c2/x": 1}, train_tokens="1M")
+        pretrain.load_settings(
+            train_data={"c0/train": 1, "c1/train": 1, "c2/x": 1}, train_tokens="1M"
+        )
     )
     assert plan["stages"][0]["data"] == ["c0/train", "c1/train", "x"]
 
@@ -101,15 +121,24 @@ def test_a_run_keeps_the_recipe_that_it_began_with(tiny, tmp_path, monkeypatch):
 def test_a_record_that_names_no_edition_gets_the_first_domain_recipe(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 1}))
     settings = pretrain.load_settings("domain.yaml", save=str(tmp_path))
-    assert (settings.lr, settings.batch_size, settings.stages[0].tasks) == (5e-5, 64, {"mlm": 100_000_000})
+    assert (settings.lr, settings.batch_size, settings.stages[0].tasks) == (
+        5e-5,
+        64,
+        {"mlm": 100_000_000},
+    )
 
 
 def test_only_paths_are_made_absolute(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("docs", "rows.csv"):
         (tmp_path / name).touch()
-    task, glue = {"data": "rows.csv", "text_keys": ["docs"]}, {"train": "rows.csv", "text_keys": ["docs"]}
-    read = pretrain.load_settings(train_tokens=1, labelled_tasks={"my_data": task}, glue={"extra_tasks": {"t": glue}})
+    task, glue = (
+        {"data": "rows.csv", "text_keys": ["docs"]},
+        {"train": "rows.csv", "text_keys": ["docs"]},
+    )
+    read = pretrain.load_settings(
+        train_tokens=1, labelled_tasks={"my_data": task}, glue={"extra_tasks": {"t": glue}}
+    )
     assert (read.labelled_tasks["my_data"].data, read.labelled_tasks["my_data"].text_keys) == (
         str(tmp_path / "rows.csv"),
         ["docs"],
@@ -139,13 +168,23 @@ def test_a_flag_of_run_mlm_is_answered_with_ours(command, theirs, ours):
 
 
 def test_modes_wins_over_model_type():
-    assert list(pretrain.load_settings(model_type="my-name", modes="mlm,so", train_tokens=1).stages[0].tasks) == ["so"]
+    assert list(
+        pretrain.load_settings(model_type="my-name", modes="mlm,so", train_tokens=1).stages[0].tasks
+    ) == ["so"]
 
 
 def test_a_tagged_file_as_task_data_is_warned_of_once(tiny, tmp_path, command):
     words = Path(tiny["train_data"]).read_text(encoding="utf-8").split()[:2000]
-    lines = [f"{word}\t{'O' if at % 5 else 'B-X'}\n" + "\n" * (at % 20 == 19) for at, word in enumerate(words)]
+    lines = [
+        f"{word}\t{'O' if at % 5 else 'B-X'}\n" + "\n" * (at % 20 == 19)
+        for at, word in enumerate(words)
+    ]
     (tagged := tmp_path / "train.tsv").write_text("".join(lines), encoding="utf-8")
-    values = tiny | {"train_tokens": kit.STEP, "task_data": tagged, "task_passes": 1, "save": tmp_path / "run"}
+    values = tiny | {
+        "train_tokens": kit.STEP,
+        "task_data": tagged,
+        "task_passes": 1,
+        "save": tmp_path / "run",
+    }
     status, _, err = command("--config", kit.write_config(tmp_path / "a.yaml", **values))
     assert status == 0 and err.count("holds tagged words") == 1, err

@@ -26,7 +26,9 @@ def budgets(**values):
 def test_continual_reproduces_ernies_table(command):
     tasks, step = ["cap", "tdr", "reorder", "sd"], 768 * 512
     shape = ["--batch-size", 768, "--seq-length", 512, "--train-tokens", 200_000 * step]
-    status, out, _ = command("plan", "--json", "--modes", ",".join(tasks), "--continual-learning", *shape)
+    status, out, _ = command(
+        "plan", "--json", "--modes", ",".join(tasks), "--continual-learning", *shape
+    )
     stages = json.loads(out)["stages"]
     thousands = [[stage["tasks"].get(task, 0) / step / 1000 for stage in stages] for task in tasks]
     assert status == 0
@@ -42,7 +44,10 @@ def test_continual_reproduces_ernies_table(command):
         ({"incremental": True}, [{"cap": 3000}, {"cap+so": 3000}]),
         ({"incremental": True, "alternating": True}, [{"cap": 3000}, {"cap": 1500, "so": 1500}]),
         ({"incremental": True, "epochs": 3}, [{"cap": 6000}, {"cap+so": 6000}, {"cap+so": 6000}]),
-        ({"schedule": "continual", "modes": "cap,sop,mlm"}, [{"cap": 2000}, {"cap": 1000, "so": 3000}]),
+        (
+            {"schedule": "continual", "modes": "cap,sop,mlm"},
+            [{"cap": 2000}, {"cap": 1000, "so": 3000}],
+        ),
         ({"schedule": "continual", "modes": "mlm"}, [{"mlm": 6000}]),
         ({"alternating": True, "always_mlm": False}, [{"mlm": 2000, "cap": 2000, "so": 2000}]),
         ({"modes": None, "model_type": "qt"}, [{"rg": 6000}]),
@@ -73,7 +78,9 @@ def test_a_budget_too_small_to_run_is_named(command):
 stages = st.lists(
     st.fixed_dictionaries(
         {
-            "tasks": st.dictionaries(st.sampled_from(CORPUS_TASKS), st.integers(1, 20_000), min_size=1, max_size=6),
+            "tasks": st.dictionaries(
+                st.sampled_from(CORPUS_TASKS), st.integers(1, 20_000), min_size=1, max_size=6
+            ),
             "batch_size": st.sampled_from([4, 6, 10]),
             "seq_length": st.integers(16, 70),
             "rewarm": st.booleans(),
@@ -94,34 +101,49 @@ def test_walking_any_plan_meets_each_budget_within_a_step(stages, decay, warmup)
         for done, task in enumerate(own, 1):
             seen[task] += 1
             assert abs(seen[task] - done * own.count(task) / len(own)) < 2  # spread evenly
-        assert all(abs(seen[task] * size - budget) < size for task, budget in given_stage["tasks"].items())
+        assert all(
+            abs(seen[task] * size - budget) < size for task, budget in given_stage["tasks"].items()
+        )
     assert steps[-1].tokens == sum(step.stage.step_tokens for step in steps)
     assert all(0 < step.lr <= 1e-4 for step in steps)
 
 
-@given(st.lists(st.sampled_from(CORPUS_TASKS[1:]), min_size=1, unique=True), st.integers(40_000, 10**12))
+@given(
+    st.lists(st.sampled_from(CORPUS_TASKS[1:]), min_size=1, unique=True),
+    st.integers(40_000, 10**12),
+)
 def test_continual_gives_every_task_the_same_total(tasks, total):
-    totals = sum(map(Counter, budgets(modes=tasks, schedule="continual", train_tokens=total)), Counter())
+    totals = sum(
+        map(Counter, budgets(modes=tasks, schedule="continual", train_tokens=total)), Counter()
+    )
     assert all(abs(totals[task] - total / len(tasks)) <= 100 for task in tasks)
 
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=9))
 def test_interleave_hands_out_every_turn_once_and_in_order(counts):
     turns = [interleave(counts, position) for position in range(sum(counts))]
-    assert [[n for which, n in turns if which == i] for i in range(len(counts))] == [list(range(c)) for c in counts]
+    assert [[n for which, n in turns if which == i] for i in range(len(counts))] == [
+        list(range(c)) for c in counts
+    ]
 
 
 def test_the_learning_rate_follows_tokens_and_rewarms():
     stages = [{"tasks": {"mlm": 1000}}, {"tasks": {"mlm": 1000}, "batch_size": 20}]
-    made = plan(stages=[*stages, {"tasks": {"mlm": 800}, "rewarm": True, "lr": 2}], lr=1, warmup=0.25)
+    made = plan(
+        stages=[*stages, {"tasks": {"mlm": 800}, "rewarm": True, "lr": 2}], lr=1, warmup=0.25
+    )
     rates = [made.step(number).lr for number in range(made.steps)]
-    assert rates[:12] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1, 1, 14 / 15, 13 / 15, 12 / 15, 11 / 15, 10 / 15, 5 / 15])
+    assert rates[:12] == pytest.approx(
+        [0.2, 0.4, 0.6, 0.8, 1, 1, 14 / 15, 13 / 15, 12 / 15, 11 / 15, 10 / 15, 5 / 15]
+    )
     assert rates[12:] == pytest.approx([1, 2, 2, 10 / 6, 8 / 6, 1, 4 / 6, 2 / 6])
 
 
 def test_corpora_get_their_weights_and_go_on_where_they_left_off():
     stages = [{"tasks": {"mlm": 1000}}, {"tasks": {"mlm": 500}, "train_data": ["b"]}]
     first, second = plan(stages=stages, train_data={"a": 3, "b": 1}).stages
-    places = [first.mix.place(row) for row in range(40)] + [second.mix.place(row) for row in range(20)]
+    places = [first.mix.place(row) for row in range(40)] + [
+        second.mix.place(row) for row in range(20)
+    ]
     assert [position for source, position in places if source == ("a",)] == list(range(30))
     assert [position for source, position in places if source == ("b",)] == list(range(30))

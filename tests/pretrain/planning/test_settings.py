@@ -13,7 +13,8 @@ from pretrain.planning.plan import Plan
 
 
 @pytest.mark.parametrize(
-    ("written", "count"), [("2M", 2 * 10**6), ("1.5B", 15 * 10**8), ("1e6", 10**6), (1e6, 10**6), ("1_000", 1000)]
+    ("written", "count"),
+    [("2M", 2 * 10**6), ("1.5B", 15 * 10**8), ("1e6", 10**6), (1e6, 10**6), ("1_000", 1000)],
 )
 def test_counts(written, count):
     assert parse_count(written) == count == parse_count(format_count(count))
@@ -21,11 +22,21 @@ def test_counts(written, count):
 
 @pytest.mark.parametrize("flags_first", [True, False])
 def test_flags_beat_the_file_in_any_order(command, tmp_path, flags_first):
-    (config := tmp_path / "a.yaml").write_text("lr: 1e-4\nbatch_size: 8\nmodes: [mlm, so]\ntrain_tokens: 1M\n")
-    flags, file = ["--batch_size", "16", "--always-mlm", "False", "--alternating"], ["--config", config]
+    (config := tmp_path / "a.yaml").write_text(
+        "lr: 1e-4\nbatch_size: 8\nmodes: [mlm, so]\ntrain_tokens: 1M\n"
+    )
+    flags, file = (
+        ["--batch_size", "16", "--always-mlm", "False", "--alternating"],
+        ["--config", config],
+    )
     status, out, err = command("plan", "--json", *(flags + file if flags_first else file + flags))
     (stage,) = json.loads(out)["stages"]
-    assert (status, stage["lr"], stage["batch_size"], list(stage["tasks"])) == (0, 1e-4, 16, ["mlm", "so"])
+    assert (status, stage["lr"], stage["batch_size"], list(stage["tasks"])) == (
+        0,
+        1e-4,
+        16,
+        ["mlm", "so"],
+    )
     assert str(config) in err
 
 
@@ -33,10 +44,18 @@ def test_flags_beat_the_file_in_any_order(command, tmp_path, flags_first):
     ("content", "flags", "words"),
     [
         ("batch_sise: 4", [], ["'batch_sise'", "'batch_size'"]),
-        ("stages: [{tasks: {so: 1M}, seq_lenght: 64}]", [], ["stages.1.seq_lenght", "'seq_length'"]),
+        (
+            "stages: [{tasks: {so: 1M}, seq_lenght: 64}]",
+            [],
+            ["stages.1.seq_lenght", "'seq_length'"],
+        ),
         ("lr: 1\nlr: 2", [], ["line 2", "'lr' is given twice"]),
         ("modes: tfidf\ntrain_tokens: 1M", [], ["'tfidf'", "'tf_idf'"]),
-        ("train_tokens: 1M", ["--continual-learning", "--alternating"], ["two schedules", "alternating", "continual"]),
+        (
+            "train_tokens: 1M",
+            ["--continual-learning", "--alternating"],
+            ["two schedules", "alternating", "continual"],
+        ),
         ("train_tokens: 1M", ["--schedule", "continul"], ["continul", "continual"]),
         ("train_tokens: 1M", ["--rg-gruop", "4"], ["--rg-gruop", "--rg-group"]),
         ("train_tokens: 1M", ["--no-always-mlm"], ["--always-mlm false"]),
@@ -46,8 +65,16 @@ def test_flags_beat_the_file_in_any_order(command, tmp_path, flags_first):
         ("stages: [{tasks: {so: 1M}}]", ["--modes", "rg"], ["stages and modes"]),
         ("stages: [{tasks: {so: 0}}]", [], ["stage-1 has no budget"]),
         ("modes: rg\ntrain_tokens: 1M\nbatch_size: 7", [], ["rg", "even"]),
-        ("modes: so,cap,tf\ntrain_tokens: 1M\nepochs: 2\nincremental: true", [], ["never reach tf"]),
-        ("train_tokens: 1M", ["--train-data", "a", "--train-data", "b"], ["--train-data is given twice"]),
+        (
+            "modes: so,cap,tf\ntrain_tokens: 1M\nepochs: 2\nincremental: true",
+            [],
+            ["never reach tf"],
+        ),
+        (
+            "train_tokens: 1M",
+            ["--train-data", "a", "--train-data", "b"],
+            ["--train-data is given twice"],
+        ),
         ("train_tokens: 1M\ntrain_data: {}", [], ["train_data"]),
         ("modes: so", [], ["train_tokens"]),
         ("- a\n- b", [], ["key: value"]),
@@ -68,24 +95,43 @@ def test_a_mistake_is_named_in_a_line_or_two(command, tmp_path, content, flags, 
 def test_the_resolved_config_repeats_the_run_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "wiki").mkdir()
-    values = {"modes": "rg,so", "continual_learning": True, "train_tokens": "1M", "rg_group": 4, "add_tasks": "cap=1M"}
+    values = {
+        "modes": "rg,so",
+        "continual_learning": True,
+        "train_tokens": "1M",
+        "rg_group": 4,
+        "add_tasks": "cap=1M",
+    }
     settings = pretrain.load_settings(**values, train_data="wiki", valid_data={"wiki": "wiki"})
     (config := tmp_path / "config.yaml").write_text(to_yaml(settings, list(Plan(settings).tasks)))
     monkeypatch.chdir("/")
-    again = pretrain.load_settings(config, add_tasks="cap=1M")  # the same command again adds nothing
+    again = pretrain.load_settings(
+        config, add_tasks="cap=1M"
+    )  # the same command again adds nothing
     assert again.model_dump() == settings.model_dump()
     assert again.valid_data == {"wiki": [str(tmp_path / "wiki")]}
 
 
 @pytest.mark.parametrize(
-    "words", [["--help"], ["plan", "--config", "stage.yaml"], ["--config", "stage.yaml", "--train-data", "absent"]]
+    "words",
+    [
+        ["--help"],
+        ["plan", "--config", "stage.yaml"],
+        ["--config", "stage.yaml", "--train-data", "absent"],
+    ],
 )
 def test_help_plans_and_mistakes_load_no_heavy_library(words, tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "pretrain", *words]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == (2 if "absent" in words else 0), done.stderr[-500:]
-    assert "pretrain.cli" in imported and not imported & {"torch", "transformers", "matplotlib", "scipy", "pyarrow"}
+    assert "pretrain.cli" in imported and not imported & {
+        "torch",
+        "transformers",
+        "matplotlib",
+        "scipy",
+        "pyarrow",
+    }
     assert list(tmp_path.iterdir()) == []
 
 
@@ -95,6 +141,16 @@ def test_yaml_values_are_what_was_typed(tmp_path):
         "valid_data: {no: a.txt}\nno_aux: yes\nseed: 1_000\nlr: 0.00002\ntime_limit: 1:30:00\nglue: {seeds: [1]}\n"
     )
     read = pretrain.load_settings(file)
-    assert (read.split, read.wandb_project, list(read.valid_data)) == ([98, 1, 1], "2024-02-30", ["no"])
+    assert (read.split, read.wandb_project, list(read.valid_data)) == (
+        [98, 1, 1],
+        "2024-02-30",
+        ["no"],
+    )
     assert read.save.endswith("/2024_03_04") and read.cache_dir.endswith("/1.10")
-    assert (read.no_aux, read.seed, read.lr, read.time_limit, read.glue) == (True, 1000, 2e-5, 5400, {"seeds": [1]})
+    assert (read.no_aux, read.seed, read.lr, read.time_limit, read.glue) == (
+        True,
+        1000,
+        2e-5,
+        5400,
+        {"seeds": [1]},
+    )

@@ -33,7 +33,9 @@ def glue(tmp_path_factory):
     (folder := tmp_path_factory.mktemp("glue") / "RTE").mkdir()
     rows = [f"{n}\td{n} cat\t{kit.WORDS[n % 2]}\t{'not_' * (n % 2)}entailment" for n in range(16)]
     for split in ("train", "dev"):
-        (folder / f"{split}.tsv").write_text("\n".join(["index\tsentence1\tsentence2\tlabel", *rows]))
+        (folder / f"{split}.tsv").write_text(
+            "\n".join(["index\tsentence1\tsentence2\tlabel", *rows])
+        )
     return {"data_dir": str(folder.parent), "tasks": "rte", "max_epochs": 1, "seeds": [1]}
 
 
@@ -54,7 +56,9 @@ class Page(HTMLParser):
         self.tags.add(tag)
         if tag == "img":
             attributes = dict(attributes)
-            svg = base64.b64decode(attributes["src"].removeprefix("data:image/svg+xml;base64,"), validate=True)
+            svg = base64.b64decode(
+                attributes["src"].removeprefix("data:image/svg+xml;base64,"), validate=True
+            )
             self.images[attributes["alt"]] = ElementTree.fromstring(svg)
 
     def handle_data(self, data):
@@ -64,16 +68,22 @@ class Page(HTMLParser):
 def test_the_report_stands_alone_and_users_text_stays_text(run):
     page = Page(run / "report.html")
     assert not page.tags & {"script", "link", "iframe"} and HOSTILE in page.text
-    assert {"learning rate", "gradient norm", "tokens per second", "so loss", "cap accuracy on telltale.txt"} <= set(
-        page.images
-    )
+    assert {
+        "learning rate",
+        "gradient norm",
+        "tokens per second",
+        "so loss",
+        "cap accuracy on telltale.txt",
+    } <= set(page.images)
     assert HOSTILE[:16] in "".join(page.images[run.name].itertext())
     assert f"{kit.metrics(run, 'valid')[-1]['metrics']['mlm']['value']:.3f}" in page.text
     assert page.text.count("GLUE dev set") == 2 and "batch_size: 8" in page.text
 
 
 def test_reports_overlay_runs_that_are_still_going(run, tmp_path, command):
-    going = shutil.copytree(run, tmp_path / "going", ignore=shutil.ignore_patterns("glue", "model", "checkpoints"))
+    going = shutil.copytree(
+        run, tmp_path / "going", ignore=shutil.ignore_patterns("glue", "model", "checkpoints")
+    )
     content = (run / "metrics.jsonl").read_bytes()
     for cut in (0, len(content) // 2):
         (going / "metrics.jsonl").write_bytes(content[:cut])
@@ -85,10 +95,15 @@ def test_reports_overlay_runs_that_are_still_going(run, tmp_path, command):
 
 
 def test_a_short_spike_in_a_long_run_shows(run, tmp_path):
-    copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("glue", "model", "checkpoints"))
+    copy = shutil.copytree(
+        run, tmp_path / "copy", ignore=shutil.ignore_patterns("glue", "model", "checkpoints")
+    )
     line = {"split": "train", "stage": "a", "lr": 1, "grad_norm": 1}
     losses = [900 if step == 7_013 else 2 + step % 2 for step in range(20_000)]
-    lines = [line | {"step": step, "tokens": step, "loss": {"mlm": loss}} for step, loss in enumerate(losses)]
+    lines = [
+        line | {"step": step, "tokens": step, "loss": {"mlm": loss}}
+        for step, loss in enumerate(losses)
+    ]
     (copy / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     assert "800" in map(str.strip, Page(write_report([copy])).images["mlm loss"].itertext())
 
@@ -99,7 +114,10 @@ def test_a_report_replaces_only_a_report(run, tmp_path, command, monkeypatch):
         before = to.exists() and to.read_bytes()
         status, _, err = command("report", run, "--to", to)
         assert status == 2 and to.name in err and before == (to.exists() and to.read_bytes())
-    assert command("report", run, "--to", shutil.copy(run / "report.html", tmp_path / "old.page"))[0] == 0
+    assert (
+        command("report", run, "--to", shutil.copy(run / "report.html", tmp_path / "old.page"))[0]
+        == 0
+    )
 
     def full(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -112,7 +130,12 @@ def test_a_report_replaces_only_a_report(run, tmp_path, command, monkeypatch):
 
 def test_scores_from_before_an_appended_stage_are_not_shown_as_final(run, tmp_path, command):
     copy = shutil.copytree(run, tmp_path / "copy")
-    assert command("--config", copy / "config.yaml", "--add-tasks", f"tf={6 * STEP}", "--glue", "null")[0] == 0
+    assert (
+        command(
+            "--config", copy / "config.yaml", "--add-tasks", f"tf={6 * STEP}", "--glue", "null"
+        )[0]
+        == 0
+    )
     text = Page(copy / "report.html").text
     assert "copy: stage-2" in text and "the final model" not in text
     assert (kit.metrics(copy)[-1]["step"], kit.metrics(run)[-1]["step"]) == (
@@ -127,9 +150,19 @@ def test_forgetting_counts_from_when_a_task_is_first_trained():
             k: {"metric": "m", "value": v, "baseline": 0, "note": "", "lower_is_better": k == "tf"}
             for k, v in values.items()
         }
-        return {"split": "valid", "set": "a", "step": step, "stage": stage, "ends_stage": step > 0, "metrics": scores}
+        return {
+            "split": "valid",
+            "set": "a",
+            "step": step,
+            "stage": stage,
+            "ends_stage": step > 0,
+            "metrics": scores,
+        }
 
-    stages = [{"name": name, "tasks": {key: 1}} for name, key in zip("xyz", ["so", "tf+cap", "rg"], strict=True)]
+    stages = [
+        {"name": name, "tasks": {key: 1}}
+        for name, key in zip("xyz", ["so", "tf+cap", "rg"], strict=True)
+    ]
     lines = [line(0, "x", so=0.5, tf=9, rg=0.9), line(1, "x", so=0.8, tf=1, rg=0.9)]
     lines += [line(2, "y", so=0.7, tf=2, rg=0.9), line(3, "z", so=0.6, tf=5, rg=0.1)]
     header, rows = stage_table(lines, {"stages": stages, "always": []})
@@ -143,13 +176,17 @@ def test_tensorboard_gets_the_logged_losses(run):
 
     events = EventAccumulator(str(run / "tensorboard")).Reload()
     expected = {line["step"]: line["loss"]["mlm"] for line in kit.metrics(run, "train")}
-    assert {event.step: event.value for event in events.Scalars("train/loss/mlm")} == pytest.approx(expected)
+    assert {event.step: event.value for event in events.Scalars("train/loss/mlm")} == pytest.approx(
+        expected
+    )
     assert len(events.Scalars("valid/telltale.txt/accuracy/so")) == 3
 
 
 def test_wandb_logs_offline(tiny, tmp_path, monkeypatch):
     offline = {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}
-    for name, value in (offline | dict.fromkeys(["CONFIG_DIR", "CACHE_DIR", "DATA_DIR"], str(tmp_path))).items():
+    for name, value in (
+        offline | dict.fromkeys(["CONFIG_DIR", "CACHE_DIR", "DATA_DIR"], str(tmp_path))
+    ).items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     run = kit.train(tmp_path / "run", **tiny, train_tokens=2 * STEP, wandb_project="tests")
     (log,) = run.glob("wandb/offline-run-*/*.wandb")
@@ -157,18 +194,28 @@ def test_wandb_logs_offline(tiny, tmp_path, monkeypatch):
     assert repr(kit.metrics(run, "train")[-1]["loss"]["mlm"]).encode()[:12] in log.read_bytes()
 
 
-def test_the_hand_off_is_checked_before_step_0_and_its_failure_costs_nothing(tiny, glue, tmp_path, monkeypatch):
+def test_the_hand_off_is_checked_before_step_0_and_its_failure_costs_nothing(
+    tiny, glue, tmp_path, monkeypatch
+):
     values = tiny | {"train_tokens": STEP}
-    for wrong, message in (({"tasks": "cola"}, "CoLA"), ({"max_epoch": 1}, "max_epochs"), ({"save": "x"}, "save")):
+    for wrong, message in (
+        ({"tasks": "cola"}, "CoLA"),
+        ({"max_epoch": 1}, "max_epochs"),
+        ({"save": "x"}, "save"),
+    ):
         with pytest.raises(UserError, match=message):
             kit.train(tmp_path, **values, glue=glue | wrong)
         assert not (tmp_path / "metrics.jsonl").exists()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(harness, "evaluate", lambda _: 1 / 0)
         kit.train(tmp_path, **values, glue=glue)
-    assert (tmp_path / "model" / "model.safetensors").exists() and (tmp_path / "report.html").exists()
+    assert (tmp_path / "model" / "model.safetensors").exists() and (
+        tmp_path / "report.html"
+    ).exists()
     kit.train(tmp_path, **values, glue=glue)
-    assert json.loads((tmp_path / "glue" / "results.json").read_text())["tasks"]["rte"]["rows"] == 16
+    assert (
+        json.loads((tmp_path / "glue" / "results.json").read_text())["tasks"]["rte"]["rows"] == 16
+    )
 
 
 @pytest.mark.slow
@@ -176,7 +223,9 @@ def test_a_study_runs_on_two_ranks_with_glue_and_is_not_done_twice(tiny, glue, t
     variants = {"mlm": {"modes": "mlm"}, "mix": {"schedule": "sequential"}}
     base = tiny | {"modes": "so,cap", "train_tokens": 2 * STEP}
     block = {key: value for key, value in glue.items() if key != "seeds"}
-    study = kit.write_config(tmp_path / "study.yaml", base=base, variants=variants, seeds=[1, 2], glue=block)
+    study = kit.write_config(
+        tmp_path / "study.yaml", base=base, variants=variants, seeds=[1, 2], glue=block
+    )
     words = ["compare", "--config", study, "--save", tmp_path / "out"]
     output = kit.run([*kit.torchrun(2), "-m", "pretrain", *words], tmp_path / "log")
     losses = [kit.metrics(tmp_path / f"out/mix/seed-{seed}")[-1]["loss"]["mlm"] for seed in (1, 2)]
@@ -194,9 +243,16 @@ def test_a_study_runs_on_two_ranks_with_glue_and_is_not_done_twice(tiny, glue, t
 
 
 def test_only_a_difference_beyond_the_noise_is_marked():
-    samples = {START: {}, "a": {"x": [1, 2, 3], "y": [1.0, 1.1, 0.9]}, "b": {"x": [2, 3, 4], "y": [2.0, 2.1, 1.9]}}
+    samples = {
+        START: {},
+        "a": {"x": [1, 2, 3], "y": [1.0, 1.1, 0.9]},
+        "b": {"x": [2, 3, 4], "y": [2.0, 2.1, 1.9]},
+    }
     text = format_comparison(samples)
-    assert re.search(r"b +3\.000 ± 1\.000 +2\.000 ± 0\.100\*", text) and "b: within the noise on x." in text
+    assert (
+        re.search(r"b +3\.000 ± 1\.000 +2\.000 ± 0\.100\*", text)
+        and "b: within the noise on x." in text
+    )
     assert "noise is unknown" in format_comparison({START: {}, "a": {"x": [1]}, "b": {"x": [9]}})
 
 
@@ -213,10 +269,15 @@ def test_a_terminal_gets_a_progress_bar_and_an_ascii_locale_does_no_harm(tiny, t
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    with subprocess.Popen([*kit.PRETRAIN, "--config", config], stdout=theirs, stderr=theirs, env=ascii_only) as process:
+    with subprocess.Popen(
+        [*kit.PRETRAIN, "--config", config], stdout=theirs, stderr=theirs, env=ascii_only
+    ) as process:
         os.close(theirs)
         screen = b""
-        with pytest.raises(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:  # raised when the child closes it
+        with (
+            pytest.raises(OSError),
+            os.fdopen(ours, "rb", buffering=0) as terminal,
+        ):  # raised when the child closes it
             while True:
                 screen += terminal.read(4096)
     assert process.returncode == 0, screen
@@ -224,12 +285,21 @@ def test_a_terminal_gets_a_progress_bar_and_an_ascii_locale_does_no_harm(tiny, t
 
 
 def test_the_demo_runs_offline_from_any_folder_and_beats_the_unigram_entropy(tmp_path):
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hf"), "PRETRAIN_CACHE": str(tmp_path / "cache")}
-    output = kit.run([*kit.PRETRAIN, "--config", "stage.yaml"], tmp_path / "log", cwd=tmp_path, env=offline)
+    offline = {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HOME": str(tmp_path / "hf"),
+        "PRETRAIN_CACHE": str(tmp_path / "cache"),
+    }
+    output = kit.run(
+        [*kit.PRETRAIN, "--config", "stage.yaml"], tmp_path / "log", cwd=tmp_path, env=offline
+    )
     (store,) = (tmp_path / "cache" / "stores").glob("[!.]*")
     odds = np.unique(Store(store).tokens, return_counts=True)[1] / len(Store(store).tokens)
     lines = kit.metrics(tmp_path / "runs" / "demo", "valid")
     assert lines[-1]["loss"]["mlm"] < -sum(p * math.log(p) for p in odds) - 0.5
     assert len({line["stage"] for line in lines}) >= 3
-    assert all(words in output for words in ("What each task learnt", "reference-or-docstring", "To try next"))
+    assert all(
+        words in output
+        for words in ("What each task learnt", "reference-or-docstring", "To try next")
+    )
     assert "Traceback" not in output and "warning" not in output.lower()

@@ -18,14 +18,24 @@ from pretrain.storage.checkpoint import Checkpoint, Progress
 from pretrain.training import saving
 from pretrain.training.stopping import TIME_LIMIT, Stopper
 
-STAGES = [{"tasks": {"so": 4 * STEP}}, {"tasks": {"so": 2 * STEP, "rg+tf_idf": 4 * STEP}, "masking": "span"}]
+STAGES = [
+    {"tasks": {"so": 4 * STEP}},
+    {"tasks": {"so": 2 * STEP, "rg+tf_idf": 4 * STEP}, "masking": "span"},
+]
 
 
 @pytest.fixture(scope="module")
 def values(tiny, documents, tmp_path_factory):
     """Ten steps with dropout over so little text that they make more than one pass."""
-    text = kit.write_corpus(tmp_path_factory.mktemp("short") / "short.txt", [one[:8] for one in documents[:30]])
-    logging = {"log_interval": 3 * STEP, "save_iters": 1, "keep_checkpoints": 99, "task_embeddings": True}
+    text = kit.write_corpus(
+        tmp_path_factory.mktemp("short") / "short.txt", [one[:8] for one in documents[:30]]
+    )
+    logging = {
+        "log_interval": 3 * STEP,
+        "save_iters": 1,
+        "keep_checkpoints": 99,
+        "task_embeddings": True,
+    }
     return tiny | logging | {"train_data": text, "stages": STAGES}
 
 
@@ -52,20 +62,28 @@ def snapshot(run):
 
 
 @pytest.mark.parametrize(
-    "step", [0, 2, 4, 9, 10], ids=["no checkpoint", "head untrained", "stage end", "second pass", "no export"]
+    "step",
+    [0, 2, 4, 9, 10],
+    ids=["no checkpoint", "head untrained", "stage end", "second pass", "no export"],
 )
 def test_a_resume_equals_the_unbroken_run_bit_for_bit(values, unbroken, crashed, step):
     (corpus,) = Rig.of(**values).data.batcher.corpora.values()
     assert corpus.window_count(48) < 9 * 8
     run = kit.train(crashed(step), **values)
     kit.assert_same_run(run, unbroken)
-    assert (run / "model/model.safetensors").read_bytes() == (unbroken / "model/model.safetensors").read_bytes()
+    assert (run / "model/model.safetensors").read_bytes() == (
+        unbroken / "model/model.safetensors"
+    ).read_bytes()
 
 
 @pytest.mark.parametrize(
-    "checks", [1, 10, 12, 21], ids=["first validation", "stage end", "its validation", "last validation"]
+    "checks",
+    [1, 10, 12, 21],
+    ids=["first validation", "stage end", "its validation", "last validation"],
 )
-def test_a_stop_during_validation_loses_and_doubles_nothing(values, unbroken, tmp_path, monkeypatch, checks):
+def test_a_stop_during_validation_loses_and_doubles_nothing(
+    values, unbroken, tmp_path, monkeypatch, checks
+):
     answers = iter([0] * (checks - 1))
     with monkeypatch.context() as patch, pytest.raises(pretrain.Stopped):
         patch.setattr(Stopper, "reason", lambda _: next(answers, TIME_LIMIT))
@@ -76,9 +94,16 @@ def test_a_stop_during_validation_loses_and_doubles_nothing(values, unbroken, tm
 
 def test_the_time_limit_saves_and_is_no_failure(values, tmp_path, command):
     status, _, err = command(
-        "--config", kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "run"), "--time-limit", "0.001s"
+        "--config",
+        kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "run"),
+        "--time-limit",
+        "0.001s",
     )
-    assert status == 0 and "Stopped by the time limit" in err and len(kit.checkpoints(tmp_path / "run")) == 1
+    assert (
+        status == 0
+        and "Stopped by the time limit" in err
+        and len(kit.checkpoints(tmp_path / "run")) == 1
+    )
 
 
 def test_load_resumes_into_a_new_folder_and_never_rewinds_its_own(values, unbroken, tmp_path):
@@ -102,13 +127,17 @@ def test_a_resume_at_step_one_million_replays_nothing(values, tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["truncated", "altered", "no manifest"])
-def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(values, unbroken, crashed, damage, caplog):
+def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(
+    values, unbroken, crashed, damage, caplog
+):
     newest = kit.checkpoints(run := crashed(6))[-1]
     content = (newest / "optimizer.safetensors").read_bytes()
     if damage == "no manifest":
         (newest / "checkpoint.json").unlink()
     else:
-        (newest / "optimizer.safetensors").write_bytes(content[:-9] + b"123456789" * (damage == "altered"))
+        (newest / "optimizer.safetensors").write_bytes(
+            content[:-9] + b"123456789" * (damage == "altered")
+        )
     kit.assert_same_run(kit.train(run, **values), unbroken)
     assert "Looking for an earlier checkpoint" in caplog.text
 
@@ -128,7 +157,9 @@ def test_a_full_disk_costs_no_earlier_checkpoint(values, unbroken, crashed, monk
 
 def test_retention_keeps_the_newest_the_stage_ends_and_the_best(tmp_path):
     for step, loss in enumerate([5, None, 4, 2, None, 3, None, None], 1):
-        Checkpoint.write(tmp_path, Progress(step, ends_stage=step == 3, valid_loss=loss), {}, lambda _: None)
+        Checkpoint.write(
+            tmp_path, Progress(step, ends_stage=step == 3, valid_loss=loss), {}, lambda _: None
+        )
         checkpoint.prune(tmp_path, step, keep=2)
     assert [one.progress.step for one in checkpoint.whole(tmp_path)] == [3, 4, 7, 8]
 
@@ -146,10 +177,14 @@ def test_retention_keeps_the_newest_the_stage_ends_and_the_best(tmp_path):
         ("corpus", "train_data in stage 1"),
     ],
 )
-def test_another_run_is_named_and_refused_and_nothing_is_overwritten(values, text, crashed, change, named):
+def test_another_run_is_named_and_refused_and_nothing_is_overwritten(
+    values, text, crashed, change, named
+):
     before = snapshot(run := crashed(3))
     with pytest.raises(UserError, match=named):
-        kit.train(run, **values | ({"train_data": text["train_data"]} if change == "corpus" else change))
+        kit.train(
+            run, **values | ({"train_data": text["train_data"]} if change == "corpus" else change)
+        )
     assert snapshot(run) == before
 
 
@@ -159,9 +194,17 @@ def test_the_same_file_read_in_another_way_is_other_text(values, tmp_path):
         kit.train(tmp_path, **values, text_layout="lines")
 
 
-def test_a_resume_may_change_how_the_work_is_done_and_where_the_text_lies(values, unbroken, crashed, tmp_path):
+def test_a_resume_may_change_how_the_work_is_done_and_where_the_text_lies(
+    values, unbroken, crashed, tmp_path
+):
     moved = str(shutil.copy(values["train_data"], tmp_path / "moved.txt"))
-    how = {"num_workers": 2, "checkpoint_activations": True, "log_interval": 1, "save_iters": 50, "train_data": moved}
+    how = {
+        "num_workers": 2,
+        "checkpoint_activations": True,
+        "log_interval": 1,
+        "save_iters": 50,
+        "train_data": moved,
+    }
     torch.testing.assert_close(
         kit.tensors(kit.train(crashed(5), **values | how)), kit.tensors(unbroken), atol=0, rtol=0
     )
@@ -175,9 +218,13 @@ def test_a_finished_run_without_checkpoints_is_not_trained_over(values, unbroken
     assert snapshot(run) == before
 
 
-def test_a_resume_needs_neither_what_it_loaded_nor_the_tokenizers_old_place(values, unbroken, crashed, tmp_path):
+def test_a_resume_needs_neither_what_it_loaded_nor_the_tokenizers_old_place(
+    values, unbroken, crashed, tmp_path
+):
     moved = str(shutil.copytree(values["tokenizer"], tmp_path / "moved"))
-    kit.assert_same_run(kit.train(run := crashed(5), **values | {"tokenizer": moved, "load": "gone"}), unbroken)
+    kit.assert_same_run(
+        kit.train(run := crashed(5), **values | {"tokenizer": moved, "load": "gone"}), unbroken
+    )
     other = kit.save_tokenizer("bpe", kit.telltale_documents(), tmp_path / "other" / "moved")
     with pytest.raises(UserError, match="tokenizer was"):
         kit.train(run, **values | {"tokenizer": other})
@@ -196,7 +243,9 @@ def test_export_replaces_only_an_export_and_keeps_what_stands_beside_it(unbroken
     (out / "README.md").write_text("edited")
     pretrain.export(unbroken, out)
     assert [(out / name).read_text() for name in ("notes.txt", "README.md")] == ["mine", "edited"]
-    assert (out / "model.safetensors").read_bytes() == (unbroken / "model/model.safetensors").read_bytes()
+    assert (out / "model.safetensors").read_bytes() == (
+        unbroken / "model/model.safetensors"
+    ).read_bytes()
     with pytest.raises(UserError, match="no earlier export"):
         pretrain.export(unbroken, tmp_path)
 
@@ -208,7 +257,9 @@ def test_a_newer_format_is_refused_plainly(values, crashed):
         kit.train(run, **values)
 
 
-def test_an_appended_stage_with_a_new_task_and_corpus_equals_a_fresh_run(values, unbroken, crashed, tmp_path, command):
+def test_an_appended_stage_with_a_new_task_and_corpus_equals_a_fresh_run(
+    values, unbroken, crashed, tmp_path, command
+):
     other = kit.write_corpus(tmp_path / "other.txt", kit.telltale_documents(25, seed=4))
     stage = {"tasks": {"cap": 9 * STEP, "so": 3 * STEP}, "train_data": other, "seq_length": 72}
     run = kit.train(crashed(10), **values)
@@ -218,7 +269,9 @@ def test_an_appended_stage_with_a_new_task_and_corpus_equals_a_fresh_run(values,
     assert command("--config", config)[0] == 0
     assert yaml.safe_load((run / "config.yaml").read_text())["stages"][2]["rewarm"] is True
     assert kit.metrics(run)[: len(kit.metrics(unbroken))] == kit.metrics(unbroken)
-    assert next(line["lr"] for line in kit.metrics(run, "train") if line["stage"] == "stage-3") == pytest.approx(1e-3)
+    assert next(
+        line["lr"] for line in kit.metrics(run, "train") if line["stage"] == "stage-3"
+    ) == pytest.approx(1e-3)
     assert {line["set"] for line in kit.metrics(run, "valid") if line["stage"] == "stage-3"} == {
         "short.txt",
         "other.txt",
@@ -226,7 +279,9 @@ def test_an_appended_stage_with_a_new_task_and_corpus_equals_a_fresh_run(values,
 
     assert command("--config", run / "config.yaml", "--save", tmp_path / "fresh")[0] == 0
     torch.testing.assert_close(kit.tensors(tmp_path / "fresh"), kit.tensors(run), atol=0, rtol=0)
-    assert (run / "model/model.safetensors").read_bytes() == (tmp_path / "fresh/model/model.safetensors").read_bytes()
+    assert (run / "model/model.safetensors").read_bytes() == (
+        tmp_path / "fresh/model/model.safetensors"
+    ).read_bytes()
 
     before = snapshot(run / "checkpoints"), kit.metrics(run)
     status, out, err = command("--config", config)
@@ -237,20 +292,35 @@ def test_an_appended_stage_with_a_new_task_and_corpus_equals_a_fresh_run(values,
 def test_add_tasks_is_one_command_that_can_be_repeated(values, crashed, command):
     run = crashed(10)
     for _ in range(2):
-        assert command("--config", run / "config.yaml", "--save", run, "--add-tasks", f"cap={6 * STEP}")[0] == 0
+        assert (
+            command(
+                "--config", run / "config.yaml", "--save", run, "--add-tasks", f"cap={6 * STEP}"
+            )[0]
+            == 0
+        )
         assert kit.metrics(run)[-1]["step"] == 16
     added = [line for line in kit.metrics(run, "train") if line["stage"] == "add-cap"]
     assert {task for line in added for task in line["loss"]} == {"mlm", "so", "rg", "tf_idf", "cap"}
 
 
 def test_init_from_a_run_brings_its_heads_and_starts_new_ones_fresh(values, unbroken):
-    rig = Rig.of(**values | {"stages": [{"tasks": {"so+cap": STEP}}], "init": str(unbroken), "tokenizer": None})
-    ours, theirs = rig.engine().model.task_state(), load_file(kit.checkpoints(unbroken)[-1] / "tasks.safetensors")
-    assert {key.split(".")[0] for key in ours if key in theirs and ours[key].equal(theirs[key])} == {"mlm", "so"}
+    rig = Rig.of(
+        **values
+        | {"stages": [{"tasks": {"so+cap": STEP}}], "init": str(unbroken), "tokenizer": None}
+    )
+    ours, theirs = (
+        rig.engine().model.task_state(),
+        load_file(kit.checkpoints(unbroken)[-1] / "tasks.safetensors"),
+    )
+    assert {
+        key.split(".")[0] for key in ours if key in theirs and ours[key].equal(theirs[key])
+    } == {"mlm", "so"}
     assert all(ours[key].equal(theirs[key]) for key in ours if not key.startswith("cap."))
 
 
-def test_validation_does_not_depend_on_the_seed_and_the_test_split_waits_for_the_end(values, unbroken, tmp_path):
+def test_validation_does_not_depend_on_the_seed_and_the_test_split_waits_for_the_end(
+    values, unbroken, tmp_path
+):
     frozen = values | {
         "init": str(unbroken),
         "lr": 1e-12,
@@ -266,8 +336,13 @@ def test_validation_does_not_depend_on_the_seed_and_the_test_split_waits_for_the
 
 
 def test_a_diverging_run_stops_and_saves_no_such_weights(values, tmp_path):
-    with pytest.raises(UserError, match=r"diverged at step 4: the \w+ loss is not finite for 3 steps"):
-        kit.train(tmp_path, **values | {"lr": 1e30, "max_skipped_steps": 3, "save_iters": 2, "stages": STAGES[1:]})
+    with pytest.raises(
+        UserError, match=r"diverged at step 4: the \w+ loss is not finite for 3 steps"
+    ):
+        kit.train(
+            tmp_path,
+            **values | {"lr": 1e30, "max_skipped_steps": 3, "save_iters": 2, "stages": STAGES[1:]},
+        )
     assert kit.checkpoints(tmp_path) == []
 
 
@@ -282,4 +357,7 @@ def test_the_release_fixtures_open_resume_and_export(tmp_path, monkeypatch):
         pretrain.train(pretrain.load_settings("run/config.yaml"))
         lines, expected = kit.metrics(run), json.loads(Path("expected.json").read_bytes())
         assert lines[: len(before)] == before
-        assert (lines[-1]["step"], lines[-1]["loss"]) == (expected["step"], pytest.approx(expected["loss"], rel=1e-4))
+        assert (lines[-1]["step"], lines[-1]["loss"]) == (
+            expected["step"],
+            pytest.approx(expected["loss"], rel=1e-4),
+        )

@@ -25,7 +25,9 @@ FORK = 7
 
 @pytest.fixture(scope="module")
 def values(tiny, tmp_path_factory):
-    other = kit.write_corpus(tmp_path_factory.mktemp("other") / "other.txt", kit.telltale_documents(70, seed=5))
+    other = kit.write_corpus(
+        tmp_path_factory.mktemp("other") / "other.txt", kit.telltale_documents(70, seed=5)
+    )
     logging = {"log_interval": 1, "save_iters": FORK, "keep_checkpoints": 9, "eval_rows": 2}
     return tiny | logging | {"stages": STAGES, "train_data": {tiny["train_data"]: 2, other: 1}}
 
@@ -60,14 +62,22 @@ def test_a_branch_with_nothing_changed_is_its_parent_under_a_new_id(parent, tmp_
     assert snapshot(parent) == before
 
 
-def test_a_lower_rate_meets_the_same_next_batch_and_the_refusal_gives_its_command(values, parent, tmp_path, command):
-    run = shutil.copytree(parent, tmp_path / "run", ignore=shutil.ignore_patterns("model", "step-0000001*"))
-    status, _, err = command("--config", kit.write_config(tmp_path / "a.yaml", **values), "--save", run, "--lr", 5e-4)
+def test_a_lower_rate_meets_the_same_next_batch_and_the_refusal_gives_its_command(
+    values, parent, tmp_path, command
+):
+    run = shutil.copytree(
+        parent, tmp_path / "run", ignore=shutil.ignore_patterns("model", "step-0000001*")
+    )
+    status, _, err = command(
+        "--config", kit.write_config(tmp_path / "a.yaml", **values), "--save", run, "--lr", 5e-4
+    )
     assert status == 2
     status, _, err = command(*shlex.split(err.splitlines()[-1])[3:])
     assert status == 0 and "lr in stage 1 was 0.001, now 0.0005" in err
     ours, theirs = kit.metrics(tmp_path / "run-2", "train"), kit.metrics(parent, "train")
-    assert ours[:FORK] == theirs[:FORK] and ours[FORK] == theirs[FORK] | {"lr": theirs[FORK]["lr"] / 2}
+    assert ours[:FORK] == theirs[:FORK] and ours[FORK] == theirs[FORK] | {
+        "lr": theirs[FORK]["lr"] / 2
+    }
     assert ours[FORK + 1]["loss"] != theirs[FORK + 1]["loss"]
 
 
@@ -81,7 +91,9 @@ def test_a_lower_rate_meets_the_same_next_batch_and_the_refusal_gives_its_comman
     ],
     ids=["batch", "longer", "shorter", "twice"],
 )
-def test_a_branch_repeats_no_row_skips_none_and_meets_its_budgets(values, tmp_path, monkeypatch, forks):
+def test_a_branch_repeats_no_row_skips_none_and_meets_its_budgets(
+    values, tmp_path, monkeypatch, forks
+):
     def visit(corpus, position, *rest):
         if corpus.start == 0:  # a training part
             visits.append((corpus.store.key, position))
@@ -114,7 +126,10 @@ def test_a_branch_repeats_no_row_skips_none_and_meets_its_budgets(values, tmp_pa
 
 def test_a_finished_run_cools_down_over_a_longer_budget(parent, tmp_path):
     changes = {"train_tokens": 20 * STEP, "lr_decay_style": "wsd", "cooldown": 0.2}
-    rates = [line["lr"] for line in kit.metrics(kit.train(tmp_path, load=str(parent), **changes), "train")[16:]]
+    rates = [
+        line["lr"]
+        for line in kit.metrics(kit.train(tmp_path, load=str(parent), **changes), "train")[16:]
+    ]
     assert rates == pytest.approx([1e-3 * (1 - (n / 4) ** 0.5) for n in range(4)], abs=1e-9)
 
 
@@ -136,12 +151,17 @@ def test_a_change_that_cannot_be_meant_is_refused(parent, tmp_path, change, name
 
 @pytest.fixture
 def released(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(kit.__file__).parent / "fixtures/format-1", tmp_path / "released"))
+    monkeypatch.chdir(
+        shutil.copytree(Path(kit.__file__).parent / "fixtures/format-1", tmp_path / "released")
+    )
     return Path("run")
 
 
 def test_a_released_checkpoint_branches(released):
-    same, other = (kit.train(Path(name), load="run", **more) for name, more in [("a", {}), ("b", {"batch_size": 4})])
+    same, other = (
+        kit.train(Path(name), load="run", **more)
+        for name, more in [("a", {}), ("b", {"batch_size": 4})]
+    )
     pretrain.train(pretrain.load_settings("run/config.yaml"))
     kit.assert_same_run(same, released)
     assert kit.metrics(other)[-1]["tokens"] == kit.metrics(released)[-1]["tokens"]
@@ -152,12 +172,22 @@ def test_two_ranks_branch_and_run_out_of_patience_together(values, overfitting, 
     def launch(*flags):
         kit.run([*kit.torchrun(2), "-m", "pretrain", *flags], tmp_path / "log")
 
-    launch("--config", kit.write_config(tmp_path / "a.yaml", **values), "--save", two := tmp_path / "two")
+    launch(
+        "--config",
+        kit.write_config(tmp_path / "a.yaml", **values),
+        "--save",
+        two := tmp_path / "two",
+    )
     launch("--load", at(two), "--save", tmp_path / "same")
     kit.assert_same_run(tmp_path / "same", two)
     launch("--load", at(two), "--save", tmp_path / "other", "--batch-size", 6)
     assert kit.metrics(tmp_path / "other")[-1]["tokens"] == 16 * STEP
-    launch("--config", kit.write_config(tmp_path / "b.yaml", **overfitting), "--save", tmp_path / "early")
+    launch(
+        "--config",
+        kit.write_config(tmp_path / "b.yaml", **overfitting),
+        "--save",
+        tmp_path / "early",
+    )
     assert checkpoint.find(tmp_path / "early").progress.ended_early
 
 
@@ -168,7 +198,13 @@ def overfitting(tiny, tmp_path):
         name: kit.write_corpus(tmp_path / f"{name}.txt", kit.telltale_documents(9, seed=seed))
         for seed, name in enumerate(["valid_data", "test_data"], 1)
     }
-    schedule = {"train_tokens": 300 * STEP, "eval_tokens": 3 * STEP, "patience": 3, "lr": 3e-3, "keep_checkpoints": 1}
+    schedule = {
+        "train_tokens": 300 * STEP,
+        "eval_tokens": 3 * STEP,
+        "patience": 3,
+        "lr": 3e-3,
+        "keep_checkpoints": 1,
+    }
     return tiny | held_out | schedule | {"train_data": few, "split": "1"}
 
 
@@ -186,8 +222,13 @@ def test_patience_ends_a_run_and_its_best_is_exported_even_after_a_kill(overfitt
     for _ in range(2):
         kit.assert_same_run(kit.train(killed, **overfitting), run)
     for folder in (killed / "model", pretrain.export(killed, tmp_path / "best", best=True)):
-        torch.testing.assert_close(weights(folder), weights(Path(at(run, best), "encoder")), atol=0, rtol=0)
-    assert checkpoint.find(kit.train(killed, **overfitting | {"patience": 4})).progress.step == best + 12
+        torch.testing.assert_close(
+            weights(folder), weights(Path(at(run, best), "encoder")), atol=0, rtol=0
+        )
+    assert (
+        checkpoint.find(kit.train(killed, **overfitting | {"patience": 4})).progress.step
+        == best + 12
+    )
 
 
 def test_patience_needs_held_out_text(tiny, tmp_path):
@@ -198,7 +239,13 @@ def test_patience_needs_held_out_text(tiny, tmp_path):
 @pytest.mark.parametrize("new_words", [None, 2])
 def test_a_blend_lies_between_the_start_and_the_run(values, parent, tmp_path, command, new_words):
     start = shutil.copytree(parent / "model", tmp_path / "start")
-    changes = {"init": str(start), "tokenizer": None, "lr": 0.01, "new_words": new_words, "train_tokens": 3 * STEP}
+    changes = {
+        "init": str(start),
+        "tokenizer": None,
+        "lr": 0.01,
+        "new_words": new_words,
+        "train_tokens": 3 * STEP,
+    }
     run = kit.train(tmp_path / "run", **values | changes)
     assert command("export", run, "--to", tmp_path / "out", "--blend", 0.25)[0] == 0
     before, after = weights(start), weights(run / "model")
@@ -206,7 +253,11 @@ def test_a_blend_lies_between_the_start_and_the_run(values, parent, tmp_path, co
         rows = len(before[name])
         torch.testing.assert_close(value[:rows], 0.25 * after[name][:rows] + 0.75 * before[name])
     (start / "config.json").write_text("{}")
-    for source, share, named in [(run, 0.5, "has changed"), (parent, 0.5, "random weights"), (run, 2, "from 0")]:
+    for source, share, named in [
+        (run, 0.5, "has changed"),
+        (parent, 0.5, "random weights"),
+        (run, 2, "from 0"),
+    ]:
         with pytest.raises(UserError, match=named):
             pretrain.export(source, tmp_path / "refused", blend=share)
 
@@ -214,14 +265,19 @@ def test_a_blend_lies_between_the_start_and_the_run(values, parent, tmp_path, co
 def test_on_log_gets_every_line_and_metrics_returns_them(values, tmp_path):
     seen = []
     pretrain.train(
-        pretrain.load_settings(**values | {"train_tokens": 3 * STEP}, save=str(tmp_path)), on_log=seen.append
+        pretrain.load_settings(**values | {"train_tokens": 3 * STEP}, save=str(tmp_path)),
+        on_log=seen.append,
     )
-    assert seen == pretrain.metrics(tmp_path) == kit.metrics(tmp_path, timing=True) and len(seen) > 3
+    assert (
+        seen == pretrain.metrics(tmp_path) == kit.metrics(tmp_path, timing=True) and len(seen) > 3
+    )
     with pytest.raises(UserError, match="no run's folder"):
         pretrain.metrics(tmp_path / "model")
 
 
-def test_training_goes_on_during_a_save_which_still_holds_its_own_step(values, parent, tmp_path, monkeypatch):
+def test_training_goes_on_during_a_save_which_still_holds_its_own_step(
+    values, parent, tmp_path, monkeypatch
+):
     trained_on, write = threading.Event(), saving.Saver._write
 
     def held_back(self, progress, state):

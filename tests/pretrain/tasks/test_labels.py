@@ -45,13 +45,23 @@ class Truth:
 
     def span(self, segment):
         document = self.number(segment)
-        return document, self.sentence(document, segment.start), self.sentence(document, segment.stop - 1)
+        return (
+            document,
+            self.sentence(document, segment.start),
+            self.sentence(document, segment.stop - 1),
+        )
 
     def relation(self, a, b):
         (doc_a, first_a, last_a), (doc_b, first_b, last_b) = self.span(a), self.span(b)
         if doc_a != doc_b:
             return "other"
-        return "follows" if first_b == last_a + 1 else "precedes" if first_a == last_b + 1 else "distant"
+        return (
+            "follows"
+            if first_b == last_a + 1
+            else "precedes"
+            if first_a == last_b + 1
+            else "distant"
+        )
 
     def meet(self, a, b):
         """Whether A ends a sentence and B begins one."""
@@ -73,7 +83,12 @@ class Truth:
         ids, token = self.ids[document], self.ids[document][at]
         counts = Counter(ids)
         weighted = {t: n * math.log(len(self.ids) / self.holding[t]) for t, n in counts.items()}
-        shown = {i for s in example.segments if self.number(s) == document for i in range(s.start, s.stop)}
+        shown = {
+            i
+            for s in example.segments
+            if self.number(s) == document
+            for i in range(s.start, s.stop)
+        }
         return {
             "cap": int(self.raw(document, at)[:1].isupper()),
             "wlen": len(self.stock.convert_ids_to_tokens(token).removeprefix("##").lstrip("Ġ▁")),
@@ -86,7 +101,12 @@ class Truth:
 @pytest.fixture(scope="module", params=["wordpiece", "bpe", "sentencepiece"])
 def world(request, tiny, documents, tmp_path_factory):
     folder = kit.save_tokenizer(request.param, documents, tmp_path_factory.mktemp(request.param))
-    values = tiny | {"tokenizer": folder, "seq_length": 96, "discourse_markers": kit.MARKERS, "always_mlm": False}
+    values = tiny | {
+        "tokenizer": folder,
+        "seq_length": 96,
+        "discourse_markers": kit.MARKERS,
+        "always_mlm": False,
+    }
     return values, Truth(documents, folder)
 
 
@@ -95,8 +115,12 @@ def undo_shuffle_and_masks(example):
     order = np.arange(len(example))
     for at in np.flatnonzero(~np.isnan(example.column("tgs"))):
         order[at + np.array(TRIGRAMS[int(example.column("tgs")[at])])] = range(at, at + 3)
-    columns = defaultdict(lambda: np.full(len(example), np.nan), {k: v[order] for k, v in example.columns.items()})
-    return np.where(np.isnan(columns["masked"]), example.ids[order], columns["masked"]).astype(int).tolist(), columns
+    columns = defaultdict(
+        lambda: np.full(len(example), np.nan), {k: v[order] for k, v in example.columns.items()}
+    )
+    return np.where(np.isnan(columns["masked"]), example.ids[order], columns["masked"]).astype(
+        int
+    ).tolist(), columns
 
 
 def align(ids, damaged, clean):
@@ -131,12 +155,19 @@ def check_tokens(example, truth, tasks):
     text = np.flatnonzero(~special)
     clean = [(truth.number(s), at) for s in example.segments for at in range(s.start, s.stop)]
     # A damaged token that kept its other labels was swapped; an invented one has none.
-    damaged = [(True if np.isnan(columns[tasks[0]][i]) else None) if columns["tc"][i] == 1 else False for i in text]
-    places = align([ids[i] for i in text], damaged, [truth.ids[document][at] for document, at in clean])
+    damaged = [
+        (True if np.isnan(columns[tasks[0]][i]) else None) if columns["tc"][i] == 1 else False
+        for i in text
+    ]
+    places = align(
+        [ids[i] for i in text], damaged, [truth.ids[document][at] for document, at in clean]
+    )
     for i, place in zip(text, places, strict=True):
         if place is not None:
             expected = truth.token_labels(example, *clean[place])
-            assert [columns[name][i] for name in tasks] == pytest.approx([expected[name] for name in tasks], abs=1e-4)
+            assert [columns[name][i] for name in tasks] == pytest.approx(
+                [expected[name] for name in tasks], abs=1e-4
+            )
 
 
 @pytest.mark.parametrize("task", ["cap", "wlen", "tf", "tf_idf", "tdr"])
@@ -182,8 +213,13 @@ def test_sentence_labels(world, task, with_rest):
         if task == "reorder":
             assert len(ORDERS[label]) == len(segments)
             for (a, b), (i, j) in zip(pairwise(segments), pairwise(ORDERS[label]), strict=True):
-                assert truth.joined(a, b) == ("follows" if j == i + 1 else "later" if j > i else "earlier")
-            assert tuple(np.argsort(np.argsort([segment.start for segment in segments]))) == ORDERS[label]
+                assert truth.joined(a, b) == (
+                    "follows" if j == i + 1 else "later" if j > i else "earlier"
+                )
+            assert (
+                tuple(np.argsort(np.argsort([segment.start for segment in segments])))
+                == ORDERS[label]
+            )
         elif task == "discourse":
             document, number, _ = truth.span(segments[1])
             assert truth.relation(*segments) == "follows"
@@ -191,17 +227,23 @@ def test_sentence_labels(world, task, with_rest):
             assert re.match(r"d\d*( |$)", truth.stock.decode(segments[1].tokens.tolist()).strip())
         else:
             assert truth.joined(*segments) in meanings[task][label]
-            if task in ("so", "psp") and label == 1:  # the two runs were adjacent: no more than their insides is gone
+            if (
+                task in ("so", "psp") and label == 1
+            ):  # the two runs were adjacent: no more than their insides is gone
                 assert truth.span(segments[0])[1] - truth.span(segments[1])[2] <= 10
         if with_rest:
             check_tokens(example, truth, ["cap", "wlen", "tf", "tf_idf", "tdr"])
         elif len(segments) == 2:  # framed as the stock tokenizer frames a pair
             frame = truth.stock("d1", "d1", return_special_tokens_mask=True)
             specials = [
-                i for i, special in zip(frame["input_ids"], frame["special_tokens_mask"], strict=True) if special
+                i
+                for i, special in zip(frame["input_ids"], frame["special_tokens_mask"], strict=True)
+                if special
             ]
             assert example.ids[~example.text].tolist() == specials
-            assert example.ids[example.text].tolist() == [i for s in segments for i in s.tokens.tolist()]
+            assert example.ids[example.text].tolist() == [
+                i for s in segments for i in s.tokens.tolist()
+            ]
     assert len({int(example.column(task)[0]) for example in examples}) > 1
 
 
@@ -215,13 +257,20 @@ def test_pairs_are_consecutive_and_their_heads_read_the_right_places(world, mode
         for example in (first[0], second[0]):
             segments += example.segments[:: -1 if example.column("so")[0] == 1 else 1]
             if "so" in modes:
-                assert truth.joined(*example.segments) == ["follows", "earlier"][int(example.column("so")[0])]
+                assert (
+                    truth.joined(*example.segments)
+                    == ["follows", "earlier"][int(example.column("so")[0])]
+                )
         if "so" in modes:
-            assert len(set(map(truth.number, segments))) == 1 and all(a.stop <= b.start for a, b in pairwise(segments))
+            assert len(set(map(truth.number, segments))) == 1 and all(
+                a.stop <= b.start for a, b in pairwise(segments)
+            )
         else:
             assert truth.relation(*segments) == "follows"
     packed = Rows.pack(rows, 96, truth.stock.pad_token_id)
-    assert rig.plan.tasks["rg"].targets(packed).reads.tolist() == [[96 * r, 96 * (r + 1)] for r in range(0, 24, 2)]
+    assert rig.plan.tasks["rg"].targets(packed).reads.tolist() == [
+        [96 * r, 96 * (r + 1)] for r in range(0, 24, 2)
+    ]
     fs = rig.plan.tasks["fs"].targets(packed)
     assert fs.labels[:, 0].tolist() == list(range(12))
     for row, (reads, is_token) in enumerate(
@@ -230,7 +279,8 @@ def test_pairs_are_consecutive_and_their_heads_read_the_right_places(world, mode
         example = rows[row][0]
         assert (
             reads[0] == 96 * row
-            and packed.ids.ravel()[reads[is_token > 0]].tolist() == example.ids[example.text].tolist()
+            and packed.ids.ravel()[reads[is_token > 0]].tolist()
+            == example.ids[example.text].tolist()
         )
 
 
@@ -241,8 +291,14 @@ def test_sbo_reads_the_nearest_unmasked_neighbours(world):
     targets, original = rig.plan.tasks["sbo"].targets(packed), packed.column("masked").ravel()
     assert len(targets.labels) == np.count_nonzero(~np.isnan(original)) > 100
     for (left, right), (token, offset) in zip(targets.reads, targets.labels, strict=True):
-        assert np.isnan(original[[left, right]]).all() and not np.isnan(original[left + 1 : right]).any()
-        assert original[left + 1 + offset] == token and packed.owners.flat[left] == packed.owners.flat[right]
+        assert (
+            np.isnan(original[[left, right]]).all()
+            and not np.isnan(original[left + 1 : right]).any()
+        )
+        assert (
+            original[left + 1 + offset] == token
+            and packed.owners.flat[left] == packed.owners.flat[right]
+        )
 
 
 @pytest.mark.parametrize("masking", ["token", "word", "span", "knowledge"])
@@ -256,26 +312,44 @@ def test_masking_rates_and_units(world, masking):
         counts["text"] += len(segment)
         for shown, token in zip(example.ids[masked], original[masked], strict=True):
             assert shown == truth.stock.mask_token_id or shown not in truth.stock.all_special_ids
-            counts["mask" if shown == truth.stock.mask_token_id else "kept" if shown == token else "random"] += 1
+            counts[
+                "mask"
+                if shown == truth.stock.mask_token_id
+                else "kept"
+                if shown == token
+                else "random"
+            ] += 1
         document = truth.number(segment)
         runs += map(len, re.findall("1+", "".join(map(str, masked.astype(int)))))
         for at in range(segment.start + 1, segment.stop) if masking != "token" else ():
             cut = truth.offsets[document][at - 1][1]
-            if truth.texts[document][cut - 1 : cut + 1].isalpha():  # the two tokens meet inside a word
+            if truth.texts[document][
+                cut - 1 : cut + 1
+            ].isalpha():  # the two tokens meet inside a word
                 assert masked[at - segment.start] == masked[at - segment.start + 1]
     total = counts["mask"] + counts["kept"] + counts["random"]
     assert total / counts["text"] == pytest.approx(0.2, abs=0.01)
-    assert [counts[fate] / total for fate in ("mask", "random", "kept")] == pytest.approx([0.8, 0.1, 0.1], abs=0.035)
+    assert [counts[fate] / total for fate in ("mask", "random", "kept")] == pytest.approx(
+        [0.8, 0.1, 0.1], abs=0.035
+    )
     assert masking != "span" or np.mean(runs) > 3
 
 
 def test_knowledge_masks_names_mined_phrases_and_listed_phrases_whole(tmp_path):
     rng, words = np.random.default_rng(0), [f"w{number}" for number in range(40)]
     phrases = ["carbon dioxide", "w3 w4", "Ada King Byron"]
-    lines = [" ".join([*rng.choice(words, 30), phrases[n % 3], *rng.choice(words, 30)]) for n in range(300)]
-    lines = [line.replace("Ada King Byron", f"Ada W{n % 40} W{n % 37}") for n, line in enumerate(lines)]
+    lines = [
+        " ".join([*rng.choice(words, 30), phrases[n % 3], *rng.choice(words, 30)])
+        for n in range(300)
+    ]
+    lines = [
+        line.replace("Ada King Byron", f"Ada W{n % 40} W{n % 37}") for n, line in enumerate(lines)
+    ]
     (listed := tmp_path / "phrases.txt").write_text("w3 w4\n")
-    values = {"train_data": kit.write_corpus(tmp_path / "a.txt", [[line] for line in lines]), "text_layout": "blocks"}
+    values = {
+        "train_data": kit.write_corpus(tmp_path / "a.txt", [[line] for line in lines]),
+        "text_layout": "blocks",
+    }
     values["tokenizer"] = kit.save_tokenizer("wordpiece", [lines], tmp_path / "tokenizer")
     rig = Rig.of(**values, masking="knowledge", phrase_file=str(listed))
     patterns = defaultdict(set)
@@ -284,7 +358,9 @@ def test_knowledge_masks_names_mined_phrases_and_listed_phrases_whole(tmp_path):
         masked = ~np.isnan(example.column("masked")[1:-1])
         for at in range(len(pieces) - 2):
             size = 3 if pieces[at] == "ada" else 2
-            patterns["ada" if size == 3 else " ".join(pieces[at : at + 2])].add(tuple(masked[at : at + size].tolist()))
+            patterns["ada" if size == 3 else " ".join(pieces[at : at + 2])].add(
+                tuple(masked[at : at + size].tolist())
+            )
     assert patterns["carbon dioxide"] == patterns["w3 w4"] == {(True, True), (False, False)}
     assert patterns["ada"] == {(True,) * 3, (False,) * 3}
     assert (True, False) in patterns["w1 w2"]
@@ -292,21 +368,32 @@ def test_knowledge_masks_names_mined_phrases_and_listed_phrases_whole(tmp_path):
 
 def test_max_preds_per_seq_caps_a_row(tiny):
     counts = [
-        sum(np.count_nonzero(~e.free & e.text) for e in row) for row in Rig.of(**tiny, max_preds_per_seq=4).rows(9)
+        sum(np.count_nonzero(~e.free & e.text) for e in row)
+        for row in Rig.of(**tiny, max_preds_per_seq=4).rows(9)
     ]
     assert max(counts) == 4 and min(counts) > 0
 
 
 def test_corruption_and_shuffle_rates(tiny):
     examples = Rig.of(**tiny | {"seq_length": 128}, modes="tc,sc", always_mlm=False).examples(80)
-    damaged = [example.column("tc") for example in examples if example.column("sc")[0] and len(example) > 30]
-    assert np.mean([example.column("sc")[0] for example in examples]) == pytest.approx(0.5, abs=0.05)
+    damaged = [
+        example.column("tc")
+        for example in examples
+        if example.column("sc")[0] and len(example) > 30
+    ]
+    assert np.mean([example.column("sc")[0] for example in examples]) == pytest.approx(
+        0.5, abs=0.05
+    )
     assert np.nanmean(np.concatenate(damaged)) == pytest.approx(0.1, abs=0.01)
     examples = Rig.of(**tiny, modes="tgs", always_mlm=False).examples(150)
     labels = np.concatenate([example.column("tgs") for example in examples])
-    eligible = sum(len(set(e.segments[0].tokens[i : i + 3])) == 3 for e in examples for i in range(len(e) - 4))
+    eligible = sum(
+        len(set(e.segments[0].tokens[i : i + 3])) == 3 for e in examples for i in range(len(e) - 4)
+    )
     assert np.count_nonzero(~np.isnan(labels)) / eligible == pytest.approx(0.05, abs=0.003)
-    shares = np.bincount(labels[~np.isnan(labels)].astype(int)) / np.count_nonzero(~np.isnan(labels))
+    shares = np.bincount(labels[~np.isnan(labels)].astype(int)) / np.count_nonzero(
+        ~np.isnan(labels)
+    )
     assert shares == pytest.approx([1 / 6] * 6, abs=0.03)
 
 
@@ -317,9 +404,15 @@ def side_effects(rig, task, steps):
     for row in rig.rows(steps):
         for place, example in enumerate(row):
             ends = np.flatnonzero(example.ids == rig.data.tokenizer.sep_id)
-            opens = [s.start == 0 or s.document.tokens[s.start - 1] == stop for s in example.segments]
-            shape = np.stack([np.diff(ends, prepend=0), example.ids[ends - 1] == stop, opens], 1).ravel()
-            features.append([len(ends), place, len(row), *shape, shape[0] - shape[-3], *[0] * (9 - len(shape))])
+            opens = [
+                s.start == 0 or s.document.tokens[s.start - 1] == stop for s in example.segments
+            ]
+            shape = np.stack(
+                [np.diff(ends, prepend=0), example.ids[ends - 1] == stop, opens], 1
+            ).ravel()
+            features.append(
+                [len(ends), place, len(row), *shape, shape[0] - shape[-3], *[0] * (9 - len(shape))]
+            )
             labels.append(int(example.column(task)[0]))
             sources.append(example.segments[0].document.key % 2**32)
     return np.array(features), np.array(labels), sources
@@ -334,13 +427,19 @@ def guessable(features, labels, sources):
 @pytest.fixture(scope="module", params=["long documents", "short documents", "wikipedia"])
 def any_text(request, text, tmp_path_factory):
     if request.param == "wikipedia":
-        tokenizer = request.getfixturevalue("hub_model")("google/bert_uncased_L-2_H-128_A-2", weights=False)
+        tokenizer = request.getfixturevalue("hub_model")(
+            "google/bert_uncased_L-2_H-128_A-2", weights=False
+        )
         return {
-            "train_data": str(request.getfixturevalue("real_data") / "corpus/enwiki/AA/wiki_0[0-3]*"),
+            "train_data": str(
+                request.getfixturevalue("real_data") / "corpus/enwiki/AA/wiki_0[0-3]*"
+            ),
             "tokenizer": str(tokenizer),
         }
     documents = (
-        kit.telltale_documents(3000, (2, 8)) if "short" in request.param else kit.telltale_documents(300, (20, 60))
+        kit.telltale_documents(3000, (2, 8))
+        if "short" in request.param
+        else kit.telltale_documents(300, (20, 60))
     )
     folder = tmp_path_factory.mktemp("leaks")
     return text | {
@@ -349,7 +448,9 @@ def any_text(request, text, tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("modes", ["so", "so+rg", "nsp", "psp", "sd", "sc", "sc+so", "reorder", "discourse"])
+@pytest.mark.parametrize(
+    "modes", ["so", "so+rg", "nsp", "psp", "sd", "sc", "sc+so", "reorder", "discourse"]
+)
 def test_classes_are_balanced_and_no_label_shows_in_lengths_ends_or_position(any_text, modes):
     task = modes.split("+")[0]
     rig = Rig.of(**any_text, modes=modes, always_mlm=False, discourse_markers=kit.MARKERS)
@@ -358,21 +459,28 @@ def test_classes_are_balanced_and_no_label_shows_in_lengths_ends_or_position(any
     if task != "discourse":  # whose classes the data decides
         assert shares == pytest.approx([1 / len(shares)] * len(shares), abs=0.035)
     # The number of segments is a part of reorder's label, and is in plain sight.
-    chance = sum(np.bincount(labels[features[:, 0] == n]).max() for n in set(features[:, 0])) / len(labels)
+    chance = sum(np.bincount(labels[features[:, 0] == n]).max() for n in set(features[:, 0])) / len(
+        labels
+    )
     assert guessable(features, labels, sources) < chance + 0.03
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sentences", [(2, 6), (6, 14), (20, 60)])
 @pytest.mark.parametrize("modes", ["so", "so+rg", "reorder"])
-def test_no_order_shows_in_the_lengths_of_sentences_drawn_at_random(text, tmp_path, modes, sentences):
+def test_no_order_shows_in_the_lengths_of_sentences_drawn_at_random(
+    text, tmp_path, modes, sentences
+):
     """A gathering rule can favour long sentences at one end of a run, and then the junction gives the order away."""
     rng, task = np.random.default_rng(0), modes.split("+")[0]
     documents = [
         [f"{'cat ' * int(rng.gamma(3, 6))}." for _ in range(rng.integers(*sentences))]
         for _ in range(120_000 // sum(sentences))
     ]
-    values = text | {"train_data": kit.write_corpus(tmp_path / "a.txt", documents), "always_mlm": False}
+    values = text | {
+        "train_data": kit.write_corpus(tmp_path / "a.txt", documents),
+        "always_mlm": False,
+    }
     features, labels, sources = [], [], []
     for example in Rig.of(**values, modes=modes).examples(250):
         row = []
@@ -383,7 +491,9 @@ def test_no_order_shows_in_the_lengths_of_sentences_drawn_at_random(text, tmp_pa
         labels.append(int(example.column(task)[0]))
         sources.append(example.segments[0].document.key % 2**32)
     features, labels = np.array(features), np.array(labels)
-    chance = sum(np.bincount(labels[features[:, 0] == n]).max() for n in set(features[:, 0])) / len(labels)
+    chance = sum(np.bincount(labels[features[:, 0] == n]).max() for n in set(features[:, 0])) / len(
+        labels
+    )
     assert guessable(features, labels, sources) < chance + 0.015
 
 
@@ -393,31 +503,49 @@ def test_the_leak_detector_finds_a_tail_that_was_cut_before_the_swap(tiny, monke
 
     def leaky(self, segments, sampler):
         a, b = segments
-        return one_of([[whole := Segment(a.document, b.start - len(a), b.start), b], [b, whole]], sampler)
+        return one_of(
+            [[whole := Segment(a.document, b.start - len(a), b.start), b], [b, whole]], sampler
+        )
 
     monkeypatch.setattr(SentenceOrder, "arrange", leaky)
-    assert guessable(*side_effects(Rig.of(**tiny, modes="so", always_mlm=False, task_edition=1), "so", 60)) > 0.9
+    assert (
+        guessable(
+            *side_effects(Rig.of(**tiny, modes="so", always_mlm=False, task_edition=1), "so", 60)
+        )
+        > 0.9
+    )
 
 
 @pytest.mark.parametrize("labels", [["strong", "weak", "none"], [0.5, 1.5, 4.0]])
 def test_labelled_rows_keep_their_labels_and_queries_stay_on_one_side(tiny, tmp_path, labels):
-    rows = [{"query": f"d{n % 50}", "title": f"s{n % 3} cat", "label": labels[n % 3]} for n in range(150)]
+    rows = [
+        {"query": f"d{n % 50}", "title": f"s{n % 3} cat", "label": labels[n % 3]}
+        for n in range(150)
+    ]
     (file := tmp_path / "clicks.jsonl").write_text("\n".join(map(json.dumps, rows)))
     rig = Rig.of(**tiny, modes="ir", ir_data=str(file), always_mlm=False)
     task, sides = rig.plan.tasks["ir"], []
     for rig.data.batcher.held_out in (False, True):
         sides.append(set())
         for example in rig.examples(10):
-            query, title = (rig.data.tokenizer.decode(segment.tokens) for segment in example.segments)
+            query, title = (
+                rig.data.tokenizer.decode(segment.tokens) for segment in example.segments
+            )
             expected = labels[int(title[1])]
-            assert task.show(example.column("ir")[0]) == (expected if task.classes else f"{expected:.2f}")
+            assert task.show(example.column("ir")[0]) == (
+                expected if task.classes else f"{expected:.2f}"
+            )
             sides[-1].add(query)
     assert len(sides[0]) > 40 and sides[1] and not sides[0] & sides[1]
 
 
 def test_the_examples_command_shows_every_task(tiny, tmp_path, command):
     config = kit.write_config(
-        tmp_path / "a.yaml", **tiny, modes=kit.CORPUS_TASKS, alternating=True, discourse_markers=kit.MARKERS
+        tmp_path / "a.yaml",
+        **tiny,
+        modes=kit.CORPUS_TASKS,
+        alternating=True,
+        discourse_markers=kit.MARKERS,
     )
     shown = json.loads(command("examples", "--config", config, "--json", "--count", 3)[1])
     assert sorted(shown) == sorted(kit.CORPUS_TASKS)
@@ -425,7 +553,9 @@ def test_the_examples_command_shows_every_task(tiny, tmp_path, command):
     for example in shown["cap"]:
         for at, label in example["labels"].items():
             word = example["tokens"][int(at)].title()
-            assert int(at) in example["altered"] or label == str(int(word in kit.NAMES + kit.MARKERS))
+            assert int(at) in example["altered"] or label == str(
+                int(word in kit.NAMES + kit.MARKERS)
+            )
     status, out, _ = command("examples", "--config", config, "--modes", "so")
     assert status == 0 and "<mask>*{" in out and re.search(r"<s>\{(in order|swapped)\}", out)
 

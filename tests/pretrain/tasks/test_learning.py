@@ -28,10 +28,12 @@ def learnable(tmp_path_factory):
     """A few short documents, each in words of its own, whose every sentence tells its place."""
     folder, rng = tmp_path_factory.mktemp("learnable"), random.Random(0)
     documents = [
-        [f"{kit.MARKERS[s % 3]}, s{s} {kit.WORDS[d]} d{d} {kit.NAMES[s % 4]} ." for s in range(6)] for d in range(4)
+        [f"{kit.MARKERS[s % 3]}, s{s} {kit.WORDS[d]} d{d} {kit.NAMES[s % 4]} ." for s in range(6)]
+        for d in range(4)
     ]
     rows = [
-        {"text": f"{word} {rng.choice(kit.NAMES)} s{n % 6}", "label": word} for n, word in enumerate(kit.WORDS[:3] * 50)
+        {"text": f"{word} {rng.choice(kit.NAMES)} s{n % 6}", "label": word}
+        for n, word in enumerate(kit.WORDS[:3] * 50)
     ]
     (folder / "labelled.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return kit.TINY | {
@@ -42,7 +44,14 @@ def learnable(tmp_path_factory):
         "discourse_markers": kit.MARKERS,
         "ir_data": str(folder / "labelled.jsonl"),
         "tgs_rate": 0.2,
-        **{"batch_size": 24, "seq_length": 22, "lr": 4e-3, "warmup": 0.03, "hidden_dropout": 0, "attention_dropout": 0},
+        **{
+            "batch_size": 24,
+            "seq_length": 22,
+            "lr": 4e-3,
+            "warmup": 0.03,
+            "hidden_dropout": 0,
+            "attention_dropout": 0,
+        },
         **{"family": "modernbert", "num_attention_heads": 4, "always_mlm": False},
     }
 
@@ -56,7 +65,11 @@ def test_every_task_learns(learnable, task):
         step, batches, shares = rig.work(number)
         result = engine.train(step, batches, shares)
         losses.append(result.losses[task] / result.targets[task])
-        given = engine.score(step, step.tasks, batches, shares)[0] if task == "rtd" else batches[0].targets[task]
+        given = (
+            engine.score(step, step.tasks, batches, shares)[0]
+            if task == "rtd"
+            else batches[0].targets[task]
+        )
         labels += given.labels.reshape(result.targets[task], -1)[:, 0].tolist()
         head = engine.model.parts[task].head
         if hasattr(head, "scale"):
@@ -83,22 +96,34 @@ def test_pair_tasks_tell_a_partner_from_other_passages(learnable, task):
 
 
 def test_fs_loss_against_a_plain_computation_on_any_micro_batches(tiny):
-    values = tiny | {"modes": "fs", "always_mlm": False, "fs_group": 4, "hidden_dropout": 0, "attention_dropout": 0}
+    values = tiny | {
+        "modes": "fs",
+        "always_mlm": False,
+        "fs_group": 4,
+        "hidden_dropout": 0,
+        "attention_dropout": 0,
+    }
     rig = Rig.of(**values)
     model, (batch,) = rig.engine().model, rig.work(0)[1]
     outputs = model.encoder(
-        *map(torch.tensor, (batch.ids, batch.types, batch.positions, batch.owners)), torch.arange(8 * 48)
+        *map(torch.tensor, (batch.ids, batch.types, batch.positions, batch.owners)),
+        torch.arange(8 * 48),
     ).view(8, 48, -1)
     head, firsts = model.parts["fs"].head, [row[0] for row in rig.rows(1)]
-    tokens = [head.token(outputs[row, np.flatnonzero(first.text)]) for row, first in enumerate(firsts)]
+    tokens = [
+        head.token(outputs[row, np.flatnonzero(first.text)]) for row, first in enumerate(firsts)
+    ]
     loss = 0
     for row in range(8):
         cosines = [
-            F.cosine_similarity(head.projection(outputs[row, :1]), each).mean() for each in tokens[1 - row % 2 :: 2]
+            F.cosine_similarity(head.projection(outputs[row, :1]), each).mean()
+            for each in tokens[1 - row % 2 :: 2]
         ]
         loss -= (torch.stack(cosines) / 0.1).log_softmax(0)[row // 2] / 2
     split = Rig.of(**values, micro_batch_size=2)
-    assert split.engine().gradients(*split.work(0)).losses["fs"] == pytest.approx(loss.item(), rel=1e-5)
+    assert split.engine().gradients(*split.work(0)).losses["fs"] == pytest.approx(
+        loss.item(), rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("classes", [2, 5])
@@ -107,7 +132,9 @@ def test_the_area_under_the_curve_is_scikit_learns(classes):
     labels = rng.geometric(0.7, 500).clip(max=classes) - 1
     odds = rng.integers(1, 4, (500, classes)) + np.eye(classes)[labels]  # with ties
     odds /= odds.sum(1, keepdims=True)
-    expected = roc_auc_score(labels, odds[:, 1] if classes == 2 else odds, multi_class="ovr", average="weighted")
+    expected = roc_auc_score(
+        labels, odds[:, 1] if classes == 2 else odds, multi_class="ovr", average="weighted"
+    )
     assert area_under_curve(odds, labels.astype(np.float32)) == pytest.approx(expected)
     assert area_under_curve(np.ones_like(odds), labels) == 0.5
 
@@ -119,11 +146,14 @@ def test_tc_has_no_target_at_a_masked_position(tiny):
 
 
 def test_the_registry_holds_the_tasks_of_both_papers():
-    assert sorted(BUILT_IN) == sorted({*kit.CORPUS_TASKS, "ir", "rtd"}) and issubclass(registered()["ir"], LabelledTask)
+    assert sorted(BUILT_IN) == sorted({*kit.CORPUS_TASKS, "ir", "rtd"}) and issubclass(
+        registered()["ir"], LabelledTask
+    )
 
 
 @pytest.mark.parametrize(
-    ("schedule", "steps"), [("sum", 7), ("alternating", 17), pytest.param("continual", 306, marks=pytest.mark.slow)]
+    ("schedule", "steps"),
+    [("sum", 7), ("alternating", 17), pytest.param("continual", 306, marks=pytest.mark.slow)],
 )
 def test_all_corpus_tasks_train_together(tiny, tmp_path, schedule, steps):
     values = tiny | {
@@ -133,7 +163,9 @@ def test_all_corpus_tasks_train_together(tiny, tmp_path, schedule, steps):
         "eval_rows": 4,
         "num_layers": 1,
     }
-    run = kit.train(tmp_path, **values, modes=kit.CORPUS_TASKS, schedule=schedule, train_tokens=steps * 4 * 48)
+    run = kit.train(
+        tmp_path, **values, modes=kit.CORPUS_TASKS, schedule=schedule, train_tokens=steps * 4 * 48
+    )
     lines = kit.metrics(run, "train")
     assert {task for line in lines for task in line["loss"]} == set(kit.CORPUS_TASKS)
     assert not any(line["skipped"] for line in lines)
@@ -146,7 +178,9 @@ def test_a_users_task_is_labelled_trained_in_workers_and_remembered(tiny, tmp_pa
     for example in rig.examples(3):
         pieces = [rig.data.tokenizer.piece(token) for token in example.ids]
         assert example.column("punct")[1:-2].tolist() == [piece == "," for piece in pieces[2:-1]]
-    config = kit.write_config(tmp_path / "a.yaml", **values, train_tokens=3 * kit.STEP, save=tmp_path / "run")
+    config = kit.write_config(
+        tmp_path / "a.yaml", **values, train_tokens=3 * kit.STEP, save=tmp_path / "run"
+    )
     assert command("--config", config, "--punct-marks", ".", "--num-workers", 1)[0] == 0
     assert "tasks.safetensors:punct.head.layers.1.weight" in kit.tensors(tmp_path / "run")
     status, _, err = command("--config", config)
@@ -178,15 +212,23 @@ def test_faults_in_a_users_task_are_named(tiny, monkeypatch):
 
 
 def test_cap_refuses_text_without_capitals(tiny, documents, tmp_path):
-    lower = kit.write_corpus(tmp_path / "a.txt", [[sentence.lower() for sentence in one] for one in documents])
+    lower = kit.write_corpus(
+        tmp_path / "a.txt", [[sentence.lower() for sentence in one] for one in documents]
+    )
     with pytest.raises(UserError, match="cap needs capital"):
         Rig.of(**tiny | {"train_data": lower}, modes="cap")
 
 
 def test_labelled_files_mix_into_stages_under_their_own_names(tiny, tmp_path):
-    rows = ["premise\thypothesis\tlabel", *(f"d{n} cat\ts{n % 2} dog\t{['yes', 'no'][n % 2]}" for n in range(40))]
+    rows = [
+        "premise\thypothesis\tlabel",
+        *(f"d{n} cat\ts{n % 2} dog\t{['yes', 'no'][n % 2]}" for n in range(40)),
+    ]
     (file := tmp_path / "nli.tsv").write_text("\n".join(rows))
-    values = tiny | {"labelled_tasks": {"nli": str(file)}, "stages": [{"tasks": {"nli+cap": 800, "so": 400}}]}
+    values = tiny | {
+        "labelled_tasks": {"nli": str(file)},
+        "stages": [{"tasks": {"nli+cap": 800, "so": 400}}],
+    }
     run = kit.train(tmp_path / "run", **values)
     assert kit.metrics(run, "valid")[-1]["metrics"]["nli"]["metric"] == "accuracy"
     file.write_text("\n".join(rows[:-1]))
@@ -198,7 +240,10 @@ def test_labelled_files_mix_into_stages_under_their_own_names(tiny, tmp_path):
     ("values", "message"),
     [
         ({"modes": "ir"}, "ir_data"),
-        ({"modes": "discourse", "discourse_markers": "cat,dog"}, "discourse needs sentences that open with"),
+        (
+            {"modes": "discourse", "discourse_markers": "cat,dog"},
+            "discourse needs sentences that open with",
+        ),
         ({"task_modules": "absent.py"}, "no file 'absent.py'"),
         ({"labelled_tasks": {"so": "a.tsv"}}, "'so' is taken"),
     ],

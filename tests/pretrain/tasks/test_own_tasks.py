@@ -18,7 +18,9 @@ from pretrain import MaskingTask, Score, Targets
 from pretrain.tasks import REGISTRY
 
 PAGE = (Path(__file__).parents[3] / "docs" / "tasks.md").read_text(encoding="utf-8")
-CELL = next(block for block in re.findall("```python\n(.*?)```", PAGE, re.DOTALL) if "class Depth" in block)
+CELL = next(
+    block for block in re.findall("```python\n(.*?)```", PAGE, re.DOTALL) if "class Depth" in block
+)
 NO_DROPOUT = {"hidden_dropout": 0, "attention_dropout": 0}
 
 
@@ -98,26 +100,41 @@ def distil(tiny):
 
         def targets(self, rows):
             found = super().targets(rows)
-            return Targets(found.reads, found.labels, {"guess": np.count_nonzero(found.labels % 2 == 0)})
+            return Targets(
+                found.reads, found.labels, {"guess": np.count_nonzero(found.labels % 2 == 0)}
+            )
 
         def head(self, encoder):
             return Distiller(encoder)
 
         def score(self, outcome):
-            return Score("mse", ((outcome.predictions - outcome.labels) ** 2).mean(), outcome.labels.var(), True)
+            return Score(
+                "mse",
+                ((outcome.predictions - outcome.labels) ** 2).mean(),
+                outcome.labels.var(),
+                True,
+            )
 
     return tiny | NO_DROPOUT | {"modes": "distil", "always_mlm": False, "clip_grad": 0}
 
 
 @pytest.mark.parametrize("micro_batch_size", [None, 3])
-def test_a_device_step_alters_the_input_and_each_loss_is_divided_by_its_own_count(distil, micro_batch_size):
+def test_a_device_step_alters_the_input_and_each_loss_is_divided_by_its_own_count(
+    distil, micro_batch_size
+):
     (whole,) = Rig.of(**distil).work(0)[1]
     rig = Rig.of(**distil, micro_batch_size=micro_batch_size, loss_weights={"distil": 2})
     engine = rig.engine()
-    head, encoder = copy.deepcopy(engine.model.parts["distil"].head).eval(), rig.engine().model.encoder
+    head, encoder = (
+        copy.deepcopy(engine.model.parts["distil"].head).eval(),
+        rig.engine().model.encoder,
+    )
     result = engine.gradients(*rig.work(0))
 
-    at, original = whole.reads[whole.targets["distil"].reads[:, 0]], torch.tensor(whole.targets["distil"].labels[:, 0])
+    at, original = (
+        whole.reads[whole.targets["distil"].reads[:, 0]],
+        torch.tensor(whole.targets["distil"].labels[:, 0]),
+    )
     ids, even = torch.tensor(whole.ids), original % 2 == 0
     logits = head.guesser(ids.flatten()[at - 1])
     ids.view(-1)[at] = logits.argmax(1)
@@ -125,19 +142,32 @@ def test_a_device_step_alters_the_input_and_each_loss_is_divided_by_its_own_coun
     own = ((head.student(outputs) - head.teacher(original)) ** 2).sum(1).mean()
     (2 * (3 * own + F.cross_entropy(logits[even], original[even]))).backward()
 
-    assert result.targets == {"distil": len(at), "distil.guess": even.sum()} and 0 < even.sum() < len(at)
+    assert result.targets == {
+        "distil": len(at),
+        "distil.guess": even.sum(),
+    } and 0 < even.sum() < len(at)
     assert result.losses["distil"] / len(at) == pytest.approx(own.item(), rel=1e-5)
     ours = engine.model.parts["distil"].head
     for part in ("guesser", "student"):
         torch.testing.assert_close(getattr(ours, part).weight.grad, getattr(head, part).weight.grad)
-    torch.testing.assert_close(ours.borrowed.weight.grad, encoder.model.get_input_embeddings().weight.grad)
+    torch.testing.assert_close(
+        ours.borrowed.weight.grad, encoder.model.get_input_embeddings().weight.grad
+    )
 
 
 def test_frozen_and_borrowed_modules_are_not_saved_and_the_run_resumes(distil, tmp_path):
-    values = distil | {"modes": "distil+rg", "micro_batch_size": 4, "train_tokens": 4 * kit.STEP, "save_iters": 2}
+    values = distil | {
+        "modes": "distil+rg",
+        "micro_batch_size": 4,
+        "train_tokens": 4 * kit.STEP,
+        "save_iters": 2,
+    }
     stored = kit.tensors(run := kit.train(tmp_path / "a", **values))
     parts = {re.search(r"distil\.head\.(\w+)", name)[1] for name in stored if "distil" in name}
-    assert parts == {"guesser", "student", "steps"} and stored["tasks.safetensors:distil.head.steps"] == 4
+    assert (
+        parts == {"guesser", "student", "steps"}
+        and stored["tasks.safetensors:distil.head.steps"] == 4
+    )
     assert set(kit.metrics(run, "train")[-1]["loss"]) == {"distil", "distil.guess", "rg"}
     kit.assert_same_run(kit.train(tmp_path / "b", **values, load=str(kit.checkpoints(run)[0])), run)
 
@@ -148,7 +178,11 @@ def test_frozen_and_borrowed_modules_are_not_saved_and_the_run_resumes(distil, t
         (".abs().sum()", ".abs()", "its summed loss"),
         (".sum(), guesses", ".sum()", "two tensors"),
         ("Median(encoder.width, 1)", "Median", "should return a torch module"),
-        ("(nn.Linear):", "(nn.Linear):\n    def before(self, inputs): return {'x': self.bias.sum()}", "needs a count"),
+        (
+            "(nn.Linear):",
+            "(nn.Linear):\n    def before(self, inputs): return {'x': self.bias.sum()}",
+            "needs a count",
+        ),
     ],
 )
 def test_faults_in_a_head_are_named(tiny, old, new, message):

@@ -12,21 +12,33 @@ from pretrain.tasks import phrases
 
 @pytest.fixture
 def values(tmp_path):
-    lines = [f"w{n % 97} w{n % 89} {'carbon dioxide' * (n % 50 == 0)} w{n % 83} w{n % 79}" for n in range(1000)]
+    lines = [
+        f"w{n % 97} w{n % 89} {'carbon dioxide' * (n % 50 == 0)} w{n % 83} w{n % 79}"
+        for n in range(1000)
+    ]
     text = kit.write_corpus(tmp_path / "a.txt", [lines[n::25] for n in range(25)])
     tokenizer = kit.save_tokenizer("wordpiece", [lines], tmp_path / "tokenizer")
-    return {"train_data": text, "tokenizer": tokenizer, "masking": "knowledge", "cache_dir": str(tmp_path / "cache")}
+    return {
+        "train_data": text,
+        "tokenizer": tokenizer,
+        "masking": "knowledge",
+        "cache_dir": str(tmp_path / "cache"),
+    }
 
 
 @pytest.fixture
 def minings(monkeypatch):
     calls, mine = [], phrases._mine
-    monkeypatch.setattr(phrases, "_mine", lambda *arguments: calls.append(mine(*arguments)) or calls[-1])
+    monkeypatch.setattr(
+        phrases, "_mine", lambda *arguments: calls.append(mine(*arguments)) or calls[-1]
+    )
     return calls
 
 
 def rows(values):
-    return json.dumps([example.ids.tolist() for example in kit.Rig.of(**values, modes="mlm,sbo").examples(2)])
+    return json.dumps(
+        [example.ids.tolist() for example in kit.Rig.of(**values, modes="mlm,sbo").examples(2)]
+    )
 
 
 def test_they_are_kept_in_the_store_and_a_damaged_file_is_made_anew(values, minings):
@@ -38,7 +50,9 @@ def test_they_are_kept_in_the_store_and_a_damaged_file_is_made_anew(values, mini
 
 
 @pytest.mark.parametrize(("read_only", "times"), [("stores", 1), ("cache", 4)])
-def test_a_store_that_cannot_be_written_still_serves(values, minings, monkeypatch, read_only, times):
+def test_a_store_that_cannot_be_written_still_serves(
+    values, minings, monkeypatch, read_only, times
+):
     def written_aside(target, real=phrases.written_aside):
         if read_only in target.parts:
             raise OSError(errno.EROFS, "Read-only file system")

@@ -15,12 +15,19 @@ def store_of(hashes, lengths):
     offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
     tokens = np.arange(offsets[-1], dtype=np.int32)
     return SimpleNamespace(
-        hashes=np.array(hashes, np.uint64), offsets=offsets, starts=offsets, tokens=tokens, flags=tokens
+        hashes=np.array(hashes, np.uint64),
+        offsets=offsets,
+        starts=offsets,
+        tokens=tokens,
+        flags=tokens,
     )
 
 
 def shape(segments):
-    return [(segment.document.key, len(segment.document), segment.start, segment.stop) for segment in segments]
+    return [
+        (segment.document.key, len(segment.document), segment.start, segment.stop)
+        for segment in segments
+    ]
 
 
 HASHES = st.lists(st.integers(0, 25), min_size=1, max_size=30).map(sorted)
@@ -32,9 +39,15 @@ def test_its_rows_are_those_of_a_store_that_never_held_them(ours, theirs, spared
         return Corpus(store_of(hashes, [3 + 7 * value % 23 for value in hashes]))
 
     store, first = whole(ours).store, data.draw(st.integers(0, len(ours) - 1))
-    found = Corpus(store, int(store.offsets[first])).without([whole(theirs).without([whole(spared)])])
+    found = Corpus(store, int(store.offsets[first])).without(
+        [whole(theirs).without([whole(spared)])]
+    )
     kept = [value for value in ours[first:] if value not in set(theirs) - set(spared)]
-    assert found.hashes.tolist() == kept == [found.document(number).key for number in range(found.documents)]
+    assert (
+        found.hashes.tolist()
+        == kept
+        == [found.document(number).key for number in range(found.documents)]
+    )
     plain = whole(kept)
     assert found.tokens == plain.tokens
     for number in range(plain.window_count(16) if kept else 0):
@@ -46,7 +59,9 @@ def test_its_rows_are_those_of_a_store_that_never_held_them(ours, theirs, spared
 
 def test_memory_follows_the_overlap():
     size = 2_000_000
-    parent, stranger = (Corpus(store_of(np.arange(size) * 2 + odd, np.full(size, 2))) for odd in (0, 1))
+    parent, stranger = (
+        Corpus(store_of(np.arange(size) * 2 + odd, np.full(size, 2))) for odd in (0, 1)
+    )
     child = Corpus(store_of(np.arange(60) * 2000, np.full(60, 2)))
     tracemalloc.start()
     rest = parent.without([child, stranger])

@@ -17,9 +17,18 @@ def probe(values, world):
     engine, found = rig.engine(world), []
     for number in range(rig.plan.steps):
         result = engine.gradients(*rig.work(number, world.rank, world.size))
-        gradients = {name: p.grad.clone() for name, p in engine.model.named_parameters() if p.grad is not None}
+        gradients = {
+            name: p.grad.clone()
+            for name, p in engine.model.named_parameters()
+            if p.grad is not None
+        }
         found.append(
-            {"gradients": gradients, "losses": result.losses, "targets": result.targets, "norm": result.grad_norm}
+            {
+                "gradients": gradients,
+                "losses": result.losses,
+                "targets": result.targets,
+                "norm": result.grad_norm,
+            }
         )
         engine.model.zero_grad()
     return found
@@ -29,7 +38,11 @@ def updates(values, world):
     """What three steps of Muon add to the layers' matrices."""
     rig = Rig.of(**values, optimizer="muon")
     engine = rig.engine(world)
-    weights = {name: p for name, p in engine.model.named_parameters() if name in engine.model.layer_matrices()}
+    weights = {
+        name: p
+        for name, p in engine.model.named_parameters()
+        if name in engine.model.layer_matrices()
+    }
     before = {name: weight.detach().clone() for name, weight in weights.items()}
     for number in range(3):
         engine.train(*rig.work(number, world.rank, world.size))
@@ -40,5 +53,8 @@ if __name__ == "__main__":
     values, folder = json.loads(sys.argv[1]), Path(sys.argv[2])
     with World().joined(Rig.of(**values).settings) as world:
         for size in MICRO_BATCHES:
-            torch.save(probe(values | {"micro_batch_size": size}, world), folder / f"{world.rank}-{size}.pt")
+            torch.save(
+                probe(values | {"micro_batch_size": size}, world),
+                folder / f"{world.rank}-{size}.pt",
+            )
         torch.save(updates(values, world), folder / f"{world.rank}.muon")

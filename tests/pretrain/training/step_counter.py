@@ -16,7 +16,13 @@ from data_utils.support import ranks
 from pretrain.training.optimizers import Optimizer
 from pretrain.training.step import Engine
 
-SIZED_BY_VALUES = ("nonzero", "masked_select", "_unique2", "unique_consecutive", "repeat_interleave")
+SIZED_BY_VALUES = (
+    "nonzero",
+    "masked_select",
+    "_unique2",
+    "unique_consecutive",
+    "repeat_interleave",
+)
 
 
 class Counting(TorchDispatchMode):
@@ -46,10 +52,16 @@ class Counting(TorchDispatchMode):
         masks = name.startswith("index") and isinstance(args[1], list | tuple)
         masks = masks and any(index is not None and index.dtype == torch.bool for index in args[1])
         self.counts["copies"] += arrives
-        self.counts["syncs"] += from_device and (masks or name in ("_local_scalar_dense", "equal", *SIZED_BY_VALUES))
+        self.counts["syncs"] += from_device and (
+            masks or name in ("_local_scalar_dense", "equal", *SIZED_BY_VALUES)
+        )
         # DDP's reading back of the parameters that other ranks used
-        self.counts["syncs"] += name == "copy_" and args[0].dtype == torch.int32 and self.copied_map(args[0])
-        self.counts["optimiser calls"] += self.in_optimiser and not operator.is_view and name != "empty_like"
+        self.counts["syncs"] += (
+            name == "copy_" and args[0].dtype == torch.int32 and self.copied_map(args[0])
+        )
+        self.counts["optimiser calls"] += (
+            self.in_optimiser and not operator.is_view and name != "empty_like"
+        )
         return result
 
     def copied_map(self, target):
@@ -91,9 +103,15 @@ def count(values):
 
     def counted_read(name):
         def read(tensor, *arguments, **options):
-            counting.counts["syncs"] += name in ("tolist", "cpu", "numpy") and counting.holds(tensor)
+            counting.counts["syncs"] += name in ("tolist", "cpu", "numpy") and counting.holds(
+                tensor
+            )
             result = original(tensor, *arguments, **options)
-            return torch.tensor(torch._C.TensorBase.tolist(result), dtype=result.dtype) if name == "cpu" else result
+            return (
+                torch.tensor(torch._C.TensorBase.tolist(result), dtype=result.dtype)
+                if name == "cpu"
+                else result
+            )
 
         original = getattr(torch.Tensor, name)
         return read
@@ -106,7 +124,10 @@ def count(values):
         for name in ("tolist", "cpu", "numpy"):  # which no dispatch mode sees
             patch.setattr(torch.Tensor, name, counted_read(name))
         pretrain.train(pretrain.load_settings(**values))
-    return [{key: number for key, number in counts.items() if number and key != "maps"} for counts in counting.steps]
+    return [
+        {key: number for key, number in counts.items() if number and key != "maps"}
+        for counts in counting.steps
+    ]
 
 
 if __name__ == "__main__":

@@ -29,7 +29,13 @@ def hard(tiny):
         {"tasks": {"rg+fs+so+tf_idf": size, "nsp+tc+sbo": size}},
         {"tasks": {"tgs": 3 * size}, "mask_rate": 0.002},
     ]
-    options = {"batch_size": 14, "rg_group": 3, "clip_grad": 0.5, "tgs_rate": 0.002, "loss_weights": {"so": 3}}
+    options = {
+        "batch_size": 14,
+        "rg_group": 3,
+        "clip_grad": 0.5,
+        "tgs_rate": 0.002,
+        "loss_weights": {"so": 3},
+    }
     return tiny | NO_DROPOUT | options | {"stages": stages, "task_embeddings": True}
 
 
@@ -47,7 +53,9 @@ def assert_same(found, expected):
 
 
 def test_the_case_is_as_hard_as_it_claims(expected):
-    heads = [{name.split(".")[0] for name in step["gradients"] if ".head." in name} for step in expected]
+    heads = [
+        {name.split(".")[0] for name in step["gradients"] if ".head." in name} for step in expected
+    ]
     assert heads[:2] == [{"task:rg", "task:fs", "task:so", "task:tf_idf"}, {"task:tc", "task:sbo"}]
     norm = torch.cat([gradient.flatten() for gradient in expected[0]["gradients"].values()]).norm()
     assert expected[0]["norm"] > 0.5 and norm == pytest.approx(0.5, rel=1e-3)
@@ -75,24 +83,37 @@ def test_ranks_give_the_same_gradient_and_the_same_update(hard, expected, ranks,
 
 
 def test_rg_loss_and_weights_against_a_plain_computation(tiny):
-    values = tiny | NO_DROPOUT | {"modes": "rg", "always_mlm": False, "batch_size": 10, "rg_group": 3, "clip_grad": 0}
+    values = (
+        tiny
+        | NO_DROPOUT
+        | {"modes": "rg", "always_mlm": False, "batch_size": 10, "rg_group": 3, "clip_grad": 0}
+    )
     rig = Rig.of(**values, loss_weights={"rg": 2})
     engine, (batch,) = rig.engine(), rig.work(0)[1]
     result = engine.gradients(*rig.work(0))
     stock, projection = engine.model.encoder, engine.model.parts["rg"].head.projection
-    firsts = stock(*map(torch.tensor, (batch.ids, batch.types, batch.positions, batch.owners)), torch.arange(10) * 48)
+    firsts = stock(
+        *map(torch.tensor, (batch.ids, batch.types, batch.positions, batch.owners)),
+        torch.arange(10) * 48,
+    )
     queries, answers = projection(firsts[0::2]), projection(firsts[1::2])
     loss = 0
     for pair, group in enumerate([[0, 1, 2]] * 3 + [[2, 3, 4]] * 2):
-        loss -= (F.cosine_similarity(queries[pair][None], answers[group]) / 0.1).log_softmax(0)[group.index(pair)]
+        loss -= (F.cosine_similarity(queries[pair][None], answers[group]) / 0.1).log_softmax(0)[
+            group.index(pair)
+        ]
     assert result.losses["rg"] == pytest.approx(loss.item(), rel=1e-5)
-    torch.testing.assert_close(projection.weight.grad, torch.autograd.grad(2 * loss / 5, projection.weight)[0])
+    torch.testing.assert_close(
+        projection.weight.grad, torch.autograd.grad(2 * loss / 5, projection.weight)[0]
+    )
 
 
 def test_the_cached_first_pass_sees_the_same_dropout(tiny, monkeypatch):
     rig = Rig.of(**tiny, modes="rg", micro_batch_size=2, hidden_dropout=0.3)
     engine, seen = rig.engine(), []
-    engine.model.parts["rg"].head.projection.register_forward_hook(lambda *call: seen.append(call[-1].detach()))
+    engine.model.parts["rg"].head.projection.register_forward_hook(
+        lambda *call: seen.append(call[-1].detach())
+    )
     engine.gradients(*rig.work(0))
     assert len(seen) == 8
     torch.testing.assert_close(seen[:4], seen[4:])
@@ -100,7 +121,9 @@ def test_the_cached_first_pass_sees_the_same_dropout(tiny, monkeypatch):
 
 def test_a_step_with_no_target_at_all_changes_nothing(tiny, tmp_path):
     run = kit.train(tmp_path, **tiny, mask_rate=1e-9, train_tokens=2 * kit.STEP)
-    assert [(line["loss"], line["grad_norm"]) for line in kit.metrics(run, "train")] == [({}, None)] * 2
+    assert [(line["loss"], line["grad_norm"]) for line in kit.metrics(run, "train")] == [
+        ({}, None)
+    ] * 2
     assert not any(name.startswith("optimizer") for name in kit.tensors(run))
 
 

@@ -15,7 +15,10 @@ from pretrain.storage import checkpoint
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and /proc")
 
 STEPS = 160
-STAGES = [{"tasks": {"so": STEPS // 2 * STEP}}, {"tasks": {"so": STEPS // 4 * STEP, "rg+tf": STEPS // 4 * STEP}}]
+STAGES = [
+    {"tasks": {"so": STEPS // 2 * STEP}},
+    {"tasks": {"so": STEPS // 4 * STEP, "rg+tf": STEPS // 4 * STEP}},
+]
 POISON = """
 import os
 from pretrain import TokenTask
@@ -52,7 +55,9 @@ def test_one_process_survives_ctrl_c_and_a_kill_during_a_save(config, tmp_path, 
         process.wait_until(trained_past(run, 3))
         workers = process.children()
         assert len(workers) == 2
-        for worker in workers:  # as a batch queue signals every process; and a container may have no shared memory
+        for worker in (
+            workers
+        ):  # as a batch queue signals every process; and a container may have no shared memory
             worker.terminate()
             mapped = [region.path for region in worker.memory_maps()]
             assert not any("/dev/shm" in path or "libtorch" in path for path in mapped)
@@ -61,24 +66,34 @@ def test_one_process_survives_ctrl_c_and_a_kill_during_a_save(config, tmp_path, 
         assert status == 2 and "another run is using" in err
         os.killpg(process.child.pid, signal.SIGINT)
         os.kill(process.child.pid, signal.SIGCONT)
-        assert process.wait() == 130 and "Stopped by SIGINT" in process.output and "Traceback" not in process.output
+        assert (
+            process.wait() == 130
+            and "Stopped by SIGINT" in process.output
+            and "Traceback" not in process.output
+        )
         assert not any(worker.is_running() for worker in workers)
     stopped_at = checkpoint.find(run).progress.step
     assert 3 <= stopped_at == kit.metrics(run)[-1]["step"] < STEPS
 
     def frozen_in_a_save():
         os.kill(process.child.pid, signal.SIGSTOP)
-        drafts = [path.parent.name for path in (run / "checkpoints").glob(".partial*/step-*/encoder")]
+        drafts = [
+            path.parent.name for path in (run / "checkpoints").glob(".partial*/step-*/encoder")
+        ]
         if drafts and max(drafts) > kit.checkpoints(run)[-1].name:
             return True
         os.kill(process.child.pid, signal.SIGCONT)
         return False
 
     with Process([*PRETRAIN, *flags, "--save-iters", 1], tmp_path / "log") as process:
-        process.wait_until(trained_past(run, stopped_at + 3))  # by then the first background save has been waited for
+        process.wait_until(
+            trained_past(run, stopped_at + 3)
+        )  # by then the first background save has been waited for
         process.wait_until(frozen_in_a_save)
     assert checkpoint.find(run).progress.step > stopped_at
-    assert command(*flags)[0] == command("--config", config, "--save", tmp_path / "unbroken")[0] == 0
+    assert (
+        command(*flags)[0] == command("--config", config, "--save", tmp_path / "unbroken")[0] == 0
+    )
     kit.assert_same_run(run, tmp_path / "unbroken")
     assert not list(run.rglob(".partial*"))
 
@@ -99,7 +114,9 @@ def test_two_ranks_survive_signals_and_restart_by_themselves(config, tmp_path):
         assert step + 2 <= checkpoint.find(run).progress.step == kit.metrics(run)[-1]["step"]
         step = checkpoint.find(run).progress.step
 
-    with Process([*kit.torchrun(2, "--max-restarts", "1"), *arguments], tmp_path / "log") as process:
+    with Process(
+        [*kit.torchrun(2, "--max-restarts", "1"), *arguments], tmp_path / "log"
+    ) as process:
         process.wait_until(trained_past(run, step + 2))
         process.children()[-1].kill()
         assert process.wait() == 0 and process.output.count("Resuming from") == 2, process.output
@@ -110,28 +127,50 @@ def test_two_ranks_survive_signals_and_restart_by_themselves(config, tmp_path):
 def test_a_run_saved_on_two_ranks_resumes_on_one_or_three(tiny, tmp_path, command):
     values = tiny | {"adam_eps": 1e-3}
     # The first stage has fewer pairs of rows than there will be ranks, and `rg` is validated all the same.
-    values["stages"] = [{"tasks": {"so": 2 * STEP}, "batch_size": 4}, {"tasks": {"rg": 4 * STEP, "so+cap": 4 * STEP}}]
+    values["stages"] = [
+        {"tasks": {"so": 2 * STEP}, "batch_size": 4},
+        {"tasks": {"rg": 4 * STEP, "so+cap": 4 * STEP}},
+    ]
     values |= {"hidden_dropout": 0, "attention_dropout": 0, "save_iters": 7, "keep_checkpoints": 9}
     flags = ["--config", kit.write_config(tmp_path / "a.yaml", **values)]
-    kit.run([*kit.torchrun(2), "-m", "pretrain", *flags, "--save", two := tmp_path / "two"], tmp_path / "log")
+    kit.run(
+        [*kit.torchrun(2), "-m", "pretrain", *flags, "--save", two := tmp_path / "two"],
+        tmp_path / "log",
+    )
     for name in ("one", "three"):
         for later in kit.checkpoints(shutil.copytree(two, tmp_path / name)):
             if later.name > "step-00000007":
                 shutil.rmtree(later)
     assert command(*flags, "--save", tmp_path / "one", "--micro-batch-size", 2)[0] == 0
-    kit.run([*kit.torchrun(3), "-m", "pretrain", *flags, "--save", tmp_path / "three"], tmp_path / "log")
+    kit.run(
+        [*kit.torchrun(3), "-m", "pretrain", *flags, "--save", tmp_path / "three"], tmp_path / "log"
+    )
     for name in ("one", "three"):
-        torch.testing.assert_close(kit.tensors(tmp_path / name), kit.tensors(two), atol=1e-6, rtol=1e-4)
+        torch.testing.assert_close(
+            kit.tensors(tmp_path / name), kit.tensors(two), atol=1e-6, rtol=1e-4
+        )
         for ours, theirs in zip(kit.metrics(tmp_path / name), kit.metrics(two), strict=True):
             assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-5)
 
 
 def test_a_bad_loss_on_one_rank_is_skipped_by_all_and_a_streak_stops_the_run(tiny, tmp_path):
     (module := tmp_path / "poison.py").write_text(POISON)
-    values = tiny | {"task_modules": module, "modes": "poisoned", "train_tokens": 12 * STEP, "split": "1"}
-    values |= {"save": (run := tmp_path / "run"), "max_skipped_steps": 3, "save_iters": 1, "keep_checkpoints": 9}
+    values = tiny | {
+        "task_modules": module,
+        "modes": "poisoned",
+        "train_tokens": 12 * STEP,
+        "split": "1",
+    }
+    values |= {
+        "save": (run := tmp_path / "run"),
+        "max_skipped_steps": 3,
+        "save_iters": 1,
+        "keep_checkpoints": 9,
+    }
     config = kit.write_config(tmp_path / "a.yaml", **values)
-    with Process([*kit.torchrun(2), "-m", "pretrain", "--config", config], tmp_path / "log") as process:
+    with Process(
+        [*kit.torchrun(2), "-m", "pretrain", "--config", config], tmp_path / "log"
+    ) as process:
         assert process.wait() != 0
     assert "Step 2 is skipped: the poisoned loss is not finite" in process.output
     assert "diverged at step 7" in process.output

@@ -18,7 +18,10 @@ def validated(**values):
 @pytest.mark.parametrize("split", ["1", "70,15,15"])
 def test_a_labelled_task_is_scored_once_under_its_own_name(tiny, tmp_path, split):
     for name in ("train", "valid"):
-        rows = [json.dumps({"text": f"d{n} {kit.WORDS[n % 2]}", "label": "ab"[n % 2]}) for n in range(20)]
+        rows = [
+            json.dumps({"text": f"d{n} {kit.WORDS[n % 2]}", "label": "ab"[n % 2]})
+            for n in range(20)
+        ]
         (tmp_path / f"{name}.jsonl").write_text("\n".join(rows))
     files = {"data": str(tmp_path / "train.jsonl"), "valid_data": str(tmp_path / "valid.jsonl")}
     found = validated(**tiny | {"split": split}, modes="mlm,mine", labelled_tasks={"mine": files})
@@ -29,7 +32,10 @@ def test_a_labelled_task_is_scored_once_under_its_own_name(tiny, tmp_path, split
 
 
 def test_a_moving_mask_rate_is_validated_at_its_last(tiny):
-    moving, fixed = validated(**tiny, mask_rate=0.4, final_mask_rate=0.1), validated(**tiny, mask_rate=0.1)
+    moving, fixed = (
+        validated(**tiny, mask_rate=0.4, final_mask_rate=0.1),
+        validated(**tiny, mask_rate=0.1),
+    )
     assert moving == fixed != validated(**tiny, mask_rate=0.4)
 
 
@@ -39,7 +45,9 @@ def test_the_parts_do_not_depend_on_the_micro_batches(tiny):
     assert cut.losses == pytest.approx(whole.losses, rel=1e-5)
     for task in ("mlm", "cap"):  # an untrained rg has ties, which rounding settles
         assert len(set(whole.metrics[task]["jackknife"])) > 1
-        assert cut.metrics[task]["jackknife"] == pytest.approx(whole.metrics[task]["jackknife"], abs=1e-5)
+        assert cut.metrics[task]["jackknife"] == pytest.approx(
+            whole.metrics[task]["jackknife"], abs=1e-5
+        )
 
 
 def test_equally_good_models_differ_beyond_the_noise_one_time_in_twenty():

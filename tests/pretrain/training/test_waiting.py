@@ -41,7 +41,9 @@ def without(key, steps):
         ({"optimizer": "muon", "family": "modernbert", "precision": "bf16"}, 130),
     ],
 )
-def test_one_process_makes_one_copy_a_step_and_one_sync_a_log_line(values, tmp_path, options, calls):
+def test_one_process_makes_one_copy_a_step_and_one_sync_a_log_line(
+    values, tmp_path, options, calls
+):
     steps = count(values | options | {"save": str(tmp_path)})[2:7]
     quiet = {"copies": 1}
     assert without("optimiser calls", steps) == [quiet, quiet, quiet | {"syncs": 1}, quiet, quiet]
@@ -49,7 +51,10 @@ def test_one_process_makes_one_copy_a_step_and_one_sync_a_log_line(values, tmp_p
 
 
 def test_ranks_wait_for_each_other_only_at_a_log_line(values, tmp_path):
-    values |= {"save": str(tmp_path / "run"), "stages": [{"tasks": {"so": 5 * STEP, "cap": 5 * STEP}}]}
+    values |= {
+        "save": str(tmp_path / "run"),
+        "stages": [{"tasks": {"so": 5 * STEP, "cap": 5 * STEP}}],
+    }
     command = [*kit.torchrun(2), COUNTER, json.dumps(values), tmp_path]
     kit.run(command, tmp_path / "log", env={"PYTHONPATH": os.pathsep.join(sys.path)})
     quiet = {"copies": 1, "device collectives": 1, "host collectives": 2}
@@ -63,7 +68,8 @@ def test_the_one_copy_holds_every_array(tiny):
     batches = Rig.of(**tiny, modes="rg,fs,so,tf_idf,sbo", micro_batch_size=2).work(0)[1]
     for batch, moved in zip(batches, to_device(batches, torch.device("cpu")), strict=True):
         pairs = [
-            (getattr(moved, name), getattr(batch, name)) for name in ("ids", "types", "positions", "owners", "reads")
+            (getattr(moved, name), getattr(batch, name))
+            for name in ("ids", "types", "positions", "owners", "reads")
         ]
         for name, targets in batch.targets.items():
             pairs += [(moved.places[name], targets.reads), (moved.labels[name], targets.labels)]
@@ -86,10 +92,14 @@ def before_steps(monkeypatch, numbers, act):
 
 
 def spoil(engine):
-    return engine.model.encoder.model.get_input_embeddings().weight.register_hook(lambda gradient: gradient / 0)
+    return engine.model.encoder.model.get_input_embeddings().weight.register_hook(
+        lambda gradient: gradient / 0
+    )
 
 
-def test_a_streak_that_ends_before_the_log_line_still_ends_the_run(values, tmp_path, monkeypatch, caplog):
+def test_a_streak_that_ends_before_the_log_line_still_ends_the_run(
+    values, tmp_path, monkeypatch, caplog
+):
     before_steps(monkeypatch, (2, 3), spoil)
     with (
         caplog.at_level(logging.WARNING),
@@ -99,14 +109,20 @@ def test_a_streak_that_ends_before_the_log_line_still_ends_the_run(values, tmp_p
     assert "Step 2 is skipped" in caplog.text and kit.checkpoints(tmp_path) == []
 
 
-@pytest.mark.parametrize("end", [lambda _: signal.raise_signal(signal.SIGTERM), lambda _: 1 / 0], ids=["stop", "crash"])
-def test_a_run_that_ends_between_log_lines_keeps_its_unread_steps(values, tmp_path, monkeypatch, end):
+@pytest.mark.parametrize(
+    "end", [lambda _: signal.raise_signal(signal.SIGTERM), lambda _: 1 / 0], ids=["stop", "crash"]
+)
+def test_a_run_that_ends_between_log_lines_keeps_its_unread_steps(
+    values, tmp_path, monkeypatch, end
+):
     before_steps(monkeypatch, (2,), spoil)
     with monkeypatch.context() as patch, pytest.raises((Stopped, ZeroDivisionError)) as caught:
         before_steps(patch, (3,), end)
         kit.train(tmp_path / "run", **values)
     assert checkpoint.find(tmp_path / "run").progress.step == (3 if caught.type is Stopped else 2)
-    kit.assert_same_run(kit.train(tmp_path / "run", **values), kit.train(tmp_path / "unbroken", **values))
+    kit.assert_same_run(
+        kit.train(tmp_path / "run", **values), kit.train(tmp_path / "unbroken", **values)
+    )
     assert [line["skipped"] for line in kit.metrics(tmp_path / "run")] == [1, 0]
 
 
@@ -119,10 +135,20 @@ def test_compile_settles(tiny, monkeypatch, family, most):
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, **options, backend=counting))
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile(function, **options, backend=counting)
+    )
     torch.compiler.reset()
-    stages = [{"tasks": {"mlm": 2 * STEP, "so": 2 * STEP}}, {"tasks": {"cap": 4 * STEP}, "seq_length": 32}]
-    values = tiny | {"family": family, "stages": stages, "hidden_dropout": 0, "attention_dropout": 0}
+    stages = [
+        {"tasks": {"mlm": 2 * STEP, "so": 2 * STEP}},
+        {"tasks": {"cap": 4 * STEP}, "seq_length": 32},
+    ]
+    values = tiny | {
+        "family": family,
+        "stages": stages,
+        "hidden_dropout": 0,
+        "attention_dropout": 0,
+    }
     rig, seen = Rig.of(**values, compile=True), []
     compiled, plain = rig.engine(), Rig.of(**values).engine()
     for number in range(rig.plan.steps):

@@ -52,7 +52,12 @@ def values(tiny, tmp_path):
 
 @pytest.fixture
 def endless(values, tmp_path):
-    return ["--config", kit.write_config(tmp_path / "a.yaml", **values | {"train_tokens": "1B"}, save=tmp_path / "run")]
+    return [
+        "--config",
+        kit.write_config(
+            tmp_path / "a.yaml", **values | {"train_tokens": "1B"}, save=tmp_path / "run"
+        ),
+    ]
 
 
 def logged(run):
@@ -116,12 +121,17 @@ def test_a_dead_data_worker_costs_no_step(values, tmp_path, monkeypatch):
         worker.kill()
 
     others, values = set(psutil.Process().children()), values | {"train_tokens": 30 * STEP}
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="data worker died") as caught:
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(UserError, match="data worker died") as caught,
+    ):
         at_call(patch, Optimizer, "step", 3, kill_worker)
         kit.train(tmp_path / "run", **values, num_workers=1)
     assert "The same command resumes" in caught.value.__notes__[0]
     assert_saved_all(tmp_path / "run")
-    kit.assert_same_run(kit.train(tmp_path / "run", **values), kit.train(tmp_path / "unbroken", **values))
+    kit.assert_same_run(
+        kit.train(tmp_path / "run", **values), kit.train(tmp_path / "unbroken", **values)
+    )
 
 
 def test_weights_that_were_being_updated_are_not_saved(values, tmp_path, monkeypatch):
@@ -136,8 +146,12 @@ def test_a_full_disk_at_the_log_is_named(values, tmp_path, monkeypatch, command)
         monkeypatch.setattr(Monitor, "path", property(lambda _: Path("/dev/full")), raising=False)
 
     at_call(monkeypatch, Optimizer, "step", 3, fill_disk)
-    status, _, err = command("--config", kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "run"))
-    assert status == 1 and "No space left on device: '/dev/full'" in err and "is saved at step" in err
+    status, _, err = command(
+        "--config", kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "run")
+    )
+    assert (
+        status == 1 and "No space left on device: '/dev/full'" in err and "is saved at step" in err
+    )
 
 
 def test_a_full_disk_at_the_export_is_named(values, tmp_path, monkeypatch):
@@ -145,7 +159,9 @@ def test_a_full_disk_at_the_export_is_named(values, tmp_path, monkeypatch):
 
     run = kit.train(tmp_path / "run", **values)
     error = safetensors.SafetensorError(f"I/O error: {os.strerror(errno.ENOSPC)}")
-    monkeypatch.setattr("transformers.PreTrainedModel.save_pretrained", lambda *_, **__: raising(error)())
+    monkeypatch.setattr(
+        "transformers.PreTrainedModel.save_pretrained", lambda *_, **__: raising(error)()
+    )
     with pytest.raises(UserError, match=r"elsewhere.*No space"):
         pretrain.export(run, tmp_path / "elsewhere")
 
@@ -163,11 +179,17 @@ def test_a_log_whose_checkpoints_were_deleted_is_kept(values, tmp_path):
     assert [file.read_bytes() for file in kit.train(tmp_path, **values).glob("metrics-*")] == [log]
 
 
-@pytest.mark.parametrize(("corpus", "key"), [("text", "save"), ("text/**/*", "save"), ("text", "cache_dir")])
+@pytest.mark.parametrize(
+    ("corpus", "key"), [("text", "save"), ("text/**/*", "save"), ("text", "cache_dir")]
+)
 def test_a_run_does_not_write_among_its_text(values, tmp_path, corpus, key):
     (tmp_path / "text").mkdir()
     shutil.copy(values["train_data"], tmp_path / "text")
-    changes = {"save": str(tmp_path / "run"), "train_data": str(tmp_path / corpus), key: str(tmp_path / "text/out")}
+    changes = {
+        "save": str(tmp_path / "run"),
+        "train_data": str(tmp_path / corpus),
+        key: str(tmp_path / "text/out"),
+    }
     with pytest.raises(UserError, match=f"{key} is .*inside the corpus"):
         pretrain.train(pretrain.load_settings(**values | changes))
     assert not (tmp_path / "text/out").exists()
@@ -185,7 +207,9 @@ def test_slurms_warning_to_torchrun_saves(endless, tmp_path, documented):
     page = (Path(kit.__file__).parents[1] / "docs/distributed.md").read_text(encoding="utf-8")
     warning = signal.Signals["SIG" + re.search(r"#SBATCH.*--signal=(\w+)@", page)[1]]
     options = shlex.split(re.search(r"--signals-to-handle \S+", page)[0]) if documented else []
-    with Process([*kit.torchrun(2, *options), "-m", "pretrain", *endless], tmp_path / "log") as process:
+    with Process(
+        [*kit.torchrun(2, *options), "-m", "pretrain", *endless], tmp_path / "log"
+    ) as process:
         process.wait_until(lambda: logged(tmp_path / "run") >= 3)
         ranks = process.children()
         try:
@@ -202,11 +226,15 @@ def test_slurms_warning_to_torchrun_saves(endless, tmp_path, documented):
 def test_another_ranks_failure_is_named_and_saved(values, tmp_path, fault):
     (module := tmp_path / "faulty.py").write_text(FAULTY)
     values |= {"task_modules": module, "modes": "faulty", "split": "1", "train_tokens": 12 * STEP}
-    config = kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "run", distributed_timeout_s=15)
+    config = kit.write_config(
+        tmp_path / "a.yaml", **values, save=tmp_path / "run", distributed_timeout_s=15
+    )
     command = [*kit.torchrun(2), "-m", "pretrain", "--config", config]
     with Process(command, tmp_path / "log", env={"FAULT": fault}) as process:
         assert process.wait() != 0
-    assert {"raise": "ZeroDivisionError", "hang": "distributed_timeout_s (15)"}[fault] in process.output
+    assert {"raise": "ZeroDivisionError", "hang": "distributed_timeout_s (15)"}[
+        fault
+    ] in process.output
     assert "The run is saved at step" in process.output
     assert_saved_all(tmp_path / "run")
 
