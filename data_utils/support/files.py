@@ -1,7 +1,11 @@
 """Files and folders that appear whole or not at all.
 
-Everything shared is written aside and renamed into place. The lock in `build_once` only saves duplicate work: on file
-systems where locks fail or exclude nobody, the rename still lets exactly one complete copy win. Readers take no lock.
+Everything shared is written aside and renamed into place. The lock in `build_once` only saves
+duplicate work: on file systems where locks fail or exclude nobody, the rename still lets exactly
+one complete copy win. Readers take no lock.
+
+These functions replace whatever is there, so they are for our cache and our own records.
+`ownership` writes to the folders that may hold a user's files.
 """
 
 import json
@@ -22,7 +26,12 @@ from data_utils.support.errors import UserError
 
 log = logging.getLogger(__name__)
 
-ABANDONED_AFTER_S = 24 * 3600  # for another host's leftovers, whose writer we cannot ask
+DRAFT_PREFIX = ".partial@"
+ABANDONED_AFTER_S = 24 * 3600  # We cannot ask another host whether its writer still lives.
+
+
+class Damaged(UserError):
+    """Something that we stored is no longer as we wrote it."""
 
 
 def cache_root(cache_dir: str | Path | None = None) -> Path:
@@ -34,16 +43,14 @@ def cache_root(cache_dir: str | Path | None = None) -> Path:
 
 @contextmanager
 def written_aside(target: Path, *, replace: bool = True) -> Iterator[Path]:
-    """Yield a path at which to make a file or folder; it becomes `target` if the block ends without an error.
+    """Yield a path at which to make a file or folder, which becomes `target` if all goes well.
 
-    With `replace=False`, a target that appeared in the meantime is kept and our copy is dropped.
+    With `replace=False`, a folder that appeared in the meantime is kept and our copy is dropped.
     """
-    target.parent.mkdir(parents=True, exist_ok=True)
-    remove_leftovers(target.parent)
-    with naming(target), _scratch(target.parent) as scratch:
+    with naming(target), scratch_folder(target.parent) as scratch:
         draft = scratch / target.name
         yield draft
-        _flush(draft, file_mode=scratch.stat().st_mode & 0o666)
+        flush(scratch)
         if replace and target.is_dir():
             target.rename(scratch / f"{target.name}.old")
         try:
@@ -56,17 +63,17 @@ def written_aside(target: Path, *, replace: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def naming(target: Path) -> Iterator[None]:
-    """A failed write names no file, or only our draft. Have its error name the one that the user knows."""
+    """A failed write names no file, or only our draft. Have it name the one that the user knows."""
     try:
         yield
     except OSError as error:
-        if error.errno and (not error.filename or ".partial@" in str(error.filename)):
+        if error.errno and (not error.filename or DRAFT_PREFIX in str(error.filename)):
             raise OSError(error.errno, error.strerror, str(target)) from None
         raise
 
 
 def build_once(target: Path, build: Callable[[Path], object]) -> bool:
-    """Have `build` fill an empty folder that becomes `target`, unless that exists. True if this call built it."""
+    """Have `build` fill an empty folder that becomes `target`. False if that existed already."""
     if target.exists():
         return False
     with locked(target):
@@ -80,8 +87,11 @@ def build_once(target: Path, build: Callable[[Path], object]) -> bool:
 
 @contextmanager
 def locked(target: Path, *, busy: str | None = None) -> Iterator[None]:
-    """Hold the lock beside `target`, where the file system has locks. If it is taken, wait, or fail with `busy`."""
-    # Where flock is missing, a marker file in its place would outlive a job that was killed on another host.
+    """Hold the lock beside `target`, where the file system has locks.
+
+    If it is taken, wait for it, or fail with the message `busy`.
+    """
+    # Where flock is missing, a marker file would outlive a job that was killed on another host.
     lock = FileLock(target.with_name(f".{target.name}.lock"), fallback_to_soft=False)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -108,9 +118,9 @@ def remove_whole(target: Path) -> None:
 
 def remove_leftovers(folder: Path) -> None:
     """Delete what killed writers left in `folder`."""
-    for scratch in folder.glob(".partial@*@*@*"):
+    for scratch in folder.glob(f"{DRAFT_PREFIX}*@*@*"):
         _, host, pid, _ = scratch.name.split("@")
-        with suppress(OSError):  # another process may be removing it too
+        with suppress(OSError):  # Another process may be removing it too.
             if host == socket.gethostname():
                 abandoned = not _alive(int(pid))
             else:
@@ -121,37 +131,57 @@ def remove_leftovers(folder: Path) -> None:
 
 
 def write_text(target: Path, text: str) -> None:
+    """The bytes are the same on every system, since some records count them."""
     with written_aside(target) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(text.encode())
 
 
 def write_json(target: Path, value: Any) -> None:
-    write_text(target, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    write_text(target, json_text(value))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    """Read the JSON file that describes something we stored, refusing a format newer than `version`."""
+    """Read the JSON file that describes something we stored, refusing a newer format."""
     try:
-        record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+        record: dict[str, Any] = json.loads(path.read_bytes())
         newer = record["format_version"] > version
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"{path} is missing or damaged ({error}).") from None
     if newer:
         raise UserError(
-            f"{path} has format version {record['format_version']}, and this release reads up to {version}. "
-            "Upgrade continual-pretrain."
+            f"{path} has format version {record['format_version']}, and this release reads up to "
+            f"{version}. Upgrade continual-pretrain."
         )
     return record
 
 
-class Damaged(UserError):
-    """Something that we stored is no longer as we wrote it."""
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """An empty hidden folder in `parent`, which is deleted with all that it still holds."""
+    parent.mkdir(parents=True, exist_ok=True)
+    remove_leftovers(parent)
+    with _scratch(parent) as scratch:
+        yield scratch
+
+
+def flush(scratch: Path) -> None:
+    """Put the drafts on the disk, so that a power cut after a rename cannot leave them hollow."""
+    file_mode = scratch.stat().st_mode & 0o666
+    for path in scratch.rglob("*"):
+        if path.is_file():
+            with suppress(OSError):  # Some libraries write private files. Some mounts lack modes.
+                path.chmod(file_mode)
+        _fsync(path)
 
 
 @contextmanager
 def _scratch(parent: Path) -> Iterator[Path]:
-    scratch = parent / f".partial@{socket.gethostname()}@{os.getpid()}@{secrets.token_hex(4)}"
-    scratch.mkdir()  # not mkdtemp, whose private mode would shut a group out of a shared cache
+    scratch = parent / f"{DRAFT_PREFIX}{socket.gethostname()}@{os.getpid()}@{secrets.token_hex(4)}"
+    scratch.mkdir()  # The private mode of mkdtemp would shut a group out of a shared cache.
     try:
         yield scratch
     finally:
@@ -160,21 +190,12 @@ def _scratch(parent: Path) -> Iterator[Path]:
 
 def _alive(pid: int) -> bool:
     if os.name != "posix":
-        return True  # elsewhere os.kill is no probe
+        return True  # Elsewhere os.kill is no probe.
     try:
         os.kill(pid, 0)
     except OSError as error:
         return isinstance(error, PermissionError)
     return True
-
-
-def _flush(draft: Path, file_mode: int) -> None:
-    """Put a draft on the disk, so that a power cut after the rename cannot leave it hollow."""
-    for path in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
-        if path.is_file():
-            with suppress(OSError):  # some libraries write private files; some mounts have no modes
-                path.chmod(file_mode)
-        _fsync(path)
 
 
 def _fsync(path: Path) -> None:
@@ -184,7 +205,7 @@ def _fsync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError:
-        if path.is_file():  # some network file systems cannot sync a folder
+        if path.is_file():  # Some network file systems cannot sync a folder.
             raise
     finally:
         os.close(descriptor)
