@@ -1,5 +1,8 @@
 """Where a model runs, and in what precision."""
 
+import os
+import warnings
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -7,44 +10,106 @@ import torch
 from data_utils.support.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Only CUDA has a type for this error. The CPU's allocator and mps raise a plain RuntimeError.
+OUT_OF_MEMORY_PHRASES = ("out of memory", "can't allocate memory", "not enough memory")
 
 
 def choose_device(name: str, local_rank: int) -> torch.device:
-    """The device of that name or, for `auto`, this rank's GPU if the node has any. Further ranks share the GPUs."""
+    """Return the device of that name. Ranks beyond the number of GPUs share them.
+
+    `auto` is what the variable PRETRAIN_DEVICE names, or else the first of cuda, mps and cpu that
+    the machine has.
+    """
+    if name == "auto":
+        name = _named_by_environment() or _best_device_type()
+    if name == "cpu":
+        return torch.device("cpu")
+    if name == "mps" and torch.backends.mps.is_available():
+        return torch.device("mps")
+
     gpus = torch.cuda.device_count()
-    if name in ("auto", "cuda") and gpus:
-        return torch.device("cuda", local_rank % gpus)
-    device = torch.device("cpu" if name == "auto" else name)
-    available = {
-        "cpu": True,
-        "mps": torch.backends.mps.is_available(),
-        "cuda": (device.index or 0) < gpus,
-    }
-    if not available[device.type]:
+    index = torch.device(name).index
+    if name == "mps" or (index or 0) >= gpus:
         raise UserError(
-            f"device is '{name}', but torch finds no such device here. Use --device auto."
+            f"device is '{name}', but torch {torch.__version__} finds no such device here. "
+            "Use --device cpu."
         )
-    return device
+    _require_working_cuda()
+    return torch.device("cuda", local_rank % gpus if index is None else index)
+
+
+def _named_by_environment() -> str | None:
+    name = os.environ.get("PRETRAIN_DEVICE") or "auto"
+    if name not in ("auto", "cpu", "cuda", "mps"):
+        raise UserError(f"PRETRAIN_DEVICE is '{name}', but should be auto, cpu, cuda or mps.")
+    return None if name == "auto" else name
+
+
+def _best_device_type() -> str:
+    if torch.cuda.device_count():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def _require_working_cuda() -> None:
+    """torch counts the GPUs even if it cannot use them, as when their driver is too old."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The warning would repeat the error.
+            torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(
+            f"this machine's GPU cannot be used: {str(error).strip()}\n"
+            "To go on without it, set `device: cpu` (--device cpu)."
+        ) from None
+
+
+def device_name(device: torch.device) -> str:
+    """Return the model of a CUDA device, or the type of any other."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def why_this_device(name: str, device: torch.device) -> str:
+    """Return the reason why `choose_device(name)` gave this device, as a clause for the log."""
+    if name != "auto":
+        return f"device is {name}"
+    if _named_by_environment():
+        return f"PRETRAIN_DEVICE is {device.type}"
+    if device.type != "cpu":
+        return "torch found this GPU"
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA and finds no Apple GPU"
+    return "torch finds no GPU"
 
 
 def choose_precision(setting: str, device: torch.device, *, scales_loss: bool = True) -> str:
-    """`auto` is bf16 on a GPU that has it, fp16 on other GPUs for a caller that scales its loss, and else fp32."""
-    on_gpu = device.type == "cuda"
-    has_bf16 = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
-    if setting == "fp16" and not on_gpu:
-        raise UserError("precision fp16 needs a GPU. Leave precision out.")
-    if setting == "bf16" and on_gpu and not has_bf16:
+    """Return fp32, bf16 or fp16.
+
+    `auto` is bf16 on a CUDA device that has it, fp16 on an older one if the caller scales its
+    loss, and fp32 everywhere else.
+    """
+    if device.type != "cuda":
+        if setting == "fp16":
+            raise UserError("precision fp16 needs a CUDA GPU. Leave precision out.")
+        return "fp32" if setting == "auto" else setting
+    has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if setting == "bf16" and not has_bf16:
         raise UserError("this GPU has no bf16. Leave precision out.")
-    return (
-        setting
-        if setting != "auto"
-        else "bf16"
-        if has_bf16
-        else "fp16"
-        if on_gpu and scales_loss
-        else "fp32"
-    )
+    if setting != "auto":
+        return setting
+    if has_bf16:
+        return "bf16"
+    return "fp16" if scales_loss else "fp32"
 
 
-def autocast(device: torch.device, precision: str) -> Any:
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether torch raised this error for lack of memory, on any device."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    message = str(error)
+    return isinstance(error, RuntimeError) and any(
+        phrase in message for phrase in OUT_OF_MEMORY_PHRASES
+    )

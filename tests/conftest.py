@@ -1,4 +1,4 @@
-"""Fixtures for the whole suite. Outside data and hub models are optional: a test that lacks them skips."""
+"""Fixtures for the whole suite. A test that lacks outside data or a hub model skips."""
 
 import os
 import signal
@@ -14,7 +14,10 @@ from pretrain.cli import main
 
 # Two test processes share two cores, and the models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Under nohup or `&` these are ignored, which the tests' processes would inherit. A handler is not inherited.
+# Results are compared to the bit, so tests run on the CPU unless they are marked `gpu`.
+os.environ["PRETRAIN_DEVICE"] = "cpu"
+# Under nohup or `&` these signals are ignored, and the tests' processes would inherit that.
+# They do not inherit a handler.
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
@@ -25,6 +28,35 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["PRETRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def real_gpu_where_marked(request, monkeypatch):
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.delenv("PRETRAIN_DEVICE")
+
+
+def on_pretend_gpu(card):
+    import pretend_gpu  # It imports torch, which many tests do without.
+
+    with pretend_gpu.pretend_gpu(getattr(pretend_gpu, card)) as gpu:
+        yield gpu
+
+
+@pytest.fixture(params=["H100", "T4"])
+def gpu(request):
+    """Runs the test on a pretend H100 (bf16, flash attention), and again on a T4 (fp16, dense)."""
+    yield from on_pretend_gpu(request.param)
+
+
+@pytest.fixture
+def h100():
+    yield from on_pretend_gpu("H100")
+
+
+@pytest.fixture
+def t4():
+    yield from on_pretend_gpu("T4")
 
 
 @pytest.fixture(scope="session")
@@ -72,7 +104,7 @@ def tiny(text):
 
 @pytest.fixture
 def command(capsys):
-    """Runs the command line in this process, and returns its status, standard output and standard error."""
+    """Runs the command line in this process, and returns its status, stdout and stderr."""
 
     def run(*words):
         capsys.readouterr()

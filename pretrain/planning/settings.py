@@ -256,6 +256,9 @@ class RunSettings(Section):
     load: FilePath | None = setting(
         None, "branch from this checkpoint or run into `save`, with any changed settings"
     )
+    device: Literal["auto", "cpu", "cuda", "mps"] = setting(
+        "auto", "cpu, cuda, mps (a Mac's GPU), or the best that the machine has"
+    )
     save_iters: Positive = setting(1000, "steps between checkpoints")
     keep_checkpoints: Positive = setting(
         2, "how many of the newest to keep, besides the stage ends and the best"
