@@ -23,6 +23,8 @@ from data_utils.support import hub
 
 log = logging.getLogger("pretrain")
 
+MOST_GRAPHS = 64
+
 
 class Encoder(nn.Module):
     """`model` is the transformers model, with its MLM head.
@@ -72,8 +74,7 @@ class Encoder(nn.Module):
         if checkpoint_activations:
             _recompute(model, layers)
         if compile:
-            for layer in layers:
-                layer.compile()
+            _compile(layers)
         self._skips = not compile and skip_unread(
             model
         )  # a compiled layer's shapes must stay fixed
@@ -186,6 +187,15 @@ class Encoder(nn.Module):
     def _note_use(self, head: str) -> None:
         if self.training and torch.is_grad_enabled():
             loading.mark_trained(self.model, head)
+
+
+def _compile(layers: Any) -> None:
+    # All layers of a class share dynamo's limit of 8 graphs, past which they run uncompiled. Each
+    # kind of layer needs a graph for each row length, in training and again in validation.
+    dynamo = torch._dynamo.config
+    dynamo.recompile_limit = max(dynamo.recompile_limit, MOST_GRAPHS)
+    for layer in layers:
+        layer.compile()
 
 
 def _recompute(model: Any, layers: Any) -> None:

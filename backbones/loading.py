@@ -8,23 +8,29 @@ import json
 import logging
 import pickle
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining
-from transformers.utils import logging as transformers_log
 
 from backbones.configs import read_config
 from backbones.families import family_of
 from backbones.folders import sentence_files
+from backbones.pretrained import from_config, from_pretrained, quiet_transformers, save_pretrained
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer
 
-__all__ = ["export_model", "load_model", "load_weights", "new_model", "read_config", "save_model"]
+__all__ = [
+    "export_model",
+    "load_model",
+    "load_weights",
+    "new_model",
+    "quiet_transformers",
+    "read_config",
+    "save_model",
+]
 
 log = logging.getLogger("pretrain")
 
@@ -70,11 +76,11 @@ def load_weights(
 
 def new_model(config: Any) -> Any:
     """A model with its pretraining heads, drawn from torch's generator."""
-    model = _pretraining_class(config).from_config(_for_pretraining(config), dtype=torch.float32)
+    model = from_config(_pretraining_class(config), _for_pretraining(config))
     model.config.untrained_heads = [MLM_HEAD]
     if family_of(config).has_discriminator:
-        model.discriminator_predictions = AutoModelForPreTraining.from_config(
-            config
+        model.discriminator_predictions = from_config(
+            AutoModelForPreTraining, config
         ).discriminator_predictions
         model.config.untrained_heads = [MLM_HEAD, DISCRIMINATOR]
     return model
@@ -129,8 +135,7 @@ def save_model(
     model: Any, tokenizer: Tokenizer, folder: Path, state: dict[str, torch.Tensor] | None = None
 ) -> None:
     """Write a folder that stock transformers loads. `state` is an earlier copy of the weights to write instead."""
-    with quiet_transformers():
-        model.save_pretrained(folder, state_dict=state and dict(state), save_original_format=False)
+    save_pretrained(model, folder, state_dict=state and dict(state), save_original_format=False)
     tokenizer.copy_to(folder)
     for name, content in getattr(model, "sentence_files", {}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -164,20 +169,6 @@ def pipeline_tag(model: Any) -> str:
     return "feature-extraction" if MLM_HEAD in untrained_heads(model) else "fill-mask"
 
 
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Without transformers' bars and its report on new weights, which we check ourselves."""
-    verbosity, bars = transformers_log.get_verbosity(), transformers_log.is_progress_bar_enabled()
-    transformers_log.set_verbosity_error()
-    transformers_log.disable_progress_bar()
-    try:
-        yield
-    finally:
-        transformers_log.set_verbosity(verbosity)
-        if bars:
-            transformers_log.enable_progress_bar()
-
-
 def _load(
     auto_class: Any,
     folder: Path,
@@ -188,13 +179,13 @@ def _load(
     options = {
         "output_loading_info": True,
         "ignore_mismatched_sizes": True,
-        "trust_remote_code": False,
     }
     try:
-        with quiet_transformers():
-            model, report = auto_class.from_pretrained(
-                folder, config=config, dtype=torch.float32, key_mapping=renames or None, **options
-            )
+        model, report = from_pretrained(
+            auto_class, folder, config, key_mapping=renames or None, **options
+        )
+    except UserError:
+        raise
     except Exception as error:  # safetensors, pickle and zip each raise their own
         raise UserError(
             f"the weights in {folder} cannot be loaded: {_why_unreadable(folder, error)}"

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from backbones.families import family_of
-from backbones.loading import quiet_transformers
+from backbones.pretrained import quiet_transformers
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.pieces import old_pieces
 from data_utils.tokenizing.tokenizer import Tokenizer

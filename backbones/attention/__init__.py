@@ -14,7 +14,7 @@ from transformers.masking_utils import eager_mask
 
 from backbones.attention import dense, few_queries
 from backbones.attention.check import Layers, find_fault
-from backbones.attention.unpadded import KERNELS
+from backbones.attention.unpadded import KERNELS, flash_supports
 from backbones.families import FAMILIES
 from backbones.offsets import example_offsets
 from data_utils.support.errors import UserError
@@ -95,15 +95,19 @@ class Attention:
 
     def _choose(self, rows: Tensor) -> str:
         device, dtype = rows.device, _layers_dtype(rows.device)
-        pays = (
-            rows.shape[1] > LONGEST_DENSE_ON_CPU if device.type == "cpu" else dtype != torch.float32
-        )
-        suits = pays and device.type in KERNELS and not self.family.has_relative_positions
+        suits = self._unpadded_pays(device, dtype, rows.shape[1])
         wanted = self.setting == "unpadded" or (self.setting == "auto" and suits)
         if wanted and (device, dtype) not in self._usable:
             self._usable[device, dtype] = self._passes_check(device, dtype)
         self.path = "unpadded" if wanted and self._usable[device, dtype] else "dense"
         return self.path
+
+    def _unpadded_pays(self, device: torch.device, dtype: torch.dtype, length: int) -> bool:
+        if self.family.has_relative_positions:
+            return False
+        if device.type == "cuda":
+            return flash_supports(device, dtype, self.layers.head_width)
+        return device.type == "cpu" and length > LONGEST_DENSE_ON_CPU
 
     def _passes_check(self, device: torch.device, dtype: torch.dtype) -> bool:
         kernel = KERNELS.get(device.type)

@@ -18,6 +18,12 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, int, float, float, int | None
 LONGEST_KEPT = 512  # tokens; the weights of a longer example are not kept for the backward pass, but computed again
 
 
+def flash_supports(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
+    """Whether flash attention is meant to run here. If it is not, dense attention is no fault."""
+    from_ampere_on = torch.cuda.get_device_capability(device) >= (8, 0)
+    return from_ampere_on and dtype != torch.float32 and head_width % 8 == 0 and head_width <= 256
+
+
 def flash(
     query: Tensor,
     key: Tensor,

@@ -88,6 +88,7 @@ class Inputs:
     reads: "Tensor"  # these two are the task's `Targets`; a change to `reads` has no effect
     labels: "Tensor"
     embeddings: "Tensor | None" = None  # if set, the encoder reads these in place of those of `ids`
+    counts: dict[str, int] = field(default_factory=dict)  # those of the task's `Targets`
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,9 @@ class Detector(nn.Module):
 
     def fill(self, inputs: Inputs, table: Tensor, embeddings: Tensor | None) -> dict[str, Tensor]:
         """Put the generator's samples at the masked positions, and label the ones that differ from the original."""
-        masked = (~inputs.labels[:, 0].isnan()).nonzero()[:, 0]
+        # `nonzero` would make the host wait for a count that it already has.
+        unmasked = inputs.labels[:, 0].isnan().int()
+        masked = unmasked.argsort(stable=True)[: inputs.counts["generator"]]
         at, original, draws = (
             inputs.reads[masked, 0],
             inputs.labels[masked, 0].long(),
@@ -123,6 +125,8 @@ class Disentangled(Detector):
     The encoder's table always holds that sum, so other tasks, checkpoints and exports need know nothing of this. The
     generator's table is the encoder's less the difference, and each update to the difference is added to the encoder's.
     """
+
+    after_skipped_steps = True  # the difference has not moved then, so nothing is added
 
     def __init__(self, encoder: Encoder, generator: Encoder, is_text: np.ndarray) -> None:
         super().__init__(encoder, generator, is_text)
@@ -163,7 +167,8 @@ def sample(features: Tensor, table: Tensor, bias: Tensor, draws: Tensor) -> Tens
     for chunk, drawn in zip(features.split(size), draws.split(size), strict=True):
         blocks = (F.linear(chunk, table) + bias).softmax(1).unflatten(1, (-1, BLOCK))
         block = _pick(blocks.sum(2), drawn[:, :1])
-        samples.append(block * BLOCK + _pick(blocks[torch.arange(len(block)), block], drawn[:, 1:]))
+        within = blocks[torch.arange(len(block), device=block.device), block]
+        samples.append(block * BLOCK + _pick(within, drawn[:, 1:]))
     return torch.cat(samples)
 
 

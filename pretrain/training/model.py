@@ -97,6 +97,7 @@ class Model(nn.Module):
                     reads[places[name]],
                     results.labels[name],
                     embeddings,
+                    batch.host.targets[name].counts,
                 )
                 losses = before(inputs) or {}
                 ids, types, positions, owners = (
@@ -130,7 +131,9 @@ class Model(nn.Module):
     def after_step(self, trained: Sequence[str], skipped: Tensor) -> None:
         """Only a head that has this hook makes the host wait, to learn whether there was an update."""
         for name in trained:
-            if (after := getattr(self.parts[name].head, "after_step", None)) and not skipped:
+            head = self.parts[name].head
+            after = getattr(head, "after_step", None)
+            if after and (getattr(head, "after_skipped_steps", False) or not skipped):
                 after()
 
     def has_only_our_heads(self, names: Sequence[str]) -> bool:
