@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from backbones.edition import is_first_edition
 from backbones.products import Linear
 
 BITS = {
@@ -60,7 +59,7 @@ def dropout(values: Tensor, rate: float) -> Tensor:
 def bulk_suits(values: Tensor) -> bool:
     if torch.compiler.is_compiling() or not values.is_cpu:
         return False
-    return values.dtype == torch.float32 or (values.dtype in BITS and not is_first_edition())
+    return values.dtype in BITS
 
 
 def _tune_allocator(module: nn.Module, inputs: object) -> None:

@@ -10,8 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from backbones.edition import is_first_edition
-
 _CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 ONEDNN_IS_FASTER = (
     "AMD" in _CPU.get("cpu_name", "")
@@ -28,7 +26,7 @@ def _suits(left: Tensor, columns: int) -> bool:
         and left.is_cpu
         and left.dtype == torch.float32
         and left.numel() * columns >= FEWEST_MULTIPLICATIONS
-        and not (is_first_edition() or torch.is_autocast_enabled("cpu"))
+        and not torch.is_autocast_enabled("cpu")
     )
 
 

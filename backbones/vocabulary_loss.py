@@ -7,11 +7,9 @@ at a time, turn each chunk's logits into their own gradient in place, and keep o
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from backbones import products
-from backbones.edition import is_first_edition
 from backbones.products import product
 
 CPU_LOGITS, GPU_LOGITS = 10 * 2**20, 2**27  # the most that are held at once
@@ -20,7 +18,6 @@ ALIGNMENT = (
 )
 BLOCK = 512  # tokens for each thread, so that a chunk's logits for them stay in its cache
 FURTHEST = 70  # that a logit counts as above its target's; beyond it, the sums of exponentials could overflow
-FIRST_CHUNK, FIRST_BLOCK = 256, 1024  # the first edition's targets and tokens in a product
 
 Sums = tuple[
     Tensor, list[Tensor | None]
@@ -31,8 +28,6 @@ def vocabulary_loss(features: Tensor, weight: Tensor, bias: Tensor | None, ids: 
     """The summed cross-entropy of `features @ weight.T + bias` against `ids`."""
     device = features.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    if is_first_edition() and (features.is_cuda or dtype != weight.dtype):
-        return F.cross_entropy(F.linear(features, weight, bias).float(), ids, reduction="sum")
     with torch.autocast(device, enabled=False):
         loss: Tensor = _Chunked.apply(
             features.to(dtype), weight, bias, ids, torch.is_grad_enabled()
@@ -49,7 +44,7 @@ class _Chunked(torch.autograd.Function):
         in_blocks = (
             features.is_cpu and features.dtype == torch.float32 and not products.ONEDNN_IS_FASTER
         )
-        sums = _first_sums if is_first_edition() else _blocked_sums if in_blocks else _sums
+        sums = _blocked_sums if in_blocks else _sums
         loss, ctx.gradients = sums(features, weight, bias, ids, wanted)
         return loss
 
@@ -159,37 +154,3 @@ def _aligned(
     table[size:].zero_()
     shift[:size].copy_(weight.new_zeros(size) if bias is None else bias)
     return table, shift
-
-
-def _first_sums(
-    features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wanted: list[bool]
-) -> Sums:
-    loss, to_features, to_weight = (
-        features.new_zeros(()),
-        torch.empty_like(features),
-        torch.zeros_like(weight),
-    )
-    to_bias, buffer = (
-        weight.new_zeros(len(weight)),
-        features.new_empty(min(FIRST_CHUNK, len(ids)), len(weight)),
-    )
-    for start in range(0, len(ids), FIRST_CHUNK):
-        rows = slice(start, start + FIRST_CHUNK)
-        chunk = features[rows]
-        logits, at = buffer[: len(chunk)], (torch.arange(len(chunk)), ids[rows])
-        for first in range(0, len(weight), FIRST_BLOCK):
-            block = slice(first, first + FIRST_BLOCK)
-            torch.mm(chunk, weight[block].T, out=logits[:, block])
-            if bias is not None:
-                logits[:, block] += bias[block]
-        torch.softmax(logits, 1, out=logits)
-        loss -= logits[at].clamp(min=torch.finfo(logits.dtype).tiny).log().sum()
-        if any(wanted):
-            logits[at] -= 1
-            torch.mm(logits, weight, out=to_features[rows])
-            to_weight.addmm_(logits.T, chunk)
-            to_bias += logits.sum(0)
-    return loss, [
-        each if needed else None
-        for each, needed in zip((to_features, to_weight, to_bias), wanted, strict=True)
-    ]

@@ -171,9 +171,7 @@ def _held_out_only(settings: Settings, plan: Plan, tokenizer: Tokenizer) -> Data
     sets = {name: whole_corpus(source, tokenizer, settings) for name, source in sources.items()}
     vocabulary, stores = Vocabulary(tokenizer), [corpus.store for corpus in sets.values()]
     styles = [plan.validation_format]
-    plan.tasks[MLM].set_up(
-        Context(vocabulary, stores, styles, settings.phrase_file, settings.task_edition)
-    )
+    plan.tasks[MLM].set_up(Context(vocabulary, stores, styles, settings.phrase_file))
     corpora = {sources[name]: corpus for name, corpus in sets.items()}
     return Data(Batcher(corpora, plan.tasks, vocabulary, settings.seed), sets, {})
 

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from backbones import fast
 from backbones.attention import dense, unpadded
-from backbones.edition import is_first_edition
 
 LARGEST_SHARE = 0.5  # of the tokens; at about 0.7, picking them out costs what it saves
 
 
 def suits(query: Tensor, options: dict[str, Any]) -> bool:
     """A compiled layer must not look at `reads`, or it would be compiled again for each number of them."""
-    if not fast.bulk_suits(query) or is_first_edition():
+    if not fast.bulk_suits(query):
         return False
     return 0 < len(options.get("reads", ())) <= LARGEST_SHARE * len(query) * query.shape[2]
 

@@ -97,7 +97,6 @@ def load_data(
         [part.store for part in train.values()],
         [stage.style for stage in plan.stages],
         settings.phrase_file,
-        settings.task_edition,
         settings.cache_dir,
     )
     for task in plan.tasks.values():

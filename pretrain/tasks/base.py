@@ -60,7 +60,6 @@ class Context:
     stores: list[Store]  # of the training corpora, the main one first
     styles: list[RowFormat]
     phrase_file: str | None = None
-    edition: int = 2  # 1 in a run that began under the tasks' first definitions
     cache_dir: str | None = None
 
     @property

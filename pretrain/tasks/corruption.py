@@ -83,8 +83,8 @@ class TokenCorruption(SkewedTask):
         example.columns[self.name] = corrupt(example, rng).copy()
 
     def targets(self, rows: Rows) -> Targets:
-        if self.edition > 1:  # masking puts in random tokens too, which would be taught as sound
-            rows.column(self.name)[~np.isnan(rows.column(MASKED))] = np.nan
+        # Masking puts in random tokens too, which would be taught as sound.
+        rows.column(self.name)[~np.isnan(rows.column(MASKED))] = np.nan
         return super().targets(rows)
 
 

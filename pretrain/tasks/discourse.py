@@ -66,10 +66,7 @@ class Discourse(SkewedTask, SentenceTask):
         before, after = sampler.lengths(room, 2)
         if min(before, after) < SHORTEST:
             return None
-        if self.edition > 1:  # the nearest would most often be one that stands alone
-            starts = sampler.rng.permutation(starts)
-        else:
-            starts = starts[np.abs(starts - anchor.start).argsort(kind="stable")]
+        starts = sampler.rng.permutation(starts)  # the nearest would most often stand alone
         for at, end, label in self._marked(document, starts):
             a = Segment(document, max(at - before, 0), at)
             return [a, Segment(document, end, min(end + after, len(document)))], label

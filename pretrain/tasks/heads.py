@@ -154,23 +154,3 @@ class TokenContrast(Contrast):
     def compare(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         forward, backward = super().compare(vectors[:, 0]), super().compare(vectors[:, 1])
         return (forward[0] + backward[0]) / 2, (forward[1] + backward[1]) / 2
-
-
-class Attract(nn.Module):
-    """`fs` in its first edition, which has no negatives.
-
-    Reads an example's [CLS] and then its partner's row; the labels say which of those positions are its tokens.
-    """
-
-    def __init__(self, encoder: Encoder) -> None:
-        super().__init__()
-        self.summary, self.token = (
-            linear(encoder.width, PROJECTION),
-            linear(encoder.width, PROJECTION),
-        )
-
-    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        own = F.normalize(self.summary(outputs[:, 0]).float(), dim=-1)
-        tokens = F.normalize(self.token(outputs).float(), dim=-1)
-        partner = (tokens * labels[..., None]).sum(1) / labels.sum(1, keepdim=True).clamp(min=1)
-        return (1 - (own * partner).sum(1)).sum(), torch.stack([own, partner], 1)

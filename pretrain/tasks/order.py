@@ -11,7 +11,6 @@ import numpy as np
 from data_utils.support.options import Section, setting
 from pretrain.tasks.base import (
     Backbone,
-    Context,
     Head,
     Layout,
     Outcome,
@@ -31,8 +30,7 @@ def one_of(choices: list[list[Segment]], sampler: Sampler) -> Layout:
 
 
 class OrderTask(SentenceTask):
-    def set_up(self, context: Context) -> None:
-        self.keeps_junction = context.edition > 1
+    keeps_junction = True
 
 
 class SentenceOrder(OrderTask):
@@ -90,12 +88,8 @@ class SentenceDistance(OrderTask):
 
     def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
         """With a third segment, so that a distant one is sure to exist."""
-        if self.keeps_junction:
-            passage = Passage.near(anchor, [room], 2, sampler, spare=1)
-            return trimmed(self.arrange(passage.runs, passage), passage) if passage else None
-        lengths = sampler.lengths(room, 2)
-        segments = sampler.consecutive(anchor, [*lengths, lengths[1]])
-        return self.arrange(segments, sampler) if segments else None
+        passage = Passage.near(anchor, [room], 2, sampler, spare=1)
+        return trimmed(self.arrange(passage.runs, passage), passage) if passage else None
 
     def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
         a, b, after = segments
@@ -131,21 +125,13 @@ class Reorder(OrderTask):
 
     def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
         """A place must serve every class, or the short orders would be commoner."""
-        if self.keeps_junction:
-            passages = [
-                Passage.near(anchor, [room], count, sampler)
-                for count in range(1, self.segments + 1)
-            ]
-            label = sampler.choose(len(self.orders))
-            if not all(passages) or not (passage := passages[len(self.orders[label]) - 1]):
-                return None
-            return trimmed(([passage.runs[index] for index in self.orders[label]], label), passage)
-        if not sampler.consecutive(anchor, sampler.lengths(room, self.segments)):
-            return None
+        passages = [
+            Passage.near(anchor, [room], count, sampler) for count in range(1, self.segments + 1)
+        ]
         label = sampler.choose(len(self.orders))
-        order = self.orders[label]
-        segments = sampler.consecutive(anchor, sampler.lengths(room, len(order)))
-        return ([segments[index] for index in order], label) if segments else None
+        if not all(passages) or not (passage := passages[len(self.orders[label]) - 1]):
+            return None
+        return trimmed(([passage.runs[index] for index in self.orders[label]], label), passage)
 
     def score(self, outcome: Outcome) -> Score:
         # The separators show how many segments there are, so the trivial predictor knows that much.

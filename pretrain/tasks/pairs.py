@@ -3,7 +3,7 @@
 import numpy as np
 
 from data_utils.support.options import setting
-from pretrain.tasks.base import Backbone, Context, Head, Outcome, Score, Targets, Task
+from pretrain.tasks.base import Backbone, Head, Outcome, Score, Targets, Task
 from pretrain.text.example import Rows
 
 
@@ -55,31 +55,12 @@ class FastSent(PairTask):
 
     name = "fs"
 
-    def set_up(self, context: Context) -> None:
-        self.has_negatives = context.edition > 1
-
     def targets(self, rows: Rows) -> Targets:
         (count, length), is_token = rows.ids.shape, rows.text & (rows.owners == 1)
-        if self.has_negatives:
-            labels = np.hstack([self.numbers(rows), is_token.reshape(-1, 2 * length)])
-            return Targets(np.arange(count * length).reshape(-1, 2 * length), labels)
-        partners = np.arange(count) ^ 1
-        reads = np.arange(count * length).reshape(count, length)[partners]
-        reads[:, 0] = np.arange(count) * length  # our own [CLS] takes the place of the partner's
-        return Targets(reads, is_token[partners].astype(np.float32))
+        labels = np.hstack([self.numbers(rows), is_token.reshape(-1, 2 * length)])
+        return Targets(np.arange(count * length).reshape(-1, 2 * length), labels)
 
     def head(self, encoder: Backbone) -> Head:
         from pretrain.tasks import heads
 
-        if self.has_negatives:
-            return heads.TokenContrast(encoder, self.options.group, self.options.temperature)
-        return heads.Attract(encoder)
-
-    def score(self, outcome: Outcome) -> Score:
-        if self.has_negatives:
-            return super().score(outcome)
-        # The baseline is the cosine to any passage. Nothing pushes vectors apart, so both may go to 1: a collapse.
-        own, partner = outcome.predictions.transpose(1, 0, 2)
-        baseline = float(own.mean(0) @ partner.mean(0))
-        cosine = float((own * partner).sum(1).mean())
-        return Score("cosine", cosine, baseline, note="collapsed" if baseline > 0.9 else "")
+        return heads.TokenContrast(encoder, self.options.group, self.options.temperature)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pretrain.tasks.base import Backbone, Context, Head, Outcome, Score, Task
+from pretrain.tasks.base import Backbone, Head, Outcome, Score, Task
 
 
 class SkewedTask(Task):
@@ -12,18 +12,13 @@ class SkewedTask(Task):
 
     shares: Sequence[float]
 
-    def set_up(self, context: Context) -> None:
-        self.edition = context.edition
-
     def head(self, encoder: Backbone) -> Head:
         from pretrain.tasks import heads
 
-        return heads.Odds(encoder, self.shares) if self.edition > 1 else super().head(encoder)
+        return heads.Odds(encoder, self.shares)
 
     def score(self, outcome: Outcome) -> Score:
-        if self.edition > 1:
-            return Score("auc", area_under_curve(outcome.predictions, outcome.labels), 0.5)
-        return super().score(outcome)
+        return Score("auc", area_under_curve(outcome.predictions, outcome.labels), 0.5)
 
 
 def area_under_curve(probabilities: np.ndarray, labels: np.ndarray) -> float:

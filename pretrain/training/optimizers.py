@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from backbones import apex
-from backbones.edition import is_first_edition
 from pretrain.planning.settings import OptimiserSettings
 from pretrain.training.model import Model
 
@@ -125,16 +124,13 @@ class Lamb(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            if not (weights := _active(group)) or (is_first_edition() and self.found_inf):
+            if not (weights := _active(group)):
                 continue
             for weight in weights:
                 if not self.state[weight]:
                     moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
                     self.state[weight] = moments | {"step": weight.new_zeros(())}
-            if is_first_edition():
-                updates = [self._first_direction(weight, group) for weight in weights]
-            else:
-                updates = self._directions(weights, group)
+            updates = self._directions(weights, group)
             if group["weight_decay"]:
                 torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
                 own, its = torch.stack(torch._foreach_norm(weights + updates)).chunk(2)
@@ -164,13 +160,6 @@ class Lamb(torch.optim.Optimizer):
         }
         adamw(updates, gradients, means, squares, [], counts, **options)
         return updates
-
-    def _first_direction(self, weight: Any, group: dict[str, Any]) -> Tensor:
-        state, (beta1, beta2) = self.state[weight], group["betas"]
-        count = state["step"].add_(1)
-        mean: Tensor = state["exp_avg"].lerp_(weight.grad, 1 - beta1) / (1 - beta1**count)
-        square = state["exp_avg_sq"].lerp_(weight.grad.square(), 1 - beta2) / (1 - beta2**count)
-        return mean.div_(square.sqrt_().add_(group["eps"]))
 
 
 class Muon(torch.optim.Optimizer):

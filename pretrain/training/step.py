@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 
 from backbones.device import autocast, choose_precision
-from backbones.edition import first_edition
 from data_utils.support.errors import UserError
 from pretrain.batching.batcher import Batch
 from pretrain.planning.plan import Step
@@ -122,8 +121,7 @@ class Engine:
         result = self._gradients(work)
         if result.targets:
             skip = ~result.figures.isfinite().all()
-            with first_edition(self.settings.task_edition == 1):
-                self.optimizer.step(work.step.lr, skip)
+            self.optimizer.step(work.step.lr, skip)
             self.model.after_step(work.step.trained, skip)
             self.scaler.update()
         self.model.zero_grad(set_to_none=True)
@@ -205,10 +203,9 @@ class Engine:
 
     @contextmanager
     def _running(self, batches: list[DeviceBatch]) -> Iterator[None]:
-        """With the run's own kernels, and with advice if memory runs out."""
+        """Gives advice if memory runs out."""
         try:
-            with first_edition(self.settings.task_edition == 1):
-                yield
+            yield
         except RuntimeError as error:
             if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(
                 error

@@ -13,7 +13,6 @@ from transformers import AutoModelForSequenceClassification
 from backbones import attention, fast
 from backbones.attention import recomputed, unpadded
 from backbones.attention.check import Layers, find_fault
-from backbones.edition import first_edition
 from backbones.encoder import Encoder
 from backbones.families import FAMILIES
 from backbones.loading import save_model
@@ -166,9 +165,7 @@ def test_few_reads_get_the_stock_outputs_and_gradients(
 
 
 @pytest.mark.parametrize("path", ["dense", "unpadded"])
-def test_only_the_read_tokens_attend_in_the_last_layer_but_all_in_the_first_edition(
-    small, pack, monkeypatch, path
-):
+def test_only_the_read_tokens_attend_in_the_last_layer(small, pack, monkeypatch, path):
     encoder, rows, queries, attend = (
         Encoder(small("bert"), attention=path),
         pack([(200,)]),
@@ -182,10 +179,8 @@ def test_only_the_read_tokens_attend_in_the_last_layer_but_all_in_the_first_edit
         "attend",
         lambda *inputs: queries.append(inputs[0].shape[2]) or attend(*inputs),
     )
-    for first in (False, True):
-        with first_edition(first):
-            rows.logits(encoder)
-    assert queries == [200, 200, 20, 200, 200, 200]
+    rows.logits(encoder)
+    assert queries == [200, 200, 20]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from backbones import fast, products, vocabulary_loss
-from backbones.edition import first_edition
 
 TARGETS, WIDTH, VOCABULARY = 300, 16, 1001
 
@@ -38,19 +37,18 @@ def head(monkeypatch, request):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "first", "tolerance"),
+    ("dtype", "tolerance"),
     [
-        (None, False, 1e-5),
-        (None, True, 1e-5),
-        (torch.bfloat16, False, 0.02),
-        (torch.float16, False, 0.003),
+        (None, 1e-5),
+        (torch.bfloat16, 0.02),
+        (torch.float16, 0.003),
     ],
 )
 @pytest.mark.parametrize("has_bias", [True, False])
-def test_the_loss_and_its_gradients_are_cross_entropys(head, dtype, first, tolerance, has_bias):
+def test_the_loss_and_its_gradients_are_cross_entropys(head, dtype, tolerance, has_bias):
     features, weight, bias, ids = head
     bias, inputs = (bias, head[:3]) if has_bias else (None, head[:2])
-    with first_edition(first), torch.autocast("cpu", dtype, enabled=bool(dtype)):
+    with torch.autocast("cpu", dtype, enabled=bool(dtype)):
         ours = vocabulary_loss.vocabulary_loss(features, weight, bias, ids)
     theirs = F.cross_entropy(F.linear(features, weight, bias), ids, reduction="sum")
     assert ours.item() == pytest.approx(theirs.item(), rel=tolerance / 10)
@@ -96,9 +94,7 @@ def test_no_targets_give_a_loss_of_zero_and_zero_gradients(head):
     not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN"
 )
 @pytest.mark.parametrize("shape", [(96, 160), (160, 96)])
-def test_products_through_onednn_equal_torchs_and_the_first_edition_keeps_torchs(
-    monkeypatch, shape
-):
+def test_products_through_onednn_equal_torchs(monkeypatch, shape):
     monkeypatch.setattr(products, "ONEDNN_IS_FASTER", True)
     layer, states = products.Linear(*shape), torch.randn(4, 100, shape[0], requires_grad=True)
 
@@ -114,8 +110,6 @@ def test_products_through_onednn_equal_torchs_and_the_first_edition_keeps_torchs
     (ours, calls), (theirs, _) = run(products.Linear.forward), run(torch.nn.Linear.forward)
     assert calls == 3
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
-    with first_edition():
-        torch.testing.assert_close(run(products.Linear.forward), (theirs, 0), atol=0, rtol=0)
 
 
 def test_dropout_in_bf16_drops_its_share_and_scales_the_rest():

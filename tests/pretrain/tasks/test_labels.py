@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import zlib
 from collections import Counter, defaultdict
 from itertools import pairwise, permutations
 
@@ -175,24 +174,6 @@ def test_token_labels(world, task):
     values, truth = world
     for example in Rig.of(**values, modes=task).examples(2):
         check_tokens(example, truth, [task])
-
-
-@pytest.mark.parametrize("task", ["so", "nsp", "psp", "sd", "reorder"])
-def test_the_first_editions_labels(world, task):
-    values, truth = world
-    meanings = {
-        "so": ["follows", "precedes"],
-        "nsp": ["follows", "other"],
-        "psp": ["follows", "precedes", "other"],
-        "sd": ["follows", "distant", "other"],
-    }
-    for example in Rig.of(**values, modes=task, task_edition=1).examples(4):
-        label, segments = int(example.column(task)[0]), example.segments
-        if task == "reorder":
-            in_order = [segments[ORDERS[label].index(place)] for place in range(len(ORDERS[label]))]
-            assert all(truth.relation(a, b) == "follows" for a, b in pairwise(in_order))
-        else:
-            assert truth.relation(*segments) == meanings[task][label]
 
 
 @pytest.mark.parametrize("with_rest", [False, True])
@@ -508,12 +489,8 @@ def test_the_leak_detector_finds_a_tail_that_was_cut_before_the_swap(tiny, monke
         )
 
     monkeypatch.setattr(SentenceOrder, "arrange", leaky)
-    assert (
-        guessable(
-            *side_effects(Rig.of(**tiny, modes="so", always_mlm=False, task_edition=1), "so", 60)
-        )
-        > 0.9
-    )
+    monkeypatch.setattr(SentenceOrder, "keeps_junction", False)
+    assert guessable(*side_effects(Rig.of(**tiny, modes="so", always_mlm=False), "so", 60)) > 0.9
 
 
 @pytest.mark.parametrize("labels", [["strong", "weak", "none"], [0.5, 1.5, 4.0]])
@@ -558,25 +535,3 @@ def test_the_examples_command_shows_every_task(tiny, tmp_path, command):
             )
     status, out, _ = command("examples", "--config", config, "--modes", "so")
     assert status == 0 and "<mask>*{" in out and re.search(r"<s>\{(in order|swapped)\}", out)
-
-
-# As the first release built them.
-FIRST_ROWS = {
-    "so+tc": 1685462191,
-    "nsp": 2525421205,
-    "psp": 3428697466,
-    "sd": 3129241795,
-    "reorder": 2076022848,
-    "discourse": 3716714720,
-    "fs+so": 4108364526,
-}
-
-
-@pytest.mark.parametrize("modes", FIRST_ROWS)
-def test_the_first_editions_rows_and_labels_never_change(tiny, modes):
-    rig, crc = Rig.of(**tiny, modes=modes, discourse_markers=kit.MARKERS, task_edition=1), 0
-    for number in range(5):
-        (batch,) = rig.work(number)[1]
-        for array in (batch.ids, *(batch.targets[name].labels for name in sorted(batch.targets))):
-            crc = zlib.crc32(array.tobytes(), crc)
-    assert crc == FIRST_ROWS[modes]

@@ -209,9 +209,8 @@ def test_the_modern_settings_resume_exactly(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon", "lamb", "apex_adam"])
-@pytest.mark.parametrize("edition", [1, 2])
-def test_a_skipped_step_is_as_if_it_had_not_been(tiny, optimizer, edition, fake_apex):
-    rig = Rig.of(**tiny, optimizer=optimizer, task_edition=edition, weight_decay=0.5)
+def test_a_skipped_step_is_as_if_it_had_not_been(tiny, optimizer, fake_apex):
+    rig = Rig.of(**tiny, optimizer=optimizer, weight_decay=0.5)
     spared, struck = rig.engine(), rig.engine()
     for number in range(4):
         if number % 2:
