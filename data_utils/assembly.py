@@ -91,7 +91,7 @@ def assemble(
         warnings=warnings,
         sample=list(pairwise(bounds[: SAMPLE_DOCUMENTS + 1].tolist())),
     )
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    (folder / MANIFEST).write_bytes(manifest.model_dump_json(indent=2).encode() + b"\n")
 
 
 def sources_of(files: FileReports) -> list[ReadAs]:

@@ -1,8 +1,10 @@
 """From a corpus's paths to its token store or its own tokenizer, each built once and then found in the cache."""
 
 import logging
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from data_utils.readers.documents import read_paragraphs
 from data_utils.readers.doubts import Report, warnings_of, watched
 from data_utils.readers.layout import guess_layout
 from data_utils.readers.reading import InputFile, ReadSettings
-from data_utils.store import FORMAT_VERSION, Store, is_store
+from data_utils.store import FORMAT_VERSION, MANIFEST, Store, is_store
 from data_utils.support.errors import UserError
 from data_utils.support.files import (
     Damaged,
@@ -28,12 +30,17 @@ from data_utils.support.ranks import world_size
 from data_utils.tokenizing.parts import Shelf
 from data_utils.tokenizing.tokenizer import Tokenizer
 from data_utils.tokenizing.wordpiece import train_wordpiece
+from data_utils.tokenizing.words import MIN_DOCUMENTS
 from data_utils.tokenizing.workers import make_parts
 
 log = logging.getLogger(__name__)
 
 TOKENIZER_SAMPLE_CHARS = 200_000_000
 MANY_UNKNOWN_TOKENS = 0.05
+STORE_FILE = re.compile(
+    r"store\.json|tokenizer/tokenizer(_config)?\.json|parts/[0-9a-f]{32}"
+    r"|(parts|hashes|starts|offsets|token_counts|document_frequency)\.bin"
+)
 PARAGRAPHS_CHECKED = 500  # of each file, before a version 1 store is trusted
 
 
@@ -80,6 +87,16 @@ def prepare(
     return store, built
 
 
+def find_store(key_prefix: str, cache_dir: str | Path | None = None) -> Store | None:
+    """A whole store in the cache whose `key` begins so, of any format version. No text is read."""
+    for manifest in sorted(cache_root(cache_dir).glob(f"stores/[!.]*/{MANIFEST}")):
+        # A store that is damaged, or of a later release, is not the one that a run began with.
+        with suppress(UserError):
+            if read_versioned(manifest, FORMAT_VERSION).get("key", "").startswith(key_prefix):
+                return _whole(manifest.parent)
+    return None
+
+
 def train_tokenizer(
     paths: Sequence[str],
     reading: ReadSettings,
@@ -90,12 +107,12 @@ def train_tokenizer(
     if store := _given_store(paths):
         return store.tokenizer
     corpus, cache = CorpusFiles(paths, reading), cache_root(cache_dir)
-    target = cache / "tokenizers" / corpus.key(cache, vocab_size)
+    target = cache / "tokenizers" / corpus.key(cache, vocab_size, MIN_DOCUMENTS)
 
     def build(folder: Path) -> None:
         log.info("Training a tokenizer on %s", _named(paths))
-        paragraphs = corpus.paragraphs("Counting words", TOKENIZER_SAMPLE_CHARS)
-        train_wordpiece((text for _, text in paragraphs), vocab_size, folder)
+        text = partial(corpus.paragraphs, "Counting words", TOKENIZER_SAMPLE_CHARS)
+        train_wordpiece(text, vocab_size, folder)
         corpus.check_unchanged()
 
     build_once(target, build)
@@ -138,9 +155,14 @@ def _cached(target: Path) -> Store | None:
         try:
             return _whole(target)
         except Damaged as damage:
-            log.warning("%s It is in the cache, so it is rebuilt now.", damage)
-            with suppress(FileNotFoundError):
-                remove_whole(target)
+            cause = str(damage)
+        # Windows cannot delete a mapped file, and the exception held the maps until here.
+        for file in target.rglob("*"):
+            if not file.is_dir() and not STORE_FILE.fullmatch(file.relative_to(target).as_posix()):
+                raise UserError(f"{cause} To have it rebuilt, move your own {file} out of it.")
+        log.warning("%s It is in the cache, so it is rebuilt now.", cause)
+        with suppress(FileNotFoundError):
+            remove_whole(target)
     return None
 
 

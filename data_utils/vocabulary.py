@@ -17,6 +17,7 @@ from data_utils.support.files import build_once, cache_root
 from data_utils.tokenizing.new_words import add_words
 from data_utils.tokenizing.retraining import train_like
 from data_utils.tokenizing.tokenizer import TEXTS_AT_ONCE, Tokenizer, load_tokenizer
+from data_utils.tokenizing.words import MIN_DOCUMENTS, Text
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +45,11 @@ class VocabularySource:
             )
         if (found := new.size - old.size) < count:
             log.warning(
-                "new_words is %d, but the corpus has only %d to add: repeated words of several pieces",
+                "new_words is %d, but the corpus has only %d to add: words of several pieces "
+                "that %d or more documents use",
                 count,
                 found,
+                MIN_DOCUMENTS,
             )
         return new
 
@@ -77,7 +80,7 @@ class VocabularySource:
         old: Tokenizer,
         setting: str,
         value: object,
-        write: Callable[[Iterator[str], Path], None],
+        write: Callable[[Text, Path], None],
     ) -> Tokenizer:
         if stores := list(filter(is_store, self.paths)):
             if (store := Store(stores[0])).tokenizer_key == old.key:
@@ -87,18 +90,21 @@ class VocabularySource:
                 )
             return store.tokenizer
         corpus, cache = CorpusFiles(self.paths, self.reading), cache_root(self.cache_dir)
-        target = cache / "tokenizers" / corpus.key(cache, old.key, old.config(), setting, value)
-
-        def texts(activity: str, max_chars: int) -> Iterator[str]:
-            return (text for _, text in corpus.paragraphs(activity, max_chars))
+        target = (
+            cache
+            / "tokenizers"
+            / corpus.key(cache, old.key, old.config(), setting, value, MIN_DOCUMENTS)
+        )
 
         def build(folder: Path) -> None:
             log.info("Fitting the vocabulary to the corpus (%s)", setting)
             with tempfile.TemporaryDirectory() as scratch:
-                write(texts("Counting words", TOKENIZER_SAMPLE_CHARS), draft := Path(scratch))
+                draft = Path(scratch)
+                write(lambda: corpus.paragraphs("Counting words", TOKENIZER_SAMPLE_CHARS), draft)
                 # As transformers reads it, so that an export, and a resume, give the ids that the run trained on.
                 load_tokenizer(draft, draft / "cache").copy_to(folder)
-            lengths = _lengths(texts("Measuring", MEASURED_CHARS), [old, Tokenizer(folder)])
+            sample = (text for _, text in corpus.paragraphs("Measuring", MEASURED_CHARS))
+            lengths = _lengths(sample, [old, Tokenizer(folder)])
             (folder / LENGTHS).write_text(json.dumps(lengths), encoding="utf-8")
             corpus.check_unchanged()
 

@@ -39,23 +39,25 @@ LOG_EVERY_S = 30
 
 
 class Stamp(NamedTuple):
-    """A file as it was found."""
+    """A file as it was found. An edit can restore the time of modification, but not of change."""
 
     path: Path
     size: int
+    modified_ns: int
     changed_ns: int
 
     @classmethod
     def of(cls, path: Path) -> "Stamp":
-        return cls(path, (stat := path.stat()).st_size, stat.st_mtime_ns)
+        stat = path.stat()
+        return cls(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
     @property
     def name(self) -> str:
         return os.fsencode(self.path).decode(errors="replace")
 
     @property
-    def absolute(self) -> tuple[str, int, int]:
-        return str(self.path.resolve()), self.size, self.changed_ns
+    def absolute(self) -> tuple[str, int, int, int]:
+        return str(self.path.resolve()), self.size, self.modified_ns, self.changed_ns
 
     def check_unchanged(self) -> None:
         """What was read is about to be cached under a hash that was taken before."""
@@ -168,7 +170,7 @@ class CorpusFiles:
             yield from python_docs()
         total = sum(file.size for file in self.files)
         with progress(activity, total) as advance:
-            for path, size, _ in self.files:
+            for path, size, *_ in self.files:
                 file = InputFile(path, self.reading)
                 chars = reported = reached = 0
                 for paragraph in read_paragraphs(file):
@@ -221,6 +223,8 @@ def digest(value: object) -> str:
 
 
 def _remembered(cache: Path, stamps: object, compute: Callable[[], str]) -> str:
+    if sys.platform == "win32":
+        return compute()  # Its ctime is the time of creation, so no stamp shows every edit.
     memo = cache / "hashes" / digest(stamps)
     with suppress(OSError, ValueError):
         if len(known := memo.read_text(encoding="ascii")) in (32, 64):

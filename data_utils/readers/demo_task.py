@@ -36,4 +36,4 @@ def _write(folder: Path) -> None:
             for label, texts in paragraphs.items()
             for text in texts[part]
         ]
-        (folder / f"{name}.jsonl").write_text("\n".join(rows) + "\n", encoding="utf-8")
+        (folder / f"{name}.jsonl").write_bytes("\n".join([*rows, ""]).encode())

@@ -9,10 +9,10 @@ import json
 import math
 import unicodedata
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import partial
 from itertools import accumulate, islice, takewhile
 from pathlib import Path
 
@@ -23,14 +23,9 @@ from data_utils.tokenizing.tokenizer import (
     Tokenizer,
     write_tokenizer,
 )
-from data_utils.tokenizing.words import MAX_WORDS, split_words
+from data_utils.tokenizing.words import Text, Usage, WordCounts, split_words
 
 SPACES = {WORDPIECE: "", BYTE_BPE: "Ġ", SENTENCEPIECE: "▁"}  # what a word begins with
-STRETCH_CHARS, BURST = (
-    25_000,
-    5,
-)  # about an article, and the repeats in it that count almost in full
-MIN_WEIGHT = 1.5  # two occurrences
 MIN_STEM_CHARS = 5  # shorter ones begin too many ordinary words
 MAX_CHARS = 64  # longer words are runs of a script without spaces, addresses and the like
 EDGE = 1e-6  # of log-probability for each character: what a new Unigram entry has over its old pieces together
@@ -40,16 +35,18 @@ EDGE = 1e-6  # of log-probability for each character: what a new Unigram entry h
 class Candidate:
     pieces: list[str]  # the old ones that it joins
     words: list[str] = field(default_factory=list)  # of the corpus, that begin with those
+    usage: Usage = field(default_factory=Usage)  # of those words together
 
 
-def add_words(old: Tokenizer, texts: Iterable[str], count: int, folder: Path) -> None:
+def add_words(old: Tokenizer, text: Text, count: int, folder: Path) -> None:
     """Write `old` with up to `count` more entries into `folder`. Every old token keeps its id."""
-    weights = _weigh_words(old, texts)
-    candidates = _candidates(old, weights)
+    usage = WordCounts(text, partial(_words_of, old)).usage
+    weights = {word: used.weight for word, used in usage.items()}
+    candidates = _candidates(old, usage)
     spec, vocab = json.loads(old.backend.to_str()), old.vocab()
     model = spec["model"]
     if old.kind == BYTE_BPE:
-        merges = dict(islice(_merges(candidates, weights), count))
+        merges = dict(islice(_merges(candidates), count))
         entries = list(merges)
         model["merges"] += merges.values()  # after all the old ones, so they move no old boundary
     else:
@@ -72,56 +69,27 @@ def add_words(old: Tokenizer, texts: Iterable[str], count: int, folder: Path) ->
     write_tokenizer(json.dumps(spec), old.config(), folder)
 
 
-def _weigh_words(old: Tokenizer, texts: Iterable[str]) -> dict[str, float]:
-    """Counts, with repeats in one stretch of text damped: a word that one article dwells on says little of the next."""
-
-    def words_of(run: str) -> list[str]:
-        words = split_words(run, old.backend.normalizer, old.backend.pre_tokenizer)
-        if old.kind == SENTENCEPIECE:  # whose words reach to the next space, with their punctuation
-            words = [word[:1] + "".join(takewhile(_spells, word[1:])) for word in words]
-        return [
-            word
-            for word in words
-            if word.startswith(SPACES[str(old.kind)]) and len(word) <= MAX_CHARS
-        ]
-
-    remembered = lru_cache(MAX_WORDS // 4)(words_of)
-    weights: dict[str, float] = {}
-    for runs in _stretches(texts):
-        counts: Counter[str] = Counter()
-        for run, count in runs.items():
-            for word in remembered(run) if len(run) <= MAX_CHARS else words_of(run):
-                counts[word] += count
-        for word, count in counts.items():
-            weights[word] = weights.get(word, 0.0) + BURST * math.log1p(count / BURST)
-        if len(weights) > MAX_WORDS:
-            weights = dict(Counter(weights).most_common(MAX_WORDS // 2))
-    return weights
-
-
-def _stretches(texts: Iterable[str]) -> Iterator[Counter[str]]:
-    runs: Counter[str] = Counter()
-    chars = 0
-    for text in texts:
-        runs.update(text.split())
-        if (chars := chars + len(text)) > STRETCH_CHARS:
-            yield runs
-            runs, chars = Counter(), 0
-    yield runs
+def _words_of(old: Tokenizer, run: str) -> list[str]:
+    words = split_words(run, old.backend)
+    if old.kind == SENTENCEPIECE:
+        # Its words reach to the next space, with their punctuation.
+        words = [word[:1] + "".join(takewhile(_spells, word[1:])) for word in words]
+    space = SPACES[str(old.kind)]
+    return [word for word in words if word.startswith(space) and len(word) <= MAX_CHARS]
 
 
 def _spells(character: str) -> bool:
     return unicodedata.category(character)[0] in "LMN"
 
 
-def _candidates(old: Tokenizer, weights: dict[str, float]) -> dict[str, Candidate]:
-    """Each beginning of a word that is two or more of its pieces, and no token yet."""
+def _candidates(old: Tokenizer, usage: dict[str, Usage]) -> dict[str, Candidate]:
+    """The common beginnings of words that are two or more old pieces, and no token yet."""
     from tokenizers import decoders
 
     vocab, from_bytes = old.vocab(), decoders.ByteLevel()
     prefix = old.backend.model.continuing_subword_prefix if old.kind == WORDPIECE else ""
     candidates: dict[str, Candidate] = {}
-    for word in sorted(weights, key=lambda word: (-weights[word], word)):
+    for word, used in usage.items():
         tokens = old.backend.model.tokenize(word)
         text = from_bytes.decode([word]) if old.kind == BYTE_BPE else word
         if not any(map(str.isalpha, text)) or any(token.id == old.unk_id for token in tokens):
@@ -132,24 +100,20 @@ def _candidates(old: Tokenizer, weights: dict[str, float]) -> dict[str, Candidat
                 candidate = candidates.setdefault(entry, Candidate(pieces[:length]))
                 if candidate.pieces == pieces[:length]:
                     candidate.words.append(word)
-    return candidates
+                    candidate.usage.add(used.weight, used.documents)
+    return {entry: one for entry, one in candidates.items() if one.usage.is_common}
 
 
-def _merges(
-    candidates: dict[str, Candidate], weights: dict[str, float]
-) -> Iterator[tuple[str, list[str]]]:
-    """BPE joins two at a time, so an entry saves one token wherever it stands, and follows the one that it extends."""
-    savings = {
-        entry: sum(weights[word] for word in candidate.words)
-        for entry, candidate in candidates.items()
-    }
+def _merges(candidates: dict[str, Candidate]) -> Iterator[tuple[str, list[str]]]:
+    """New entries with the two tokens that each joins, the heaviest first.
+
+    BPE joins two at a time, so an entry saves one token, and must follow the one that it extends.
+    """
     taken: set[str] = set()
-    for entry in sorted(savings, key=lambda entry: (-savings[entry], entry)):
+    for entry in sorted(candidates, key=lambda entry: (-candidates[entry].usage.weight, entry)):
         *first, last = candidates[entry].pieces
         left = "".join(first)
-        if savings[entry] >= MIN_WEIGHT and (
-            len(first) == 1 or (left in taken and candidates[left].pieces == first)
-        ):
+        if len(first) == 1 or (left in taken and candidates[left].pieces == first):
             taken.add(entry)
             yield entry, [left, last]
 
@@ -175,9 +139,8 @@ def _best_first(
     beginnings = {token[:end] for token in old.vocab() for end in range(short)}
     queue = sorted(
         rank(entry)
-        for entry, candidate in candidates.items()
-        if sum(weights[word] for word in candidate.words) >= MIN_WEIGHT
-        and (len(entry) >= short or (entry in weights and entry not in beginnings))
+        for entry in candidates
+        if len(entry) >= short or (entry in weights and entry not in beginnings)
     )
     while queue:
         entry = (before := heapq.heappop(queue))[-1]

@@ -19,11 +19,7 @@ def old_pieces(old: Tokenizer, new: Tokenizer, rows: int) -> list[list[int]]:
             pieces[id_] = [known[token]]
             continue
         backend = old.backend
-        words = (
-            split_words(token, backend.normalizer, backend.pre_tokenizer)
-            if token in added
-            else _as_old(token, old)
-        )
+        words = split_words(token, backend) if token in added else _as_old(token, old)
         spelt = (piece.id for word in words for piece in backend.model.tokenize(word))
         pieces[id_] = [piece for piece in spelt if piece != old.unk_id and piece < rows]
     return pieces

@@ -2,20 +2,24 @@
 
 import io
 import json
-from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import BYTE_BPE, WORDPIECE, Tokenizer, write_tokenizer
 from data_utils.tokenizing.wordpiece import MIN_VOCAB_SIZE, check_size, learn_wordpiece
-from data_utils.tokenizing.words import count_words, train_on_counts
+from data_utils.tokenizing.words import (
+    MIN_DOCUMENTS,
+    Text,
+    WordCounts,
+    split_words,
+    train_on_counts,
+)
 
 BYTES = 256
 
 
-def train_like(old: Tokenizer, texts: Iterable[str], vocab_size: int, folder: Path) -> None:
+def train_like(old: Tokenizer, text: Text, vocab_size: int, folder: Path) -> None:
     """Write a tokenizer of at most `vocab_size` tokens into `folder`; the same one every time."""
     import tokenizers
 
@@ -31,7 +35,7 @@ def train_like(old: Tokenizer, texts: Iterable[str], vocab_size: int, folder: Pa
     ):  # marks tell the words of many apart
         spec["normalizer"]["strip_accents"] = config["strip_accents"] = False
     splitting = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    words = count_words(texts, splitting.normalizer, splitting.pre_tokenizer)
+    words = WordCounts(text, lambda run: split_words(run, splitting))
 
     if old.kind == WORDPIECE:
         spec["model"] |= {
@@ -55,28 +59,38 @@ def train_like(old: Tokenizer, texts: Iterable[str], vocab_size: int, folder: Pa
     write_tokenizer(json.dumps(spec), config, folder)
 
 
-def _learn_byte_bpe(words: Counter[str], vocab_size: int, controls: list[str]) -> dict[str, Any]:
+def _learn_byte_bpe(words: WordCounts, vocab_size: int, controls: list[str]) -> dict[str, Any]:
     from tokenizers import models, pre_tokenizers, trainers
 
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
-        min_frequency=2,
+        min_frequency=MIN_DOCUMENTS,
         special_tokens=controls,
         initial_alphabet=alphabet,
         show_progress=False,
     )
-    model = json.loads(train_on_counts(models.BPE(), trainer, words.items()).to_str())["model"]
-    return {"vocab": model["vocab"], "merges": model["merges"]}
+    trained = train_on_counts(models.BPE(), trainer, words.for_training())
+    model = json.loads(trained.to_str())["model"]
+    # The halves of a common entry are common too, so no merge that stays loses its inputs.
+    entries = [
+        entry
+        for entry in sorted(model["vocab"], key=model["vocab"].get)
+        if len(entry) == 1 or entry in controls or words.is_common(entry)
+    ]
+    vocab = {entry: id_ for id_, entry in enumerate(entries)}
+    return {"vocab": vocab, "merges": [pair for pair in model["merges"] if "".join(pair) in vocab]}
 
 
-def _learn_unigram(words: Counter[str], size: int, controls: list[str]) -> list[list[Any]]:
+def _learn_unigram(words: WordCounts, size: int, controls: list[str]) -> list[list[Any]]:
     """With the sentencepiece library, which takes counts and, unlike `tokenizers`, gives the same result each time."""
     import sentencepiece
 
     stored = io.BytesIO()
     lines = (
-        f"{word.removeprefix('▁')}\t{count}" for word, count in sorted(words.items()) if word != "▁"
+        f"{word.removeprefix('▁')}\t{count}"
+        for word, count in sorted(words.for_training().items())
+        if word != "▁"
     )
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -99,7 +113,11 @@ def _learn_unigram(words: Counter[str], size: int, controls: list[str]) -> list[
         ) from None
     trained = sentencepiece.SentencePieceProcessor(model_proto=stored.getvalue())
     entries = ([trained.id_to_piece(id_), trained.get_score(id_)] for id_ in range(1, len(trained)))
-    return [entry for entry in entries if entry[0] not in controls]
+    return [
+        [piece, score]
+        for piece, score in entries
+        if piece not in controls and (len(piece) == 1 or words.is_common(piece))
+    ]
 
 
 def _renumber(processor: dict[str, Any], ids: dict[str, int]) -> None:

@@ -194,8 +194,8 @@ class Tokenizer:
 
 
 def write_tokenizer(tokenizer_json: str, config: dict[str, Any], folder: Path) -> None:
-    (folder / "tokenizer.json").write_text(tokenizer_json, encoding="utf-8")
-    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    (folder / "tokenizer.json").write_bytes(tokenizer_json.encode())
+    (folder / "tokenizer_config.json").write_bytes(json.dumps(config, indent=2).encode())
 
 
 def load_tokenizer(name_or_folder: str | Path, cache_dir: str | Path | None = None) -> Tokenizer:

@@ -1,35 +1,45 @@
 """Training a WordPiece vocabulary that is the same every time."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.stock import USUAL_NAMES
 from data_utils.tokenizing.tokenizer import write_tokenizer
-from data_utils.tokenizing.words import count_words, train_on_counts
+from data_utils.tokenizing.words import (
+    MIN_DOCUMENTS,
+    Text,
+    WordCounts,
+    split_words,
+    train_on_counts,
+)
 
 ROLES = {role: names[0] for role, names in USUAL_NAMES.items()}
 MIN_VOCAB_SIZE = 50
 MAX_WORD_CHARS = 100  # WordPiece makes a longer word one unknown token
 
 
-def train_wordpiece(texts: Iterable[str], vocab_size: int, folder: Path) -> None:
+def train_wordpiece(text: Text, vocab_size: int, folder: Path) -> None:
     """Write an uncased tokenizer of at most `vocab_size` tokens into `folder`."""
     from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
     check_size(vocab_size, MIN_VOCAB_SIZE)
-    normalizer = normalizers.BertNormalizer(lowercase=True, strip_accents=False)
-    splitter = pre_tokenizers.BertPreTokenizer()
-    words = count_words(texts, normalizer, splitter)
-    # Accents, tones and vowel signs tell words apart. If there are none, `é` is better read as `e` than as unknown.
-    stripping, letters = normalizers.BertNormalizer(lowercase=True), set("".join(words))
+    tokenizer = Tokenizer(models.WordPiece())
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=True, strip_accents=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    words = WordCounts(text, lambda run: split_words(run, tokenizer))
+    # Accents, tones and vowel signs tell words apart. If the text has none, `é` is better read as
+    # `e` than as unknown.
+    stripping = normalizers.BertNormalizer(lowercase=True)
+    letters = set("".join(words.usage))
     has_marks = any(stripping.normalize_str(letter).strip() != letter for letter in letters)
+    if not has_marks:
+        tokenizer.normalizer = stripping
 
     vocab = learn_wordpiece(words, vocab_size, list(ROLES.values()))
-    tokenizer = Tokenizer(models.WordPiece(vocab, unk_token=ROLES["unk_token"]))
-    tokenizer.normalizer = normalizer if has_marks else stripping
-    tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.WordPiece()
+    tokenizer.model = models.WordPiece(vocab, unk_token=ROLES["unk_token"])
     tokenizer.post_processor = processors.BertProcessing(
         ("[SEP]", vocab["[SEP]"]), ("[CLS]", vocab["[CLS]"])
     )
@@ -46,32 +56,38 @@ def check_size(vocab_size: int, least: int) -> None:
         )
 
 
-def learn_wordpiece(
-    words: Counter[str], vocab_size: int, controls: Sequence[str]
-) -> dict[str, int]:
+def learn_wordpiece(words: WordCounts, vocab_size: int, controls: Sequence[str]) -> dict[str, int]:
+    """The id of each entry: the control tokens, the alphabet, and then the learnt pieces."""
     from tokenizers import models, trainers
 
-    words = Counter({word: count for word, count in words.items() if len(word) <= MAX_WORD_CHARS})
-    if not words:
-        raise UserError("the corpus holds no text to train a tokenizer on.")
-    # The trainer numbers single characters in the order of a hash table, and breaks ties between merges by those
-    # numbers. Handing it the alphabet ready numbered, as special tokens, takes the chance out.
+    counts = {
+        word: count for word, count in words.for_training().items() if len(word) <= MAX_WORD_CHARS
+    }
+    # The trainer numbers single characters in the order of a hash table, and breaks ties between
+    # merges by those numbers. Handing it the alphabet as special tokens takes the chance out.
     alphabet = _alphabet(words, room=(vocab_size - len(controls)) * 3 // 4)
+    given = [*controls, *sorted(alphabet)]
     trainer = trainers.WordPieceTrainer(
         vocab_size=vocab_size,
-        min_frequency=2,
-        special_tokens=[*controls, *sorted(alphabet)],
+        min_frequency=MIN_DOCUMENTS,
+        special_tokens=given,
         show_progress=False,
     )
-    spelt = ((word, count) for word, count in words.items() if alphabet.issuperset(_letters(word)))
-    return dict(train_on_counts(models.WordPiece(), trainer, spelt).get_vocab())
+    spelt = {word: count for word, count in counts.items() if alphabet.issuperset(_letters(word))}
+    trained = train_on_counts(models.WordPiece(), trainer, spelt).get_vocab()
+    learnt = [
+        entry
+        for entry in sorted(trained, key=trained.get)[len(given) :]
+        if words.is_common(entry.removeprefix("##"), begins_word=not entry.startswith("##"))
+    ]
+    return {entry: id_ for id_, entry in enumerate(given + learnt)}
 
 
-def _alphabet(words: Counter[str], room: int) -> set[str]:
-    counts: Counter[str] = Counter()
-    for word, count in words.items():
-        for letter in _letters(word):
-            counts[letter] += count
+def _alphabet(words: WordCounts, room: int) -> set[str]:
+    counts: dict[str, float] = defaultdict(float)
+    for word, used in words.usage.items():
+        for letter in _letters(word) if len(word) <= MAX_WORD_CHARS else ():
+            counts[letter] += used.weight
     # `x` is counted wherever `##x` is, and wins a tie, so no `##x` is kept without it.
     return set(sorted(counts, key=lambda letter: (-counts[letter], len(letter), letter))[:room])
 

@@ -233,9 +233,9 @@ def test_a_trained_vocabulary_replaces_the_models(source, corpus, tmp_path):
 def test_both_give_the_same_tokenizer_every_time(source, tmp_path):
     # Every word is equally frequent, so each choice is a tie.
     letters = string.ascii_lowercase[:12]
-    (text := tmp_path / "a.txt").write_text(
-        " ".join(f"q{a}{b}{a}zz " * 2 for a in letters for b in letters)
-    )
+    ties = " ".join(f"q{a}{b}{a}zz" for a in letters for b in letters)
+    text = tmp_path / "a.txt"
+    text.write_text("\n\n".join(f"{ties} {number}" for number in range(5)), encoding="utf-8")
     old, made = load_tokenizer(source), set()
     for attempt in range(3):
         words = VocabularySource([str(text)], ReadSettings(), tmp_path / str(attempt))

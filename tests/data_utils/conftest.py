@@ -44,9 +44,8 @@ def prose():
 def tokenizer(tmp_path_factory, prose):
     folder = tmp_path_factory.mktemp("tokenizer")
     alphabet = " ".join(f"{letter} a{letter}" for letter in map(chr, range(33, 127)))
-    (folder / "text.txt").write_text(
-        f"{prose(200)}\n\n{alphabet} ß “ ” 中 文 。\n", encoding="utf-8"
-    )
+    documents = [*(prose(10, seed) for seed in range(20)), f"{alphabet} ß “ ” 中 文 。"]
+    (folder / "text.txt").write_text("\n\n".join(documents), encoding="utf-8")
     return train_tokenizer([str(folder / "text.txt")], ReadSettings(), 300, folder)
 
 

@@ -5,11 +5,12 @@ import os
 import shutil
 import textwrap
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from data_utils.prepare import prepare, train_tokenizer
+from data_utils.prepare import find_store, prepare, train_tokenizer
 from data_utils.readers.reading import ReadSettings
 from data_utils.store import PART_LIST, SENTENCE_START, Store, is_store, join_parts
 from data_utils.support.errors import UserError
@@ -128,6 +129,46 @@ def snapshot(folder):
     return {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
 
 
+def refusing(forbidden, open_file):
+    def opened(path, *arguments, **options):
+        assert path.resolve() != forbidden
+        return open_file(path, *arguments, **options)
+
+    return opened
+
+
+def test_an_edit_that_keeps_the_size_and_the_time_is_seen(write, build, sentences):
+    path = write("a.txt", "River stone.")
+    build(path)
+    stat = path.stat()
+    write("a.txt", "River xxxxx.")
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert sentences(build(path)) == ["river xxxxx."]
+
+
+def test_a_cached_store_of_either_version_is_found_by_its_key(write, build, tmp_path):
+    cache, path = tmp_path / "cache", write("a.txt", "River stone.")
+    new = build(path)
+    path.unlink()
+    released = Path(__file__).parents[1] / "fixtures/format-1/store"
+    old = Store(shutil.copytree(released, cache / "stores/old"))
+    assert find_store(new.key[:12], cache).path == new.path
+    assert find_store(old.key[:12], cache).path == old.path
+    assert find_store("0" * 12, cache) is None
+    os.truncate(next((new.path / "parts").iterdir()), 2)
+    assert find_store(new.key[:12], cache) is None
+
+
+def test_a_damaged_store_that_holds_a_users_file_is_not_deleted(write, build):
+    path = write("a.txt", "River stone.")
+    folder = build(path).path
+    (folder / "notes.txt").write_bytes(b"mine")
+    os.truncate(folder / "offsets.bin", 2)
+    with pytest.raises(UserError, match=r"notes\.txt"):
+        build(path)
+    assert (folder / "notes.txt").read_bytes() == b"mine"
+
+
 def test_a_warm_start_reads_no_text_and_writes_nothing(write, tokenizer, tmp_path, monkeypatch):
     class RunSettings(ReadSettings):
         lr: float
@@ -135,10 +176,7 @@ def test_a_warm_start_reads_no_text_and_writes_nothing(write, tokenizer, tmp_pat
     path, cache = write("a.txt", "River stone."), tmp_path / "cache"
     first, built = prepare([str(path)], tokenizer, RunSettings(lr=1), cache)
     assert built
-    # Other bytes under the same size and time would be noticed by anything that read them.
-    stat = path.stat()
-    path.write_bytes(b"\0" * stat.st_size)
-    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    monkeypatch.setattr(Path, "open", refusing(path, Path.open))
     before = snapshot(cache)
     monkeypatch.chdir(path.parent)
     again, built = prepare(["a.txt"], tokenizer, RunSettings(lr=2), cache)

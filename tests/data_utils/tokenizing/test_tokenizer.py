@@ -18,6 +18,7 @@ from data_utils.store import CAPITAL, SENTENCE_START, WORD_START
 from data_utils.support.errors import UserError
 from data_utils.tokenizing import coder
 from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
+from data_utils.vocabulary import VocabularySource
 
 CONTROLS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 HUB = [
@@ -256,12 +257,38 @@ def test_unusable_tokenizers_are_refused(write, tmp_path):
 def test_training_gives_the_same_tokenizer_every_time(write, tmp_path):
     # Every pair of letters is equally frequent, so each merge is a tie.
     letters = string.ascii_lowercase
-    path = write("a.txt", " ".join(f"{a}{b}{a} {a}{b}{a}" for a in letters for b in letters))
+    words = " ".join(f"{a}{b}{a}" for a in letters for b in letters)
+    path = write("a.txt", "\n\n".join(f"{words} {number}" for number in range(5)))
     trained = [
         train_tokenizer([str(path)], ReadSettings(), 200, tmp_path / str(run)) for run in range(4)
     ]
     assert len({(one.path / "tokenizer.json").read_bytes() for one in trained}) == 1
     assert trained[0].size == 200
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "byte-bpe", "sentencepiece"])
+def test_no_new_entry_spells_what_only_a_few_documents_hold(
+    kind, tokenizer, write, prose, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+    notes = [f"{prose(3, seed)} The dialysis went well." for seed in range(30)]
+    notes[0] += "\nMr Zybulski slept." * 200
+    notes[1] += " zybulskis zybulskiego zybulskiemu zybulskim zybulska zybulscy"
+    notes += [f"{prose(2)} The password is qwxjvkqq."] * 20  # Copies are one document.
+    paths = [str(write("notes.txt", "\n\n".join(notes)))]
+    if kind != "wordpiece":
+        tokenizer = load_tokenizer(small_tokenizer(kind, prose(100), tmp_path), tmp_path)
+    source = VocabularySource(paths, ReadSettings(), tmp_path)
+    extended = source.new_words(tokenizer, 500)
+    assert "dialysis" in " ".join(extended.vocab())
+    for made in (
+        extended,
+        source.transfer(tokenizer, None, 1000),
+        train_tokenizer(paths, ReadSettings(), 1000, tmp_path),
+    ):
+        entries = " ".join(made.vocab()).lower()
+        assert "harbour" in entries
+        assert not any(part in entries for part in ("zyb", "bul", "ski", "qwx", "vkq", "slept"))
 
 
 def test_a_large_alphabet_does_not_overflow_the_vocabulary(write, tmp_path):
