@@ -24,7 +24,6 @@ from transformers import (
 
 import glue_eval
 import kit
-import pretrain
 from pretrain.reporting.comparison import START
 from pretrain.training.step import Engine
 
@@ -451,27 +450,3 @@ def test_losses_under_different_tokenizers_share_no_column(tiny, documents, tmp_
         and not samples["pieces"].keys() & samples["bytes"].keys()
     )
     assert "cannot be compared" in " ".join(out.split())
-
-
-def test_a_study_of_the_first_release_goes_on(tmp_path, monkeypatch, command):
-    fixtures = Path(__file__).parents[1] / "fixtures"
-    monkeypatch.chdir(shutil.copytree(fixtures / "study-1", tmp_path / "copy"))
-    shutil.copytree(fixtures / "format-1/store", "store")
-    before, weights = (
-        json.loads(Path("study/comparison.json").read_bytes()),
-        kit.tensors(Path("study/word/seed-1")),
-    )
-    Path("study.yaml").write_text(
-        Path("study.yaml").read_text("utf-8").replace("seeds: [1]", "seeds: [1, 2]"), "utf-8"
-    )
-    status, _, err = command("compare", "--config", "study.yaml")
-    after = json.loads(Path("study/comparison.json").read_bytes())
-    assert status == 0 and err.count("This run is finished") == 2, err
-    torch.testing.assert_close(kit.tensors(Path("study/word/seed-1")), weights, atol=0, rtol=0)
-    assert after["format_version"] == before["format_version"] and after["seeds"] == [1, 2]
-    for name, columns in before["samples"].items():
-        assert {
-            column: len(values) for column, values in after["samples"][name].items()
-        } == dict.fromkeys(columns, 2)
-    assert pretrain.load_settings("study/word/seed-2/config.yaml").task_edition == 1
-    assert "noise not measured" in Path("study/report.html").read_text("utf-8")

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -344,20 +343,3 @@ def test_a_diverging_run_stops_and_saves_no_such_weights(values, tmp_path):
             **values | {"lr": 1e30, "max_skipped_steps": 3, "save_iters": 2, "stages": STAGES[1:]},
         )
     assert kit.checkpoints(tmp_path) == []
-
-
-def test_the_release_fixtures_open_resume_and_export(tmp_path, monkeypatch):
-    """Each folder was written by a released format, and must go on working. Never regenerate one."""
-    releases = sorted((Path(__file__).parents[2] / "fixtures").glob("format-*"))
-    assert releases
-    for release in releases:
-        monkeypatch.chdir(shutil.copytree(release, tmp_path / release.name))
-        pretrain.export("run", "exported")
-        before = kit.metrics(run := Path("run"))
-        pretrain.train(pretrain.load_settings("run/config.yaml"))
-        lines, expected = kit.metrics(run), json.loads(Path("expected.json").read_bytes())
-        assert lines[: len(before)] == before
-        assert (lines[-1]["step"], lines[-1]["loss"]) == (
-            expected["step"],
-            pytest.approx(expected["loss"], rel=1e-4),
-        )

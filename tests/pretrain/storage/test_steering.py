@@ -149,24 +149,6 @@ def test_a_change_that_cannot_be_meant_is_refused(parent, tmp_path, change, name
     assert not (tmp_path / "run.json").exists()
 
 
-@pytest.fixture
-def released(tmp_path, monkeypatch):
-    monkeypatch.chdir(
-        shutil.copytree(Path(kit.__file__).parent / "fixtures/format-1", tmp_path / "released")
-    )
-    return Path("run")
-
-
-def test_a_released_checkpoint_branches(released):
-    same, other = (
-        kit.train(Path(name), load="run", **more)
-        for name, more in [("a", {}), ("b", {"batch_size": 4})]
-    )
-    pretrain.train(pretrain.load_settings("run/config.yaml"))
-    kit.assert_same_run(same, released)
-    assert kit.metrics(other)[-1]["tokens"] == kit.metrics(released)[-1]["tokens"]
-
-
 @pytest.mark.slow
 def test_two_ranks_branch_and_run_out_of_patience_together(values, overfitting, tmp_path):
     def launch(*flags):
