@@ -1,4 +1,4 @@
-# What helps when BERT-Tiny is adapted to biomedical text? Six ways to spend the same 6M tokens. docs/adapt.md has the
+# What helps when BERT-Tiny is adapted to biomedical text? Six ways to spend the same 6M tokens. docs/results.md has the
 # results and the sources of the data. For a study of your own, change the paths.
 #   python -m pretrain compare --config examples/adapt-study.yaml
 save: runs/adapt-study

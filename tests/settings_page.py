@@ -1,48 +1,51 @@
-"""Writes docs/settings.md from the settings' own descriptions. A test checks that the page is up to date."""
+"""Writes the tables of docs/settings.md from the settings' own descriptions, and keeps its prose.
+
+A test checks that the page is up to date.
+"""
 
 from pathlib import Path
 
 import yaml
 
+from glue_eval.config import ExtraTask, GlueSettings
 from pretrain.planning import config
 from pretrain.planning.settings import SECTIONS
 from pretrain.tasks import registered
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
-INTRODUCTION = """\
-# Settings
+HEADER = "| Setting | Default | Meaning |\n|---|---|---|\n"
 
-Each setting is a YAML key and a flag: `always_mlm` is `--always-mlm` or `--always_mlm`. The defaults come first, then
-the `--config` file, then flags, in whatever order they are typed. Relative paths start from the current folder.
 
-| Kind | Written as |
-|---|---|
-| Count | `2M`, `1.5B`, `1e6`, `1_000_000` |
-| Boolean flag | `--no-aux`, `--always-mlm False` |
-| List flag | `--modes mlm,so`; paths are parted by spaces: `--train-data a b` |
-| Mapping flag | `--loss-weights so=0.5,rg=2`, or any YAML: `--train-data '{wiki: 3, books: 1}'` |
-| No value | `null` |
+def fields_by_heading():
+    """The fields that belong under each of the page's headings."""
+    fields = {section.__doc__: section.model_fields for section in SECTIONS}
+    # Tests register tasks of their own, whose options are not for the page.
+    built_in = tuple(
+        f"{name}_" for name, task in registered().items() if task.__module__.startswith("pretrain.")
+    )
+    options = config.task_options_section().model_fields
+    fields["Task options"] = {name: options[name] for name in options if name.startswith(built_in)}
+    fields["Fine-tuning"] = GlueSettings.model_fields
+    fields["A task of your own"] = ExtraTask.model_fields
+    return fields
 
-Where the default is empty, the meaning's brackets give it. The harness has [its own settings](glue.md#settings).
-"""
+
+def row(name, field):
+    default = ""
+    if not field.is_required() and field.default not in (None, [], {}):
+        text = yaml.safe_dump(field.default, default_flow_style=True, width=999)
+        default = f"`{text.splitlines()[0]}`"
+    return f"| `{name}` | {default} | {field.description} |\n"
 
 
 def page():
-    own = tuple(
-        f"{name}_" for name, task in registered().items() if task.__module__.startswith("pretrain.")
-    )
-    parts = [INTRODUCTION]
-    for section in (*SECTIONS, config.task_options_section()):
-        rows = [f"## {section.__doc__}\n", "| Setting | Default | Meaning |", "|---|---|---|"]
-        for name, field in section.model_fields.items():
-            if section in SECTIONS or name.startswith(own):
-                default = yaml.safe_dump(field.default, default_flow_style=True, width=999).split(
-                    "\n"
-                )[0]
-                shown = "" if field.default in (None, [], {}) else f"`{default}`"
-                rows.append(f"| `{name}` | {shown} | {field.description} |")
-        parts.append("\n".join(rows) + "\n")
-    return "\n".join(parts)
+    text = PAGE.read_text(encoding="utf-8")
+    for heading, fields in fields_by_heading().items():
+        start = text.index(HEADER, text.index(f"# {heading}\n")) + len(HEADER)
+        end = text.index("\n\n", start - 1) + 1
+        rows = "".join(row(name, field) for name, field in fields.items())
+        text = text[:start] + rows + text[end:]
+    return text
 
 
 if __name__ == "__main__":

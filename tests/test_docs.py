@@ -1,4 +1,4 @@
-"""The docs against the code, and the code against the architecture page."""
+"""The docs against the code, and the code against the design page."""
 
 import re
 import shlex
@@ -13,9 +13,6 @@ import pretrain
 import settings_page
 from data_utils.support.options import format_count
 from glue_eval.cli import parse_flags
-from pretrain import cli, study
-from pretrain.handoff import glue_settings
-from pretrain.planning import config
 from pretrain.tasks import REGISTRY
 
 ROOT = Path(__file__).parents[1]
@@ -30,11 +27,7 @@ def page(name):
 
 
 def blocks(language):
-    return [
-        block
-        for text in PAGES.values()
-        for block in re.findall(f"```{language}\n(.*?)```", text, re.DOTALL)
-    ]
+    return re.findall(f"```{language}\n(.*?)```", "".join(PAGES.values()), re.DOTALL)
 
 
 def commands(module):
@@ -45,72 +38,59 @@ def test_the_settings_page_is_up_to_date():
     assert page("settings.md") == settings_page.page(), "run python tests/settings_page.py"
 
 
-# Where each command's work begins, once its words are parsed and checked. The others are planned.
-WORK = {
-    "prepare": "pretrain.cli.check_paths",
-    "examples": "pretrain.cli.check_paths",
-    "export": "pretrain.cli.export",
-    "evaluate": "pretrain.evaluation._settings",
-    "report": "pretrain.reporting.report.write_report",
-    "compare": "pretrain.study.compare",
-}
-
-
-@pytest.mark.parametrize("command", commands("pretrain"))
-def test_every_command_plans_or_parses(command, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("line", commands("pretrain"))
+def test_every_command_has_its_flags_and_a_new_run_plans(
+    line, command, capsys, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    for run in ("wiki", "demo"):
-        (tmp_path / "runs" / run).mkdir(parents=True)
-        (tmp_path / "runs" / run / "config.yaml").write_text("stages: [{tasks: {so: 1M}}]")
-    words, got = shlex.split(command, comments=True), []
-    name = words.pop(0) if words[0] in cli.COMMANDS else None
-    if name not in WORK:
-        assert (
-            cli.main(["plan", *(word for word in words if name == "plan" or word != "--json")]) == 0
-        )
-        assert "stage" in capsys.readouterr().out
-        return
-
-    def work(*arguments, **options):
-        got.append(repr((arguments, options)))
-        raise SystemExit
-
-    monkeypatch.setattr(WORK[name], work)
+    words = shlex.split(line, comments=True)
+    name = [] if words[0].startswith("-") else [words.pop(0)]
+    study = ["--config", "study.yaml"] if name == ["compare"] else []
     with pytest.raises(SystemExit):
-        cli.main([name, *words])
-    assert [word for word in words if "/" in word and word not in got[0]] == []
+        command(*name, *study, "--help")
+    known = re.findall(r"--[\w-]+", capsys.readouterr().out)
+    assert [word for word in words if word.startswith("--") and word not in known] == []
+
+    reads_a_run = "--load" in words or "/config.yaml" in line
+    if name in ([], ["plan"], ["check"]) and not reads_a_run:
+        status, out, err = command("plan", *words)
+        assert status == 0 and "stage" in out, err
 
 
-def test_every_harness_command_parses():
-    for command in commands("glue_eval"):
-        assert glue_eval.load_settings(**parse_flags(shlex.split(command, comments=True))).model
+@pytest.mark.parametrize("line", commands("glue_eval"))
+def test_every_harness_command_parses(line):
+    settings = glue_eval.load_settings(**parse_flags(shlex.split(line, comments=True)))
+    assert settings.model and settings.save
 
 
-@pytest.mark.parametrize(
-    "block", [block for block in blocks("yaml") if "train_data" in block or "glue:" in block]
-)
-def test_every_config_plans(block):
+@pytest.mark.parametrize("block", blocks("yaml"))
+def test_every_config_loads(block):
     values = yaml.safe_load(block)
-    settings = pretrain.load_settings(
-        **values if "stages" in values else values | {"train_tokens": "1M"}
-    )
-    assert pretrain.plan(settings)["steps"] > 0
-    assert settings.glue is None or glue_settings(settings.glue, None)[1].tasks
+    if "train_data" in values:
+        budget = {} if "stages" in values else {"train_tokens": "1M"}
+        assert pretrain.plan(pretrain.load_settings(**values, **budget))["steps"] > 0
+    else:
+        values = values.get("glue", values)
+        values.pop("each_stage", None)
+        settings = glue_eval.load_settings(**values)
+        assert settings.tasks or settings.extra_tasks
 
 
-@pytest.mark.parametrize("path", sorted(config.PACKAGED.glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_every_recipe_plans_and_is_described(path):
-    base = (
-        study.read_study(path.name).base_values()
-        if path.name == "study.yaml"
-        else config.read_file(path.name)
-    )
-    plan = pretrain.plan(pretrain.load_settings(**base))
-    (row,) = [
-        line for line in page("schedules.md").splitlines() if line.startswith(f"| `{path.name}`")
-    ]
-    assert row.endswith(f"| {format_count(plan['tokens'])} |")
+    study_base = yaml.safe_load(path.read_bytes()).get("base")
+    if study_base:
+        settings = pretrain.load_settings(**study_base)
+    else:
+        settings = pretrain.load_settings(path.name)
+    (row,) = re.findall(rf"^\| `{path.name}`.*", page("from-scratch.md"), re.MULTILINE)
+    assert row.endswith(f"| {format_count(pretrain.plan(settings)['tokens'])} |")
+
+
+def test_every_packaged_harness_config_is_described():
+    names = [path.name for path in (ROOT / "evaluate/config").iterdir()]
+    assert names and [name for name in names if f"`{name}`" not in page("finetune.md")] == []
 
 
 def test_the_papers_recipes_keep_the_papers_figures():
@@ -122,28 +102,26 @@ def test_the_papers_recipes_keep_the_papers_figures():
         (100_000, 256, 512),
     ]
     assert losses["steps"] == pytest.approx(10**10 / 128**2, abs=2)
-    assert {(one["batch_size"] * one["seq_length"], one["lr"]) for one in ernie["stages"]} == {
-        (393_216, 5e-5)
-    }
+    for stage in ernie["stages"]:
+        assert (stage["batch_size"] * stage["seq_length"], stage["lr"]) == (393_216, 5e-5)
 
 
-def test_the_documented_sentence_task_trains(tmp_path):
-    (module := tmp_path / "repeated_task.py").write_text(
-        next(block for block in blocks("python") if "Repeated" in block)
-    )
-    text = kit.write_corpus(tmp_path / "a.txt", kit.telltale_documents())
-    values = kit.TINY | {
-        "train_data": text,
-        "presplit_sentences": True,
-        "task_modules": str(module),
-        "modes": "repeated",
-    }
-    rig = kit.Rig.of(**values)
-    for example in rig.examples(3):
-        assert example.column("repeated")[0] == (
-            example.segments[0].start == example.segments[1].start
-        )
-    assert rig.engine().train(*rig.work(0)).losses["repeated"] > 0
+def test_the_documented_sentence_task_trains(tiny, tmp_path):
+    (source,) = [block for block in blocks("python") if "class Repeated" in block]
+    module = tmp_path / "repeated_task.py"
+    module.write_text(source, encoding="utf-8")
+    schedule = {"modes": "repeated", "always_mlm": False, "train_tokens": 2 * kit.STEP}
+    run = kit.train(tmp_path / "run", **tiny, **schedule, task_modules=str(module))
+    first, *_, last = kit.metrics(run, "valid")
+    assert 0.5 <= last["metrics"]["repeated"]["baseline"] < 1  # Both classes occur.
+    assert last["loss"]["repeated"] != first["loss"]["repeated"]
+
+
+def test_every_snippet_is_python():
+    snippets = blocks("python")
+    assert snippets
+    for snippet in snippets:
+        compile(snippet, "<docs>", "exec")
 
 
 def test_the_public_api_and_the_tasks_are_documented():
@@ -151,11 +129,11 @@ def test_the_public_api_and_the_tasks_are_documented():
         documented = set(re.findall(rf"`{package.__name__}\.(\w+)", page("api.md")))
         assert documented == set(package.__all__)
     built_in = [name for name, task in REGISTRY.items() if task.__module__.startswith("pretrain.")]
-    assert [name for name in built_in if f"`{name}`" not in page("tasks.md")] == []
+    assert [name for name in built_in if f"`{name}`" not in page("extend.md")] == []
 
 
-def test_the_architecture_page_names_each_folder_and_nothing_that_is_gone():
-    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", page("architecture.md")))
+def test_the_design_page_names_each_folder_and_nothing_that_is_gone():
+    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", page("design.md")))
     sources = [
         path
         for top in ("pretrain", "evaluate", "backbones", "data_utils")
@@ -163,17 +141,28 @@ def test_the_architecture_page_names_each_folder_and_nothing_that_is_gone():
     ]
     folders = {f"{path.parent.name}/" for path in sources}
     assert [folder for folder in folders if not any(name.endswith(folder) for name in named)] == []
-    present = [path.as_posix() + "/" * path.is_dir() for path in ROOT.glob("[!.]*/**/*")]
-    present += [f"/{path.name}/" for path in ROOT.iterdir()]
+    paths = [*ROOT.iterdir(), *ROOT.glob("[!.]*/**/*")]
+    present = [f"{path}/" if path.is_dir() else str(path) for path in paths]
     assert [name for name in named if not any(path.endswith(f"/{name}") for path in present)] == []
 
 
+def anchors(text):
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
+    broken = []
     for path, text in PAGES.items():
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             target = (path.parent / file).resolve() if file else path
-            assert target.exists(), (path.name, file)
-            headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
-            assert not anchor or anchor in [
-                re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
-            ], anchor
+            if not target.exists() or (anchor and anchor not in anchors(PAGES[target])):
+                broken.append(f"{path.name}: {file}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page_and_the_recipes_name_none_that_is_gone():
+    pages = {f"docs/{path.name}" for path in ROOT.glob("docs/*.md")}
+    assert set(re.findall(r"\]\((docs/[\w-]+\.md)\) \|", PAGES[ROOT / "README.md"])) == pages
+    for path in [*ROOT.glob("configs/*.yaml"), *ROOT.glob("examples/*.*")]:
+        assert set(re.findall(r"docs/[\w-]+\.md", path.read_text("utf-8"))) <= pages, path

@@ -204,7 +204,7 @@ def test_a_library_call_leaves_the_callers_generator_and_handlers(values, tmp_pa
 @pytest.mark.parametrize("documented", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_slurms_warning_to_torchrun_saves(endless, tmp_path, documented):
     """With the documented line it is passed on. Without, it kills torchrun, and the ranks notice that."""
-    page = (Path(kit.__file__).parents[1] / "docs/distributed.md").read_text(encoding="utf-8")
+    page = (Path(kit.__file__).parents[1] / "docs/from-scratch.md").read_text(encoding="utf-8")
     warning = signal.Signals["SIG" + re.search(r"#SBATCH.*--signal=(\w+)@", page)[1]]
     options = shlex.split(re.search(r"--signals-to-handle \S+", page)[0]) if documented else []
     with Process(
