@@ -1,6 +1,7 @@
 """Where a model runs, and in what precision."""
 
 import os
+import sys
 import warnings
 from contextlib import AbstractContextManager
 from typing import Any
@@ -113,3 +114,34 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(
         phrase in message for phrase in OUT_OF_MEMORY_PHRASES
     )
+
+
+def seed_dropout(device: torch.device, seed: int) -> None:
+    """Seed the host's generator and this device's. `torch.manual_seed` would seed all devices."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def forked_rng(device: torch.device) -> AbstractContextManager[None]:
+    """Return a context after which the host's and the device's generators are as before."""
+    if device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """Return the most memory that this process has held on the device."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if device.type == "mps":  # It reports no peak, but its allocator keeps what it has taken.
+        return torch.mps.driver_allocated_memory()
+    try:
+        import resource
+    except ImportError:  # Windows has no such module, and only there is psutil a dependency.
+        import psutil
+
+        memory = psutil.Process().memory_info()
+        return int(getattr(memory, "peak_wset", memory.rss))
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes

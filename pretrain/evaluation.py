@@ -42,7 +42,7 @@ Without --valid-data, its held-out text is scored."""
 OF_A_STAGE = ("seq_length", "masking", "mask_rate", "max_preds_per_seq", "batch_size")
 OF_ROWS = (*OF_A_STAGE, "eval_rows", "micro_batch_size", "phrase_file", "cache_dir")
 NO_CORPUS = "(none)"  # a plan needs one, but nothing is trained
-FLAGS = ("valid_data", *OF_ROWS, "precision", *ReadSettings.model_fields)
+FLAGS = ("valid_data", *OF_ROWS, "precision", "device", *ReadSettings.model_fields)
 
 
 @dataclass
@@ -185,8 +185,7 @@ def engine_alone(origin: Origin, settings: Settings, plan: Plan) -> "Engine":
     from pretrain.training.distributed import World
     from pretrain.training.step import Engine
 
-    world = World(settings.local_rank)
-    world.rank, world.size = 0, 1
+    world = World(settings, alone=True)
     return Engine(origin.model(settings.replace(compile=False), plan), settings, world)
 
 

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from data_utils.support import hub
 from data_utils.support.errors import UserError
 from data_utils.support.files import locked
-from data_utils.support.options import format_count
 from data_utils.support.ranks import world_size
 from data_utils.tokenizing.tokenizer import load_tokenizer
 from pretrain.batching.corpora import Data, check_paths, load_data, log_passes, measured
@@ -115,16 +114,9 @@ def train_until(stopper: Stopper, settings: Settings, on_log: Listener | None = 
 
 @contextmanager
 def joined(settings: Settings) -> Iterator["World"]:
-    """The ranks, joined. A caller's own random numbers go on afterwards as if nothing had been drawn."""
-    import torch
-
     from pretrain.training.distributed import World
 
-    world = World(settings.local_rank)
-    with (
-        torch.random.fork_rng([world.device] * (world.device.type == "cuda")),
-        world.joined(settings),
-    ):
+    with World(settings).joined() as world:
         yield world
 
 
@@ -215,16 +207,6 @@ def _train(
     engine = run.engine()
     if resumed:
         _restore(engine, resumed)
-    size = format_count(
-        sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
-    )
-    log.info(
-        "Training %s parameters in %s on %d x %s",
-        size,
-        engine.precision,
-        world.size,
-        world.device.type,
-    )
 
     with ExitStack() as stack:
         stack.enter_context(stopper.listening())
@@ -342,9 +324,8 @@ def _test_the_best(run: Prepared, folder: RunFolder, on_log: Listener | None) ->
     )
     for scores in (
         Validator(run.plan, replace(run.data, valid={}), engine, run.settings.eval_rows).run(
-            True, int
+            with_test=True
         )
-        or []
     ):
         if run.world.is_rank_zero:
             monitor.log_scores(scores.split, scores.name, scores.losses, scores.metrics)

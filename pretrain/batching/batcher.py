@@ -46,6 +46,7 @@ class Batcher:
     vocabulary: Vocabulary
     seed: int
     held_out: bool = False
+    max_pass_tokens: int | None = None  # A limit on micro-batches, besides the stage's own.
 
     def rows_per_unit(self, step: Step) -> int:
         """Rows that are built together and stay in one forward pass."""
@@ -56,7 +57,10 @@ class Batcher:
         unit, stage = self.rows_per_unit(step), step.stage
         shares = []
         for rows in _divide(range(stage.batch_size), ranks, unit):
-            most = max((stage.micro_batch_size or len(rows)) // unit, 1) * unit
+            most = stage.micro_batch_size or len(rows)
+            if self.max_pass_tokens:
+                most = min(most, self.max_pass_tokens // stage.style.seq_length)
+            most = max(most // unit, 1) * unit
             shares.append(_divide(rows, -(-len(rows) // most), unit) if rows else [])
         return shares
 

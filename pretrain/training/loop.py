@@ -1,6 +1,7 @@
 """The training loop.
 
-Between log lines the host only queues work: a step's batch sets out a step early, and its results are read later.
+Between two log lines the host only queues work for the device. A step's batches are sent one step
+early, and its results are read at the next log line, validation or save.
 """
 
 import logging
@@ -8,18 +9,19 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from data_utils.support.errors import UserError
+from data_utils.support.options import format_count
 from pretrain.batching.batcher import Batch, Batcher
 from pretrain.batching.prefetch import load_steps
 from pretrain.planning.plan import Plan, Step
 from pretrain.planning.settings import RunSettings
 from pretrain.storage.checkpoint import Progress
 from pretrain.tasks import MLM
-from pretrain.training.monitor import Monitor, add_step
+from pretrain.training.monitor import Monitor
 from pretrain.training.saving import Saver
-from pretrain.training.step import Engine, StepResult, Work, fetch
+from pretrain.training.step import Engine, Hooks, PreparedStep, StepResult, fetch
 from pretrain.training.stopping import TIME_LIMIT, Diverged, Stopped, Stopper
 from pretrain.training.validation import Validator
 
@@ -27,16 +29,41 @@ log = logging.getLogger(__name__)
 
 STEPS_BETWEEN_VALIDATIONS = 2000
 MOST_STEPS_BETWEEN_LOGS = 100
+LOG_LINES_PER_STAGE = 20
+
+
+class _StopRequested(Exception):
+    """Carries the ranks' agreed reason to stop out of a step or a validation."""
+
+    def __init__(self, reason: int) -> None:
+        self.reason = reason
 
 
 @dataclass
-class Unread:
+class _QueuedStep:
     """A step whose results are still on the device."""
 
     step: Step
     result: StepResult
     seconds: float
-    waited_s: float
+    data_wait_s: float
+
+    def totals(self) -> dict[str, float]:
+        """Return what this step adds to the sums that the next log line averages."""
+        result = self.result
+        totals = {
+            "tokens": self.step.stage.step_tokens,
+            "real_tokens": result.real_tokens,
+            "seconds": self.seconds,
+            "waited_s": self.data_wait_s,
+        }
+        if result.not_finite:
+            totals["skipped"] = 1
+        elif result.targets:
+            totals |= {"updates": 1, "grad_norm": result.grad_norm}
+            totals |= {f"loss/{name}": loss for name, loss in result.losses.items()}
+            totals |= {f"targets/{name}": count for name, count in result.targets.items()}
+        return totals
 
 
 @dataclass(kw_only=True)
@@ -49,83 +76,106 @@ class Trainer:
     validator: Validator
     saver: Saver
     stopper: Stopper
-    monitor: Monitor | None  # on rank 0
+    monitor: Monitor | None  # Only rank 0 has one.
     progress: Progress
-    _unread: list[Unread] = field(default_factory=list)
-    _diverged: Diverged | None = None
-    _last_vote: Callable[[], int] | None = None
 
-    def run(self, save_first: bool = False) -> None:
-        """Train to the end of the plan. Whatever ends the run sooner, sound weights are saved before it is raised."""
-        first_step, self._updates = self.progress.step, self.engine.optimizer.steps_begun
+    def __post_init__(self) -> None:
+        self.batcher = replace(self.batcher, max_pass_tokens=self.engine.max_pass_tokens)
+        self._world = self.engine.world
+        self._queued: list[_QueuedStep] = []
+        self._diverged: Diverged | None = None
+        self._last_vote: Callable[[], int] = lambda: 0
+        # While this lags behind the optimiser's count, the weights are ahead of `progress`.
+        self._updates_recorded = self.engine.optimizer.steps_begun
+
+    def run(self, *, save_first: bool = False) -> None:
+        """Train to the end of the plan. Whatever ends the run sooner, sound weights are saved."""
+        self._announce()
+        first_step = self.progress.step
         try:
-            try:
-                self._train(save_first)
-            finally:
-                self.saver.wait()
+            self._train_or_stop(save_first)
         except (Stopped, Diverged):
             raise
         except BaseException as error:
-            if (
-                self.progress.step > first_step
-                and self._updates == self.engine.optimizer.steps_begun
-            ):
-                with suppress(
-                    UserError, OSError, RuntimeError
-                ):  # the first cause is the one to tell
-                    self._read_results()
-                    self._raise_if_diverged()
-                    self.saver.rescue(self.progress)
-                    error.add_note(
-                        f"The run is saved at step {self.progress.step}. The same command resumes it."
-                    )
+            if self.progress.step > first_step:
+                # If the rescue fails too, the first error is still the one to report.
+                with suppress(UserError, OSError, RuntimeError):
+                    self._rescue(error)
             raise
 
-    def _train(self, save_first: bool) -> None:
-        batcher, world, progress = self.batcher, self.engine.world, self.progress
-        self._score_and_save(save_first)
-        if progress.ended_early:
-            return
-        with closing(
-            load_steps(batcher, self.plan, progress.step, world.rank, world.size, self.workers)
-        ) as steps:
-            began = time.perf_counter()
-            for work in self._one_ahead(steps):
-                step, waited_s = work.step, time.perf_counter() - began
-                result = self.engine.update(work)
-                self._unread.append(Unread(step, result, time.perf_counter() - began, waited_s))
+    def _announce(self) -> None:
+        trained = self.engine.model.trained_parameters().values()
+        size = format_count(sum(parameter.numel() for parameter in trained))
+        log.info("Training %s parameters in %s", size, self.engine.precision)
+        step = self.plan.step(min(self.progress.step, self.plan.steps - 1))
+        passes = self.batcher.micro_batches(step, self._world.size)[0]
+        unlimited = replace(self.batcher, max_pass_tokens=None)
+        if passes != unlimited.micro_batches(step, self._world.size)[0]:
+            log.info(
+                "On this CPU a step is cut into passes of %d row(s), so that it can stop promptly",
+                max(map(len, passes)),
+            )
 
-                progress.step, progress.tokens, progress.stage = (
-                    step.number + 1,
-                    step.tokens,
-                    step.stage.name,
-                )
-                progress.ends_stage, progress.valid_loss = step.ends_stage, None
-                progress.unscored = self._due(
-                    step, self.settings.eval_tokens, STEPS_BETWEEN_VALIDATIONS
-                )
-                self._updates = self.engine.optimizer.steps_begun  # no update is now half done
-                self._log(step)
-                routine = progress.step % self.settings.save_iters == 0
-                if routine or progress.unscored:
-                    self._read_results()
-                self._raise_if_diverged()
-                # During a streak of skipped steps, routine saves would push out the checkpoints from before it.
-                self._score_and_save((routine and not progress.skipped_in_a_row) or step.ends_stage)
-                if progress.ended_early:
+    def _train_or_stop(self, save_first: bool) -> None:
+        try:
+            self._validate_and_save(save=save_first)
+            if not self.progress.ended_early:
+                self._train()
+            # The time limit no longer matters to a finished run, but a signal does.
+            reason = self._world.all_reduce_max(self.stopper.reason())
+            if reason not in (0, TIME_LIMIT):
+                raise Stopped(reason, self.progress.step)
+        except _StopRequested as request:
+            self._read_results()
+            self._raise_if_diverged()
+            self._save_and_wait()
+            raise Stopped(request.reason, self.progress.step) from None
+        finally:
+            self.saver.wait()
+
+    def _rescue(self, error: BaseException) -> None:
+        """Save the last finished step, and add a note to the error that says how that went."""
+        if self._updates_recorded != self.engine.optimizer.steps_begun:
+            return
+        if not self._world.device_answers():
+            error.add_note(
+                "The GPU does not answer, so nothing more could be saved. "
+                "The same command resumes the run from its last checkpoint."
+            )
+            return
+        self._read_results()
+        self._raise_if_diverged()
+        self.saver.rescue(self.progress)
+        error.add_note(
+            f"The run is saved at step {self.progress.step}. The same command resumes it."
+        )
+
+    def _train(self) -> None:
+        world = self._world
+        hooks = self._hooks(self.stopper.urgent_reason)
+        steps = load_steps(
+            self.batcher, self.plan, self.progress.step, world.rank, world.size, self.workers
+        )
+        with closing(steps):
+            began = time.perf_counter()
+            for prepared in self._prepare_ahead(steps):
+                data_wait_s = time.perf_counter() - began
+                self._stop_if_any_rank_asks(self.stopper.reason())
+                result = self.engine.update(prepared, hooks)
+                seconds = time.perf_counter() - began
+                self._queued.append(_QueuedStep(prepared.step, result, seconds, data_wait_s))
+                self._after_step(prepared.step)
+                if self.progress.ended_early:
                     return
                 began = time.perf_counter()
 
-    def _one_ahead(self, steps: Iterator[tuple[Step, list[Batch]]]) -> Iterator[Work]:
-        """Each step's work, once the next one's is on its way. If that cannot be built, this one is still trained."""
-        ready: list[Work] = []
+    def _prepare_ahead(self, steps: Iterator[tuple[Step, list[Batch]]]) -> Iterator[PreparedStep]:
+        """Yield each step once the next is on its way. If the next fails, this one still trains."""
+        ready: list[PreparedStep] = []
         try:
             for step, batches in steps:
-                ready.append(
-                    self.engine.prepare(
-                        step, batches, self.batcher.micro_batches(step, self.engine.world.size)
-                    )
-                )
+                shares = self.batcher.micro_batches(step, self._world.size)
+                ready.append(self.engine.prepare(step, batches, shares))
                 if len(ready) > 1:
                     yield ready.pop(0)
         except Exception:
@@ -133,106 +183,121 @@ class Trainer:
             raise
         yield from ready
 
-    def _due(self, step: Step, interval_tokens: int | None, default_steps: int) -> bool:
-        return step.ends_stage or (
-            step.passes(interval_tokens)
-            if interval_tokens
-            else step.done_in_stage % default_steps == 0
-        )
+    def _after_step(self, step: Step) -> None:
+        progress = self.progress
+        progress.step = step.number + 1
+        progress.tokens = step.tokens
+        progress.stage = step.stage.name
+        progress.ends_stage = step.ends_stage
+        progress.valid_loss = None
+        progress.unscored = _is_due(step, self.settings.eval_tokens, STEPS_BETWEEN_VALIDATIONS)
+        self._updates_recorded = self.engine.optimizer.steps_begun
 
-    def _log(self, step: Step) -> None:
-        due = self._due(
-            step,
-            self.settings.log_interval,
-            min(step.stage.steps // 20 + 1, MOST_STEPS_BETWEEN_LOGS),
-        )
-        if self.monitor:
-            self.monitor.advance(step)
-        if due:
+        log_steps = min(step.stage.steps // LOG_LINES_PER_STAGE + 1, MOST_STEPS_BETWEEN_LOGS)
+        log_is_due = _is_due(step, self.settings.log_interval, log_steps)
+        save_is_due = progress.step % self.settings.save_iters == 0
+        if log_is_due or save_is_due or progress.unscored:
             self._read_results()
-            if self.monitor:
-                self.monitor.log_training(step)
-            self.progress.unlogged.clear()
+        if self.monitor:
+            self.monitor.after_step(step, write_line=log_is_due)
+        if log_is_due:
+            progress.unlogged.clear()
+        self._raise_if_diverged()
+        # During a streak of skipped steps, routine saves would push out the checkpoints before it.
+        routine_save = save_is_due and not progress.skipped_in_a_row
+        self._validate_and_save(save=routine_save or step.ends_stage)
 
     def _read_results(self) -> None:
-        """Wait for the device, and bring `progress` up to date with the steps since the last time."""
-        progress, unread, began = self.progress, self._unread, time.perf_counter()
-        if not unread:
+        """Wait for the device, and add the queued steps' results to `progress`."""
+        if not self._queued:
             return
-        fetch([each.result for each in unread])
-        unread[-1].seconds += time.perf_counter() - began
-        self._unread = []
-        for each in unread:
-            add_step(progress.unlogged, each.step, each.result, each.seconds, each.waited_s)
-            faults, number = each.result.not_finite, each.step.number + 1
-            progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if faults else 0
-            if faults and not self._diverged:
-                log.warning("Step %d is skipped: %s is not finite", number, " and ".join(faults))
-                if progress.skipped_in_a_row >= self.settings.max_skipped_steps:
-                    self._diverged = Diverged(
-                        f"{faults[0]} is not finite for {progress.skipped_in_a_row} steps", number
-                    )
+        began = time.perf_counter()
+        fetch([queued.result for queued in self._queued])
+        self._queued[-1].seconds += time.perf_counter() - began
+        sums = self.progress.unlogged
+        while self._queued:
+            queued = self._queued.pop(0)
+            for key, value in queued.totals().items():
+                sums[key] = sums.get(key, 0) + value
+            if not queued.result.lowered_loss_scale:
+                self._count_skipped(queued.step.number + 1, queued.result.not_finite)
+
+    def _count_skipped(self, step: int, not_finite: list[str]) -> None:
+        streak = self.progress.skipped_in_a_row + 1 if not_finite else 0
+        self.progress.skipped_in_a_row = streak
+        if not_finite and not self._diverged:
+            log.warning("Step %d is skipped: %s is not finite", step, " and ".join(not_finite))
+            if streak >= self.settings.max_skipped_steps:
+                self._diverged = Diverged(f"{not_finite[0]} is not finite for {streak} steps", step)
 
     def _raise_if_diverged(self) -> None:
         if self._diverged:
             raise self._diverged
 
-    def _score_and_save(self, save: bool = False) -> None:
-        """Validate if that is due, save if there is a reason to, and stop if any rank was asked to."""
+    def _validate_and_save(self, *, save: bool) -> None:
+        """Validate if that is due. Save if told to, or if these weights should be kept."""
         progress = self.progress
-        if progress.unscored and self._validate():
+        if progress.unscored:
+            self._validate()
             is_best = progress.valid_loss is not None and progress.valid_loss == progress.best_loss
-            save = save or (
-                progress.step > 0 and (is_best or progress.ends_stage or progress.ended_early)
-            )
-        reason = self._earlier_reason_to_stop() if self._unread else self._reason_to_stop()
-        if reason:
-            self._read_results()
-            self._raise_if_diverged()
-        finished = progress.ended_early or (
-            progress.step == self.plan.steps and not progress.unscored
-        )
-        if reason or (
-            save and finished
-        ):  # every rank waits for the last one, so that none is the first to exit
-            self.engine.world.on_rank_zero(lambda: self.saver.save(progress, background=False))
-        elif save and self.engine.world.is_rank_zero:
+            if progress.step and (is_best or progress.ends_stage or progress.ended_early):
+                save = True
+        if save and (progress.ended_early or progress.step == self.plan.steps):
+            self._save_and_wait()
+        elif save and self._world.is_rank_zero:
             self.saver.save(progress, background=True)
         self.saver.wait(block=False)
-        if reason and not (finished and reason == TIME_LIMIT):
-            raise Stopped(reason, progress.step)
 
-    def _reason_to_stop(self) -> int:
-        return self.engine.world.all_reduce_max(self.stopper.reason())
+    def _save_and_wait(self) -> None:
+        """All ranks wait for this save, since torchrun ends the others once one has exited."""
+        self._world.on_rank_zero(lambda: self.saver.save(self.progress, background=False))
 
-    def _earlier_reason_to_stop(self) -> int:
-        """What the ranks said a step ago, which has arrived by now. A process on its own need not wait to hear."""
-        vote = self.engine.world.start_all_reduce_max(self.stopper.reason())
-        earlier, self._last_vote = self._last_vote if self.engine.world.size > 1 else vote, vote
-        return earlier() if earlier else 0
+    def _hooks(self, reason_to_stop: Callable[[], int]) -> Hooks:
+        hooks = Hooks(stop_if_asked=lambda: self._stop_if_any_rank_asks(reason_to_stop()))
+        return replace(hooks, after_pass=self.monitor.after_pass) if self.monitor else hooks
 
-    def _validate(self) -> bool:
+    def _stop_if_any_rank_asks(self, reason: int) -> None:
+        """Several ranks act on their previous vote, which has arrived by now, so none waits."""
+        if self._world.size > 1:
+            vote = self._world.start_all_reduce_max(reason)
+            reason = self._last_vote()
+            self._last_vote = vote
+        if reason:
+            raise _StopRequested(reason)
+
+    def _validate(self) -> None:
         progress = self.progress
-        found = self.validator.run(progress.step == self.plan.steps, self._reason_to_stop)
-        if found is None:
-            return False
-        for scores in found:
-            for task in (task for task, loss in scores.losses.items() if not math.isfinite(loss)):
-                raise Diverged(f"the held-out {task} loss is not finite", progress.step)
+        with_test = progress.step == self.plan.steps
+        if self.monitor:
+            self.monitor.begin_validation(self.validator.tokens(with_test=with_test))
+        all_scores = self.validator.run(with_test=with_test, hooks=self._hooks(self.stopper.reason))
+        if self.monitor:
+            self.monitor.end_validation()
+        for scores in all_scores:
+            for task, loss in scores.losses.items():
+                if not math.isfinite(loss):
+                    raise Diverged(f"the held-out {task} loss is not finite", progress.step)
             if self.monitor:
                 self.monitor.log_scores(scores.split, scores.name, scores.losses, scores.metrics)
         progress.unscored = False
-        if progress.step and found and found[0].split == "valid" and (losses := found[0].losses):
-            progress.valid_loss = losses.get(MLM, sum(losses.values()))
-            best = progress.best_loss or math.inf
-            progress.stale_validations = (
-                0 if progress.valid_loss < best else progress.stale_validations + 1
-            )
-            progress.best_loss = min(progress.valid_loss, best)
-            progress.ended_early = progress.out_of_patience(self.settings.patience, self.plan.steps)
-            if progress.ended_early:
-                log.info(
-                    "No new best in %d validations, so the run ends here",
-                    progress.stale_validations,
-                )
+        watched = next((scores for scores in all_scores if scores.split == "valid"), None)
+        if progress.step and watched and watched.losses:
+            self._track_best(watched.losses.get(MLM, sum(watched.losses.values())))
+
+    def _track_best(self, loss: float) -> None:
+        progress = self.progress
+        best = progress.best_loss or math.inf
+        progress.valid_loss = loss
+        progress.best_loss = min(loss, best)
+        progress.stale_validations = 0 if loss < best else progress.stale_validations + 1
+        progress.ended_early = progress.out_of_patience(self.settings.patience, self.plan.steps)
+        if progress.ended_early:
+            log.info("No new best in %d validations, so the run ends", progress.stale_validations)
+
+
+def _is_due(step: Step, interval_tokens: int | None, default_steps: int) -> bool:
+    if step.ends_stage:
         return True
+    if interval_tokens:
+        return step.passes(interval_tokens)
+    return step.done_in_stage % default_steps == 0

@@ -1,7 +1,7 @@
-"""The optimiser, with its state kept by parameter name so that heads can come and go between runs.
+"""The optimisers. State is kept by parameter name, so that heads can come and go between runs.
 
-Whether a step counts is known on the device only. So each optimiser here takes `found_inf`, as torch's fused AdamW
-does: where that tensor is 1, its step changes nothing, and the host has not waited to find out.
+Only the device knows whether a step counts. So each optimiser here takes `found_inf`, as torch's
+fused AdamW does: if that tensor is 1, the step changes nothing, and the host has not waited.
 """
 
 import math
@@ -17,160 +17,183 @@ from backbones import apex
 from pretrain.planning.settings import OptimiserSettings
 from pretrain.training.model import Model
 
+ParameterGroup = dict[str, Any]
+
+MUON_GROUP = "layers"
 MUON_MOMENTUM = 0.95
-NEWTON_SCHULZ = (
-    3.4445,
-    -4.7750,
-    2.0315,
-)  # a quintic that drives singular values towards 1 in few rounds
+# These are the coefficients of a quintic that drives singular values towards 1 in few rounds.
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_ROUNDS = 5
 
 
 class Optimizer:
-    """Updates the parameters that have a gradient. An idle head gets no step, no decay and no count."""
+    """Updates the parameters that have a gradient. An idle head gets no step, decay or count."""
 
     def __init__(self, model: Model, settings: OptimiserSettings, precision: str) -> None:
-        self.parameters, trunk = model.trained_parameters(), model.trunk()
-        self._for_muon = model.layer_matrices() if settings.optimizer == "muon" else set()
+        self.parameters = model.trained_parameters()
         self.steps_begun = 0
-        self._is_apex = settings.optimizer.startswith("apex")
-        groups: dict[str, dict[str, Any]] = {}
+        self._for_muon = model.layer_matrices() if settings.optimizer == "muon" else set()
+        is_apex = settings.optimizer.startswith("apex")
+        # Neither apex's kernels nor those for mps take `found_inf`.
+        self._skips_on_host = is_apex or next(model.parameters()).device.type == "mps"
+
+        groups: dict[str, ParameterGroup] = {}
+        trunk = model.trunk()
         for name, parameter in self.parameters.items():
-            key = "trunk.matrices" if parameter.ndim > 1 else "trunk.vectors"
-            if self._is_apex and name not in trunk:
-                key = name  # apex counts steps per group, so whatever can sit idle on its own has a group of its own
+            if is_apex and name not in trunk:
+                key = name  # apex counts steps by group, so what can be idle alone is a group.
             elif name in self._for_muon:
-                key = "layers"
+                key = MUON_GROUP
+            else:
+                key = "trunk.matrices" if parameter.ndim > 1 else "trunk.vectors"
             decay = settings.weight_decay if parameter.ndim > 1 else 0.0
-            groups.setdefault(key, {"name": key, "params": [], "weight_decay": decay})[
-                "params"
-            ].append(parameter)
-        self.param_groups = list(groups.values())  # all that a GradScaler asks of an optimiser
-        self._parts: list[Any] = []
-        if layers := groups.pop("layers", None):
-            self._parts.append(
-                Muon(
-                    [layers], settings.lr, torch.bfloat16 if precision == "bf16" else torch.float32
-                )
-            )
-        options: dict[str, Any] = {
-            "lr": settings.lr,
-            "betas": (settings.adam_beta1, settings.adam_beta2),
-            "eps": settings.adam_eps,
-        }
-        if self._is_apex:
-            self._parts.append(apex.optimizer(settings.optimizer, list(groups.values()), **options))
-        elif settings.optimizer == "lamb":
-            self._parts.append(Lamb(groups.values(), **options))
-        else:
-            self._parts.append(torch.optim.AdamW(groups.values(), fused=True, **options))
+            group = groups.setdefault(key, {"name": key, "params": [], "weight_decay": decay})
+            group["params"].append(parameter)
+        self.param_groups = list(groups.values())  # A GradScaler needs nothing else of us.
+
+        self._optimizers: list[Any] = []
+        if MUON_GROUP in groups:
+            dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+            self._optimizers.append(Muon([groups.pop(MUON_GROUP)], settings.lr, dtype))
+        self._optimizers.append(_main_optimizer(list(groups.values()), settings))
 
     def step(self, lr: float, skip: Tensor | None = None) -> None:
-        """`skip` is a boolean on the device."""
+        """Update the weights, unless `skip`, a boolean on the device, is true."""
         self.steps_begun += 1
-        if self._is_apex and skip:  # apex counts its steps on the host
+        if self._skips_on_host and skip:
             return
-        # apex counts for a group with no gradients too. It pairs the groups with others by position, so all must stay.
+        # apex counts a step even for a group with no gradients, so we put that count back. Such
+        # a group cannot be left out, because apex pairs its groups with others by position.
         idle = [(group, group.get("step")) for group in self.param_groups if not _active(group)]
-        for part in self._parts:
-            if skip is not None:
-                part.found_inf = skip.float()
-            for group in part.param_groups:
+        for optimizer in self._optimizers:
+            if skip is not None and not self._skips_on_host:
+                optimizer.found_inf = skip.float()
+            for group in optimizer.param_groups:
                 group["lr"] = lr
-            part.step()
+            optimizer.step()
         for group, count in idle:
-            group.pop("step", None)
-            group.update({"step": count} if count else {})
+            if count:
+                group["step"] = count
+            else:
+                group.pop("step", None)
 
     def state(self) -> dict[str, Tensor]:
+        """Return the state under names such as `PARAMETER/exp_avg` and `GROUP/group_step`."""
         state = {
             f"{name}/{key}": value
             for name, parameter in self.parameters.items()
-            for key, value in self._owner(name).state.get(parameter, {}).items()
+            for key, value in self._optimizer_of(name).state.get(parameter, {}).items()
         }
-        counted = [group for group in self.param_groups if "step" in group]
-        return state | {
-            f"{group['name']}/group_step": torch.as_tensor(group["step"]) for group in counted
-        }
+        for group in self.param_groups:
+            if "step" in group:
+                state[f"{group['name']}/group_step"] = torch.as_tensor(group["step"])
+        return state
 
     def load_state(self, state: dict[str, Tensor]) -> None:
-        """Take what `state` holds for our parameters."""
+        """Take what `state` holds for our parameters, and ignore the rest."""
         groups = {group["name"]: group for group in self.param_groups}
         for full_name, value in state.items():
             name, key = full_name.rsplit("/", 1)
             if key == "group_step" and name in groups:
                 groups[name]["step"] = int(value)
-            elif (parameter := self.parameters.get(name)) is not None:
-                self._owner(name).state[parameter][key] = value.to(parameter.device, copy=True)
+            elif name in self.parameters:
+                parameter = self.parameters[name]
+                own_state = self._optimizer_of(name).state[parameter]
+                own_state[key] = value.to(parameter.device, copy=True)
 
-    def _owner(self, name: str) -> Any:
-        return self._parts[0 if name in self._for_muon else -1]
+    def _optimizer_of(self, name: str) -> Any:
+        return self._optimizers[0 if name in self._for_muon else -1]
 
 
-def _active(group: dict[str, Any]) -> list[Any]:
+def _main_optimizer(
+    groups: list[ParameterGroup], settings: OptimiserSettings
+) -> torch.optim.Optimizer:
+    options: dict[str, Any] = {
+        "lr": settings.lr,
+        "betas": (settings.adam_beta1, settings.adam_beta2),
+        "eps": settings.adam_eps,
+    }
+    if settings.optimizer.startswith("apex"):
+        return apex.optimizer(settings.optimizer, groups, **options)
+    if settings.optimizer == "lamb":
+        return Lamb(groups, **options)
+    return torch.optim.AdamW(groups, fused=True, **options)
+
+
+def _active(group: ParameterGroup) -> list[Any]:
     return [parameter for parameter in group["params"] if parameter.grad is not None]
 
 
 class Lamb(torch.optim.Optimizer):
-    """LAMB (You et al., 2020): AdamW's update, scaled to each tensor's norm. As in apex, only where there is decay."""
+    """LAMB (You et al., 2020): AdamW's update, scaled to each tensor's norm.
+
+    As in apex, tensors without weight decay are not scaled.
+    """
 
     found_inf: Tensor | None = None
 
     def __init__(
-        self, params: Iterable[dict[str, Any]], lr: float, betas: tuple[float, float], eps: float
+        self, params: Iterable[ParameterGroup], lr: float, betas: tuple[float, float], eps: float
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            if not (weights := _active(group)):
-                continue
-            for weight in weights:
-                if not self.state[weight]:
-                    moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
-                    self.state[weight] = moments | {"step": weight.new_zeros(())}
-            updates = self._directions(weights, group)
+        for group in filter(_active, self.param_groups):
+            weights = _active(group)
+            updates = self._adam_directions(weights, group)
             if group["weight_decay"]:
                 torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
-                own, its = torch.stack(torch._foreach_norm(weights + updates)).chunk(2)
-                trust = torch.where((own > 0) & (its > 0), own / its, 1.0)
-                torch._foreach_mul_(
-                    updates,
-                    (trust if self.found_inf is None else trust * (1 - self.found_inf)).unbind(),
-                )
+                norms = torch.stack(torch._foreach_norm(weights + updates))
+                weight_norms, update_norms = norms.chunk(2)
+                is_defined = (weight_norms > 0) & (update_norms > 0)
+                trust_ratios = torch.where(is_defined, weight_norms / update_norms, 1.0)
+                if self.found_inf is not None:
+                    trust_ratios *= 1 - self.found_inf
+                torch._foreach_mul_(updates, trust_ratios.unbind())
             torch._foreach_sub_(weights, updates, alpha=group["lr"])
 
-    def _directions(self, weights: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
-        """Adam's directions, in one call: where its fused kernel takes zeros at a rate of -1."""
-        updates = [torch.empty_like(weight) for weight in weights]
-        torch._foreach_zero_(updates)
-        means, squares, counts = (
-            [self.state[w][key] for w in weights] for key in ("exp_avg", "exp_avg_sq", "step")
+    def _adam_directions(self, weights: list[Any], group: ParameterGroup) -> list[Tensor]:
+        """Return Adam's directions, which are what its fused step at a rate of -1 adds to zeros."""
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight] = {
+                    "exp_avg": torch.zeros_like(weight),
+                    "exp_avg_sq": torch.zeros_like(weight),
+                    "step": weight.new_zeros(()),
+                }
+        directions = [torch.empty_like(weight) for weight in weights]
+        torch._foreach_zero_(directions)
+        adamw(
+            params=directions,
+            grads=[weight.grad for weight in weights],
+            exp_avgs=[self.state[weight]["exp_avg"] for weight in weights],
+            exp_avg_sqs=[self.state[weight]["exp_avg_sq"] for weight in weights],
+            max_exp_avg_sqs=[],
+            state_steps=[self.state[weight]["step"] for weight in weights],
+            lr=-1.0,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            eps=group["eps"],
+            weight_decay=0.0,
+            found_inf=self.found_inf,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
         )
-        gradients: list[Any] = [weight.grad for weight in weights]
-        beta1, beta2 = group["betas"]
-        options = {"beta1": beta1, "beta2": beta2, "eps": group["eps"], "found_inf": self.found_inf}
-        options |= {
-            "lr": -1.0,
-            "weight_decay": 0.0,
-            "fused": True,
-            "amsgrad": False,
-            "maximize": False,
-        }
-        adamw(updates, gradients, means, squares, [], counts, **options)
-        return updates
+        return directions
 
 
 class Muon(torch.optim.Optimizer):
-    """Muon (Jordan et al., 2024), as `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, so at AdamW's rate.
+    """Muon (Jordan et al., 2024), as `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`.
 
-    Unlike torch's, it takes all matrices of one shape at once, and iterates in `dtype`: most CPUs are slow in bf16.
+    So it shares AdamW's rate. Unlike torch's, it takes all matrices of one shape at once, and it
+    iterates in `dtype`, because most CPUs are slow in bf16.
     """
 
     found_inf: Tensor | None = None
 
-    def __init__(self, params: Iterable[dict[str, Any]], lr: float, dtype: torch.dtype) -> None:
+    def __init__(self, params: Iterable[ParameterGroup], lr: float, dtype: torch.dtype) -> None:
         super().__init__(params, {"lr": lr})
         self.dtype = dtype
 
@@ -186,31 +209,30 @@ class Muon(torch.optim.Optimizer):
                 self._update(weights, group["lr"], group["weight_decay"])
 
     def _update(self, weights: list[Any], lr: float, decay: float) -> None:
-        counts = (
-            weights[0].new_ones((), dtype=torch.bool)
-            if self.found_inf is None
-            else self.found_inf == 0
-        )
+        found_inf = weights[0].new_zeros(()) if self.found_inf is None else self.found_inf
+        is_finite = found_inf == 0
         buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
-        gradients, momenta = torch.stack([weight.grad for weight in weights]), torch.stack(buffers)
-        momenta = torch.where(counts, momenta.lerp(gradients, 1 - MUON_MOMENTUM), momenta)
+        gradients = torch.stack([weight.grad for weight in weights])
+        momenta = torch.stack(buffers)
+        momenta = torch.where(is_finite, momenta.lerp(gradients, 1 - MUON_MOMENTUM), momenta)
         torch._foreach_copy_(buffers, momenta.unbind())
-        updates = _orthogonalised(gradients.lerp_(momenta, MUON_MOMENTUM).to(self.dtype))
-        updates = torch.where(counts, updates, 0.0).to(momenta.dtype).contiguous()
-        torch._foreach_mul_(weights, torch.where(counts, 1 - lr * decay, 1.0))
-        torch._foreach_sub_(
-            weights, updates.unbind(), alpha=lr * 0.2 * math.sqrt(max(weights[0].shape))
-        )
+
+        nesterov = gradients.lerp_(momenta, MUON_MOMENTUM)
+        updates = _orthogonalise(nesterov.to(self.dtype))
+        updates = torch.where(is_finite, updates, 0.0).to(momenta.dtype).contiguous()
+        rate = lr * 0.2 * math.sqrt(max(weights[0].shape))  # This gives AdamW's usual RMS.
+        torch._foreach_mul_(weights, torch.where(is_finite, 1 - lr * decay, 1.0))
+        torch._foreach_sub_(weights, updates.unbind(), alpha=rate)
 
 
-def _orthogonalised(matrices: Tensor) -> Tensor:
-    if matrices.shape[1] > matrices.shape[2]:  # the products are square in the shorter side
-        return _orthogonalised(matrices.mT).mT
+def _orthogonalise(matrices: Tensor) -> Tensor:
+    """Return the matrices (count, rows, columns) with their singular values brought close to 1."""
+    if matrices.shape[1] > matrices.shape[2]:  # The Gram matrix of the shorter side is smaller.
+        return _orthogonalise(matrices.mT).mT
     a, b, c = NEWTON_SCHULZ
     matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
     for _ in range(NEWTON_SCHULZ_ROUNDS):
         gram = matrices @ matrices.mT
-        matrices = torch.baddbmm(
-            matrices, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), matrices, beta=a
-        )
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=a)
     return matrices

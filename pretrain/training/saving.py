@@ -1,11 +1,12 @@
-"""Writes a run's checkpoints: the routine ones on rank 0, and a last one on whichever rank meets a failure.
+"""Writes a run's checkpoints: the routine ones on rank 0, and a last one on a rank that fails.
 
-Training waits only while the state is copied to the host. A thread does the writing, one checkpoint at a time.
+Training waits only while the state is copied to the host. A thread then writes it, one checkpoint
+at a time.
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -23,7 +24,7 @@ from pretrain.storage.run_folder import RunFolder
 from pretrain.training.step import Engine
 from pretrain.training.stopping import Diverged
 
-State = dict[str, dict[str, Tensor]]  # by the checkpoint's file
+State = dict[str, dict[str, Tensor]]  # By the checkpoint's file, and then by the tensor's name.
 
 
 @dataclass
@@ -33,42 +34,46 @@ class Saver:
     engine: Engine
     tokenizer: Tokenizer
     keep: int
-    resumed: Checkpoint | None  # if it is in our folder
-    _writing: Future[None] | None = None
-    _copies: dict[tuple[str, str], Tensor] = field(
-        default_factory=dict
-    )  # kept, since fresh memory is slow to fill
+    resumed: Checkpoint | None  # The checkpoint that the run went on from, if it is in `folder`.
+
+    def __post_init__(self) -> None:
+        self._writing: Future[None] | None = None
+        self._last_saved: Progress | None = None
+        # These are kept between saves, because fresh memory is slow to fill.
+        self._host_copies: dict[tuple[str, str], Tensor] = {}
 
     def save(self, progress: Progress, *, background: bool) -> None:
         self.wait()
-        progress.metrics_bytes, progress.scaler = (
-            self.folder.log_length(),
-            self.engine.scaler.state_dict(),
-        )
+        progress.metrics_bytes = self.folder.log_length()
+        progress.scaler = self.engine.scaler.state_dict()
+        if progress == self._last_saved:  # The run stops right after a routine save.
+            return
+        progress = self._last_saved = deepcopy(progress)
         if self.resumed and self.resumed.progress.step == progress.step:
             self.resumed.amend(progress)
         elif background:
             thread = ThreadPoolExecutor(1)
-            self._writing = thread.submit(
-                self._write, deepcopy(progress), self._on_the_host(self._state())
-            )
+            self._writing = thread.submit(self._write, progress, self._copy_to_host(self._state()))
             thread.shutdown(wait=False)
         else:
             self._write(progress, self._state())
 
     def wait(self, *, block: bool = True) -> None:
-        """Let the checkpoint that is being written appear, and raise what went wrong with it."""
+        """Wait for the checkpoint that is being written, and raise its error if it has one."""
         if self._writing and (block or self._writing.done()):
             writing, self._writing = self._writing, None
             writing.result()
 
     def rescue(self, progress: Progress) -> None:
-        """Save with no word to the other ranks, which may be gone. All hold the same state, so the first one writes."""
-        self.folder.record()  # a node that cannot see the run's folder must not start one of its own
+        """Save with no word to the other ranks, which may be gone.
+
+        All ranks hold the same state, so the first one to get here writes it.
+        """
+        # This raises on a node that cannot see the run's folder, which must not start another.
+        self.folder.record()
         with locked(self.folder.checkpoints):
-            if progress.step not in [
-                one.progress.step for one in checkpoint.whole(self.folder.checkpoints)
-            ]:
+            saved_steps = [one.progress.step for one in checkpoint.whole(self.folder.checkpoints)]
+            if progress.step not in saved_steps:
                 progress.metrics_bytes = self.folder.log_length(up_to=progress)
                 progress.scaler = self.engine.scaler.state_dict()
                 self._write(progress, self._state())
@@ -80,22 +85,23 @@ class Saver:
             checkpoint.OPTIMIZER: self.engine.optimizer.state(),
         }
 
-    def _on_the_host(self, state: State) -> State:
+    def _copy_to_host(self, state: State) -> State:
+        """Return a copy of the state that training does not change.
+
+        It is not pinned, because torch rounds pinned memory up to powers of two.
+        """
         copied: State = {file: {} for file in state}
-        by_address: dict[tuple[int, torch.Size], Tensor] = {}  # so that tied weights stay tied
+        by_address: dict[tuple[int, torch.Size], Tensor] = {}
         for file, tensors in state.items():
             for name, tensor in tensors.items():
-                if (file, name) not in self._copies:
-                    self._copies[file, name] = torch.empty(
-                        tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda
-                    )
-                if (
-                    address := (tensor.data_ptr(), tensor.shape)
-                ) not in by_address or file != checkpoint.ENCODER:
-                    by_address[address] = self._copies[file, name].copy_(tensor, non_blocking=True)
+                address = (tensor.data_ptr(), tensor.shape)
+                is_tied = file == checkpoint.ENCODER and address in by_address
+                if not is_tied:
+                    if (file, name) not in self._host_copies:
+                        empty = torch.empty(tensor.shape, dtype=tensor.dtype)
+                        self._host_copies[file, name] = empty
+                    by_address[address] = self._host_copies[file, name].copy_(tensor)
                 copied[file][name] = by_address[address]
-        if self.engine.world.device.type == "cuda":
-            torch.cuda.synchronize()
         return copied
 
     def _write(self, progress: Progress, state: State) -> None:
@@ -103,19 +109,18 @@ class Saver:
         if not all(tensor.isfinite().all() for tensor in weights):
             raise Diverged("the weights are not finite", progress.step)
 
-        def fill(folder: Path) -> None:
+        def fill(draft: Path) -> None:
             model = self.engine.model.encoder.model
-            save_model(
-                model, self.tokenizer, folder / checkpoint.ENCODER, state[checkpoint.ENCODER]
-            )
+            save_model(model, self.tokenizer, draft / checkpoint.ENCODER, state[checkpoint.ENCODER])
             for file in (checkpoint.TASKS, checkpoint.OPTIMIZER):
-                save_file(state[file], folder / file)
+                save_file(state[file], draft / file)
 
         try:
             Checkpoint.write(self.folder.checkpoints, progress, self.record, fill)
         except (OSError, SafetensorError) as error:
             raise UserError(
                 f"the checkpoint of step {progress.step} could not be written: {error}\n"
-                f"The earlier ones are untouched. Make room in {self.folder.path}, and run the same command again."
+                f"The earlier ones are untouched. Make room in {self.folder.path}, "
+                "and run the same command again."
             ) from None
         checkpoint.prune(self.folder.checkpoints, progress.step, self.keep)

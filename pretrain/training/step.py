@@ -1,23 +1,23 @@
 """One optimiser step, or one step of scoring, over any layout of ranks and micro-batches.
 
-Each loss is a sum divided by its target count over the whole step, so every layout gives the same gradient.
-Dropout is seeded by step and row, so a resumed run needs no saved random state.
+Each loss is a sum divided by its number of targets in the whole step, so every layout gives the
+same gradient. Dropout is seeded by step and row, so a resumed run needs no saved random state.
 
-A training step never waits for the device: that is where the gradient is clipped and a bad step is skipped, and where
-the step's figures stay until someone reads them.
+A training step never waits for the device. The gradient is clipped there, a bad step is skipped
+there, and the step's figures stay there until someone reads them.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from backbones.device import autocast, choose_precision
+from backbones.device import autocast, choose_precision, is_out_of_memory, seed_dropout
 from data_utils.support.errors import UserError
 from pretrain.batching.batcher import Batch
 from pretrain.planning.plan import Step
@@ -29,231 +29,309 @@ from pretrain.training.optimizers import Optimizer
 from pretrain.training.parallel import Parallel
 from pretrain.training.transfer import DeviceBatch, to_device
 
-Shares = list[list[range]]  # for each rank, the rows of its micro-batches
+# A forward and backward pass costs six operations for each weight and token. One thread of a slow
+# CPU needs a few seconds for so many.
+CPU_OPERATIONS_PER_THREAD = 150e9
+
+Shares = list[list[range]]  # For each rank, the rows of each of its micro-batches.
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What a caller does while a step is under way."""
+
+    # All ranks call this at the same points between two passes, so it may raise to end the step.
+    stop_if_asked: Callable[[], None] = lambda: None
+    # This is given the tokens of each pass, scaled up to stand for those of all ranks.
+    after_pass: Callable[[float], None] = lambda tokens: None
+
+
+NO_HOOKS = Hooks()
+
+
+class OutOfMemory(UserError):
+    def __init__(self, rows: int) -> None:
+        super().__init__(
+            f"out of memory with {rows} rows in a forward pass. Run again with --micro-batch-size "
+            f"{max(rows // 2, 1)} or --checkpoint-activations; neither changes the gradient."
+        )
 
 
 @dataclass
-class Work:
-    """A step that is ready to be trained, with this rank's micro-batches."""
+class PreparedStep:
+    """A step with this rank's micro-batches on the device."""
 
     step: Step
     batches: list[DeviceBatch]
     shares: Shares
-    totals: Callable[[], list[int]]  # over all ranks: the real tokens, and then each loss's targets
+    # This returns sums over all ranks: the tokens that are not padding, then each loss's targets.
+    totals: Callable[[], list[int]]
 
 
 @dataclass
 class StepResult:
-    """Reading a loss or the norm waits for the device, unless `fetch` has been there."""
+    """Reading any property waits for the device, unless `fetch` has brought the figures over."""
 
-    targets: dict[str, int]
+    targets: dict[str, int]  # By the name of the loss.
     real_tokens: int
-    figures: Tensor  # the losses, and then the gradient's norm
+    figures: Tensor  # Each loss, then the gradient's norm, then fp16's loss scale.
 
     @property
     def losses(self) -> dict[str, float]:
-        """Summed over the step's targets."""
-        return dict(zip(self.targets, self.figures[:-1].tolist(), strict=True))
+        """Each loss, summed over the step's targets."""
+        return dict(zip(self.targets, self.figures[:-2].tolist(), strict=True))
 
     @property
     def grad_norm(self) -> float:
-        return self.figures[-1:].tolist()[0]
+        return self.figures[-2].item()
 
     @property
     def not_finite(self) -> list[str]:
-        """What made the step be skipped, if anything."""
-        tasks = [
-            f"the {name} loss" for name, loss in self.losses.items() if not math.isfinite(loss)
-        ]
-        return tasks or ([] if math.isfinite(self.grad_norm) else ["the gradient"])
+        """What made the step be skipped, in words for a message. It is empty for a good step."""
+        losses = [name for name, loss in self.losses.items() if not math.isfinite(loss)]
+        if losses or math.isfinite(self.grad_norm):
+            return [f"the {name} loss" for name in losses]
+        return ["the gradient"]
+
+    @property
+    def lowered_loss_scale(self) -> bool:
+        """Whether only the scaled gradient overflowed, which is how fp16 finds its loss scale."""
+        return self.not_finite == ["the gradient"] and self.figures[-1].item() > 1
 
 
 def fetch(results: Sequence[StepResult]) -> None:
-    """Bring the figures of any number of steps to the host, in one wait."""
-    if results:
-        figures = torch.cat([result.figures for result in results]).cpu()
-        for result, own in zip(
-            results, figures.split([len(result.figures) for result in results]), strict=True
-        ):
-            result.figures = own
+    """Bring the figures of one or more steps to the host, in one wait."""
+    sizes = [len(result.figures) for result in results]
+    figures = torch.cat([result.figures for result in results]).cpu()
+    for result, own in zip(results, figures.split(sizes), strict=True):
+        result.figures = own
 
 
 @dataclass
 class Prediction:
-    """What one task makes of one micro-batch."""
+    """What one task makes of one micro-batch.
 
-    losses: dict[
-        str, float
-    ]  # summed: the task's own under its name, and any further ones as `task.name`
-    targets: dict[str, int]  # by the same names
+    Its own loss is under its name, and any further one under `task.name`. Losses are sums.
+    """
+
+    losses: dict[str, float]
+    targets: dict[str, int]
     predictions: np.ndarray
     labels: np.ndarray
 
 
 class Engine:
+    """The model on its device, with its optimiser."""
+
     def __init__(self, model: Model, settings: Settings, world: World) -> None:
-        self.model, self.settings, self.world = model.to(world.device), settings, world
+        self.model = model.to(world.device)
+        self.settings = settings
+        self.world = world
         self.precision = choose_precision(settings.precision, world.device)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.precision == "fp16")
         self.optimizer = Optimizer(model, settings, self.precision)
         self.parallel = Parallel(model) if world.size > 1 else None
+        self.max_pass_tokens = _max_pass_tokens(model, world)
 
-    def prepare(self, step: Step, batches: list[Batch], shares: Shares) -> Work:
-        """Send the batches to the device and their counts to the other ranks, and wait for neither."""
-        counts = [sum(batch.counts[name] for batch in batches) for name in batches[0].counts]
-        real = sum(int(np.count_nonzero(batch.owners)) for batch in batches)
-        return Work(
-            step,
-            to_device(batches, self.world.device),
-            shares,
-            self.world.start_all_reduce_sum([real, *counts]),
-        )
+    def prepare(self, step: Step, batches: list[Batch], shares: Shares) -> PreparedStep:
+        """Send the batches to the device and their counts to the other ranks, with no wait."""
+        real_tokens = sum(int(np.count_nonzero(batch.owners)) for batch in batches)
+        targets = [sum(batch.counts[name] for batch in batches) for name in batches[0].counts]
+        moved = to_device(batches, self.world.device)
+        totals = self.world.start_all_reduce_sum([real_tokens, *targets])
+        return PreparedStep(step, moved, shares, totals)
 
     def train(self, step: Step, batches: list[Batch], shares: Shares) -> StepResult:
         return self.update(self.prepare(step, batches, shares))
 
     def gradients(self, step: Step, batches: list[Batch], shares: Shares) -> StepResult:
-        """Leave the step's clipped gradient on the parameters."""
-        return self._gradients(self.prepare(step, batches, shares))
+        """Leave the step's clipped gradient on the parameters, and update nothing."""
+        return self._gradients(self.prepare(step, batches, shares), NO_HOOKS)
 
-    def update(self, work: Work) -> StepResult:
-        """Update the weights, unless a loss or the gradient is not finite, which all ranks then see alike."""
-        result = self._gradients(work)
+    def update(self, prepared: PreparedStep, hooks: Hooks = NO_HOOKS) -> StepResult:
+        """Update the weights, unless a loss or the gradient is not finite on some rank."""
+        has_several_passes = len(prepared.batches) > 1
+        with _buffers_restored_on_error(self.model) if has_several_passes else nullcontext():
+            result = self._gradients(prepared, hooks)
         if result.targets:
             skip = ~result.figures.isfinite().all()
-            self.optimizer.step(work.step.lr, skip)
-            self.model.after_step(work.step.trained, skip)
+            self.optimizer.step(prepared.step.lr, skip)
+            self.model.after_step(prepared.step.trained, skip)
             self.scaler.update()
         self.model.zero_grad(set_to_none=True)
         return result
 
-    def _gradients(self, work: Work) -> StepResult:
-        step, batches, parallel = work.step, work.batches, self.parallel
-        real, *totals = work.totals()
-        targets = {
-            name: total for name, total in zip(batches[0].host.counts, totals, strict=True) if total
-        }
+    def _gradients(self, prepared: PreparedStep, hooks: Hooks) -> StepResult:
+        real_tokens, *totals = prepared.totals()
+        counted = zip(prepared.batches[0].host.counts, totals, strict=True)
+        targets = {name: total for name, total in counted if total}
         if not targets:
-            return StepResult({}, real, torch.zeros(1, device=self.world.device))
+            return StepResult({}, real_tokens, torch.zeros(2, device=self.world.device))
+
         self.model.train()
-        # DDP averages over ranks, and we want the sum.
-        factors = [self._weight(name) * self.world.size / total for name, total in targets.items()]
+        with _explaining_out_of_memory(prepared.batches):
+            losses = self._accumulate(prepared, targets, hooks)
+        self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
+        self.world.all_reduce_sum(losses)
+        norm = self._clip_gradient()
+        loss_scale = self.scaler.scale(torch.ones_like(norm))
+        return StepResult(targets, real_tokens, torch.cat([losses, norm[None], loss_scale[None]]))
+
+    def _accumulate(self, prepared: PreparedStep, targets: dict[str, int], hooks: Hooks) -> Tensor:
+        """Run all forward and backward passes, and return this rank's sum of each loss."""
+        step, batches, shares = prepared.step, prepared.batches, prepared.shares
+        parallel = self.parallel
         scored = list(dict.fromkeys(name.partition(".")[0] for name in targets))
+        # DDP averages over the ranks, where we want the sum.
+        factors = {
+            name: self._loss_weight(name) * self.world.size / total
+            for name, total in targets.items()
+        }
         kind = (step.trained, *targets) if self.model.has_only_our_heads(scored) else None
         sums = torch.zeros(len(targets), device=self.world.device)
-        with self._running(batches), parallel.step(kind) if parallel else nullcontext():
-            self._connect(step, step.trained, scored, batches, work.shares)
-            for batch in batches:
-                with parallel.no_sync() if parallel and batch is not batches[-1] else nullcontext():
+        with parallel.step(kind) if parallel else nullcontext():
+            self._connect_groups(step, step.trained, scored, batches, shares, hooks)
+            for batch in _stoppable(batches, shares, hooks):
+                is_last = batch is batches[-1]
+                with parallel.no_sync() if parallel and not is_last else nullcontext():
                     with self._forward_pass(step, batch):
-                        results = (parallel or self.model)(batch, step.trained, scored)
-                    losses = [results.losses[name] for name in targets]
-                    weighted = torch.stack(
-                        [loss * factor for loss, factor in zip(losses, factors, strict=True)]
-                    )
+                        losses = (parallel or self.model)(batch, step.trained, scored).losses
+                    weighted = torch.stack([losses[name] * factors[name] for name in targets])
                     self.scaler.scale(weighted.sum()).backward()
-                sums += torch.stack(losses).detach()
-        self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
-        return StepResult(
-            targets, real, torch.cat([self.world.all_reduce_sum(sums), self._clip()[None]])
-        )
+                sums += torch.stack([losses[name] for name in targets]).detach()
+                hooks.after_pass(step.stage.step_tokens / len(batches))
+        return sums
 
-    def _clip(self) -> Tensor:
-        """Returns the gradient's norm from before."""
-        gradients = [
-            parameter.grad for parameter in self.model.parameters() if parameter.grad is not None
-        ]
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
-        if (limit := self.settings.clip_grad) and gradients:
-            factor = (limit / (norm + 1e-6)).clamp(max=1)  # as torch's clip_grad_norm_
-            torch._foreach_mul_(gradients, torch.where(norm.double() > limit, factor, 1.0))
-        return norm
-
-    def _weight(self, loss: str) -> float:
+    def _loss_weight(self, loss: str) -> float:
+        """A task's own `weight` applies to its main loss. The user's applies to all its losses."""
         task, _, further = loss.partition(".")
-        return self.settings.loss_weights.get(task, 1) * (
-            1 if further else self.model.tasks[task].weight
-        )
+        own_weight = 1 if further else self.model.tasks[task].weight
+        return self.settings.loss_weights.get(task, 1) * own_weight
+
+    def _clip_gradient(self) -> Tensor:
+        """Clip as `clip_grad_norm_` does, and return the norm from before."""
+        gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
+        norm = nn.utils.get_total_norm(gradients).to(self.world.device)
+        limit = self.settings.clip_grad
+        if limit and gradients:
+            torch._foreach_mul_(gradients, torch.where(norm > limit, limit / (norm + 1e-6), 1.0))
+        return norm
 
     @torch.no_grad()
     def score(
-        self, step: Step, active: tuple[str, ...], batches: list[Batch], shares: Shares
+        self,
+        step: Step,
+        active: tuple[str, ...],
+        batches: list[Batch],
+        shares: Shares,
+        hooks: Hooks = NO_HOOKS,
     ) -> list[Prediction]:
-        """A prediction for each micro-batch of a step of one task."""
+        """Return a prediction for each micro-batch of a step that has one task."""
         self.model.eval()
-        (name,), moved, found = step.trained, to_device(batches, self.world.device), []
-        with self._running(moved):
-            self._connect(step, active, [name], moved, shares)
-            for batch in moved:
+        (task,) = step.trained
+        moved = to_device(batches, self.world.device)
+        predictions = []
+        with _explaining_out_of_memory(moved):
+            self._connect_groups(step, active, [task], moved, shares, hooks)
+            for batch in _stoppable(moved, shares, hooks):
                 with self._forward_pass(step, batch):
-                    results = self.model(batch, active, [name])
-                losses = {key: float(loss) for key, loss in results.losses.items()}
-                predictions, labels = (
-                    _array(results.predictions[name]),
-                    _array(results.labels[name]),
+                    results = self.model(batch, active, [task])
+                prediction = Prediction(
+                    losses={name: float(loss) for name, loss in results.losses.items()},
+                    targets=batch.host.counts,
+                    predictions=_to_numpy(results.predictions[task]),
+                    labels=_to_numpy(results.labels[task]),
                 )
-                found.append(Prediction(losses, batch.host.counts, predictions, labels))
-        return found
-
-    def predict(self, step: Step, *work: Any) -> list[tuple[float, np.ndarray, np.ndarray]]:
-        return [
-            (one.losses[step.trained[0]], one.predictions, one.labels)
-            for one in self.score(step, *work)
-        ]
-
-    @contextmanager
-    def _running(self, batches: list[DeviceBatch]) -> Iterator[None]:
-        """Gives advice if memory runs out."""
-        try:
-            yield
-        except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(
-                error
-            ):
-                raise
-            rows = max(len(batch.host.rows) for batch in batches)
-            raise UserError(
-                f"out of memory with {rows} rows in a forward pass. Run again with --micro-batch-size "
-                f"{max(rows // 2, 1)} or --checkpoint-activations; neither changes the gradient."
-            ) from None
+                predictions.append(prediction)
+                hooks.after_pass(step.stage.step_tokens / len(moved))
+        return predictions
 
     @contextmanager
     def _forward_pass(self, step: Step, batch: DeviceBatch) -> Iterator[None]:
-        seed = int(
-            np.random.SeedSequence(
-                [self.settings.seed, step.number, batch.host.rows.start]
-            ).generate_state(1)[0]
-        )
-        torch.default_generator.manual_seed(seed)
-        if self.world.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        seeds = np.random.SeedSequence([self.settings.seed, step.number, batch.host.rows.start])
+        seed_dropout(self.world.device, int(seeds.generate_state(1)[0]))
         with autocast(self.world.device, self.precision):
             yield
 
-    def _connect(
+    def _connect_groups(
         self,
         step: Step,
         active: Sequence[str],
         scored: Sequence[str],
         batches: list[DeviceBatch],
         shares: Shares,
+        hooks: Hooks,
     ) -> None:
-        """Let the heads that look beyond their own micro-batch get ready."""
+        """Prepare the heads that compare their rows with those of other micro-batches."""
 
-        def rehearse(visit: groups.Visit) -> None:
-            for batch in batches:
+        def first_pass(visit: groups.Visit) -> None:
+            for batch in _stoppable(batches, shares, hooks):
                 with torch.no_grad(), self._forward_pass(step, batch):
                     outputs, results = self.model.read(batch, active, scored)
                     for name in scored:
                         visit(name, outputs[name], results.labels[name])
 
-        groups.connect(
-            {name: self.model.parts[name].head for name in scored},
-            shares,
-            self.world.all_reduce_sum,
-            rehearse,
-        )
+        heads = {name: self.model.parts[name].head for name in scored}
+        groups.connect(heads, shares, self.world.all_reduce_sum, first_pass)
 
 
-def _array(tensor: Tensor) -> np.ndarray:
+def _max_pass_tokens(model: Model, world: World) -> int | None:
+    """Return how many tokens a CPU gets through in a few seconds, or None on a GPU.
+
+    A signal is answered between passes. The limit follows from the model's size, and not from a
+    timing, because dropout's draws depend on the micro-batches and a resume must repeat them.
+    """
+    if world.device.type != "cpu":
+        return None
+    configs = {
+        id(module.config): module.config
+        for module in model.modules()
+        if isinstance(module, PreTrainedModel)
+    }
+    # A layer has about 12 x width x width weights. A teacher's or a generator's layers count too.
+    weights = sum(
+        12 * getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1) ** 2
+        for config in configs.values()
+    )
+    threads = world.all_reduce_max(torch.get_num_threads())
+    return math.ceil(threads * CPU_OPERATIONS_PER_THREAD / (6 * weights))
+
+
+def _stoppable(batches: list[DeviceBatch], shares: Shares, hooks: Hooks) -> Iterator[DeviceBatch]:
+    """Yield the batches, with a chance to stop wherever every rank is between two passes."""
+    fewest_passes = min(map(len, shares))
+    for index, batch in enumerate(batches):
+        if 0 < index < fewest_passes:
+            hooks.stop_if_asked()
+        yield batch
+
+
+@contextmanager
+def _buffers_restored_on_error(model: nn.Module) -> Iterator[None]:
+    """A head may keep running statistics, in which an abandoned step must leave no trace."""
+    before = [
+        (module, name, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    try:
+        yield
+    except BaseException:
+        for module, name, buffer in before:
+            setattr(module, name, buffer)
+        raise
+
+
+@contextmanager
+def _explaining_out_of_memory(batches: list[DeviceBatch]) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise OutOfMemory(max(len(batch.host.rows) for batch in batches)) from None
+        raise
+
+
+def _to_numpy(tensor: Tensor) -> np.ndarray:
+    """numpy has no bf16, so every floating type becomes fp32."""
     return (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()

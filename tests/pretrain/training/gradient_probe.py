@@ -51,7 +51,7 @@ def updates(values, world):
 
 if __name__ == "__main__":
     values, folder = json.loads(sys.argv[1]), Path(sys.argv[2])
-    with World().joined(Rig.of(**values).settings) as world:
+    with World().joined() as world:
         for size in MICRO_BATCHES:
             torch.save(
                 probe(values | {"micro_batch_size": size}, world),
