@@ -2,8 +2,8 @@
 
     python benchmarks/finetune.py --data-dir glue_data
 
-Both sides load the model, tokenise the same sample of a task's training set once, and train on it for one epoch with
-dropout, clipping and fused AdamW. They take turns, and the medians are compared.
+Both sides load the model, tokenise the same sample of a task's training set once, and train on it
+for one epoch with dropout, clipping and fused AdamW. They take turns, and medians are compared.
 """
 
 import argparse
@@ -22,8 +22,9 @@ from data_utils.support.console import run_command, table
 from glue_eval.config import GlueSettings, load_settings
 from glue_eval.finetuning.loop import finetune
 from glue_eval.finetuning.models import Candidate, find_model
+from glue_eval.kinds import kind_of
 from glue_eval.reading.data import load_data
-from glue_eval.reading.splits import Split
+from glue_eval.splits import Split
 from glue_eval.tasks import ScoredTask
 
 LR, BATCH_SIZE = 3e-4, 32
@@ -63,11 +64,12 @@ def plain_loop(
 def harness(
     folder: Path, task: ScoredTask, split: Split, settings: GlueSettings, device: torch.device
 ) -> None:
-    encoder = Candidate(folder, settings.max_seq_length)
-    model, examples = encoder.for_task(task, dropout=None).to(device), encoder.encode(split.texts)
+    candidate = Candidate(folder, settings.max_seq_length)
+    kind = kind_of(task)
     finetune(
-        model,
-        examples,
+        candidate.for_task(kind, dropout=None).to(device),
+        kind,
+        kind.encode(split.texts, candidate.tokenization),
         split.labels,
         settings,
         lr=LR,

@@ -9,7 +9,7 @@ from typing import Any
 from backbones.folders import model_folder
 from data_utils.readers.demo_task import write_demo_task
 from data_utils.support.errors import UserError
-from data_utils.support.files import build_once, cache_root, write_json
+from data_utils.support.files import build_once, cache_root
 from data_utils.support.options import Section, validate
 from data_utils.support.ranks import rank
 from data_utils.tokenizing.tokenizer import load_tokenizer
@@ -133,12 +133,10 @@ class Scorer:
             ", and the starting model too" * bool(start),
         )
         changes = {"model": str(model), "save": str(save), "baseline": baseline}
-        results = harness.evaluate(self.settings.model_copy(update=changes))
+        settings = self.settings.model_copy(update=changes)
+        harness.evaluate(settings, baseline_name=START if start else None)
         if rank():
             return
-        if start:
-            results["baseline"]["name"] = START
-            write_json(save / RESULTS, results)
         self._refresh_card(model)
 
     def _refresh_card(self, model: Path) -> None:

@@ -1,6 +1,7 @@
-"""Fine-tune and score a transformers encoder on GLUE.
+"""Fine-tune and score a transformers encoder on GLUE, or on your own tasks.
 
-    results = evaluate(load_settings("glue-quick.yaml", model="runs/wiki", data_dir="glue_data", save="runs/glue"))
+    settings = load_settings("glue-quick.yaml", model="runs/wiki", save="runs/glue")
+    results = evaluate(settings)
 
 These two functions are the public API. The modules behind them may change.
 """

@@ -13,10 +13,11 @@ log = logging.getLogger(__name__)
 
 DESCRIPTION = """Fine-tune and score a transformers encoder on GLUE, or on your own labelled files.
 
-  python -m glue_eval --config glue-quick.yaml --model runs/wiki --data-dir glue_data --save runs/wiki-glue
-  python -m glue_eval --model runs/bio --baseline google-bert/bert-base-cased --extra-tasks data/ner --save runs/ner
+  python -m glue_eval --config glue-quick.yaml --model runs/wiki --save runs/wiki-glue
+  python -m glue_eval --model runs/bio --baseline START --extra-tasks data/ner --save runs/ner
 
-Finished runs are kept in --save, so the same command goes on where it stopped. torchrun shares them among its ranks."""
+Finished runs are kept in --save, so the same command goes on where it stopped.
+torchrun shares them among its ranks."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,9 +31,8 @@ def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
         metavar="FILE",
         help="A .yaml or jiant-style .conf file, or a packaged one's name",
     )
-    parser.add_argument(
-        "--local-rank", "--local_rank", help=argparse.SUPPRESS
-    )  # from older launchers
+    # Older launchers pass this flag.
+    parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
     parser.add_settings(GlueSettings)
     flags = vars(parser.parse_args([argument for argument in arguments if argument != "--"]))
     del flags["local_rank"]
@@ -45,6 +45,7 @@ def _run(arguments: Sequence[str]) -> None:
     from glue_eval.harness import evaluate
     from glue_eval.scoring.tables import format_results
 
-    if results := evaluate(settings):
+    results = evaluate(settings)
+    if results:
         print(format_results(results))
         log.info("The results and predictions are in %s", settings.save)

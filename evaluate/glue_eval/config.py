@@ -1,4 +1,4 @@
-"""The harness's settings, and how they are loaded: defaults, then a YAML or .conf file, then overrides."""
+"""The harness's settings: defaults, then a YAML or .conf file, then overrides."""
 
 import logging
 import re
@@ -31,11 +31,23 @@ Names = Annotated[list[str], CommaList]
 Location = Annotated[
     str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
 ]
+LOCATIONS = {"model", "baseline", "save", "data_dir", "cache_dir", "folder", "train", "dev", "test"}
+
+
+def without_folders(model: str) -> str:
+    """What may be shared of a model's name: a hub name whole, and a folder's last name."""
+    path = Path(model).expanduser()
+    return path.resolve().name if path.exists() or path.is_absolute() else model
 
 
 class ExtraTask(LabelledColumns):
-    """A classification, regression or tagging task in the user's own files."""
+    """A task in the user's own files."""
 
+    kind: str | None = setting(
+        None,
+        "The kind of task, such as classification, regression or tagging; by default as the files "
+        "show",
+    )
     folder: Location | None = setting(
         None, "Where the files that are not named lie, as train.*, dev.* and test.*"
     )
@@ -72,7 +84,7 @@ def _expand_folders(tasks: object) -> object:
 
 
 class Training(Section):
-    """What a trial's outcome depends on, besides its model, data, learning rate, batch size and seed."""
+    """What a trial's outcome depends on, besides its model, data, rate, batch size and seed."""
 
     max_epochs: int | None = setting(
         3, "Passes over the training set; 0 only scores; null leaves it to max_vals", ge=0
@@ -97,8 +109,8 @@ class Training(Section):
     micro_batch_size: int | None = setting(
         None, "Examples in one forward pass, if a batch does not fit", ge=1
     )
-    precision: Literal["auto", "fp32", "bf16"] = setting(
-        "auto", "fp32, bf16, or auto: bf16 on a GPU that has it"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "fp32, bf16, fp16, or auto: bf16 on a GPU that has it, and fp16 on other GPUs"
     )
     val_interval: Count | None = setting(
         None, "Steps between validations; by default one epoch", ge=1
@@ -135,7 +147,8 @@ class GlueSettings(Decoding, Training):
     )
     extra_tasks: Annotated[dict[str, ExtraTask], BeforeValidator(_expand_folders)] = setting(
         {},
-        "Your own tasks, as folders of train, dev and test files, or as {name: {train: FILE, dev: FILE}}",
+        "Your own tasks, as folders of train, dev and test files, or as {name: {train: FILE, dev: "
+        "FILE}}",
     )
     lr: Annotated[list[Annotated[float, Field(gt=0)]], CommaList, Distinct] = setting(
         [2e-5], "The peak learning rate, or several to try", min_length=1
@@ -165,7 +178,8 @@ class GlueSettings(Decoding, Training):
     )
     file_labels: dict[str, Names] = setting(
         {},
-        "What the numbers in a task's files mean, if not as on the hub: {rte: [not_entailment, entailment]}",
+        "What the numbers in a task's files mean, if not as on the hub: {rte: [not_entailment, "
+        "entailment]}",
     )
     device: str = setting(
         "auto", "cpu, cuda, cuda:N, mps, or auto: this rank's GPU if there is one"
@@ -186,6 +200,16 @@ class GlueSettings(Decoding, Training):
         if name not in self.task_settings:
             return self
         return validate(GlueSettings, dict(self) | self.task_settings[name] | {"task_settings": {}})
+
+    def to_share(self) -> dict[str, Any]:
+        """The settings as JSON, with each local path cut down to its last name."""
+        values = self.model_dump(mode="json")
+        for block in [values, *values["extra_tasks"].values()]:
+            for key in block.keys() & LOCATIONS:
+                if block[key]:
+                    is_model = key in ("model", "baseline")
+                    block[key] = without_folders(block[key]) if is_model else Path(block[key]).name
+        return values
 
     @field_validator("task_settings")
     @classmethod
@@ -227,7 +251,8 @@ class GlueSettings(Decoding, Training):
         for name in self.extra_tasks:
             if task_names(name) or not re.fullmatch(r"\w[\w.-]*", name):
                 raise ValueError(
-                    f"rename the extra task '{name}': use letters, digits, - and _, and no GLUE name."
+                    f"rename the extra task '{name}': use letters, digits, - and _, and no GLUE "
+                    "name."
                 )
         known = [*TASKS, *self.extra_tasks]
         for key in ("tasks", "transfer_from", "transfer_to", "task_settings"):
@@ -255,7 +280,8 @@ class GlueSettings(Decoding, Training):
             and (self.submission or not has_own_test)
         ):
             raise ValueError(
-                "these tasks have no such test sets. Set tasks, or drop submission and test predictions."
+                "these tasks have no such test sets. Set tasks, or drop submission and test "
+                "predictions."
             )
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
             raise ValueError(
@@ -265,7 +291,7 @@ class GlueSettings(Decoding, Training):
 
 
 def load_settings(config: str | Path | None = None, **overrides: Any) -> GlueSettings:
-    """The settings in a .yaml or .conf file, or in the packaged one of that name, with `overrides` on top."""
+    """The settings in a .yaml or .conf file, or in the packaged one of that name, overridden."""
     values: dict[str, Any] = {}
     if config is not None:
         path = find_config(config, PACKAGED)
@@ -289,9 +315,11 @@ def load_settings(config: str | Path | None = None, **overrides: Any) -> GlueSet
             settings.baseline or any(task.folder for task in settings.extra_tasks.values())
         ):
             return validate(GlueSettings, values | {"tasks": []})
-        if count := len(set(settings.tasks) & set(TASKS)):
+        count = len(set(settings.tasks) & set(TASKS))
+        if count:
             log.info(
-                "%d GLUE task(s) will be fetched and scored beside yours. To leave them out: --tasks ''",
+                "%d GLUE task(s) will be fetched and scored beside yours. To leave them out: "
+                "--tasks ''",
                 count,
             )
     return settings

@@ -1,16 +1,14 @@
-"""jiant-style .conf files (HOCON), translated into our settings.
-
-pyhocon would fetch an included URL and only warn about a missing file, so includes are expanded here, before it parses.
-"""
+"""jiant-style .conf files (HOCON), translated into our settings."""
 
 import logging
 import os
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+from unittest.mock import patch
 
-from pyhocon import ConfigException, ConfigFactory
+from pyhocon import ConfigException, ConfigFactory, ConfigParser, ConfigTree
 from pyparsing import ParseBaseException
 
 from data_utils.support.errors import UserError
@@ -31,46 +29,26 @@ TRANSLATED = {
     "write_strict_glue_format",
     *FOR_TARGETS,
 }
-PER_TASK = (
-    "lr",
-    "batch_size",
-    "val_interval",
-    "max_vals",
-    "max_epochs",
-)  # as rte { lr = ... } or rte_lr = ...
-
-# Strings and comments are matched too, so that what stands inside them is passed over.
-STRING = r'(?P<string> """.*?""" | "(?:\\.|[^"\\\n])*" )'
-LOCAL_FILE = r'\s* (?:required\s*\(\s*)? (?:file\s*\(\s*)? "(?P<file>[^"\n]*)" (?:[ \t]*\))*'
-INCLUDE = rf"(?<![\w$]) include (?: {LOCAL_FILE} | (?![\w./-] | \s*[=:{{]) )"  # in any form, unless it is a key
-TOKENS = re.compile(
-    rf"{STRING} | (?P<comment> (?:\#|//)[^\n]* ) | {INCLUDE}",
-    re.VERBOSE | re.DOTALL | re.IGNORECASE,
-)
-VARIABLES = re.compile(rf"{STRING} | \$\{{ \s* (?P<name>\w+) \s* \}}", re.VERBOSE | re.DOTALL)
+# These may be set for one task, as rte { lr = ... } or rte_lr = ...
+PER_TASK = ("lr", "batch_size", "val_interval", "max_vals", "max_epochs")
 
 
 def read_conf(
     path: Path, packaged: Path, own_keys: Collection[str], overridden: Collection[str]
 ) -> dict[str, Any]:
     """The settings in a .conf file, not yet validated. It may use `own_keys` beside jiant's."""
-    text = _expand(path, packaged, seen=[])
-    # jiant's files name environment variables that only jiant needs. Quoted, they matter only in a key that we use.
-    known = {None, *_parse(text, path, resolve=False), *os.environ}
-    text = VARIABLES.sub(
-        lambda match: match[0] if match["name"] in known else f'"{match[0]}"', text
-    )
-    conf = _parse(text, path, resolve=True).as_plain_ordered_dict()
+    conf = _parse(path, packaged)
     blocks = _take_task_blocks(conf)
-    if ignored := sorted(key for key in conf if key not in TRANSLATED and key not in own_keys):
+    ignored = sorted(key for key in conf if key not in TRANSLATED and key not in own_keys)
+    if ignored:
         log.info("%s: these keys are ignored: %s", path.name, ", ".join(ignored))
     conf = {key: value for key, value in conf.items() if key not in ignored}
     for key, value in conf.items():
-        if RENAMED.get(key, key) not in overridden and (
-            unset := re.search(r"\$\{.*?\}", str(value))
-        ):
+        unset = re.search(r"\$\{.*?\}", str(value))
+        if unset and RENAMED.get(key, key) not in overridden:
             raise UserError(
-                f"{path}: {key} uses {unset[0]}, which is neither a key nor an environment variable."
+                f"{path}: {key} uses {unset[0]}, which is neither a key nor an environment "
+                "variable."
             )
     values = _translate(conf, path)
     trains_targets = _switch(conf, "do_target_task_training", True, path)
@@ -88,7 +66,7 @@ def read_conf(
 
 
 def _take_task_blocks(conf: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Remove what is set for one GLUE task, and return it by task. What we do not use stays, under a dotted key."""
+    """Remove what is set for one GLUE task, and return it by task. Unused keys stay, dotted."""
     for name in [
         name
         for name, block in conf.items()
@@ -98,12 +76,9 @@ def _take_task_blocks(conf: dict[str, Any]) -> dict[str, dict[str, Any]]:
     blocks: dict[str, dict[str, Any]] = {}
     for key in list(conf):
         parts = re.fullmatch(rf"(.+?)[._]({'|'.join(PER_TASK)})", key)
+        tasks = task_names(parts[1]) if parts else []
         # MNLI's sets share one model, so a block for one of them is not MNLI's.
-        if (
-            parts
-            and len(tasks := task_names(parts[1])) == 1
-            and (tasks != ["mnli"] or parts[1].lower() == "mnli")
-        ):
+        if parts and len(tasks) == 1 and (tasks != ["mnli"] or parts[1].lower() == "mnli"):
             value = conf.pop(key)
             is_unbounded = parts[2] == "max_epochs" and str(value) == "-1"
             blocks.setdefault(tasks[0], {})[parts[2]] = None if is_unbounded else value
@@ -131,7 +106,8 @@ def _translate(conf: dict[str, Any], path: Path) -> dict[str, Any]:
         values["transfer_from"] = first
     elif first:  # the pretraining tasks are the only ones trained, so only they can be scored
         values["tasks"] = values.get("tasks") or first
-        if untrained := [name for name in values["tasks"] if name not in first]:
+        untrained = [name for name in values["tasks"] if name not in first]
+        if untrained:
             raise UserError(
                 f"{path}: nothing trains {', '.join(untrained)}. Set do_target_task_training = 1, "
                 "or list only pretrain_tasks in target_tasks."
@@ -156,7 +132,8 @@ def _translate(conf: dict[str, Any], path: Path) -> dict[str, Any]:
 def _words(value: object) -> list[str]:
     parts = split_commas(value)
     assert isinstance(parts, list)
-    return [word for part in parts if (word := str(part).lower()) not in ("", "none")]
+    words = [str(part).lower() for part in parts]
+    return [word for word in words if word not in ("", "none")]
 
 
 def _tasks(value: object) -> list[str]:
@@ -170,63 +147,59 @@ def _switch(conf: dict[str, Any], key: str, default: bool, path: Path) -> bool:
     return value in ("1", "true", "yes", "on")
 
 
-def _expand(path: Path, packaged: Path, seen: list[Path]) -> str:
-    """A file's text, with each include replaced by what it names."""
-    seen.append(path)
-    if len(seen) > MAX_INCLUDES:
-        raise UserError(
-            f"{seen[0]} has more than {MAX_INCLUDES} includes. Does {path.name} include itself?"
-        )
-    text = _read(path)
+def _parse(path: Path, packaged: Path) -> dict[str, Any]:
+    """The keys of a file and of those that it includes.
 
-    def replace(match: re.Match[str]) -> str:
-        if match["string"] or match["comment"]:
-            return match["string"] or ""
-        line = text.count("\n", 0, match.start()) + 1
-        name = match["file"]
-        if name is None or "://" in name:
+    pyhocon would fetch an included URL, and only warn of a missing file, so it gets our loaders.
+    """
+    seen: list[Path] = []
+
+    def load(name: str | Path, resolve: bool = False, **_: Any) -> Any:
+        file = Path(name)
+        # Users' files often come without jiant's defaults.conf, and ours then stands in.
+        if file.name == "defaults.conf" and not file.is_file():
+            file = packaged / file.name
+        if not file.is_file():
+            raise UserError(f"{path}: the included file {file} does not exist.")
+        seen.append(file)
+        if len(seen) > MAX_INCLUDES:
+            raise UserError(f"{path} has too many includes. Does {file.name} include itself?")
+        text = _read(file)
+        # jiant's files name variables that only jiant needs. An unset one stands for itself, and so
+        # matters only in a key that we use.
+        for variable in re.finditer(r"\$\{\s*(\w+)\s*\}", text):
+            os.environ.setdefault(variable[1], variable[0])
+        try:
+            return ConfigFactory.parse_string(text, file.parent, resolve)
+        except ParseBaseException as error:
             raise UserError(
-                f'{path}, line {line}: only local files can be included. Write include "file.conf".'
-            )
-        # Users' files often come without jiant's defaults.conf; ours then stands in.
-        for candidate in [
-            path.parent / name,
-            *([packaged / name] if name == "defaults.conf" else []),
-        ]:
-            if candidate.is_file():
-                return f"\n{_expand(candidate, packaged, seen)}\n"
-        raise UserError(
-            f"{path}, line {line}: the included file {path.parent / name} does not exist."
-        )
+                f"{file}, line {error.lineno}: cannot read '{error.line.strip():.60}' as HOCON."
+            ) from None
 
-    expanded = TOKENS.sub(replace, text)
-    _parse(
-        TOKENS.sub(lambda match: match["string"] or "", text), path, resolve=False
-    )  # alone, for true line numbers
-    return expanded
+    def refuse(name: str, **_: Any) -> NoReturn:
+        raise UserError(f"{path}: only local files can be included, not {name}.")
+
+    try:
+        with (
+            patch.dict(os.environ),
+            patch.multiple(ConfigFactory, parse_file=load, parse_URL=refuse),
+            patch.object(ConfigParser, "resolve_package_path", refuse),
+        ):
+            tree = load(path, resolve=True)
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply. Does a file include itself?") from None
+    except ConfigException as error:
+        raise UserError(f"{path} cannot be read as HOCON: {error}") from None
+    if not isinstance(tree, ConfigTree):
+        raise UserError(f"{path} should hold 'key = value' lines.")
+    return tree.as_plain_ordered_dict()
 
 
 def _read(path: Path) -> str:
     if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise UserError(
-            f"{path} is larger than {MAX_CONFIG_BYTES:,} bytes, so it is not read as a config."
-        )
-    utf16 = path.read_bytes().startswith((b"\xff\xfe", b"\xfe\xff"))
+        raise UserError(f"{path} is over {MAX_CONFIG_BYTES:,} bytes, too large for a config.")
+    is_utf16 = path.read_bytes().startswith((b"\xff\xfe", b"\xfe\xff"))
     try:
-        return path.read_text(encoding="utf-16" if utf16 else "utf-8-sig")
+        return path.read_text(encoding="utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeError:
         raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-
-
-def _parse(text: str, path: Path, resolve: bool) -> Any:
-    try:
-        tree = ConfigFactory.parse_string(text, resolve=resolve)
-    except ParseBaseException as error:
-        raise UserError(
-            f"{path}, line {error.lineno}: cannot read '{error.line.strip():.60}' as HOCON."
-        ) from None
-    except (ConfigException, RecursionError) as error:
-        raise UserError(f"{path} cannot be read as HOCON: {error}") from None
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} should hold 'key = value' lines.")
-    return tree

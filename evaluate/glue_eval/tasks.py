@@ -16,22 +16,18 @@ class Part:
 
 @dataclass(frozen=True)
 class ScoredTask:
+    """A task, without its rows. The fields from `train_rows` on are only GLUE's."""
+
     name: str
-    title: str  # also its folder in the original layout
+    title: str  # This is also its folder in GLUE's original layout.
+    kind: str
     metrics: tuple[str, ...]
-    classes: (
-        tuple[str, ...] | None
-    )  # in the order in which the hub numbers them; None for regression
+    classes: tuple[str, ...] | None  # GLUE's are in the hub's order. Regression has none.
     text_keys: tuple[str, ...] = ()
     train_rows: int | None = None
     dev: tuple[Part, ...] = ()
     test: tuple[Part, ...] = ()
-    numbered: bool = False  # whether the original files give labels as 0 and 1, so that everyone numbers them alike
-
-    @property
-    def is_tagging(self) -> bool:
-        """Then its classes are IOB2 tags."""
-        return self.metrics == ENTITY_METRICS
+    numbered: bool = False  # The original files have 0 and 1, so everyone numbers them alike.
 
     @property
     def headerless(self) -> tuple[str, ...]:
@@ -43,14 +39,12 @@ class ScoredTask:
 
     def class_of(self, label: str) -> int | None:
         """The number of the class that a label names, however it is spelt."""
-        if self.classes is None:
-            return None
-        if label in self.classes:
-            return self.classes.index(label)
-        for number, name in enumerate(self.classes):
-            if plain(label) == plain(name) or (
-                self.name in TASKS and plain(label) in SYNONYMS.get(name, ())
-            ):
+        classes = self.classes or ()
+        if label in classes:
+            return classes.index(label)
+        synonyms = SYNONYMS if self.name in TASKS else {}
+        for number, name in enumerate(classes):
+            if plain(label) in (plain(name), *synonyms.get(name, ())):
                 return number
         return None
 
@@ -65,12 +59,8 @@ SYNONYMS = {
     "not_duplicate": ("nonduplicate", "notduplicates"),
     "duplicate": ("duplicates",),
     "entailment": ("entails", "entailed"),
-    "not_entailment": (
-        "nonentailment",
-        "noentailment",
-        "neutral",
-        "contradiction",
-    ),  # so an MNLI model can do RTE
+    # With the last two, an MNLI model can answer RTE.
+    "not_entailment": ("nonentailment", "noentailment", "neutral", "contradiction"),
 }
 
 
@@ -82,19 +72,21 @@ def _glue(
     rows: tuple[int, int, int],
     numbered: bool = False,
 ) -> ScoredTask:
-    name, (train, dev, test) = plain(title), rows
-    parts = (Part(name, "dev", dev),), (Part(title, "test", test),)
-    return ScoredTask(name, title, metrics, classes, text_keys, train, *parts, numbered)
+    name = plain(title)
+    kind = "classification" if classes else "regression"
+    train_rows, dev_rows, test_rows = rows
+    dev, test = (Part(name, "dev", dev_rows),), (Part(title, "test", test_rows),)
+    return ScoredTask(
+        name, title, kind, metrics, classes, text_keys, train_rows, dev, test, numbered
+    )
 
 
 _ONE, _TWO, _QUESTIONS = ("sentence",), ("sentence1", "sentence2"), ("question1", "question2")
 _ACCURACY, _WITH_F1 = ("accuracy",), ("accuracy", "f1")
 _ENTAILMENT = ("entailment", "not_entailment")
-CORRELATIONS = ("pearson", "spearman")
-ENTITY_METRICS = ("f1", "precision", "recall")
 STSB_RANGE = (0.0, 5.0)
 
-# The diagnostic set has no training data: the MNLI model answers it. Only its "full" edition has labels.
+# The MNLI model answers the diagnostic set. Only the file called "full" has its labels.
 DIAGNOSTIC = Part("ax", "diagnostic-full", 1_104)
 MISMATCHED = Part("mnli-mm", "dev_mismatched", 9_832)
 
@@ -120,7 +112,7 @@ TASKS = {
             (3_668, 408, 1_725),
             numbered=True,
         ),
-        _glue("STS-B", _TWO, None, CORRELATIONS, (5_749, 1_500, 1_379)),
+        _glue("STS-B", _TWO, None, ("pearson", "spearman"), (5_749, 1_500, 1_379)),
         _glue(
             "QQP",
             _QUESTIONS,
@@ -132,6 +124,7 @@ TASKS = {
         ScoredTask(
             "mnli",
             "MNLI",
+            "classification",
             _ACCURACY,
             ("entailment", "neutral", "contradiction"),
             ("premise", "hypothesis"),

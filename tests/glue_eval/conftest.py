@@ -9,7 +9,7 @@ from glue_eval import evaluate, load_settings
 CUES = ["red", "green", "blue"]
 FILLER = ["the", "a", "cat", "dog", "sat", "ran", "here", "there"]
 NLI, ENTAILMENT = ["entailment", "neutral", "contradiction"], ["entailment", "not_entailment"]
-# Each task's columns in the original layout (shortened), with T for a text and L for the label, and its labels.
+# Each task's columns in the original layout, with T for a text and L for the label, and its labels.
 LAYOUTS = {
     "CoLA": ("source L:label mark T:sentence", "01"),
     "SST-2": ("T:sentence L:label", "01"),

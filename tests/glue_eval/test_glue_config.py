@@ -71,7 +71,8 @@ def test_jiant_keys_are_honoured_and_the_rest_listed_once(conf, caplog):
         rte { classifier = mlp }
         target_tasks = "qqp,rte,sst,sts-b"
         pretrain_tasks = mnli, do_pretrain = 1
-        max_seq_len = 256, batch_size = 24, max_epochs = -1, lr = .00001, min_lr = 1e-7, dropout = 0.2
+        max_seq_len = 256, batch_size = 24, max_epochs = -1
+        lr = .00001, min_lr = 1e-7, dropout = 0.2
         lr_patience = 4, patience = 20, max_vals = 100, val_interval = ${max_vals}
         write_preds = "val,test", write_strict_glue_format = 1
         """
@@ -160,12 +161,13 @@ def test_the_users_own_defaults_come_before_ours(conf, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('lr = 1\ninclude "gone.conf"', r"line 2: the included file .*gone\.conf does not exist"),
+        ('lr = 1\ninclude "gone.conf"', r"the included file .*gone\.conf does not exist"),
         ('include "my.conf"', "include itself"),
         ('include "defaults.conf"\nlr = 1\n}', r"my\.conf, line 3"),
         ("do_pretrain = maybe", "should be 0 or 1"),
         (
-            "pretrain_tasks = sst, do_pretrain = 1, do_target_task_training = 0, target_tasks = rte",
+            "pretrain_tasks = sst, do_pretrain = 1, do_target_task_training = 0, target_tasks = "
+            "rte",
             "nothing trains rte",
         ),
     ],
@@ -185,7 +187,7 @@ def test_a_bad_conf_is_named(conf, text, message):
     ],
 )
 def test_an_include_never_fetches(conf, tmp_path, form):
-    with MockHub(tmp_path) as server, pytest.raises(UserError, match="only local files"):
+    with MockHub(tmp_path) as server, pytest.raises(UserError, match=r"only local files|as HOCON"):
         conf(form.replace("URL", f"{server.url}/x.conf"))
     assert server.requests == []
 

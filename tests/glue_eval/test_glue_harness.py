@@ -1,4 +1,4 @@
-"""Whole evaluations: scores, kept runs, transfer, label matching, and the files that are written."""
+"""Whole evaluations: scores, kept runs, transfer, label matching, and the files written."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from data_utils.support.errors import UserError
 from glue_eval.cli import main
 from glue_eval.finetuning import worker
-from glue_eval.scoring.predictions import write_submission
+from glue_eval.scoring.outputs import write_submission
 from glue_eval.scoring.tables import format_results
 
 NLI = ["entailment", "neutral", "contradiction"]
@@ -210,7 +210,8 @@ def test_a_fine_tuned_models_outputs_are_matched_by_name(score, toy_glue, tmp_pa
     [model] = tmp_path.glob("out/runs/mnli-*/model")
     for train in toy_glue.glob("*/train.tsv"):
         train.unlink()
-    full = "Logic\tPremise\tHypothesis\tLabel\n\tred a\tred a\tentailment\n\tblue a\tblue a\tcontradiction\n"
+    full = "Logic\tPremise\tHypothesis\tLabel\n"
+    full += "\tred a\tred a\tentailment\n\tblue a\tblue a\tcontradiction\n"
     (toy_glue / "diagnostic/diagnostic-full.tsv").write_text(full, encoding="utf-8")
     weights = load_file(model / "model.safetensors")
     weights |= {name: weights[name].flip(0) for name in ("classifier.weight", "classifier.bias")}

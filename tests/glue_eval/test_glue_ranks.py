@@ -16,6 +16,7 @@ from glue_eval.scoring.trials import Record, Trial, TrialProgress, Trials
 # A second rank that begins its first run and never ends it.
 STUCK_RANK = """
 import os, sys
+from pathlib import Path
 from glue_eval import load_settings
 from glue_eval.reading.data import load_data
 from glue_eval.scoring.trials import Trial, Trials
@@ -27,7 +28,8 @@ def work(run, *folders):
 os.environ.update(RANK="1", WORLD_SIZE="2")
 settings = load_settings(data_dir=sys.argv[1], save=sys.argv[2], tasks="rte")
 data = load_data(settings)["rte"]
-Trials(settings, "model", work).take_part([Trial(data, 0.1, 8, seed) for seed in range(4)])
+trials = Trials(settings, "model", work, Path(sys.argv[2], "runs"))
+trials.take_part([Trial(data, 0.1, 8, seed) for seed in range(4)])
 """
 
 
@@ -37,7 +39,12 @@ def test_rank_0_does_the_free_runs_then_takes_over_from_a_dead_rank(
     monkeypatch.setenv("WORLD_SIZE", "2")
     settings, done = load_settings(data_dir=toy_glue, save=tmp_path / "out", tasks="rte"), []
     record = Record({}, TrialProgress(), 0.0, "rank 0", "fp32", {}, {}, {})
-    runs = Trials(settings, "model", lambda trial, *folders: done.append(trial.seed) or record)
+    runs = Trials(
+        settings,
+        "model",
+        lambda trial, *folders: done.append(trial.seed) or record,
+        tmp_path / "out/runs",
+    )
     planned = [Trial(load_data(settings)["rte"], 0.1, 8, seed) for seed in range(4)]
     command = [sys.executable, "-c", STUCK_RANK, toy_glue, tmp_path / "out"]
     with subprocess.Popen(

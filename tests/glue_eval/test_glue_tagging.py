@@ -3,7 +3,6 @@
 import json
 import random
 from copy import deepcopy
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,16 +14,16 @@ from backbones.families import FAMILIES
 from data_utils.support.errors import UserError
 from glue_eval import load_settings
 from glue_eval.config import Training
+from glue_eval.encoding.words import EncodedWords
 from glue_eval.finetuning.loop import predict
 from glue_eval.finetuning.models import Candidate
-from glue_eval.finetuning.words import EncodedWords
+from glue_eval.formats.entities import entities, in_scheme
+from glue_eval.kinds import KINDS, kind_of
 from glue_eval.reading.data import load_data
-from glue_eval.reading.entities import entities, in_scheme
-from glue_eval.scoring.metrics import score_set, score_types
 from glue_eval.scoring.tables import format_results
-from glue_eval.tasks import ENTITY_METRICS, ScoredTask
+from glue_eval.splits import Split
 
-TAGGING = ScoredTask("ner", "ner", ENTITY_METRICS, ("O",))
+TAGGING = kind_of(KINDS["tagging"].new_task("ner", ("O", "B-A", "I-A")))
 WORDS = ["red", "cat", "red", "dog", "the", "blue.green"]
 SCHEMES = {
     "IOB2": ["B-PET", "I-PET", "B-PET", "I-PET", "O", "B-HUE"],
@@ -68,10 +67,15 @@ def by_seqeval(gold, predicted):
     scores = {
         kind: {ours: one[theirs] for ours, theirs in names.items()} for kind, one in report.items()
     }
-    overall = {metric: scores["micro avg"][metric] for metric in ENTITY_METRICS}
+    overall = {metric: scores["micro avg"][metric] for metric in TAGGING.reported}
     return pytest.approx(overall), {
         kind: pytest.approx(one) for kind, one in scores.items() if "avg" not in kind
     }
+
+
+def score_types(gold, answers):
+    texts = [tuple(tags.split("\t")) for tags in gold]
+    return TAGGING.details(Split([], texts, gold), [answers], None)["by_type"]
 
 
 def read(folder, **task):
@@ -95,9 +99,7 @@ def test_scores_equal_seqevals_on_random_tags(places):
         lengths = [choose.randint(1, 12) for _ in range(30)]
         gold, predicted = ([choose.choices(tags, k=length) for length in lengths] for _ in range(2))
         joined = [["\t".join(one) for one in side] for side in (gold, predicted)]
-        assert (score_set(TAGGING, "ner", *joined), score_types(*joined)) == by_seqeval(
-            gold, predicted
-        )
+        assert (TAGGING.measure(*joined), score_types(*joined)) == by_seqeval(gold, predicted)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -105,7 +107,7 @@ def test_every_scheme_gives_the_same_examples(scheme, tmp_path):
     text = "".join(f"{word} {tag}\n" for word, tag in zip(WORDS, SCHEMES[scheme], strict=True))
     data = read(put(tmp_path, train_txt=text, dev_txt=text.lower()))
     assert data.train.labels == data.dev["ner"].labels == ["\t".join(SCHEMES["IOB2"])]
-    assert (data.train.tagged.scheme, data.notes) == (scheme, [])
+    assert (data.train.source.scheme, data.notes) == (scheme, [])
     assert in_scheme(SCHEMES["IOB2"], scheme) == SCHEMES[scheme]
 
 
@@ -161,7 +163,7 @@ def test_every_word_is_answered_once_however_long_its_sentence(toy_model, max_le
         [word for text in texts for word in text],
     )
     rows = np.arange(len(examples))
-    ids = examples.batch(rows, torch.device("cpu"))["input_ids"].numpy()
+    ids = examples.batch(rows)["input_ids"]
     assert ids.shape[1] <= max_length
     assert set(ids[:, 0]) | set(ids[rows, examples.lengths - 1]) == {
         tokenizer.cls_token_id,
@@ -193,24 +195,26 @@ def test_words_get_the_pieces_that_they_have_in_running_text(kind):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=trained._tokenizer, pad_token="<pad>"
     )
-    ids = EncodedWords(texts, tokenizer, 99).batch(np.arange(2), torch.device("cpu"))["input_ids"]
+    ids = EncodedWords(texts, tokenizer, 99).batch(np.arange(2))["input_ids"]
     assert ids.tolist() == tokenizer(list(map(" ".join, texts)), padding=True)["input_ids"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_tags_as_the_stock_model_does(make_model, family):
     candidate = Candidate(make_model(family, head="TokenClassification"), 30)
-    model = candidate.for_task(replace(TAGGING, classes=("O", "B-A", "I-A")), dropout=0.0)
+    model = candidate.for_task(TAGGING, dropout=0.0)
     stock = transformers.AutoModelForTokenClassification.from_config(
         deepcopy(model.config), attn_implementation="eager"
     )
     stock.load_state_dict(model.state_dict())
     texts = [("red", "cat", "sat", "here"), ("dog",)]
     alone = [
-        stock.eval()(torch.tensor([candidate.tokenizer.encode(" ".join(text))])).logits[0, 1:-1]
+        stock.eval()(
+            torch.tensor([candidate.tokenization.tokenizer.encode(" ".join(text))])
+        ).logits[0, 1:-1]
         for text in texts
     ]
-    ours = predict(model, candidate.encode_words(texts), Training())
+    ours = predict(model, TAGGING.encode(texts, candidate.tokenization), Training())
     np.testing.assert_allclose(ours, torch.cat(alone).detach(), atol=1e-5)
 
 

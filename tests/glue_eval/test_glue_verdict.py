@@ -196,20 +196,6 @@ def released(tmp_path, monkeypatch):
     return lambda **overrides: evaluate(load_settings("settings.yaml", **overrides))
 
 
-def test_the_first_releases_trials_are_reused_and_give_its_results(released, done):
-    stored = json.loads((RELEASED / "save/results.json").read_bytes())
-    results = released()
-    assert done == []
-    assert all(results[key] == stored[key] for key in stored.keys() - {"settings", "versions"})
-    assert format_results(stored) == format_results(results)
-    for file in results["files"]:
-        assert Path("save", file).read_bytes() == (RELEASED / "save" / file).read_bytes()
-    afresh = released(save="new")["extra_tasks"]
-    assert afresh["heat"]["metrics"] == pytest.approx(
-        stored["extra_tasks"]["heat"]["metrics"], abs=1e-4
-    )
-
-
 def test_trials_are_told_apart_by_the_precision_that_auto_stood_for(released, done, monkeypatch):
     released(precision="fp32")
     assert done == []

@@ -1,48 +1,45 @@
-"""The model under test: finding it, loading it with a task's head, and telling what a trained head's outputs mean."""
+"""The model under test: finding it, loading it with a task's head, and saving it."""
 
+import errno
 import hashlib
 import json
-import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+import transformers
+from safetensors import SafetensorError
 
 from backbones import attention
 from backbones.configs import read_config
 from backbones.fast import speed_up
 from backbones.folders import has_config, model_folder
 from backbones.last_layer import first_token, skip_unread
-from backbones.loading import load_weights, quiet_transformers
-from data_utils.readers import tagged
-from data_utils.support import hub
+from backbones.loading import load_weights
+from backbones.pretrained import quiet_transformers, save_pretrained
+from data_utils.support import files, hub
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.stock import TokenizerFiles, stock_tokenizer
-from glue_eval.finetuning.batches import Encoded, encode_texts
-from glue_eval.finetuning.words import EncodedWords
-from glue_eval.tasks import TASKS, ScoredTask
+from glue_eval.encoding.rows import Tokenization
+from glue_eval.kinds import TASK_FILE, Kind, read_kind
 
-STOCK_ROW = (
-    512  # tokens that a finished tagger reads at once, if it can, whatever max_seq_length is
-)
+NO_LIMIT = 2**31  # The length that a model with no table of positions takes.
+UNEXPORTED = {"run.json": "a run that has not finished", "checkpoint.json": "a training checkpoint"}
 
 
 def find_model(name: str, cache_dir: str | None) -> Path:
     """The transformers folder behind a pretraining run, a folder or a hub name."""
-    folder = model_folder(hub.fetch(name, cache_dir))
-    if has_config(folder):
-        return folder
-    if has_config(folder / "model"):
-        return folder / "model"
-    for marker, what in (
-        ("run.json", "a run that has not finished"),
-        ("checkpoint.json", "a training checkpoint"),
-    ):
-        if (folder / marker).is_file():
+    root = hub.fetch(name, cache_dir)
+    for folder in (model_folder(root), model_folder(root / "model")):
+        if has_config(folder):
+            return folder
+    for marker, what in UNEXPORTED.items():
+        if (root / marker).is_file():
             raise UserError(
-                f"{name} is {what}. Export it with `python -m pretrain export {name} --to DIR`, then give DIR instead."
+                f"{name} is {what}. Export it with `python -m pretrain export {name} --to DIR`, "
+                "then give DIR instead."
             )
     raise UserError(
         f"{name} is no folder with a config.json. Give a run, a transformers folder or a hub name."
@@ -51,16 +48,17 @@ def find_model(name: str, cache_dir: str | None) -> Path:
 
 def fingerprint(folder: Path) -> str:
     """A hash of a model's config, tokenizer and weights, wherever they lie."""
-    patterns = hub.SMALL_FILES + next(
-        (p for p in hub.WEIGHT_FILES if any(any(folder.glob(one)) for one in p)), []
-    )
+
+    def matching(patterns: Sequence[str]) -> list[Path]:
+        return [file for pattern in patterns for file in folder.glob(pattern)]
+
+    weights: list[Path] = next(filter(None, map(matching, hub.WEIGHT_FILES)), [])
     digest = hashlib.sha256()
-    for file in sorted(file for pattern in patterns for file in folder.glob(pattern)):
+    for file in sorted(matching(hub.SMALL_FILES) + weights):
         with file.open("rb") as stream:
             digest.update(file.name.encode() + hashlib.file_digest(stream, "sha256").digest())
-    if overrides := TokenizerFiles(
-        folder, str(folder)
-    ).overrides():  # trials that lacked them had other tokens
+    overrides = TokenizerFiles(folder, str(folder)).overrides()
+    if overrides:
         digest.update(json.dumps(overrides, sort_keys=True).encode())
     return digest.hexdigest()
 
@@ -68,150 +66,102 @@ def fingerprint(folder: Path) -> str:
 class Candidate:
     """A model folder that is known to load, with its tokenizer."""
 
-    def __init__(self, folder: Path, max_seq_length: int, *, tags: bool = False) -> None:
-        """`tags` says whether the head that it came with, if any, is to be a tagger's."""
-        self.folder, self.config = folder, read_config(folder)
-        self.tokenizer = stock_tokenizer(folder, split_special_tokens=True)
+    def __init__(self, folder: Path, max_seq_length: int) -> None:
+        self.folder = folder
+        self.config = read_config(folder)
+        tokenizer = stock_tokenizer(folder, split_special_tokens=True)
         with torch.random.fork_rng([]):
-            model, self.untrained = _load(folder, self.config, tags)
-        if self.tokenizer.pad_token_id is None:
+            model, _ = _load(folder, self.config, Kind.auto_class)
+        if tokenizer.pad_token_id is None:
             raise UserError(
-                f"{folder} holds no tokenizer with a padding token. Save the model's tokenizer there."
+                f"{folder} holds no tokenizer with a padding token. Save the model's own there."
             )
-        if len(self.tokenizer) > (rows := model.get_input_embeddings().num_embeddings):
+        rows = model.get_input_embeddings().num_embeddings
+        if len(tokenizer) > rows:
             raise UserError(
-                f"the tokenizer in {folder} has {len(self.tokenizer):,} tokens, but the model only {rows:,}. "
-                "Save the model's own tokenizer there."
+                f"the tokenizer in {folder} has {len(tokenizer):,} tokens, but the model only "
+                f"{rows:,}. Save the model's own tokenizer there."
             )
-        self.longest = _longest_input(model)
-        self.max_length = min(max_seq_length, self.longest)
-
-    def encode(self, texts: Sequence[tuple[str, ...]]) -> Encoded:
+        limit = _longest_input(model)
         has_segments = getattr(self.config, "type_vocab_size", 0) > 1
-        segments = has_segments and "token_type_ids" in self.tokenizer.model_input_names
-        return encode_texts(texts, self.tokenizer, self.max_length, segments)
+        segments = has_segments and "token_type_ids" in tokenizer.model_input_names
+        self.tokenization = Tokenization(tokenizer, min(max_seq_length, limit), limit, segments)
 
-    def encode_words(
-        self, sentences: Sequence[tuple[str, ...]], *, as_trained: bool = False
-    ) -> EncodedWords:
-        stock = min(STOCK_ROW, self.longest) if as_trained else 0
-        return EncodedWords(sentences, self.tokenizer, max(self.max_length, stock))
+    def as_trained(self, kind: Kind, labels: Sequence[str] | None) -> tuple[Any, Kind]:
+        """The model with the head that it came with, and the task as that head answers it.
 
-    def as_trained(self, task: ScoredTask) -> Any:
-        """The model with the head that it came with."""
-        return _faster(_load(self.folder, self.config, task.is_tagging)[0], task)
-
-    def for_task(self, task: ScoredTask, dropout: float | None, weights: Path | None = None) -> Any:
-        """The model, or the later `weights` of it, with a new output layer drawn from torch's generator."""
-        config = type(self.config).from_dict(self.config.to_dict())
-        config.id2label = dict(enumerate(task.classes or ["score"]))
-        config.label2id = {name: number for number, name in config.id2label.items()}
-        config.problem_type = "single_label_classification" if task.classes else "regression"
-        if task.is_tagging:
-            config.problem_type = None
-        if dropout is not None:
-            config.update(
-                {key: dropout for key, rate in config.to_dict().items() if _is_dropout(key, rate)}
-            )
-        model, _ = _load(weights or self.folder, config, task.is_tagging)
-        # A loaded output layer of the right size may still number its classes for another task.
-        body = set(model.base_model.modules())
-        output = [
-            layer
-            for layer in model.modules()
-            if isinstance(layer, torch.nn.Linear) and layer not in body
-        ][-1]
-        torch.nn.init.normal_(output.weight, std=getattr(config, "initializer_range", 0.02))
-        if output.bias is not None:
-            torch.nn.init.zeros_(output.bias)
-        return _faster(model, task)
-
-    def save(self, model: Any, folder: Path) -> None:
-        if self.longest < 2**31:  # so that a pipeline knows where to cut a long text
-            self.tokenizer.model_max_length = min(self.tokenizer.model_max_length, self.longest)
-        with quiet_transformers():
-            model.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
-
-    def output_classes(self, task: ScoredTask, given: Sequence[str] | None) -> list[str] | None:
-        """The class that each output of the model's own head stands for; None for regression."""
-        if self.untrained:
+        `labels` name the head's outputs, in place of the names in its config.
+        """
+        model, new_weights = _load(self.folder, self.config, kind.auto_class)
+        if new_weights:
             raise UserError(
-                f"max_epochs is 0, but {self.folder} has no fine-tuned head (it lacks {self.untrained[0]}). "
-                "Give a fine-tuned model, or let it train."
+                f"max_epochs is 0, but {self.folder} has no fine-tuned head (it lacks "
+                f"{new_weights[0]}). Give a fine-tuned model, or let it train."
             )
         count = self.config.num_labels
-        if (count == 1) != (task.classes is None):
-            needs = (
-                f"one for each of its {len(task.classes)} classes"
-                if task.classes
-                else "a single score"
-            )
+        if labels and len(labels) != count:
             raise UserError(
-                f"the model has {count} output(s), but {task.title} needs {needs}. Check --tasks."
+                f"model_labels lists {len(labels)} classes, but the model has {count} outputs."
             )
-        if task.classes is None:
-            return None
-        if given and len(given) != count:
-            raise UserError(
-                f"model_labels lists {len(given)} classes, but the model has {count} outputs."
-            )
+        if (self.folder / TASK_FILE).is_file():
+            kind = replace(kind, fitted=read_kind(self.folder)[0].fitted)
+        names = labels or [str(self.config.id2label[number]) for number in range(count)]
+        return _faster(model, kind), kind.for_finished_model(names)
 
-        names = list(
-            given or (re.sub("^LABEL_", "", str(self.config.id2label[n])) for n in range(count))
-        )
-        if task.is_tagging:
-            return _as_tags(names, task)
-        if task.numbered and sorted(names) == ["0", "1"]:
-            names = [task.classes[int(name)] for name in names]
-        matches = [task.class_of(name) for name in names]
-        # A dev file of the user's may lack some of the model's classes, but a GLUE task's are all known.
-        if not set(matches) >= set(range(len(task.classes))) or (
-            None in matches and task.name in TASKS
-        ):
-            raise UserError(
-                f"the model calls its outputs {', '.join(given or map(str, self.config.id2label.values()))}, but "
-                f"{task.title}'s classes are {', '.join(task.classes)}. Check --tasks, or give --model-labels with "
-                "the class of each output, in order."
-            )
-        return [
-            name if match is None else task.classes[match]
-            for name, match in zip(names, matches, strict=True)
-        ]
+    def for_task(self, kind: Kind, dropout: float | None, weights: Path | None = None) -> Any:
+        """The model, or later `weights` of it, with an output layer from torch's generator."""
+        config = type(self.config).from_dict(self.config.to_dict())
+        config.update(kind.head())
+        for key, value in config.to_dict().items():
+            if dropout is not None and "dropout" in key and type(value) in (int, float):
+                setattr(config, key, dropout)
+        model, _ = _load(weights or self.folder, config, kind.auto_class)
+        # A loaded output layer of the right size may still number its classes for another task.
+        layer = _output_layer(model)
+        torch.nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
+        if layer.bias is not None:
+            torch.nn.init.zeros_(layer.bias)
+        return _faster(model, kind)
 
-
-def _as_tags(names: Sequence[str], task: ScoredTask) -> list[str]:
-    """A tagger's own tags, with their types spelt as in the task's files."""
-    types: dict[str, str] = {}
-    tags = [tagged.spell(name, types) for name in [*(task.classes or []), *names]][-len(names) :]
-    if None in tags:
-        raise UserError(
-            f"the model calls its outputs {', '.join(names):.200}, but {task.title} needs tags such as O and B-PER. "
-            "Give a tagging model, or --model-labels with the tag of each output, in order."
-        )
-    return list(map(str, tags))
+    def save(self, model: Any, kind: Kind, folder: Path) -> None:
+        """Write a fine-tuned model as a transformers folder, with its task.json."""
+        tokenizer, max_length, limit, _ = self.tokenization
+        if limit < NO_LIMIT:  # A pipeline must know where to cut a long text.
+            tokenizer.model_max_length = min(tokenizer.model_max_length, limit)
+        kind.before_saving(_output_layer(model))
+        try:
+            save_pretrained(model, folder)
+        except SafetensorError as error:
+            # As an OSError, a full disk is reported in a line that names the folder.
+            raise OSError(errno.EIO, f"Cannot write the model ({error})") from None
+        with quiet_transformers():
+            tokenizer.save_pretrained(folder)
+        files.write_json(folder / TASK_FILE, kind.describe(max_length))
 
 
-def _load(folder: Path, config: Any, tags: bool) -> tuple[Any, list[str]]:
-    """A classifier of tokens or of sequences, and the names of the weights in its head that the folder lacks."""
-    auto_class = AutoModelForTokenClassification if tags else AutoModelForSequenceClassification
-    return load_weights(auto_class, folder, config, other_head=True)
+def _load(folder: Path, config: Any, auto_class: str) -> tuple[Any, list[str]]:
+    """A model with a head, and the names of the weights in that head that the folder lacks."""
+    return load_weights(getattr(transformers, auto_class), folder, config, other_head=True)
 
 
-def _faster(model: Any, task: ScoredTask) -> Any:
+def _output_layer(model: Any) -> torch.nn.Linear:
+    body = set(model.base_model.modules())
+    head = [layer for layer in model.modules() if layer not in body]
+    return next(layer for layer in reversed(head) if isinstance(layer, torch.nn.Linear))
+
+
+def _faster(model: Any, kind: Kind) -> Any:
     speed_up(model)
     attention.install(model)
-    if not task.is_tagging:
+    if kind.auto_class == "AutoModelForSequenceClassification":
         skip_unread(model, first_token)
     return model
 
 
 def _longest_input(model: Any) -> int:
-    positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    padding = getattr(positions, "padding_idx", None)  # RoBERTa's positions start after it
     rows = getattr(model.config, "max_position_embeddings", 0)
-    return rows - (0 if padding is None else padding + 1) if rows > 0 else 2**31
-
-
-def _is_dropout(key: str, rate: object) -> bool:
-    return "dropout" in key and type(rate) in (int, float)
+    if rows <= 0:
+        return NO_LIMIT
+    positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(positions, "padding_idx", None)  # RoBERTa's positions start after it.
+    return rows if padding is None else rows - padding - 1

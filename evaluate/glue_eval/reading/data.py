@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 from data_utils.readers import labelled
 from data_utils.readers.labelled import Row
 from data_utils.readers.tables import read_records
 from data_utils.support.errors import UserError
 from glue_eval.config import GlueSettings
+from glue_eval.kinds import kind_of
 from glue_eval.reading import sources
 from glue_eval.reading.own import load_own
-from glue_eval.reading.splits import Split, TaskData
 from glue_eval.reading.tsv import read_tsv
+from glue_eval.splits import Split, TaskData, skipped_note
 from glue_eval.tasks import DIAGNOSTIC, STSB_RANGE, TASKS, Part, ScoredTask
 
 
@@ -23,9 +25,9 @@ def load_data(settings: GlueSettings) -> dict[str, TaskData]:
             data[name] = one = _load_glue(TASKS[name], settings)
         else:
             data[name] = one = load_own(name, settings.extra_tasks[name], settings.trains)
-        if one.train and not one.task.is_tagging and len(set(one.train.labels)) < 2:
+        if one.train and kind_of(one.task).is_constant(one.train.labels):
             raise UserError(
-                f"every row of {one.train.files[0]} has the same label. Training needs at least two."
+                f"every row of {one.train.files[0]} has the same label. Training needs two."
             )
     return data
 
@@ -46,7 +48,8 @@ def _load_glue(task: ScoredTask, settings: GlueSettings) -> TaskData:
                 else "ask for no submission or test predictions"
             )
             raise UserError(
-                f"{settings.data_dir} has no {folder}/{part.split}.tsv, nor that split as Parquet or JSON Lines. "
+                f"{settings.data_dir} has no {folder}/{part.split}.tsv, nor that split as Parquet "
+                "or JSON Lines. "
                 f"Check --data-dir, or {mend}."
             )
         if not files:
@@ -54,19 +57,21 @@ def _load_glue(task: ScoredTask, settings: GlueSettings) -> TaskData:
         split = _read_split(data, files, settings, labels)
         if len(split.texts) != part.rows:
             data.note(
-                f"{files[0].name} gives {len(split.texts):,} row(s), not the official {part.rows:,}."
+                f"{files[0].name} gives {len(split.texts):,} row(s), not the official "
+                f"{part.rows:,}."
             )
         return split
 
     if settings.trains:
         data.train = read(Part("train", "train", task.train_rows))
     for part in task.dev:
-        if split := read(part, needed=part.name == task.name):
+        split = read(part, needed=part.name == task.name)
+        if split:
             data.dev[part.name] = split
         elif part != DIAGNOSTIC:
             data.note(f"there is no {part.split} file, so that set is not scored.")
     if settings.predicts_tests and task.name in settings.tasks:
-        data.test = {part.name: split for part in task.test if (split := read(part, labels=False))}
+        data.test = {part.name: cast(Split, read(part, labels=False)) for part in task.test}
     return data
 
 
@@ -93,7 +98,8 @@ def _read_split(
             records, ragged = list(read_records(path, reading)), []
         if ragged and not has_labels:
             raise UserError(
-                f"{path}, line {ragged[0]}: the row does not fit the header, and needs an answer. Mend it."
+                f"{path}, line {ragged[0]}: the row does not fit the header, and needs an answer. "
+                "Mend it."
             )
         text_keys = labelled.find_keys(
             path, records, choices, "text", f"Name them {' and '.join(task.text_keys)}"
@@ -111,8 +117,10 @@ def _read_split(
             rows = labelled.to_rows(path, records, text_keys, label_key)
             rows, unlabelled = labelled.drop_unlabelled(path, rows, labelled.UNLABELLED)
             labels += _labels(data, path, rows, settings.file_labels.get(task.name))
-            data.note_skipped(path, ragged, "with the wrong number of columns")
-            data.note_skipped(path, unlabelled, "with no label")
+            if ragged:
+                data.note(skipped_note(path, ragged, "with the wrong number of columns"))
+            if unlabelled:
+                data.note(skipped_note(path, unlabelled, "with no label"))
             skipped += len(ragged) + len(unlabelled)
         else:
             rows = labelled.to_rows(path, records, text_keys, None)
@@ -132,7 +140,8 @@ def _labels(
         for row, value in zip(rows, values, strict=True):
             if not STSB_RANGE[0] <= value <= STSB_RANGE[1]:
                 raise UserError(
-                    f"{path}, line {row.line}: the score is {row.label}, but STS-B's are from 0 to 5."
+                    f"{path}, line {row.line}: the score is {row.label}, but STS-B's are from 0 to "
+                    "5."
                 )
         return values
 
@@ -141,7 +150,8 @@ def _labels(
     for row in rows:
         if row.label in classes:
             continue
-        if (number := task.class_of(by_number.get(row.label, row.label))) is None:
+        number = task.class_of(by_number.get(row.label, row.label))
+        if number is None:
             raise UserError(
                 f"{path}, line {row.line}: {row.label!r:.40} is no label of {task.title}. "
                 f"Use {', '.join(task.classes)}, or their numbers from 0."
@@ -150,6 +160,7 @@ def _labels(
     if classes.keys() & by_number and not (order or task.numbered):
         meaning = ", ".join(f"{number} {name}" for number, name in by_number.items())
         data.note(
-            f"{path.name} gives labels as numbers, read as on the hub ({meaning}); file_labels changes that."
+            f"{path.name} gives labels as numbers, read as on the hub ({meaning}); file_labels "
+            "changes that."
         )
     return [classes[row.label] for row in rows]

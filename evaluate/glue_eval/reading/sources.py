@@ -9,7 +9,8 @@ from data_utils.support.errors import UserError
 from glue_eval.tasks import ScoredTask, task_names
 
 HUB_REPOSITORY = "nyu-mll/glue"
-HUB_COMMIT = "bcdcba79d07bc864c1c254ccfcedcce55bcc9a8c"  # fixed, so scores repeat and a warm start makes no request
+# With a fixed commit, scores repeat and a warm start makes no request.
+HUB_COMMIT = "bcdcba79d07bc864c1c254ccfcedcce55bcc9a8c"
 KINDS = ("tsv", "parquet", "jsonl", "json", "csv")  # in order of preference
 DEV_NAMES = ("dev", "validation", "valid", "val")
 OWN_NAMES = {
@@ -36,7 +37,8 @@ def in_folder(data_dir: Path, task: ScoredTask, split: str) -> list[Path]:
         stems = [split.replace("dev", word) for word in DEV_NAMES]
         if plain(folder.name) in ("ax", "diagnostic"):
             stems = {"diagnostic": [split, "test"], "diagnostic-full": [split]}.get(split, [])
-        if files := _files(folder, stems) or _files(folder / "data", stems):
+        files = _files(folder, stems) or _files(folder / "data", stems)
+        if files:
             return files
     return []
 
@@ -45,7 +47,8 @@ def _files(folder: Path, stems: list[str]) -> list[Path]:
     groups: dict[tuple[int, int, str, int], list[Path]] = {}
     stems = list(map(plain, stems))
     for file in sorted(folder.glob("*")):
-        if (name := FILE_NAME.fullmatch(file.name)) and plain(name["stem"]) in stems:
+        name = FILE_NAME.fullmatch(file.name)
+        if name and plain(name["stem"]) in stems:
             preference = (
                 KINDS.index(name["kind"].lower()),
                 stems.index(plain(name["stem"])),
@@ -57,7 +60,8 @@ def _files(folder: Path, stems: list[str]) -> list[Path]:
     (*_, shards), files = min(groups.items())
     if len(files) != shards:
         raise UserError(
-            f"{files[0]} is one of {shards} file(s), but {folder} holds {len(files)}. Copy them again."
+            f"{files[0]} is one of {shards} file(s), but {folder} holds {len(files)}. Copy them "
+            "again."
         )
     return files
 
@@ -66,7 +70,8 @@ def in_own_folder(folder: Path, split: str) -> Path | None:
     """The file of a split of the user's task, such as dev.tsv, valid.txt.gz or eng.testa."""
     if not folder.is_dir():
         raise UserError(
-            f"there is no folder '{folder}'. Give a task as its folder, or as {{train: FILE, dev: FILE}}."
+            f"there is no folder '{folder}'. Give a task as its folder, or as "
+            f"{{train: FILE, dev: FILE}}."
         )
     found = []
     for file in sorted([*folder.glob("*"), *folder.glob("data/*")]):
@@ -78,13 +83,14 @@ def in_own_folder(folder: Path, split: str) -> Path | None:
             found.append(file)
     if len(found) > 1:
         raise UserError(
-            f"{found[0]} and {found[1].name} could both be the {split} file. Name it: {{{split}: FILE}}."
+            f"{found[0]} and {found[1].name} could both be the {split} file. Name it: "
+            f"{{{split}: FILE}}."
         )
     return found[0] if found else None
 
 
 def from_hub(task: ScoredTask, split: str, cache_dir: str | None) -> list[Path]:
-    """The file of a split, downloaded if need be; nothing for the diagnostic set's labels, which the hub lacks."""
+    """The file of a split, downloaded if need be. The hub lacks the diagnostic set's labels."""
     if split == "diagnostic-full":
         return []
     stem = (

@@ -1,11 +1,11 @@
 """The results as text, for the terminal."""
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from data_utils.support.console import table
-from glue_eval.tasks import ENTITY_METRICS, TITLES
+from glue_eval.tasks import TITLES
 
 Entries = Mapping[str, Any]  # as in results.json
 VERDICTS = {"better": "better", "worse": "worse", "unclear": "within the noise", None: "undefined"}
@@ -20,8 +20,9 @@ def format_results(results: Mapping[str, Any]) -> str:
     glue, own = results["tasks"], results["extra_tasks"]
     tests = {name: entry["test"] for name, entry in own.items() if "test" in entry}
     blocks = [_table("GLUE dev set", glue)] if glue else []
-    if averages := [one for one in results["averages"].items() if one[1]["over"]]:
-        blocks.append("\n".join(_average_line(name, one, glue) for name, one in averages))
+    averages = {name: one for name, one in results["averages"].items() if one["over"]}
+    if averages:
+        blocks.append("\n".join(_average_line(name, one, glue) for name, one in averages.items()))
     if own:
         blocks.append(_table("Your task, dev set" if tests else "Your task", own))
     if tests:
@@ -43,78 +44,67 @@ def format_results(results: Mapping[str, Any]) -> str:
 
 
 def _table(heading: str, entries: Entries) -> str:
-    some = next(iter(entries.values()))
-    seeds = [f"seed {seed['seed']}" for seed in some["seeds"]]
-    header = [
-        heading,
-        "metric",
-        "rows",
-        *(["median", "std", *seeds] if len(seeds) > 1 else ["score"]),
-    ]
-    header += ["lr", "batch"] if some["lr"] else []
+    """A row for each metric of each set, with a column for each seed if there are several."""
+    fullest = max(entries.values(), key=lambda entry: (len(entry["seeds"]), bool(entry["lr"])))
+    seeds = [f"seed {seed['seed']}" for seed in fullest["seeds"]]
+    figures = ["median", "std", *seeds] if len(seeds) > 1 else ["score"]
+    header = [heading, "metric", "rows", *figures, *(["lr", "batch"] if fullest["lr"] else [])]
     rows = []
     for name, entry in entries.items():
         for number, (metric, value) in enumerate(entry["metrics"].items()):
-            each = [
-                percent(s["metrics"][metric]) + "!" * (s["collapsed"] or s["diverged"])
-                for s in entry["seeds"]
-            ]
-            scores = (
-                [percent(value), percent(entry["spread"][metric]["std"]), *each]
-                if len(seeds) > 1
-                else each
-            )
+            scores = [_seed_cell(seed, metric) for seed in entry["seeds"]]
+            if len(scores) > 1:
+                scores = [percent(value), percent(entry["spread"][metric]["std"]), *scores]
+            row = ["", metric, "", *scores]
             if number == 0:
-                setting = [f"{entry['lr']:g}", entry["batch_size"]] if some["lr"] else []
-                rows.append(
-                    [TITLES.get(name, name), metric, f"{entry['rows']:,}", *scores, *setting]
-                )
-            else:
-                rows.append(["", metric, "", *scores, *["", ""] * bool(some["lr"])])
+                setting = [f"{entry['lr']:g}", entry["batch_size"]] if entry["lr"] else []
+                row = [TITLES.get(name, name), metric, f"{entry['rows']:,}", *scores, *setting]
+            rows.append(row + [""] * (len(header) - len(row)))
     return table(header, rows, left=2)
 
 
+def _seed_cell(seed: Mapping[str, Any], metric: str) -> str:
+    mark = "!" if seed["collapsed"] or seed["diverged"] else ""
+    return percent(seed["metrics"][metric]) + mark
+
+
 def _type_table(heading: str, types: Entries) -> str:
+    metrics = ["f1", "precision", "recall"]
     rows = [
-        [kind, f"{one['mentions']:,}", *(percent(one[m]) for m in ENTITY_METRICS)]
-        for kind, one in types.items()
+        [name, f"{one['mentions']:,}", *(percent(one[metric]) for metric in metrics)]
+        for name, one in types.items()
     ]
-    return table([heading, "mentions", *ENTITY_METRICS], rows)
+    return table([heading, "mentions", *metrics], rows)
+
+
+def _sets(entries: Entries) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
+    """The title, the role and the entry of each dev and test set."""
+    for name, entry in entries.items():
+        yield TITLES.get(name, name), "dev", entry
+        if "test" in entry:
+            yield name, "test", entry["test"]
 
 
 def _gain_table(entries: Entries) -> str:
     rows = []
-    for name, entry in entries.items():
-        for role, one in (("dev", entry), ("test", entry.get("test"))):
-            if gain := one and one["gain"]:
-                mean, low, high = (
-                    "" if gain[k] is None else f"{100 * gain[k]:+.1f}"
-                    for k in ("mean", "low", "high")
-                )
-                figures = [
-                    percent(gain["model"]),
-                    percent(gain["baseline"]),
-                    mean,
-                    mean and f"{low} to {high}",
-                ]
-                rows.append([TITLES.get(name, name), role, *figures, VERDICTS[gain["verdict"]]])
-    header = [
-        "Mean score over seeds",
-        "set",
-        "model",
-        "baseline",
-        "gain",
-        "95% interval",
-        "verdict",
-    ]
-    return table(header, rows, left=2)
+    for title, role, entry in _sets(entries):
+        gain = entry["gain"]
+        mean = "" if gain["mean"] is None else f"{100 * gain['mean']:+.1f}"
+        interval = ""
+        if gain["low"] is not None:
+            interval = f"{100 * gain['low']:+.1f} to {100 * gain['high']:+.1f}"
+        scores = [percent(gain["model"]), percent(gain["baseline"])]
+        rows.append([title, role, *scores, mean, interval, VERDICTS[gain["verdict"]]])
+    header = ["Mean score over seeds", "set", "model", "baseline", "gain", "95% interval"]
+    return table([*header, "verdict"], rows, left=2)
 
 
 def _average_line(convention: str, one: Mapping[str, Any], entries: Entries) -> str:
     whose = {"leaderboard": "the leaderboard's", "bert_paper": "the BERT paper's"}[convention]
     line = f"Average by {whose} convention: {percent(one['score'])}"
     if one["missing"]:
-        line += f" (over only {len(one['over'])} of its {len(one['over']) + len(one['missing'])} columns)"
+        columns = len(one["over"]) + len(one["missing"])
+        line += f" (over only {len(one['over'])} of its {columns} columns)"
     if any(entry["rows"] != entry["official_rows"] for entry in entries.values()):
         line += " (not on the official dev sets)"
     return line

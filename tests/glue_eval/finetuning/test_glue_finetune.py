@@ -14,9 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from data_utils.support.errors import UserError
 from glue_eval.config import Training
-from glue_eval.finetuning.batches import encode_texts, training_batches
+from glue_eval.encoding.rows import Tokenization, encode_texts, training_batches
 from glue_eval.finetuning.loop import finetune, predict
 from glue_eval.finetuning.models import Candidate
+from glue_eval.kinds import kind_of
 from glue_eval.tasks import TASKS
 
 PAIRS = [
@@ -26,6 +27,7 @@ PAIRS = [
     ("a cat", ""),
 ]
 LABELS = [0, 1, 1, 0]
+RTE = kind_of(TASKS["rte"])
 FAMILIES = {
     "bert": {"num_hidden_layers": 2},
     "roberta": {"type_vocab_size": 1},
@@ -35,17 +37,18 @@ FAMILIES = {
 }
 
 
-def start(folder, task="rte"):
+def start(folder):
     encoder = Candidate(folder, 128)
     torch.manual_seed(0)
-    return encoder, encoder.for_task(TASKS[task], dropout=0.0)
+    return encoder, encoder.for_task(RTE, dropout=0.0)
 
 
 def train(encoder, model, validate=None, lr=1e-2, **settings):
     settings = Training(**{"precision": "fp32", "warmup": 0} | settings)
     return finetune(
         model,
-        encoder.encode(PAIRS),
+        RTE,
+        encode_texts(PAIRS, encoder.tokenization),
         LABELS,
         settings,
         lr=lr,
@@ -65,11 +68,11 @@ def stock_twin(encoder, model):
     options = {
         "padding": True,
         "truncation": True,
-        "max_length": encoder.max_length,
+        "max_length": encoder.tokenization.max_length,
         "return_tensors": "pt",
     }
     segments = config.model_type in ("bert", "electra")
-    return stock, encoder.tokenizer(
+    return stock, encoder.tokenization.tokenizer(
         *map(list, zip(*PAIRS, strict=True)), return_token_type_ids=segments, **options
     )
 
@@ -77,14 +80,15 @@ def stock_twin(encoder, model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_outputs_and_gradients_equal_stock_transformers(make_model, family):
     encoder, model = start(make_model(family, **FAMILIES[family]))
-    assert encoder.max_length == (30 if family == "roberta" else 32)
+    assert encoder.tokenization.max_length == (30 if family == "roberta" else 32)
     stock, inputs = stock_twin(encoder, model)
-    expected, examples = stock(**inputs).logits, encoder.encode(PAIRS)
+    expected, examples = stock(**inputs).logits, encode_texts(PAIRS, encoder.tokenization)
     np.testing.assert_allclose(
         predict(model, examples, Training(micro_batch_size=3)), expected.detach(), atol=1e-5
     )
     expected.sum().backward()
-    model.train()(**examples.batch(np.arange(4), torch.device("cpu"))).logits.sum().backward()
+    batch = {name: torch.tensor(one).long() for name, one in examples.batch(np.arange(4)).items()}
+    model.train()(**batch).logits.sum().backward()
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-4)
 
@@ -165,7 +169,7 @@ def test_pairs_are_cut_as_the_library_cuts_them_but_not_by_it(toy_model, side, m
     tokenizer = transformers.AutoTokenizer.from_pretrained(toy_model, truncation_side=side)
     words = ["red", "green", "blue", "the", "a", "cat", "dog", "sat", "ran", "here", "there"] * 2
     pairs = [(" ".join(words[:a]), " ".join(words[::-1][:b])) for a in range(14) for b in range(14)]
-    ours = encode_texts(pairs, tokenizer, max_length, segments=True)
+    ours = encode_texts(pairs, Tokenization(tokenizer, max_length, 32, segments=True))
     assert (
         tokenizer.backend_tokenizer.truncation is None
     )  # whose cost is the product of the two lengths
@@ -214,7 +218,9 @@ def test_an_output_layer_for_another_task_is_not_reused(make_model):
 
 
 def test_control_tokens_typed_in_the_text_are_text(toy_model):
-    ids = Candidate(toy_model, 32).encode([("cat [SEP] dog",)]).fields["input_ids"]
+    ids = encode_texts([("cat [SEP] dog",)], Candidate(toy_model, 32).tokenization).fields[
+        "input_ids"
+    ]
     assert list(ids).count(3) == 1
 
 
@@ -225,7 +231,9 @@ def test_a_bare_cased_vocabulary_keeps_its_case(toy_model, tmp_path):
     (folder / "vocab.txt").write_text(
         "[UNK]\n[PAD]\n[CLS]\n[SEP]\n[MASK]\ncat\nCat\n", encoding="utf-8"
     )
-    assert list(Candidate(folder, 32).encode([("cat Cat",)]).fields["input_ids"]) == [2, 5, 6, 3]
+    assert list(
+        encode_texts([("cat Cat",)], Candidate(folder, 32).tokenization).fields["input_ids"]
+    ) == [2, 5, 6, 3]
 
 
 def lose_a_tensor(folder):

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from glue_eval.scoring.gain import gain, scores_without_rows
-from glue_eval.scoring.metrics import score_set, set_score
-from glue_eval.tasks import ENTITY_METRICS, TASKS, ScoredTask
+from glue_eval.kinds import KINDS, kind_of
+from glue_eval.scoring.stats import gain, scores_without_rows
+from glue_eval.tasks import TASKS
 
-OWN = ScoredTask("own", "own", ("accuracy", "macro_f1"), ("a", "b", "c", "d"))
-TAGGING = ScoredTask("ner", "ner", ENTITY_METRICS, ("O", "B-A", "I-A", "B-B"))
+OWN = KINDS["classification"].new_task("own", ("a", "b", "c", "d"))
+TAGGING = KINDS["tagging"].new_task("ner", ("O", "B-A", "I-A", "B-B"))
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ TAGGING = ScoredTask("ner", "ner", ENTITY_METRICS, ("O", "B-A", "I-A", "B-B"))
 )
 def test_leaving_a_row_out_gives_the_score_of_the_rest(task):
     random = np.random.default_rng(0)
-    if task.is_tagging:
+    if task is TAGGING:
         gold, answers = (
             ["\t".join(random.choice(task.classes, 4)) for _ in range(25)] for _ in range(2)
         )
@@ -30,8 +30,9 @@ def test_leaving_a_row_out_gives_the_score_of_the_rest(task):
         (gold, answers),
         *((gold[:n] + gold[n + 1 :], answers[:n] + answers[n + 1 :]) for n in range(5)),
     ]
-    expected = [set_score(score_set(task, task.name, *subset)) for subset in subsets]
-    found = scores_without_rows(task, task.name, gold, answers)
+    kind = kind_of(task)
+    expected = [kind.score(kind.measure(*subset)) for subset in subsets]
+    found = scores_without_rows(kind, gold, answers)
     assert found[0] == pytest.approx(expected[0])
     assert found[:6] == pytest.approx(
         expected, abs=1e-9 if task.classes else 0.01
@@ -41,7 +42,8 @@ def test_leaving_a_row_out_gives_the_score_of_the_rest(task):
 def share_outside(seeds, rows, seed_noise, own_taste, trials, edge=0.0):
     """How often the interval excludes 0, for two models of which one has an `edge`.
 
-    A row is answered rightly if its ease, the model's taste for it, the seed's quality and luck add up to over 0.
+    A row is answered rightly if its ease, the model's taste for it, the seed's quality and luck
+    add up to over 0.
     """
     random, outside = np.random.default_rng(0), 0
     for _ in range(trials):

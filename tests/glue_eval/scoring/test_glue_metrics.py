@@ -1,8 +1,14 @@
-"""Metrics against their formulas, and averages against published ones."""
+"""Metrics against scikit-learn's and SciPy's, and averages against published ones."""
 
+import numpy as np
 import pytest
+from scipy import stats
+from sklearn import metrics
 
-from glue_eval.scoring.metrics import average, measure, median, spread
+from glue_eval.kinds import KINDS, kind_of
+from glue_eval.scoring.averages import average
+from glue_eval.scoring.stats import median, spread
+from glue_eval.tasks import TASKS
 
 # BERT-base on the test sets (Devlin et al., 2019, and the GLUE leaderboard).
 BERT_BASE = {
@@ -31,28 +37,38 @@ def test_an_average_names_what_it_lacks():
     assert "mnli" in result["missing"]  # half of it does not count
 
 
-def test_classification_metrics():
-    tp, fn, fp, tn = 3, 1, 2, 4
-    gold, predicted = [1] * (tp + fn) + [0] * (fp + tn), [1] * tp + [0] * fn + [1] * fp + [0] * tn
-    assert measure(["accuracy", "f1", "mcc"], gold, predicted) == pytest.approx(
+@pytest.mark.parametrize("seed", range(5))
+def test_classification_metrics_equal_scikit_learns(seed):
+    random = np.random.default_rng(seed)
+    gold, answers = random.integers(4, size=40), random.integers(1, 6, size=40)
+    kind = kind_of(KINDS["classification"].new_task("own", "0123456"))
+    assert kind.measure(gold, list(map(str, answers))) == pytest.approx(
         {
-            "accuracy": 0.7,
-            "f1": 2 * tp / (2 * tp + fp + fn),
-            "mcc": (tp * tn - fp * fn) / (5 * 4 * 6 * 5) ** 0.5,
+            "accuracy": metrics.accuracy_score(gold, answers),
+            "macro_f1": metrics.f1_score(gold, answers, average="macro"),
         }
     )
+    gold, answers = gold % 2, answers % 2
+    for task, name, oracle in [
+        ("mrpc", "f1", metrics.f1_score),
+        ("cola", "mcc", metrics.matthews_corrcoef),
+    ]:
+        kind = kind_of(TASKS[task])
+        found = kind.measure(gold, [kind.spell(answer) for answer in answers])
+        assert found[name] == pytest.approx(oracle(gold, answers))
 
 
-def test_correlations_are_undefined_for_constant_or_missing_predictions():
-    names = ["pearson", "spearman"]
-    assert measure(names, [0, 1, 2], [0, 0.5, 2]) == pytest.approx(
-        {"pearson": (12 / 13) ** 0.5, "spearman": 1}
+def test_correlations_equal_scipys_and_are_undefined_for_constant_or_missing_answers():
+    measure = kind_of(TASKS["stsb"]).measure
+    gold, answers = 1e6 + np.random.default_rng(0).integers(9, size=(2, 50)) / 10
+    assert measure(gold, list(answers)) == pytest.approx(
+        {
+            "pearson": stats.pearsonr(gold, answers).statistic,
+            "spearman": stats.spearmanr(gold, answers).statistic,
+        }
     )
-    assert (
-        measure(names, [0, 1, 2], [3, 3, 3])
-        == measure(names, [0, 1, 2], [0, None, 2])
-        == dict.fromkeys(names)
-    )
+    for answers in ([0.1, 0.1, 0.1], [0, None, 2]):
+        assert measure([0, 1, 2], answers) == {"pearson": None, "spearman": None}
 
 
 def test_a_failed_seed_counts_as_the_worst():

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 Scheme = Literal["IOB1", "IOB2", "BIOES", "BILOU"]
-JOINER = "\t"  # a sentence's tags are kept as one string, so that it is one answer like any other
+JOINER = "\t"  # A sentence's tags are kept as one string, so that it is one answer like any other.
 FIRST, LAST = "BSU", "ESLU"  # the places that always begin an entity, and those that always end one
 
 
@@ -16,7 +16,7 @@ class Entity(NamedTuple):
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:
-    """In any scheme. As in CoNLL's scorer and seqeval's default mode, an I- that continues nothing begins an entity."""
+    """The entities, in any scheme. As in CoNLL's scorer, a stray I- begins one."""
     found: list[Entity] = []
     previous = "O"
     for at, tag in enumerate(tags):

@@ -1,0 +1,1 @@
+"""The files of a task: labelled rows in, and predictions out."""

@@ -1,0 +1,228 @@
+"""`Kind`: all that differs between classification, regression, tagging and any other kind of task.
+
+The harness fine-tunes with `read`, `encode`, `targets` and `loss`. It predicts with `encode`, the
+model, `decode` and `write`. It scores with `row_stats` and `metrics`.
+
+A *label* is a row's true value, in whatever form `read` gives it. An *answer* is what a model says
+of a row. It is stored as JSON, and is None where the model's output was not finite.
+
+These modules are imported before the data is checked, so they import torch only inside methods.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from data_utils.support.errors import UserError, suggest
+from data_utils.support.files import read_versioned
+from glue_eval.config import ExtraTask, GlueSettings
+from glue_eval.encoding.rows import Encoded, Tokenization, encode_texts
+from glue_eval.formats.tables import write_table
+from glue_eval.splits import Split, TaskData, Texts
+from glue_eval.tasks import ScoredTask
+
+if TYPE_CHECKING:
+    import torch
+
+TASK_FILE = "task.json"
+FORMAT_VERSION = 1
+KINDS: dict[str, type["Kind"]] = {}
+
+Answers = list[Any]
+Metrics = dict[str, float | None]  # None stands for an undefined value.
+# A simple method to compare with. It answers a split, and may use the model's answers to it.
+Reference = Callable[[Split, Answers], Answers]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """One task, as its kind treats it. A subclass that has a `name` can be a task's `kind`."""
+
+    name: ClassVar[str]
+    reported: ClassVar[tuple[str, ...]]  # The metrics of a user's task.
+    uncounted: ClassVar[tuple[str, ...]] = ()  # The score is the mean of the other metrics.
+    fine_tunes: ClassVar[bool] = True  # If not, `answerer` replaces all from `head` to `decode`.
+    auto_class: ClassVar[str] = "AutoModelForSequenceClassification"
+    problem_type: ClassVar[str | None] = None  # As transformers' configs name it.
+
+    task: ScoredTask
+    # What `calibrate` chose on the dev set, such as thresholds. It is kept in task.json.
+    fitted: Mapping[str, Any] = field(default_factory=dict)
+    # What each output of a finished model stands for. A new head has the task's own classes.
+    head_labels: tuple[str, ...] | None = None
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            KINDS[cls.name] = cls
+
+    # Reading and writing
+
+    @classmethod
+    def read(
+        cls, name: str, paths: Mapping[str, Path], options: ExtraTask, trains: bool
+    ) -> TaskData:
+        """A user's task, from its files by role: train (if it `trains`), dev, and perhaps test."""
+        raise NotImplementedError
+
+    @classmethod
+    def new_task(
+        cls, name: str, classes: Sequence[str] | None, text_keys: Sequence[str] = ()
+    ) -> ScoredTask:
+        """The description of a user's task of this kind, for `read` to return."""
+        names = tuple(classes) if classes else None
+        return ScoredTask(name, name, cls.name, cls.reported, names, tuple(text_keys))
+
+    def spell(self, label: Any) -> Any:
+        """A label in the form of an answer."""
+        return label
+
+    def write(self, stem: Path, split: Split, answers: Answers) -> Path:
+        """Write a split's answers, to `stem` with a suffix. Returns the file."""
+        columns = {"prediction": answers}
+        if split.labels:
+            columns["label"] = [self.spell(label) for label in split.labels]
+        return write_table(stem, columns)
+
+    # The model
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The name of each of the model's outputs."""
+        return self.head_labels or self.task.classes or ("score",)
+
+    def head(self) -> dict[str, Any]:
+        """The changes to an encoder's config that give it a head for this task."""
+        return {
+            "id2label": dict(enumerate(self.labels)),
+            "label2id": {label: number for number, label in enumerate(self.labels)},
+            "problem_type": self.problem_type,
+        }
+
+    def for_finished_model(self, outputs: Sequence[str]) -> Self:
+        """This task as it is answered by a head that was trained elsewhere, with these outputs."""
+        if tuple(outputs) != self.labels:
+            raise UserError(
+                f"the model calls its outputs {', '.join(outputs):.200}, but {self.task.title} "
+                f"needs {', '.join(self.labels):.200}. Give --model-labels in the model's order."
+            )
+        return self
+
+    def before_saving(self, output_layer: "torch.nn.Linear") -> None:
+        """Change the last layer of a model that is about to be kept."""
+
+    def answerer(
+        self, folder: Path, settings: GlueSettings, device: "torch.device"
+    ) -> Callable[[Split], Answers]:
+        """For a kind that does not fine-tune: how the model in `folder` answers a split."""
+        raise NotImplementedError
+
+    # Training and predicting
+
+    def encode(self, texts: Texts, tokenization: Tokenization) -> Encoded:
+        return encode_texts(texts, tokenization)
+
+    def targets(self, labels: Sequence[Any]) -> np.ndarray:
+        """The labels as the array from which `Encoded.targets` takes those of a batch."""
+        return np.array(labels)
+
+    def loss(self, logits: "torch.Tensor", targets: "torch.Tensor") -> "torch.Tensor":
+        """The loss of a batch, summed over its targets."""
+        raise NotImplementedError
+
+    def calibrate(self, outputs: np.ndarray, labels: Sequence[Any]) -> Self:
+        """A copy whose `fitted` suits these outputs of a model on the dev set, all finite."""
+        return self
+
+    def decode(self, outputs: np.ndarray, texts: Texts) -> Answers:
+        """An answer for each of the texts, from outputs of shape (answers, labels)."""
+        raise NotImplementedError
+
+    def confidence(self, outputs: np.ndarray, texts: Texts) -> list[float] | None:
+        """The probability that each text's answer is right, if the kind can tell."""
+        return None
+
+    # Scoring
+
+    def row_stats(self, gold: Sequence[Any], answers: Answers) -> np.ndarray:
+        """Shape (rows, k): numbers whose sums over any set of rows give that set's metrics."""
+        raise NotImplementedError
+
+    def metrics(self, sums: np.ndarray) -> dict[str, np.ndarray]:
+        """From sums of shape (..., k), each metric with shape (...). NaN means undefined."""
+        raise NotImplementedError
+
+    def measure(self, gold: Sequence[Any], answers: Answers, part: str = "") -> Metrics:
+        """The metrics of these answers to the dev or test set called `part`."""
+        names = self.task.metrics_of(part)
+        if None in answers:
+            return dict.fromkeys(names)
+        values = self.metrics(self.row_stats(gold, answers).sum(0, dtype=float))
+        return {name: None if np.isnan(values[name]) else float(values[name]) for name in names}
+
+    def score(self, metrics: Mapping[str, Any]) -> Any:
+        """One figure for a set: the mean of the metrics that count, or None if one is None."""
+        counted = [value for name, value in metrics.items() if name not in self.uncounted]
+        if any(value is None for value in counted):
+            return None
+        return sum(counted) / len(counted)
+
+    def is_constant(self, values: Sequence[Any]) -> bool:
+        """Whether these labels, or these answers, are all the same."""
+        return all(value == values[0] for value in values)
+
+    def references(self, data: TaskData) -> dict[str, Reference]:
+        """By name, the simple methods whose scores stand beside the model's."""
+        return {}
+
+    def details(
+        self, split: Split, seeds: Sequence[Answers], confidence: Sequence[float] | None
+    ) -> dict[str, Any]:
+        """More fields for a set's entry in results.json.
+
+        `seeds` holds each seed's answers. The best seed's come first, and `confidence` is its own.
+        """
+        return {}
+
+    def describe(self, max_length: int) -> dict[str, Any]:
+        """The content of a kept model's task.json, which `read_kind` reads back."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "name": self.task.name,
+            "kind": self.name,
+            "columns": list(self.task.text_keys),
+            "labels": self.task.classes and list(self.task.classes),
+            "max_length": max_length,
+            "fitted": dict(self.fitted),
+        }
+
+
+def kind_named(name: str) -> type[Kind]:
+    if name not in KINDS:
+        raise UserError(f"kind: there is no kind of task called '{name}'.{suggest(name, KINDS)}")
+    return KINDS[name]
+
+
+def kind_of(task: ScoredTask) -> Kind:
+    return kind_named(task.kind)(task)
+
+
+def read_kind(folder: Path) -> tuple[Kind, int]:
+    """The task of the kept model in `folder`, and the most tokens that it reads at once."""
+    stored = read_versioned(folder / TASK_FILE, FORMAT_VERSION)
+    kind = kind_named(stored["kind"])
+    task = kind.new_task(stored["name"], stored["labels"], stored["columns"])
+    return kind(task, stored["fitted"]), stored["max_length"]
+
+
+def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """A quotient that is 0 where there is nothing to divide by."""
+    return above / np.where(below > 0, below, np.inf)
+
+
+def where_finite(outputs: np.ndarray, answers: Sequence[Any]) -> Answers:
+    """The answers, with None for each whose row of outputs is not finite."""
+    is_finite = np.isfinite(outputs).all(axis=1)
+    return [answer if finite else None for answer, finite in zip(answers, is_finite, strict=True)]

@@ -1,0 +1,94 @@
+"""One class for each text or pair. A label is the number of a class, and an answer is its name."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from data_utils.support.errors import UserError
+from glue_eval.config import ExtraTask
+from glue_eval.formats.tables import read_tables
+from glue_eval.kinds.base import Answers, Kind, ratio, where_finite
+from glue_eval.splits import TaskData, Texts
+from glue_eval.tasks import TASKS
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Classification(Kind):
+    name = "classification"
+    reported = ("accuracy", "macro_f1")
+    problem_type = "single_label_classification"
+
+    @classmethod
+    def read(
+        cls, name: str, paths: Mapping[str, Path], options: ExtraTask, trains: bool
+    ) -> TaskData:
+        tables = read_tables(paths, options, regression=False)
+        task = cls.new_task(name, tables.classes, tables.text_keys)
+        return TaskData.of_user(task, tables.splits, tables.notes)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.task.classes or ()
+
+    def spell(self, label: Any) -> str:
+        return self.classes[int(label)]
+
+    def for_finished_model(self, outputs: Sequence[str]) -> Self:
+        task = self.task
+        names = [name.removeprefix("LABEL_") for name in outputs]
+        if task.numbered and sorted(names) == ["0", "1"]:
+            names = [self.classes[int(name)] for name in names]
+        matches = [task.class_of(name) for name in names]
+        covers_task = set(matches) >= set(range(len(self.classes)))
+        # A user's dev file may lack some of the model's classes, but GLUE's are all known.
+        if not covers_task or (None in matches and task.name in TASKS):
+            raise UserError(
+                f"the model calls its outputs {', '.join(outputs):.200}, but {task.title}'s "
+                f"classes are {', '.join(self.classes):.200}. Check --tasks, or give "
+                "--model-labels with the class of each output, in order."
+            )
+        spelt = [
+            name if match is None else self.classes[match]
+            for name, match in zip(names, matches, strict=True)
+        ]
+        return replace(self, head_labels=tuple(spelt))
+
+    def targets(self, labels: Sequence[Any]) -> np.ndarray:
+        return np.array(labels, np.int64)
+
+    def loss(self, logits: "torch.Tensor", targets: "torch.Tensor") -> "torch.Tensor":
+        from torch.nn.functional import cross_entropy
+
+        return cross_entropy(logits, targets, reduction="sum")
+
+    def decode(self, outputs: np.ndarray, texts: Texts) -> Answers:
+        return where_finite(outputs, [self.labels[best] for best in outputs.argmax(axis=1)])
+
+    def row_stats(self, gold: Sequence[Any], answers: Answers) -> np.ndarray:
+        """For each class in turn, whether it is the true one; then the answer; then both.
+
+        One more class stands for the answers that are no class of the task.
+        """
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        classes = np.arange(len(self.classes) + 1)
+        true = np.array(gold)[:, None] == classes
+        found = np.array([numbers.get(one, classes[-1]) for one in answers])[:, None] == classes
+        return np.hstack([true, found, true & found])
+
+    def metrics(self, sums: np.ndarray) -> dict[str, np.ndarray]:
+        true, found, right = np.split(sums, 3, axis=-1)
+        rows = true.sum(-1)
+        f1 = ratio(2 * right, true + found)
+        covariance = rows * right.sum(-1) - (true * found).sum(-1)
+        variances = (rows**2 - (true**2).sum(-1)) * (rows**2 - (found**2).sum(-1))
+        return {
+            "accuracy": ratio(right.sum(-1), rows),
+            "f1": f1[..., 1],
+            "macro_f1": ratio(f1.sum(-1), (true + found > 0).sum(-1)),
+            "mcc": ratio(covariance, np.sqrt(variances)),
+        }

@@ -1,0 +1,82 @@
+"""A task's examples, once they are read."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from glue_eval.tasks import ScoredTask
+
+Texts = Sequence[tuple[str, ...]]  # For each row, one or two texts, or a sentence's words.
+
+
+@dataclass(frozen=True)
+class Split:
+    """The rows of a training, dev or test set."""
+
+    files: list[Path]
+    texts: list[tuple[str, ...]]
+    labels: list[Any]  # In the form that the task's kind chose. A set to predict has none.
+    skipped: int = 0  # The rows of the files that are not among these.
+    source: Any = None  # Whatever else the kind needs, such as the lines to write back.
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the examples, whatever file or layout they came from."""
+        return hashlib.sha256(json.dumps([self.texts, self.labels]).encode()).hexdigest()
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "files": [file.name for file in self.files],
+            "rows": len(self.texts),
+            "skipped": self.skipped,
+            "sha256": self.digest,
+        }
+
+
+class TaskFiles(NamedTuple):
+    """What a reader found in the files of a user's task."""
+
+    splits: dict[str, Split]  # By role: train, dev and test.
+    classes: Sequence[str] | None
+    text_keys: Sequence[str]
+    notes: list[str]
+
+
+@dataclass(eq=False)
+class TaskData:
+    """A task with its sets. MNLI has several dev and test sets, so they are held by name."""
+
+    task: ScoredTask
+    train: Split | None = None
+    dev: dict[str, Split] = field(default_factory=dict)
+    test: dict[str, Split] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # What a reader of the scores should know.
+
+    @classmethod
+    def of_user(
+        cls, task: ScoredTask, splits: Mapping[str, Split], notes: Sequence[str] = ()
+    ) -> Self:
+        """A task with one set for each role: dev, and perhaps train and test."""
+        test = {task.name: splits["test"]} if "test" in splits else {}
+        titled = [f"{task.title}: {note}" for note in notes]
+        return cls(task, splits.get("train"), {task.name: splits["dev"]}, test, titled)
+
+    @property
+    def train_rows(self) -> int:
+        return len(self.train.texts) if self.train else 0
+
+    @property
+    def scored_test(self) -> Split | None:
+        """The user's labelled test set. With one, the epoch too is chosen on the dev set."""
+        return next((split for split in self.test.values() if split.labels), None)
+
+    def note(self, text: str) -> None:
+        self.notes.append(f"{self.task.title}: {text}")
+
+
+def skipped_note(path: Path, lines: Sequence[int], why: str) -> str:
+    return f"skipped {len(lines):,} row(s) of {path.name} {why}, the first at line {lines[0]}."
