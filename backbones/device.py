@@ -78,7 +78,7 @@ def why_this_device(name: str, device: torch.device) -> str:
     if device.type != "cpu":
         return "torch found this GPU"
     if not torch.backends.cuda.is_built():
-        return f"torch {torch.__version__} was built without CUDA and finds no Apple GPU"
+        return f"torch {torch.__version__} was built without CUDA"
     return "torch finds no GPU"
 
 

@@ -2,7 +2,8 @@
 
 All tensors are ordinary CPU tensors, so the numbers are real. A mark on a tensor's storage says
 that it is on the GPU. A `TorchFunctionMode` answers `.device` from that mark, refuses what CUDA
-refuses, applies CUDA's autocast rules, and counts each time that the host would wait.
+refuses, applies CUDA's autocast rules, and counts each time that the host would wait. As `MAC`, it
+plays mps instead, and refuses float64 and `found_inf`.
 
 It does not see into C++ (autograd's formulas, DDP's reducer), torch.compile, streams, nccl, real
 kernels, other threads or other processes.
@@ -22,6 +23,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -36,14 +38,15 @@ from transformers import modeling_utils
 @dataclass(frozen=True)
 class Card:
     name: str
-    capability: tuple[int, int]
+    capability: tuple[int, int] | None
+    device: torch.device = torch.device("cuda", 0)  # noqa: RUF009 (It cannot be changed.)
 
 
 H100 = Card("Pretend H100", (9, 0))
 T4 = Card("Pretend T4", (7, 5))
+MAC = Card("mps", None, torch.device("mps", 0))
 
 CPU = torch.device("cpu")
-GPU = torch.device("cuda", 0)
 ROOT = Path(__file__).parents[1]
 SOURCE = tuple(str(ROOT / name) for name in ("pretrain", "backbones", "evaluate", "examples"))
 
@@ -59,7 +62,6 @@ MAY_MIX |= {"view_as", "expand_as", "is_set_to", "__set__", "untyped_storage"}
 # These give the host a value, or a shape that depends on values.
 READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal"}
 READS |= {"nonzero", "masked_select", "unique", "unique_consecutive"}
-ON_THE_GPU = {"device": GPU, "is_cuda": True, "is_cpu": False}
 
 
 def is_on_gpu(tensor):
@@ -103,6 +105,7 @@ class PretendGpu(TorchFunctionMode):
         self.card = card
         self.waits = Counter()
         self.calls = Counter()
+        self.is_stuck = False  # If so, queued work never ends, as behind a hung all-reduce.
         self._in_backward = False
 
     def wait(self, reason):
@@ -137,7 +140,7 @@ class PretendGpu(TorchFunctionMode):
 
         kwargs.pop("pin_memory", None)
         if kwargs.get("device") is not None:
-            on_gpu = torch.device(kwargs["device"]).type == "cuda"
+            on_gpu = torch.device(kwargs["device"]).type == self.card.device.type
             if on_gpu:
                 kwargs["device"] = CPU
             if on_gpu and name in ("tensor", "as_tensor"):
@@ -153,13 +156,22 @@ class PretendGpu(TorchFunctionMode):
             dtype = torch.get_autocast_dtype("cuda") if name in HALF else torch.float32
             args = cast(args, dtype)
             kwargs = {key: cast(value, dtype) for key, value in kwargs.items()}
+        if self.card == MAC and kwargs.get("found_inf") is not None:
+            raise RuntimeError("mps's fused optimisers take no found_inf")
         self.calls[name] += 1
-        return mark(function(*args, **kwargs), True)
+        return self._place(function(*args, **kwargs))
+
+    def _place(self, value):
+        if self.card == MAC and any(each.dtype == torch.float64 for each in tensors_in(value)):
+            raise TypeError("the MPS framework doesn't support float64")
+        return mark(value, True)
 
     def _attribute(self, getter, tensor, on_gpu):
         name = getattr(getter.__self__, "__name__", "")
-        if on_gpu and name in ON_THE_GPU:
-            return ON_THE_GPU[name]
+        if on_gpu and name == "device":
+            return self.card.device
+        if on_gpu and name in ("is_cpu", "is_cuda", "is_mps"):
+            return name == f"is_{self.card.device.type}"
         value = getter(tensor)
         return mark(value, on_gpu) if name == "grad" else value
 
@@ -191,12 +203,15 @@ class PretendGpu(TorchFunctionMode):
         elif args or kwargs:
             device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
             if args and isinstance(args[0], torch.Tensor) and is_on_gpu(args[0]):
-                device = GPU
-        on_gpu = is_on_gpu(tensor) if device is None else device.type == "cuda"
+                device = self.card.device
+        on_gpu = is_on_gpu(tensor) if device is None else device.type == self.card.device.type
         crosses = on_gpu != is_on_gpu(tensor)
         if crosses and not non_blocking:
             self.wait("blocking copy")
-        return mark(tensor.to(dtype or tensor.dtype, copy=copy or crosses), on_gpu)
+        elif crosses:
+            self.calls["copy without a wait"] += 1
+        moved = tensor.to(dtype or tensor.dtype, copy=copy or crosses)
+        return self._place(moved) if on_gpu else mark(moved, False)
 
     def _backward(self, function, args, kwargs):
         """Turn the mode on again, so that custom backward functions and recomputation are seen."""
@@ -283,12 +298,22 @@ class FlashAttention:
             yield span, scores.softmax(-1), kept
 
 
+def answering(answer):
+    return lambda *_, **__: answer
+
+
+def _torch_mps():
+    """Return patches that make torch find a Mac's GPU."""
+    functions = dict.fromkeys(["manual_seed", "get_rng_state", "set_rng_state"], answering(None))
+    return [
+        mock.patch.object(torch.backends.mps, "is_available", answering(True)),
+        mock.patch.object(torch.cuda, "device_count", answering(0)),
+        mock.patch.multiple(torch.mps, driver_allocated_memory=answering(2**30), **functions),
+    ]
+
+
 def _torch_cuda(gpu):
-    """Return a patch of `torch.cuda` that describes one card and runs nothing."""
-
-    def answering(answer):
-        return lambda *_, **__: answer
-
+    """Return patches of `torch.cuda` that describe one card and run nothing."""
     answers = {
         "is_available": True,
         "device_count": 1,
@@ -304,7 +329,8 @@ def _torch_cuda(gpu):
     functions = {name: answering(answer) for name, answer in answers.items()}
     functions |= dict.fromkeys(idle, answering(None))
     functions["synchronize"] = lambda *_: gpu.wait("synchronize")
-    return mock.patch.multiple(torch.cuda, **functions)
+    event = SimpleNamespace(record=answering(None), query=lambda: not gpu.is_stuck)
+    return [mock.patch.multiple(torch.cuda, Event=answering(event), **functions)]
 
 
 def _no_hub_kernels():
@@ -312,14 +338,14 @@ def _no_hub_kernels():
     kernelize = getattr(modeling_utils, "kernelize", None)
 
     def kernelize_on_cpu_only(model, *arguments, **options):
-        if model.device.type == "cuda":
+        if model.device.type != "cpu":
             pytest.fail("transformers would fetch kernels from the hub. Pass use_kernels=False.")
         return kernelize(model, *arguments, **options)
 
     return mock.patch.object(modeling_utils, "kernelize", kernelize_on_cpu_only, create=True)
 
 
-def _around_cpp():
+def _around_cpp(card):
     """Return patches for the places where C++ would see that a tensor is really on the CPU."""
     flatten = safetensors.torch._flatten_as_ptr
     group = torch._C._group_tensors_by_device_and_dtype
@@ -329,7 +355,7 @@ def _around_cpp():
 
     def group_by_mark(lists, with_indices):
         return {
-            (GPU if is_on_gpu(tensors_in(found)[0]) else device, dtype): found
+            (card.device if is_on_gpu(tensors_in(found)[0]) else device, dtype): found
             for (device, dtype), found in group(lists, with_indices).items()
         }
 
@@ -355,6 +381,7 @@ def pretend_gpu(card=H100):
         library.impl("_flash_attention_forward", flash.forward, "CPU")
         library.impl("_flash_attention_backward", flash.backward, "CPU")
         any_device = mock.patch.dict(os.environ, PRETRAIN_DEVICE="auto")
-        for patch in (any_device, _torch_cuda(gpu), _no_hub_kernels(), *_around_cpp()):
+        backend = _torch_mps() if card == MAC else _torch_cuda(gpu)
+        for patch in (any_device, *backend, _no_hub_kernels(), *_around_cpp(card)):
             stack.enter_context(patch)
         yield stack.enter_context(gpu)

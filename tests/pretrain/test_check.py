@@ -1,19 +1,20 @@
-"""`check` takes real steps and writes no run. How well it foretells the time is for the benchmark to show."""
+"""`check` takes real steps and writes no run. A benchmark shows how well it foretells the time."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 import kit
 from kit import STEP, Rig
-from pretrain import check
-from pretrain.training.model import Model
+from pretrain.training import timing
 
 
 @pytest.fixture
 def config(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(check, "TIMED_S", 0)
+    monkeypatch.setattr(timing, "TIMED_S", 0)
     stages = [
         {"tasks": {"so": 100 * STEP, "rg": 50 * STEP}},
         {"tasks": {"so": 30 * 8 * 96}, "seq_length": 96},
@@ -21,40 +22,60 @@ def config(tiny, tmp_path, monkeypatch):
     return kit.write_config(tmp_path / "a.yaml", **tiny, stages=stages, save=tmp_path / "run")
 
 
-def test_each_shape_is_tried_and_the_run_is_the_sum_of_its_steps(
+def after_each_pass(act):
+    """Call `act` with the shape (rows, tokens) of each forward pass, and whether it trains."""
+
+    def hook(module, _, output):
+        if type(module).__name__ == "BertEmbeddings":
+            act(tuple(output.shape[:2]), module.training)
+
+    return register_module_forward_hook(hook)
+
+
+def test_the_run_is_the_sum_of_its_steps_and_validations_and_compiles_once(
     config, tiny, tmp_path, command, monkeypatch
 ):
-    tried, real = [], check._step_s
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    compiled = set()
 
-    def step_s(run, engine, step):
-        assert real(run, engine, step) > 0
-        tried.append((step.tasks, step.stage.style.seq_length))
-        return 1000.0 * len(tried)
+    def take_time(shape, training):
+        clock.now += shape[0] * shape[1] * (3 if training else 1)
+        if (shape, training) not in compiled:
+            compiled.add((shape, training))
+            clock.now += 100_000
 
-    monkeypatch.setattr(check, "_step_s", step_s)
-    status, out, _ = command("check", "--config", config, "--json")
+    monkeypatch.setattr(timing, "time", clock)
+    with after_each_pass(take_time):
+        status, out, _ = command("check", "--config", config, "--json")
+    assert status == 0
     found = json.loads(out)
-    assert status == 0 and tried == [(("mlm", "so"), 48), (("mlm", "rg"), 48), (("mlm", "so"), 96)]
-    assert found["seconds"] == pytest.approx(100 * 1000 + 50 * 2000 + 30 * 3000, rel=0.01)
-    assert (found["device"], found["attention"]) == ("cpu", "dense") or torch.cuda.is_available()
+    training = 3 * (150 * STEP + 30 * 8 * 96)
+    # Each of three validations scores three tasks, and `rg` needs a first pass besides.
+    validating = 3 * 4 * STEP
+    assert found["seconds"] == pytest.approx(training + validating + len(compiled) * 1e5, abs=100)
+    assert (found["device"], found["attention"]) == ("cpu", "dense")
     (corpus,) = Rig.of(**tiny).data.batcher.corpora.values()
     assert found["passes"] == {"telltale.txt": pytest.approx(210 * STEP / corpus.tokens, rel=0.07)}
-    assert found["peak_memory_bytes"] > 1e6 and not (tmp_path / "run").exists()
+    assert found["peak_memory_bytes"] > 1e6
+    assert not (tmp_path / "run").exists()
+
+
+def test_on_a_gpu_it_names_the_card_and_its_path(h100, config, command):
+    status, out, _ = command("check", "--config", config)
+    assert status == 0
+    assert f"{h100.card.name}, bf16" in out
+    assert "unpadded" in out
 
 
 @pytest.mark.parametrize(
-    ("most", "advice"), [(3, "--micro-batch-size 2."), (0, "--checkpoint-activations")]
+    ("most_rows", "advice"), [(3, "--micro-batch-size 2."), (0, "--checkpoint-activations")]
 )
-def test_a_batch_that_does_not_fit_gets_a_micro_batch_that_does(
-    config, command, monkeypatch, most, advice
-):
-    forward = Model.forward
-
-    def within_memory(self, batch, *rest):
-        if len(batch.host.rows) > most:
+def test_a_batch_that_does_not_fit_gets_a_micro_batch_that_does(config, command, most_rows, advice):
+    def use_memory(shape, training):
+        if shape[0] > most_rows:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return forward(self, batch, *rest)
 
-    monkeypatch.setattr(Model, "forward", within_memory)
-    status, _, err = command("check", "--config", config)
-    assert status == 2 and advice in err
+    with after_each_pass(use_memory):
+        status, _, err = command("check", "--config", config)
+    assert status == 2
+    assert advice in err

@@ -1,4 +1,4 @@
-"""Run under torchrun by test_gradients.py: saves each rank's gradients and losses for every micro-batch size."""
+"""Each rank of test_gradients.py runs this, and saves its gradients for each micro-batch size."""
 
 import json
 import sys

@@ -1,4 +1,7 @@
-"""Counts what a run does between two log lines. test_waiting.py also runs it under torchrun."""
+"""Counts what a run does in each step, for test_waiting.py.
+
+Unlike the pretend GPU, it sees the operations that DDP calls from C++.
+"""
 
 import json
 import sys
@@ -46,12 +49,11 @@ class Counting(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
         result = operator(*args, **kwargs)
-        arrives = name == "_to_copy" and bool(kwargs.get("non_blocking"))
-        if (from_device := self.holds([*args, *kwargs.values()])) or arrives:
+        from_device = self.holds([*args, *kwargs.values()])
+        if from_device:
             self.place(result)
         masks = name.startswith("index") and isinstance(args[1], list | tuple)
         masks = masks and any(index is not None and index.dtype == torch.bool for index in args[1])
-        self.counts["copies"] += arrives
         self.counts["syncs"] += from_device and (
             masks or name in ("_local_scalar_dense", "equal", *SIZED_BY_VALUES)
         )
@@ -74,11 +76,12 @@ def count(values):
     """For each step, what happened from its start to the next one's."""
     counting, update, step, all_reduce = Counting(), Engine.update, Optimizer.step, dist.all_reduce
 
-    def counted_update(engine, work):
+    def counted_update(engine, work, *rest):
+        counting.place([batch.ids for batch in work.batches])  # The step's arrays share a storage.
         counting.place(list(engine.model.parameters()))
         counting.counts = Counter()
         counting.steps.append(counting.counts)
-        return update(engine, work)
+        return update(engine, work, *rest)
 
     def counted_step(*arguments):
         counting.in_optimiser = True
@@ -95,7 +98,7 @@ def count(values):
 
         class Watched:
             def wait(self):
-                # Begun after one step's start, it has a whole step's time only if it is awaited after the next one's.
+                # It has had a step's time only if a step has begun since it did.
                 counting.counts["blocking collectives"] += len(counting.steps) == begun
                 under_way.wait()
 

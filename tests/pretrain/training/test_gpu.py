@@ -13,6 +13,10 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
 ]
+needs_bf16 = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0),
+    reason="needs a GPU with bf16",
+)
 needs_apex = pytest.mark.skipif(not find_spec("apex"), reason="needs NVIDIA apex")
 
 
@@ -27,9 +31,8 @@ def values(tiny):
 
 
 def losses(values, device, steps=3):
-    rig, world = Rig.of(**values), World()
-    world.device = torch.device(device)
-    engine = rig.engine(world)
+    rig = Rig.of(**values, device=device)
+    engine = rig.engine(World(rig.settings))
     return [engine.train(*rig.work(number)).losses for number in range(steps)]
 
 
@@ -40,7 +43,7 @@ def losses(values, device, steps=3):
         ({"precision": "fp32"}, 1e-3),
         ({"precision": "fp32", "compile": True}, 1e-3),
         ({"precision": "fp32", "optimizer": "lamb", "micro_batch_size": 2}, 1e-3),
-        ({"precision": "bf16"}, 0.05),
+        pytest.param({"precision": "bf16"}, 0.05, marks=needs_bf16),
         pytest.param(
             {"precision": "fp32", "optimizer": "apex_adam", "apex_layer_norm": True},
             1e-3,
@@ -60,7 +63,7 @@ def test_the_gpu_follows_the_cpu(values, family, options, tolerance):
         assert ours == pytest.approx(theirs, rel=tolerance)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=needs_bf16)])
 def test_low_precision_learns_and_resumes(values, tmp_path, precision):
     values |= {"precision": precision, "train_tokens": 60 * STEP, "save_iters": 30}
     run = kit.train(tmp_path / "a", **values)

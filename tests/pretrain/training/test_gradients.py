@@ -2,15 +2,14 @@
 
 import json
 import math
-import os
 import runpy
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import forked
 import kit
 from kit import Rig
 from pretrain import UserError
@@ -23,7 +22,7 @@ NO_DROPOUT = {"hidden_dropout": 0, "attention_dropout": 0}
 
 @pytest.fixture(scope="module")
 def hard(tiny):
-    """Groups that span ranks, a short last group, unequal shares, idle heads, clipping, and tasks short of targets."""
+    """Groups across ranks, a short last group, unequal shares, idle heads, and few targets."""
     size = 14 * 48
     stages = [
         {"tasks": {"rg+fs+so+tf_idf": size, "nsp+tc+sbo": size}},
@@ -70,8 +69,7 @@ def test_accumulation_gives_the_same_gradient(hard, expected, size):
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_ranks_give_the_same_gradient_and_the_same_update(hard, expected, ranks, tmp_path):
-    command = [*kit.torchrun(ranks), PROBE, json.dumps(hard), tmp_path]
-    kit.run(command, tmp_path / "log", env={"PYTHONPATH": os.pathsep.join(sys.path)})
+    forked.run([PROBE, json.dumps(hard), tmp_path], tmp_path / "log", ranks=ranks)
     files = list(tmp_path.glob("*.pt"))
     assert len(files) == 3 * ranks
     for file in files:

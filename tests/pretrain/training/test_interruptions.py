@@ -8,9 +8,10 @@ import sys
 import pytest
 import torch
 
+import forked
 import kit
-from kit import PRETRAIN, STEP, Process
-from pretrain.storage import checkpoint
+from forked import Forked
+from kit import STEP, Process
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and /proc")
 
@@ -44,6 +45,10 @@ def config(tiny, tmp_path):
     return kit.write_config(tmp_path / "a.yaml", **values)
 
 
+def saved(run):
+    return int(kit.checkpoints(run)[-1].name.removeprefix("step-"))
+
+
 def trained_past(run, step):
     log = run / "metrics.jsonl"
     return lambda: log.exists() and f'"train", "step": {step},'.encode() in log.read_bytes()
@@ -51,46 +56,41 @@ def trained_past(run, step):
 
 def test_one_process_survives_ctrl_c_and_a_kill_during_a_save(config, tmp_path, command):
     run, flags = tmp_path / "run", ["--config", config, "--keep-checkpoints", 1]
-    with Process([*PRETRAIN, *flags, "--num-workers", 2], tmp_path / "log") as process:
-        process.wait_until(trained_past(run, 3))
-        workers = process.children()
+    with Forked(["-m", "pretrain", *flags, "--num-workers", 2], tmp_path / "log") as job:
+        job.wait_until(trained_past(run, 3))
+        workers = job.process().children()
         assert len(workers) == 2
-        for worker in (
-            workers
-        ):  # as a batch queue signals every process; and a container may have no shared memory
-            worker.terminate()
+        for worker in workers:
+            worker.terminate()  # A batch queue signals every process of a job.
             mapped = [region.path for region in worker.memory_maps()]
+            # A container may have no shared memory.
             assert not any("/dev/shm" in path or "libtorch" in path for path in mapped)
-        os.kill(process.child.pid, signal.SIGSTOP)
+        job.process().suspend()
         status, _, err = command(*flags)
-        assert status == 2 and "another run is using" in err
-        os.killpg(process.child.pid, signal.SIGINT)
-        os.kill(process.child.pid, signal.SIGCONT)
-        assert (
-            process.wait() == 130
-            and "Stopped by SIGINT" in process.output
-            and "Traceback" not in process.output
-        )
+        assert status == 2
+        assert "another run is using" in err
+        job.process().send_signal(signal.SIGINT)
+        job.process().resume()
+        assert job.wait() == [130]
+        assert "Stopped by SIGINT" in job.output
+        assert "Traceback" not in job.output
         assert not any(worker.is_running() for worker in workers)
-    stopped_at = checkpoint.find(run).progress.step
+    stopped_at = saved(run)
     assert 3 <= stopped_at == kit.metrics(run)[-1]["step"] < STEPS
 
     def frozen_in_a_save():
-        os.kill(process.child.pid, signal.SIGSTOP)
-        drafts = [
-            path.parent.name for path in (run / "checkpoints").glob(".partial*/step-*/encoder")
-        ]
-        if drafts and max(drafts) > kit.checkpoints(run)[-1].name:
+        job.process().suspend()
+        drafts = (run / "checkpoints").glob(".partial*/step-*/encoder")
+        if any(draft.parent.name > kit.checkpoints(run)[-1].name for draft in drafts):
             return True
-        os.kill(process.child.pid, signal.SIGCONT)
+        job.process().resume()
         return False
 
-    with Process([*PRETRAIN, *flags, "--save-iters", 1], tmp_path / "log") as process:
-        process.wait_until(
-            trained_past(run, stopped_at + 3)
-        )  # by then the first background save has been waited for
-        process.wait_until(frozen_in_a_save)
-    assert checkpoint.find(run).progress.step > stopped_at
+    with Forked(["-m", "pretrain", *flags, "--save-iters", 1], tmp_path / "log") as job:
+        # By this step, the first save in the background has been waited for.
+        job.wait_until(trained_past(run, stopped_at + 3))
+        job.wait_until(frozen_in_a_save)
+    assert saved(run) > stopped_at
     assert (
         command(*flags)[0] == command("--config", config, "--save", tmp_path / "unbroken")[0] == 0
     )
@@ -111,8 +111,8 @@ def test_two_ranks_survive_signals_and_restart_by_themselves(config, tmp_path):
             process.wait_until(trained_past(run, step + 2))
             send(process)
             assert process.wait() != 0 and "Stopped by SIG" in process.output, process.output
-        assert step + 2 <= checkpoint.find(run).progress.step == kit.metrics(run)[-1]["step"]
-        step = checkpoint.find(run).progress.step
+        assert step + 2 <= saved(run) == kit.metrics(run)[-1]["step"]
+        step = saved(run)
 
     with Process(
         [*kit.torchrun(2, "--max-restarts", "1"), *arguments], tmp_path / "log"
@@ -123,28 +123,23 @@ def test_two_ranks_survive_signals_and_restart_by_themselves(config, tmp_path):
     kit.assert_same_run(run, tmp_path / "unbroken")
 
 
-@pytest.mark.slow
 def test_a_run_saved_on_two_ranks_resumes_on_one_or_three(tiny, tmp_path, command):
     values = tiny | {"adam_eps": 1e-3}
-    # The first stage has fewer pairs of rows than there will be ranks, and `rg` is validated all the same.
+    # The first stage has fewer pairs of rows than there will be ranks, yet `rg` is validated.
     values["stages"] = [
         {"tasks": {"so": 2 * STEP}, "batch_size": 4},
         {"tasks": {"rg": 4 * STEP, "so+cap": 4 * STEP}},
     ]
     values |= {"hidden_dropout": 0, "attention_dropout": 0, "save_iters": 7, "keep_checkpoints": 9}
     flags = ["--config", kit.write_config(tmp_path / "a.yaml", **values)]
-    kit.run(
-        [*kit.torchrun(2), "-m", "pretrain", *flags, "--save", two := tmp_path / "two"],
-        tmp_path / "log",
-    )
+    two = tmp_path / "two"
+    forked.run(["-m", "pretrain", *flags, "--save", two], tmp_path / "log", ranks=2)
     for name in ("one", "three"):
         for later in kit.checkpoints(shutil.copytree(two, tmp_path / name)):
             if later.name > "step-00000007":
                 shutil.rmtree(later)
     assert command(*flags, "--save", tmp_path / "one", "--micro-batch-size", 2)[0] == 0
-    kit.run(
-        [*kit.torchrun(3), "-m", "pretrain", *flags, "--save", tmp_path / "three"], tmp_path / "log"
-    )
+    forked.run(["-m", "pretrain", *flags, "--save", tmp_path / "three"], tmp_path / "log", ranks=3)
     for name in ("one", "three"):
         torch.testing.assert_close(
             kit.tensors(tmp_path / name), kit.tensors(two), atol=1e-6, rtol=1e-4
@@ -168,12 +163,10 @@ def test_a_bad_loss_on_one_rank_is_skipped_by_all_and_a_streak_stops_the_run(tin
         "keep_checkpoints": 9,
     }
     config = kit.write_config(tmp_path / "a.yaml", **values)
-    with Process(
-        [*kit.torchrun(2), "-m", "pretrain", "--config", config], tmp_path / "log"
-    ) as process:
-        assert process.wait() != 0
-    assert "Step 2 is skipped: the poisoned loss is not finite" in process.output
-    assert "diverged at step 7" in process.output
+    with Forked(["-m", "pretrain", "--config", config], tmp_path / "log", ranks=2) as job:
+        assert job.wait() == [2, 2]
+    assert "Step 2 is skipped: the poisoned loss is not finite" in job.output
+    assert "diverged at step 7" in job.output
     assert [line["skipped"] for line in kit.metrics(run)] == [0, 1, 0, 0, 1, 1, 1]
     assert [path.name[-1] for path in kit.checkpoints(run)] == ["1", "3", "4"]
     tensors = kit.tensors(run)

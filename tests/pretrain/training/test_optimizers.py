@@ -1,4 +1,4 @@
-"""The optimisers do what they say, leave idle heads alone, and change nothing in a step that is skipped."""
+"""The optimisers do what they say, leave idle heads alone, and change nothing in a skipped step."""
 
 import sys
 import types
@@ -15,7 +15,7 @@ from pretrain.training.optimizers import Lamb, Muon
 
 @pytest.fixture
 def fake_apex(monkeypatch):
-    """apex's documented signatures on the CPU. It counts steps per group, and pairs groups with masters by position."""
+    """apex on the CPU. It counts steps by group, and pairs groups with masters by position."""
 
     class FusedAdam(torch.optim.Optimizer):
         def __init__(self, params, lr, betas, eps=1e-8, weight_decay=0.0):

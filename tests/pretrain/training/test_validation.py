@@ -1,4 +1,4 @@
-"""What a validation scores, under which name, and how far its notion of noise can be trusted."""
+"""What a validation scores, under which name, and how far its noise can be trusted."""
 
 import json
 

@@ -1,8 +1,7 @@
-"""Between log lines a step makes one copy and waits for nothing, and what it puts off comes out the same."""
+"""Between log lines a step makes one copy and waits for nothing, with no change in its results."""
 
 import json
 import logging
-import os
 import runpy
 import signal
 import sys
@@ -10,11 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
+import forked
 import kit
+import pretrain
 from kit import STEP, Rig
 from pretrain import Stopped, UserError
-from pretrain.storage import checkpoint
+from pretrain.training.parallel import Parallel
 from pretrain.training.step import Engine
 from pretrain.training.transfer import to_device
 
@@ -24,13 +26,30 @@ count = runpy.run_path(str(COUNTER))["count"]
 
 @pytest.fixture
 def values(tiny):
-    """Ten steps, of which the fifth and the last end in a log line. Two heads take turns to be idle."""
+    """Ten steps, with a log line after the fifth and the last. Two heads take turns to be idle."""
     stages = [{"tasks": {"so+tf_idf": 5 * STEP, "rg+sbo": 5 * STEP}}]
     return tiny | {"stages": stages, "log_interval": 5 * STEP, "split": "1", "micro_batch_size": 2}
 
 
+def saved_steps(run):
+    return [int(path.name.removeprefix("step-")) for path in kit.checkpoints(run)]
+
+
 def without(key, steps):
     return [{name: number for name, number in step.items() if name != key} for step in steps]
+
+
+def test_a_gpu_gets_one_copy_a_step_and_is_waited_for_once_a_log_line(gpu, values, tmp_path):
+    seen = []
+
+    def note_and_reset(line):
+        seen.append((gpu.calls.pop("copy without a wait", 0), gpu.waits.total()))
+        gpu.waits.clear()
+
+    settings = pretrain.load_settings(**values, save=str(tmp_path), num_workers=0)
+    pretrain.train(settings, on_log=note_and_reset)
+    # The sixth step's batches were sent before the first line.
+    assert seen[1] == (4, 1)
 
 
 @pytest.mark.parametrize(
@@ -41,27 +60,24 @@ def without(key, steps):
         ({"optimizer": "muon", "family": "modernbert", "precision": "bf16"}, 130),
     ],
 )
-def test_one_process_makes_one_copy_a_step_and_one_sync_a_log_line(
-    values, tmp_path, options, calls
-):
-    steps = count(values | options | {"save": str(tmp_path)})[2:7]
-    quiet = {"copies": 1}
-    assert without("optimiser calls", steps) == [quiet, quiet, quiet | {"syncs": 1}, quiet, quiet]
-    assert 0 < max(step["optimiser calls"] for step in steps) <= calls
+def test_an_update_takes_few_operator_calls(tiny, tmp_path, options, calls):
+    steps = count(tiny | options | {"save": str(tmp_path), "train_tokens": 2 * STEP, "split": "1"})
+    assert 0 < steps[1]["optimiser calls"] <= calls
 
 
 def test_ranks_wait_for_each_other_only_at_a_log_line(values, tmp_path):
     values |= {
         "save": str(tmp_path / "run"),
         "stages": [{"tasks": {"so": 5 * STEP, "cap": 5 * STEP}}],
+        "micro_batch_size": 4,
     }
-    command = [*kit.torchrun(2), COUNTER, json.dumps(values), tmp_path]
-    kit.run(command, tmp_path / "log", env={"PYTHONPATH": os.pathsep.join(sys.path)})
-    quiet = {"copies": 1, "device collectives": 1, "host collectives": 2}
-    learning, logging = quiet | {"syncs": 1}, quiet | {"syncs": 1, "blocking collectives": 1}
+    forked.run([COUNTER, json.dumps(values), tmp_path], tmp_path / "log", ranks=2)
+    quiet = {"device collectives": 1, "host collectives": 2}
+    # DDP waits once in the first step of each kind, to learn which parameters are idle.
+    waits = quiet | {"syncs": 1}
     for rank in range(2):
         steps = without("optimiser calls", json.loads((tmp_path / f"{rank}.json").read_text()))
-        assert steps[:8] == [learning, learning, quiet, quiet, logging, quiet, quiet, quiet]
+        assert steps[:8] == [waits, waits, quiet, quiet, waits, quiet, quiet, quiet]
 
 
 def test_the_one_copy_holds_every_array(tiny):
@@ -80,10 +96,10 @@ def test_the_one_copy_holds_every_array(tiny):
 def before_steps(monkeypatch, numbers, act):
     update = Engine.update
 
-    def watched(engine, work):
+    def watched(engine, work, *rest):
         undo = act(engine) if work.step.number + 1 in numbers else None
         try:
-            return update(engine, work)
+            return update(engine, work, *rest)
         finally:
             if undo:
                 undo.remove()
@@ -115,11 +131,12 @@ def test_a_streak_that_ends_before_the_log_line_still_ends_the_run(
 def test_a_run_that_ends_between_log_lines_keeps_its_unread_steps(
     values, tmp_path, monkeypatch, end
 ):
+    values |= {"micro_batch_size": None}
     before_steps(monkeypatch, (2,), spoil)
     with monkeypatch.context() as patch, pytest.raises((Stopped, ZeroDivisionError)) as caught:
         before_steps(patch, (3,), end)
         kit.train(tmp_path / "run", **values)
-    assert checkpoint.find(tmp_path / "run").progress.step == (3 if caught.type is Stopped else 2)
+    assert saved_steps(tmp_path / "run") == [3 if caught.type is Stopped else 2]
     kit.assert_same_run(
         kit.train(tmp_path / "run", **values), kit.train(tmp_path / "unbroken", **values)
     )
@@ -128,7 +145,7 @@ def test_a_run_that_ends_between_log_lines_keeps_its_unread_steps(
 
 @pytest.mark.parametrize(("family", "most"), [("bert", 2), ("modernbert", 4)])
 def test_compile_settles(tiny, monkeypatch, family, most):
-    """A back end that only counts, so that no compiler is needed. Each stage's shape may cost a graph, and no step."""
+    """Each stage's shape may cost a graph, and no step may. The back end only counts."""
     graphs, compile = [], torch.compile
 
     def counting(graph, inputs):
@@ -157,3 +174,19 @@ def test_compile_settles(tiny, monkeypatch, family, most):
         )
         seen.append(len(graphs))
     assert seen == [seen[0]] * 4 + [seen[-1]] * 6 and 0 < seen[-1] <= most
+
+
+def test_ddp_does_not_cut_a_compiled_layer(monkeypatch):
+    """By default dynamo would cut this one in two, since DDP's first bucket holds 1 MB."""
+    graphs = []
+    layer = torch.nn.Sequential(torch.nn.Linear(600, 600), torch.nn.Linear(600, 600))
+    layer = torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        parallel = Parallel(layer)
+        with parallel.step(None):
+            parallel(torch.ones(2, 600)).sum().backward()
+    finally:
+        dist.destroy_process_group()
+    assert len(graphs) == 1

@@ -15,12 +15,12 @@ import psutil
 import pytest
 import torch
 
+import forked
 import kit
 import pretrain
+from forked import Forked
 from kit import PRETRAIN, STEP, Process
 from pretrain import UserError
-from pretrain.storage import checkpoint
-from pretrain.training.distributed import cause_among_ranks
 from pretrain.training.monitor import Monitor
 from pretrain.training.optimizers import Optimizer
 
@@ -28,20 +28,36 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's si
 
 FAULTY = """
 import os, time
+import torch
 from pretrain import TokenTask
 
 class Faulty(TokenTask):
     name = "faulty"
-    calls = 0
+    batches = passes = 0
 
     def label(self, segment, example):
         return segment.tokens % 3
 
     def targets(self, rows):
-        self.calls += 1
-        if self.calls == 8 and os.environ["RANK"] == "1" and (fault := os.environ.get("FAULT")):
-            time.sleep(600) if fault == "hang" else 1 / 0
+        self.batches += 1
+        if self.batches == 8:
+            self.fail("batch", lambda: 1 / 0)
+            self.fail("hang", lambda: time.sleep(600))
         return super().targets(rows)
+
+    def head(self, encoder):
+        head = super().head(encoder)
+        head.register_forward_pre_hook(self.before_pass)
+        return head
+
+    def before_pass(self, *_):
+        self.passes += 1
+        if self.passes == 8:
+            self.fail("memory", lambda: torch.empty(2**55))
+
+    def fail(self, fault, act):
+        if os.environ.get("FAULT") == f"{fault} on {os.environ['RANK']}":
+            act()
 """
 
 
@@ -65,8 +81,12 @@ def logged(run):
     return max(map(int, re.findall(rb'"step": (\d+),', text)), default=0)
 
 
+def saved(run):
+    return int(kit.checkpoints(run)[-1].name.removeprefix("step-"))
+
+
 def assert_saved_all(run):
-    assert 3 <= checkpoint.find(run).progress.step >= logged(run)
+    assert 3 <= saved(run) >= logged(run)
 
 
 def at_call(monkeypatch, owner, method, number, act):
@@ -169,7 +189,7 @@ def test_a_full_disk_at_the_export_is_named(values, tmp_path, monkeypatch):
 def test_a_cache_cleared_in_mid_run_costs_nothing(values, tmp_path, monkeypatch):
     at_call(monkeypatch, Optimizer, "step", 2, lambda: shutil.rmtree(tmp_path / "cache"))
     run = kit.train(tmp_path / "run", **values, cache_dir=str(tmp_path / "cache"))
-    assert (run / "model/tokenizer.json").exists() and checkpoint.find(run).progress.step == 8
+    assert (run / "model/tokenizer.json").exists() and saved(run) == 8
 
 
 def test_a_log_whose_checkpoints_were_deleted_is_kept(values, tmp_path):
@@ -203,7 +223,7 @@ def test_a_library_call_leaves_the_callers_generator_and_handlers(values, tmp_pa
 
 @pytest.mark.parametrize("documented", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_slurms_warning_to_torchrun_saves(endless, tmp_path, documented):
-    """With the documented line it is passed on. Without, it kills torchrun, and the ranks notice that."""
+    """With the documented flag it is passed on. Without, the ranks notice torchrun's death."""
     page = (Path(kit.__file__).parents[1] / "docs/from-scratch.md").read_text(encoding="utf-8")
     warning = signal.Signals["SIG" + re.search(r"#SBATCH.*--signal=(\w+)@", page)[1]]
     options = shlex.split(re.search(r"--signals-to-handle \S+", page)[0]) if documented else []
@@ -222,29 +242,72 @@ def test_slurms_warning_to_torchrun_saves(endless, tmp_path, documented):
     assert_saved_all(tmp_path / "run")
 
 
-@pytest.mark.parametrize("fault", ["raise", pytest.param("hang", marks=pytest.mark.slow)])
-def test_another_ranks_failure_is_named_and_saved(values, tmp_path, fault):
-    (module := tmp_path / "faulty.py").write_text(FAULTY)
-    values |= {"task_modules": module, "modes": "faulty", "split": "1", "train_tokens": 12 * STEP}
+@pytest.fixture(scope="module")
+def faulty(tiny, tmp_path_factory):
+    """The arguments of a run whose task can be told to fail, and that run on two sound ranks."""
+    folder = tmp_path_factory.mktemp("faulty")
+    (folder / "faulty.py").write_text(FAULTY, encoding="utf-8")
     config = kit.write_config(
-        tmp_path / "a.yaml", **values, save=tmp_path / "run", distributed_timeout_s=15
+        folder / "a.yaml",
+        **tiny | {"split": "1"},
+        task_modules=folder / "faulty.py",
+        modes="faulty",
+        train_tokens=12 * STEP,
+        log_interval=STEP,
+        save_iters=4,
+        keep_checkpoints=1,
     )
-    command = [*kit.torchrun(2), "-m", "pretrain", "--config", config]
-    with Process(command, tmp_path / "log", env={"FAULT": fault}) as process:
+    arguments = ["-m", "pretrain", "--config", config]
+    forked.run([*arguments, "--save", folder / "unbroken"], folder / "log", ranks=2)
+    return arguments, folder / "unbroken"
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("memory on 0", "out of memory"),
+        ("memory on 1", "out of memory"),
+        ("batch on 1", "ZeroDivisionError"),
+    ],
+)
+def test_a_fault_on_either_rank_is_saved_and_resumes_exactly(faulty, tmp_path, fault, cause):
+    arguments, unbroken = faulty
+    run = tmp_path / "run"
+    arguments = [*arguments, "--save", run]
+    with Forked(arguments, tmp_path / "log", ranks=2, env={"FAULT": fault}) as job:
+        assert 0 not in job.wait()
+    assert cause in job.output
+    assert "another rank has ended" in job.output
+    assert "saved at step 7" in job.output
+    assert [path.name for path in kit.checkpoints(run)] == ["step-00000007"]
+    assert "step-00000007" in forked.run(arguments, tmp_path / "log", ranks=2)
+    kit.assert_same_run(run, unbroken)
+
+
+@pytest.mark.slow
+def test_a_hung_rank_is_named_and_the_run_is_saved(faulty, tmp_path):
+    run = tmp_path / "run"
+    command = [*kit.torchrun(2), *faulty[0], "--save", run, "--distributed-timeout-s", 15]
+    with Process(command, tmp_path / "log", env={"FAULT": "hang on 1"}) as process:
         assert process.wait() != 0
-    assert {"raise": "ZeroDivisionError", "hang": "distributed_timeout_s (15)"}[
-        fault
-    ] in process.output
+    assert "distributed_timeout_s (15)" in process.output
     assert "The run is saved at step" in process.output
-    assert_saved_all(tmp_path / "run")
+    assert_saved_all(run)
 
 
-def test_a_timeout_is_named_whichever_collective_reports_it():
-    """A race decides which of these a hung rank causes."""
-    first, later = (
-        "[gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting",
-        "Application timeout caused pair closure",
-    )
-    for message in (first, later):
-        assert "distributed_timeout_s (15)" in cause_among_ranks(RuntimeError(message), 15)
-    assert cause_among_ranks(RuntimeError("a task's own timeout"), 15) is None
+def test_a_rescue_does_not_wait_for_a_stuck_gpu(h100, values, tmp_path, monkeypatch):
+    def fail_at_third_line(line):
+        if line["step"] == 3:
+            raise RuntimeError("another rank is gone")
+
+    def notes(folder):
+        settings = pretrain.load_settings(**values, save=str(folder), num_workers=0, save_iters=2)
+        with pytest.raises(RuntimeError, match="gone") as caught:
+            pretrain.train(settings, on_log=fail_at_third_line)
+        return " ".join(caught.value.__notes__)
+
+    monkeypatch.setattr("pretrain.training.distributed.DEVICE_ANSWERS_S", 0)
+    assert "saved at step 3" in notes(tmp_path / "sound")
+    h100.is_stuck = True
+    assert "last checkpoint" in notes(tmp_path / "stuck")
+    assert (saved(tmp_path / "sound"), saved(tmp_path / "stuck")) == (3, 2)
