@@ -131,7 +131,7 @@ class PretendGpu(TorchFunctionMode):
         if name in ("to", "cpu", "cuda"):
             return self._move(name, *args, **kwargs)
         if name in ("backward", "grad"):
-            return mark(self._backward(function, args, kwargs), on_gpu)
+            return mark(self._backward(function, args, kwargs, on_gpu), on_gpu)
         if name == "pin_memory":
             assert not on_gpu, "only CPU tensors can be pinned"
             return args[0].clone()
@@ -213,7 +213,7 @@ class PretendGpu(TorchFunctionMode):
         moved = tensor.to(dtype or tensor.dtype, copy=copy or crosses)
         return self._place(moved) if on_gpu else mark(moved, False)
 
-    def _backward(self, function, args, kwargs):
+    def _backward(self, function, args, kwargs, on_gpu):
         """Turn the mode on again, so that custom backward functions and recomputation are seen."""
         run_engine = torch.autograd._engine_run_backward
 
@@ -222,7 +222,7 @@ class PretendGpu(TorchFunctionMode):
                 return run_engine(*arguments, **options)
 
         with (
-            mock.patch.object(self, "_in_backward", True),
+            mock.patch.object(self, "_in_backward", on_gpu),
             mock.patch.object(torch.autograd, "_engine_run_backward", run_watched),
         ):
             return function(*args, **kwargs)

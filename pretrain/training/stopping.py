@@ -20,7 +20,7 @@ TIME_LIMIT = 1000
 ORPHANED = 1001
 CAUSES = {TIME_LIMIT: "the time limit", ORPHANED: "the launcher's death"}
 # After a signal, the step under way has so long to finish before it is abandoned.
-GRACE_S = 1.0
+GRACE_S = 0.5
 
 
 class Stopped(Exception):

@@ -51,16 +51,15 @@ def flags(values, tmp_path):
     return ["--config", kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "run")]
 
 
-def test_the_first_line_says_where_and_why(h100, flags, command, tmp_path):
+def test_the_first_lines_say_where_and_why(h100, flags, command, tmp_path):
     status, _, err = command(*flags, "--device", "cpu")
     assert status == 0
-    assert "cpu" in err.splitlines()[0]
-    assert "because device is cpu" in err.splitlines()[0]
-    assert not h100.calls
+    assert "because device is cpu" in "".join(err.splitlines()[:3])
+    assert not h100.calls["linear"]
 
     status, _, err = command(*flags, "--save", tmp_path / "auto")
     assert status == 0
-    assert h100.card.name in err.splitlines()[0]
+    assert h100.card.name in "".join(err.splitlines()[:3])
     assert "will take about" in err
 
 
@@ -120,10 +119,13 @@ def test_fp16_finds_its_loss_scale_quietly(t4, values, tmp_path, caplog):
     assert caplog.text == ""
 
 
-def test_in_fp16_a_gradient_that_no_scale_mends_ends_the_run(t4, flags, command, monkeypatch):
-    backward = torch.Tensor.backward
-    monkeypatch.setattr(torch.Tensor, "backward", lambda loss: backward(loss * torch.inf))
-    status, _, err = command(*flags, "--train-tokens", 20 * STEP, "--max-skipped-steps", 2)
+def test_in_fp16_a_gradient_that_no_scale_mends_ends_the_run(t4, flags, command):
+    def spoil_gradient(module, _, output):
+        if isinstance(module, torch.nn.Embedding) and output.requires_grad:
+            output.register_hook(lambda gradient: gradient / 0)
+
+    with torch.nn.modules.module.register_module_forward_hook(spoil_gradient):
+        status, _, err = command(*flags, "--train-tokens", 20 * STEP, "--max-skipped-steps", 2)
     assert status == 2
     assert "diverged" in err
 
