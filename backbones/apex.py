@@ -1,4 +1,4 @@
-"""NVIDIA apex's fused parts, where it is installed. It is no dependency: the PyPI package of that name is unrelated."""
+"""NVIDIA apex's fused parts, where it is installed. The PyPI package of that name is unrelated."""
 
 import importlib
 from typing import Any
@@ -9,47 +9,36 @@ from torch import nn
 from data_utils.support.errors import UserError
 
 
-def _require(module: str, name: str, instead: str) -> Any:
-    try:
-        return getattr(importlib.import_module(f"apex.{module}"), name)
-    except (ImportError, AttributeError):
-        raise _missing(name, instead) from None
-
-
-def _missing(name: str, instead: str) -> UserError:
-    return UserError(
-        f"{name} needs NVIDIA apex with its CUDA extensions. Build it from NVIDIA's apex repository, or install "
-        f"conda-forge's nvidia-apex; `pip install apex` is another project.\nMeanwhile, {instead}."
-    )
-
-
 def fuse_layer_norms(model: nn.Module) -> None:
-    instead = "leave apex_layer_norm out"
-    fused_class = _require("normalization", "FusedLayerNorm", instead)
-    for module in list(model.modules()):
-        for name, norm in module.named_children():
-            if (
-                isinstance(norm, nn.LayerNorm) and norm.bias is not None
-            ):  # apex has no form without a bias
-                try:
-                    fused = fused_class(norm.normalized_shape, eps=norm.eps)
-                except (ImportError, RuntimeError):  # installed without its extensions
-                    raise _missing("FusedLayerNorm", instead) from None
-                fused.weight, fused.bias = norm.weight, norm.bias
-                setattr(module, name, fused)
+    """Swaps apex's LayerNorm in, wherever there is a bias: it has no form without one."""
+    advice = "leave apex_layer_norm out"
+    _make("normalization.FusedLayerNorm", advice, 1)  # so that any model is told if apex is absent
+    for path, norm in list(model.named_modules()):
+        if isinstance(norm, nn.LayerNorm) and norm.bias is not None:
+            fused = _make(
+                "normalization.FusedLayerNorm", advice, norm.normalized_shape, eps=norm.eps
+            )
+            fused.weight = norm.weight
+            fused.bias = norm.bias
+            model.set_submodule(path, fused)
 
 
 def optimizer(kind: str, groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
-    name, instead = ("FusedLAMB", "lamb") if kind == "apex_lamb" else ("FusedAdam", "adamw")
-    instead = f"`optimizer: {instead}` makes the same updates"
-    if name == "FusedLAMB":
-        options["max_grad_norm"] = torch.finfo().max  # we clip; it cannot be told not to
+    advice = "`optimizer: {}` makes the same updates"
+    if kind == "apex_lamb":
+        options["max_grad_norm"] = torch.finfo().max  # we clip, and it cannot be told not to
+        return _make("optimizers.FusedLAMB", advice.format("lamb"), groups, **options)
+    return _make("optimizers.FusedAdam", advice.format("adamw"), groups, **options)
+
+
+def _make(path: str, advice: str, *arguments: Any, **options: Any) -> Any:
+    """Without its extensions or a GPU, apex imports and then fails when a class is called."""
+    module, _, name = path.partition(".")
     try:
-        made: torch.optim.Optimizer = _require("optimizers", name, instead)(groups, **options)
-    except (
-        ImportError,
-        RuntimeError,
-        AssertionError,
-    ):  # installed without its extensions, or no GPU
-        raise _missing(name, instead) from None
-    return made
+        return getattr(importlib.import_module(f"apex.{module}"), name)(*arguments, **options)
+    except (ImportError, AttributeError, RuntimeError, AssertionError):
+        raise UserError(
+            f"{name} needs NVIDIA apex with its CUDA extensions. Build it from NVIDIA's apex "
+            "repository, or install conda-forge's nvidia-apex; `pip install apex` is another "
+            f"project.\nMeanwhile, {advice}."
+        ) from None

@@ -16,7 +16,7 @@ USUAL_LENGTH = 512
 
 
 def read_config(folder: Path) -> Any:
-    """Of any model that transformers knows."""
+    """Returns the config of any model that transformers knows."""
     name = next((name for name in CONFIG_FILES if (folder / name).is_file()), CONFIG_FILES[0])
     return _config_of(_read_json(folder / name), folder)
 
@@ -24,11 +24,14 @@ def read_config(folder: Path) -> Any:
 def new_config(
     family: str, file: Path | None, sizes: Mapping[str, int], tokenizer: Tokenizer, longest: int
 ) -> Any:
-    """The config in `file` or else the family's, with `sizes` under BERT's keys, and room for `longest` tokens."""
+    """Returns the config in `file`, or else the family's, with room for `longest` tokens.
+
+    `sizes` has the keys of BERT's config. Sizes that are not given follow from those that are.
+    """
     values = {"model_type": family} | (_read_json(file) if file else {})
     kind = family_of(_config_of({"model_type": values["model_type"]}, file))
     base = _config_of({"model_type": values["model_type"], **kind.base}, file)
-    # A file that leaves a key out means transformers' default. The sizes follow below, in proportion.
+    # A file that leaves a key out means transformers' default.
     if not file:
         values |= {key: value for key, value in kind.base.items() if not key.endswith("_size")}
     values.setdefault(kind.key("num_hidden_layers"), base.num_hidden_layers)

@@ -1,7 +1,7 @@
 """DeBERTa's base model on packed rows.
 
-Its own forward pass takes only a mask of padding, and the convolution of the v2 models would reach from one example
-into the next. So we call its modules ourselves. Its relative positions are distances, which packing leaves as they are.
+Its own forward pass takes only a mask of padding, and the convolution of the v2 models would reach
+from one example into the next. So we call its modules ourselves.
 """
 
 from typing import Any

@@ -1,7 +1,7 @@
-"""The table of encoder families: what differs between them, for the trainer and the harness. It imports no torch.
+"""The table of encoder families: what differs between them. It imports no torch.
 
-Packing fails silently when a family's masks or positions are wrong, so only a family in this table can be pretrained.
-The tests run over the table, and check that a packed example's outputs equal its outputs alone in the stock model.
+Packing fails silently when a family's masks or positions are wrong, so only a family in this table
+is packed. The tests check for each that a packed example gives what it gives alone.
 """
 
 from collections.abc import Mapping
@@ -17,20 +17,16 @@ GELU = "gelu"  # a step of an MLM head that is no module of the model
 class Family:
     """The defaults are BERT's."""
 
-    mlm_steps: tuple[str, ...] = (
-        "cls.predictions.transform",
-    )  # the MLM head's modules, short of the decoder
+    # The MLM head's modules, short of the decoder.
+    mlm_steps: tuple[str, ...] = ("cls.predictions.transform",)
     has_next_sentence_head: bool = False
     has_discriminator: bool = False  # ELECTRA's head, which tells replaced tokens
-    layers: str = "encoder.layer"  # within the base model
     has_bert_layers: bool = True  # so that the last one can skip the outputs that nothing reads
     shares_layers: bool = False  # the same one runs at several depths
     has_token_types: bool = True
     positions_follow_padding: bool = False  # they start at the padding id + 1
     fixed_padding_id: int | None = None  # which the model assumes, whatever its config says
-    has_relative_positions: bool = (
-        False  # terms in the attention scores, which rule out our attention function
-    )
+    has_relative_positions: bool = False  # terms in the scores, which our attention lacks
     has_deberta_layers: bool = False
     has_window: bool = False  # some layers see only nearby tokens
     # Keys of the config.
@@ -38,12 +34,21 @@ class Family:
     attention_dropout: str = "attention_probs_dropout_prob"
     control_ids: tuple[str, ...] = ("pad",)
     renamed: Mapping[str, str] = field(default_factory=dict)  # from BERT's keys to this family's
-    base: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # its base model, where transformers' defaults are another
+    # The family's base model, where transformers' defaults describe another.
+    base: Mapping[str, Any] = field(default_factory=dict)
 
     def key(self, berts: str) -> str:
+        """Returns this family's name for a key of BERT's config."""
         return self.renamed.get(berts, berts)
+
+    def dropout(self, config: Any) -> tuple[float, float]:
+        """Returns the config's hidden and attention dropout."""
+        return getattr(config, self.hidden_dropouts[0]), getattr(config, self.attention_dropout)
+
+    def set_dropout(self, config: Any, hidden: float | None, attention: float | None) -> None:
+        """A rate of None stays as it is."""
+        rates = dict.fromkeys(self.hidden_dropouts, hidden) | {self.attention_dropout: attention}
+        config.update({key: rate for key, rate in rates.items() if rate is not None})
 
     def special_ids(self, tokenizer: Any) -> dict[str, int]:
         ids = {"pad": tokenizer.pad_id, "cls": tokenizer.cls_id, "sep": tokenizer.sep_id}
@@ -51,11 +56,9 @@ class Family:
         return {f"{role}_token_id": ids[role] for role in self.control_ids}
 
     def first_position(self, config: Any) -> int:
-        return (
-            (self.fixed_padding_id or config.pad_token_id) + 1
-            if self.positions_follow_padding
-            else 0
-        )
+        if not self.positions_follow_padding:
+            return 0
+        return (self.fixed_padding_id or config.pad_token_id) + 1
 
     def token_types(self, config: Any) -> int:
         return config.type_vocab_size if self.has_token_types else 0
@@ -76,7 +79,6 @@ FAMILIES = {
     "camembert": ROBERTA,
     "modernbert": Family(
         ("head",),
-        layers="layers",
         has_bert_layers=False,
         has_token_types=False,
         has_window=True,
@@ -86,7 +88,6 @@ FAMILIES = {
     ),
     "distilbert": Family(
         ("vocab_transform", "activation", "vocab_layer_norm"),
-        layers="transformer.layer",
         has_bert_layers=False,
         has_token_types=False,
         hidden_dropouts=("dropout",),
@@ -100,7 +101,6 @@ FAMILIES = {
     ),
     "albert": Family(
         ("predictions.dense", "predictions.activation", "predictions.LayerNorm"),
-        layers="encoder.albert_layer_groups",
         has_bert_layers=False,
         shares_layers=True,
         control_ids=("pad", "bos", "eos"),
@@ -130,7 +130,8 @@ def family_of(config: Any) -> Family:
     source = config.name_or_path
     if config.model_type not in FAMILIES:
         raise UserError(
-            f"{source} is a {config.model_type} model. The families that can be trained are {', '.join(FAMILIES)}."
+            f"{source} is a {config.model_type} model. "
+            f"The families that can be trained are {', '.join(FAMILIES)}."
         )
     if (
         getattr(config, "is_decoder", False)

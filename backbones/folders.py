@@ -1,21 +1,31 @@
-"""What a model's folder holds besides weights: where its encoder lies, and what makes it a sentence encoder.
+"""A model's folder: where its encoder lies, and the files that make it a sentence encoder.
 
-sentence-transformers lists its modules in modules.json. The first is the encoder, which early versions kept in a
-folder of its own. The others, such as the pooling, are carried through a run as they are.
+sentence-transformers lists its modules in modules.json. The first is the encoder, which early
+versions kept in a folder of its own. The others, such as the pooling, are carried through a run.
 """
 
 import json
 from pathlib import Path
 from typing import Any
 
+from data_utils.support import hub
 from data_utils.support.errors import UserError
 
 CONFIG_FILES = ("config.json", "bert_config.json")  # the second is its name in Google's releases
 MODULES = "modules.json"
 
 
+def find_model(name: str, cache_dir: str | None) -> Path:
+    """Returns the transformers folder behind a hub name, a folder or a finished run."""
+    fetched = hub.fetch(name, cache_dir)
+    for folder in (model_folder(fetched), fetched / "model"):
+        if has_config(folder):
+            return folder
+    raise UserError(f"{name} holds no config.json. Give a model, or a run that has finished.")
+
+
 def model_folder(folder: Path) -> Path:
-    """The folder that holds the encoder's config, weights and tokenizer."""
+    """Returns the folder that holds the encoder's config, weights and tokenizer."""
     modules = _modules(folder)
     return folder / modules[0]["path"] if modules else folder
 
@@ -25,30 +35,30 @@ def has_config(folder: Path) -> bool:
 
 
 def sentence_files(folder: Path) -> dict[str, bytes]:
-    """By relative path, the files that make the encoder in `folder` a sentence encoder; none, if it is not one."""
-    root = (
-        folder.parent
-        if folder.name.startswith("0_") and model_folder(folder.parent) == folder
-        else folder
-    )
-    if not (modules := _modules(root)):
+    """Returns the files that make the encoder in `folder` a sentence encoder, by relative path."""
+    is_inner = folder.name.startswith("0_") and model_folder(folder.parent) == folder
+    root = folder.parent if is_inner else folder
+    modules = _modules(root)
+    if not modules:
         return {}
-    encoder, *others = modules
-    files = {
-        file.name: file
-        for file in [*folder.glob("sentence_*config.json"), *root.glob("config_sentence_*.json")]
-    }
-    for module in others:
-        inside = (root / module["path"]).rglob("*") if module["path"] else ()
-        files |= {file.relative_to(root).as_posix(): file for file in inside if file.is_file()}
-    listed = json.dumps(
-        [encoder | {"path": ""}, *others], indent=2
-    )  # we write the encoder at the top
-    return {name: file.read_bytes() for name, file in files.items()} | {MODULES: listed.encode()}
+    configs = [*folder.glob("sentence_*config.json"), *root.glob("config_sentence_*.json")]
+    files = {file.name: file.read_bytes() for file in configs}
+    for module in modules[1:]:
+        if module["path"]:
+            files |= files_in(root / module["path"], root)
+    modules[0]["path"] = ""  # we write the encoder at the top
+    return files | {MODULES: json.dumps(modules, indent=2).encode()}
+
+
+def files_in(folder: Path, root: Path) -> dict[str, bytes]:
+    """Returns the content of every file under `folder`, by its path from `root`."""
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {file.relative_to(root).as_posix(): file.read_bytes() for file in files}
 
 
 def _modules(folder: Path) -> list[dict[str, Any]]:
-    if not (file := folder / MODULES).is_file():
+    file = folder / MODULES
+    if not file.is_file():
         return []
     try:
         modules = list(json.loads(file.read_bytes()))
@@ -59,6 +69,7 @@ def _modules(folder: Path) -> list[dict[str, Any]]:
         ) from None
     if any(path.is_absolute() or ".." in path.parts for path in paths):
         raise UserError(
-            f"{file} names a module outside its folder. Save the model again with sentence-transformers."
+            f"{file} names a module outside its folder. "
+            "Save the model again with sentence-transformers."
         )
     return modules

@@ -1,7 +1,7 @@
 """Large fp32 matrix products through oneDNN, on the CPUs where torch's choice is the slow one.
 
-torch hands them to MKL, which runs at half of oneDNN's speed on an AMD CPU with AVX-512. The choice rests on the CPU's
-name and the shapes, and never on a timing, so that a resumed run makes the same one.
+torch hands them to MKL, which is slower than oneDNN on an AMD CPU with AVX-512. The choice rests on
+the CPU's name and the shapes, and never on a timing, so that a resumed run makes the same one.
 """
 
 from typing import Any
@@ -31,15 +31,13 @@ def _suits(left: Tensor, columns: int) -> bool:
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right + bias`, with no gradient."""
+    """Returns `left @ right + bias`, with no gradient."""
     if not _suits(left, right.shape[1]):
         return F.linear(left, right.T, bias)
     if bias is None and left.stride(-1) != 1 and right.numel() < left.numel():
-        return product(
-            right.T.contiguous(), left.T
-        ).T  # oneDNN would copy the larger matrix, to transpose it
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
-    return result
+        # oneDNN would copy the larger matrix, to transpose it.
+        return product(right.T.contiguous(), left.T).T
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
 
 
 class Linear(nn.Linear):
@@ -58,7 +56,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (input, weight), gradient = ctx.saved_tensors, upstream[0].contiguous()
+        input, weight = ctx.saved_tensors
+        gradient = upstream[0].contiguous()
         for_input, for_weight, for_bias = ctx.needs_input_grad
         return (
             product(gradient, weight) if for_input else None,

@@ -1,6 +1,7 @@
 """Moves a model to another vocabulary, as in Fast Vocabulary Transfer (Gee et al., 2022).
 
-A token that both vocabularies have keeps its row. Any other starts from the mean of the rows of its old pieces.
+A token that both vocabularies have keeps its row. Any other starts from the mean of the rows of its
+old pieces.
 """
 
 import logging
@@ -21,20 +22,26 @@ log = logging.getLogger("pretrain")
 
 
 def fit_vocabulary(model: Any, old: Tokenizer, new: Tokenizer) -> None:
-    """Give `model`, which was trained with `old`, the embeddings and output layer for `new`. Nothing is random."""
+    """Gives a model that was trained with `old` its tables for `new`, the same ones each time."""
     rows = model.get_input_embeddings().num_embeddings
     if new.size <= rows and old.vocab() == new.vocab():
         return
     pieces = old_pieces(old, new, rows)
-    if (
-        extends := old.vocab().items() <= new.vocab().items()
-    ):  # tables are often padded to a round size, and stay so
+    extends = old.vocab().items() <= new.vocab().items()
+    if extends:
+        # Tables are often padded to a round size, and stay so.
         pieces += [[id_] for id_ in range(new.size, rows)]
     else:
         _renumber_controls(model.config, old, new)
-    kept, unspelt = sum(len(ids) == 1 for ids in pieces[: new.size]), pieces.count([])
-    message = "Embeddings: %d tokens keep a row, %d start from the mean of their old pieces, and %d have none and are new"
-    log.info(message, kept, new.size - kept - unspelt, unspelt)
+    kept = sum(len(ids) == 1 for ids in pieces[: new.size])
+    unspelt = pieces.count([])
+    log.info(
+        "Embeddings: %d tokens keep a row, %d start from the mean of their old pieces, "
+        "and %d have none and are new",
+        kept,
+        new.size - kept - unspelt,
+        unspelt,
+    )
 
     tables = [_moved(table.detach(), pieces) for table in _tables(model)]
     embeddings = model.get_input_embeddings()
@@ -44,16 +51,18 @@ def fit_vocabulary(model: Any, old: Tokenizer, new: Tokenizer) -> None:
         model.resize_token_embeddings(len(pieces), mean_resizing=False)
     for table, values in zip(_tables(model), tables, strict=True):
         table.data.copy_(values)
-    if not extends and (bias := model.get_output_embeddings().bias) is not None:
-        # A token is rarer than its pieces. Thousands that are each as likely as them would crowd out the shared ones.
+    bias = model.get_output_embeddings().bias
+    if not extends and bias is not None:
+        # A token is rarer than its pieces. Were each as likely, they would crowd out the kept ones.
         bias.data -= torch.tensor([max(len(ids) - 1, 0) for ids in pieces])
 
 
 def check_positions(config: Any, old: Tokenizer, new: Tokenizer) -> None:
     if new.pad_id != old.pad_id and family_of(config).first_position(config):
         raise UserError(
-            f"{config.model_type} counts positions from its padding token's id, {old.pad_id}, and the new tokenizer's "
-            f"is {new.pad_id}. Leave tokenizer out, and one that fits is trained on the corpus."
+            f"{config.model_type} counts positions from its padding token's id, {old.pad_id}, and "
+            f"the new tokenizer's is {new.pad_id}. Leave tokenizer out, and one that fits is "
+            "trained on the corpus."
         )
 
 
@@ -72,12 +81,13 @@ def _tables(model: Any) -> list[Tensor]:
 
 
 def _moved(table: Tensor, pieces: list[list[int]]) -> Tensor:
+    """A table with a row for each list of pieces: the mean of their rows."""
     matrix = table.view(len(table), -1)
     starts = torch.tensor([0, *accumulate(map(len, pieces[:-1]))])
     moved = F.embedding_bag(
         torch.tensor([id_ for ids in pieces for id_ in ids]), matrix, starts, mode="mean"
     )
-    # A script that the model has never seen: rows like the old ones, but each its own.
+    # Tokens of a script that the model has never seen get rows like the old ones, each its own.
     unspelt = torch.tensor([not ids for ids in pieces])
     noise = torch.randn(
         int(unspelt.sum()), matrix.shape[1], generator=torch.Generator().manual_seed(0)

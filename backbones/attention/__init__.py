@@ -1,6 +1,6 @@
-"""Attention inside a stock model, on one of two paths: `dense`, with a mask, or `unpadded`, on offsets.
+"""Attention inside a stock model, on one of two paths: `dense`, with a mask, or `unpadded`.
 
-transformers calls one function that we register. Which path that takes is decided for each forward pass, from the
+transformers calls one function that we register. Its path is chosen for each forward pass, from the
 device, the precision and the row's length, and travels with the call as a keyword argument.
 """
 
@@ -16,7 +16,9 @@ from backbones.attention import dense, few_queries
 from backbones.attention.check import Layers, find_fault
 from backbones.attention.unpadded import KERNELS, flash_supports
 from backbones.families import FAMILIES
+from backbones.layers import layers_of
 from backbones.offsets import example_offsets
+from backbones.vocabulary_loss import compute_dtype
 from data_utils.support.errors import UserError
 
 log = logging.getLogger("pretrain")
@@ -30,7 +32,8 @@ class Attention:
 
     def __init__(self, model: Any, setting: str = "auto") -> None:
         config = model.config
-        self.family, self.setting = FAMILIES[config.model_type], setting
+        self.family = FAMILIES[config.model_type]
+        self.setting = setting
         self.path = "dense"  # of the latest forward pass
         self.layers = Layers(
             config.num_attention_heads,
@@ -38,65 +41,66 @@ class Attention:
             getattr(config, self.family.attention_dropout),
             config.local_attention // 2 if self.family.has_window else None,
         )
+        self._logged: set[str] = set()
         self._usable: dict[tuple[torch.device, torch.dtype], bool] = {}
         if not self.family.has_relative_positions:
             model.set_attn_implementation(NAME)
-            for module in model.base_model.get_submodule(self.family.layers)[-1].modules():
+            for module in layers_of(model)[-1].modules():
                 module.runs_last = not self.family.shares_layers
         elif setting == "unpadded":
             raise UserError(
-                f"attention is unpadded, but {config.model_type} adds relative positions to its scores, which only the "
-                "dense path can. Leave attention out."
+                f"attention is unpadded, but {config.model_type} adds relative positions to its "
+                "scores, which only the dense path can. Leave attention out."
             )
 
     def for_packed(self, owners: Tensor, offsets: Tensor | None) -> dict[str, Any]:
-        """The base model's arguments for packed rows. Without `offsets`, the unpadded path has to read `owners`."""
-        if self._choose(owners) == "unpadded":
+        """Returns the base model's arguments for packed rows."""
+        length = owners.shape[1]
+        self._choose(owners.device, length)
+        if self.path not in self._logged:
+            log.info("Attention: %s", self.path)
+            self._logged.add(self.path)
+        if self.path == "unpadded":
             if offsets is None:
                 offsets = torch.from_numpy(example_offsets(owners.cpu().numpy())).to(owners.device)
-            return self._unpadded(offsets, owners.shape[1])
-        allowed, dtype = dense.same_example(owners), _layers_dtype(owners.device)
-        mask = near = dense.as_mask(allowed, dtype)
+            return self._unpadded(offsets)
+        allowed = dense.same_example(owners)
+        dtype = compute_dtype(owners.device)
+        mask = window_mask = dense.as_mask(allowed, dtype)
         if self.layers.window is not None:
-            near = dense.as_mask(
-                allowed & dense.near(owners.shape[1], self.layers.window, owners.device), dtype
-            )
-        return self._masks(mask, near)
+            near = dense.near(length, self.layers.window, owners.device)
+            window_mask = dense.as_mask(allowed & near, dtype)
+        return self._masks(mask, window_mask)
 
     def for_padded(self, _: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """A hook on the base model, for rows that each hold one example and then padding."""
         real = options.get("attention_mask")
-        if real is None or real.ndim != 2 or self._choose(real) == "dense":
+        if real is None or real.ndim != 2 or self._choose(real.device, real.shape[1]) == "dense":
             return None
         rows, length = real.shape
         starts = torch.arange(rows + 1, device=real.device) * length
-        offsets = torch.cat(
-            [torch.stack([starts[:-1], starts[:-1] + real.sum(1)], 1).flatten(), starts[-1:]]
-        )
-        return arguments, options | self._unpadded(offsets, length)
+        starts_and_ends = torch.stack([starts[:-1], starts[:-1] + real.sum(1)], 1)
+        offsets = torch.cat([starts_and_ends.flatten(), starts[-1:]])
+        return arguments, options | self._unpadded(offsets)
 
-    def _unpadded(self, offsets: Tensor, length: int) -> dict[str, Any]:
-        # Any mask of four dimensions keeps the model from building one. This one would spoil every output if it were
-        # used, as it would be by a model that did not pass the offsets on.
+    def _unpadded(self, offsets: Tensor) -> dict[str, Any]:
+        # Any mask of four dimensions keeps the model from building one. This one would spoil every
+        # output if it were used, as it would be by a model that did not pass the offsets on.
         unused = torch.full((1, 1, 1, 1), torch.nan, device=offsets.device)
         offsets = offsets.int()
-        torch._dynamo.maybe_mark_dynamic(
-            offsets, 0
-        )  # one compiled graph for any number of examples
+        # One compiled graph then serves any number of examples.
+        torch._dynamo.maybe_mark_dynamic(offsets, 0)
         return self._masks(unused, unused) | {"example_offsets": offsets}
 
-    def _masks(self, mask: Tensor, near: Tensor) -> dict[str, Any]:
+    def _masks(self, mask: Tensor, window_mask: Tensor) -> dict[str, Any]:
         """Given one mask for all layers, a model would drop its window."""
-        return {
-            "attention_mask": {"full_attention": mask, "sliding_attention": near}
-            if self.family.has_window
-            else mask
-        }
+        by_layer = {"full_attention": mask, "sliding_attention": window_mask}
+        return {"attention_mask": by_layer if self.family.has_window else mask}
 
-    def _choose(self, rows: Tensor) -> str:
-        device, dtype = rows.device, _layers_dtype(rows.device)
-        suits = self._unpadded_pays(device, dtype, rows.shape[1])
-        wanted = self.setting == "unpadded" or (self.setting == "auto" and suits)
+    def _choose(self, device: torch.device, length: int) -> str:
+        dtype = compute_dtype(device)
+        pays = self.setting == "auto" and self._unpadded_pays(device, dtype, length)
+        wanted = pays or self.setting == "unpadded"
         if wanted and (device, dtype) not in self._usable:
             self._usable[device, dtype] = self._passes_check(device, dtype)
         self.path = "unpadded" if wanted and self._usable[device, dtype] else "dense"
@@ -111,38 +115,23 @@ class Attention:
 
     def _passes_check(self, device: torch.device, dtype: torch.dtype) -> bool:
         kernel = KERNELS.get(device.type)
-        fault = (
-            find_fault(kernel, self.layers, device, dtype)
-            if kernel
-            else "there is no kernel for it"
-        )
+        fault = find_fault(kernel, self.layers, device, dtype) if kernel else "it has no kernel"
         if fault and self.setting == "unpadded":
             raise UserError(
-                f"attention is unpadded, which fails on {device} in {dtype}: {fault}\nLeave attention out."
+                f"attention is unpadded, which fails on {device} in {dtype}: {fault}\n"
+                "Leave attention out."
             )
         if fault:
-            log.warning(
-                "Attention takes the dense path, because the unpadded one fails on %s: %s",
-                device,
-                fault,
-            )
+            message = "Attention takes the dense path, because the unpadded one fails on %s: %s"
+            log.warning(message, device, fault)
         return not fault
 
 
 def install(model: Any, setting: str = "auto") -> None:
-    """For a model that is called as usual, on rows padded at their end. One outside the table is left as it is."""
+    """Speeds up a model that is called as usual, on padded rows, if its family is in the table."""
     if model.config.model_type in FAMILIES and not getattr(model.config, "is_decoder", False):
-        model.base_model.register_forward_pre_hook(
-            Attention(model, setting).for_padded, with_kwargs=True
-        )
-
-
-def _layers_dtype(device: torch.device) -> torch.dtype:
-    return (
-        torch.get_autocast_dtype(device.type)
-        if torch.is_autocast_enabled(device.type)
-        else torch.float32
-    )
+        hook = Attention(model, setting).for_padded
+        model.base_model.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def _attend(
@@ -153,27 +142,22 @@ def _attend(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """From (rows, heads, tokens, width) to (rows, tokens, heads, width). `reads` says which final outputs matter."""
-    rate, scale = options.get("dropout", 0.0), options.get("scaling") or query.size(-1) ** -0.5
+    """From (rows, heads, tokens, width) to (rows, tokens, heads, width)."""
+    inputs = (query, key, value)
+    rate = options.get("dropout", 0.0)
+    scale = options.get("scaling") or query.size(-1) ** -0.5
     offsets = options.get("example_offsets")
-    if few_queries.suits(query, options) and getattr(module, "runs_last", False):
-        if offsets is None and attention_mask is not None:
-            return few_queries.in_rows(
-                query, key, value, attention_mask, options["reads"], rate, scale
-            ), None
-        if offsets is not None and not options.get("sliding_window"):
-            return few_queries.in_examples(
-                query, key, value, offsets, options["reads"], rate, scale
-            ), None
+    # transformers' window counts the token itself.
+    window = options["sliding_window"] - 1 if options.get("sliding_window") else None
+    few = few_queries.suits(query, options) and getattr(module, "runs_last", False)
+    if few and offsets is None and attention_mask is not None:
+        return few_queries.in_rows(*inputs, attention_mask, options["reads"], rate, scale), None
+    if few and offsets is not None and window is None:
+        return few_queries.in_examples(*inputs, offsets, options["reads"], rate, scale), None
     if offsets is None:
-        return dense.attend(query, key, value, attention_mask, rate, scale).transpose(
-            1, 2
-        ).contiguous(), None
+        return dense.attend(*inputs, attention_mask, rate, scale).transpose(1, 2).contiguous(), None
     rows, _, length, _ = query.shape
-    window = (
-        options["sliding_window"] - 1 if options.get("sliding_window") else None
-    )  # it counts the token itself
-    query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+    query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in inputs)
     output = KERNELS[query.device.type](query, key, value, offsets, length, rate, scale, window)
     return output.unflatten(0, (rows, length)), None
 

@@ -1,4 +1,4 @@
-"""Tries an unpadded kernel on the device at hand, against the dense path, before any training relies on it."""
+"""Tries an unpadded kernel against the dense path, on the real device, before training uses it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,13 +11,10 @@ from backbones.attention import dense
 from backbones.attention.unpadded import Kernel
 from backbones.offsets import example_offsets
 
-# Two rows: with one token, with padding, across a kernel's tiles, and long enough for a window to matter.
+# Examples of one token, of padding, across a kernel's tiles, and longer than a window.
 OWNERS = np.repeat([1, 2, 3, 0, 1], [1, 37, 150, 12, 200]).reshape(2, -1)
-TOLERANCE = {
-    torch.float32: 1e-3,
-    torch.float16: 0.02,
-    torch.bfloat16: 0.05,
-}  # of a token's usual size
+# As a share of the usual size of a token's output.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
 NO_DRAWS = 1e-9  # a rate that takes a kernel's way for dropout, and drops nothing
 
 
@@ -34,7 +31,7 @@ class Layers:
 def find_fault(
     kernel: Kernel, layers: Layers, device: torch.device, dtype: torch.dtype
 ) -> str | None:
-    """What is wrong with the kernel, if anything. The caller's random numbers are left as they were."""
+    """Returns what is wrong with the kernel, if anything. It draws none of the run's numbers."""
     with (
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.inference_mode(False),
@@ -42,74 +39,56 @@ def find_fault(
         torch.autocast(device.type, enabled=False),
     ):
         try:
-            faults = (
-                _faults(kernel, layers, window, device, dtype)
-                for window in dict.fromkeys([None, layers.window])
-            )
-            return next((fault for found in faults for fault in found), None)
-        except (
-            RuntimeError,
-            ImportError,
-            AttributeError,
-            TypeError,
-        ) as error:  # absent, or not for this device
+            for window in dict.fromkeys([None, layers.window]):
+                for fault in _faults(kernel, layers, window, device, dtype):
+                    return fault
+        except (RuntimeError, AttributeError, TypeError) as error:
             return "its kernel does not run here: " + str(error).strip().partition("\n")[0][:200]
+    return None
 
 
 def _faults(
     kernel: Kernel, layers: Layers, window: int | None, device: torch.device, dtype: torch.dtype
 ) -> Iterator[str]:
     rows, length = OWNERS.shape
-    shape, scale = (4, rows * length, layers.heads, layers.head_width), layers.head_width**-0.5
-    *inputs, upstream = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(
-        device, dtype
-    )
+    scale = layers.head_width**-0.5
+    shape = (4, rows * length, layers.heads, layers.head_width)
+    drawn = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    *inputs, upstream = drawn.to(device, dtype)
     offsets = torch.from_numpy(example_offsets(OWNERS)).to(device)
     allowed = dense.same_example(torch.from_numpy(OWNERS).to(device))
     mask = dense.as_mask(
-        allowed if window is None else allowed & dense.near(length, window, device), torch.float32
+        allowed & dense.near(length, length if window is None else window, device), torch.float32
     )
 
-    def results(attend: Callable[..., Tensor]) -> list[Tensor]:
+    def results(attend: Callable[..., Tensor], *options: object) -> list[Tensor]:
+        """The output, and the gradients for the query, the key and the value."""
         leaves = [each.clone().requires_grad_() for each in inputs]
-        output = attend(*leaves)
-        return [
-            each.float()
-            for each in (output.detach(), *torch.autograd.grad(output, leaves, upstream.to(output)))
-        ]
+        output = attend(*leaves, *options)
+        gradients = torch.autograd.grad(output, leaves, upstream.to(output))
+        return [each.float() for each in (output.detach(), *gradients)]
 
-    def masked(*leaves: Tensor) -> Tensor:
-        query, key, value = (
-            each.float().unflatten(0, (rows, length)).transpose(1, 2) for each in leaves
-        )
+    def with_mask(*leaves: Tensor) -> Tensor:
+        query, key, value = (x.float().unflatten(0, (rows, length)).transpose(1, 2) for x in leaves)
         return dense.attend(query, key, value, mask, 0, scale).transpose(1, 2).flatten(0, 1)
 
-    def unpadded(rate: float) -> list[Tensor]:
-        return results(
-            lambda query, key, value: kernel(
-                query, key, value, offsets, length, rate, scale, window
-            )
-        )
-
-    expected = results(masked)
+    expected = results(with_mask)
     for rate in (0, NO_DRAWS) if layers.rate else (0,):
-        for what, ours, theirs in zip(
-            ["outputs", *["gradients"] * 3], unpadded(rate), expected, strict=True
-        ):
+        found = results(kernel, offsets, length, rate, scale, window)
+        for number, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
             sizes = theirs.flatten(1).norm(dim=1)
-            if not (
-                (ours - theirs).flatten(1).norm(dim=1) <= TOLERANCE[dtype] * (sizes + sizes.mean())
-            ).all():
-                yield f"its {what} differ from the dense path's"
+            errors = (ours - theirs).flatten(1).norm(dim=1)
+            if not (errors <= TOLERANCE[dtype] * (sizes + sizes.mean())).all():
+                yield f"its {'gradients' if number else 'outputs'} differ from the dense path's"
     if layers.rate:
-        # Draws cannot be compared. But at a rate of a half the outputs must move and keep their mean, and since they
-        # are linear in the values, the values' gradient shows whether the backward pass dropped the same weights.
-        output, *_, to_values = unpadded(0.5)
+        # Draws cannot be compared. But at a rate of a half the outputs must move and keep their
+        # mean. And since they are linear in the values, the values' gradient shows whether the
+        # backward pass dropped the same weights.
+        output, *_, to_values = results(kernel, offsets, length, 0.5, scale, window)
         moved = (output - expected[0]).norm() / expected[0].norm()
         kept = (output * expected[0]).sum() / expected[0].square().sum()
-        forward, backward = output * upstream, to_values * inputs[2]
-        apart = (forward - backward).unflatten(0, (rows, length)).sum(
-            (1, 3)
-        ).abs().max() / forward.norm()
-        if not (moved > 0.3 and abs(kept - 1) < 0.3 and apart < TOLERANCE[dtype]):
+        forward = output * upstream
+        gaps = (forward - to_values * inputs[2]).unflatten(0, (rows, length)).sum((1, 3))
+        same_draws = gaps.abs().max() < TOLERANCE[dtype] * forward.norm()
+        if not (moved > 0.3 and abs(kept - 1) < 0.3 and same_draws):
             yield "its dropout is wrong"

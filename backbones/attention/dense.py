@@ -1,4 +1,4 @@
-"""Attention over whole rows, with a mask. It runs on any device, and its memory grows with the square of the row."""
+"""Attention over whole rows, with a mask. Its memory grows with the square of the row."""
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +10,8 @@ from backbones import fast
 def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float, scale: float
 ) -> Tensor:
-    """All are (rows, heads, tokens, width). Runs resume bit for bit only while this arithmetic stays as it is."""
-    # The CPU's fused kernel has no dropout, and is slow in bf16.
-    if not fast.bulk_suits(query) or not (rate or query.dtype == torch.bfloat16):
+    """The inputs and the result are (rows, heads, tokens, width). `rate` is the dropout's."""
+    if not keeps_weights(query, rate):
         return F.scaled_dot_product_attention(query, key, value, mask, rate, scale=scale)
     scores = (query * scale) @ key.transpose(2, 3)
     if mask is not None:
@@ -21,16 +20,22 @@ def attend(
     return (fast.dropout(weights, rate) if rate else weights) @ value
 
 
+def keeps_weights(query: Tensor, rate: float) -> bool:
+    """Whether we use the formula. The CPU's fused kernel lacks dropout and is slow in bf16."""
+    return fast.bulk_suits(query) and (rate > 0 or query.dtype == torch.bfloat16)
+
+
 def same_example(owners: Tensor) -> Tensor:
-    """(rows, 1, tokens, tokens) booleans."""
+    """Returns which tokens may attend to which, as (rows, 1, tokens, tokens)."""
     return owners[:, None, :, None] == owners[:, None, None]
 
 
 def near(length: int, window: int, device: torch.device) -> Tensor:
+    """Returns which tokens lie within `window` of which, as (length, length)."""
     places = torch.arange(length, device=device)
     return (places[:, None] - places).abs() <= window
 
 
 def as_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
-    """Floats, since eager attention misreads booleans; in the layers' type, or each would keep a cast of its own."""
+    """Returns a mask to add to the scores. In another type, each layer would keep a cast of it."""
     return torch.full_like(allowed, -torch.inf, dtype=dtype).masked_fill_(allowed, 0)

@@ -1,7 +1,7 @@
-"""Attention for a few of the tokens: in the last layer, those that a loss reads. The others' outputs are zeros.
+"""Attention in the last layer for only the tokens that a loss reads. The others' outputs are zeros.
 
-Its shapes follow the text, so it is for a CPU. The inputs are (rows, heads, tokens, width), `reads` are flat positions,
-and the result is (rows, tokens, heads, width).
+Its shapes follow the text, so it is for a CPU. The inputs are (rows, heads, tokens, width), `reads`
+are flat positions, and the result is (rows, tokens, heads, width).
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ LARGEST_SHARE = 0.5  # of the tokens; at about 0.7, picking them out costs what 
 
 
 def suits(query: Tensor, options: dict[str, Any]) -> bool:
-    """A compiled layer must not look at `reads`, or it would be compiled again for each number of them."""
+    """A compiled layer must not look at `reads`, or each number of them would need a graph."""
     if not fast.bulk_suits(query):
         return False
     return 0 < len(options.get("reads", ())) <= LARGEST_SHARE * len(query) * query.shape[2]
@@ -32,13 +32,12 @@ def in_rows(
     scale: float,
 ) -> Tensor:
     """Unread tokens fill each row up to the number of the row with the most."""
-    query, is_read = query.transpose(1, 2), _marked(query, reads)
+    is_read = _is_read(query, reads)
+    query = query.transpose(1, 2)
     places = is_read.argsort(dim=1, descending=True, stable=True)[:, : int(is_read.sum(1).max())]
     at = (places + is_read.shape[1] * torch.arange(len(places))[:, None]).flatten()
-    asking, own_mask = (
-        each.flatten(0, 1).index_select(0, at).unflatten(0, places.shape)
-        for each in (query, mask[:, 0])
-    )
+    asking = query.flatten(0, 1).index_select(0, at).unflatten(0, places.shape)
+    own_mask = mask[:, 0].flatten(0, 1).index_select(0, at).unflatten(0, places.shape)
     output = dense.attend(asking.transpose(1, 2), key, value, own_mask[:, None], rate, scale)
     return _spread(output.transpose(1, 2).flatten(0, 1), at, query.shape)
 
@@ -52,25 +51,20 @@ def in_examples(
     rate: float,
     scale: float,
 ) -> Tensor:
-    at = _marked(query, reads).flatten().nonzero()[:, 0]
+    at = _is_read(query, reads).flatten().nonzero()[:, 0]
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-    asking, asking_offsets = (
-        query.flatten(0, 1).index_select(0, at),
-        torch.searchsorted(at, offsets),
-    )
+    asking = query.flatten(0, 1).index_select(0, at)
+    asking_offsets = torch.searchsorted(at, offsets)
     output = unpadded.each_example(
         asking, key.flatten(0, 1), value.flatten(0, 1), asking_offsets, offsets, rate, scale
     )
     return _spread(output, at, query.shape)
 
 
-def _marked(query: Tensor, reads: Tensor) -> Tensor:
+def _is_read(query: Tensor, reads: Tensor) -> Tensor:
     """(rows, tokens) booleans."""
-    return (
-        torch.zeros(len(query) * query.shape[2], dtype=torch.bool)
-        .index_fill_(0, reads, True)
-        .view(len(query), -1)
-    )
+    flat = torch.zeros(len(query) * query.shape[2], dtype=torch.bool)
+    return flat.index_fill_(0, reads, True).view(len(query), -1)
 
 
 def _spread(outputs: Tensor, at: Tensor, shape: torch.Size) -> Tensor:

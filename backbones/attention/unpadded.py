@@ -1,7 +1,7 @@
-"""Attention on offsets: each example attends to itself alone, with no mask, in memory that is linear in the row.
+"""Attention on offsets: each example attends to itself alone, in memory linear in the row.
 
-A kernel takes queries, keys and values as (tokens, heads, width), the examples' offsets, and a bound on their length.
-With a `window`, a token sees only so many others on each side.
+A kernel takes queries, keys and values as (tokens, heads, width), the examples' offsets, and a
+bound on their length. With a `window`, a token sees only so many others on each side.
 """
 
 from collections.abc import Callable
@@ -9,13 +9,16 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 
-from backbones.attention import dense, recomputed
-from backbones.products import ONEDNN_IS_FASTER
+from backbones.attention import dense
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, int, float, float, int | None], Tensor]
 
-LONGEST_KEPT = 512  # tokens; the weights of a longer example are not kept for the backward pass, but computed again
+# A longer example's weights are not kept for the backward pass, but computed again.
+LONGEST_KEPT = 512
+QUERIES_AT_ONCE = 128
 
 
 def flash_supports(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
@@ -35,15 +38,11 @@ def flash(
     window: int | None,
 ) -> Tensor:
     """torch's flash attention: fp16 or bf16, on a GPU from Ampere on."""
-    inputs, reach = (
-        (query, key, value, offsets, offsets, longest, longest),
-        -1 if window is None else window,
-    )
+    inputs = (query, key, value, offsets, offsets, longest, longest)
+    reach = -1 if window is None else window
     if rate:  # the public function has no dropout
         options = {"scale": scale, "window_size_left": reach, "window_size_right": reach}
         return torch.ops.aten._flash_attention_forward(*inputs, rate, False, False, **options)[0]
-    from torch.nn.attention.varlen import varlen_attn
-
     output = varlen_attn(*inputs, scale=scale, window_size=(reach, reach))
     assert isinstance(output, Tensor)
     return output
@@ -75,24 +74,25 @@ def each_example(
     rate: float,
     scale: float,
 ) -> Tensor:
-    """An example may have fewer queries than keys."""
-    parts = (query, query_offsets), (key, offsets), (value, offsets)
-    examples = zip(
-        *(each.transpose(0, 1)[None].split(at.diff().tolist(), 2) for each, at in parts),
-        strict=True,
-    )
-    return torch.cat(
-        [_whole(q, k, v, rate, scale)[0].transpose(0, 1) for q, k, v in examples if q.shape[2]]
-    )
+    """Attends within one example after another. Each may have fewer queries than keys."""
+
+    def split(values: Tensor, at: Tensor) -> tuple[Tensor, ...]:
+        return values.transpose(0, 1)[None].split(at.diff().tolist(), 2)
+
+    queries = split(query, query_offsets)
+    examples = zip(queries, split(key, offsets), split(value, offsets), strict=True)
+    outputs = [_one_example(q, k, v, rate, scale) for q, k, v in examples if q.shape[2]]
+    return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
 
-def _whole(query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float) -> Tensor:
-    fused_suits = (
-        not rate and query.dtype == torch.float32 and not ONEDNN_IS_FASTER
-    )  # it keeps no weights either
-    if fused_suits or key.shape[2] <= LONGEST_KEPT:
+def _one_example(query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float) -> Tensor:
+    if key.shape[2] <= LONGEST_KEPT or not dense.keeps_weights(query, rate):
         return dense.attend(query, key, value, None, rate, scale)
-    return recomputed.attend(query[0], key[0], value[0], rate, scale)[None]
+    others = (key.contiguous(), value.contiguous(), None, rate, scale)
+    parts = query.split(QUERIES_AT_ONCE, 2)
+    return torch.cat(
+        [checkpoint(dense.attend, part, *others, use_reentrant=False) for part in parts], 2
+    )
 
 
 def _banded(
@@ -104,8 +104,9 @@ def _banded(
     scale: float,
     window: int,
 ) -> Tensor:
-    """Cuts all tokens into blocks as wide as the window. A block's keys are its own and its two neighbours'."""
-    tokens, size = len(query), max(window, 1)
+    """Cuts the tokens into blocks as wide as the window. Each sees itself and its neighbours."""
+    tokens = len(query)
+    size = max(window, 1)
     spare = -tokens % size
 
     def own(values: Tensor) -> Tensor:
@@ -115,17 +116,13 @@ def _banded(
         blocks = F.pad(values, (0, 0, 0, 0, size, spare + size)).unflatten(0, (-1, size))
         return torch.cat([blocks[:-2], blocks[1:-1], blocks[2:]], 1)
 
-    owners = (
-        1 + torch.repeat_interleave(offsets.diff())[:, None, None]
-    )  # 0 is for what is added here
+    # The padding that is added here has the owner 0.
+    owners = 1 + torch.repeat_interleave(offsets.diff())[:, None, None]
     allowed = own(owners) == around(owners).permute(0, 2, 3, 1)
     allowed = allowed.transpose(1, 2) & dense.near(3 * size, window, query.device)[size : 2 * size]
     inputs = own(query).transpose(1, 2), around(key).transpose(1, 2), around(value).transpose(1, 2)
-    return (
-        dense.attend(*inputs, dense.as_mask(allowed, query.dtype), rate, scale)
-        .transpose(1, 2)
-        .flatten(0, 1)[:tokens]
-    )
+    output = dense.attend(*inputs, dense.as_mask(allowed, query.dtype), rate, scale)
+    return output.transpose(1, 2).flatten(0, 1)[:tokens]
 
 
 KERNELS: dict[str, Kernel] = {"cuda": flash, "cpu": by_example}

@@ -1,4 +1,4 @@
-"""Batches built ahead by worker processes. They depend on the step alone, so any number of workers gives one stream."""
+"""Batches built ahead by workers. They depend on the step alone, not on the number of workers."""
 
 from collections.abc import Generator
 from contextlib import closing
@@ -11,17 +11,18 @@ from pretrain.planning.plan import Plan, Step
 def load_steps(
     batcher: Batcher, plan: Plan, first: int, rank: int, ranks: int, workers: int
 ) -> Generator[tuple[Step, list[Batch]]]:
-    """Each step from `first` on, with this rank's micro-batches."""
+    """Yields each step from `first` on, with this rank's micro-batches."""
+
+    def build(number: int) -> list[Batch]:
+        return batcher.batches(plan.step(number), rank, ranks)
+
     numbers = range(first, plan.steps)
-    built = ordered_map(
-        lambda number: batcher.batches(plan.step(number), rank, ranks), numbers, workers
-    )
-    with closing(built):
+    with closing(ordered_map(build, numbers, workers)) as built:
         for number in numbers:
             try:
                 yield plan.step(number), next(built)
             except WorkerDied:
                 raise WorkerDied(
-                    f"a data worker died at step {number}. Unless its error stands above, memory may have run out; "
-                    "--num-workers 0 builds batches in this process."
+                    f"a data worker died at step {number}. Unless its error stands above, memory "
+                    "may have run out; --num-workers 0 builds batches in this process."
                 ) from None

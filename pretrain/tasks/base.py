@@ -1,35 +1,35 @@
-"""What a task is: how it lays out or alters an example, its labels, its head and loss, and its metric.
+"""What a task is: how it lays out or alters an example, its labels, its head and loss, its metric.
 
-Defining a subclass with a `name` registers it. Tasks import torch only inside `head`, so that planning a run and
-building its batches never load it.
+Defining a subclass with a `name` registers it. Tasks import torch only inside `head`, so that
+planning a run and building its batches never load it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from backbones.folders import find_model
 from data_utils.store import Store
 from data_utils.support.errors import UserError
 from data_utils.support.options import Section
-from data_utils.tokenizing.tokenizer import Tokenizer
+from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from pretrain.text.documents import Segment
 from pretrain.text.example import Example, RowFormat, Rows, Vocabulary
-from pretrain.text.junction import Passage
-from pretrain.text.sampler import Sampler
+from pretrain.text.junction import SentenceRuns
+from pretrain.text.sampler import Sampler, TextSource
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from backbones.encoder import Encoder
-
-# For annotations, so that a task's module need not import torch.
-Backbone: TypeAlias = "Encoder"
-Head: TypeAlias = "nn.Module"
+    from backbones.backbone import Backbone
 
 REGISTRY: dict[str, type["Task"]] = {}
+Layout = tuple[Sequence[Segment], float]  # an example's segments and its label
+ROLES = ("start", "previous", "teacher")  # the models that a run may know by their role
 
 
 def check_name(name: str) -> None:
@@ -61,33 +61,58 @@ class Context:
     styles: list[RowFormat]
     phrase_file: str | None = None
     cache_dir: str | None = None
+    models: Mapping[str, str] = field(default_factory=dict)  # a folder or hub name for each role
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.vocabulary.tokenizer
 
+    def model_folder(self, name: str) -> Path:
+        """Returns the transformers folder of a role, a hub name, a folder or a finished run."""
+        if name in ROLES and name not in self.models:
+            raise UserError(f"a task asks for the run's {name} model, and this run has none.")
+        return find_model(self.models.get(name, name), self.cache_dir)
+
+    def model(self, name: str) -> "Backbone":
+        """Returns that model, frozen, to run on this run's rows. Call it from `Task.head`."""
+        from backbones.backbone import frozen_backbone
+
+        folder = self.model_folder(name)
+        if load_tokenizer(folder, self.cache_dir).vocab() != self.tokenizer.vocab():
+            raise UserError(
+                f"{self.models.get(name, name)} has another vocabulary than this run, so it cannot "
+                "read the run's text. Give a model with the same tokenizer."
+            )
+        return frozen_backbone(folder)
+
 
 @dataclass
 class Targets:
+    """What a task's head gets of a micro-batch."""
+
     reads: np.ndarray  # (targets, k): the flat positions whose outputs the head gets
     labels: np.ndarray  # (targets, ...)
-    counts: dict[str, int] = field(
-        default_factory=dict
-    )  # the targets of each loss that the head's `before` returns
+    # The number of targets of each further loss, which the head's `before` returns.
+    counts: dict[str, int] = field(default_factory=dict)
+    # If set, `reads` are examples' first positions, and the head gets their pooled vectors.
+    pooled: bool = False
 
 
 @dataclass
 class Inputs:
-    """A micro-batch on the device, as a head's `before` gets it. To alter a field, assign a new tensor."""
+    """A micro-batch on the device, as a head's `before` gets it. To alter a field, assign to it."""
 
-    ids: "Tensor"  # these four are as in `Rows`
+    # These four are as in `Rows`.
+    ids: "Tensor"
     types: "Tensor"
     positions: "Tensor"
     owners: "Tensor"
-    reads: "Tensor"  # these two are the task's `Targets`; a change to `reads` has no effect
+    # These two, and `counts`, are the task's `Targets`. A change to `reads` has no effect.
+    reads: "Tensor"
     labels: "Tensor"
     embeddings: "Tensor | None" = None  # if set, the encoder reads these in place of those of `ids`
-    counts: dict[str, int] = field(default_factory=dict)  # those of the task's `Targets`
+    counts: dict[str, int] = field(default_factory=dict)
+    offsets: "Tensor | None" = None  # where the examples begin; they spare another encoder a wait
 
 
 @dataclass(frozen=True)
@@ -114,18 +139,14 @@ class Task:
     aliases: ClassVar[tuple[str, ...]] = ()
     classes: int | None = None  # None for a regression
     scale: float = 1.0  # a regression's typical label, so that its loss starts near 1
-    weight: float = (
-        1.0  # of its own loss, beside any further ones; `loss_weights` multiplies them all
-    )
+    weight: float = 1.0  # of its own loss beside any further ones; `loss_weights` multiplies all
     replaces: ClassVar[tuple[str, ...]] = ()  # tasks whose work it does, which sit its steps out
-    own_data: ClassVar[bool] = (
-        False  # is trained and scored on a file of its own, whatever the corpus
-    )
+    own_data: ClassVar[bool] = False  # whether it reads a file of its own, whatever the corpus
     phase: ClassVar[Phase] = Phase.LABEL
-    paired: ClassVar[bool] = False  # wants rows in twos, the second continuing the first
-    needs: ClassVar[str] = (
-        "documents of at least two sentences"  # what to say of a corpus that gives no examples
-    )
+    # These three concern a task that defines `views`.
+    rows_per_group: int = 1  # the rows over which a group's examples are dealt out, in turn
+    groups_per_row: int | None = None  # the most that are packed into those rows
+    needs: ClassVar[str] = "documents of at least two sentences"  # if a corpus gives no examples
 
     class Options(Section):
         """Each field `x` becomes the setting `<name>_x`."""
@@ -133,9 +154,9 @@ class Task:
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             return
-        earlier = REGISTRY.get(cls.name)
-        if earlier and earlier.__module__ == cls.__module__:  # a notebook's cell, run again
-            for spelling in [spelling for spelling, task in REGISTRY.items() if task is earlier]:
+        # A notebook's cell that is run again replaces its task.
+        for spelling, earlier in list(REGISTRY.items()):
+            if (earlier.name, earlier.__module__) == (cls.name, cls.__module__):
                 del REGISTRY[spelling]
         for spelling in (cls.name, *vars(cls).get("aliases", ())):
             check_name(spelling)
@@ -144,25 +165,42 @@ class Task:
     def __init__(self, options: Section) -> None:
         self.options = options
 
+    @property
+    def layout(self) -> str | None:
+        """Names the examples that it needs. Tasks share a step unless they name different ones."""
+        return None if type(self).views is Task.views else self.name
+
+    @property
+    def paired(self) -> bool:
+        return self.rows_per_group == 2
+
     def set_up(self, context: Context) -> None:
-        """Get ready, before step 0. Raise `UserError` if this run cannot serve the task."""
+        """Gets ready, before step 0. Raises `UserError` if this run cannot serve the task."""
+
+    def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
+        """Returns one example, or a group to compare; or none, to be asked again elsewhere.
+
+        A task that leaves this out takes the examples of the step's other tasks, or plain text.
+        """
+        return []
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
-        """Label an example, or alter it."""
+        """Labels an example, or alters it."""
 
     def targets(self, rows: Rows) -> Targets:
+        """Returns the head's targets in these rows. By default each labelled position is one."""
         where, labels = rows.labelled(self.name)
-        if (
-            self.classes
-            and (wrong := labels[(labels < 0) | (labels >= self.classes) | (labels % 1 != 0)]).size
-        ):
-            raise UserError(
-                f"{self.name} gave the label {wrong[0]:g}. Its classes are 0 to {self.classes - 1}; NaN means none."
-            )
+        if self.classes:
+            wrong = labels[(labels < 0) | (labels >= self.classes) | (labels % 1 != 0)]
+            if wrong.size:
+                raise UserError(
+                    f"{self.name} gave the label {wrong[0]:g}. "
+                    f"Its classes are 0 to {self.classes - 1}; NaN means none."
+                )
         return Targets(where[:, None], labels)
 
-    def head(self, encoder: Backbone) -> Head:
-        """A module whose `forward(outputs, labels)` returns the summed loss and the predictions."""
+    def head(self, encoder: "Backbone") -> "nn.Module":
+        """Returns a module whose `forward(outputs, labels)` gives a summed loss and predictions."""
         from pretrain.tasks import heads
 
         if self.classes is None:
@@ -170,11 +208,12 @@ class Task:
         return heads.Classifier(encoder, self.classes)
 
     def score(self, outcome: Outcome) -> Score:
+        """Returns the task's metric on a held-out set: by default, accuracy or squared error."""
         labels = outcome.labels
         if outcome.predictions.shape != labels.shape:
             raise UserError(
-                f"{self.name}'s predictions have the shape {outcome.predictions.shape}, and its labels {labels.shape}. "
-                "Make them alike, or give the task a score method."
+                f"{self.name}'s predictions have the shape {outcome.predictions.shape}, and its "
+                f"labels {labels.shape}. Make them alike, or give the task a score method."
             )
         if self.classes is None:
             error = float(np.mean((outcome.predictions - labels) ** 2))
@@ -183,26 +222,31 @@ class Task:
         return Score("accuracy", float(np.mean(outcome.predictions == labels)), float(majority))
 
     def show(self, label: float) -> str:
-        """A label, for people."""
+        """Returns a label as people read it."""
         return f"{label:.2f}" if self.classes is None else str(int(label))
 
     def explain(self, rows: Rows) -> dict[int, str]:
-        """The labels in these rows as people read them, by flat position."""
-        return {
-            int(at): self.show(float(label))
-            for at, label in zip(*rows.labelled(self.name), strict=True)
-        }
+        """Returns the labels in these rows as people read them, by flat position."""
+        where, labels = rows.labelled(self.name)
+        return dict(zip(where.tolist(), map(self.show, labels.tolist()), strict=True))
 
     def identity(self) -> str | None:
-        """A digest of any data of the task's own, so that a resume notices a change."""
+        """Returns a digest of any data of the task's own, so that a resume notices a change."""
         return None
+
+    def on_export(self, folder: Path) -> None:
+        """Writes into an empty folder any files that the exported model is to come with.
+
+        It is called once, after `set_up`. The files travel in the checkpoints, so that an export
+        needs none of the tasks' code.
+        """
 
 
 class TokenTask(Task):
     """Predicts something of each token. Subclasses write `label`."""
 
     def label(self, segment: Segment, example: Example) -> np.ndarray | Sequence[float]:
-        """One class or number for each of the segment's tokens; NaN for none."""
+        """Returns one class or number for each of the segment's tokens; NaN for none."""
         raise NotImplementedError(f"{type(self).__name__} needs a label method")
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
@@ -212,51 +256,50 @@ class TokenTask(Task):
         column[~example.text] = np.nan
 
 
-Layout = tuple[Sequence[Segment], float]  # an example's segments and its label
-
-
-def trimmed(layout: Layout | None, passage: Passage, side: int = 0) -> Layout | None:
-    segments = layout and passage.trim(list(layout[0]), side)
-    return (segments, layout[1]) if layout and segments else None
-
-
 class SentenceTask(Task):
-    """Predicts something of a whole example, which it lays out. Most subclasses write only `arrange`."""
+    """Predicts something of a whole example, which it lays out. Most write only `arrange`."""
 
     segments: int = 2
     class_names: Sequence[str] = ()
-    keeps_junction: bool = (
-        False  # arranges runs of whole sentences, whose outer ends are trimmed afterwards
-    )
-    joins_pairs: ClassVar[bool] = False  # can share a step with the paired tasks
+    # If set, `arrange` gets runs of whole sentences, whose outer ends are trimmed afterwards.
+    keeps_junction: bool = False
+    spare_runs: ClassVar[int] = 0  # that it then gets beyond those that the example shows
 
     def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
-        """Make an example of consecutive segments; None if they will not do."""
+        """Returns an example made of consecutive segments, or None if they will not do."""
         raise NotImplementedError(f"{type(self).__name__} needs an arrange method")
 
-    def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
-        """An example of at most `room` tokens, frame included, from the text near `anchor`."""
-        return self.lay_out_each(anchor, [room], sampler)[0]
+    def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
+        """Returns an example for each row, all of consecutive text."""
+        layouts = self._trimmed_after(source) if self.keeps_junction else self._cut_first(source)
+        views = []
+        for segments, label in filter(None, layouts):
+            views += self.labelled_example(source, segments, label)
+        return views if len(views) == len(source.rooms) else []
 
-    def lay_out_each(
-        self, anchor: Segment, rooms: list[int], sampler: Sampler
-    ) -> list[Layout | None]:
-        """An example for each room, of consecutive text."""
-        size, sides = self.segments, range(len(rooms))
-        if not self.keeps_junction:
-            segments = sampler.consecutive(
-                anchor, [n for room in rooms for n in sampler.lengths(room, size)]
-            )
-            return [
-                self.arrange(segments[i * size : (i + 1) * size], sampler) if segments else None
-                for i in sides
-            ]
-        if not (passage := Passage.near(anchor, rooms, size, sampler)):
-            return [None] * len(rooms)
-        return [
-            trimmed(self.arrange(passage.runs[i * size : (i + 1) * size], passage), passage, i)
-            for i in sides
-        ]
+    def _cut_first(self, source: TextSource) -> Iterator[Layout | None]:
+        size = self.segments
+        lengths = [length for room in source.rooms for length in source.sampler.lengths(room, size)]
+        segments = source.sampler.consecutive(source.anchor, lengths)
+        for first in range(0, len(segments), size):
+            yield self.arrange(segments[first : first + size], source.sampler)
+
+    def _trimmed_after(self, source: TextSource) -> Iterator[Layout | None]:
+        size = self.segments
+        cut = SentenceRuns(source.sampler, source.anchor, source.rooms, size, self.spare_runs)
+        for row in range(len(source.rooms) if cut.runs else 0):
+            layout = self.arrange(cut.runs[row * size : (row + 1) * size + self.spare_runs], cut)
+            yield layout and (cut.trim(layout[0], row), layout[1])
+
+    def labelled_example(
+        self, source: TextSource, segments: Sequence[Segment], label: float
+    ) -> list[Example]:
+        """Returns a list of the example with these segments, which is empty if there are none."""
+        if not segments:
+            return []
+        example = source.example(segments)
+        example.column(self.name)[0] = label
+        return [example]
 
     def show(self, label: float) -> str:
         return self.class_names[int(label)] if self.class_names else super().show(label)

@@ -1,80 +1,86 @@
-"""Tasks that damage the text and ask what happened: corrupted tokens, corrupted examples and shuffled trigrams."""
+"""Tasks that damage the text and ask what happened: corrupted tokens and shuffled trigrams."""
 
 from itertools import permutations
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from data_utils.store import WORD_START
 from data_utils.support.options import setting
-from pretrain.tasks.base import Backbone, Head, Phase, Targets, Task
+from pretrain.tasks.base import Phase, Targets, Task
 from pretrain.tasks.masking import MASKED
 from pretrain.tasks.skewed import SkewedTask
 from pretrain.text.example import Example, Rows
 
+if TYPE_CHECKING:
+    from pretrain.tasks.heads import Backbone, Head
+
 CORRUPTED = "corrupted"  # the column that `tc` and `sc` share
 CORRUPTION_RATE = 0.1
+KEPT, SWAPPED, RANDOM = range(3)  # what has become of a token
 
 
 def corrupt(example: Example, rng: np.random.Generator) -> np.ndarray:
-    """Damage half of all examples, once; return 1 for each token that was inserted, replaced or swapped, else 0.
+    """Damages half of all examples, once. Returns 1 for each damaged token, and else 0.
 
-    Each insertion is paid for by a replacement in the same segment that takes the place of two tokens. So segments keep
-    their length and their last token, and neither tells a damaged example from a whole one.
+    Each insertion is paid for by a replacement in the same segment that takes the place of two
+    tokens. So segments keep their length and their last token, and neither betrays the damage.
     """
     if CORRUPTED in example.columns:
         return example.columns[CORRUPTED]
     damaged = np.zeros(len(example), bool)
     if rng.random() < 0.5:
-        order, invented, damaged = _plan_damage(example, rng)
-        before = example.ids[order]
+        order, fates = _plan_damage(example, rng)
+        damaged = fates != KEPT
+        is_random = fates == RANDOM
         example.rearrange(order)
-        while len(stale := np.flatnonzero(invented & (example.ids == before))):
-            example.ids[stale] = example.vocabulary.random_ids(len(stale), rng)
+        originals = example.ids.copy()
+        while (unchanged := is_random & (example.ids == originals)).any():
+            example.ids[unchanged] = example.vocabulary.random_ids(int(unchanged.sum()), rng)
         for column in example.columns.values():
-            column[invented] = np.nan
-        example.flags[invented] = WORD_START
+            column[is_random] = np.nan
+        example.flags[is_random] = WORD_START
         example.free &= ~damaged
     example.column(CORRUPTED)[example.text] = damaged[example.text]
     return example.columns[CORRUPTED]
 
 
-def _plan_damage(
-    example: Example, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where each new token comes from, which of them are random, and which count as damaged."""
-    ids, free = example.ids.tolist(), example.free.tolist()
-    slots = []  # for each segment, disjoint pairs of neighbours
+def _plan_damage(example: Example, rng: np.random.Generator) -> np.ndarray:
+    """Returns (2, tokens): the position that each new token comes from, and its fate."""
+    ids = example.ids.tolist()
+    free = example.free.tolist()
+    # For each segment, the first positions of disjoint pairs of neighbours, in random order.
+    pairs = []
     for place in example.places:
-        firsts = rng.permutation(
-            np.arange(place.start + int(rng.random() < 0.5), place.stop - 2, 2)
-        ).tolist()
-        slots.append([at for at in firsts if free[at] and free[at + 1]])
-    pieces = [[(at, False, False)] for at in range(len(example))]
+        firsts = np.arange(place.start + int(rng.random() < 0.5), place.stop - 2, 2)
+        pairs.append([at for at in rng.permutation(firsts).tolist() if free[at] and free[at + 1]])
+    # The tokens that take the place of each old one.
+    successors = [[(at, KEPT)] for at in range(len(example))]
     wanted = max(2, int(CORRUPTION_RATE * sum(free) + rng.random()))
-    while wanted > 0 and (left := [segment for segment in slots for _ in segment]):
-        segment = left[int(rng.random() * len(left))]
+    while wanted > 0 and any(pairs):
+        weighted = [segment for segment in pairs for _ in segment]
+        segment = weighted[int(rng.random() * len(weighted))]
         at = segment.pop()
-        if (
-            wanted > 1 and segment and rng.random() < 2 / 3
-        ):  # so that the three kinds are equally common
+        # An insertion brings a replacement with it, so 2/3 makes the three kinds equally common.
+        if wanted > 1 and segment and rng.random() < 2 / 3:
             merged = segment.pop()
-            pieces[at].append((at, True, True))
-            pieces[merged], pieces[merged + 1] = [(merged, True, True)], []
+            successors[at].append((at, RANDOM))
+            successors[merged : merged + 2] = [(merged, RANDOM)], []
             wanted -= 2
         elif wanted > 1 and ids[at] != ids[at + 1]:
-            pieces[at], pieces[at + 1] = [(at + 1, False, True)], [(at, False, True)]
+            successors[at : at + 2] = [(at + 1, SWAPPED)], [(at, SWAPPED)]
             wanted -= 2
         else:
-            pieces[at] = [(at, True, True)]
+            successors[at] = [(at, RANDOM)]
             wanted -= 1
-    order, invented, damaged = np.array([token for piece in pieces for token in piece]).T
-    return order, invented.astype(bool), damaged.astype(bool)
+    return np.array([token for tokens in successors for token in tokens]).T
 
 
 class TokenCorruption(SkewedTask):
     """Was this token inserted, replaced or swapped?"""
 
-    name, aliases = "tc", ("tcp",)
+    name = "tc"
+    aliases = ("tcp",)
     classes = 2
     phase = Phase.CORRUPT
     shares = (1 - CORRUPTION_RATE / 2, CORRUPTION_RATE / 2)
@@ -91,7 +97,8 @@ class TokenCorruption(SkewedTask):
 class SentenceCorruption(Task):
     """Was this example corrupted?"""
 
-    name, aliases = "sc", ("scp",)
+    name = "sc"
+    aliases = ("scp",)
     classes = 2
     phase = Phase.CORRUPT
 
@@ -116,13 +123,14 @@ class TrigramShuffle(Task):
     options: Options
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
-        ids, free = example.ids, example.free
-        distinct = (
-            (ids[:-2] != ids[1:-1]) & (ids[:-2] != ids[2:]) & (ids[1:-1] != ids[2:])
-        )  # or two orders look alike
+        ids = example.ids
+        free = example.free
+        # With a token twice in a trigram, two of its orders would look alike.
+        distinct = (ids[:-2] != ids[1:-1]) & (ids[:-2] != ids[2:]) & (ids[1:-1] != ids[2:])
         eligible = np.flatnonzero(free[:-2] & free[1:-1] & free[2:] & distinct)
         wanted = int(self.options.rate * len(eligible) + rng.random())
-        order, labels = np.arange(len(example)), dict[int, int]()
+        order = np.arange(len(example))
+        labels: dict[int, int] = {}
         for at in rng.permutation(eligible).tolist():
             if len(labels) == wanted:
                 break
@@ -137,7 +145,7 @@ class TrigramShuffle(Task):
         where, labels = rows.labelled(self.name)
         return Targets(where[:, None] + np.arange(3), labels)
 
-    def head(self, encoder: Backbone) -> Head:
+    def head(self, encoder: "Backbone") -> "Head":
         from pretrain.tasks import heads
 
         return heads.Classifier(encoder, len(self.orders), reads=3)

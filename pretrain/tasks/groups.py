@@ -1,94 +1,136 @@
-"""Heads that compare pairs of rows with each other, within groups that may span micro-batches and ranks.
+"""Heads that compare targets with each other, across the micro-batches and ranks of a step.
 
-A pair's loss needs the vectors of its whole group. If every group lies within one micro-batch, they are at hand. If
-each rank has one micro-batch, they are gathered during the forward pass. Otherwise a first pass, with the same dropout
-and no gradient, collects them (GradCache).
+A target's loss needs the vectors of all its candidates. If these lie within its micro-batch, they
+are at hand. If each rank has one micro-batch, they are gathered during the forward pass. Otherwise
+a first pass, with the same dropout and no gradient, collects them (GradCache; Gao et al., 2021).
 """
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from pretrain.tasks.heads import Head
+
 Visit = Callable[[str, Tensor, Tensor], None]  # is given a task's name, its outputs and its labels
+AllReduce = Callable[[Tensor], Tensor]  # returns the sum over the ranks
 
 
-class GroupHead(nn.Module):
-    """Its labels are the numbers of the pairs within the step."""
+class Table(NamedTuple):
+    """A row for each slot of the step. A slot that no target fills holds zeros."""
 
-    def __init__(self, group: int) -> None:
+    vectors: Tensor  # (slots, ...)
+    labels: Tensor | None  # (slots, columns); the first column is 1 where the slot is filled
+
+    def summed(self, all_reduce: AllReduce) -> "Table":
+        labels = None if self.labels is None else all_reduce(self.labels)
+        return Table(all_reduce(self.vectors), labels)
+
+
+class GroupHead(Head):
+    """A target's first label is its slot: its number among all that the step has room for.
+
+    Every `rows_per_group` rows have `groups_per_row` slots. A target's candidates are a block of
+    `candidates` slots or, by default, the whole step.
+    """
+
+    shares_labels = True  # whether `compare` needs the labels of other micro-batches
+
+    def __init__(
+        self, rows_per_group: int, groups_per_row: int, candidates: int | None = None
+    ) -> None:
         super().__init__()
-        self.group = group
-        self.pairs = 0  # of the step at hand
-        self.cached: Tensor | None = None
-        self.gather: Callable[[Tensor], Tensor] | None = None
+        self.rows_per_group = rows_per_group
+        self.groups_per_row = groups_per_row
+        self.candidates = candidates
+        # `connect` sets these three before each step.
+        self.slots = 0
+        self.cached: Table | None = None
+        self.all_reduce: AllReduce | None = None
 
     def vectors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """A vector or several for each pair."""
+        """Returns what is compared of each target, (targets, ...), in fp32."""
+        return outputs.float()
+
+    def compare(self, table: Table) -> tuple[Tensor, Tensor]:
+        """Returns each slot's loss, which must be 0 for an empty one, and its prediction."""
         raise NotImplementedError
-
-    def compare(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """Each pair's loss and prediction, given the vectors of the whole step."""
-        raise NotImplementedError
-
-    def groups(self) -> list[range]:
-        """The candidates. A last group that would fall short reaches back, so that all are of one size."""
-        size = min(self.group, self.pairs)
-        return [
-            range(start := min(first, self.pairs - size), start + size)
-            for first in range(0, self.pairs, size)
-        ]
-
-    def placed(self, vectors: Tensor, labels: Tensor) -> Tensor:
-        """These pairs' vectors, among zeros for the rest of the step's."""
-        return vectors.new_zeros(self.pairs, *vectors.shape[1:]).index_copy(
-            0, labels[:, 0], vectors.detach()
-        )
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        vectors, ours = self.vectors(outputs, labels), labels[:, 0]
-        everyone = self.placed(vectors, labels) if self.cached is None else self.cached
-        if self.gather:
-            everyone = self.gather(everyone)
+        vectors = self.vectors(outputs, labels)
+        table = self.cached or self.enter(vectors, labels)
+        if self.all_reduce:
+            table = table.summed(self.all_reduce)
+        ours = labels[:, 0].long()
+        table = table._replace(vectors=table.vectors.index_copy(0, ours, vectors))
         with torch.autocast(vectors.device.type, enabled=False):
-            losses, predictions = self.compare(everyone.index_copy(0, ours, vectors))
-        # Our vectors are candidates for others' pairs too: take the value of our losses, the gradient of all.
-        return losses[ours].sum().detach() + (losses.sum() - losses.sum().detach()), predictions[
-            ours
-        ]
+            losses, predictions = self.compare(table)
+        # Our vectors are candidates for other targets too. So the result has the value of our own
+        # targets' losses, and the gradient of all.
+        total = losses.sum()
+        return losses[ours].sum().detach() + (total - total.detach()), predictions[ours]
+
+    def enter(self, vectors: Tensor, labels: Tensor, table: Table | None = None) -> Table:
+        """Writes these targets into `table`, or into an empty one, without their gradient."""
+        table = table or Table(
+            vectors.new_zeros(self.slots, *vectors.shape[1:]),
+            labels.new_zeros(self.slots, labels.shape[1]) if self.shares_labels else None,
+        )
+        ours = labels[:, 0].long()
+        table.vectors.index_copy_(0, ours, vectors.detach())
+        if table.labels is not None:
+            filled = torch.ones_like(labels[:, :1])
+            table.labels.index_copy_(0, ours, torch.cat([filled, labels[:, 1:]], 1))
+        return table
+
+    def slot_range(self, rows: range) -> range:
+        start = rows.start // self.rows_per_group * self.groups_per_row
+        return range(start, rows.stop // self.rows_per_group * self.groups_per_row)
+
+    def blocks(self) -> list[range]:
+        """Returns the blocks of candidates. The last reaches back, so that all are of one size."""
+        size = min(self.candidates or self.slots, self.slots)
+        starts = [min(first, self.slots - size) for first in range(0, self.slots, size)]
+        return [range(start, start + size) for start in starts]
 
 
 def connect(
     heads: Mapping[str, nn.Module],
     shares: list[list[range]],
-    add_up: Callable[[Tensor], Tensor],
-    rehearse: Callable[[Visit], None],
+    all_reduce: AllReduce,
+    first_pass: Callable[[Visit], None],
 ) -> None:
-    """Before a step, show the heads that need it the way to the rows of other micro-batches.
+    """Before a step, gives each `GroupHead` its way to the targets of other micro-batches.
 
-    `shares` has each rank's micro-batches, `add_up` sums over the ranks, and `rehearse` makes the first pass.
+    `shares` has the rows of each rank's micro-batches. `first_pass` runs this rank's without
+    gradient, and visits each task's outputs.
     """
-    parts = [range(rows.start // 2, rows.stop // 2) for share in shares for rows in share]
     waiting: dict[str, GroupHead] = {}
     for name, head in heads.items():
-        if isinstance(head, GroupHead):
-            head.pairs, head.cached, head.gather = sum(map(len, parts)), None, None
-            if all(
-                any(group[0] in part and group[-1] in part for part in parts)
-                for group in head.groups()
-            ):
-                continue
-            if any(len(share) > 1 for share in shares):
-                waiting[name] = head
-            else:
-                head.gather = add_up
-    found: dict[str, Tensor] = {}
+        if not isinstance(head, GroupHead):
+            continue
+        parts = [head.slot_range(rows) for share in shares for rows in share]
+        head.slots = sum(map(len, parts))
+        head.cached = head.all_reduce = None
+        if all(_within_one(block, parts) for block in head.blocks()):
+            continue
+        if all(len(share) <= 1 for share in shares):
+            head.all_reduce = all_reduce
+        else:
+            waiting[name] = head
+    tables: dict[str, Table] = {}
 
     def collect(name: str, outputs: Tensor, labels: Tensor) -> None:
-        if head := waiting.get(name):
-            found[name] = head.placed(head.vectors(outputs, labels), labels) + found.get(name, 0)
+        if name in waiting:
+            vectors = waiting[name].vectors(outputs, labels)
+            tables[name] = waiting[name].enter(vectors, labels, tables.get(name))
 
     if waiting:
-        rehearse(collect)
+        first_pass(collect)
     for name, head in waiting.items():
-        head.cached = add_up(found[name])
+        head.cached = tables[name].summed(all_reduce)
+
+
+def _within_one(block: range, parts: list[range]) -> bool:
+    return any(block[0] in part and block[-1] in part for part in parts)

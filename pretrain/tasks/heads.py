@@ -1,8 +1,4 @@
-"""The tasks' heads and losses.
-
-A head gets the encoder's outputs at the positions that its task reads, as (targets, k, hidden), and the labels. It
-returns the sum of its targets' losses and its predictions.
-"""
+"""What a head is, and the heads that most tasks share."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,49 +6,70 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from backbones.encoder import Encoder
+from backbones.backbone import Backbone as Backbone
 from backbones.vocabulary_loss import vocabulary_loss
-from pretrain.tasks.groups import GroupHead
+from pretrain.tasks.base import Inputs
 
-PROJECTION = 128
+
+class Head(nn.Module):
+    """A task's trained part. Any torch module with such a `forward` will do as well."""
+
+    # If set, `after_step` also follows an update that was skipped, and the host need not wait for
+    # the device to learn whether it was.
+    after_skipped_steps = False
+
+    def before(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Runs before the encoder, and may alter `inputs`. Returns any further summed losses."""
+        return {}
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the summed loss and the predictions, given outputs of (targets, k, width)."""
+        raise NotImplementedError
+
+    def after_step(self) -> None:
+        """Runs without gradient after each update that trained the task."""
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
+    """Returns a layer with BERT's initial weights."""
     layer = nn.Linear(inputs, outputs)
     nn.init.normal_(layer.weight, std=0.02)
     nn.init.zeros_(layer.bias)
     return layer
 
 
-def transform(inputs: int, width: int) -> nn.Sequential:
+def hidden_layer(inputs: int, width: int) -> nn.Sequential:
     return nn.Sequential(linear(inputs, width), nn.GELU(), nn.LayerNorm(width))
 
 
-class Classifier(nn.Module):
+def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(hidden_layer(inputs, width), linear(width, outputs))
+
+
+class Classifier(Head):
+    """Predicts a class from `reads` outputs, through a small network or the given `layers`."""
+
     def __init__(
         self,
-        encoder: Encoder,
+        encoder: Backbone,
         classes: int,
         reads: int = 1,
-        borrowed: Callable[[Tensor], Tensor] | None = None,
+        layers: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__()
-        width = encoder.width
-        self.layers = borrowed or nn.Sequential(
-            transform(reads * width, width), linear(width, classes)
-        )
+        self.layers = layers or mlp(reads * encoder.width, encoder.width, classes)
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.layers(outputs.flatten(1)).float()
         return F.cross_entropy(logits, labels.long(), reduction="sum"), logits.argmax(1)
 
 
-class Odds(Classifier):
+class SkewedClassifier(Head):
     """Predicts each class's probability, and starts from the classes' shares."""
 
-    def __init__(self, encoder: Encoder, shares: Sequence[float]) -> None:
-        super().__init__(encoder, len(shares))
-        assert isinstance(self.layers, nn.Sequential)
+    def __init__(self, encoder: Backbone, shares: Sequence[float]) -> None:
+        super().__init__()
+        self.layers = mlp(encoder.width, encoder.width, len(shares))
         self.layers[-1].bias.data = torch.tensor(shares, dtype=torch.float32).log()
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,13 +77,14 @@ class Odds(Classifier):
         return F.cross_entropy(logits, labels.long(), reduction="sum"), logits.detach().softmax(1)
 
 
-class Regressor(nn.Module):
-    def __init__(self, encoder: Encoder, scale: float, centre: float = 0.0) -> None:
+class Regressor(Head):
+    """Predicts a number. Its squared error is taken in units of `scale`, around `centre`."""
+
+    def __init__(self, encoder: Backbone, scale: float, centre: float = 0.0) -> None:
         super().__init__()
-        self.layers = nn.Sequential(
-            transform(encoder.width, encoder.width), linear(encoder.width, 1)
-        )
-        self.scale, self.centre = scale, centre
+        self.layers = mlp(encoder.width, encoder.width, 1)
+        self.scale = scale
+        self.centre = centre
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         standard = self.layers(outputs[:, 0])[:, 0].float()
@@ -74,83 +92,35 @@ class Regressor(nn.Module):
         return loss, standard * self.scale + self.centre
 
 
-class MaskedToken(nn.Module):
-    """The encoder's own MLM head, run on the masked positions alone. Its weights stay the encoder's."""
+class MaskedToken(Head):
+    """The encoder's own MLM head, run on the masked positions alone. It keeps no predictions."""
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Backbone) -> None:
         super().__init__()
-        self.transform, self.decoder = encoder.mlm_transform, encoder.model.get_output_embeddings
+        self.loss = encoder.mlm_loss  # a method, so that the weights stay the encoder's
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        decoder, ids = self.decoder(), labels[:, 0]
-        return vocabulary_loss(
-            self.transform(outputs[:, 0]), decoder.weight, decoder.bias, ids
-        ), ids[:0]
+        ids = labels[:, 0]
+        return self.loss(outputs[:, 0], ids), ids[:0]
 
 
-class SpanBoundary(nn.Module):
+class SpanBoundary(Head):
+    """SpanBERT's head. Its labels are a token's id, and its offset within its span."""
+
     OFFSETS = 32  # tokens further into a span share the last vector
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Backbone) -> None:
         super().__init__()
-        width, self.embeddings = encoder.width, encoder.model.get_input_embeddings
+        width = encoder.width
+        self.embeddings = encoder.model.get_input_embeddings
         self.offsets = nn.Embedding(self.OFFSETS, width)
         self.layers = nn.Sequential(
-            transform(3 * width, width), transform(width, encoder.embedding_width)
+            hidden_layer(3 * width, width), hidden_layer(width, encoder.embedding_width)
         )
         self.bias = nn.Parameter(torch.zeros(len(self.embeddings().weight)))
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         ids, offsets = labels.unbind(1)
-        features = torch.cat(
-            [outputs.flatten(1), self.offsets(offsets.clamp(max=self.OFFSETS - 1))], 1
-        )
-        return vocabulary_loss(
-            self.layers(features), self.embeddings().weight, self.bias, ids
-        ), ids[:0]
-
-
-class Contrast(GroupHead):
-    def __init__(self, encoder: Encoder, group: int, temperature: float) -> None:
-        super().__init__(group)
-        self.projection, self.temperature = linear(encoder.width, PROJECTION), temperature
-
-    def vectors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return F.normalize(self.projection(outputs).float(), dim=-1)
-
-    def compare(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        groups = self.groups()
-        size = len(groups[0])
-        pairs = torch.arange(len(vectors), device=vectors.device)
-        firsts = (pairs // size * size).clamp(max=len(vectors) - size)
-        candidates = torch.stack([vectors[group.start : group.stop, 1] for group in groups])
-        queries = F.pad(vectors[:, 0], (0, 0, 0, len(groups) * size - len(vectors))).view_as(
-            candidates
-        )
-        logits = (queries @ candidates.mT).flatten(0, 1)[: len(vectors)].float() / self.temperature
-        correct = (logits.argmax(1) == pairs - firsts).float()
-        losses = F.cross_entropy(logits, pairs - firsts, reduction="none")
-        return losses, torch.stack([correct, torch.full_like(correct, 1 / size)], 1)
-
-
-class TokenContrast(Contrast):
-    """Reads both rows of a pair; after the pair's number, the labels say which positions are its tokens."""
-
-    def __init__(self, encoder: Encoder, group: int, temperature: float) -> None:
-        super().__init__(encoder, group, temperature)
-        self.token = linear(encoder.width, PROJECTION)
-
-    def vectors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """For each row its [CLS] and its partner's mean token, so that their product is a mean of cosines."""
-        rows, is_token = (
-            outputs.unflatten(1, (2, -1)),
-            labels[:, 1:].unflatten(1, (2, -1))[..., None],
-        )
-        tokens = (F.normalize(self.token(rows).float(), dim=-1) * is_token).sum(2) / is_token.sum(
-            2
-        ).clamp(min=1)
-        return torch.stack([super().vectors(rows[:, :, 0], labels), tokens.flip(1)], 2)
-
-    def compare(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        forward, backward = super().compare(vectors[:, 0]), super().compare(vectors[:, 1])
-        return (forward[0] + backward[0]) / 2, (forward[1] + backward[1]) / 2
+        offset_vectors = self.offsets(offsets.clamp(max=self.OFFSETS - 1))
+        features = self.layers(torch.cat([outputs.flatten(1), offset_vectors], 1))
+        return vocabulary_loss(features, self.embeddings().weight, self.bias, ids), ids[:0]

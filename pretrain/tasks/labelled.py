@@ -1,16 +1,21 @@
-"""A file of labelled texts or text pairs as a task. ERNIE's relevance task, `ir`, is one of these."""
+"""A file of labelled texts or text pairs as a task. ERNIE's relevance task, `ir`, is one."""
 
 import hashlib
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from data_utils.readers.labelled import LabelledColumns, read_labelled_sets
 from data_utils.support.errors import UserError
 from data_utils.support.options import FilePath, setting
-from pretrain.tasks.base import Backbone, Context, Head, Layout, SentenceTask
+from pretrain.tasks.base import Context, SentenceTask
 from pretrain.text.documents import Document, Segment
-from pretrain.text.sampler import Sampler
+from pretrain.text.example import Example
+from pretrain.text.sampler import TextSource
+
+if TYPE_CHECKING:
+    from pretrain.tasks.heads import Backbone, Head
 
 HELD_OUT_ONE_IN = 20
 
@@ -29,87 +34,88 @@ class LabelledTask(SentenceTask):
 
     options: Options
 
-    def set_up(self, context: Context) -> None:
-        if not self.options.data:
-            raise UserError(
-                f"the task {self.name} reads your own labelled file. Name it with {self.data_setting}."
-            )
-        files = [Path(file) for file in (self.options.data, self.options.valid_data) if file]
-        train, *_ = parts = read_labelled_sets(files, self.options)
-        if train.classes:
-            if len(train.classes) == 1:
-                raise UserError(
-                    f"every row of {files[0]} has the label '{train.classes[0]}', so there is nothing to learn."
-                )
-            self.class_names, self.classes = train.classes, len(train.classes)
-        self.segments = len(train.texts[0])
-        self.labels = np.array([target for part in parts for target in part.targets], np.float32)
-        texts = [row for part in parts for row in part.texts]
-        self._tokenise(texts, context)
-        # By the first text, so that a query never stands on both sides.
-        self.keys = np.array(
-            [int.from_bytes(hashlib.sha256(row[0].encode()).digest()[:7]) for row in texts]
-        )
-        if self.options.valid_data:
-            held_out = np.arange(len(texts)) >= len(train.texts)
-        else:
-            distinct = np.unique(self.keys)
-            held_out = self.keys >= distinct[-max(1, len(distinct) // HELD_OUT_ONE_IN)]
-        usable = (np.diff(self.bounds).reshape(len(texts), -1) > 0).all(1)
-        self.rows = {
-            False: np.flatnonzero(usable & ~held_out),
-            True: np.flatnonzero(usable & held_out),
-        }
-        if not all(map(len, self.rows.values())):
-            raise UserError(
-                f"{self.options.data} has too few different texts to train {self.name} and to score it."
-            )
-
     @property
     def data_setting(self) -> str:
         return f"labelled_tasks.{self.name}.data"
 
-    def _tokenise(self, texts: list[tuple[str, ...]], context: Context) -> None:
-        encoded = context.tokenizer.encode_batch([text for row in texts for text in row])
-        self.tokens, self.flags = (np.concatenate(arrays) for arrays in zip(*encoded, strict=True))
-        self.bounds = np.append(0, np.cumsum([len(ids) for ids, _ in encoded]))
-        self.store = context.stores[0]  # lends its statistics to the token tasks
+    def set_up(self, context: Context) -> None:
+        if not self.options.data:
+            raise UserError(
+                f"the task {self.name} reads your own labelled file. "
+                f"Name it with {self.data_setting}."
+            )
+        files = [Path(file) for file in (self.options.data, self.options.valid_data) if file]
+        parts = read_labelled_sets(files, self.options)
+        train = parts[0]
+        if train.classes and len(train.classes) == 1:
+            raise UserError(
+                f"every row of {files[0]} has the label '{train.classes[0]}', "
+                "so there is nothing to learn."
+            )
+        self.class_names = train.classes or ()
+        self.classes = len(self.class_names) or None
+        self.segments = len(train.texts[0])
+        self.labels = np.array([target for part in parts for target in part.targets], np.float32)
 
-    def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
-        rows = self.rows[sampler.held_out]
+        texts = [row for part in parts for row in part.texts]
+        encoded = context.tokenizer.encode_batch([text for row in texts for text in row])
+        self.tokens = np.concatenate([ids for ids, _ in encoded])
+        self.flags = np.concatenate([flags for _, flags in encoded])
+        self.bounds = np.append(0, np.cumsum([len(ids) for ids, _ in encoded]))
+        self.store = context.stores[0]  # it lends its statistics to the token tasks
+
+        held_out = self._held_out(texts, len(train.texts))
+        has_text = (np.diff(self.bounds).reshape(len(texts), -1) > 0).all(1)
+        self.train_rows = np.flatnonzero(has_text & ~held_out)
+        self.held_out_rows = np.flatnonzero(has_text & held_out)
+        if not len(self.train_rows) or not len(self.held_out_rows):
+            raise UserError(
+                f"{self.options.data} has too few different texts to train {self.name} "
+                "and to score it."
+            )
+
+    def _held_out(self, texts: list[tuple[str, ...]], train_count: int) -> np.ndarray:
+        """Whether each row is held out. It goes by the first text, which may be a shared query."""
+        if self.options.valid_data:
+            return np.arange(len(texts)) >= train_count
+        digests = [hashlib.sha256(row[0].encode()).digest() for row in texts]
+        keys = np.array([int.from_bytes(digest[:7]) for digest in digests])
+        distinct = np.unique(keys)
+        return keys >= distinct[-max(1, len(distinct) // HELD_OUT_ONE_IN)]
+
+    def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
+        sampler = source.sampler
+        rows = self.held_out_rows if sampler.held_out else self.train_rows
         row = int(rows[sampler.choose(len(rows))])
         segments = []
         for text in range(row * self.segments, (row + 1) * self.segments):
             part = slice(*self.bounds[text : text + 2])
             document = Document(self.tokens[part], self.flags[part], self.store, key=text)
             segments.append(Segment(document, 0, len(document)))
-        # Trimming keeps a label true only while most of the text is left, so it is for texts longer than a row.
+        (room,) = source.rooms
         excess = sum(map(len, segments)) + sampler.vocabulary.frame(self.segments) - room
-        if excess > 0 and room < sampler.seq_length:
-            return None
+        # Trimming may make a label untrue, so it is only for texts longer than a whole row.
+        if excess > 0 and room < sampler.style.seq_length:
+            return []
         for _ in range(excess):
             max(segments, key=len).stop -= 1
-        return segments, float(self.labels[row])
+        return self.labelled_example(source, segments, float(self.labels[row]))
 
-    def head(self, encoder: Backbone) -> Head:
+    def head(self, encoder: "Backbone") -> "Head":
         from pretrain.tasks import heads
 
         if self.classes:
-            return super().head(encoder)
-        labels = self.labels[self.rows[False]]
+            return heads.Classifier(encoder, self.classes)
+        labels = self.labels[self.train_rows]
         return heads.Regressor(encoder, float(labels.std()) or 1.0, centre=float(labels.mean()))
 
     def identity(self) -> str:
-        return hashlib.sha256(
-            b"".join(a.tobytes() for a in (self.tokens, self.bounds, self.labels))
-        ).hexdigest()
+        arrays = (self.tokens, self.bounds, self.labels)
+        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 
 
 class Relevance(LabelledTask):
     """ERNIE: is this title strongly relevant, weakly relevant or unrelated to the query?"""
 
     name = "ir"
-
-    @property
-    def data_setting(self) -> str:
-        return "ir_data"
+    data_setting = "ir_data"

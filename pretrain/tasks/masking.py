@@ -1,18 +1,25 @@
 """The tasks that predict masked tokens, and the four ways to choose those tokens."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from data_utils.store import WORD_START
-from pretrain.tasks.base import Backbone, Context, Head, Outcome, Phase, Score, Targets, Task
+from pretrain.tasks.base import Context, Outcome, Phase, Score, Targets, Task
 from pretrain.tasks.phrases import Phrases
 from pretrain.text.example import Example, Rows
 
+if TYPE_CHECKING:
+    from pretrain.tasks.heads import Backbone, Head
+
 MASKED = "masked"  # the column of original ids, which `mlm` and `sbo` share
-SPAN_P, LONGEST_SPAN = 0.2, 10  # in words
-_SPAN_ODDS = np.cumsum((1 - SPAN_P) ** np.arange(LONGEST_SPAN))
+# A span's length in words is geometric with p = 0.2, and at most 10. These are the running sums.
+SPAN_WEIGHTS = np.cumsum((1 - 0.2) ** np.arange(10))
 
 
 class MaskingTask(Task):
+    """Has its input masked as for `mlm`. Its labels are the original ids, (targets, 1)."""
+
     phase = Phase.MASK
 
     def set_up(self, context: Context) -> None:
@@ -21,58 +28,48 @@ class MaskingTask(Task):
         self.phrases = Phrases(context) if wanted else None
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
-        if MASKED in example.columns:
+        if MASKED in example.columns:  # by another task of the step
             return
-        style, column = example.style, example.column(MASKED)
-        count = int(
-            style.mask_rate * np.count_nonzero(example.text) + rng.random()
-        )  # rounded so that rates are exact
-        if cap := style.max_preds_per_seq:  # shared out along the row
-            before, through = (
-                cap * at // style.seq_length
-                for at in (example.offset, example.offset + len(example))
-            )
-            count = min(count, through - before)
-        if style.masking == "token":
-            where = rng.permutation(example.free.nonzero()[0])[:count]
-            fate = rng.random(len(where))
+        count = _mask_count(example, rng)
+        if example.style.masking == "token":
+            where = rng.permutation(np.flatnonzero(example.free))[:count]
+            draws = rng.random(len(where))
         else:
-            where, fate = self._whole_units(example, count, rng)
-        column[where] = example.ids[where]
+            where, draws = self._whole_units(example, count, rng)
+        example.column(MASKED)[where] = example.ids[where]
         example.free[where] = False
-        example.ids[where[fate < 0.8]] = self.vocabulary.tokenizer.mask_id
-        if len(replaced := where[fate >= 0.9]):
-            example.ids[replaced] = self.vocabulary.random_ids(len(replaced), rng)
+        # As in BERT, 80% become the mask token, 10% stay, and 10% become random tokens.
+        example.ids[where[draws < 0.8]] = self.vocabulary.tokenizer.mask_id
+        replaced = where[draws >= 0.9]
+        example.ids[replaced] = self.vocabulary.random_ids(len(replaced), rng)
 
     def _whole_units(
         self, example: Example, count: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """About `count` positions, in whole words, spans or phrases. The tokens of a unit share one fate."""
+        """About `count` positions in whole words, spans or phrases, and a draw that each shares."""
         starts = (example.flags & WORD_START != 0) | ~example.text
         starts[1:] |= ~example.text[:-1]
-        if example.style.masking == "knowledge":
-            assert self.phrases
+        if self.phrases and example.style.masking == "knowledge":
             starts &= ~self.phrases.inside(example, starts)
-        bounds = [*starts.nonzero()[0].tolist(), len(example)]
+        bounds = [*np.flatnonzero(starts).tolist(), len(example)]
         units = len(bounds) - 1
         free = np.logical_and.reduceat(example.free, bounds[:-1]).tolist()
         sizes = [1] * units
         if example.style.masking == "span":
-            sizes = (_SPAN_ODDS.searchsorted(rng.random(units) * _SPAN_ODDS[-1]) + 1).tolist()
+            sizes = (SPAN_WEIGHTS.searchsorted(rng.random(units) * SPAN_WEIGHTS[-1]) + 1).tolist()
+        firsts = rng.permutation(units).tolist()
         where: list[int] = []
-        fates: list[float] = []
-        for first, size, fate in zip(
-            rng.permutation(units).tolist(), sizes, rng.random(units).tolist(), strict=True
-        ):
+        draws: list[float] = []
+        for first, size, draw in zip(firsts, sizes, rng.random(units).tolist(), strict=True):
             for unit in range(first, min(first + size, units)):
                 if not free[unit] or len(where) + bounds[unit + 1] - bounds[unit] > count:
                     break
                 free[unit] = False
                 where += range(bounds[unit], bounds[unit + 1])
-            fates += [fate] * (len(where) - len(fates))
+            draws += [draw] * (len(where) - len(draws))
             if len(where) == count:
                 break
-        return np.array(where, np.intp), np.array(fates)
+        return np.array(where, np.intp), np.array(draws)
 
     def targets(self, rows: Rows) -> Targets:
         where, ids = rows.labelled(MASKED)
@@ -88,10 +85,20 @@ class MaskingTask(Task):
         return self.phrases.listed if self.phrases else None
 
     def explain(self, rows: Rows) -> dict[int, str]:
-        return {
-            int(at): self.vocabulary.tokenizer.piece(id_)
-            for at, id_ in zip(*rows.labelled(MASKED), strict=True)
-        }
+        where, ids = rows.labelled(MASKED)
+        return dict(zip(where.tolist(), map(self.vocabulary.tokenizer.piece, ids), strict=True))
+
+
+def _mask_count(example: Example, rng: np.random.Generator) -> int:
+    """It is rounded at random, so that the rate is exact on average."""
+    style = example.style
+    count = int(style.mask_rate * np.count_nonzero(example.text) + rng.random())
+    if not style.max_preds_per_seq:
+        return count
+    # The row's limit is shared out among its examples by their lengths.
+    before = style.max_preds_per_seq * example.offset // style.seq_length
+    through = style.max_preds_per_seq * (example.offset + len(example)) // style.seq_length
+    return min(count, through - before)
 
 
 class MaskedLanguageModel(MaskingTask):
@@ -99,29 +106,27 @@ class MaskedLanguageModel(MaskingTask):
 
     name = "mlm"
 
-    def head(self, encoder: Backbone) -> Head:
+    def head(self, encoder: "Backbone") -> "Head":
         from pretrain.tasks import heads
 
         return heads.MaskedToken(encoder)
 
 
 class SpanBoundary(MaskingTask):
-    """Predict each masked token from the two outputs that border its span, and its offset within the span."""
+    """Predict each masked token from the two outputs that border its span, and its offset."""
 
     name = "sbo"
 
     def targets(self, rows: Rows) -> Targets:
         where, ids = rows.labelled(MASKED)
-        unmasked = np.flatnonzero(
-            np.isnan(rows.column(MASKED))
-        )  # [CLS] and [SEP] keep a span within its example
+        # [CLS] and [SEP] are never masked, so they keep a span within its example.
+        unmasked = np.flatnonzero(np.isnan(rows.column(MASKED)))
         after = unmasked.searchsorted(where)
-        left, right = unmasked[after - 1], unmasked[after]
-        return Targets(
-            np.stack([left, right], 1), np.stack([ids.astype(np.int64), where - left - 1], 1)
-        )
+        borders = np.stack([unmasked[after - 1], unmasked[after]], 1)
+        offsets = where - borders[:, 0] - 1
+        return Targets(borders, np.stack([ids.astype(np.int64), offsets], 1))
 
-    def head(self, encoder: Backbone) -> Head:
+    def head(self, encoder: "Backbone") -> "Head":
         from pretrain.tasks import heads
 
         return heads.SpanBoundary(encoder)

@@ -1,57 +1,51 @@
 """Sentence tasks about order and distance.
 
-Each gathers the segments for all of its classes before it draws the label, so that no class is rarer, shorter or
-differently cut because it was harder to find.
+Each gathers the segments for all of its classes before it draws the label, so that no class is
+rarer, shorter or differently cut because it was harder to find.
 """
 
 from itertools import permutations
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from data_utils.support.options import Section, setting
-from pretrain.tasks.base import (
-    Backbone,
-    Head,
-    Layout,
-    Outcome,
-    Score,
-    SentenceTask,
-    Task,
-    trimmed,
-)
+from pretrain.tasks.base import Layout, Outcome, Score, SentenceTask, Task
 from pretrain.text.documents import Segment
-from pretrain.text.junction import Passage
-from pretrain.text.sampler import Sampler
+from pretrain.text.example import Example
+from pretrain.text.junction import SentenceRuns
+from pretrain.text.sampler import Sampler, TextSource
+
+if TYPE_CHECKING:
+    from pretrain.tasks.heads import Backbone, Head
 
 
 def one_of(choices: list[list[Segment]], sampler: Sampler) -> Layout:
+    """Returns one of the arrangements at random, with its number as the label."""
     label = sampler.choose(len(choices))
     return choices[label], label
 
 
-class OrderTask(SentenceTask):
-    keeps_junction = True
-
-
-class SentenceOrder(OrderTask):
+class SentenceOrder(SentenceTask):
     """Are two adjacent segments in order, or swapped?"""
 
-    name, aliases = "so", ("sop",)
-    classes, class_names = 2, ("in order", "swapped")
-    joins_pairs = True
+    name = "so"
+    aliases = ("sop",)
+    class_names = ("in order", "swapped")
+    classes = 2
+    keeps_junction = True
 
     def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
         return one_of([segments, segments[::-1]], sampler)
 
 
-class NextSentence(OrderTask):
+class NextSentence(SentenceTask):
     """Does B follow A, or come from another document?"""
 
     name = "nsp"
-    classes, class_names = (
-        2,
-        ("follows", "other document"),
-    )  # in the order of BERT's pretrained head
+    class_names = ("follows", "other document")  # in the order of BERT's pretrained head
+    classes = 2
+    keeps_junction = True
     needs = "at least two documents, of at least two sentences"
 
     def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
@@ -59,53 +53,57 @@ class NextSentence(OrderTask):
         other = sampler.unrelated(b)
         return one_of([[a, b], [a, other]], sampler) if other else None
 
-    def head(self, encoder: Backbone) -> Head:
+    def head(self, encoder: "Backbone") -> "Head":
         from pretrain.tasks import heads
 
-        own = encoder.next_sentence_head()
-        return heads.Classifier(encoder, 2, borrowed=own) if own else super().head(encoder)
+        return heads.Classifier(encoder, 2, layers=encoder.next_sentence_head())
 
 
-class PreviousSentence(OrderTask):
+class PreviousSentence(SentenceTask):
     """Does B follow A, precede it, or come from another document?"""
 
-    name, aliases = "psp", ("asp",)
-    classes, class_names = 3, ("follows", "precedes", "other document")
+    name = "psp"
+    aliases = ("asp",)
+    class_names = ("follows", "precedes", "other document")
+    classes = 3
+    keeps_junction = True
     needs = NextSentence.needs
 
     def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
-        a, b = segments[:: 1 - 2 * sampler.choose(2)]
+        # Either segment may open the third class, so the first one tells nothing of the label.
+        a, b = segments[::-1] if sampler.choose(2) else segments
         other = sampler.unrelated(b)
         return one_of([segments, segments[::-1], [a, other]], sampler) if other else None
 
 
-class SentenceDistance(OrderTask):
+class SentenceDistance(SentenceTask):
     """Is B adjacent to A, elsewhere in its document, or from another one?"""
 
-    name, aliases = "sd", ("sdp",)
-    classes, class_names = 3, ("adjacent", "same document", "other document")
+    name = "sd"
+    aliases = ("sdp",)
+    class_names = ("adjacent", "same document", "other document")
+    classes = 3
+    keeps_junction = True
+    spare_runs = 1  # so that a distant one is sure to exist
     needs = "at least two documents, of at least three sentences"
 
-    def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
-        """With a third segment, so that a distant one is sure to exist."""
-        passage = Passage.near(anchor, [room], 2, sampler, spare=1)
-        return trimmed(self.arrange(passage.runs, passage), passage) if passage else None
-
     def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
+        assert isinstance(sampler, SentenceRuns)
         a, b, after = segments
         other = sampler.unrelated(b)
-        return (
-            one_of([[a, b], [a, sampler.distant(a, b) or after], [a, other]], sampler)
-            if other
-            else None
-        )
+        if not other:
+            return None
+        return one_of([[a, b], [a, sampler.distant(a, b) or after], [a, other]], sampler)
 
 
-class Reorder(OrderTask):
+class Reorder(SentenceTask):
     """ERNIE's sentence reordering: which permutation of a passage's 1 to m segments is this?"""
 
     name = "reorder"
-    needs = "documents of as many sentences as reorder_segments, with a seq_length that holds the inner ones whole"
+    needs = (
+        "documents of as many sentences as reorder_segments, "
+        "with a seq_length that holds the inner ones whole"
+    )
 
     class Options(Task.Options):
         segments: int = setting(
@@ -116,26 +114,24 @@ class Reorder(OrderTask):
 
     def __init__(self, options: Section) -> None:
         super().__init__(options)
-        self.segments = self.options.segments
-        self.orders = [
-            order for n in range(1, self.segments + 1) for order in permutations(range(n))
-        ]
+        self.counts = range(1, self.options.segments + 1)
+        self.orders = [order for count in self.counts for order in permutations(range(count))]
         self.classes = len(self.orders)
         self.class_names = [" ".join(str(index + 1) for index in order) for order in self.orders]
 
-    def lay_out(self, anchor: Segment, room: int, sampler: Sampler) -> Layout | None:
-        """A place must serve every class, or the short orders would be commoner."""
-        passages = [
-            Passage.near(anchor, [room], count, sampler) for count in range(1, self.segments + 1)
-        ]
-        label = sampler.choose(len(self.orders))
-        if not all(passages) or not (passage := passages[len(self.orders[label]) - 1]):
-            return None
-        return trimmed(([passage.runs[index] for index in self.orders[label]], label), passage)
+    def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
+        cuts = [SentenceRuns(source.sampler, source.anchor, source.rooms, n) for n in self.counts]
+        label = source.sampler.choose(len(self.orders))
+        # A place must serve every class, or the short orders would be commoner.
+        if not all(cut.runs for cut in cuts):
+            return []
+        order = self.orders[label]
+        cut = cuts[len(order) - 1]
+        return self.labelled_example(source, cut.trim([cut.runs[i] for i in order]), label)
 
     def score(self, outcome: Outcome) -> Score:
         # The separators show how many segments there are, so the trivial predictor knows that much.
         counts = np.bincount(outcome.labels.astype(int), minlength=len(self.orders))
         sizes = np.array([len(order) for order in self.orders])
-        baseline = sum(counts[sizes == size].max() for size in set(sizes)) / counts.sum()
+        baseline = sum(counts[sizes == size].max() for size in self.counts) / counts.sum()
         return Score("accuracy", super().score(outcome).value, float(baseline))

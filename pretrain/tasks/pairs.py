@@ -1,14 +1,52 @@
-"""Tasks on consecutive passages that are encoded apart. Rows come in twos, whose first examples are a pair."""
+"""Tasks that compare examples which are encoded apart."""
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from data_utils.support.options import setting
-from pretrain.tasks.base import Backbone, Head, Outcome, Score, Targets, Task
-from pretrain.text.example import Rows
+from pretrain.tasks.base import Outcome, Score, Targets, Task
+from pretrain.text.example import Example, Rows
+from pretrain.text.sampler import TextSource
+
+if TYPE_CHECKING:
+    from pretrain.tasks.heads import Backbone, Head
+
+
+class EmbeddingTask(Task):
+    """Trains the pooled vectors of whole examples. Subclasses write `views`, `head` and `score`.
+
+    Each group of k views is one target. A `GroupHead` gets its vectors as (k, width), and can
+    compare them with those of every other group in the step, on any rank.
+    """
+
+    groups_per_row: int = 8
+
+    def key(self, views: list[Example]) -> int:
+        """Returns a number that is equal for groups that must not be each other's negatives."""
+        return views[0].segments[0].document.key
+
+    def targets(self, rows: Rows) -> Targets:
+        """A group's labels are its slot within the step, and its key."""
+        groups = rows.groups()
+        places = [views[0].group for views in groups]
+        slots = [unit * self.groups_per_row + number for unit, number in places]
+        keys = [self.key(views) % 2**63 for views in groups]
+        starts = [[example.start for example in views] for views in groups]
+        return Targets(np.array(starts), np.array([slots, keys]).T, pooled=True)
+
+    def explain(self, rows: Rows) -> dict[int, str]:
+        return {example.start: f"view {example.view + 1}" for example in rows.examples}
 
 
 class PairTask(Task):
-    paired = True
+    """Compares a passage with its continuation, which opens the next row.
+
+    Further pairs fill the two rows, and serve only the step's other tasks.
+    """
+
+    layout = "consecutive passages"
+    rows_per_group = 2
     needs = "documents of at least two sentences (four, when summed with so)"
 
     class Options(Task.Options):
@@ -19,9 +57,15 @@ class PairTask(Task):
 
     options: Options
 
-    def numbers(self, rows: Rows) -> np.ndarray:
-        """Of the pairs within their step, as a column."""
-        return rows.first // 2 + np.arange(len(rows.ids) // 2)[:, None]
+    def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
+        lengths = [source.sampler.lengths(room, 1)[0] for room in source.rooms]
+        segments = source.sampler.consecutive(source.anchor, lengths)
+        return [source.example([segment]) for segment in segments]
+
+    def slots(self, rows: Rows) -> np.ndarray:
+        """Returns the pairs' numbers within their step, as (pairs, 1)."""
+        first, _ = rows.examples[0].group
+        return first + np.arange(len(rows.ids) // 2)[:, None]
 
     def score(self, outcome: Outcome) -> Score:
         correct, chance = outcome.predictions.mean(0).tolist()
@@ -30,7 +74,7 @@ class PairTask(Task):
     def explain(self, rows: Rows) -> dict[int, str]:
         count, length = rows.ids.shape
         return {
-            row * length: f"{'continues' if row % 2 else 'continued in'} row {row ^ 1}"
+            row * length: f"continues row {row - 1}" if row % 2 else f"continued in row {row + 1}"
             for row in range(count)
         }
 
@@ -38,16 +82,17 @@ class PairTask(Task):
 class QuickThoughts(PairTask):
     """Pick each passage's continuation from a group of candidates."""
 
-    name, aliases = "rg", ("qt",)
+    name = "rg"
+    aliases = ("qt",)
 
     def targets(self, rows: Rows) -> Targets:
-        reads = np.arange(0, rows.ids.size, rows.ids.shape[1]).reshape(-1, 2)
-        return Targets(reads, self.numbers(rows))
+        first_tokens = np.arange(0, rows.ids.size, rows.ids.shape[1])
+        return Targets(first_tokens.reshape(-1, 2), self.slots(rows))
 
-    def head(self, encoder: Backbone) -> Head:
-        from pretrain.tasks import heads
+    def head(self, encoder: "Backbone") -> "Head":
+        from pretrain.tasks import contrastive
 
-        return heads.Contrast(encoder, self.options.group, self.options.temperature)
+        return contrastive.Contrast(encoder, self.options.group, self.options.temperature)
 
 
 class FastSent(PairTask):
@@ -56,11 +101,13 @@ class FastSent(PairTask):
     name = "fs"
 
     def targets(self, rows: Rows) -> Targets:
-        (count, length), is_token = rows.ids.shape, rows.text & (rows.owners == 1)
-        labels = np.hstack([self.numbers(rows), is_token.reshape(-1, 2 * length)])
-        return Targets(np.arange(count * length).reshape(-1, 2 * length), labels)
+        """A pair reads both of its rows. After its slot, the labels mark the passages' tokens."""
+        shape = (-1, 2 * rows.ids.shape[1])
+        is_token = rows.text & (rows.owners == 1)
+        labels = np.hstack([self.slots(rows), is_token.reshape(shape)])
+        return Targets(np.arange(rows.ids.size).reshape(shape), labels)
 
-    def head(self, encoder: Backbone) -> Head:
-        from pretrain.tasks import heads
+    def head(self, encoder: "Backbone") -> "Head":
+        from pretrain.tasks import contrastive
 
-        return heads.TokenContrast(encoder, self.options.group, self.options.temperature)
+        return contrastive.TokenContrast(encoder, self.options.group, self.options.temperature)

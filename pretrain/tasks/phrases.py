@@ -1,8 +1,9 @@
 """Finds the phrases and names that `knowledge` masking hides whole.
 
-A phrase is a run of capitalised words, an entry of the user's list, or a frequent word n-gram whose words occur
-together far more often than chance (high PMI at every place where it could be cut in two). N-grams are mined from a
-fixed sample of each corpus, kept with its store, and matched by a rolling hash of their token ids.
+A phrase is a run of capitalised words, an entry of the user's list, or a frequent n-gram whose
+words occur together far more often than chance: its pointwise mutual information (PMI) is high at
+every place where it could be cut in two. N-grams are mined from a fixed sample of each corpus, kept
+with its store, and matched by a rolling hash of their token ids.
 """
 
 import hashlib
@@ -16,7 +17,7 @@ from data_utils.store import CAPITAL, SENTENCE_START, WORD_START, Store
 from data_utils.support.errors import UserError
 from data_utils.support.files import cache_root, written_aside
 from pretrain.tasks.base import Context
-from pretrain.text.documents import opening
+from pretrain.text.documents import sample_documents
 from pretrain.text.example import Example, Vocabulary
 
 log = logging.getLogger(__name__)
@@ -26,13 +27,16 @@ SAMPLE_TOKENS = 4_000_000
 LONGEST_MINED = 4  # words
 MIN_COUNT = 5
 MIN_PMI = 5.0  # nats: about 150 times as often as chance
-_TOKEN_FACTOR, _WORD_FACTOR = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
+_TOKEN_FACTOR = np.uint64(0x9E3779B97F4A7C15)
+_WORD_FACTOR = np.uint64(0xD6E8FEB86659FD93)
 
 
 class Phrases:
+    """The hashes of the phrases of each training corpus. `listed` is a digest of the user's."""
+
     def __init__(self, context: Context) -> None:
-        vocabulary, listed = context.vocabulary, context.phrase_file
-        own = _read_list(Path(listed), vocabulary) if listed else []
+        file = context.phrase_file
+        own = _read_list(Path(file), context.vocabulary) if file else []
         self.longest = max([LONGEST_MINED, *map(len, own)])
         hashes = np.array([_ngrams(words, len(words))[-1][0] for words in own], np.uint64)
         self.listed = hashlib.sha256(np.sort(hashes).tobytes()).hexdigest()
@@ -41,21 +45,17 @@ class Phrases:
         }
 
     def inside(self, example: Example, starts: np.ndarray) -> np.ndarray:
-        """Which of the word starts carry on a phrase that an earlier word began."""
-        at = starts.nonzero()[0]
+        """Returns which of the word starts carry on a phrase that an earlier word began."""
+        at = np.flatnonzero(starts)
         capital = example.flags[at] & CAPITAL != 0
-        joined = np.append(
-            False, capital[1:] & capital[:-1] & (example.flags[at[1:]] & SENTENCE_START == 0)
-        )
-        known = self.known.get(
-            example.segments[0].document.store.key, next(iter(self.known.values()))
-        )
+        opens_sentence = example.flags[at] & SENTENCE_START != 0
+        joined = np.append(False, capital[1:] & capital[:-1] & ~opens_sentence[1:])
+        # Held-out files have no phrases of their own, and take the main corpus's.
+        store = example.segments[0].document.store
+        known = self.known.get(store.key, next(iter(self.known.values())))
         for size, grams in enumerate(_ngrams(_word_hashes(example.ids, at), self.longest)[1:], 2):
-            for first in (
-                (known.searchsorted(grams, "right") > known.searchsorted(grams))
-                .nonzero()[0]
-                .tolist()
-            ):
+            is_known = known.searchsorted(grams, "right") > known.searchsorted(grams)
+            for first in np.flatnonzero(is_known).tolist():
                 joined[first + 1 : first + size] = True
         inside = np.zeros(len(example), bool)
         inside[at[joined]] = True
@@ -63,7 +63,7 @@ class Phrases:
 
 
 def _mined(store: Store, context: Context) -> np.ndarray:
-    """From the store's folder or, where that cannot be written, the cache. A missing or damaged file is made anew."""
+    """A corpus's phrases, kept in its store or else in the cache. A damaged file is made anew."""
     places = [store.path / FILE, cache_root(context.cache_dir) / "phrases" / f"{store.key}-{FILE}"]
     for place in places:
         with suppress(OSError, ValueError, EOFError):
@@ -82,15 +82,19 @@ def _mined(store: Store, context: Context) -> np.ndarray:
 
 
 def _mine(store: Store, vocabulary: Vocabulary) -> np.ndarray:
+    """The sorted hashes of the phrases in a sample of the store."""
     is_word = np.zeros(len(vocabulary.is_text), bool)
     for piece, index in vocabulary.tokenizer.vocab().items():
         is_word[index] = vocabulary.is_text[index] and any(map(str.isalnum, piece.lstrip("Ġ▁")))
-    documents = list(opening(store, SAMPLE_TOKENS))
+    documents = list(sample_documents(store, SAMPLE_TOKENS))
     ids = np.concatenate([document.tokens for document in documents])
     flags = np.concatenate([document.flags for document in documents])
     at = np.flatnonzero(flags & (WORD_START | SENTENCE_START))
-    is_word, opens = is_word[ids[at]], flags[at] & SENTENCE_START != 0
-    found, counts, whole = [], [], is_word
+    is_word = is_word[ids[at]]
+    opens = flags[at] & SENTENCE_START != 0
+    found = []
+    counts = []  # for each size, how often the n-gram at each word occurs
+    whole = is_word  # whether that n-gram is all words, within one sentence
     for size, grams in enumerate(_ngrams(_word_hashes(ids, at), LONGEST_MINED), 1):
         _, inverse, totals = np.unique(grams, return_inverse=True, return_counts=True)
         counts.append(totals[inverse].astype(np.float64))
@@ -106,10 +110,10 @@ def _mine(store: Store, vocabulary: Vocabulary) -> np.ndarray:
 
 
 def _word_hashes(ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """A hash of each word's tokens, given where the words start."""
     offsets = np.arange(len(ids)) - np.repeat(starts, np.diff(starts, append=len(ids)))
-    mixed = (
-        ids.astype(np.uint64) + np.uint64(1) + (offsets.astype(np.uint64) << np.uint64(32))
-    ) * _TOKEN_FACTOR
+    placed = ids.astype(np.uint64) + np.uint64(1) + (offsets.astype(np.uint64) << np.uint64(32))
+    mixed = placed * _TOKEN_FACTOR
     return np.add.reduceat((mixed ^ mixed >> np.uint64(29)) * _TOKEN_FACTOR, starts)
 
 
@@ -122,6 +126,7 @@ def _ngrams(words: np.ndarray, longest: int) -> list[np.ndarray]:
 
 
 def _read_list(path: Path, vocabulary: Vocabulary) -> list[np.ndarray]:
+    """The hashes of the words of each listed phrase."""
     try:
         lines = [
             " ".join(line.split())

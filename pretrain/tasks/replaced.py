@@ -1,20 +1,21 @@
 """Replaced-token detection (ELECTRA), written against the task interface that users have."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from data_utils.support.errors import UserError
 from data_utils.support.options import FilePath, setting
-from pretrain.tasks.base import Backbone, Context, Head, Outcome, Score, Targets
+from pretrain.tasks.base import Context, Outcome, Score, Targets
 from pretrain.tasks.masking import MASKED, MaskingTask
 from pretrain.tasks.skewed import area_under_curve
 from pretrain.text.example import Example, Rows
 
-DRAWS = (
-    "rtd block",
-    "rtd token",
-)  # two columns of random numbers, which settle the generator's sample
+if TYPE_CHECKING:
+    from pretrain.tasks.heads import Backbone, Head
+
+# Two columns of random numbers, which settle the generator's sample.
+DRAWS = ("rtd block", "rtd token")
 
 
 class ReplacedToken(MaskingTask):
@@ -29,7 +30,8 @@ class ReplacedToken(MaskingTask):
         )
         style: Literal["electra", "deberta"] | None = setting(
             None,
-            "the generator's shape and its way of sharing: electra or deberta (deberta for that family)",
+            "the generator's shape and its way of sharing: electra or deberta "
+            "(deberta for that family)",
         )
         size: float | None = setting(
             None,
@@ -47,41 +49,39 @@ class ReplacedToken(MaskingTask):
         super().set_up(context)
         if self.options.generator and (self.options.style or self.options.size):
             raise UserError(
-                "rtd_style and rtd_size describe a new generator, but rtd_generator names one. Drop either."
+                "rtd_style and rtd_size describe a new generator, but rtd_generator names one. "
+                "Drop either."
             )
         self.weight = self.options.weight
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
-        """The numbers are drawn with the row, so that no layout of ranks and micro-batches alters the samples."""
+        """The numbers are drawn with the row, so that ranks and micro-batches alter no sample."""
         super().apply(example, rng)
         masked = np.flatnonzero(~np.isnan(example.column(MASKED)))
         for name in DRAWS:
             example.column(name)[masked] = 1 - rng.random(len(masked), np.float32)
 
     def targets(self, rows: Rows) -> Targets:
-        """Every token of text. A masked one has its original id and its draws, and the others NaN."""
+        """Each token of text is one. A masked one has its id and its draws; the others NaN."""
         where = np.flatnonzero(rows.text)
         labels = np.stack([rows.column(name).ravel()[where] for name in (MASKED, *DRAWS)], 1)
         return Targets(where[:, None], labels, {"generator": len(rows.labelled(MASKED)[0])})
 
-    def head(self, encoder: Backbone) -> Head:
+    def head(self, encoder: "Backbone") -> "Head":
         from pretrain.tasks import generator
 
-        options, is_text = self.options, self.vocabulary.is_text
+        options = self.options
+        is_text = self.vocabulary.is_text
         if options.generator:
-            return generator.Detector(
-                encoder, generator.pretrained(encoder, options.generator), is_text
-            )
-        if options.style == "deberta" or (
-            not options.style and encoder.model.config.model_type == "deberta-v2"
-        ):
-            return generator.Disentangled(
-                encoder, generator.shallower(encoder, options.size or 0.5), is_text
-            )
-        return generator.Detector(
-            encoder, generator.narrower(encoder, options.size or 0.25), is_text
-        )
+            model = generator.pretrained(encoder, options.generator)
+            return generator.Detector(encoder, model, is_text)
+        usual_style = "deberta" if encoder.model.config.model_type == "deberta-v2" else "electra"
+        if (options.style or usual_style) == "deberta":
+            model = generator.shallower(encoder, options.size or 0.5)
+            return generator.Disentangled(encoder, model, is_text)
+        model = generator.narrower(encoder, options.size or 0.25)
+        return generator.Detector(encoder, model, is_text)
 
     def score(self, outcome: Outcome) -> Score:
-        odds = np.stack([-outcome.predictions, outcome.predictions], 1)
-        return Score("auc", area_under_curve(odds, outcome.labels), 0.5)
+        scores = np.stack([-outcome.predictions, outcome.predictions], 1)
+        return Score("auc", area_under_curve(scores, outcome.labels), 0.5)

@@ -1,43 +1,39 @@
-"""Tasks with one class far commoner than the rest, where a model can learn much and still never overturn that one."""
+"""Tasks with one class so common that a model can learn much and still never predict another."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pretrain.tasks.base import Backbone, Head, Outcome, Score, Task
+from pretrain.tasks.base import Outcome, Score, Task
+
+if TYPE_CHECKING:
+    from pretrain.tasks.heads import Backbone, Head
 
 
 class SkewedTask(Task):
-    """Its head starts from the classes' shares, and it is scored by how it ranks, not by accuracy."""
+    """Its head starts from the classes' shares, and it is scored by how it ranks."""
 
     shares: Sequence[float]
 
-    def head(self, encoder: Backbone) -> Head:
+    def head(self, encoder: "Backbone") -> "Head":
         from pretrain.tasks import heads
 
-        return heads.Odds(encoder, self.shares)
+        return heads.SkewedClassifier(encoder, self.shares)
 
     def score(self, outcome: Outcome) -> Score:
         return Score("auc", area_under_curve(outcome.predictions, outcome.labels), 0.5)
 
 
-def area_under_curve(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    """How often a member of a class is given more of it than a non-member is, with the classes weighted by size.
+def area_under_curve(scores: np.ndarray, labels: np.ndarray) -> float:
+    """Returns the ROC AUC of each class against the rest, weighted by the classes' sizes.
 
-    This is the area under the ROC curve. Any answer that ignores the input gets 0.5.
+    `scores` is (targets, classes). Any answer that ignores the input gets 0.5.
     """
-    areas, sizes = [], []
-    for label in np.unique(labels).astype(int):
-        members, others = (
-            probabilities[labels == label, label],
-            np.sort(probabilities[labels != label, label]),
-        )
-        if not len(others):
-            return 0.5
-        areas.append(
-            (others.searchsorted(members) + others.searchsorted(members, "right")).mean()
-            / 2
-            / len(others)
-        )
-        sizes.append(len(members))
+    from sklearn.metrics import roc_auc_score  # a second's import, which planning does not need
+
+    classes, sizes = np.unique(labels.astype(int), return_counts=True)
+    if len(classes) < 2:
+        return 0.5
+    areas = [roc_auc_score(labels == each, scores[:, each]) for each in classes]
     return float(np.average(areas, weights=sizes))

@@ -13,7 +13,7 @@ SAMPLE = 10_000_000  # tokens of a corpus that are searched for a capital
 
 
 def surroundings(segment: Segment) -> Segment:
-    """The segment's whole document or, in a huge one, the `SPAN` tokens around it."""
+    """Returns the segment's whole document or, in a huge one, the `SPAN` tokens around it."""
     size = max(SPAN, len(segment))
     start = max(0, min(segment.start - (size - len(segment)) // 2, len(segment.document) - size))
     return Segment(segment.document, start, min(start + size, len(segment.document)))
@@ -28,7 +28,8 @@ class Capitalisation(TokenTask):
     def set_up(self, context: Context) -> None:
         if not any((store.flags[:SAMPLE] & CAPITAL).any() for store in context.stores):
             raise UserError(
-                f"{self.name} needs capital letters, and the corpus has none. Give cased text, or drop it."
+                f"{self.name} needs capital letters, and the corpus has none. "
+                "Give cased text, or drop it."
             )
 
     def label(self, segment: Segment, example: Example) -> np.ndarray:
@@ -38,7 +39,8 @@ class Capitalisation(TokenTask):
 class TokenLength(TokenTask):
     """How many characters does the token have?"""
 
-    name, aliases = "wlen", ("tlp",)
+    name = "wlen"
+    aliases = ("tlp",)
     scale = 4.0
 
     def label(self, segment: Segment, example: Example) -> np.ndarray:
@@ -57,12 +59,10 @@ class TermFrequency(TokenTask):
     def label(self, segment: Segment, example: Example) -> np.ndarray:
         around = surroundings(segment)
         ids = around.tokens.astype(np.intp)
-        scores = (
-            np.bincount(ids)[ids] * example.vocabulary.is_text[ids] * self.weights(ids, segment)
-        )
-        return scores[segment.start - around.start : segment.stop - around.start] * (
-            10 / (scores.max() or 1)
-        )
+        counts = np.bincount(ids)[ids] * example.vocabulary.is_text[ids]
+        scores = counts * self.weights(ids, segment)
+        own = scores[segment.start - around.start : segment.stop - around.start]
+        return own * (10 / (scores.max() or 1))
 
 
 class TfIdf(TermFrequency):
@@ -74,14 +74,15 @@ class TfIdf(TermFrequency):
     def set_up(self, context: Context) -> None:
         if all(len(store.hashes) == 1 for store in context.stores):
             raise UserError(
-                f"{self.name} needs at least two documents, and the corpus is one. Use tf, or set text_layout."
+                f"{self.name} needs at least two documents, and the corpus is one. "
+                "Use tf, or set text_layout."
             )
         self.idf = {
             s.key: np.log(len(s.hashes) / s.document_frequency.clip(min=1)) for s in context.stores
         }
 
     def weights(self, ids: np.ndarray, segment: Segment) -> np.ndarray:
-        # A held-out file is too small for an idf of its own, and is scored on the labels that training gives.
+        # A held-out file is too small for an idf of its own, so it takes the main corpus's.
         return self.idf.get(segment.document.store.key, next(iter(self.idf.values())))[ids]
 
 
@@ -96,7 +97,6 @@ class TokenDocumentRelation(TokenTask):
         outside = np.ones(len(around), bool)
         for shown in example.segments:
             if shown.document.key == segment.document.key:
-                outside[max(shown.start - around.start, 0) : max(shown.stop - around.start, 0)] = (
-                    False
-                )
+                start = max(shown.start - around.start, 0)
+                outside[start : max(shown.stop - around.start, 0)] = False
         return np.isin(segment.tokens, around.tokens[outside], kind="table")

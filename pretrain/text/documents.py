@@ -1,7 +1,8 @@
 """A part of a token store, seen as documents and as fixed windows.
 
-A store lists its documents by hash, so the training, validation and test parts are three ranges of one stream. Windows
-tile a range exactly, and each pass visits them in its own keyed order. Nothing here has a position or any other state.
+A store lists its documents by hash, so the training, validation and test parts are three ranges of
+one stream of tokens. Windows tile a range exactly, and each pass visits them in its own order.
+Nothing here keeps a reading position, so any process can read any window.
 """
 
 import hashlib
@@ -15,7 +16,8 @@ from data_utils.store import SENTENCE_START, Store
 
 FRAME = 2  # the [CLS] and [SEP] around an example
 FEW_DOCUMENTS = 20  # below this, a split by document would be mostly chance
-CHUNK = 1 << 16  # hashes that are looked up at once
+HASHES_AT_ONCE = 2**16
+SENTENCE_REACH = 512  # tokens searched for a sentence start at which to cut a document
 
 
 @dataclass(slots=True)
@@ -31,8 +33,9 @@ class Document:
         return len(self.tokens)
 
     def sentence_starts(self, start: int, stop: int) -> list[int]:
+        """Returns the positions from `start` to `stop` at which a sentence begins."""
         start = max(start, 0)
-        return ((self.flags[start:stop] & SENTENCE_START).nonzero()[0] + start).tolist()
+        return (np.flatnonzero(self.flags[start:stop] & SENTENCE_START) + start).tolist()
 
 
 @dataclass(slots=True)
@@ -56,45 +59,42 @@ class Segment:
 
 
 class Corpus:
-    """The tokens from `start` to `stop` of a store's stream, less the documents whose indices are `gaps`, ascending."""
+    """The tokens from `start` to `stop` of a store, less some documents.
+
+    `gaps` holds the store's indices of the documents that are left out, in ascending order.
+    A document's `number` counts only this corpus's documents; its `index` is the store's.
+    """
 
     def __init__(
         self, store: Store, start: int = 0, stop: int | None = None, gaps: np.ndarray | None = None
     ) -> None:
         offsets = store.offsets
-        self.store, self.start, self.stop = store, start, int(offsets[-1]) if stop is None else stop
-        self.first = int(offsets.searchsorted(start, "right")) - 1
+        self.store = store
+        self.start = start
+        self.stop = int(offsets[-1]) if stop is None else stop
         self.gaps = np.zeros(0, np.int64) if gaps is None else gaps
+        self.first = int(offsets.searchsorted(start, "right")) - 1
         spanned = int(offsets.searchsorted(self.stop)) - self.first if self.stop > start else 0
-        self._skipped = np.append(
-            0, np.cumsum(offsets[self.gaps + 1] - offsets[self.gaps])
-        )  # tokens, by gaps passed
-        self._documents_before = (
-            self.gaps - self.first - np.arange(len(self.gaps))
-        )  # of ours, for each gap
+        # The tokens that the first n gaps leave out, and how much of the corpus precedes each gap.
+        self._skipped = np.append(0, np.cumsum(offsets[self.gaps + 1] - offsets[self.gaps]))
+        self._documents_before = self.gaps - self.first - np.arange(len(self.gaps))
         self._tokens_before = offsets[self.gaps] - start - self._skipped[:-1]
-        self.documents, self.tokens = (
-            spanned - len(self.gaps),
-            self.stop - start - int(self._skipped[-1]),
-        )
+        self.documents = spanned - len(self.gaps)
+        self.tokens = self.stop - start - int(self._skipped[-1])
 
     def document(self, number: int) -> Document:
         return self.stored(self.first + number + bisect_right(self._documents_before, number))
 
     def stored(self, index: int) -> Document:
-        """By its index in the store."""
-        begin, end = self.store.offsets[index : index + 2].tolist()
-        shift = self.store.starts.item(index) - begin
+        """Returns what lies within this corpus of the store's document of that index."""
+        store = self.store
+        begin, end = store.offsets[index : index + 2].tolist()
+        shift = store.starts.item(index) - begin
         part = slice(max(begin, self.start) + shift, min(end, self.stop) + shift)
-        return Document(
-            self.store.tokens[part],
-            self.store.flags[part],
-            self.store,
-            self.store.hashes.item(index),
-        )
+        return Document(store.tokens[part], store.flags[part], store, store.hashes.item(index))
 
     def anywhere(self, rng: np.random.Generator) -> Segment:
-        """A random token."""
+        """Returns a segment of one random token."""
         position = int(rng.random() * self.tokens)
         position += self.start + self._skipped.item(bisect_right(self._tokens_before, position))
         index = int(self.store.offsets.searchsorted(position, "right")) - 1
@@ -105,71 +105,77 @@ class Corpus:
         return -(-(self.tokens + FRAME * (self.documents - 1)) // (seq_length - FRAME))
 
     def window(self, number: int, seq_length: int) -> list[Segment]:
-        """The text of a row, one segment per document. A gap after each document leaves room for the next frame."""
-
-        def place(document: int) -> int:
-            passed = bisect_right(self._documents_before, document)
-            offset = self.store.offsets.item(self.first + document + passed) - self._skipped.item(
-                passed
-            )
-            return max(offset - self.start, 0) + FRAME * document
-
+        """Returns the text of a row, as one segment for each document in it."""
         begin = number * (seq_length - FRAME)
         end = begin + seq_length - FRAME
+        first = bisect_right(range(self.documents), begin, key=self._framed_offset) - 1
         segments = []
-        for index in range(
-            bisect_right(range(self.documents), begin, key=place) - 1, self.documents
-        ):
-            if (at := place(index)) >= end:
+        for each in range(first, self.documents):
+            offset = self._framed_offset(each)
+            if offset >= end:
                 break
-            document = self.document(index)
-            if begin - at < len(document):
-                segments.append(Segment(document, max(begin - at, 0), min(end - at, len(document))))
+            document = self.document(each)
+            segment = Segment(document, max(begin - offset, 0), min(end - offset, len(document)))
+            if segment.start < segment.stop:
+                segments.append(segment)
         return segments
 
     def visit(self, position: int, seq_length: int, seed: int) -> list[Segment]:
-        """The window that is read after `position` others."""
+        """Returns the window that is read after `position` others."""
         count = self.window_count(seq_length)
-        lap, index = divmod(position, count)
-        return self.window(permute(index, count, f"{seed} {lap}"), seq_length)
+        epoch, index = divmod(position, count)
+        return self.window(permute(index, count, f"{seed} {epoch}"), seq_length)
 
     @property
     def hashes(self) -> np.ndarray:
-        """A copy of its documents', ascending."""
+        """A copy of the documents' hashes, in ascending order."""
         return np.delete(self._spanned_hashes(), self.gaps - self.first)
 
     def without(self, others: list["Corpus"]) -> "Corpus":
-        """A corpus of whole documents, less those that stand in any of `others`. Memory follows the overlap."""
-        ours, shared = self._spanned_hashes(), [self.store.hashes[self.gaps]]
+        """Returns this corpus of whole documents, less those that stand in any of `others`."""
+        ours = self._spanned_hashes()
+        unwanted = [self.store.hashes[self.gaps]]
         for other in others:
-            few, many = sorted(
-                (ours, other._spanned_hashes()), key=len
-            )  # so that a huge corpus is only searched
-            chunks = np.split(few, range(CHUNK, len(few), CHUNK))
-            both = np.concatenate(
-                [c[many.searchsorted(c, "right") > many.searchsorted(c)] for c in chunks]
-            )
-            shared.append(np.setdiff1d(both, other.store.hashes[other.gaps]))
-        if not len(hashes := np.unique(np.concatenate(shared))):
-            return self
+            shared = _intersect(ours, other._spanned_hashes())
+            unwanted.append(np.setdiff1d(shared, other.store.hashes[other.gaps]))
+        hashes = np.unique(np.concatenate(unwanted))
+        # Copies of a document stand side by side, so each hash names a range of documents.
         firsts = ours.searchsorted(hashes)
-        twins = ours.searchsorted(hashes, "right") - firsts  # equal documents stand side by side
-        gaps = np.repeat(firsts - (twins.cumsum() - twins), twins) + np.arange(twins.sum())
-        return Corpus(self.store, self.start, self.stop, self.first + gaps)
+        copies = ours.searchsorted(hashes, "right") - firsts
+        gaps = np.repeat(firsts - (copies.cumsum() - copies), copies) + np.arange(copies.sum())
+        return Corpus(self.store, self.start, self.stop, self.first + gaps) if len(gaps) else self
+
+    def _framed_offset(self, number: int) -> int:
+        """Where a document begins, if room for a [SEP] and a [CLS] follows each earlier one."""
+        gaps = bisect_right(self._documents_before, number)
+        offset = self.store.offsets.item(self.first + number + gaps) - self._skipped.item(gaps)
+        return max(offset - self.start, 0) + FRAME * number
 
     def _spanned_hashes(self) -> np.ndarray:
-        """Ascending, and with those of the gaps."""
+        """The hashes of the documents and of the gaps, in ascending order."""
         return self.store.hashes[self.first : self.first + self.documents + len(self.gaps)]
 
 
-def opening(store: Store, tokens: int) -> Iterator[Document]:
-    """The documents of a stream's first tokens: a fixed sample, since they stand in the order of their hashes."""
+def _intersect(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The values in both sorted arrays. The longer is only searched, so it may stay on disk."""
+    few, many = sorted((first, second), key=len)
+    chunks = np.split(few, range(HASHES_AT_ONCE, len(few), HASHES_AT_ONCE))
+    return np.concatenate(
+        [chunk[many.searchsorted(chunk, "right") > many.searchsorted(chunk)] for chunk in chunks]
+    )
+
+
+def sample_documents(store: Store, tokens: int) -> Iterator[Document]:
+    """A fixed sample of about so many tokens: the first documents, in the order of their hashes."""
     sample = Corpus(store, 0, min(tokens, int(store.offsets[-1])))
     return map(sample.document, range(sample.documents))
 
 
 def permute(index: int, count: int, key: str) -> int:
-    """Where a keyed shuffle of range(count) sends `index`: a Feistel network, walked until it lands in range."""
+    """Returns where a keyed shuffle of range(count) sends `index`.
+
+    The shuffle is a Feistel network, applied again until its result falls within the range.
+    """
     half = (max(count - 1, 1).bit_length() + 1) // 2
     mask = (1 << half) - 1
     digest = hashlib.blake2b(key.encode(), digest_size=48).digest()
@@ -179,40 +185,36 @@ def permute(index: int, count: int, key: str) -> int:
         for round_key in round_keys:
             mixed = (right ^ round_key) * 0x9E3779B97F4A7C15 % 2**64
             left, right = right, left ^ ((mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 >> 32 & mask)
-        if (index := left << half | right) < count:
+        index = left << half | right
+        if index < count:
             return index
 
 
 def split(store: Store, shares: list[float]) -> tuple[Corpus, Corpus, Corpus]:
-    """The training, validation and test parts of a store, by the hash of each document.
-
-    A part that is asked for gets at least two documents, so that pair tasks can be scored. A store of only a few
-    documents is cut by tokens instead, at a sentence start.
-    """
-    total, documents = sum(shares), len(store.hashes)
-    cuts = [int(store.offsets[-1])]
-    for part in (2, 1):
-        if not shares[part]:
-            cuts.append(cuts[-1])
-        elif documents < FEW_DOCUMENTS:
-            cuts.append(_sentence_start_near(store, int(cuts[-1] - cuts[0] * shares[part] / total)))
-        else:
-            bound = np.uint64(min(int(sum(shares[:part]) / total * 2**64), 2**64 - 1))
-            index = min(
-                int(store.hashes.searchsorted(bound)), int(store.offsets.searchsorted(cuts[-1])) - 2
-            )
-            first_twin = store.hashes.searchsorted(store.hashes[max(index, 0)])
-            cuts.append(int(store.offsets[first_twin]))
-    end, test, valid = cuts
+    """Returns the training, validation and test parts of a store, by the hash of each document."""
+    end = int(store.offsets[-1])
+    test = _part_start(store, shares, 2, end)
+    valid = _part_start(store, shares, 1, test)
     return Corpus(store, 0, valid), Corpus(store, valid, test), Corpus(store, test, end)
 
 
-def _sentence_start_near(store: Store, position: int, reach: int = 512) -> int:
+def _part_start(store: Store, shares: list[float], part: int, stop: int) -> int:
+    """The token at which a part begins, given the one at which it ends."""
+    if not shares[part]:
+        return stop
+    if len(store.hashes) < FEW_DOCUMENTS:
+        size = int(store.offsets[-1]) * shares[part] / sum(shares)
+        return _sentence_start_before(store, int(stop - size))
+    bound = np.uint64(min(int(sum(shares[:part]) / sum(shares) * 2**64), 2**64 - 1))
+    # A part gets at least two documents, so that the tasks on pairs can be scored.
+    index = min(int(store.hashes.searchsorted(bound)), int(store.offsets.searchsorted(stop)) - 2)
+    first_copy = store.hashes.searchsorted(store.hashes[max(index, 0)])
+    return int(store.offsets[first_copy])
+
+
+def _sentence_start_before(store: Store, position: int) -> int:
     index = int(store.offsets.searchsorted(position, "right")) - 1
     within = position - int(store.offsets[index])
-    starts = (
-        Corpus(store)
-        .document(index)
-        .sentence_starts(within - min(reach, position // 2), within + 1)
-    )
+    reach = min(SENTENCE_REACH, position // 2)
+    starts = Corpus(store).document(index).sentence_starts(within - reach, within + 1)
     return position - within + starts[-1] if starts else position

@@ -1,9 +1,10 @@
-"""An example on its way to the model: laid out from segments, then labelled and altered by the step's tasks.
+"""An example on its way to the model: laid out from segments, then labelled and altered by tasks.
 
-A label is a per-token column, so that it follows its token through every alteration. A label for the whole example
-stands on its first token.
+A label is a column with a number for each token, so that it follows its token through every
+alteration. A label for the whole example stands on its first token.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -18,7 +19,7 @@ Masking = Literal["token", "word", "span", "knowledge"]
 
 @dataclass(frozen=True)
 class RowFormat:
-    """How a stage's examples are framed and masked."""
+    """How long a stage's rows are, and how they are masked."""
 
     seq_length: int
     masking: Masking = "token"
@@ -31,105 +32,133 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self.is_text = np.ones(tokenizer.size, bool)
-        self.is_text[list(tokenizer.special_ids)] = False
+        self.is_text = ~np.isin(np.arange(tokenizer.size), tokenizer.special_ids)
         self.text_ids = np.flatnonzero(self.is_text)
 
     def random_ids(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Returns so many random tokens, none of them special."""
         return self.text_ids[(rng.random(count) * len(self.text_ids)).astype(np.intp)]
 
     def frame(self, segments: int) -> int:
-        """The number of special tokens in an example of so many segments."""
+        """Returns the number of special tokens in an example of so many segments."""
         return FRAME + (segments - 1) * self.tokenizer.pair_separators
 
 
 class Example:
-    """`[CLS] A [SEP] B [SEP]`, for any number of segments."""
+    """`[CLS] prompt A [SEP] B [SEP]`, for any number of segments. Most have no prompt."""
+
+    offset = 0  # of the first token within its row
+    start = 0  # and within the flattened rows of its micro-batch
+    # Examples that a task's `views` made together share a group, and `view` is the place in it.
+    group = (0, 0)  # the number of its set of rows within the step, and its own among their groups
+    view = 0
 
     def __init__(
-        self, segments: Sequence[Segment], vocabulary: Vocabulary, style: RowFormat
+        self,
+        segments: Sequence[Segment],
+        vocabulary: Vocabulary,
+        style: RowFormat,
+        prompt: Sequence[int] = (),
     ) -> None:
-        self.segments, self.vocabulary, self.style = segments, vocabulary, style
+        self.segments = segments
+        self.vocabulary = vocabulary
+        self.style = style
         tokenizer = vocabulary.tokenizer
-        length = sum(map(len, segments)) + vocabulary.frame(len(segments))
+        length = len(prompt) + sum(map(len, segments)) + vocabulary.frame(len(segments))
         self.ids = np.full(length, tokenizer.sep_id, np.int64)
-        self.ids[0] = tokenizer.cls_id
         self.flags = np.zeros(length, np.uint8)
         self.types = np.zeros(length, np.int64)
         self.places: list[slice] = []  # where each segment stands
-        at = 1
+        text_start = at = 1 + len(prompt)
+        self.ids[:at] = [tokenizer.cls_id, *prompt]
         for number, segment in enumerate(segments):
             place = slice(at, at + len(segment))
-            self.ids[place], self.flags[place] = segment.tokens, segment.flags
-            if number:
-                self.types[at:] = number % 2
+            self.ids[place] = segment.tokens
+            self.flags[place] = segment.flags
+            self.types[at:] = number % 2
             self.places.append(place)
             at = place.stop + tokenizer.pair_separators
-        self.text = vocabulary.is_text[
-            self.ids
-        ]  # false for special tokens, which are never targets
+        # Special tokens and the prompt are no text, so they are never targets.
+        self.text = vocabulary.is_text[self.ids]
+        self.text[:text_start] = False
         self.free = self.text.copy()  # text that no task has altered yet
         self.columns: dict[str, np.ndarray] = {}
-        self.offset = 0  # within its row
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def column(self, name: str) -> np.ndarray:
-        """The labels of that name, to read or fill. NaN means none; float32 holds any token id exactly."""
-        if name not in self.columns:
-            self.columns[name] = np.full(len(self.ids), np.nan, np.float32)
-        return self.columns[name]
+        """Returns the labels of that name, to read or fill, with NaN where there is none."""
+        return _column(self.columns, name, self.ids.shape)
 
     def rearrange(self, order: np.ndarray) -> None:
-        """Put the token at `order[i]` in position i, with all that is known about it."""
-        self.ids, self.flags, self.text, self.free = (
-            a[order] for a in (self.ids, self.flags, self.text, self.free)
-        )
+        """Puts the token at `order[i]` in position i, with all that is known about it."""
+        self.ids = self.ids[order]
+        self.flags = self.flags[order]
+        self.text = self.text[order]
+        self.free = self.free[order]
         self.columns = {name: column[order] for name, column in self.columns.items()}
 
 
 @dataclass
 class Rows:
-    """Examples packed side by side. Every array is (rows, seq_length)."""
+    """Examples packed side by side. Every array is (rows, seq_length).
+
+    ids        [CLS] the cat [SEP] sat [SEP] [CLS] hello [SEP] [PAD]
+    types        0    0   0    0    1    1     0     0     0     0
+    positions    0    1   2    3    4    5     0     1     2     0
+    owners       1    1   1    1    1    1     2     2     2     0
+    """
 
     ids: np.ndarray
     types: np.ndarray
-    positions: np.ndarray  # restart at 0 with each example
-    owners: np.ndarray  # the example's number within its row, from 1; 0 for padding
+    positions: np.ndarray
+    owners: np.ndarray
     text: np.ndarray
     columns: dict[str, np.ndarray]
-    first: int = 0  # the first row's number within its step
+    examples: list[Example]
 
     @classmethod
     def pack(cls, rows: Sequence[Sequence[Example]], seq_length: int, pad_id: int) -> "Rows":
         shape = (len(rows), seq_length)
+        ids = np.full(shape, pad_id, np.int64)
         types, positions, owners = np.zeros((3, *shape), np.int64)
-        packed = cls(
-            np.full(shape, pad_id, np.int64), types, positions, owners, np.zeros(shape, bool), {}
-        )
-        count = np.arange(seq_length)
+        packed = cls(ids, types, positions, owners, np.zeros(shape, bool), {}, [])
         for row, examples in enumerate(rows):
             at = 0
             for owner, example in enumerate(examples, 1):
-                place = (row, slice(at, at := at + len(example)))
-                packed.ids[place], types[place], packed.text[place] = (
-                    example.ids,
-                    example.types,
-                    example.text,
-                )
-                positions[place], owners[place] = count[: len(example)], owner
+                place = (row, slice(at, at + len(example)))
+                ids[place] = example.ids
+                types[place] = example.types
+                positions[place] = np.arange(len(example))
+                owners[place] = owner
+                packed.text[place] = example.text
                 for name, column in example.columns.items():
                     packed.column(name)[place] = column
+                example.start = row * seq_length + at
+                at += len(example)
+            packed.examples += examples
         return packed
 
     def column(self, name: str) -> np.ndarray:
-        if name not in self.columns:
-            self.columns[name] = np.full(self.ids.shape, np.nan, np.float32)
-        return self.columns[name]
+        """Returns the labels of that name, (rows, seq_length), with NaN where there is none."""
+        return _column(self.columns, name, self.ids.shape)
 
     def labelled(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """The flat positions that carry a label of that name, and those labels."""
+        """Returns the flat positions that carry a label of that name, and those labels."""
         column = self.column(name).ravel()
         where = np.flatnonzero(~np.isnan(column))
         return where, column[where]
+
+    def groups(self) -> list[list[Example]]:
+        """Returns each group of examples that `Task.views` made, in the order that it gave."""
+        groups = defaultdict(list)
+        for example in sorted(self.examples, key=lambda each: (each.group, each.view)):
+            groups[example.group].append(example)
+        return list(groups.values())
+
+
+def _column(columns: dict[str, np.ndarray], name: str, shape: tuple[int, ...]) -> np.ndarray:
+    if name not in columns:
+        columns[name] = np.full(shape, np.nan, np.float32)  # which holds any token id exactly
+    return columns[name]

@@ -7,15 +7,18 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM
 
+from backbones.backbone import make_backbone
 from backbones.configs import new_config
-from backbones.encoder import Encoder
 from backbones.families import FAMILIES
 from backbones.loading import new_model
 from data_utils.tokenizing.tokenizer import load_tokenizer
 
 
-class Packed:
-    """Rows of random tokens, from the lengths of each row's examples. What is left of a row is padding."""
+class PackedRows:
+    """Rows of random tokens, from the lengths of each row's examples.
+
+    What is left of a row is padding.
+    """
 
     def __init__(self, rows=((150, 1, 9, 30), (200,), (3, 70)), length=200, device="cpu"):
         random = np.random.default_rng(0)
@@ -68,7 +71,7 @@ class Packed:
 
 @pytest.fixture(scope="session")
 def pack():
-    return Packed
+    return PackedRows
 
 
 @pytest.fixture(scope="session")
@@ -78,7 +81,9 @@ def tokenizer(text):
 
 @pytest.fixture(scope="session")
 def small(tokenizer):
-    """A function that makes a family's model, with weights so large that a wrong mask or position shows."""
+    """A function that makes a family's model, with weights so large that a wrong mask or
+    position shows.
+    """
 
     def make(name, dropout=0.0, **values):
         sizes = {"num_hidden_layers": 3, "hidden_size": 32, "num_attention_heads": 2}
@@ -98,7 +103,7 @@ def small(tokenizer):
 @pytest.fixture(scope="session")
 def on_both_paths():
     return lambda model, path="unpadded": [
-        Encoder(copy.deepcopy(model), attention=each) for each in (path, "dense")
+        make_backbone(copy.deepcopy(model), attention=each) for each in (path, "dense")
     ]
 
 

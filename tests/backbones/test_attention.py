@@ -1,4 +1,6 @@
-"""The unpadded path against the dense one: on the CPU's kernel, on stand-ins for flash attention's, and on a GPU."""
+"""The unpadded path against the dense one: on the CPU's kernel, on stand-ins for flash
+attention's, and on a GPU.
+"""
 
 import copy
 import logging
@@ -10,10 +12,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForSequenceClassification
 
-from backbones import attention, fast
-from backbones.attention import recomputed, unpadded
+from backbones import attention
+from backbones.attention import unpadded
 from backbones.attention.check import Layers, find_fault
-from backbones.encoder import Encoder
+from backbones.backbone import make_backbone
 from backbones.families import FAMILIES
 from backbones.loading import save_model
 from backbones.offsets import example_offsets
@@ -29,7 +31,10 @@ needs_ampere = pytest.mark.skipif(
 
 
 class StandIns:
-    """Flash attention's two kernels by their formulas, on the CPU. `fault` names a way to get them wrong."""
+    """Flash attention's two kernels by their formulas, on the CPU.
+
+    `fault` names a way to get them wrong.
+    """
 
     def __init__(self):
         self.fault, self.rates = None, []
@@ -148,7 +153,9 @@ def test_long_examples_and_any_window_give_the_dense_gradients(small, pack, on_b
 def test_few_reads_get_the_stock_outputs_and_gradients(
     small, pack, stock, tokenizer, tmp_path, name, values, path
 ):
-    encoder = Encoder(small(name, 1e-9, max_position_embeddings=610, **values), attention=path)
+    encoder = make_backbone(
+        small(name, 1e-9, max_position_embeddings=610, **values), attention=path
+    )
     save_model(encoder.model, tokenizer, tmp_path)
     rows, picked = (
         pack([(9, 1, 30), (5,), (600,)], 600),
@@ -167,7 +174,7 @@ def test_few_reads_get_the_stock_outputs_and_gradients(
 @pytest.mark.parametrize("path", ["dense", "unpadded"])
 def test_only_the_read_tokens_attend_in_the_last_layer(small, pack, monkeypatch, path):
     encoder, rows, queries, attend = (
-        Encoder(small("bert"), attention=path),
+        make_backbone(small("bert"), attention=path),
         pack([(200,)]),
         [],
         attention.dense.attend,
@@ -233,27 +240,27 @@ def test_auto_falls_back_with_one_warning_and_the_same_draws(
 
 
 def test_a_missing_kernel_is_a_warning_or_if_asked_for_an_error(small, pack, flash_on_cpu, caplog):
-    pack(**LONG).logits(encoder := Encoder(small("bert")))
+    pack(**LONG).logits(encoder := make_backbone(small("bert")))
     assert encoder.attention == "dense" and "does not run here" in caplog.text
     with pytest.raises(UserError, match=r"does not run here(.|\n)*Leave attention out"):
-        pack().logits(Encoder(small("bert"), attention="unpadded"))
+        pack().logits(make_backbone(small("bert"), attention="unpadded"))
 
 
 def test_on_a_cpu_auto_follows_the_row_and_relative_positions_stay_dense(small, pack, caplog):
     caplog.set_level(logging.INFO, "pretrain")
-    bert, mpnet = Encoder(small("bert")), Encoder(small("mpnet"))
+    bert, mpnet = make_backbone(small("bert")), make_backbone(small("mpnet"))
     for rows, expected in ((pack([(9, 5)], 16), "dense"), (pack(**LONG), "unpadded")):
         rows.logits(bert), rows.logits(mpnet)
         assert (bert.attention, mpnet.attention) == (expected, "dense")
-    assert "Attention: unpadded" in caplog.text and "mpnet has relative positions" in caplog.text
+    assert "Attention: unpadded" in caplog.text
     with pytest.raises(UserError, match="deberta-v2 adds relative positions"):
-        Encoder(small("deberta-v2"), attention="unpadded")
+        make_backbone(small("deberta-v2"), attention="unpadded")
 
 
 @pytest.mark.parametrize("rate", [0, 0.1])
 def test_what_the_cpu_keeps_for_backward_is_linear_in_the_row(small, pack, rate):
     def kept(path, length):
-        encoder = Encoder(small("modernbert", rate), attention=path)
+        encoder = make_backbone(small("modernbert", rate), attention=path)
         pack([(9,)], 16).logits(encoder)  # past the check
         return pack([(length,)], length).kept_bytes(encoder)
 
@@ -261,33 +268,14 @@ def test_what_the_cpu_keeps_for_backward_is_linear_in_the_row(small, pack, rate)
     assert kept("dense", 1280) > 2.5 * kept("dense", 640)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
-@pytest.mark.parametrize("rate", [0, 0.3])
-def test_recomputed_attention_equals_autograd_with_the_same_draws(dtype, tolerance, rate):
-    *inputs, upstream = torch.randn(4, 2, 700, 16, generator=torch.Generator().manual_seed(0)).to(
-        dtype
-    )
-
-    def plainly(query, key, value, rate, scale):
-        weights = (query.float() @ key.float().mT * scale).softmax(2)
-        tiles = [tile for head in weights for tile in head.split(recomputed.QUERIES_AT_ONCE)]
-        return (
-            torch.cat([fast.dropout(tile, rate) for tile in tiles]).view_as(weights) @ value.float()
-        )
-
-    def results(attend):
-        torch.manual_seed(0)
-        output = attend(*(leaves := [each.clone().requires_grad_() for each in inputs]), rate, 0.25)
-        torch.rand(1)  # as later layers would
-        before, gradients = (
-            torch.get_rng_state(),
-            torch.autograd.grad(output, leaves, upstream.to(output)),
-        )
-        assert torch.get_rng_state().equal(before)
-        return [each.float() for each in (output, *gradients)]
-
-    for ours, theirs in zip(results(recomputed.attend), results(plainly), strict=True):
-        assert (ours - theirs).norm() < tolerance * theirs.norm()
+def test_a_long_examples_backward_pass_drops_the_weights_that_its_forward_pass_dropped():
+    """The output is linear in the values, so their gradient must give the output back."""
+    torch.manual_seed(0)
+    query, key, value, upstream = torch.randn(4, 700, 2, 16)
+    value.requires_grad_()
+    output = unpadded.by_example(query, key, value, torch.tensor([0, 700]), 700, 0.5, 0.25, None)
+    (to_value,) = torch.autograd.grad(output, value, upstream)
+    assert (to_value * value).sum().item() == pytest.approx((output * upstream).sum().item(), 1e-3)
 
 
 class Operators(TorchDispatchMode):
@@ -302,7 +290,7 @@ class Operators(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", ["bert", "modernbert"])
 def test_given_offsets_the_flash_path_reads_nothing_back(small, pack, stand_ins, monkeypatch, name):
-    encoder, rows = Encoder(small(name, 1e-9), attention="unpadded"), pack()
+    encoder, rows = make_backbone(small(name, 1e-9), attention="unpadded"), pack()
     offsets = torch.from_numpy(example_offsets(rows.owners.numpy()))
     expected, rows.owners = rows.logits(encoder), torch.zeros_like(rows.owners)
     monkeypatch.setattr("backbones.fast.bulk_suits", lambda _: False)  # as on a GPU

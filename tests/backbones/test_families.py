@@ -7,8 +7,9 @@ import pytest
 import torch
 from transformers import ElectraConfig
 
-from backbones.encoder import Encoder
+from backbones.backbone import make_backbone
 from backbones.families import FAMILIES
+from backbones.layers import layers_of
 from backbones.loading import export_model, save_model
 from pretrain import UserError
 
@@ -32,7 +33,7 @@ def test_logits_and_gradients_equal_the_stock_exports(
     small, pack, stock, tokenizer, tmp_path, variant, recomputes
 ):
     name, values = VARIANTS[variant]
-    encoder, rows = Encoder(small(name, **values), checkpoint_activations=recomputes), pack()
+    encoder, rows = make_backbone(small(name, **values), checkpoint_activations=recomputes), pack()
     logits = rows.logits(encoder)
     export_model(encoder.model, tokenizer, tmp_path)
     theirs = stock(tmp_path)
@@ -55,13 +56,13 @@ def test_mpnet_skips_the_position_of_id_1_as_the_stock_model_does(
     rows.ids[:, 5::17] = 1
     save_model(model, tokenizer, tmp_path)
     torch.testing.assert_close(
-        rows.logits(Encoder(model)), rows.logits_alone(stock(tmp_path)), atol=1e-4, rtol=1e-4
+        rows.logits(make_backbone(model)), rows.logits_alone(stock(tmp_path)), atol=1e-4, rtol=1e-4
     )
 
 
 def test_two_passes_before_one_backward_each_keep_their_own_reads(small, pack):
     def gradients(**options):
-        encoder, first, second = Encoder(small("bert"), **options), pack(), pack([(5, 9)], 16)
+        encoder, first, second = make_backbone(small("bert"), **options), pack(), pack([(5, 9)], 16)
         logits = first.logits(encoder)
         return first.gradients(encoder, logits + second.logits(encoder).mean())
 
@@ -69,14 +70,15 @@ def test_two_passes_before_one_backward_each_keep_their_own_reads(small, pack):
 
 
 def test_the_table_needs_no_torch():
-    code = "import sys, backbones.families, backbones.folders, backbones.offsets; sys.exit('torch' in sys.modules)"
+    code = "import sys, backbones.families, backbones.folders, backbones.offsets"
+    code += "; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @pytest.mark.parametrize("name", ["bert", "albert", "mpnet", "deberta-v2"])
 def test_recomputing_keeps_few_activations(small, pack, name):
     plain, recomputing = (
-        Encoder(small(name), checkpoint_activations=flag) for flag in (False, True)
+        make_backbone(small(name), checkpoint_activations=flag) for flag in (False, True)
     )
     assert pack().kept_bytes(recomputing) < pack().kept_bytes(plain) / 2
 
@@ -86,10 +88,10 @@ def test_recomputing_keeps_few_activations(small, pack, name):
 def test_no_backward_pass_enters_frozen_layers(small, pack, variant, recomputes):
     name, values = VARIANTS[variant]
     frozen, rows = (
-        Encoder(small(name, **values), freeze_layers=2, checkpoint_activations=recomputes),
+        make_backbone(small(name, **values), freeze_layers=2, checkpoint_activations=recomputes),
         pack([(9, 5)], 16),
     )
-    layers, tracked = frozen.model.base_model.get_submodule(FAMILIES[name].layers), []
+    layers, tracked = layers_of(frozen.model), []
     for layer in layers:
         layer.register_forward_pre_hook(lambda _, inputs: tracked.append(inputs[0].requires_grad))
     ours = rows.gradients(frozen.model, rows.logits(frozen))
@@ -99,17 +101,17 @@ def test_no_backward_pass_enters_frozen_layers(small, pack, variant, recomputes)
     above = getattr(frozen.model.base_model, "final_norm", torch.nn.Identity())
     assert inside == set(map(id, [*layers[-1].parameters(), *above.parameters()]))
     assert trained > inside and id(frozen.model.get_output_embeddings().weight) not in trained
-    whole = Encoder(small(name, **values))
+    whole = make_backbone(small(name, **values))
     expected = rows.gradients(whole.model, rows.logits(whole))
     torch.testing.assert_close(ours, {name: expected[name] for name in ours})
 
 
 def test_freezing_that_cannot_be_meant_is_refused(small):
     with pytest.raises(UserError, match=r"share their weights.* Choose from 0, 3"):
-        Encoder(small("albert"), freeze_layers=1)
+        make_backbone(small("albert"), freeze_layers=1)
     with pytest.raises(UserError, match="the model has 3 layers"):
-        Encoder(small("bert"), freeze_layers=4)
-    trunk = Encoder(small("albert"), freeze_layers=0).model.base_model
+        make_backbone(small("bert"), freeze_layers=4)
+    trunk = make_backbone(small("albert"), freeze_layers=0).model.base_model
     assert not trunk.get_input_embeddings().weight.requires_grad
     assert all(
         parameter.requires_grad for parameter in trunk.encoder.albert_layer_groups.parameters()
@@ -117,7 +119,7 @@ def test_freezing_that_cannot_be_meant_is_refused(small):
 
 
 def test_a_companion_runs_as_its_encoder_does(small, pack, stock, tokenizer, tmp_path):
-    encoder, rows = Encoder(small("bert"), attention="dense", freeze_layers=1), pack()
+    encoder, rows = make_backbone(small("bert"), attention="dense", freeze_layers=1), pack()
     save_model(small("roberta", dropout=0.5), tokenizer, tmp_path)
     teacher = encoder.companion(str(tmp_path)).train()
     torch.testing.assert_close(

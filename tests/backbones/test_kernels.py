@@ -1,4 +1,6 @@
-"""Our kernels against torch's own: the vocabulary's loss, the products, dropout, and the allocator's tuning."""
+"""Our kernels against torch's own: the vocabulary's loss, the products, dropout, and the
+allocator's tuning.
+"""
 
 import pytest
 import torch

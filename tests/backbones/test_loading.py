@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForPreTraining, AutoModelForSequenceClassification
 
+from backbones.backbone import make_backbone
 from backbones.configs import read_config
-from backbones.encoder import Encoder
 from backbones.families import FAMILIES
 from backbones.folders import has_config, model_folder
 from backbones.loading import export_model, load_model, load_weights, pipeline_tag, save_model
@@ -95,7 +95,7 @@ def test_a_classifiers_head_is_named_and_not_claimed(
     assert "left out: classifier" in warnings(caplog) and "no MLM head, so it is new" in warnings(
         caplog
     )
-    pack().logits(Encoder(model).train(trains))
+    pack().logits(make_backbone(model).train(trains))
     save_model(model, tokenizer, tmp_path / "checkpoint")
     export_model(
         model := for_pretraining(tmp_path / "checkpoint"), tokenizer, out := tmp_path / "out"
@@ -109,7 +109,7 @@ def test_a_classifiers_head_is_named_and_not_claimed(
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_bare_encoder_comes_out_whole(saved, stock, tokenizer, pack, tmp_path, caplog, name):
     folder, source = saved(name, AutoModel)
-    encoder = Encoder(for_pretraining(folder))
+    encoder = make_backbone(for_pretraining(folder))
     assert "no MLM head" in warnings(caplog) and "left out" not in warnings(caplog)
     assert (
         encoder.model.get_output_embeddings().weight is encoder.model.get_input_embeddings().weight
@@ -142,7 +142,7 @@ def test_electras_discriminator_is_used_and_exported(
         pack([(16,)], 16),
     )
     save_model(for_pretraining(folder), tokenizer, tmp_path / "checkpoint")
-    encoder = Encoder(for_pretraining(tmp_path / "checkpoint"))
+    encoder = make_backbone(for_pretraining(tmp_path / "checkpoint"))
     ours = encoder.replaced_token_head()(
         encoder(rows.ids, rows.types, rows.positions, rows.owners, rows.reads)
     )
@@ -179,7 +179,7 @@ def test_debertas_mlm_head_loads_under_its_later_names(saved, pack):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     rows = pack([(9, 5)], 16)
     torch.testing.assert_close(
-        rows.logits(Encoder(for_pretraining(folder))),
+        rows.logits(make_backbone(for_pretraining(folder))),
         rows.logits_alone(source),
         atol=1e-4,
         rtol=1e-4,

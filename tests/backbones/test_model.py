@@ -37,7 +37,9 @@ def stock_model(folder, kind=AutoModelForMaskedLM):
 
 
 def unpack(batch, config):
-    """Each packed example as stock transformers takes it alone, with its flat positions in the batch."""
+    """Each packed example as stock transformers takes it alone, with its flat positions in
+    the batch.
+    """
     for row, owners in enumerate(batch.owners):
         for owner in range(1, owners.max() + 1):
             at = np.flatnonzero(owners == owner)

@@ -1,4 +1,6 @@
-"""The families, frozen layers and the attention paths in whole runs, and real models from the hub."""
+"""The families, frozen layers and the attention paths in whole runs, and real models from
+the hub.
+"""
 
 import json
 
@@ -8,8 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModel
 
 import kit
+from backbones.backbone import make_backbone
 from backbones.configs import read_config
-from backbones.encoder import Encoder
 from backbones.loading import load_model
 from glue_eval.finetuning.models import Candidate, find_model
 from pretrain import UserError
@@ -137,7 +139,10 @@ def test_mpnet_from_the_hub_gives_stock_outputs_and_trains_a_new_head(
     real_text, hub_model, stock, pack, caplog
 ):
     folder, rows = hub_model("sentence-transformers/all-mpnet-base-v2"), pack([(60, 30)], 96)
-    ours, theirs = Encoder(load_model(folder, read_config(folder))).eval(), stock(folder, AutoModel)
+    ours, theirs = (
+        make_backbone(load_model(folder, read_config(folder))).eval(),
+        stock(folder, AutoModel),
+    )
     with torch.no_grad():
         expected = torch.cat([theirs(rows.ids[row, at][None])[0][0] for row, at in rows.examples])
         outputs = ours(rows.ids, rows.types, rows.positions, rows.owners, rows.reads)

@@ -1,4 +1,6 @@
-"""New words and a transferred vocabulary, for each kind of tokenizer, judged by stock transformers."""
+"""New words and a transferred vocabulary, for each kind of tokenizer, judged by stock
+transformers.
+"""
 
 import json
 import logging
@@ -43,7 +45,10 @@ def write_text(path, words, documents=40):
 
 
 def make_tokenizer(kind):
-    """One of transformers' own classes, which rebuild their pipeline on loading. Each knows ORDINARY's words."""
+    """One of transformers' own classes, which rebuild their pipeline on loading.
+
+    Each knows ORDINARY's words.
+    """
     words, letters = sorted(set(ORDINARY.split())), string.ascii_lowercase + "."
     if kind == "bert":  # with control tokens in its midst, as BERT's has
         entries = [
@@ -112,7 +117,9 @@ def ids_of(tokenizer, text):
 
 
 def assert_rows_follow_pieces(before, after, words, rarer=0):
-    """Shared tokens keep their rows, and each of `words` is one token with the mean of its old pieces."""
+    """Shared tokens keep their rows, and each of `words` is one token with the mean of its
+    old pieces.
+    """
     old, new = AutoTokenizer.from_pretrained(before), AutoTokenizer.from_pretrained(after)
     pairs = [(id_, [old.vocab[token]]) for token, id_ in new.vocab.items() if token in old.vocab]
     for word in words:

@@ -1,4 +1,6 @@
-"""Windows, splits and packing: every token is read, rows are full, and the stream depends on nothing but the plan."""
+"""Windows, splits and packing: every token is read, rows are full, and the stream depends
+on nothing but the plan.
+"""
 
 import json
 import shutil

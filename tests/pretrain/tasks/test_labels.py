@@ -1,4 +1,6 @@
-"""Every task's labels, recomputed from the raw text with stock tokenizers, alone and in the full sum."""
+"""Every task's labels, recomputed from the raw text with stock tokenizers, alone and in the
+full sum.
+"""
 
 import json
 import math
@@ -110,7 +112,9 @@ def world(request, tiny, documents, tmp_path_factory):
 
 
 def undo_shuffle_and_masks(example):
-    """The ids and columns as they were after corruption, restored through the `tgs` and `mlm` labels alone."""
+    """The ids and columns as they were after corruption, restored through the `tgs` and
+    `mlm` labels alone.
+    """
     order = np.arange(len(example))
     for at in np.flatnonzero(~np.isnan(example.column("tgs"))):
         order[at + np.array(TRIGRAMS[int(example.column("tgs")[at])])] = range(at, at + 3)
@@ -123,7 +127,10 @@ def undo_shuffle_and_masks(example):
 
 
 def align(ids, damaged, clean):
-    """For each token its place in the clean text, or None if invented. Fails unless undamaged tokens are in order."""
+    """For each token its place in the clean text, or None if invented.
+
+    Fails unless undamaged tokens are in order.
+    """
 
     def search(i, j):
         if i == len(ids) or j >= len(clean):
@@ -379,7 +386,9 @@ def test_corruption_and_shuffle_rates(tiny):
 
 
 def side_effects(rig, task, steps):
-    """For each example: its place in the row, and each segment's length and whether its ends are cut."""
+    """For each example: its place in the row, and each segment's length and whether its
+    ends are cut.
+    """
     stop = rig.data.tokenizer.vocab()["."]
     features, labels, sources = [], [], []
     for row in rig.rows(steps):
@@ -452,7 +461,9 @@ def test_classes_are_balanced_and_no_label_shows_in_lengths_ends_or_position(any
 def test_no_order_shows_in_the_lengths_of_sentences_drawn_at_random(
     text, tmp_path, modes, sentences
 ):
-    """A gathering rule can favour long sentences at one end of a run, and then the junction gives the order away."""
+    """A gathering rule can favour long sentences at one end of a run, and then the junction
+    gives the order away.
+    """
     rng, task = np.random.default_rng(0), modes.split("+")[0]
     documents = [
         [f"{'cat ' * int(rng.gamma(3, 6))}." for _ in range(rng.integers(*sentences))]

@@ -20,7 +20,7 @@ from pretrain.tasks.skewed import area_under_curve
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "punctuation.py"
 BUILT_IN = [name for name, task in registered().items() if task.__module__.startswith("pretrain.")]
-PAIRED = [name for name in BUILT_IN if registered()[name].paired]
+PAIRED = [name for name in BUILT_IN if registered()[name].rows_per_group == 2]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,9 @@ def learnable(tmp_path_factory):
 
 @pytest.mark.parametrize("task", [task for task in BUILT_IN if task not in PAIRED])
 def test_every_task_learns(learnable, task):
-    """Training must take the loss well below that of the best constant answer, which needs no input."""
+    """Training must take the loss well below that of the best constant answer, which needs
+    no input.
+    """
     rig = Rig.of(**learnable, modes=task, train_tokens=24 * 22 * 600)
     engine, losses, labels = rig.engine(), [], []
     for number in range(rig.plan.steps):
@@ -84,7 +86,9 @@ def test_every_task_learns(learnable, task):
 
 @pytest.mark.parametrize("task", PAIRED)
 def test_pair_tasks_tell_a_partner_from_other_passages(learnable, task):
-    """A falling loss proves nothing here: making all vectors alike lowers one that has no negatives."""
+    """A falling loss proves nothing here: making all vectors alike lowers one that has no
+    negatives.
+    """
     rig = Rig.of(**learnable, modes=task, train_tokens=24 * 22 * 60)
     engine = rig.engine()
     for number in range(rig.plan.steps):

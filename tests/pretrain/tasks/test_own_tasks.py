@@ -67,7 +67,9 @@ def test_the_cell_trains_in_data_workers_on_two_ranks_as_on_one(tiny, tmp_path):
 
 
 class Distiller(nn.Module):
-    """A frozen teacher gives the labels, and a trained guesser has a loss of its own and fills the masks."""
+    """A frozen teacher gives the labels, and a trained guesser has a loss of its own and
+    fills the masks.
+    """
 
     def __init__(self, encoder):
         super().__init__()

@@ -18,7 +18,9 @@ PLAIN = {"hidden_dropout": 0, "attention_dropout": 0, "clip_grad": 0, "modes": "
 
 
 def step_with_samples(rig, engine, number=0):
-    """The step's result, and each example alone: the generator's input, the encoder's, and the original text."""
+    """The step's result, and each example alone: the generator's input, the encoder's, and
+    the original text.
+    """
     seen, work = [], rig.work(number)
     hook = engine.model.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     result = engine.gradients(*work)

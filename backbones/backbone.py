@@ -1,0 +1,228 @@
+"""The encoder as the tasks see it: a stock transformers model, run on packed rows."""
+
+import copy
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from backbones import apex, deberta, layers, loading
+from backbones.attention import Attention
+from backbones.configs import read_config
+from backbones.families import GELU, family_of
+from backbones.fast import speed_up
+from backbones.folders import find_model
+from backbones.last_layer import skip_unread
+from backbones.sentence import SentenceConfig
+from backbones.vocabulary_loss import vocabulary_loss
+from data_utils.support.errors import UserError
+
+log = logging.getLogger("pretrain")
+
+
+@dataclass(frozen=True)
+class BackboneOptions:
+    """How a model is run. Each is the setting of the same name."""
+
+    attention: str = "auto"
+    checkpoint_activations: bool = False
+    compile: bool = False
+    apex_layer_norm: bool = False
+    freeze_layers: int | None = None
+    cache_dir: str | None = None
+
+
+class Backbone(nn.Module):
+    """`model` is the transformers model, with its pretraining heads.
+
+    `width` is the size of its outputs, and `embedding_width` that of its word embeddings, which may
+    be narrower. `attention` names the path of the latest forward pass.
+    """
+
+    attention: str
+
+    def __init__(self, model: Any, options: BackboneOptions) -> None:
+        super().__init__()
+        self.model = model
+        self.options = options
+        self.family = family_of(model.config)
+        self.width: int = model.config.hidden_size
+        self.embedding_width: int = model.get_input_embeddings().embedding_dim
+        speed_up(model)
+        if options.apex_layer_norm:
+            apex.fuse_layer_norms(model)
+        if options.freeze_layers is not None:
+            layers.freeze(model, options.freeze_layers)
+        if options.checkpoint_activations:
+            layers.checkpoint_activations(model)
+        if options.compile:
+            layers.compile_each(model)
+
+    def forward(
+        self,
+        ids: Tensor,
+        types: Tensor,
+        positions: Tensor,
+        owners: Tensor,
+        reads: Tensor,
+        shift: Tensor | None = None,
+        embeddings: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> Tensor:
+        """Returns the outputs at the flat positions `reads`, as (reads, width).
+
+        The first four are (rows, length), as in `Rows`. `embeddings` stand in for those of `ids`,
+        and `shift` is added to each. `offsets` are `example_offsets(owners)`; made on the host,
+        they save a GPU a wait.
+        """
+        raise NotImplementedError
+
+    @property
+    def sentence_config(self) -> SentenceConfig:
+        """How the exported model will make one vector of an example."""
+        return SentenceConfig.from_files(self.model.side_files)
+
+    def pool(self, outputs: Tensor, reads: Tensor, positions: Tensor, firsts: Tensor) -> Tensor:
+        """Returns the vectors of examples as the export gives them, (firsts, width), in fp32.
+
+        `outputs` are those at `reads`, which hold all of these examples' tokens. `firsts` says
+        where each example's first token stands among them.
+        """
+        config = self.sentence_config
+        outputs = outputs.float()
+        if config.pooling == "cls":
+            vectors = outputs.index_select(0, firsts)
+        elif config.pooling == "mean":
+            # Each token is added, with a count of 1, to the place where its example starts.
+            starts = reads - positions.flatten()[reads]
+            counted = F.pad(outputs, (0, 1), value=1)
+            sums = counted.new_zeros(positions.numel(), counted.shape[1]).index_add(
+                0, starts, counted
+            )
+            own = sums.index_select(0, reads[firsts])
+            vectors = own[:, :-1] / own[:, -1:]
+        else:
+            raise UserError(
+                f"{self.model.name_or_path} pools by {config.pooling}, and only mean and cls can "
+                "be trained. Give another model."
+            )
+        return F.normalize(vectors, dim=1) if config.normalize else vectors
+
+    def mlm_transform(self, outputs: Tensor) -> Tensor:
+        """Applies the model's MLM head, short of its projection on the vocabulary."""
+        self._note_use(loading.MLM_HEAD)
+        for step in self.family.mlm_steps:
+            outputs = F.gelu(outputs) if step == GELU else self.model.get_submodule(step)(outputs)
+        return outputs
+
+    def mlm_loss(self, outputs: Tensor, ids: Tensor) -> Tensor:
+        """Returns the summed cross-entropy of the MLM head on these outputs, against `ids`."""
+        decoder = self.model.get_output_embeddings()
+        return vocabulary_loss(self.mlm_transform(outputs), decoder.weight, decoder.bias, ids)
+
+    def next_sentence_head(self) -> Callable[[Tensor], Tensor] | None:
+        """Returns the model's own head from [CLS]'s output to two logits, if it has one."""
+
+        def head(outputs: Tensor) -> Tensor:
+            return self.model.cls.seq_relationship(self.model.base_model.pooler(outputs[:, None]))
+
+        return head if self.family.has_next_sentence_head else None
+
+    def replaced_token_head(self) -> Callable[[Tensor], Tensor] | None:
+        """Returns ELECTRA's head, from a token's output to the logit that it was replaced."""
+
+        def head(outputs: Tensor) -> Tensor:
+            self._note_use(loading.DISCRIMINATOR)
+            return self.model.discriminator_predictions(outputs)
+
+        return head if self.family.has_discriminator else None
+
+    def companion(self, source: Any) -> "Backbone":
+        """Returns another encoder that is run as this one is, with the same dropout.
+
+        `source` is a hub name or a folder, or a config for a new model.
+        """
+        is_new = not isinstance(source, str | Path)
+        folder = None if is_new else find_model(str(source), self.options.cache_dir)
+        config = read_config(folder) if folder else copy.deepcopy(source)
+        family_of(config).set_dropout(config, *self.family.dropout(self.model.config))
+        model = loading.load_model(folder, config) if folder else loading.new_model(config)
+        # Its family may have no unpadded path.
+        attention = "dense" if self.options.attention == "dense" else "auto"
+        options = replace(self.options, attention=attention, freeze_layers=None)
+        return make_backbone(model, **vars(options))
+
+    def _note_use(self, head: str) -> None:
+        """A head that a training step has used belongs in the export."""
+        if self.training and torch.is_grad_enabled():
+            loading.mark_trained(self.model, head)
+
+
+class Packed(Backbone):
+    """Runs whole rows at once, with attention kept within each example. It needs a known family."""
+
+    def __init__(self, model: Any, options: BackboneOptions) -> None:
+        self._attention = Attention(model, options.attention)
+        super().__init__(model, options)
+        # A compiled layer's shapes must stay fixed, so it cannot skip the unread tokens.
+        self._skips_unread = not options.compile and skip_unread(model)
+
+    @property
+    def attention(self) -> str:  # type: ignore[override]
+        return self._attention.path
+
+    def forward(
+        self,
+        ids: Tensor,
+        types: Tensor,
+        positions: Tensor,
+        owners: Tensor,
+        reads: Tensor,
+        shift: Tensor | None = None,
+        embeddings: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> Tensor:
+        def keep(states: Tensor) -> Tensor:
+            return states.flatten(0, 1).index_select(0, reads)[None]
+
+        words = self.model.get_input_embeddings()(ids) if embeddings is None else embeddings
+        inputs = {
+            "inputs_embeds": words if shift is None else words + shift,
+            "position_ids": self._positions(ids, positions),
+        }
+        if count := self.family.token_types(self.model.config):
+            inputs["token_type_ids"] = types.clamp(max=count - 1)
+        if self.family.has_deberta_layers:
+            return keep(deberta.run_packed(self.model.base_model, owners, inputs))[0]
+        inputs |= self._attention.for_packed(owners, offsets)
+        if not self.family.has_relative_positions:
+            inputs["reads"] = reads
+        if self._skips_unread:
+            return self.model.base_model(**inputs, keep=keep)[0][0]
+        return keep(self.model.base_model(**inputs)[0])[0]
+
+    def _positions(self, ids: Tensor, positions: Tensor) -> Tensor:
+        padding = self.family.fixed_padding_id
+        if padding is None:
+            return positions + self.family.first_position(self.model.config)
+        # The stock model gives no position to that id, whatever the tokenizer means by it.
+        counts = ids != padding
+        before = counts.cumsum(1) - counts.long()
+        starts = torch.arange(ids.shape[1], device=ids.device) - positions
+        return (before - before.gather(1, starts) + 1) * counts + padding
+
+
+def make_backbone(model: Any, **options: Any) -> Backbone:
+    """Returns the fastest backbone for a transformers model. The options are `BackboneOptions`."""
+    return Packed(model, BackboneOptions(**options))
+
+
+def frozen_backbone(folder: Path) -> Backbone:
+    """Returns the model in `folder` as a teacher: it has no dropout and takes no gradient."""
+    model = loading.load_model(folder, read_config(folder), quiet=True)
+    return make_backbone(model).requires_grad_(False).eval()

@@ -1,0 +1,66 @@
+"""A model's stack of layers: finding it, and freezing, recomputing or compiling them."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from data_utils.support.errors import UserError
+
+ABOVE_THE_LAYERS = ("pooler", "final_norm")
+MOST_GRAPHS = 64
+
+
+def layers_of(model: Any) -> nn.ModuleList:
+    """Returns the list of modules that holds most of the encoder's weights."""
+    lists = [each for each in model.base_model.modules() if isinstance(each, nn.ModuleList)]
+    return max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()))
+
+
+def freeze(model: Any, count: int) -> None:
+    """Freezes the embeddings, a decoder that is tied to them, and the lowest `count` layers.
+
+    Tables of relative positions feed every layer, so they count as embeddings.
+    """
+    depth = model.config.num_hidden_layers
+    layers = layers_of(model)  # fewer than `depth`, if each runs several times
+    if count > depth:
+        raise UserError(
+            f"freeze_layers is {count}, but the model has {depth} layers. Lower freeze_layers."
+        )
+    choices = [each for each in range(depth + 1) if each * len(layers) % depth == 0]
+    if count not in choices:
+        raise UserError(
+            f"freeze_layers is {count}, but the layers of this {model.config.model_type} share "
+            "their weights, so the lowest cannot stay while the others learn. Choose from "
+            f"{', '.join(map(str, choices))}; 0 freezes the embeddings alone."
+        )
+    model.base_model.requires_grad_(False)
+    layers[count * len(layers) // depth :].requires_grad_(True)
+    for name, part in model.base_model.named_children():
+        if name in ABOVE_THE_LAYERS:
+            part.requires_grad_(True)
+
+
+def checkpoint_activations(model: Any) -> None:
+    """Has each layer keep only its input, and run again during the backward pass."""
+    if not model.supports_gradient_checkpointing:
+        for layer in layers_of(model):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        return
+    # Later versions of transformers rename the method.
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    # That also makes the input need a gradient, which would send one through frozen layers.
+    model.disable_input_require_grads()
+
+
+def compile_each(model: Any) -> None:
+    # All layers of a class share dynamo's limit of 8 graphs, past which they run uncompiled. Each
+    # kind of layer needs a graph for each row length, in training and again in validation.
+    dynamo = torch._dynamo.config
+    dynamo.recompile_limit = max(dynamo.recompile_limit, MOST_GRAPHS)
+    for layer in layers_of(model):
+        layer.compile()
