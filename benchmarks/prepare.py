@@ -25,8 +25,9 @@ import numpy as np
 import psutil
 
 from data_utils.prepare import prepare
-from data_utils.readers.corpus_files import CorpusFiles
-from data_utils.readers.reading import InputFile, ReadSettings, find_files
+from data_utils.building.corpus_files import CorpusFiles
+from data_utils.readers.paths import find_files
+from data_utils.readers.reading import InputFile, ReadSettings
 from data_utils.store import Store
 from data_utils.support.console import run_command, table
 from data_utils.support.errors import UserError
@@ -129,7 +130,7 @@ def unpack(corpus: str, folder: Path, copies: int) -> None:
     """Decompress a corpus, so that sizes are those of the text. Copies differ, or they would be tokenised once."""
     folder.mkdir()
     for copy in range(copies):
-        for number, path in enumerate(find_files(corpus)):
+        for number, path in enumerate(find_files([corpus])):
             file = InputFile(path, ReadSettings())
             with (
                 file.open_bytes() as source,
@@ -186,7 +187,7 @@ def main() -> None:
         with lines.open("w", encoding="utf-8") as file:
             file.writelines(
                 f"{text}\n"
-                for _, text in CorpusFiles([str(small)], ReadSettings()).paragraphs("Reading")
+                for _, text in CorpusFiles([str(small)], ReadSettings()).paragraphs("Reading", sys.maxsize)
             )
         size = folder_bytes(small)
 

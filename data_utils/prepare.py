@@ -1,20 +1,19 @@
-"""From a corpus's paths to its token store or its own tokenizer, each built once and then found in the cache."""
+"""From a corpus's paths to its token store or its own tokenizer, each built once and cached."""
 
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
-from data_utils.assembly import FileReports, assemble, sources_of
-from data_utils.readers.builtin import PYTHON_DOCS
-from data_utils.readers.corpus_files import BUILTIN_READ_AS, CorpusFiles
-from data_utils.readers.documents import read_paragraphs
-from data_utils.readers.doubts import Report, warnings_of, watched
-from data_utils.readers.layout import guess_layout
-from data_utils.readers.reading import InputFile, ReadSettings
+from data_utils.building.assembly import assemble
+from data_utils.building.corpus_files import READERS_VERSION, CorpusFiles
+from data_utils.building.hashing import check_unchanged
+from data_utils.building.parts import PartCache
+from data_utils.building.workers import make_parts
+from data_utils.readers.paths import find_files
+from data_utils.readers.reading import ReadSettings
 from data_utils.store import FORMAT_VERSION, MANIFEST, Store, is_store
 from data_utils.support.errors import UserError
 from data_utils.support.files import (
@@ -24,24 +23,28 @@ from data_utils.support.files import (
     locked,
     read_versioned,
     remove_whole,
-    write_json,
 )
 from data_utils.support.ranks import world_size
-from data_utils.tokenizing.parts import Shelf
 from data_utils.tokenizing.tokenizer import Tokenizer
 from data_utils.tokenizing.wordpiece import train_wordpiece
-from data_utils.tokenizing.words import MIN_DOCUMENTS
-from data_utils.tokenizing.workers import make_parts
+
+__all__ = ["READERS_VERSION", "check_paths", "find_store", "prepare", "train_tokenizer"]
 
 log = logging.getLogger(__name__)
 
 TOKENIZER_SAMPLE_CHARS = 200_000_000
 MANY_UNKNOWN_TOKENS = 0.05
+TOO_MANY_UNKNOWN_TOKENS = 1 / 3  # Then guessing "unknown" is most of what a model learns.
 STORE_FILE = re.compile(
     r"store\.json|tokenizer/tokenizer(_config)?\.json|parts/[0-9a-f]{32}"
     r"|(parts|hashes|starts|offsets|token_counts|document_frequency)\.bin"
 )
-PARAGRAPHS_CHECKED = 500  # of each file, before a version 1 store is trusted
+
+
+def check_paths(paths: Sequence[str]) -> None:
+    """Refuse paths that stand for no corpus. This is quick, since it reads no text."""
+    if not given_store(paths):
+        find_files(paths)
 
 
 def prepare(
@@ -50,40 +53,30 @@ def prepare(
     reading: ReadSettings,
     cache_dir: str | Path | None = None,
     workers: int | None = None,
-    resumed_keys: Collection[str] = (),
 ) -> tuple[Store, bool]:
-    """The store of some files, folders and globs, and whether it was built now. A store's folder is opened as is.
+    """The store of some files, folders and globs, and whether it was built now.
 
-    Processes that call this together share the work. `resumed_keys` are the beginnings of the content keys that a run
-    began with: it keeps such a store of these files, even if they would be read otherwise now.
+    A store's folder is opened as it is. Processes that call this together share the work.
     """
-    if store := _given_store(paths):
-        if store.tokenizer_key != tokenizer.key:
-            raise UserError(
-                f"the store {store.path} was prepared with another tokenizer. Set tokenizer to "
-                f"{store.tokenizer.path}, or prepare the text again with this one."
-            )
-        store.check()
-        built = False
-    else:
-        corpus, cache = CorpusFiles(paths, reading), cache_root(cache_dir)
-        target = cache / "stores" / corpus.key(cache, tokenizer.key, FORMAT_VERSION)
-        found = _version_1(corpus, tokenizer, cache, resumed_keys, target) or _cached(target)
-        if not found:
-            log.info("Preparing %s", _named(paths))
-        # The ranks of a job build as one, whichever of them takes the last step.
-        built = not found and (
-            _build(corpus, tokenizer, cache, target, workers) or world_size() > 1
+    store, built = given_store(paths), False
+    if not store:
+        store, built = _found_or_built(paths, tokenizer, reading, cache_dir, workers)
+    elif store.tokenizer_key != tokenizer.key:
+        raise UserError(
+            f"the store {store.path} was prepared with another tokenizer. Set tokenizer to "
+            f"{store.tokenizer.path}, or prepare the text again with this one."
         )
-        store = found or Store(target)
+    unknown = store.manifest.unknown_tokens / store.manifest.tokens
+    problem = f"{unknown:.0%} of the tokens of {_named(paths)} are unknown to the tokenizer."
+    if unknown > TOO_MANY_UNKNOWN_TOKENS:
+        raise UserError(
+            f"{problem} Set transfer_vocabulary to train one on this text, or start from a model "
+            "that knows its script, such as FacebookAI/xlm-roberta-base."
+        )
+    if unknown > MANY_UNKNOWN_TOKENS:
+        log.warning("%s Another may suit it better.", problem)
     for warning in store.manifest.warnings:
         log.warning("%s", warning)
-    if (unknown := store.manifest.unknown_tokens / store.manifest.tokens) > MANY_UNKNOWN_TOKENS:
-        log.warning(
-            "%.0f%% of the tokens of %s are unknown to the tokenizer; another may suit",
-            100 * unknown,
-            _named(paths),
-        )
     return store, built
 
 
@@ -93,7 +86,7 @@ def find_store(key_prefix: str, cache_dir: str | Path | None = None) -> Store | 
         # A store that is damaged, or of a later release, is not the one that a run began with.
         with suppress(UserError):
             if read_versioned(manifest, FORMAT_VERSION).get("key", "").startswith(key_prefix):
-                return _whole(manifest.parent)
+                return Store(manifest.parent).checked()
     return None
 
 
@@ -103,57 +96,65 @@ def train_tokenizer(
     vocab_size: int,
     cache_dir: str | Path | None = None,
 ) -> Tokenizer:
-    """An uncased WordPiece tokenizer of at most `vocab_size` tokens. A store has no text, and gives its own."""
-    if store := _given_store(paths):
+    """An uncased WordPiece tokenizer of at most `vocab_size` tokens. A store gives its own."""
+    store = given_store(paths)
+    if store:
         return store.tokenizer
-    corpus, cache = CorpusFiles(paths, reading), cache_root(cache_dir)
-    target = cache / "tokenizers" / corpus.key(cache, vocab_size, MIN_DOCUMENTS)
+    corpus = CorpusFiles(paths, reading, cache_dir)
+    target = corpus.cache / "tokenizers" / corpus.key(vocab_size)
 
     def build(folder: Path) -> None:
         log.info("Training a tokenizer on %s", _named(paths))
         text = partial(corpus.paragraphs, "Counting words", TOKENIZER_SAMPLE_CHARS)
         train_wordpiece(text, vocab_size, folder)
-        corpus.check_unchanged()
+        check_unchanged(corpus.files)
 
     build_once(target, build)
     return Tokenizer(target)
 
 
-def _given_store(paths: Sequence[str]) -> Store | None:
+def given_store(paths: Sequence[str]) -> Store | None:
+    """The store that the paths name, if they name one in place of text."""
     stores = list(filter(is_store, paths))
     if stores and len(paths) > 1:
         raise UserError(
-            f"{stores[0]} is a prepared store, and cannot be joined to other paths. Give it by itself."
+            f"{stores[0]} is a prepared store, and cannot be joined to other paths. Give it by "
+            "itself."
         )
-    return Store(stores[0]) if stores else None
+    return Store(stores[0]).checked() if stores else None
 
 
-def _build(
-    corpus: CorpusFiles, tokenizer: Tokenizer, cache: Path, target: Path, workers: int | None
-) -> bool:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    made, shelf = make_parts(corpus, tokenizer, cache, workers), Shelf(cache)
-    corpus.check_unchanged()
-    built = build_once(target, lambda folder: assemble(folder, made, shelf, tokenizer))
-    shelf.drop_loose(key for _, keys in made for key in keys)
-    return built
+def _found_or_built(
+    paths: Sequence[str],
+    tokenizer: Tokenizer,
+    reading: ReadSettings,
+    cache_dir: str | Path | None,
+    workers: int | None,
+) -> tuple[Store, bool]:
+    corpus = CorpusFiles(paths, reading, cache_dir)
+    target = corpus.cache / "stores" / corpus.key(tokenizer.key, FORMAT_VERSION)
+    found = cached_store(target)
+    if found:
+        return found, False
+    log.info("Preparing %s", _named(paths))
+    made = make_parts(corpus, tokenizer, workers)
+    check_unchanged(corpus.files)
+    parts = PartCache(corpus.cache)
+    built = build_once(target, lambda folder: assemble(folder, made, parts, tokenizer, reading))
+    parts.drop_loose(key for _, keys in made for key in keys)
+    # The ranks of a job build as one, whichever of them takes the last step.
+    return Store(target), built or world_size() > 1
 
 
-def _whole(folder: Path) -> Store:
-    store = Store(folder)
-    store.check()
-    return store
-
-
-def _cached(target: Path) -> Store | None:
-    """A damaged one is removed."""
+def cached_store(target: Path) -> Store | None:
+    """The store at a place in the cache. A damaged one is removed, so that it can be rebuilt."""
     if not target.exists():
         return None
     with suppress(Damaged):
-        return _whole(target)
-    with locked(target):  # and look again, since another process may have mended it by now
+        return Store(target).checked()
+    with locked(target):
         try:
-            return _whole(target)
+            return Store(target).checked()  # Another process may have mended it by now.
         except Damaged as damage:
             cause = str(damage)
         # Windows cannot delete a mapped file, and the exception held the maps until here.
@@ -164,56 +165,6 @@ def _cached(target: Path) -> Store | None:
         with suppress(FileNotFoundError):
             remove_whole(target)
     return None
-
-
-def _version_1(
-    corpus: CorpusFiles,
-    tokenizer: Tokenizer,
-    cache: Path,
-    resumed_keys: Collection[str],
-    newer: Path,
-) -> Store | None:
-    """The store that version 1 of the readers made of these files, if they are still taken for what they were then."""
-    try:
-        store = Store(cache / "stores" / corpus.key(cache, tokenizer.key, 1, reader_version=1))
-    except Damaged:
-        return None
-    if store.key.startswith(tuple(resumed_keys)):
-        return store
-    if newer.exists():
-        return None
-    memo = cache / "hashes" / f"{newer.name}.json"
-    try:
-        verdict = read_versioned(memo, 1)
-    except Damaged:
-        files = _beginnings(corpus)
-        then, now = (
-            [(one.read_as, one.files) for one in some]
-            for some in (store.manifest.sources, sources_of(files))
-        )
-        # A skipped row of a table may have swallowed others.
-        holds = then == now and not (
-            store.manifest.skipped_records and any("a table" in read for read, _ in now)
-        )
-        verdict = {"format_version": 1, "holds": holds, "warnings": warnings_of(files)}
-        with suppress(OSError):
-            write_json(memo, verdict)
-    skipped = store.manifest.skipped_records
-    store.manifest.warnings = [f"Skipped {skipped:,} bad record(s)."] * (skipped > 0) + verdict[
-        "warnings"
-    ]
-    return store if verdict["holds"] else None
-
-
-def _beginnings(corpus: CorpusFiles) -> FileReports:
-    files: FileReports = (
-        [(PYTHON_DOCS, [Report(read_as=BUILTIN_READ_AS)])] if corpus.builtin else []
-    )
-    for stamp in corpus.files:
-        layout = guess_layout(file := InputFile(stamp.path, corpus.reading))
-        list(watched(file, islice(read_paragraphs(file, layout), PARAGRAPHS_CHECKED)))
-        files.append((stamp.name, [Report(read_as=layout.read_as, doubts=file.doubts)]))
-    return files
 
 
 def _named(paths: Sequence[str]) -> str:

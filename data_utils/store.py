@@ -1,12 +1,11 @@
-"""The token store: a corpus as arrays on disk, which any number of processes read at once with no lock.
+"""The token store: a corpus as arrays on disk, which any number of processes read with no lock.
 
-`tokens` and `flags` are in the order of the files. The arrays about documents are in the order of the documents'
-hashes, so that a split is a range of them and a document's side does not depend on what else the corpus holds.
+`tokens` and `flags` are in the order of the files. The arrays about documents are in the order of
+the documents' hashes, so a document's side of a split does not depend on where it stands.
 """
 
 import mmap
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
@@ -17,15 +16,16 @@ from pydantic import BaseModel, ValidationError
 from data_utils.support.files import Damaged, read_versioned
 from data_utils.support.joined import Joined
 from data_utils.tokenizing.coder import CAPITAL, SENTENCE_START, WORD_START
-from data_utils.tokenizing.parts import FOLDER, token_type
 from data_utils.tokenizing.tokenizer import Tokenizer
+from data_utils.upgrade import whole_arrays
 
 __all__ = ["CAPITAL", "FORMAT_VERSION", "SENTENCE_START", "WORD_START", "Store", "is_store"]
 
 FORMAT_VERSION = 2
 MANIFEST = "store.json"
+PARTS = "parts"  # The folder of parts, in a store and in the cache.
 PART_LIST = np.dtype([("name", "S32"), ("bytes", "<i8"), ("tokens", "<i8")])
-OPEN_PARTS = 128  # in a process, of all its stores together; each holds a file descriptor
+OPEN_PARTS = 128  # In a process, of all its stores together. Each holds a file descriptor.
 COUNTS = {
     "documents",
     "sentences",
@@ -34,7 +34,8 @@ COUNTS = {
     "empty_documents",
     "skipped_records",
 }
-SAMPLE_DOCUMENTS, SAMPLE_SENTENCES, SAMPLE_TOKENS = 2, 3, 400
+SAMPLE_SENTENCES = 3
+SAMPLE_TOKENS = 400
 
 
 class ReadAs(BaseModel):
@@ -59,50 +60,47 @@ class Manifest(BaseModel):
     skipped_records: int
     sources: list[ReadAs]
     warnings: list[str] = []
-    sample: list[tuple[int, int]]  # the bounds of the first documents
+    sample: list[tuple[int, int]]  # The bounds of the first documents.
 
 
 def is_store(path: str | Path) -> bool:
     folder = Path(path).expanduser()
-    has_arrays = (folder / "tokens.bin").is_file() or (folder / "parts.bin").is_file()
-    return has_arrays or ((folder / MANIFEST).is_file() and (folder / "tokenizer").is_dir())
+    has_manifest = (folder / MANIFEST).is_file() and (folder / "tokenizer").is_dir()
+    return has_manifest or (folder / "offsets.bin").is_file()
+
+
+def token_type(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
 
 
 class Store:
-    """Opens without reading its tokens, and is pickled as its path."""
+    """It opens without reading its tokens, and is pickled as its path."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         try:
-            self.manifest = facts = Manifest.model_validate(
-                read_versioned(self.path / MANIFEST, FORMAT_VERSION)
-            )
+            facts = Manifest.model_validate(read_versioned(self.path / MANIFEST, FORMAT_VERSION))
         except ValidationError as error:
-            raise Damaged(
-                f"{self.path / MANIFEST} is damaged (it has no '{error.errors()[0]['loc'][0]}')."
-            ) from None
-        self.key, self.tokenizer_key = facts.key, facts.tokenizer_key
-        tokens, documents, vocab_size = facts.tokens, facts.documents, facts.vocab_size
-        self._parts = (
-            self._map("parts", PART_LIST, facts.parts)
-            if facts.format_version > 1
-            else np.empty(0, PART_LIST)
-        )
-        if facts.format_version == 1:
-            self.tokens, self.flags = (
-                self._map("tokens", token_type(vocab_size), tokens),
-                self._map("flags", "u1", tokens),
-            )
+            lacking = error.errors()[0]["loc"][0]
+            raise Damaged(f"{self.path / MANIFEST} is damaged (it has no '{lacking}').") from None
+        self.manifest = facts
+        self.key = facts.key
+        self.tokenizer_key = facts.tokenizer_key
+        self._parts = np.empty(0, PART_LIST)
+        arrays = whole_arrays(facts.format_version, token_type(facts.vocab_size))
+        if arrays:
+            self.tokens, self.flags = (self._map(*array, facts.tokens) for array in arrays)
         else:
-            joined = join_parts(self.path, self._parts, vocab_size)
+            self._parts = self._map("parts", PART_LIST, facts.parts)
             self.tokens, self.flags = (
-                next(one.views()) if facts.parts == 1 else cast(np.ndarray, one) for one in joined
+                next(joined.views()) if facts.parts == 1 else cast(np.ndarray, joined)
+                for joined in join_parts(self.path, self._parts, facts.vocab_size)
             )
-        self.hashes = self._map("hashes", "<u8", documents)
-        self.starts = self._map("starts", "<i8", documents)
-        self.offsets = self._map("offsets", "<i8", documents + 1)
-        self.token_counts = self._map("token_counts", "<i8", vocab_size)
-        self.document_frequency = self._map("document_frequency", "<i8", vocab_size)
+        self.hashes = self._map("hashes", "<u8", facts.documents)
+        self.starts = self._map("starts", "<i8", facts.documents)
+        self.offsets = self._map("offsets", "<i8", facts.documents + 1)
+        self.token_counts = self._map("token_counts", "<i8", facts.vocab_size)
+        self.document_frequency = self._map("document_frequency", "<i8", facts.vocab_size)
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Store, (self.path,)
@@ -111,22 +109,22 @@ class Store:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.path / "tokenizer")
 
-    def check(self) -> None:
-        """That every part is whole, which opening leaves until one is read."""
+    def checked(self) -> "Store":
+        """The store, if every part is whole. Opening leaves that until a part is read."""
         for name, size in zip(self._parts["name"], self._parts["bytes"], strict=True):
-            _check_size(self.path / FOLDER / name.decode(), size)
+            _check_size(self.path / PARTS / name.decode(), size)
+        return self
 
     def summary(self) -> dict[str, Any]:
         """What `prepare --json` prints."""
         size = sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
-        return self.manifest.model_dump(include={*COUNTS, "sources", "warnings"}) | {
-            "bytes": size,
-            "path": str(self.path),
-        }
+        facts = self.manifest.model_dump(include={*COUNTS, "sources", "warnings"})
+        return facts | {"bytes": size, "path": str(self.path)}
 
     def describe(self) -> str:
-        """What the files were taken to be, with counts and a sample, so that a wrong guess is seen."""
-        facts, lines = self.manifest, []
+        """What the files were taken to be, with counts and a sample, so a wrong guess is seen."""
+        facts = self.manifest
+        lines = []
         for source in facts.sources:
             others = f" and {source.files - 1:,} more" if source.files > 1 else ""
             lines.append(f"{source.first_file}{others}: {source.read_as}")
@@ -137,7 +135,8 @@ class Store:
             lines[-1] += f" ({facts.unknown_tokens / facts.tokens:.2%} unknown to the tokenizer)"
         if facts.empty_documents or facts.skipped_records:
             lines.append(
-                f"Left out: {facts.empty_documents:,} empty documents, {facts.skipped_records:,} bad records"
+                f"Left out: {facts.empty_documents:,} empty documents, "
+                f"{facts.skipped_records:,} bad records"
             )
         for number, (start, end) in enumerate(facts.sample, 1):
             lines.append(f"Document {number} ({end - start:,} tokens), a sentence a line:")
@@ -149,46 +148,38 @@ class Store:
         return "\n".join([*lines, f"Store: {self.path} ({self.summary()['bytes'] / 1e6:,.1f} MB)"])
 
     def _map(self, name: str, dtype: str | np.dtype, length: int) -> np.ndarray:
-        return np.frombuffer(
-            _mapped(self.path / f"{name}.bin", length * np.dtype(dtype).itemsize), dtype
-        )
+        content = _mapped(self.path / f"{name}.bin", length * np.dtype(dtype).itemsize)
+        return np.frombuffer(content, dtype)
 
 
 def join_parts(
     store: Path, part_list: np.ndarray, vocab_size: int, *, keep_open: bool = True
 ) -> tuple[Joined, Joined]:
-    """The tokens and the flags of a store. What is read of an open part stays resident, so one pass keeps none open."""
-    parts = _Parts(store / FOLDER, part_list, token_type(vocab_size))
-    bounds = [0, *np.cumsum(part_list["tokens"]).tolist()]
-    read = _open_part if keep_open else _map_part
+    """A store's tokens and flags. What is read of an open part stays resident in memory."""
+    dtype = token_type(vocab_size)
+
+    def map_part(number: int) -> tuple[np.ndarray, np.ndarray]:
+        name, size, tokens = part_list.item(number)
+        content = _mapped(store / PARTS / name.decode(), size)
+        ids = np.frombuffer(content, dtype, tokens)
+        return ids, np.frombuffer(content, np.uint8, tokens, ids.nbytes)
+
+    read = partial(_kept_open, map_part) if keep_open else map_part
     if keep_open:
-        for number in range(
-            min(len(part_list), OPEN_PARTS)
-        ):  # now, so that they outlast the clearing of a cache
-            read(parts, number)
+        # They are opened now, so that they outlast the clearing of a cache.
+        for number in range(min(len(part_list), OPEN_PARTS)):
+            read(number)
+    bounds = [0, *np.cumsum(part_list["tokens"]).tolist()]
     return (
-        Joined(lambda number: read(parts, number)[0], bounds, parts.dtype),
-        Joined(lambda number: read(parts, number)[1], bounds, np.dtype(np.uint8)),
+        Joined(lambda number: read(number)[0], bounds, dtype),
+        Joined(lambda number: read(number)[1], bounds, np.dtype(np.uint8)),
     )
 
 
-@dataclass(
-    eq=False
-)  # so that a store that was rebuilt in its place shares no maps with the old one
-class _Parts:
-    folder: Path
-    listed: np.ndarray
-    dtype: np.dtype
-
-
-def _map_part(parts: _Parts, number: int) -> tuple[np.ndarray, np.ndarray]:
-    name, size, tokens = parts.listed.item(number)
-    content = _mapped(parts.folder / name.decode(), size)
-    ids = np.frombuffer(content, parts.dtype, tokens)
-    return ids, np.frombuffer(content, np.uint8, tokens, ids.nbytes)
-
-
-_open_part = lru_cache(OPEN_PARTS)(_map_part)
+@lru_cache(OPEN_PARTS)
+def _kept_open(map_part: Any, number: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each opening of a store has its own `map_part`, so a rebuilt one shares no old maps."""
+    return map_part(number)
 
 
 def _mapped(path: Path, expected: int) -> mmap.mmap:
@@ -198,7 +189,9 @@ def _mapped(path: Path, expected: int) -> mmap.mmap:
 
 
 def _check_size(path: Path, expected: int) -> None:
-    if (size := path.stat().st_size if path.is_file() else 0) != expected:
+    size = path.stat().st_size if path.is_file() else 0
+    if size != expected:
         raise Damaged(
-            f"{path} has {size:,} bytes and should have {expected:,}. Copy or prepare the store again."
+            f"{path} has {size:,} bytes and should have {expected:,}. Copy or prepare the store "
+            "again."
         )

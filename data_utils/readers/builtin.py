@@ -1,6 +1,7 @@
-"""The demo corpus: English that every Python has, from its language reference and its library's docstrings.
+"""The demo corpus: the prose of Python's language reference and of its library's docstrings.
 
-Source files are searched as text. Importing them would have side effects, and parsing them takes ten times as long.
+Source files are searched as text. Importing them would have side effects, and parsing them takes
+ten times as long.
 """
 
 import re
@@ -11,7 +12,7 @@ from pathlib import Path
 from data_utils.readers.reading import Paragraph
 
 PYTHON_DOCS = "builtin:python-docs"
-DOCUMENT_CHARS = 2000  # a document ends at the first paragraph past this, which leaves enough of them to hold some out
+DOCUMENT_CHARS = 2000  # This leaves enough documents to hold some out.
 MIN_DOCUMENT_CHARS = 300
 LEFT_OUT = re.compile(
     r"tests?|(site|dist)-packages|idlelib|turtledemo|lib2to3|encodings|pydoc_data|config-.*|_.*"
@@ -21,9 +22,8 @@ CODE = re.compile(r">>>|::=|[=*~-]{3}|\\|[{}|]|\w = |%s")
 
 
 def python_docs() -> Iterator[Paragraph]:
-    seen: set[str] = (
-        set()
-    )  # topics quote each other, and a repeat could land on both sides of a split
+    # Topics quote each other, and a repeat could land on both sides of a split.
+    seen: set[str] = set()
     for source in _sources():
         document: list[str] = []
         for block in re.split(r"\n\s*\n", source):

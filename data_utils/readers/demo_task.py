@@ -1,4 +1,4 @@
-"""A small real task for the demo's hand-off: is a paragraph from Python's language reference, or from a docstring?"""
+"""The demo's task: is a paragraph from Python's language reference, or from a docstring?"""
 
 import json
 import platform
@@ -8,7 +8,7 @@ from pathlib import Path
 from data_utils.readers.builtin import python_docs
 from data_utils.support.files import build_once
 
-TRAIN_ROWS, DEV_ROWS = 600, 200  # of each class, where there are so many
+TRAIN_ROWS, DEV_ROWS = 600, 200  # Of each class, where there are so many.
 
 
 def write_demo_task(cache: Path) -> tuple[Path, Path]:

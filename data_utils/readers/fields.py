@@ -1,5 +1,6 @@
-"""Which fields of a file's records hold the text, and how much prose the others hold."""
+"""Which fields of a file's records hold the text."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,173 +9,129 @@ from typing import Any
 
 from data_utils.readers import labelled, tagged
 from data_utils.readers.delimited import TEXT_NAMES
-from data_utils.readers.reading import InputFile, Record, first_surrogate
+from data_utils.readers.reading import InputFile, Record
 from data_utils.readers.tables import prose_in
 from data_utils.support.errors import UserError
 
 PAIRS = [keys for keys in labelled.TEXT_KEYS if len(keys) == 2]
 OTHER_TEXTS = [(name,) for name in TEXT_NAMES if not any(name in pair for pair in PAIRS)]
-MOST_FIELDS = 1000  # where keys are ids, there is no end to them
-MEASURE_EVERY = 16
+LEAST_SHARE = 0.25  # Of the records' prose. A guessed field with less is probably their title.
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class TextFields:
-    keys: tuple[str, ...]  # each is a field's name, or the dotted path to a nested one
-    holds_words: bool = False  # a list is the tokens of a sentence, and not the lines of a document
+    keys: tuple[str, ...]  # Each is a field's name, or the dotted path to a nested one.
+    joiner: str = "\n"  # It joins a list's items, which are lines or else words.
 
     @property
     def columns(self) -> set[str]:
-        """Those that a record needs."""
         return {*self.keys, *(key.partition(".")[0] for key in self.keys)}
 
     def texts(
         self, file: InputFile, records: Iterable[tuple[int, Record]], unit: str
     ) -> Iterator[str]:
-        prose: Counter[str] = Counter()
-        for count, (number, record) in enumerate(records):
-            if not count % MEASURE_EVERY and not file.reading.text_key and len(prose) < MOST_FIELDS:
-                prose.update(prose_in(record))
-            texts = []
-            for key in self.keys:
-                if key not in record and key.partition(".")[0] not in record:
-                    problem = f"there is no '{key}', only {_listed(record)}"
-                elif (text := _as_text(value := _at(record, key), self.holds_words)) is None:
-                    problem = (
-                        f"'{key}' is {'null' if value is None else f'{value!r:.40}'}, not text"
-                    )
-                    if isinstance(value, list | dict) and (
-                        inner := prose_in({key: value}).most_common(1)
-                    ):
-                        problem += f" (text_key: {inner[0][0]} reads what it holds)"
-                elif first_surrogate(text) is not None:
-                    problem = f"'{key}' holds half of a surrogate pair, which is no character"
-                else:
-                    texts.append(text)
-                    continue
-                file.bad_record(number, problem, unit=unit)
-                break
-            else:
-                yield "\n".join(texts)
-        self.doubt(file, prose)
+        """The text of each record. One that has none is a bad record."""
+        for number, record in records:
+            try:
+                yield "\n".join(self._text(record, key) for key in self.keys)
+            except ValueError as problem:
+                file.bad_record(number, str(problem), unit=unit)
 
-    def doubt(self, file: InputFile, prose: Counter[str]) -> None:
-        """Say so if these fields were a guess, and leave out most of the prose."""
-        others = Counter({key: size for key, size in prose.items() if key not in self.keys})
-        if (
-            not file.reading.text_key
-            and not self.holds_words
-            and 2 * others.total() > prose.total()
-        ):
-            chosen, [(largest, _)] = ",".join(self.keys), others.most_common(1)
-            file.doubts["left out"] = (
-                f"was read from '{chosen}', which leaves out {others.total() / prose.total():.0%} of its text. Set "
-                f"text_key to '{largest}', to several fields ('{chosen},{largest}') or, if meant, to '{chosen}'."
-            )
+    def _text(self, record: Record, key: str) -> str:
+        if key not in record and key.partition(".")[0] not in record:
+            raise ValueError(f"there is no '{key}', only {_listed(record)}")
+        value = _at(record, key)
+        items = _flat(value)
+        if not all(isinstance(item, str) for item in items):
+            shown = "null" if value is None else f"{value!r:.40}"
+            inner = [f" (text_key: {path} reads what it holds)" for path in prose_in({key: value})]
+            raise ValueError(f"'{key}' is {shown}, not text{''.join(inner[:1])}")
+        text = self.joiner.join(items)
+        if not text.isascii() and SURROGATE.search(text):
+            raise ValueError(f"'{key}' holds half of a surrogate pair, which is no character")
+        return "" if text == tagged.DOCUMENT_START else text
 
 
 def find_text(file: InputFile, sample: list[Record], where: str) -> TextFields:
-    """The fields that the user named, or a labelled pair, or `text`, or the one field that is plainly the prose."""
+    """The fields that the user named, or a labelled pair, or `text`, or the one with the prose."""
     names = list(dict.fromkeys(key for record in sample for key in record))
     prose = sum(map(prose_in, sample), Counter[str]())
-    choices = list(dict.fromkeys([*names, *(key for key, _ in prose.most_common())]))
-    if wanted := file.reading.text_key:
-        found = [_named(wanted, names, sample)]
-        if None in found and "," in wanted:
-            found = [_named(key.strip(), names, sample) for key in wanted.split(",")]
-        keys, problem = (
-            [] if None in found else list(filter(None, found)),
-            f"there is no field '{wanted}'",
-        )
+    wanted = file.reading.text_key
+    if wanted:
+        parts = [wanted] if wanted in names else wanted.split(",")
+        keys = [_named(part.strip(), names, sample) for part in parts]
+        problem = f"there is no field '{wanted}'"
     else:
-        keys, problem = _guess(names, sample, prose), "it is not plain which field holds the text"
-    if not keys:
+        keys = _guess(names, prose, sample[0])
+        problem = "it is not plain which field holds the text"
+    if not keys or not all(keys):
+        choices = _listed(dict.fromkeys([*names, *prose]))
+        raise UserError(f"{file.path}, {where}: {problem}. Set text_key to one of: {choices}.")
+
+    items = [item for record in sample for item in _flat(_at(record, keys[0]))[:1000]]
+    if len(items) > len(sample) and sum(map(_is_word, items)) > 0.8 * len(items):
+        return TextFields(tuple(keys), " ")
+    taken = sum(size for path, size in prose.items() if {path, path.partition(".")[0]} & {*keys})
+    # A task's text is what its labels are about, whatever else its records hold.
+    is_task = len(keys) == 2 or labelled.match_keys(names, [("label",), ("labels",)])
+    if not wanted and not is_task and taken < LEAST_SHARE * prose.total():
+        chosen, largest = ",".join(keys), max(prose, key=prose.__getitem__)
         raise UserError(
-            f"{file.path}, {where}: {problem}. Set text_key to one of: {_listed(choices)}."
+            f"{file.path}: reading '{chosen}' would leave out {1 - taken / prose.total():.0%} of "
+            f"its text. Set text_key to '{largest}', to both ('{chosen},{largest}') or, if that "
+            f"is meant, to '{chosen}'."
         )
-    fields = TextFields(tuple(keys), len(keys) == 1 and _holds_words(keys[0], sample))
-    fields.doubt(file, prose)
-    return fields
+    return TextFields(tuple(keys))
 
 
-def _guess(names: list[str], sample: list[Record], prose: Counter[str]) -> list[str]:
-    text, pair = _named("text", names, sample), labelled.match_keys(names, PAIRS)
-    if pair and text in (None, *pair) and all(prose[key] for key in pair):
-        is_task = labelled.match_keys(names, labelled.LABEL_KEYS) and not labelled.match_keys(
-            names, OTHER_TEXTS
-        )
+def _guess(names: list[str], prose: Counter[str], first: Record) -> list[str]:
+    text = _named("text", names, [])
+    pair = labelled.match_keys(names, PAIRS)
+    if pair and text in ("", *pair) and all(prose[key] for key in pair):
+        is_labelled = labelled.match_keys(names, labelled.LABEL_KEYS)
+        is_task = is_labelled and not labelled.match_keys(names, OTHER_TEXTS)
         if is_task or 2 * sum(prose[key] for key in pair) > prose.total():
             return pair
     if text:
         return [text]
-    sizes = {key: sum(_prose_size(record.get(key)) for record in sample) for key in names}
-    if ranked := sorted(filter(sizes.__getitem__, names), key=sizes.__getitem__, reverse=True):
-        lead = 1.5 if ranked[0].casefold() in TEXT_NAMES else 4
-        if all(sizes[ranked[0]] > lead * sizes[other] for other in ranked[1:]):
-            return ranked[:1]
-    return (
-        labelled.match_keys([key for key in names if _holds_words(key, sample)], tagged.WORD_KEYS)
-        or []
-    )
+    ranked = [(key, size) for key, size in prose.most_common() if key in names]
+    (largest, most), (_, second), *_ = [*ranked, ("", 0), ("", 0)]
+    lead = 1.5 if largest.casefold() in TEXT_NAMES else 4
+    lists = [key for key, value in first.items() if isinstance(value, list)]
+    words = labelled.match_keys(lists, tagged.WORD_KEYS) or []
+    return [largest] if most > lead * second else words
 
 
-def _named(wanted: str, names: list[str], sample: list[Record]) -> str | None:
-    if wanted in names or (
-        "." in wanted and any(_as_text(_at(record, wanted)) for record in sample)
-    ):
+def _named(wanted: str, names: list[str], sample: list[Record]) -> str:
+    """A field's name as the file spells it, or "" if there is none."""
+    if wanted in names or any(_at(record, wanted) for record in sample):
         return wanted
-    return next((key for key in names if key.strip().casefold() == wanted.casefold()), None)
+    return next((key for key in names if key.strip().casefold() == wanted.casefold()), "")
 
 
-def _holds_words(key: str, sample: list[Record]) -> bool:
-    """Lists of strings with no spaces, which are called tokens or have a list of as many tags beside them."""
-    items = []
-    for record in sample:
-        if not isinstance(value := record.get(key), list):
-            continue
-        alike = sum(
-            isinstance(other, list) and len(other) == len(value) for other in record.values()
-        )
-        is_tagged = alike > 1 and labelled.match_keys(list(record), tagged.TAG_KEYS)
-        if key.casefold() not in ("tokens", "words") and not is_tagged:
-            return False
-        items += value[:1000]
-    # A sentence in a script without spaces is longer than a word.
-    words = sum(
-        isinstance(item, str) and " " not in item and (item.isascii() or len(item) < 12)
-        for item in items
-    )
-    return words > 0.8 * len(items)
+def _is_word(item: object) -> bool:
+    """A sentence in a script without spaces is longer than a word."""
+    return isinstance(item, str) and " " not in item and (item.isascii() or len(item) < 12)
 
 
 def _at(value: Any, path: str) -> Any:
     """What stands at a dotted path. Through a list it is every item's, where the item has one."""
     if isinstance(value, list):
-        return [found for item in value if (found := _at(item, path)) is not None]
+        found = (_at(item, path) for item in value)
+        return [item for item in found if item is not None]
     if not isinstance(value, dict):
         return None
     first, _, rest = path.partition(".")
     return value[path] if path in value else _at(value.get(first), rest)
 
 
-def _as_text(value: Any, holds_words: bool = False) -> str | None:
-    while isinstance(value, list) and any(isinstance(item, list) for item in value):
-        value = [inner for item in value for inner in (item if isinstance(item, list) else [item])]
-    if isinstance(value, list) and all(isinstance(line, str) for line in value):
-        return (
-            ""
-            if holds_words and value == [tagged.DOCUMENT_START]
-            else (" " if holds_words else "\n").join(value)
-        )
-    return value if isinstance(value, str) else None
-
-
-def _prose_size(value: Any) -> int:
-    is_nested = isinstance(value, list) and any(
-        isinstance(item, list) for item in value
-    )  # such is read only if named
-    text = "" if is_nested else _as_text(value) or ""
-    return len(text) if " " in text or not text.isascii() else 0
+def _flat(value: Any) -> list[Any]:
+    """The items of lists within lists, in order. Any other value is its own one item."""
+    items = [value]
+    while any(isinstance(item, list) for item in items):
+        items = [one for item in items for one in (item if isinstance(item, list) else [item])]
+    return items
 
 
 def _listed(keys: Iterable[str]) -> str:

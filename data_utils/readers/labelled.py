@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -48,7 +49,7 @@ LABEL_KEYS = [
     )
 ]
 UNLABELLED = ["-1", "-"]
-# How R, pandas, databases and spreadsheets write a gap. Among words, any of them could also be a class.
+# How R, pandas, databases and spreadsheets write a gap. Among words, each could also be a class.
 GAP = re.compile(r"#?n/?a|<na>|nan|null|none|nil|\\n|[?.]", re.IGNORECASE)
 
 
@@ -86,7 +87,8 @@ class LabelledColumns(Decoding):
     )
     unlabelled: Annotated[list[str], CommaList] | None = setting(
         None,
-        "Labels that mean no label: by default -, NA among numbers, and -1 unless a score or the opposite of 1",
+        "Labels that mean no label: by default -, NA among numbers, and -1 unless a score or the "
+        "opposite of 1",
     )
 
 
@@ -94,8 +96,8 @@ class LabelledColumns(Decoding):
 class Labelled:
     texts: list[tuple[str, ...]]
     labels: list[str] | list[float]
-    classes: list[str] | None  # sorted; None for regression
-    dropped: list[int]  # the lines of the unlabelled rows
+    classes: list[str] | None  # Sorted. Regression has None.
+    dropped: list[int]  # The lines of the unlabelled rows.
 
     @property
     def targets(self) -> list[float]:
@@ -109,7 +111,7 @@ class Labelled:
 class Row(NamedTuple):
     line: int
     texts: tuple[str, ...]
-    label: str  # empty if there is none
+    label: str  # Empty if there is none.
 
 
 def read_labelled_sets(
@@ -119,55 +121,44 @@ def read_labelled_sets(
     trains: bool = True,
     ends_in_test: bool = False,
 ) -> list[Labelled]:
-    """The labelled rows of a task's JSON Lines, JSON, CSV, TSV or Parquet files. Unlabelled rows are reported.
+    """The labelled rows of each of a task's files. Unlabelled rows are reported.
 
-    The first file settles for all of them the kind of task, the classes, and the labels that mean "unlabelled".
-    Unless it `trains`, the others may add classes.
-    With `ends_in_test`, the last file may have no labels at all, and then gives only its texts.
+    The first file settles the kind of task, the classes, and the labels that mean "unlabelled".
+    Unless it `trains`, the others may add classes. With `ends_in_test`, the last file may have no
+    labels at all, and then gives only its texts.
     """
-    optional = [ends_in_test and at == len(paths) - 1 for at in range(len(paths))]
-    files = [
-        _read_rows(path, columns, may_lack) for path, may_lack in zip(paths, optional, strict=True)
-    ]
+    test = len(paths) - 1 if ends_in_test else None
+    files = [_read_rows(path, columns, at == test) for at, path in enumerate(paths)]
     regression = _has_fractions(files[0]) if columns.regression is None else columns.regression
-    marks = (
-        _usual_marks(paths[0], files, regression)
-        if columns.unlabelled is None
-        else columns.unlabelled
-    )
+    marks = columns.unlabelled
+    if marks is None:
+        marks = ["-"] if regression else _usual_marks(paths[0], files)
+    settling = [row for rows in (files[:1] if trains else files) for row in rows]
+    spellings = [row.label for row in settling if row.label not in ("", *marks)]
+    classes = None if regression else _classes(paths[0], spellings)
 
-    sets: list[Labelled] = []
-    for path, rows, may_lack in zip(paths, files, optional, strict=True):
+    sets = []
+    for at, (path, rows) in enumerate(zip(paths, files, strict=True)):
         if len(rows[0].texts) != len(files[0][0].texts):
             raise UserError(
-                f"of {paths[0]} and {path}, only one holds pairs. Set text_keys to columns that both have."
+                f"of {paths[0]} and {path}, only one holds pairs. Set text_keys to columns that "
+                "both have."
             )
-        if may_lack and {row.label for row in rows} <= {"", *marks}:
-            return [*sets, Labelled([row.texts for row in rows], [], sets[0].classes, [])]
+        if at == test and {row.label for row in rows} <= {"", *marks}:
+            sets.append(Labelled([row.texts for row in rows], [], classes, []))
+            continue
         rows, dropped = drop_unlabelled(path, rows, marks)
-        texts = [row.texts for row in rows]
-        if regression:
-            sets.append(Labelled(texts, [to_number(path, row) for row in rows], None, dropped))
-        elif sets:
-            classes = sets[0].classes or []
-            sets.append(Labelled(texts, _spell_as(classes, paths[0], path, rows), classes, dropped))
-        else:
-            later = (
-                []
-                if trains
-                else [
-                    row.label for one in files[1:] for row in one if row.label not in ("", *marks)
-                ]
-            )
-            labels = _spell_alike(path, [row.label for row in rows] + later)
-            sets.append(Labelled(texts, labels[: len(rows)], sorted(set(labels)), dropped))
+        labels = (
+            [to_number(path, row) for row in rows]
+            if classes is None
+            else _spell_as(classes, paths[0], path, rows)
+        )
+        sets.append(Labelled([row.texts for row in rows], labels, classes, dropped))
     return sets
 
 
-def _usual_marks(path: Path, files: Sequence[Sequence[Row]], regression: bool) -> list[str]:
-    """The labels that mean "unlabelled". One that might, and stays a class, is named in a warning."""
-    if regression:
-        return ["-"]
+def _usual_marks(path: Path, files: Sequence[Sequence[Row]]) -> list[str]:
+    """The labels that mean "unlabelled". One that might, but stays a class, gets a warning."""
     labels = {row.label for row in files[0]} - {"", "-"}
     gaps = set(filter(GAP.fullmatch, labels))
     words = {
@@ -178,9 +169,15 @@ def _usual_marks(path: Path, files: Sequence[Sequence[Row]], regression: bool) -
     if is_numbered and words <= gaps:
         return [*marks, *filter(GAP.fullmatch, {row.label for rows in files for row in rows})]
     doubtful = words if is_numbered and len(words) < len(labels - words) else gaps
-    if row := next((row for row in files[0] if row.label in doubtful), None):
-        message = "%s, line %d: %s is read as a class. If it marks a row with no label, list it in `unlabelled`."
-        log.warning(message, path, row.line, ", ".join(map(repr, sorted(doubtful))))
+    lines = [row.line for row in files[0] if row.label in doubtful]
+    if lines:
+        log.warning(
+            "%s, line %d: %s is read as a class. If it marks a row with no label, list it in "
+            "`unlabelled`.",
+            path,
+            lines[0],
+            ", ".join(map(repr, sorted(doubtful))),
+        )
     return marks
 
 
@@ -207,16 +204,16 @@ Records = Sequence[tuple[int, Mapping[str, Any]]]
 def find_keys(
     path: Path, records: Records, choices: Sequence[Sequence[str]], what: str, mend: str
 ) -> list[str]:
-    """As `match_keys`, on the records' keys. With no match, the error names `what` is lacking and the `mend`."""
+    """As `match_keys`, on the records' keys. The error names `what` is lacking, and the `mend`."""
     if not records:
         raise UserError(f"{path} holds no rows.")
     present = _keys_of(records)
-    if keys := match_keys(present, choices):
+    keys = match_keys(present, choices)
+    if keys:
         return keys
     wanted = " with ".join(f"'{key}'" for key in choices[0]) if len(choices) == 1 else f"of {what}"
-    raise NoSuchColumn(
-        f"{path} has no column {wanted}. Its keys are: {', '.join(map(str, present)):.300}. {mend}."
-    )
+    listed = ", ".join(map(str, present))
+    raise NoSuchColumn(f"{path} has no column {wanted}. Its keys are: {listed:.300}. {mend}.")
 
 
 def _keys_of(records: Records) -> list[str]:
@@ -240,14 +237,15 @@ def plain(name: str) -> str:
 def to_rows(
     path: Path, records: Records, text_keys: Sequence[str], label_key: str | None
 ) -> list[Row]:
-    """Each record's texts and label. Where the file says what its label numbers mean, they become those names."""
+    """Each record's texts and label. Numbers become names where the file says what they mean."""
     names = stored_names(path, label_key)
     rows = []
     for line, record in records:
         for key in text_keys:
             if not isinstance(record.get(key), str | int | float) or _is_nan(record[key]):
                 raise UserError(
-                    f"{path}, line {line}: '{key}' is {record.get(key)!r:.40}, not text. Mend that row."
+                    f"{path}, line {line}: '{key}' is {record.get(key)!r:.40}, not text. Mend "
+                    "that row."
                 )
         label = _label(path, line, record.get(label_key)) if label_key else ""
         rows.append(
@@ -269,11 +267,11 @@ def _label(path: Path, line: int, value: object) -> str:
     if value is None or _is_nan(value):
         return ""
     text = str(value).lower() if isinstance(value, bool) else str(value).strip()
-    return re.sub(r"^\+?(-?\d+)(\.0*)?$", r"\1", text)  # a column with gaps often turns 1 into 1.0
+    return re.sub(r"^\+?(-?\d+)(\.0*)?$", r"\1", text)  # A column with gaps turns 1 into 1.0.
 
 
 def _is_nan(value: object) -> bool:
-    return isinstance(value, float) and math.isnan(value)  # how pandas writes a gap
+    return isinstance(value, float) and math.isnan(value)  # This is how pandas writes a gap.
 
 
 def stored_names(path: Path, label_key: str | None) -> dict[str, str]:
@@ -283,12 +281,9 @@ def stored_names(path: Path, label_key: str | None) -> dict[str, str]:
     from pyarrow import parquet
 
     try:
-        features = json.loads((parquet.read_schema(path).metadata or {})[b"huggingface"])["info"][
-            "features"
-        ]
-        labels = features[label_key].get(
-            "feature", features[label_key]
-        )  # a list of labels has them one level down
+        about = json.loads(parquet.read_schema(path).metadata[b"huggingface"])
+        feature = about["info"]["features"][label_key]
+        labels = feature.get("feature", feature)  # A list of labels has them one level down.
         return {str(number): str(name) for number, name in enumerate(labels["names"])}
     except (AttributeError, KeyError, TypeError, ValueError):
         return {}
@@ -310,18 +305,17 @@ def drop_unlabelled(
 
 
 def to_number(path: Path, row: Row) -> float:
-    try:
-        if math.isfinite(number := float(row.label)):
-            return number
-    except ValueError:
-        pass
+    with suppress(ValueError):
+        if math.isfinite(float(row.label)):
+            return float(row.label)
     raise UserError(
-        f"{path}, line {row.line}: the label {row.label!r:.40} is no number. Write it like 3.5, or leave it empty."
+        f"{path}, line {row.line}: the label {row.label!r:.40} is no number. Write it like 3.5, "
+        "or leave it empty."
     )
 
 
 def _has_fractions(rows: Sequence[Row]) -> bool:
-    """Decimal commas or a stray word still mean regression, to be refused there and not become a thousand classes."""
+    """Decimal commas or a stray word still mean regression, and are refused there."""
     labels = [row.label for row in rows if row.label]
     numbers = [label for label in labels if re.fullmatch(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?", label)]
     return 2 * len(numbers) > len(labels) and not all(
@@ -329,22 +323,22 @@ def _has_fractions(rows: Sequence[Row]) -> bool:
     )
 
 
-def _spell_alike(path: Path, labels: list[str]) -> list[str]:
-    """Labels that differ only in case, width or a full stop are one class, under its commonest spelling."""
+def _classes(path: Path, labels: list[str]) -> list[str]:
+    """Labels that differ only in case, width or a full stop are one class, as most often spelt."""
     commonest: dict[str, str] = {}
-    usual = {}
     for label, _ in Counter(labels).most_common():
-        usual[label] = commonest.setdefault(_folded(label), label)
-        if usual[label] != label:
-            log.warning("%s: the label '%s' is read as '%s'", path, label, usual[label])
-    return [usual[label] for label in labels]
+        usual = commonest.setdefault(_folded(label), label)
+        if usual != label:
+            log.warning("%s: the label '%s' is read as '%s'", path, label, usual)
+    return sorted(commonest.values())
 
 
 def _spell_as(classes: Sequence[str], first: Path, path: Path, rows: Sequence[Row]) -> list[str]:
     """The rows' labels as the first file spells them."""
-    exact = {name: name for name in classes}
+    folded = {_folded(name): name for name in classes}
     loose = {plain(_folded(name)): name for name in reversed(classes)}
-    labels = [exact.get(row.label) or loose.get(plain(_folded(row.label)), "") for row in rows]
+    spelt = (_folded(row.label) for row in rows)
+    labels = [folded.get(label) or loose.get(plain(label), "") for label in spelt]
     if "" in labels:
         line, _, label = rows[labels.index("")]
         raise UserError(

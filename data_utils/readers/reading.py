@@ -1,20 +1,19 @@
-"""Finding a corpus's files and opening them as text: compression, encodings, line numbers and bad records."""
+"""A user's file as bytes or as lines of text: compression, encodings and bad records."""
 
 import codecs
 import copy
-import glob
 import io
+import json
 import logging
 import os
-import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, Literal, TextIO
+from typing import IO, Any, Literal
 
 from pydantic import field_validator
+from xopen import xopen
 
 from data_utils.support.errors import UserError
 from data_utils.support.options import Section, setting
@@ -22,33 +21,18 @@ from data_utils.support.options import Section, setting
 log = logging.getLogger(__name__)
 
 MAX_RECORD_CHARS = 64_000_000
-HEAD_SIZE = 1 << 18  # guesses about a file are made from this much of it
-FRAGMENT_CHARS = 1 << 14
+HEAD_SIZE = 1 << 18  # Guesses about a file are made from this much of it.
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+LIKELY_ENCODINGS = ["cp1252", "cp1250", "cp1251", "gb18030", "shift_jis", "euc_kr"]
 
 DataFormat = Literal[
     "auto", "text", "doc", "wikitext", "jsonl", "json", "csv", "conll", "parquet", "arrow"
 ]
 TextLayout = Literal["auto", "blocks", "wrapped", "lines", "file", "book"]
-Paragraph = tuple[bool, str]  # whether it opens a document, and its text
+Paragraph = tuple[bool, str]  # Whether it opens a document, and its text.
 Record = dict[str, Any]
 
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-# Unaided, xopen trusts a name over the content, takes prose that begins "BZh" for bzip2, and misses pzstd's files.
-COMPRESSED = re.compile(
-    rb"(?P<gz>\x1f\x8b)|(?P<bz2>BZh[1-9](1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\0)|(?P<zst>\x28\xb5\x2f\xfd|[P-_]\*M\x18)"
-)
-BYTE_ORDER_MARKS = {  # UTF-32's first, since one of them begins like UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-NOT_CORPUS = re.compile(
-    r"\..*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|(README|LICEN[CS]E)(\.md|\.txt|\.rst)?"
-)
-
-# Undecodable bytes become a lone surrogate, which no real text holds, so that the reader can name their line.
+# An undecodable byte becomes a lone surrogate. No real text holds one, so its line can be named.
 codecs.register_error("mark", lambda error: ("\udcff", error.end))
 
 
@@ -57,16 +41,19 @@ class ReadSettings(Section):
 
     data_format: DataFormat = setting(
         "auto",
-        "what the files are: text, doc (WikiExtractor), wikitext, jsonl, json, csv (or TSV), conll, parquet or arrow",
+        "what the files are: text, doc (WikiExtractor), wikitext, jsonl, json, csv (or TSV), "
+        "conll, parquet or arrow",
     )
     text_layout: TextLayout = setting(
         "auto",
-        "how plain text is cut. blocks: a blank line ends a document; wrapped: the same, with hard-wrapped lines; "
-        "lines: a document per line; file: a document per file; book: the same, with hard-wrapped lines",
+        "how plain text is cut. blocks: a blank line ends a document; wrapped: the same, with "
+        "hard-wrapped lines; lines: a document per line; file: a document per file; book: the "
+        "same, with hard-wrapped lines",
     )
     text_key: str | None = setting(
         None,
-        "the field or column that holds the text, as in body, sections.text or title,body; found when plain",
+        "the field or column that holds the text, as in body, sections.text or title,body; "
+        "found when plain",
     )
     delim: str | None = setting(
         None, "the separator of a CSV or TSV file, such as ';' or tab; found by itself"
@@ -85,11 +72,10 @@ class ReadSettings(Section):
     @classmethod
     def _known_encoding(cls, name: str | None) -> str | None:
         try:
-            return name and "".encode(name).decode(name) + codecs.lookup(name).name
+            "".encode(name or "utf-8")  # This refuses codecs that are not for text, too.
         except (LookupError, ValueError):
-            raise ValueError(
-                "should name a text encoding, such as latin-1, cp1252, gb18030 or utf-16-le"
-            ) from None
+            raise ValueError("should name a text encoding, such as cp1252 or gb18030") from None
+        return name and codecs.lookup(name).name
 
     @field_validator("delim")
     @classmethod
@@ -101,61 +87,60 @@ class ReadSettings(Section):
 
 
 class InputFile:
-    """One of the user's files. It can be opened again and again, and it counts what was skipped in it."""
+    """One of the user's files. It can be opened again and again, and it counts what was skipped.
 
-    def __init__(self, path: Path, reading: ReadSettings) -> None:
+    Given a `piece` of the content, which begins on `first_line`, it reads only that, and only once.
+    """
+
+    def __init__(
+        self, path: Path, reading: ReadSettings, piece: IO[bytes] | None = None, first_line: int = 1
+    ) -> None:
         self.path = path
         self.reading = reading
-        self.notes: list[str] = []  # what readers took it to be
-        self.doubts: dict[str, str] = {}  # as in a `Report`
+        self.piece = piece
+        self.first_line = first_line
         self.skipped = 0
         self.first_skipped = ""
-        self.first_line = 1  # or row
-        self.chars = 0  # of the lines that were read
         self._raw: IO[bytes] | None = None
-        self._piece: IO[bytes] | None = None
 
     def anew(self, piece: IO[bytes] | None = None, first_line: int = 1) -> "InputFile":
-        """The same file with nothing noted or counted. Given a `piece` of its content, it reads only that, once."""
-        twin = copy.copy(self)  # which keeps the head and the encoding
-        InputFile.__init__(twin, self.path, self.reading)
-        twin._piece, twin.first_line = piece, first_line
+        """The same file, or a piece of it, with nothing counted. The head and the encoding stay."""
+        twin = copy.copy(self)
+        InputFile.__init__(twin, self.path, self.reading, piece, first_line)
         return twin
 
     @property
-    def is_piece(self) -> bool:
-        return self._piece is not None
-
-    @property
     def suffix(self) -> str:
-        """The ending of the name, in lower case and without a compressor's."""
-        name = Path(self.path.name.lower())
-        return Path(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
+        return suffix_of(self.path)
 
     @property
     def position(self) -> int:
         """How many bytes of the file on disk the latest reader has passed."""
         return self._raw.tell() if self._raw and not self._raw.closed else self.path.stat().st_size
 
-    def open_raw(self) -> io.BufferedReader:
-        try:
-            return self.path.open("rb")
-        except OSError as error:
-            raise UserError(f"cannot read {self.path}: {error.strerror}.") from None
-
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
         """The content, decompressed if its first bytes say so."""
-        if self._piece:
-            yield self._piece
+        if self.piece:
+            yield self.piece
             return
-        with self.open_raw() as raw:
+        # Opened by its number, it has no name, which xopen would trust over its content.
+        with self.path.open("rb") as named, os.fdopen(named.fileno(), "rb", closefd=False) as raw:
             self._raw = raw
-            packing = COMPRESSED.match(raw.peek(10))
-            yield io.BufferedReader(_Unpacked(raw, packing.lastgroup), 1 << 16) if packing else raw
+            # pzstd begins with a frame that xopen does not know.
+            packing = "zst" if raw.peek(4).startswith(b"P*M\x18") else None
+            stream = xopen(raw, "rb", threads=0, format=packing)
+            try:
+                yield stream
+            except Exception as error:  # Each library that xopen may choose has its own classes.
+                if stream is raw or isinstance(error, UserError) or getattr(error, "errno", None):
+                    raise
+                raise UserError(
+                    f"{self.path} is cut off or damaged ({error}). Fetch or compress it again."
+                ) from None
 
     @contextmanager
-    def open_text(self) -> Iterator[TextIO]:
+    def open_text(self) -> Iterator[IO[str]]:
         """The text, with every line ending as \\n. Pass what is read through `decodable`."""
         encoding = self.encoding
         with self.open_bytes() as stream:
@@ -174,59 +159,57 @@ class InputFile:
 
     @cached_property
     def encoding(self) -> str:
-        head, chosen = self.head_bytes, self.reading.encoding
-        for mark, encoding in BYTE_ORDER_MARKS.items():
-            if head.startswith(mark):
-                return encoding
-        if chosen and chosen.startswith(("utf-16", "utf-32")):
-            return (
-                (chosen if chosen.endswith("e") else f"{chosen}-le") if b"\0" in head else "utf-8"
-            )
+        """What a byte-order mark says, or else UTF-8, or else the `encoding` setting.
+
+        No other is guessed: Czech, Turkish and Mac Roman text all pass for cp1252.
+        """
+        head = self.head_bytes
+        marked = json.detect_encoding(head)
+        if marked in ("utf-8-sig", "utf-16", "utf-32"):
+            return marked
+        chosen = self.reading.encoding or "utf-8"
+        if chosen.startswith(("utf-16", "utf-32")):
+            ordered = chosen if chosen.endswith(("le", "be")) else f"{chosen}-le"
+            return ordered if b"\0" in head else "utf-8"
         if head.count(0) > len(head) // 100:
             raise UserError(
-                f"{self.path} is not text: it holds NUL bytes. Leave it out or, if it is UTF-16 with no byte-order "
-                "mark, set encoding: utf-16-le (or utf-16-be)."
+                f"{self.path} is not text: it holds NUL bytes. Leave it out or, if it is UTF-16 "
+                "with no byte-order mark, set encoding: utf-16-le (or utf-16-be)."
             )
-        # Other encodings seldom spell valid UTF-8, so the setting need not garble UTF-8 files in the same folder.
-        return chosen if chosen and not _mostly_utf8(head) else "utf-8"
+        # Other encodings seldom spell valid UTF-8, so one folder can hold files of both kinds.
+        text = head.decode(errors="replace")
+        beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+        return "utf-8" if beyond_ascii > 3 * text.count("\ufffd") else chosen
 
     def lines(self, *, checked: bool = True) -> Iterator[tuple[int, str]]:
-        """Numbered lines, with their endings. Unless `checked`, the caller must pass them through `decodable`."""
+        """Numbered lines with their endings. Unless `checked`, the caller must ask `decodable`."""
         with self.open_text() as text:
-            for number, line in enumerate(
-                iter(partial(text.readline, MAX_RECORD_CHARS + 1), ""), self.first_line
-            ):
-                if len(line) > MAX_RECORD_CHARS:
-                    raise self.too_long(number)
-                self.chars += len(line)
+            lines = iter(lambda: text.readline(MAX_RECORD_CHARS + 1), "")
+            for number, line in enumerate(lines, self.first_line):
+                self.check_length(len(line), number)
                 if not checked or self.decodable(line, number):
-                    yield (
-                        number,
-                        line.lstrip("\ufeff").rstrip("\x1a"),
-                    )  # left by joining files, and by DOS
-
-    def fragments(self) -> Iterator[str]:
-        """Lines of any length, in parts of bounded size: a line's last part alone ends with \\n."""
-        number = self.first_line
-        with self.open_text() as text:
-            while fragment := text.readline(FRAGMENT_CHARS):
-                self.chars += len(fragment)
-                if self.decodable(fragment, number):
-                    yield fragment.lstrip("\ufeff").rstrip("\x1a")
-                number += fragment.endswith("\n")
+                    # Joining files leaves byte-order marks inside, and DOS ends a file with ^Z.
+                    yield number, line.lstrip("\ufeff").rstrip("\x1a")
 
     def decodable(self, text: str, line: int) -> bool:
         """Whether `text`, which begins on `line`, was decoded whole. If not, it is a bad record."""
-        if (at := first_surrogate(text)) is None:
+        if "\udcff" not in text:
             return True
-        line += text.count("\n", 0, at)
-        before = text[max(at - 30, 0) : at].rpartition("\n")[2]
-        cause = f"a byte {f'after {before!r}' if before else 'at its start'} is not valid {self.encoding.upper()}"
-        mend = "Set encoding (such as latin-1 or cp1252) if the whole file is in another one"
-        if self.reading.encoding not in (None, self.encoding):
-            mend = f"The file begins as {self.encoding.upper()}, so the encoding setting does not apply. Mend the line"
-        self.bad_record(line, cause, mend)
+        before = text.partition("\udcff")[0]
+        shown = before[-30:].rpartition("\n")[2]
+        cause = f"a byte after {shown!r} is not valid {self.encoding.upper()}"
+        self.bad_record(line + before.count("\n"), cause, self._encoding_mend)
         return False
+
+    @cached_property
+    def _encoding_mend(self) -> str:
+        from charset_normalizer import from_bytes
+
+        if self.reading.encoding not in (None, self.encoding):
+            return f"The file begins as {self.encoding.upper()}, whatever is set. Mend the line"
+        head = self.head_bytes.rpartition(b"\n")[0]
+        fits = [name for name in LIKELY_ENCODINGS if from_bytes(head, cp_isolation=[name])]
+        return f"Set encoding (such as {' or '.join(fits[:2]) or 'cp1252'}) if it is in another"
 
     def bad_record(
         self, line: int, cause: str, mend: str = "Mend it", *, unit: str = "line"
@@ -235,112 +218,33 @@ class InputFile:
         problem = f"{unit} {line}: {cause}."
         if not self.reading.skip_bad_records:
             raise UserError(
-                f"{self.path}, {problem} {mend}, or set skip_bad_records to leave out what cannot be read."
+                f"{self.path}, {problem} {mend}, or set skip_bad_records to leave out what cannot "
+                "be read."
             )
         self.skipped += 1
         self.first_skipped = self.first_skipped or problem
 
     def warn_of_skipped(self) -> None:
         if self.skipped:
-            log.warning(
-                "Skipped %d bad record(s). The first: %s, %s",
-                self.skipped,
-                self.path,
-                self.first_skipped,
-            )
-        for doubt in self.doubts.values():
-            log.warning("%s %s", self.path, doubt)
+            message = "Skipped %d bad record(s). The first: %s, %s"
+            log.warning(message, self.skipped, self.path, self.first_skipped)
 
-    def too_long(self, line: int, unit: str = "line") -> UserError:
-        return UserError(
-            f"{self.path}, {unit} {line}: the record is longer than the limit of {MAX_RECORD_CHARS:,} characters. "
-            "Split it, or give it as plain text, which has no limit."
-        )
+    def check_length(self, length: int, line: int, unit: str = "line") -> None:
+        if length > MAX_RECORD_CHARS:
+            raise UserError(
+                f"{self.path}, {unit} {line}: the record is longer than the limit of "
+                f"{MAX_RECORD_CHARS:,} characters. Split it, or give it as plain text."
+            )
+
+
+def suffix_of(path: Path) -> str:
+    """The ending of a name, in lower case and without a compressor's."""
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
 
 
 def read_lines(path: Path, reading: ReadSettings) -> Iterator[tuple[int, str]]:
     """The numbered lines of a file in any compression and encoding, without their endings."""
     file = InputFile(path, reading)
-    for number, line in file.lines():
-        yield number, line.removesuffix("\n")
+    yield from ((number, line.removesuffix("\n")) for number, line in file.lines())
     file.warn_of_skipped()
-
-
-def first_surrogate(text: str) -> int | None:
-    try:
-        if not text.isascii():
-            text.encode()  # many times faster than a search
-    except UnicodeEncodeError as error:
-        return error.start
-    return None
-
-
-def find_files(name: str) -> list[Path]:
-    """The files that a path or a glob stands for, in an order that is the same on every machine."""
-    if (
-        sys.getfilesystemencoding() == "ascii"
-    ):  # under LC_ALL=C, a name from a config still means its UTF-8 bytes
-        name = os.fsdecode(name.encode(errors="surrogateescape"))
-    path = Path(name).expanduser()
-    matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    files = [file for match in matches for file in _files_in(match)]
-    if not files:
-        raise UserError(
-            f"the folder '{name}' holds no files."
-            if path.exists()
-            else f"no file matches '{name}'."
-        )
-    return list(dict.fromkeys(files))
-
-
-def _files_in(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if path.is_file():
-        yield path
-    elif not path.is_dir():
-        raise UserError(
-            f"{path} is a pipe, a device or a broken link. A corpus is read twice, so save it as a file."
-        )
-    elif (path / "dataset_dict.json").is_file():
-        splits = sorted(split for split in path.iterdir() if split.is_dir())
-        if len(splits) != 1:
-            raise UserError(
-                f"{path} holds several splits. Give one of them: {', '.join(map(str, splits))}."
-            )
-        yield from _files_in(splits[0])
-    elif (path / "state.json").is_file() and (
-        path / "dataset_info.json"
-    ).is_file():  # saved by `datasets`
-        yield from sorted(
-            file for file in path.glob("*.arrow") if not file.name.startswith("cache-")
-        )
-    elif (real := path.resolve()) not in above:  # a link may lead back up
-        for name in sorted(os.listdir(path), key=os.fsencode):  # noqa: PTH208
-            if not NOT_CORPUS.fullmatch(name):
-                yield from _files_in(path / name, (*above, real))
-
-
-def _mostly_utf8(head: bytes) -> bool:
-    text = codecs.getincrementaldecoder("utf-8")("mark").decode(head)
-    invalid = text.count("\udcff")
-    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    return valid > 2 * invalid
-
-
-class _Unpacked(io.RawIOBase):
-    def __init__(self, raw: IO[bytes], packing: str | None) -> None:
-        from xopen import xopen
-
-        self._name, self._stream = raw.name, xopen(raw, "rb", threads=0, format=packing)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            return self._stream.readinto(buffer)  # type: ignore[attr-defined]
-        except Exception as error:  # each library that xopen may choose has classes of its own
-            if getattr(error, "errno", None):
-                raise
-            raise UserError(
-                f"{self._name} is cut off or damaged ({error}). Fetch or compress it again."
-            ) from None

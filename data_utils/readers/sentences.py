@@ -4,7 +4,7 @@ import re
 
 MAX_PARAGRAPH_CHARS = 1 << 14
 
-_ENDINGS = tuple(" 。｡．！？」』）")  # a space, or a mark of the scripts that have none
+_ENDINGS = tuple(" 。｡．！？」』）")  # A space, or a mark of the scripts that have none.
 
 # Greedy, so each finds its last place. In order of preference: a sentence's end, a space, a mark.
 _CUTS = [
@@ -19,7 +19,7 @@ _CUTS = [
 
 
 def split_sentences(paragraph: str) -> list[str]:
-    """The sentences of a paragraph, each with the space that follows it. Runs of white space become one space."""
+    """A paragraph's sentences, each with the space after it. Runs of white space become one."""
     import sentencex
 
     if "  " in paragraph or not paragraph.isprintable():
@@ -28,16 +28,15 @@ def split_sentences(paragraph: str) -> list[str]:
     sentences: list[str] = []
     for part in sentencex.segment("en", paragraph):
         if sentences and not (part.startswith(" ") or sentences[-1].endswith(_ENDINGS)):
-            sentences[-1] += (
-                part  # an end inside a word, as in "Yahoo!News", would change that word's tokens
-            )
+            # An end inside a word, as in "Yahoo!News", would change that word's tokens.
+            sentences[-1] += part
         elif part:
             sentences.append(part)
     return sentences if sum(map(len, sentences)) == len(paragraph) else [paragraph]
 
 
 def cut_paragraph(text: str) -> list[str]:
-    """Parts of bounded length, so that memory stays flat and one long line can keep every core busy."""
+    """Parts of bounded length, so that memory stays flat and one long line can be shared out."""
     parts, start = [], 0
     while len(text) - start > MAX_PARAGRAPH_CHARS:
         end = start + MAX_PARAGRAPH_CHARS

@@ -1,4 +1,4 @@
-"""Sentences with a tag for each word: CoNLL columns, or records that hold a list of tokens and a list of tags."""
+"""Sentences with a tag for each word: CoNLL columns, or records with lists of tokens and tags."""
 
 import csv
 import logging
@@ -33,7 +33,8 @@ TAG_KEYS = [
     )
 ]
 SENTENCE_KEYS = [(key,) for key in ("sentence #", "sentence_id", "sentence_idx", "sent_id")]
-SEPARATORS = "\t ,;|"  # in order of preference; a space stands for any run of spaces and tabs
+# In order of preference. A space stands for any run of spaces and tabs.
+SEPARATORS = "\t ,;|"
 TAG = re.compile(r"(?P<place>[BIESLU])(?:[-_](?P<type>\S[^\t\r\n]*))?|O", re.IGNORECASE)
 DOCUMENT_START = "-DOCSTART-"
 SAMPLE_LINES = 1000
@@ -45,7 +46,7 @@ class Keys(NamedTuple):
 
     words: str | None = None
     tags: str | None = None
-    tag_names: Sequence[str] = ()  # what numbered tags mean
+    tag_names: Sequence[str] = ()  # What numbered tags mean.
 
 
 UNAIDED = Keys()
@@ -54,11 +55,9 @@ UNAIDED = Keys()
 @dataclass(frozen=True)
 class Sentence:
     words: list[str]
-    tags: list[
-        str
-    ]  # as the file has them, but with numbers replaced by their names where those are known
-    lines: list[int]  # of each word
-    starts_document: bool = False  # it follows a -DOCSTART- line
+    tags: list[str]  # As the file has them, but with names for numbers where those are known.
+    lines: list[int]  # Of each word.
+    starts_document: bool = False  # It follows a -DOCSTART- line.
     record: Mapping[str, Any] | None = None
 
 
@@ -68,7 +67,7 @@ class Fields:
 
     words: str
     tags: str
-    names: Mapping[str, str]  # of numbered tags
+    names: Mapping[str, str]  # Of numbered tags.
 
 
 @dataclass(frozen=True)
@@ -76,37 +75,29 @@ class Columns:
     """How a CoNLL file is laid out."""
 
     separator: str
-    quoted: bool = (
-        False  # by CSV's rules, as a spreadsheet saves it; otherwise a quotation mark is a word
-    )
+    quoted: bool = False  # By CSV's rules. Otherwise a quotation mark is a word.
     width: int = 2
     words: int = 0
     tags: int = 1
-    sentence: int | None = (
-        None  # a column of sentence numbers, which serves in place of blank lines
-    )
+    sentence: int | None = None  # A column of sentence numbers, in place of blank lines.
     header_line: int = 0
-    has_other_tags: bool = False  # and the user has not said which to read
+    has_other_tags: bool = False  # The user has not said which of several columns to read.
     names: Mapping[str, str] | None = None
 
     def cells(self, line: str) -> list[str]:
         if self.quoted and '"' in line and _follows_csv(line, self.separator):
             cells = next(csv.reader([line], delimiter=self.separator, skipinitialspace=True))
+        elif self.separator == " ":
+            cells = re.split("[ \t]+", line.strip(" \t"))
         else:
-            cells = (
-                re.split("[ \t]+", line.strip(" \t"))
-                if self.separator == " "
-                else line.split(self.separator)
-            )
+            cells = line.split(self.separator)
         cells = [cell.strip(" \t") for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
-        if (
-            self.separator in ",;|"
-            and self.width == 2 < len(cells)
-            and not any(map(TAG.fullmatch, cells[1:-1]))
-        ):
-            return [self.separator.join(cells[:-1]), cells[-1]]  # a word such as 1,000
+        # A word such as 1,000 may hold the separator.
+        is_too_wide = self.separator in ",;|" and self.width == 2 < len(cells)
+        if is_too_wide and not any(map(TAG.fullmatch, cells[1:-1])):
+            return [self.separator.join(cells[:-1]), cells[-1]]
         return cells
 
 
@@ -114,8 +105,8 @@ def layout_of(file: InputFile, keys: Keys = UNAIDED) -> Fields | Columns | None:
     """Where the file has its words and tags; None if it is no file of tagged sentences."""
     kind = format_of(file)
     if kind in ("jsonl", "json", "parquet", "arrow"):
-        probe = InputFile(file.path, file.reading)  # so that a bad record is not counted twice
-        return next((_fields(file, record, keys) for _, record in records(probe, kind)), None)
+        found = records(file.anew(), kind)
+        return next((_fields(file, record, keys) for _, record in found), None)
     if kind not in ("text", "csv"):
         return None
     lines = file.head.split("\n", SAMPLE_LINES)[:SAMPLE_LINES]
@@ -133,22 +124,19 @@ def sentences(file: InputFile, layout: Fields | Columns) -> Iterator[Sentence]:
 
 
 def spell(tag: str, types: dict[str, str]) -> str | None:
-    """A tag in the form B-PER, with its type as it was first spelt; None if it is no tag. New types join `types`."""
-    if not (parts := TAG.fullmatch(tag)):
-        return None
-    if not parts["type"]:
-        return tag.upper()
-    return (
-        f"{parts['place'].upper()}-{types.setdefault(labelled.plain(parts['type']), parts['type'])}"
-    )
+    """A tag in the form B-PER, or None if it is no tag. `types` keeps the first spellings."""
+    parts = TAG.fullmatch(tag)
+    if not parts or not parts["type"]:
+        return tag.upper() if parts else None
+    spelling = types.setdefault(labelled.plain(parts["type"]), parts["type"])
+    return f"{parts['place'].upper()}-{spelling}"
 
 
 def _fields(file: InputFile, record: Mapping[str, Any], keys: Keys) -> Fields | None:
     lists = [key for key, value in record.items() if isinstance(value, list)]
     others = [key for key in record if key not in lists]
-    classifies = labelled.match_keys(others, labelled.TEXT_KEYS) and labelled.match_keys(
-        others, labelled.LABEL_KEYS
-    )
+    has_text = labelled.match_keys(others, labelled.TEXT_KEYS)
+    classifies = has_text and labelled.match_keys(others, labelled.LABEL_KEYS)
     words = labelled.match_keys(lists, [(keys.words,)] if keys.words else WORD_KEYS)
     tags = labelled.match_keys(lists, [(keys.tags,)] if keys.tags else TAG_KEYS)
     if not words or not tags or (classifies and not keys.tags):
@@ -184,7 +172,7 @@ def _follows_csv(line: str, separator: str) -> bool:
 def _fit(
     lines: Sequence[str], separator: str, names: Mapping[str, str]
 ) -> tuple[int, Columns, list[int]]:
-    """How many lines a separator explains, the layout that it gives, and the columns that hold mostly tags."""
+    """How many lines a separator explains, the layout that it gives, and the columns of tags."""
     quoted = separator != " " and all(
         _follows_csv(line, separator) for line in lines if '"' in line
     )
@@ -196,8 +184,9 @@ def _fit(
     full = [row for row in rows if len(row) == width]
     found = {}
     for column in range(width if width > 1 else 0):
-        tags = [tag for row in full if TAG.fullmatch(tag := names.get(row[column], row[column]))]
-        # Classes may be called O, B or E-mail too, so one sign is not enough, and texts of several words tell against.
+        tags = list(filter(TAG.fullmatch, (names.get(row[column], row[column]) for row in full)))
+        # Classes may be called O, B or E-mail too, so one sign is not enough. Texts of several
+        # words tell against tags.
         signs = [
             "O" in map(str.upper, tags),
             any(len(tag) > 1 for tag in tags),
@@ -235,7 +224,8 @@ def _name_columns(
     )
 
     def column(given: str | None, usual: Sequence[Sequence[str]], default: Any) -> Any:
-        if found := labelled.match_keys(header, [(given,)] if given else usual):
+        found = labelled.match_keys(header, [(given,)] if given else usual)
+        if found:
             return header.index(found[0])
         if given and given not in [str(number + 1) for number in range(columns.width)]:
             raise UserError(
@@ -285,7 +275,7 @@ def _blocks(
     has_begun = starts_document = False
     for line, text in file.lines(checked=False):
         row = columns.cells(text.rstrip("\n"))
-        if line <= columns.header_line or row == header:  # joined files repeat their header
+        if line <= columns.header_line or row == header:  # Joined files repeat their header.
             header, row = row if line <= columns.header_line else header, []
         fits = len(row) == columns.width
         is_marker = DOCUMENT_START in row[: columns.words + 1]
@@ -302,7 +292,7 @@ def _blocks(
         elif not row or (
             not rows and row[0].startswith("#") and not (fits and _is_tag(row, columns))
         ):
-            continue  # a blank line or a comment
+            continue  # It is a blank line or a comment.
         elif not has_begun and not fits and not any(map(TAG.fullmatch, [row[0], row[-1]])):
             log.warning(
                 "%s, line %d: %.60r is taken as a title, and left out",
@@ -315,8 +305,9 @@ def _blocks(
             rows.append((line, row))
             if size > MAX_RECORD_CHARS or len(rows) > MAX_SENTENCE_WORDS:
                 raise UserError(
-                    f"{file.path}, line {rows[0][0]}: the sentence is longer than the limit of {MAX_SENTENCE_WORDS:,} "
-                    f"words or {MAX_RECORD_CHARS:,} characters. End each sentence with a blank line."
+                    f"{file.path}, line {rows[0][0]}: the sentence is longer than the limit of "
+                    f"{MAX_SENTENCE_WORDS:,} words or {MAX_RECORD_CHARS:,} characters. End each "
+                    "sentence with a blank line."
                 )
     if rows:
         yield starts_document, rows

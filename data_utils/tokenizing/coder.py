@@ -1,7 +1,8 @@
 """Text to token ids and their flags, several times faster than the tokenizer alone.
 
-Most words of a corpus are repeats, so each is tokenised once and given a number. A batch is then one dictionary
-look-up a word, and arrays do the rest. A token travels as a *code*: its id, shifted left to make room for its flags.
+Most words of a corpus are repeats, so each is tokenised once and given a number. A batch is then
+one dictionary look-up a word, and arrays do the rest. A token travels as a *code*: its id, shifted
+left to make room for its flags.
 """
 
 import json
@@ -16,8 +17,8 @@ import numpy as np
 
 from data_utils.readers.sentences import split_sentences
 
-WORD_START = 1  # after white space; each punctuation mark and each CJK character is a word too
-CAPITAL = 2  # the token's first character that is no space is upper case in the raw text
+WORD_START = 1  # After white space. Each punctuation mark and each CJK character is a word too.
+CAPITAL = 2  # The token's first character that is no space is upper case in the raw text.
 SENTENCE_START = 4
 FLAG_BITS = 3
 FLAG_MASK = (1 << FLAG_BITS) - 1
@@ -25,12 +26,13 @@ FLAG_MASK = (1 << FLAG_BITS) - 1
 REMEMBERED_WORDS = 200_000
 LONGEST_REMEMBERED_WORD = 40
 WORDS_AT_ONCE = 500
-MAX_SENTENCE_TOKENS = 256  # a longer one is text without full stops, and is cut into runs of
+# A longer sentence is text without full stops, and is cut into runs of about RUN_TOKENS.
+MAX_SENTENCE_TOKENS = 256
 RUN_TOKENS = 48
 
 # No text holds half a surrogate pair, so these can stand among words.
 _NEW_DOCUMENT, _NEW_SENTENCE = "\ud800\ud800", "\ud800\ud801"
-_UNSPACED = "\t"  # a prefix: no space came before this word
+_UNSPACED = "\t"  # A prefix that says that no space came before this word.
 _DOCUMENT_CODE, _SENTENCE_CODE = 0xFFFFFFFF, 0xFFFFFFFE
 
 _KNOWN, _UPPER, _ALONE = 1, 2, 4
@@ -47,34 +49,33 @@ class Coder:
             "padding": None,
         }
         controls = set(control_tokens)
-        # BERT's tokenizers set each mark apart. Doing that first halves the number of words that are new.
+        # BERT's tokenizers set each mark apart. Doing that first halves the number of new words.
         self._marks = ',.()";:' if _splits_at_marks(spec, controls) else ""
-        _disarm(spec, controls)
+        _respell_controls(spec, controls)
         self._backend = Tokenizer.from_str(json.dumps(spec))
-        # Byte BPE needs to be shown the space before a word. WordPiece ignores it, and SentencePiece adds its own.
+        # Byte BPE needs to be shown the space before a word. WordPiece ignores it, and
+        # SentencePiece adds its own.
         a, b, both = (self._backend.encode(text).ids for text in ("a", "b", "a b"))
         self._space = "" if a + b == both else " "
         self._bare_spaces = [
             id_ for id_ in map(self._backend.token_to_id, "▁Ġ" if self._space else "▁") if id_
         ]
-        self._kinds = np.zeros(0x110000, np.uint8)  # by code point, filled in as they are met
-        # Word n has the codes from _bounds[n] to _bounds[n + 1]. A new word gets the next number when it is looked up.
+        self._kinds = np.zeros(0x110000, np.uint8)  # By code point, filled in as they are met.
+        # Word n has the codes from _bounds[n] to _bounds[n + 1]. A new word gets the next number
+        # when it is looked up.
         self._numbers: defaultdict[str, int] = defaultdict(
             None, {_NEW_DOCUMENT: 0, _NEW_SENTENCE: 1}
         )
         self._numbers.default_factory = self._numbers.__len__
-        self._codes, self._bounds = (
-            np.array([_DOCUMENT_CODE, _SENTENCE_CODE], np.uint32),
-            np.arange(3),
-        )
+        self._codes = np.array([_DOCUMENT_CODE, _SENTENCE_CODE], np.uint32)
+        self._bounds = np.arange(3)
 
     def encode(
         self, paragraphs: Sequence[tuple[bool, str]], presplit: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The codes of the paragraphs' tokens, and the index among them at which each opened document begins."""
-        marked = self._look_up(
-            (self._spaced_words if self._space else self._words)(paragraphs, presplit)
-        )
+        """The codes of the paragraphs' tokens, and where among them each opened document begins."""
+        split = self._spaced_words if self._space else self._words
+        marked = self._look_up(split(paragraphs, presplit))
         is_token = marked < _SENTENCE_CODE
         codes = marked[is_token]
         marks = np.flatnonzero(~is_token)
@@ -117,9 +118,9 @@ class Coder:
     def _look_up(self, words: list[str]) -> np.ndarray:
         # The words that came first are the frequent ones, so it is the latest that are forgotten.
         known = len(self._bounds) - 1
-        self._forget_from(
-            known := known if known <= REMEMBERED_WORDS else REMEMBERED_WORDS * 3 // 4
-        )
+        if known > REMEMBERED_WORDS:
+            known = REMEMBERED_WORDS * 3 // 4
+            self._forget_from(known)
         numbers = np.fromiter(map(self._numbers.__getitem__, words), np.int64, len(words))
         new = list(islice(reversed(self._numbers), len(self._numbers) - known))[::-1]
         if new:
@@ -151,15 +152,14 @@ class Coder:
         self._bounds, self._codes = self._bounds[: number + 1], self._codes[: self._bounds[number]]
 
     def _tokenise(self, words: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The codes of the words, which do not depend on their neighbours, and how many each word has."""
+        """The codes of the words, whatever their neighbours are, and how many each word has."""
         if self._space:
             words = [word[1:] if word[0] == _UNSPACED else " " + word for word in words]
-        # BERT's tokenizers are twice as quick on one text. A single space could complete a respelt control token.
+        # BERT's tokenizers are twice as quick on one text. The gap is two spaces, since one could
+        # complete a respelt control token.
         gap = "  " if self._marks else ""
-        text, starts = (
-            gap.join(words),
-            np.cumsum([0, *map(len, words)]) + len(gap) * np.arange(len(words) + 1),
-        )
+        text = gap.join(words)
+        starts = np.cumsum([0, *map(len, words)]) + len(gap) * np.arange(len(words) + 1)
         encoding = self._backend.encode(
             text if gap else words, is_pretokenized=not gap, add_special_tokens=False
         )
@@ -180,9 +180,8 @@ class Coder:
 
         kinds = self._kinds_of(characters)
         alone = (kinds & _ALONE) > 0
-        unit = np.cumsum(
-            alone | np.roll(alone, 1)
-        )  # goes up on each side of a mark or a CJK character
+        # This goes up on each side of a mark or a CJK character.
+        unit = np.cumsum(alone | np.roll(alone, 1))
         starts_word = np.ones(len(ids), bool)
         starts_word[1:] = (word[1:] != word[:-1]) | (unit[first[1:]] > unit[last[:-1]])
         capital = ((kinds[first] & _UPPER) > 0) & ~np.isin(ids, self._bare_spaces)
@@ -207,13 +206,14 @@ def _splits_at_marks(spec: dict[str, Any], controls: set[str]) -> bool:
     return steps == ["BertNormalizer", "BertPreTokenizer"] and not has_added_words
 
 
-def _disarm(spec: dict[str, Any], controls: set[str]) -> None:
+def _respell_controls(spec: dict[str, Any], controls: set[str]) -> None:
     """Respell the control tokens with a space inside, so that no word of the text can match one.
 
-    The library's switch for this does not reach SentencePiece models, which hold `<s>` as an ordinary piece too.
+    The library's switch for this does not reach SentencePiece models, which hold `<s>` as an
+    ordinary piece too.
     """
     model = spec["model"]
-    if "merges" in model:  # a token that merges can spell must keep its name
+    if "merges" in model:  # A token that merges can spell must keep its name.
         controls -= {
             "".join(merge.split(" ") if isinstance(merge, str) else merge)
             for merge in model["merges"]

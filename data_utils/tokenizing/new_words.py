@@ -1,7 +1,7 @@
 """Gives a token each to the words and stems that cost a corpus the most.
 
-An entry joins the first pieces of a word. It goes into the tokenizer's own model, and matches only where a word starts;
-transformers' `add_tokens` would cut it out of the middle of other words too.
+An entry joins the first pieces of a word. It goes into the tokenizer's own model, and matches only
+where a word starts. transformers' `add_tokens` would cut it out of the middle of other words too.
 """
 
 import heapq
@@ -25,17 +25,17 @@ from data_utils.tokenizing.tokenizer import (
 )
 from data_utils.tokenizing.words import Text, Usage, WordCounts, split_words
 
-SPACES = {WORDPIECE: "", BYTE_BPE: "Ġ", SENTENCEPIECE: "▁"}  # what a word begins with
-MIN_STEM_CHARS = 5  # shorter ones begin too many ordinary words
-MAX_CHARS = 64  # longer words are runs of a script without spaces, addresses and the like
-EDGE = 1e-6  # of log-probability for each character: what a new Unigram entry has over its old pieces together
+SPACES = {WORDPIECE: "", BYTE_BPE: "Ġ", SENTENCEPIECE: "▁"}  # What a word begins with.
+MIN_STEM_CHARS = 5  # Shorter stems begin too many ordinary words.
+MAX_CHARS = 64  # Longer words are runs of a script without spaces, addresses and the like.
+EDGE = 1e-6  # A new Unigram entry beats its old pieces by this much log-probability a character.
 
 
 @dataclass
 class Candidate:
-    pieces: list[str]  # the old ones that it joins
-    words: list[str] = field(default_factory=list)  # of the corpus, that begin with those
-    usage: Usage = field(default_factory=Usage)  # of those words together
+    pieces: list[str]  # The old pieces that it joins.
+    words: list[str] = field(default_factory=list)  # Of the corpus, that begin with those.
+    usage: Usage = field(default_factory=Usage)  # Of those words together.
 
 
 def add_words(old: Tokenizer, text: Text, count: int, folder: Path) -> None:
@@ -48,22 +48,19 @@ def add_words(old: Tokenizer, text: Text, count: int, folder: Path) -> None:
     if old.kind == BYTE_BPE:
         merges = dict(islice(_merges(candidates), count))
         entries = list(merges)
-        model["merges"] += merges.values()  # after all the old ones, so they move no old boundary
+        # They follow all the old merges, so they move no old boundary.
+        model["merges"] += merges.values()
     else:
         entries = list(islice(_best_first(old, candidates, weights), count))
-    # Added tokens are numbered on from the model's last entry, so they join it, or the new entries would move them.
+    # Added tokens are numbered on from the model's last entry. They join the model here, since the
+    # new entries would move them otherwise.
     if old.kind == SENTENCEPIECE:
         scores = dict(model["vocab"])
         model["vocab"] += [[old.piece(id_), 0.0] for id_ in range(len(model["vocab"]), old.size)]
-        for entry in (
-            entries
-        ):  # it barely beats its old pieces, so it wins only where they stood together before
-            model["vocab"].append(
-                [
-                    entry,
-                    sum(scores[piece] for piece in candidates[entry].pieces) + EDGE * len(entry),
-                ]
-            )
+        for entry in entries:
+            # It barely beats its old pieces, so it wins only where they stood together before.
+            score = sum(scores[piece] for piece in candidates[entry].pieces)
+            model["vocab"].append([entry, score + EDGE * len(entry)])
     else:
         model["vocab"] = vocab | {entry: id_ for id_, entry in enumerate(entries, old.size)}
     write_tokenizer(json.dumps(spec), old.config(), folder)
@@ -122,9 +119,8 @@ def _best_first(
     old: Tokenizer, candidates: dict[str, Candidate], weights: dict[str, float]
 ) -> Iterator[str]:
     """Again and again, the entry that saves the most tokens on top of those before it."""
-    joined: dict[str, int] = defaultdict(
-        lambda: 1
-    )  # how many of a word's old pieces its first token now covers
+    # How many of a word's old pieces its first token covers by now.
+    joined: dict[str, int] = defaultdict(lambda: 1)
     guard = LongestMatch(old, weights) if old.kind == WORDPIECE else None
 
     def rank(entry: str) -> tuple[float, int, str]:
@@ -134,7 +130,7 @@ def _best_first(
         )
         return -saving, -len(entry), entry
 
-    # `sem` may be a word of the corpus, but the old tokens show that it begins many an ordinary one.
+    # `sem` may be a word of the corpus, but the old tokens show that it begins many others.
     short = MIN_STEM_CHARS + len(SPACES[str(old.kind)])
     beginnings = {token[:end] for token in old.vocab() for end in range(short)}
     queue = sorted(
@@ -143,10 +139,11 @@ def _best_first(
         if len(entry) >= short or (entry in weights and entry not in beginnings)
     )
     while queue:
-        entry = (before := heapq.heappop(queue))[-1]
-        if (
-            now := rank(entry)
-        ) != before:  # savings only fall, so each is worked out afresh when its turn comes
+        before = heapq.heappop(queue)
+        entry = before[-1]
+        # Savings only fall, so each is worked out afresh when its turn comes.
+        now = rank(entry)
+        if now != before:
             heapq.heappush(queue, now)
         elif now[0] and (not guard or guard.admit(entry)):
             for word in candidates[entry].words:
@@ -155,7 +152,7 @@ def _best_first(
 
 
 class LongestMatch:
-    """WordPiece takes the longest entry that a word begins with, so a new one may also cut words at a new place."""
+    """WordPiece takes the longest entry that fits, so a new one may cut words at a new place."""
 
     def __init__(self, old: Tokenizer, words: Iterable[str]) -> None:
         self.old, self.words, self.entries = old.vocab(), sorted(words), set(old.vocab())

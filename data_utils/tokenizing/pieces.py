@@ -5,7 +5,7 @@ from data_utils.tokenizing.words import split_words
 
 
 def old_pieces(old: Tokenizer, new: Tokenizer, rows: int) -> list[list[int]]:
-    """For each new id, the old ids below `rows` that stand for the same text; none if `old` cannot spell it."""
+    """For each new id, the old ids below `rows` that spell its text; none if `old` cannot."""
     known = {token: id_ for token, id_ in old.vocab().items() if id_ < rows}
     known |= {
         token: known[old.roles[role]]
@@ -26,7 +26,7 @@ def old_pieces(old: Tokenizer, new: Tokenizer, rows: int) -> list[list[int]]:
 
 
 def _as_old(entry: str, old: Tokenizer) -> list[str]:
-    """An entry of the same kind of model, in the old one's case and accents. It keeps its `##` or `▁`."""
+    """An entry in the old tokenizer's case and accents. It keeps its `##` or `▁`."""
     if old.kind == BYTE_BPE or not old.backend.normalizer:
         return [entry]
     mark = "▁" if old.kind == SENTENCEPIECE and entry.startswith("▁") else ""

@@ -1,4 +1,4 @@
-"""Trains a tokenizer like a model's own on other text: the same kind, casing and control tokens, but new entries."""
+"""Trains a tokenizer on other text, with the kind, casing and control tokens of a model's own."""
 
 import io
 import json
@@ -23,16 +23,15 @@ def train_like(old: Tokenizer, text: Text, vocab_size: int, folder: Path) -> Non
     """Write a tokenizer of at most `vocab_size` tokens into `folder`; the same one every time."""
     import tokenizers
 
-    # In their old order, so those that came first keep their ids, on which some of transformers' classes rely.
+    # Those that came first keep their ids, on which some of transformers' classes rely.
     controls = list(map(old.piece, old.special_ids))
     check_size(
         vocab_size,
         len(controls) + BYTES if old.kind == BYTE_BPE else max(MIN_VOCAB_SIZE, 2 * len(controls)),
     )
     spec, config = json.loads(old.backend.to_str()), old.config()
-    if old.kind == WORDPIECE and "strip_accents" in (
-        spec["normalizer"] or {}
-    ):  # marks tell the words of many apart
+    if old.kind == WORDPIECE and "strip_accents" in (spec["normalizer"] or {}):
+        # In many languages, accents and vowel signs tell words apart.
         spec["normalizer"]["strip_accents"] = config["strip_accents"] = False
     splitting = tokenizers.Tokenizer.from_str(json.dumps(spec))
     words = WordCounts(text, lambda run: split_words(run, splitting))
@@ -83,7 +82,7 @@ def _learn_byte_bpe(words: WordCounts, vocab_size: int, controls: list[str]) -> 
 
 
 def _learn_unigram(words: WordCounts, size: int, controls: list[str]) -> list[list[Any]]:
-    """With the sentencepiece library, which takes counts and, unlike `tokenizers`, gives the same result each time."""
+    """Pieces with their scores. Unlike `tokenizers`, sentencepiece gives the same each time."""
     import sentencepiece
 
     stored = io.BytesIO()
@@ -97,7 +96,7 @@ def _learn_unigram(words: WordCounts, size: int, controls: list[str]) -> list[li
             sentence_iterator=lines,
             input_format="tsv",
             model_writer=stored,
-            vocab_size=size + 1,  # its own unknown token is left out below
+            vocab_size=size + 1,  # Its own unknown token is left out below.
             hard_vocab_limit=False,
             bos_id=-1,
             eos_id=-1,

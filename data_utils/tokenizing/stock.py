@@ -1,4 +1,4 @@
-"""Has transformers load a tokenizer, with what its config leaves out taken from its files and not from defaults."""
+"""Has transformers load a tokenizer. What its config leaves out is taken from its files."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ VOCABULARY_FILES = {
     "spiece.model",
     SPM,
 }
-LONE_FILES = {".json": "tokenizer.json", ".model": SPM}  # by suffix; any other is a vocab.txt
+LONE_FILES = {".json": "tokenizer.json", ".model": SPM}  # Any other is a vocab.txt.
 USUAL_NAMES = {
     "pad_token": ("[PAD]", "<pad>"),
     "unk_token": ("[UNK]", "<unk>"),
@@ -32,12 +32,9 @@ USUAL_NAMES = {
     "sep_token": ("[SEP]", "</s>"),
     "mask_token": ("[MASK]", "<mask>"),
 }
-STRAY_CAPITALS = (
-    0.02  # of the entries that have letters; SciBERT's uncased vocabulary has about 0.5%
-)
-NOT_WORDPIECE = re.compile(
-    "roberta|camembert|albert|deberta|modernbert", re.IGNORECASE
-)  # families and their classes
+# Of the entries that have letters. SciBERT's uncased vocabulary has about 0.5%.
+STRAY_CAPITALS = 0.02
+NOT_WORDPIECE = re.compile("roberta|camembert|albert|deberta|modernbert", re.IGNORECASE)
 
 
 def stock_tokenizer(folder: Path, **options: Any) -> Any:
@@ -79,19 +76,19 @@ class TokenizerFiles:
             stock = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, local_files_only=True, **options
             )
-        if set(stock.get_vocab()) <= set(
-            stock.get_added_vocab()
-        ):  # a class that finds no file of its own says nothing
+        # A class that finds no file of its own says nothing.
+        if set(stock.get_vocab()) <= set(stock.get_added_vocab()):
             raise UserError(
-                f"'{self.name}' holds no tokenizer that {type(stock).__name__} can read: it has only control tokens. "
-                "Save the tokenizer that the model was trained with there."
+                f"'{self.name}' holds no tokenizer that {type(stock).__name__} can read: it has "
+                "only control tokens. Save the tokenizer that the model was trained with there."
             )
         return stock
 
     def _full_config(self) -> dict[str, Any]:
         config = self._json("tokenizer_config.json") | self.overrides()
         has_class = "tokenizer_class" in config or "model_type" in self._json("config.json")
-        if spec := self._json("tokenizer.json"):
+        spec = self._json("tokenizer.json")
+        if spec:
             if "lowercase" in (spec.get("normalizer") or {}):
                 config.setdefault("do_lower_case", spec["normalizer"]["lowercase"])
             if not has_class:
@@ -111,14 +108,11 @@ class TokenizerFiles:
         return config
 
     def overrides(self) -> dict[str, Any]:
-        """For a vocab.txt whose folder, or whose few capitals, would mislead. They are part of the key."""
+        """Settings for a vocab.txt whose folder, or whose few capitals, would mislead."""
         if self.contents.keys() & VOCABULARY_FILES != {"vocab.txt"}:
             return {}
-        config, model, overrides = (
-            self._json("tokenizer_config.json"),
-            self._json("config.json"),
-            {},
-        )
+        config, model = self._json("tokenizer_config.json"), self._json("config.json")
+        overrides = {}
         claimed = (
             config.get("tokenizer_class")
             or model.get("tokenizer_class")
@@ -150,7 +144,7 @@ class TokenizerFiles:
     def _blamed(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # transformers and tokenizers raise every kind
+        except Exception as error:  # transformers and tokenizers raise every kind.
             cause = str(error).strip().split("\n")[0]
             raise UserError(f"the tokenizer of '{self.name}' cannot be loaded: {cause}") from None
 

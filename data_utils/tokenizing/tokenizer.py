@@ -1,7 +1,7 @@
 """A tokenizer as a folder of two files, which stock transformers loads too.
 
-transformers is asked only once what a hub name or a folder means. Its answer is cached as `tokenizer.json` and
-`tokenizer_config.json`, and from then on the `tokenizers` library is enough.
+transformers is asked only once what a hub name or a folder means. Its answer is cached as
+`tokenizer.json` and `tokenizer_config.json`, and from then on the `tokenizers` library is enough.
 """
 
 import hashlib
@@ -127,7 +127,7 @@ class Tokenizer:
         return str(self.backend.decode([int(id_) for id_ in ids], skip_special_tokens=False))
 
     def encode(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """Ids and flags, with no control tokens, as a store holds a document that is this one sentence."""
+        """The ids, with no control tokens, and the flags of a text that is one sentence."""
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -166,7 +166,7 @@ class Tokenizer:
         content = self._files["tokenizer.json"]
         try:
             backend = tokenizers.Tokenizer.from_str(content.decode())
-        except Exception as error:  # the library raises nothing narrower
+        except Exception as error:  # The library raises nothing narrower.
             raise Damaged(
                 f"{self.path / 'tokenizer.json'} is missing or damaged ({error})."
             ) from None
@@ -204,7 +204,8 @@ def load_tokenizer(name_or_folder: str | Path, cache_dir: str | Path | None = No
     files = TokenizerFiles(hub.fetch(name, cache_dir, weights=False), name)
     if not files.contents.keys() & VOCABULARY_FILES:
         raise UserError(
-            f"'{name}' holds no tokenizer (tokenizer.json, vocab.txt or spm.model). Set tokenizer to one that does."
+            f"'{name}' holds no tokenizer (tokenizer.json, vocab.txt or spm.model). Set tokenizer "
+            "to one that does."
         )
     target = cache_root(cache_dir) / "tokenizers" / files.key()
     build_once(target, lambda folder: _convert(name, files.load(), folder))
@@ -212,10 +213,11 @@ def load_tokenizer(name_or_folder: str | Path, cache_dir: str | Path | None = No
 
 
 def _convert(name: str, stock: Any, folder: Path) -> None:
-    if missing := [role for role in NEEDED if getattr(stock, f"{role}_id") is None]:
+    missing = [role for role in NEEDED if getattr(stock, f"{role}_id") is None]
+    if missing:
         raise UserError(
-            f"the tokenizer of '{name}' has no {', '.join(missing)}, which masked pretraining needs. "
-            "Set tokenizer to an encoder's, such as google-bert/bert-base-uncased."
+            f"the tokenizer of '{name}' has no {', '.join(missing)}, which masked pretraining "
+            "needs. Set tokenizer to an encoder's, such as google-bert/bert-base-uncased."
         )
     with tempfile.TemporaryDirectory() as saved:
         stock.save_pretrained(saved)

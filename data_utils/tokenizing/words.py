@@ -1,7 +1,7 @@
 """The words of a corpus as a tokenizer would split them: what each weighs, and who uses it.
 
 A vocabulary is published with its model, so it must not spell a name or a password from the text.
-An entry of several characters is therefore kept only if `MIN_DOCUMENTS` different documents hold it.
+So an entry of several characters is kept only if `MIN_DOCUMENTS` different documents hold it.
 """
 
 import math
@@ -26,7 +26,7 @@ BURST = 5  # So many repeats within one document count almost in full.
 
 @dataclass(slots=True)
 class Usage:
-    """How much a word is used. `documents` holds checksums, and stops growing once it has enough."""
+    """How much a word is used. `documents` holds checksums, until it has enough."""
 
     weight: float = 0.0
     documents: set[int] = field(default_factory=set)
@@ -114,7 +114,7 @@ def _documents(
 
 
 def split_words(text: str, tokenizer: Any) -> list[str]:
-    """The words that the model of a `tokenizers.Tokenizer` gets, with any `Ġ` or `▁` before them."""
+    """The words that a `tokenizers.Tokenizer` gives its model, with any `Ġ` or `▁` before them."""
     spaced = f" {text}"
     if tokenizer.normalizer:
         spaced = tokenizer.normalizer.normalize_str(spaced)

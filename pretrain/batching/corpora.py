@@ -7,8 +7,8 @@ from fnmatch import fnmatch
 from itertools import takewhile
 from pathlib import Path
 
+from data_utils.prepare import check_paths as check_source
 from data_utils.prepare import prepare
-from data_utils.readers.corpus_files import CorpusFiles
 from data_utils.store import Store, is_store
 from data_utils.support.errors import UserError
 from data_utils.support.options import format_count
@@ -56,7 +56,7 @@ def check_paths(settings: Settings, plan: Plan) -> None:
     """Name a missing corpus before any long work."""
     for source in all_sources(settings, plan):
         if not any(map(is_store, source)):
-            CorpusFiles(source, settings)
+            check_source(source)
             for name in ("save", "cache_dir"):
                 _refuse_within(source, name, getattr(settings, name))
 
@@ -149,7 +149,7 @@ def _stores(
     stores = {}
     for source in sources:
         stores[source], built = prepare(
-            source, tokenizer, settings, settings.cache_dir, resumed_keys=resumed_keys
+            source, tokenizer, settings, settings.cache_dir
         )
         if built:
             log.info("%s", stores[source].describe())

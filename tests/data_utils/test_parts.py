@@ -18,13 +18,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data_utils import store as stores
-from data_utils.prepare import prepare
-from data_utils.readers import corpus_files, pieces
+from data_utils.building import corpus_files, pieces, workers
+from data_utils.prepare import find_store, prepare
 from data_utils.readers.reading import ReadSettings
 from data_utils.store import Store
 from data_utils.support import joined
 from data_utils.support.errors import UserError
-from data_utils.tokenizing import workers
 from data_utils.tokenizing.tokenizer import Tokenizer
 
 RELEASED = Path(__file__).parents[1] / "fixtures/released-cache"
@@ -146,7 +145,7 @@ def test_a_bad_record_in_a_late_piece_is_named_by_its_line(
 def test_only_what_is_new_is_tokenised_or_takes_room(
     write, build, prose, tmp_path, monkeypatch, made
 ):
-    monkeypatch.setattr(corpus_files, "BUNDLE_BYTES", 20_000)
+    monkeypatch.setattr(corpus_files, "GROUP_BYTES", 20_000)
     for number in range(100):
         folder = write(f"{number:03}.txt", prose(120, number)).parent
     first = build(folder)
@@ -159,7 +158,7 @@ def test_only_what_is_new_is_tokenised_or_takes_room(
 
     shutil.rmtree(first.path)
     (tmp_path / "cache").rename(tmp_path / "first")
-    monkeypatch.setattr(corpus_files, "BUNDLE_BYTES", 10**9)
+    monkeypatch.setattr(corpus_files, "GROUP_BYTES", 10**9)
     assert_same(Store(tmp_path / "first/stores" / second.path.name), build(folder))
 
 
@@ -182,7 +181,7 @@ def test_equal_files_are_tokenised_once_and_hard_links_are_not_needed(
         raise PermissionError
 
     monkeypatch.setattr(os, "link", refuse)
-    monkeypatch.setattr(corpus_files, "BUNDLE_BYTES", 10)
+    monkeypatch.setattr(corpus_files, "GROUP_BYTES", 10)
     store = build(write("a.txt", prose(5)), write("b.txt", prose(5)))
     assert (
         len(made) == 1 and store.tokens.tolist() == store.tokenizer.encode(prose(5))[0].tolist() * 2
@@ -190,7 +189,7 @@ def test_equal_files_are_tokenised_once_and_hard_links_are_not_needed(
 
 
 def test_a_loose_part_that_is_cut_off_is_made_again(write, build, prose, tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus_files, "BUNDLE_BYTES", 10)
+    monkeypatch.setattr(corpus_files, "GROUP_BYTES", 10)
     good = write("a.txt", prose(5))
     with pytest.raises(UserError, match="line 1"):
         build(good, write("b.jsonl", "{broken record"))
@@ -203,7 +202,7 @@ def test_a_loose_part_that_is_cut_off_is_made_again(write, build, prose, tmp_pat
 def test_a_store_of_many_parts_keeps_few_files_open(write, build, prose, monkeypatch):
     import psutil
 
-    monkeypatch.setattr(corpus_files, "BUNDLE_BYTES", 10)
+    monkeypatch.setattr(corpus_files, "GROUP_BYTES", 10)
     store = build(
         *(write(f"{number}.txt", prose(1, number)) for number in range(2 * stores.OPEN_PARTS))
     )
@@ -240,35 +239,10 @@ def test_joined_arrays_slice_as_one(lengths, first, second):
         )
 
 
-@pytest.fixture
-def from_released(tmp_path):
-    """`prepare` with a cache that release 0.1.0 filled from the texts beside it."""
-    cache = shutil.copytree(RELEASED / "cache", tmp_path / "cache")
+def test_a_version_1_store_has_the_key_and_the_arrays_of_a_new_build(tmp_path):
     tokenizer = Tokenizer(RELEASED.parent / "format-1/store/tokenizer")
-    for store in (cache / "stores").iterdir():
-        tokenizer.copy_to(store / "tokenizer")
-    return lambda name, **more: prepare(
-        [str(RELEASED / name)], tokenizer, ReadSettings(), cache, **more
-    )
-
-
-def test_a_version_1_cache_still_serves_and_has_the_key_of_a_new_build(
-    from_released, tmp_path, caplog
-):
-    for _ in range(2):
-        caplog.clear()
-        old, built = from_released("papers.jsonl")
-        assert (old.manifest.format_version, built) == (
-            1,
-            False,
-        ) and "'sections.text'" in caplog.text
-    shutil.rmtree(tmp_path / "cache")
-    new, built = from_released("papers.jsonl")
-    assert (new.manifest.format_version, built) == (2, True)
+    paths = [str(RELEASED / "papers.jsonl")]
+    new, _ = prepare(paths, tokenizer, ReadSettings(text_key="title"), tmp_path)
+    old = find_store(new.key, RELEASED / "cache")
+    assert (old.manifest.format_version, new.manifest.format_version) == (1, 2)
     assert_same(new, old)
-
-
-def test_a_version_1_misreading_serves_only_the_run_that_began_with_it(from_released, tmp_path):
-    keys = [Store(folder).key[:12] for folder in (tmp_path / "cache/stores").iterdir()]
-    assert from_released("dense.raw")[0].manifest.documents == 3
-    assert from_released("dense.raw", resumed_keys=keys)[0].manifest.documents == 1

@@ -1,4 +1,4 @@
-"""Building and reading stores with real processes: many at once, killed half-way, and in odd surroundings."""
+"""Building and reading stores with real processes: many at once, killed, in odd surroundings."""
 
 import json
 import os
@@ -31,19 +31,21 @@ def main():
     {after}
 sys.exit(run_command(lambda _: main(), None))
 """
-# Small pieces, in the workers too. Each part's maker signs a list, and holds on to its `pause`-th until `go` exists.
+# Small pieces, in the workers too. Each part's maker signs a list, and holds on to its `pause`-th
+# until `go` exists.
 WATCH = """
 import os, time, pathlib
-from data_utils.tokenizing import workers as making
+from data_utils.building import workers as making
 here = pathlib.Path(cache).parent
-class Watched(making.Maker):
+class Watched(making.PartBuilder):
     def __call__(self, job, advance):
-        from data_utils.tokenizing import parts, workers
+        from data_utils.building import parts, workers
         workers.pieces.PIECE_BYTES = 100_000
         def write_part(path, *others):
             vars(self)["made"] = made = vars(self).get("made", 0) + 1
             if made == {pause}:
-                os.write(2, b"building\\n")  # an unbuffered print writes twice, so two workers could share a line
+                # An unbuffered print writes twice, so two workers could share a line.
+                os.write(2, b"building\\n")
                 while not (here / "go").exists():
                     time.sleep(0.02)
             parts.write_part(path, *others)
@@ -51,7 +53,7 @@ class Watched(making.Maker):
                 print(os.getpid(), path.name, file=signed)
         workers.write_part = write_part
         super().__call__(job, advance)
-making.Maker, making.pieces.PIECE_BYTES, making.BYTES_WORTH_A_WORKER = Watched, 100_000, 1
+making.PartBuilder, making.pieces.PIECE_BYTES, making.BYTES_WORTH_A_WORKER = Watched, 100_000, 1
 """
 
 
@@ -107,7 +109,7 @@ def has_ended(process):
 
 
 def stores(tmp_path):
-    return [path for path in (tmp_path / "cache/stores").iterdir() if path.suffix != ".lock"]
+    return list(tmp_path.glob("cache/stores/[!.]*"))
 
 
 def made(tmp_path):
@@ -209,7 +211,8 @@ def test_a_group_can_share_the_cache_and_a_read_only_cache_serves(start, write, 
     read_only = """
 import errno, os
 def refuse(event, arguments):
-    writes = event in ("os.mkdir", "os.rename") or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
+    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    writes = writes or event in ("os.mkdir", "os.rename")
     if writes and str(arguments[0]).startswith(cache):
         raise OSError(errno.EROFS, "Read-only file system")
 sys.addaudithook(refuse)
@@ -235,7 +238,15 @@ def test_german_text_under_an_ascii_locale(start, write, build, tmp_path):
 def test_importing_and_a_warm_start_are_light(start, write, build):
     path = write("a.txt", "River.")
     build(path)
-    heavy = {"torch", "transformers", "tokenizers", "pyarrow", "sentencex", "huggingface_hub"}
+    heavy = {
+        "torch",
+        "transformers",
+        "tokenizers",
+        "pyarrow",
+        "clevercsv",
+        "sentencex",
+        "huggingface_hub",
+    }
     assert not result(start(path, after=f"assert not {heavy} & set(sys.modules)"))["built"]
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from data_utils.building import parts
 from data_utils.prepare import find_store, prepare, train_tokenizer
 from data_utils.readers.reading import ReadSettings
 from data_utils.store import PART_LIST, SENTENCE_START, Store, is_store, join_parts
 from data_utils.support.errors import UserError
 from data_utils.support.files import Damaged
-from data_utils.tokenizing import parts
 from data_utils.tokenizing.tokenizer import Tokenizer
 
 
@@ -185,9 +185,9 @@ def test_a_warm_start_reads_no_text_and_writes_nothing(write, tokenizer, tmp_pat
 
 
 def test_the_cache_follows_content_tokenizer_and_settings(write, build, tokenizer, tmp_path):
-    path = write("a.txt", "River stone. Window.")
+    path = write("a.txt", "River stone meadow. Window garden.")
     first = build(path)
-    assert build(write("moved/b.txt", "River stone. Window.")).path == first.path
+    assert build(write("moved/b.txt", path.read_bytes())).path == first.path
 
     shutil.copytree(tokenizer.path, tmp_path / "cased")
     spec = tmp_path / "cased/tokenizer.json"

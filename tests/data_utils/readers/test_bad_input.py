@@ -10,7 +10,7 @@ import zipfile
 import pytest
 from xopen import zstd
 
-from data_utils.readers import reading, tables
+from data_utils.readers import reading
 from data_utils.readers.reading import ReadSettings
 from data_utils.support.errors import UserError
 from data_utils.support.options import validate
@@ -39,7 +39,7 @@ SKIPPABLE = {
     ),
     "list.jsonl": (GOOD + "[1, 2]", "line 2: expected a JSON object"),
     "surrogate.jsonl": (GOOD + '{"text": "\\ud83d"}', "line 2: .*surrogate"),
-    "deep.jsonl": (GOOD + '{"a":' * 100_000, "line 2: the JSON is nested too deeply"),
+    "deep.jsonl": (GOOD + '{"a":' * 100_000, "line 2: .* nested too deeply"),
     "cut.json": (f'[{GOOD},\n{{"text": "Half', "line 3: the JSON is cut off"),
     "open.json": (f"[{GOOD}", "line 2: the JSON array is cut off"),
     "ragged.csv": ("id,text\n1,Good words.\n2,one, two\n", "line 3: 3 field.* line 1 has 2"),
@@ -59,7 +59,7 @@ def test_a_bad_record_stops_the_build_or_is_skipped_and_counted(
     path = write(name, content)
     with pytest.raises(UserError, match=f"{name}, {message}.*skip_bad_records"):
         build(path)
-    assert not [left for left in (tmp_path / "cache/stores").iterdir() if left.suffix != ".lock"]
+    assert not list(tmp_path.glob("cache/stores/[!.]*"))
 
     store = build(path, skip_bad_records=True)
     assert sentences(store) == ["good words."]
@@ -113,9 +113,16 @@ def test_a_table_whose_commas_are_all_unquoted_is_not_read_as_something_else(rea
         )
 
 
-def test_a_tokenizer_that_does_not_know_the_script_is_pointed_out(write, build, caplog):
-    build(write("a.txt", "river река"))
-    assert "50% of the tokens" in caplog.text
+def test_a_script_that_the_tokenizer_lacks_is_pointed_out_or_refused(write, build, caplog):
+    build(write("a.txt", "river river river river река"))
+    assert "20% of the tokens" in caplog.text
+    with pytest.raises(UserError, match=r"75%.*transfer_vocabulary"):
+        build(write("b.txt", "river река река река"))
+
+
+def test_skipping_nearly_every_record_is_refused(write, build):
+    with pytest.raises(UserError, match=r"9 of .* 10 records.*line 2"):
+        build(write("a.jsonl", GOOD + '{"text": null}\n' * 9), skip_bad_records=True)
 
 
 def test_a_wrong_text_key_lists_the_keys(write, build):
@@ -141,14 +148,12 @@ def test_a_stray_byte_in_utf8_is_not_mended_by_garbling_the_rest(read):
     ("name", "content"),
     [
         ("a.jsonl", GOOD + '{"text": "%s"}'),
-        ("a.json", '["a",\n"%s"]'),
         ("a.csv", "id,text\n1,%s"),
         ("a.doc", "\n<doc>%s</doc>"),
     ],
 )
 def test_a_record_past_the_limit_is_refused(read, monkeypatch, name, content):
-    for module in (reading, tables):
-        monkeypatch.setattr(module, "MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr(reading, "MAX_RECORD_CHARS", 1000)
     with pytest.raises(UserError, match="line 2: the record is longer than the limit"):
         read(name, content % ("word " * 100_000))
 

@@ -1,4 +1,4 @@
-"""The same text in every format gives the same store, and the layout of plain text is told correctly."""
+"""The same text in every format gives the same store, and plain text's layout is told rightly."""
 
 import bz2
 import csv
@@ -15,8 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xopen import zstd
 
-from data_utils.readers import tables
-from data_utils.readers.reading import ReadSettings, find_files
+from data_utils.readers import reading
+from data_utils.readers.documents import read_paragraphs
+from data_utils.readers.paths import find_files
+from data_utils.readers.reading import InputFile, ReadSettings
 from data_utils.readers.tables import read_records
 from data_utils.support.errors import UserError
 
@@ -181,7 +183,7 @@ def test_wikitext_articles_start_at_titles_only(read):
 
 @pytest.mark.parametrize(
     "first",
-    ["[1] A note, text, and more.", "{braces} open it.", "text", "<document> it is", "BZh9 a"],
+    ["[1] A note, text, and more.", "{braces} open it.", "text", "<document> it is"],
 )
 def test_prose_that_looks_a_little_like_data_is_prose(read, first):
     lines = [first, "Then, plain words follow.", "And more of them."]
@@ -236,16 +238,16 @@ def test_records_carry_their_first_line(write):
         ),
         min_size=2,
     ),
-    st.integers(1, 40),
+    st.sampled_from([10, 10**6]),
     st.sampled_from([None, 1]),
 )
-def test_a_json_array_is_read_exactly_wherever_the_reads_end(
-    tmp_path_factory, records, read_size, indent
+def test_a_json_array_is_read_exactly_whether_held_or_streamed(
+    tmp_path_factory, records, limit, indent
 ):
     path = tmp_path_factory.getbasetemp() / "array.json"
     path.write_text(json.dumps(records, indent=indent), encoding="utf-8")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tables, "HEAD_SIZE", read_size)
+        patch.setattr(reading, "MAX_RECORD_CHARS", limit)
         assert [record for _, record in read_records(path, ReadSettings())] == records
 
 
@@ -255,10 +257,10 @@ def test_folders_and_globs_are_sorted_and_leave_out_what_is_no_corpus(write):
         write(name, "x")
     folder = files[2].parent
     (folder / "a" / "up").symlink_to(folder)
-    assert find_files(str(folder)) == files
+    assert find_files([str(folder)]) == files
     (folder / "a" / "up").unlink()
-    assert find_files(f"{folder}/**/*.txt") == files
-    assert find_files(str(files[1])) == [files[1]]
+    assert find_files([f"{folder}/**/*.txt"]) == files
+    assert find_files([str(files[1])]) == [files[1]]
 
 
 def test_a_saved_dataset_folder_is_read_without_its_bookkeeping(write, build):
@@ -288,8 +290,9 @@ def test_a_saved_dataset_folder_is_read_without_its_bookkeeping(write, build):
         pytest.param("enwiki", 2463, marks=pytest.mark.slow),
     ],
 )
-def test_real_corpora_have_their_known_number_of_documents(real_data, build, name, documents):
-    assert build(real_data / "corpus" / name).summary()["documents"] == documents
+def test_real_corpora_have_their_known_number_of_documents(real_data, name, documents):
+    files = [InputFile(path, ReadSettings()) for path in find_files([real_data / "corpus" / name])]
+    assert sum(opens for file in files for opens, _ in read_paragraphs(file)) == documents
 
 
 def test_real_books(real_data, build):

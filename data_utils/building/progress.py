@@ -1,0 +1,30 @@
+"""Progress through a corpus's bytes: a bar on a terminal, and elsewhere a log line now and then."""
+
+import logging
+import sys
+from types import SimpleNamespace
+
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+LOG_EVERY_S = 30
+
+
+def progress(activity: str, total_bytes: int) -> tqdm:
+    """Quick work shows nothing."""
+    as_log = SimpleNamespace(write=lambda line: line.strip() and log.info("%s", line.strip()))
+    on_terminal = sys.stderr.isatty()
+    return tqdm(
+        desc=activity,
+        total=total_bytes,
+        unit="B",
+        unit_scale=True,
+        leave=False,
+        disable=not log.isEnabledFor(logging.INFO),
+        file=sys.stderr if on_terminal else as_log,
+        ncols=None if on_terminal else 0,
+        delay=1 if on_terminal else LOG_EVERY_S,
+        mininterval=0.1 if on_terminal else LOG_EVERY_S,
+        maxinterval=float("inf"),
+    )
