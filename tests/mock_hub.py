@@ -1,9 +1,9 @@
-"""A Hugging Face hub on loopback that serves models and data sets from a folder, counts requests and can misbehave.
+"""A Hugging Face hub on loopback that serves a folder, counts requests and can misbehave.
 
 <root>/models/<owner>/<name>/<files>      <root>/datasets/<owner>/<name>/<files>
 
 with MockHub(root) as hub:
-    hub.patch(monkeypatch)                # for this process; give `hub.environment` to a child process
+    hub.patch(monkeypatch)  # for this process and its children
     hub.corrupt("model.safetensors", times=1)
     ...
     assert hub.gets("model.safetensors") == 2
@@ -22,11 +22,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
-LARGE = (
-    ".safetensors",
-    ".bin",
-    ".parquet",
-)  # the hub names these by SHA-256, and the rest by git's SHA-1
+# The hub names these by their SHA-256, and the rest by git's SHA-1.
+LARGE = (".safetensors", ".bin", ".parquet")
 FILE = re.compile(r"/(?P<kind>datasets/)?(?P<repo>.+?)/resolve/(?P<revision>[^/]+)/(?P<name>.+)")
 API = re.compile(
     r"/api/(?P<kind>models|datasets)/(?P<repo>.+?)(/(?P<what>revision|tree)/(?P<revision>[^/]+).*)?"
@@ -43,7 +40,7 @@ class Fault:
 
 class MockHub:
     def __init__(self, root, xet=False):
-        """With `xet`, large files are announced as the real hub does, and the client needs `stub_xet`."""
+        """With `xet`, large files are announced as on the real hub, and need `stub_xet`."""
         self.xet, self.revisions = xet, {}  # a revision's name: (its commit, its folder)
         self.root = Path(root)
         self.requests = []  # (method, path), in order of arrival
@@ -75,7 +72,7 @@ class MockHub:
         }
 
     def patch(self, monkeypatch):
-        """Point this process, whose client read the environment at import, and its children at this hub."""
+        """Point this process, whose client has read the environment, and its children here."""
         from huggingface_hub import constants, hf_api
 
         for name in [name for name in os.environ if name.startswith(("HF_HUB_", "HF_TOKEN"))]:
@@ -98,11 +95,11 @@ class MockHub:
         )
 
     def slow(self, name, seconds, times=math.inf):
-        """Half-way through a file whose path ends in `name`, send only a byte a second for so long."""
+        """Half-way through such a file, send only a byte a second for so long."""
         self._faults[name] = Fault(times, seconds=seconds)
 
     def fail(self, name, status=403, times=math.inf):
-        """Refuse their download. The client retries a 5xx status for about 20 s, and a 4xx not at all."""
+        """Refuse their download. The client retries a 5xx for about 20 s, and a 4xx never."""
         self._faults[name] = Fault(times, status=status)
 
     def corrupt(self, name, times=math.inf):
@@ -131,19 +128,16 @@ def _etag(file):
 
 
 def _xet_hash(file):
-    return hashlib.blake2s(
-        file.read_bytes()
-    ).hexdigest()  # like the real one: 64 hex digits, and no SHA-256
+    """Like the real one, it has 64 hex digits and is no SHA-256."""
+    return hashlib.blake2s(file.read_bytes()).hexdigest()
 
 
 def stub_xet(root):
-    """Replace the one call in which the client moves Xet's bytes. Returns the files that it is asked for."""
+    """Replace the one call that moves Xet's bytes, and return the files that it is asked for."""
     from huggingface_hub import file_download
 
-    asked, files = (
-        [],
-        {_xet_hash(file): file for file in Path(root).rglob("*") if file.suffix in LARGE},
-    )
+    asked = []
+    files = {_xet_hash(file): file for file in Path(root).rglob("*") if file.suffix in LARGE}
 
     def xet_get(*, incomplete_path, xet_file_data, **_):
         asked.append(files[xet_file_data.file_hash])
@@ -230,9 +224,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(body[: (half := len(body) // 2)])
-                for at in range(
-                    half, half + pause_s
-                ):  # the client gives up on a line that is silent for 10 s
+                # The client gives up on a line that is silent for 10 s.
+                for at in range(half, half + pause_s):
                     self.server.hub.stalled.set()
                     self.server.hub._closing.wait(1)
                     self.wfile.write(body[at : at + 1])

@@ -1,4 +1,4 @@
-"""What both command lines do alike: UTF-8 output, logs on standard error, tables, and errors with no traceback."""
+"""What both command lines share: UTF-8 output, logs, tables, and errors with no traceback."""
 
 import errno
 import io
@@ -19,50 +19,54 @@ PACKAGES = ("pretrain", "glue_eval", "data_utils")
 
 
 def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[str] | None) -> int:
-    """Run a command on its arguments (the process's, if None) and return its exit status: 2 for a user's mistake."""
-    if (
-        arguments is None
-        and sys.getfilesystemencoding() == "ascii"
-        and os.environ.get("PYTHONUTF8") != "1"
-    ):
+    """Run a command on its arguments, or the process's, and return its exit status.
+
+    That is 2 for a user's mistake, 1 for a failure of the system, and 130 after Ctrl-C.
+    """
+    is_ascii = sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1"
+    if arguments is None and is_ascii:
         # Under LC_ALL=C with UTF-8 mode off, Python could name no file whose path is not ASCII.
-        os.execve(
-            sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"}
-        )
+        command_line = [sys.executable, *sys.orig_argv[1:]]
+        os.execve(sys.executable, command_line, os.environ | {"PYTHONUTF8": "1"})
     if sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__:
         sys.stdout, sys.stderr = _Output.replacing(sys.stdout, 1), _Output.replacing(sys.stderr, 2)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if "OMP_WAIT_POLICY" not in os.environ:
-        # torch's threads spin while they wait for each other, so one other busy process slows a step fourfold or more.
+        # By default torch's threads spin while they wait for each other, so that one other busy
+        # process slows a step fourfold or more.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    _set_up_logging(quiet=rank() != 0)
+    for package in PACKAGES:
+        logger = logging.getLogger(package)
+        logger.handlers = [_Handler()]
+        logger.setLevel(logging.INFO if rank() == 0 else logging.ERROR)
+
     try:
         return command(list(sys.argv[1:] if arguments is None else arguments)) or 0
-    except UserError as error:
-        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
-        return 2
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
-    except OSError as error:
-        if error.errno is None:
+    except (UserError, OSError) as error:
+        # With an errno, it is a full disk or a missing permission, and the message says it all.
+        if isinstance(error, OSError) and error.errno is None:
             raise
-        # A full disk or a missing permission: the message says it all.
         print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
-        return 1
+        return 2 if isinstance(error, UserError) else 1
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: int = 1) -> str:
     """Aligned columns: the first `left` of them flush left, the rest flush right."""
-    align = (
-        ["left" if column < left else "right" for column in range(len(header))] if rows else None
+    align = ["left" if column < left else "right" for column in range(len(header))]
+    return tabulate(
+        [[str(cell) for cell in row] for row in rows],
+        header,
+        disable_numparse=True,
+        colalign=align if rows else None,
+        preserve_whitespace=True,
     )
-    cells = [[str(cell) for cell in row] for row in rows]
-    return tabulate(cells, header, disable_numparse=True, colalign=align, preserve_whitespace=True)
 
 
 class _Output(io.FileIO):
-    """A standard stream whose reader may go, as a closed pipe or a dropped terminal does, without ending the work."""
+    """A standard stream that outlives its reader: a closed pipe or terminal ends no work."""
 
     @classmethod
     def replacing(cls, stream: TextIO | None, number: int) -> TextIO:
@@ -76,12 +80,12 @@ class _Output(io.FileIO):
             return super().write(data)
         except OSError as error:
             if self.fileno() == 1 and error.errno not in (errno.EPIPE, errno.EIO):
-                raise  # results that a full disk lost must be heard of
+                raise  # The user must hear of results that a full disk has lost.
             return len(data)
 
 
 class _Handler(logging.Handler):
-    """Writes above any progress bar. A command may open a file many times, but warns about it once."""
+    """Writes above any progress bar, and warns only once about a file that is read many times."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -94,11 +98,4 @@ class _Handler(logging.Handler):
                 return
             self._about_files.add(text)
         with suppress(OSError):
-            tqdm.write("warning: " * is_warning + text, file=sys.stderr)
-
-
-def _set_up_logging(quiet: bool) -> None:
-    for package in PACKAGES:
-        logger = logging.getLogger(package)
-        logger.handlers = [_Handler()]
-        logger.setLevel(logging.ERROR if quiet else logging.INFO)
+            tqdm.write(f"warning: {text}" if is_warning else text, file=sys.stderr)

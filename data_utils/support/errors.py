@@ -5,16 +5,15 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """A mistake in settings or input. Its message names the cause and the mend, and is shown with no traceback."""
+    """A mistake in settings or input, shown with no traceback. It names the cause and the mend."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid spelling, or lists a few choices; it starts with a space."""
+    """A space and a sentence that offers the nearest valid spelling, or lists a few choices."""
     choices = list(choices)
-    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    if nearest:
         return f" Did you mean '{nearest[0]}'?"
-    return (
-        f" Choose from: {', '.join(choices)}."
-        if len(choices) <= 30
-        else " --help lists the valid names."
-    )
+    if len(choices) <= 30:
+        return f" Choose from: {', '.join(choices)}."
+    return " --help lists the valid names."

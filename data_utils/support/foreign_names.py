@@ -67,12 +67,11 @@ NEEDLESS = (
 
 
 def translate(word: str, valid: Container[str]) -> str:
-    """A sentence that gives our flag or key for one of theirs, if it is among the `valid`; it starts with a space."""
+    """A space and a sentence that gives our flag or key for one of theirs, if it is `valid`."""
     name = word.lstrip("-").replace("-", "_")
     for theirs, ours, difference in TABLE:
-        for spelling in ours.split() if name in theirs.split() else ():
-            if (
-                spelling := f"--{spelling.replace('_', '-')}" if word.startswith("-") else spelling
-            ) in valid:
+        for key in ours.split():
+            spelling = "--" + key.replace("_", "-") if word.startswith("-") else key
+            if name in theirs.split() and spelling in valid:
                 return f" Here it is '{spelling}'{difference}."
     return " It is not needed here; leave it out." if name in NEEDLESS else ""

@@ -1,15 +1,16 @@
-"""Files from the Hugging Face hub, through its client's public calls. The cache is the client's, and we only read it.
+"""Files from the Hugging Face hub, through its client. The cache is the client's; we only read it.
 
-The client accepts wrong bytes of the right length, so each file is checked once, when it arrives. A receipt in our own
-cache records that, and a warm start then makes no request and reads no weights. No code is ever fetched or run.
+The client accepts wrong bytes of the right length, so each file is checked once, when it arrives.
+A receipt in our own cache records that, and a warm start then makes no request and reads no
+weights. No code is ever fetched or run. The client is slow to import, and a local folder needs
+none of it, so it is imported where it is used.
 """
 
 import hashlib
 import json
 import logging
 import re
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -20,26 +21,38 @@ from data_utils.support.files import cache_root, locked, write_json
 
 log = logging.getLogger(__name__)
 
+# Stored results and caches are keyed by the content of these, so the list must not grow.
 SMALL_FILES = [
     "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "sentencepiece.bpe.model",
+    "spiece.model",
 ]
-SMALL_FILES += ["vocab.txt", "vocab.json", "merges.txt", "sentencepiece.bpe.model", "spiece.model"]
-# Apart from those, by which stored results and caches are keyed. Numbered folders hold a sentence encoder's modules.
-MORE_FILES = ["spm.model", "bert_config.json", "modules.json", "*sentence_*.json"]
-MORE_FILES += [f"[0-9]*_*/*.{suffix}" for suffix in ("json", "txt", "model")]
+MODULE = "[0-9]*_*"  # A sentence encoder keeps each further module in a numbered folder.
+MORE_FILES = [
+    "spm.model",
+    "bert_config.json",
+    "modules.json",
+    "*sentence_*.json",
+    f"{MODULE}/*.json",
+    f"{MODULE}/*.txt",
+    f"{MODULE}/*.model",
+]
 # In order of preference. transformers reads the second kind with torch's weights-only loader.
 WEIGHT_FILES = (
     ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"],
     ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"],
 )
-PAUSES_S = (1, 4, 15)  # before asking a busy hub again
-Choice = Callable[
-    [list[str]], list[str]
-]  # from a repository's files, those to fetch; none if it lacks what is wanted
+LOG_IN = "if it is gated or private, log in with `hf auth login`"
+
+# From the names of a repository's files, those to fetch; none if it lacks what is wanted.
+Choice = Callable[[list[str]], list[str]]
 
 
 class Fetched(NamedTuple):
@@ -48,124 +61,129 @@ class Fetched(NamedTuple):
 
 
 def fetch(name: str, cache_dir: str | Path | None = None, *, weights: bool = True) -> Path:
-    """The local folder of a model, downloaded if need be. With `weights=False`, only its config and tokenizer."""
+    """The folder of a model, downloaded if need be; without `weights`, its config and tokenizer."""
     return fetch_model(name, cache_dir, weights=weights).folder
 
 
 def fetch_model(name: str, cache_dir: str | Path | None = None, *, weights: bool = True) -> Fetched:
-    """As `fetch`, with the commit. `name` is a path, or a hub name with an optional @branch, @tag or @commit."""
-    if (path := Path(name).expanduser()).exists():
+    """As `fetch`, with the commit. `name` is a path, or a hub name with an optional @revision."""
+    path = Path(name).expanduser()
+    if path.exists():
         return Fetched(path)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", name):
         raise UserError(f"there is no folder '{name}'.")
-
-    def choose(names: list[str]) -> list[str]:
-        def matching(patterns: list[str]) -> list[str]:
-            return [
-                name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)
-            ]
-
-        large = next(filter(None, map(matching, WEIGHT_FILES)), [])
-        large += matching([f"[0-9]*_*/{kind[0]}" for kind in WEIGHT_FILES])
-        return matching(SMALL_FILES + MORE_FILES) + large * weights if large or not weights else []
-
-    return fetch_files(
-        name, "model", "PyTorch weights" if weights else "tokenizer", choose, cache_dir
-    )
+    if weights:
+        return fetch_files(name, "model", "PyTorch weights", _model_files, cache_dir)
+    return fetch_files(name, "model", "tokenizer", _small_files, cache_dir)
 
 
 def fetch_files(
     name: str, kind: str, what: str, choose: Choice, cache_dir: str | Path | None
 ) -> Fetched:
-    """Some files of a repository of that `kind`, model or dataset. `what` names them."""
+    """The chosen files of a repository of that `kind`, model or dataset. `what` names them."""
     from huggingface_hub import constants
 
-    cache = (
-        (Path(cache_dir, "hub") if cache_dir else Path(constants.HF_HUB_CACHE))
-        .expanduser()
-        .absolute()
-    )
+    cache = Path(cache_dir, "hub") if cache_dir else Path(constants.HF_HUB_CACHE)
+    cache = cache.expanduser().absolute()
     key = hashlib.sha256(json.dumps([kind, name, what, str(cache)]).encode()).hexdigest()[:32]
-    receipt, pauses = cache_root(cache_dir) / "downloads" / key, iter(PAUSES_S)
-    while not (found := _received(receipt)):
-        try:
-            with locked(receipt):
-                return _received(receipt) or _download(
-                    name, what, choose, receipt, repo_type=kind, cache_dir=cache
-                )
-        except (
-            Exception
-        ) as error:  # the client raises its own errors and those of whichever HTTP library it uses
-            status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", 0)
-            if (status == 429 or status >= 500) and (pause := next(pauses, 0)):
-                time.sleep(pause)
-                continue
-            cause = str(error).strip().split("\n")[0]
-            mend = (
-                "if it is gated or private, log in with `hf auth login`"
-                if status in (401, 403)
-                else "the network"
-            )
-            raise UserError(
-                f"the {what} of '{name}' could not be fetched from the hub: {cause}\n"
-                f"Check the name and {mend}; or give a local folder{' with --data-dir' * (kind == 'dataset')}."
-            ) from None
-    return found
+    receipt = cache_root(cache_dir) / "downloads" / key
+    if found := _read_receipt(receipt):
+        return found
+
+    repository, _, revision = name.partition("@")
+    source = {"repo_id": repository, "repo_type": kind, "revision": revision or "main"}
+    try:
+        with locked(receipt):
+            return _read_receipt(receipt) or _download(source, cache, what, choose, receipt)
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        cause = str(error).strip().partition("\n")[0]
+        response = getattr(error.__cause__ or error, "response", None)
+        check = LOG_IN if getattr(response, "status_code", 0) in (401, 403) else "the network"
+        local = "a local folder with --data-dir" if kind == "dataset" else "a local folder"
+        raise UserError(
+            f"the {what} of '{name}' could not be fetched from the hub: {cause}\n"
+            f"Check the name and {check}; or give {local}."
+        ) from None
 
 
-def _received(receipt: Path) -> Fetched | None:
+def _small_files(names: list[str]) -> list[str]:
+    return _matching(names, SMALL_FILES + MORE_FILES)
+
+
+def _model_files(names: list[str]) -> list[str]:
+    preferred = _matching(names, WEIGHT_FILES[0]) or _matching(names, WEIGHT_FILES[1])
+    weights = preferred + _matching(names, [f"{MODULE}/{kind[0]}" for kind in WEIGHT_FILES])
+    return _small_files(names) + weights if weights else []
+
+
+def _matching(names: Iterable[str], patterns: list[str]) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def _read_receipt(receipt: Path) -> Fetched | None:
+    """What was fetched and checked before, if it is all still there."""
     with suppress(OSError, ValueError):
         folder, commit, files = json.loads(receipt.read_bytes())
-        return (
-            Fetched(Path(folder), commit)
-            if all(Path(folder, file).is_file() for file in files)
-            else None
-        )
+        if all(Path(folder, file).is_file() for file in files):
+            return Fetched(Path(folder), commit)
     return None
 
 
-def _download(name: str, what: str, choose: Choice, receipt: Path, **where: Any) -> Fetched:
-    from huggingface_hub import HfApi, hf_hub_download, scan_cache_dir
+def _download(
+    source: dict[str, Any], cache: Path, what: str, choose: Choice, receipt: Path
+) -> Fetched:
+    from huggingface_hub import errors, list_repo_tree, repo_info
 
-    repository, api, kind = name.partition("@")[0], HfApi(), where["repo_type"]
-    revision = name.partition("@")[2] or "main"
     try:
-        commit = api.repo_info(repository, revision=revision, repo_type=kind).sha
-        tree = api.list_repo_tree(repository, recursive=True, revision=commit, repo_type=kind)
-        listed = {one.path: one for one in tree}
+        # The client repeats a listing for 23 s, which gets past a busy hub. This request it makes
+        # only once, so that a machine with no network does not wait so long.
+        with suppress(errors.HfHubHTTPError):
+            repo_info(**source)
+        listed = {entry.path: entry for entry in list_repo_tree(**source, recursive=True)}
     except Exception:
-        # Without the hub, what another program fetched will do, but not a download of ours that was never checked.
-        repos = scan_cache_dir(where["cache_dir"]).repos if where["cache_dir"].is_dir() else ()
-        cached = {(repo.repo_type, repo.repo_id): repo.revisions for repo in repos}
-        for held in cached.get((kind, repository), ()):
-            names = [
-                file.file_path.relative_to(held.snapshot_path).as_posix() for file in held.files
-            ]
-            if (
-                revision in (held.commit_hash, *held.refs)
-                and choose(names)
-                and not receipt.exists()
-            ):
-                return Fetched(held.snapshot_path, held.commit_hash)
-        raise
-    if not (files := choose(list(listed))):
+        # Without the hub, what another program fetched will do. A receipt that is not filled in
+        # marks a download of ours that never passed its check.
+        found = None if receipt.exists() else _find_in_cache(source, cache, choose)
+        if not found:
+            raise
+        return found
+
+    files = choose(list(listed))
+    if not files:
         raise ValueError("it holds none.")
-    log.info("Fetching the %s of %s", what, name)
-    with suppress(OSError):  # our cache may be read-only
+    log.info("Fetching the %s of %s", what, source["repo_id"])
+    with suppress(OSError):  # Our cache may be read-only.
         write_json(receipt, [])
+    # snapshot_download would fetch them in threads, which Ctrl-C has to wait for.
     for file in files:
-        for again in (False, True):
-            path = Path(
-                hf_hub_download(repository, file, revision=revision, force_download=again, **where)
-            )
-            if _is_whole(path, listed[file]):
-                break
-        else:
-            raise ValueError(f"{file} was downloaded twice, and does not match its hash.")
-    folder = path.parents[file.count("/")]
+        path = _download_file(source, cache, listed[file])
+    folder = path.parents[file.count("/")]  # The client names it after the commit.
     with suppress(OSError):
-        write_json(receipt, [str(folder), commit, files])
-    return Fetched(folder, commit)
+        write_json(receipt, [str(folder), folder.name, files])
+    return Fetched(folder, folder.name)
+
+
+def _find_in_cache(source: dict[str, Any], cache: Path, choose: Choice) -> Fetched | None:
+    from huggingface_hub import snapshot_download
+
+    with suppress(OSError):
+        # With no patterns, the client accepts a snapshot that has only some of the files.
+        folder = Path(
+            snapshot_download(**source, cache_dir=cache, local_files_only=True, allow_patterns=[])
+        )
+        if choose([path.relative_to(folder).as_posix() for path in folder.rglob("*")]):
+            return Fetched(folder, folder.name)
+    return None
+
+
+def _download_file(source: dict[str, Any], cache: Path, entry: Any) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    for again in (False, True):
+        path = hf_hub_download(**source, filename=entry.path, cache_dir=cache, force_download=again)
+        if _is_whole(Path(path), entry):
+            return Path(path)
+    raise ValueError(f"{entry.path} was downloaded twice, and does not match its hash.")
 
 
 def _is_whole(file: Path, entry: Any) -> bool:

@@ -13,8 +13,8 @@ LONGEST_COPY = 1 << 15
 class Joined(NDArrayOperatorsMixin):
     """A read-only array whose part `n`, from `bounds[n]` to `bounds[n + 1]`, is `part(n)`.
 
-    A short slice is a copy, so that it holds no file open, and a long one is another `Joined`. An array of
-    indices copies the stretch that they span, and any other use copies all of it.
+    A short slice is a copy, so that it holds no file open, and a long one is another `Joined`.
+    An array of indices copies the stretch that they span, and any other use copies all of it.
     """
 
     def __init__(
@@ -33,19 +33,15 @@ class Joined(NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice) and index.step is None:
             span = self._span[index]
-            return (
-                self._copy(span)
-                if len(span) <= LONGEST_COPY
-                else Joined(self._part, self._bounds, self.dtype, span)
-            )
+            if len(span) <= LONGEST_COPY:
+                return self._copy(span)
+            return Joined(self._part, self._bounds, self.dtype, span)
         if isinstance(index, int | np.integer):
-            return self._copy(range(at := self._span[index], at + 1))[0]
-        if (
-            isinstance(index, np.ndarray)
-            and index.dtype.kind in "iu"
-            and index.size
-            and (low := index.min()) >= 0
-        ):
+            position = self._span[index]
+            return self._copy(range(position, position + 1))[0]
+        is_indices = isinstance(index, np.ndarray) and index.dtype.kind in "iu" and index.size
+        if is_indices and index.min() >= 0:
+            low = index.min()
             return self._copy(self._span[low : index.max() + 1])[index - low]
         return np.asarray(self)[index]
 
@@ -82,6 +78,7 @@ class Joined(NDArrayOperatorsMixin):
             at, number = self._bounds[number + 1], number + 1
 
     def _copy(self, span: range) -> np.ndarray:
+        # One part at a time, since joining them all at once would hold every file open.
         whole, at = np.empty(len(span), self.dtype), 0
         for view in self._views(span):
             whole[at : at + len(view)] = view

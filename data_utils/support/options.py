@@ -1,6 +1,7 @@
 """Typed settings from defaults, a YAML file and flags, in that order.
 
-A component declares its settings as a `Section`. Each field is a YAML key and a flag, and its description is the help.
+A component declares its settings as a `Section`. Each field is a YAML key and a flag, and its
+description is the help.
 """
 
 import argparse
@@ -48,7 +49,8 @@ def setting(default: Any, description: str, **limits: Any) -> Any:
 def parse_count(value: object) -> object:
     """Read 2M, 1.5B, 1e6 and 1_000_000."""
     text = str(value).strip().lower().replace("_", "")
-    if match := re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+) ?([kmbgt]?)", text):
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+) ?([kmbgt]?)", text)
+    if match:
         count = Decimal(match[1]) * SUFFIXES[match[2]]
         if count == int(count):
             return int(count)
@@ -82,11 +84,13 @@ def split_pairs(value: object) -> object:
 
 
 def anchored(name: str) -> str:
-    """A path or glob that exists, made absolute so that a saved config works from any folder. Other names stay."""
+    """A path or glob that exists, made absolute so that a saved config works from any folder.
+
+    Any other name, such as a hub model's, is returned as it is.
+    """
     path = str(Path(name).expanduser().absolute())
-    return (
-        path if name and (os.path.lexists(path) or any(glob.iglob(path, recursive=True))) else name
-    )  # noqa: PTH207
+    matches = glob.iglob(path, recursive=True)  # noqa: PTH207
+    return path if name and (os.path.lexists(path) or any(matches)) else name
 
 
 Count = Annotated[int, BeforeValidator(parse_count)]
@@ -103,19 +107,21 @@ Paths = Annotated[
 
 
 def validate(section: type[S], values: Mapping[str, Any], *, anchor: bool = False) -> S:
-    """Check values against a section, and word any mistake for the user. `anchor` applies to each `FilePath`."""
+    """Check values against a section, and word any mistake for the user.
+
+    With `anchor`, each `FilePath` is `anchored`.
+    """
     try:
         return section.model_validate(values, context=anchor)
     except ValidationError as failure:
-        problems: dict[object, str] = {}
-        for error in sorted(
-            failure.errors(), key=lambda error: len(error["loc"])
-        ):  # the most precise one wins
-            problems[error["loc"][:1]] = _describe(section, error)
+        # A setting may fail in several ways. The deepest error is the most precise, and wins.
+        errors = sorted(failure.errors(), key=lambda error: len(error["loc"]))
+        problems = {error["loc"][:1]: _describe(section, error) for error in errors}
         raise UserError("\n".join(problems.values())) from None
 
 
 def _describe(section: type[Section], error: Mapping[str, Any]) -> str:
+    # Items are counted from 1, and pydantic's names for the members of a union are left out.
     path = [
         part + 1 if isinstance(part, int) else part for part in error["loc"] if "[" not in str(part)
     ]
@@ -144,9 +150,8 @@ def _types_within(annotation: Any) -> Iterator[Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which plain YAML settles silently in favour of the last."""
-
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Refuses a repeated key, which PyYAML settles silently in favour of the last."""
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
@@ -156,32 +161,36 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def construct_as_typed(self, node: yaml.ScalarNode) -> object:
+        """Keeps as text what YAML would change: 98:1:1, 2024_03_04, 1.10 or `no` may be a name.
 
-def _as_typed(_: _Loader, node: yaml.ScalarNode) -> object:
-    """YAML's own guesses turn 98:1:1, 2024_03_04, 1.10 and `no` into other things. Those stay text, for pydantic."""
-    with suppress(ValueError):
-        if json.dumps(value := json.loads(node.value.lower())) == node.value.lower():
-            return value
-    return node.value
+        Where a setting is a number or a truth value, pydantic makes one of the text.
+        """
+        text = node.value.lower()
+        with suppress(ValueError):
+            if json.dumps(json.loads(text)) == text:
+                return json.loads(text)
+        return node.value
 
 
 for _tag in ("int", "float", "bool", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_typed)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_as_typed)
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
+    """The value that the text holds. `source` names the file or flag in an error."""
     try:
-        pending = [yaml.compose(text, _Loader)]
-        for (
-            node
-        ) in pending:  # grows as it is walked, so a flood of aliases is caught before it is built
+        # The list grows as it is walked, so a flood of aliases is caught before it is built.
+        nodes = [yaml.compose(text, _Loader)]
+        for node in nodes:
             if isinstance(node, yaml.MappingNode):
-                pending += [value for _, value in node.value]
+                nodes += [value for _, value in node.value]
             elif isinstance(node, yaml.SequenceNode):
-                pending += node.value
-            if len(pending) > MAX_CONFIG_VALUES:
+                nodes += node.value
+            if len(nodes) > MAX_CONFIG_VALUES:
                 raise UserError(
-                    f"{source} expands to more than {MAX_CONFIG_VALUES:,} values. Check its aliases."
+                    f"{source} expands to more than {MAX_CONFIG_VALUES:,} values. "
+                    "Check its aliases."
                 )
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -219,7 +228,7 @@ def find_config(name: str | Path, packaged: Path) -> Path:
 
 
 class Parser(argparse.ArgumentParser):
-    """An argument parser whose errors are `UserError`s, with the nearest spelling of an unknown flag."""
+    """An argument parser whose errors are `UserError`s, with a hint for an unknown flag."""
 
     def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
@@ -228,51 +237,36 @@ class Parser(argparse.ArgumentParser):
         )
 
     def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized arguments: --"):
-            flag = re.split("[ =]", message)[2]
-            hint = translate(flag, self._option_string_actions) or suggest(
-                flag, self._option_string_actions
-            )
-            if (
-                switch := self._option_string_actions.get(re.sub("^--no[-_]", "--", flag))
-            ) and switch.const == "true":
-                hint = f" Write '{switch.option_strings[0]} false'."
-            message = f"unknown flag '{flag}'.{hint}"
-        raise UserError(message)
+        unknown = re.match(r"unrecognized arguments: (--[^ =]*)", message)
+        if not unknown:
+            raise UserError(message)
+        flag, flags = unknown[1], self._option_string_actions
+        negated = flags.get(re.sub("^--no[-_]", "--", flag))
+        if negated and negated.const == "true":
+            hint = f" Write '{negated.option_strings[0]} false'."
+        else:
+            hint = translate(flag, flags) or suggest(flag, flags)
+        raise UserError(f"unknown flag '{flag}'.{hint}")
 
     def add_settings(self, section: type[Section], title: str | None = None) -> None:
-        """Add a flag for each field. Only the flags that are typed appear in the result, as raw values."""
+        """Add a flag for each field. The result has only the flags that are typed, unvalidated."""
         group = self.add_argument_group(title) if title else self
         for name, field in section.model_fields.items():
-            spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
             if f"--{name}" in self._option_string_actions:
                 continue
+            options: dict[str, Any] = {"dest": name, "action": _Store, "default": argparse.SUPPRESS}
             types = set(_types_within(field.annotation))
-            shape: dict[str, Any] = {}
             if types & {list, dict, tuple}:
-                shape = {"nargs": "+"}
+                options |= {"nargs": "+"}
             elif bool in types:
-                shape = {"nargs": "?", "const": "true"}
-            shown = (
-                ""
-                if field.is_required() or field.default in (None, [], {})
-                else f" (default: {field.default})"
-            )
-            for number, spelling in enumerate(spellings):
-                text = (
-                    argparse.SUPPRESS
-                    if number
-                    else f"{field.description}{shown}".replace("%", "%%")
-                )
-                group.add_argument(
-                    spelling,
-                    dest=name,
-                    action=_Store,
-                    default=argparse.SUPPRESS,
-                    metavar="X",
-                    help=text,
-                    **shape,
-                )
+                options |= {"nargs": "?", "const": "true"}
+            text = str(field.description)
+            if not field.is_required() and field.default not in (None, [], {}):
+                text += f" (default: {field.default})"
+            flag = "--" + name.replace("_", "-")
+            group.add_argument(flag, metavar="X", help=text.replace("%", "%%"), **options)
+            if "_" in name:
+                group.add_argument(f"--{name}", help=argparse.SUPPRESS, **options)
 
 
 class _Store(argparse.Action):

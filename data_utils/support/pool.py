@@ -1,10 +1,14 @@
 """A pool of worker processes, for tokenising and for building batches.
 
-Workers are fresh interpreters on pipes and not `multiprocessing`'s: a fork is unsafe once torch has threads, a spawn
-runs the user's script again, and containers lack shared memory. They ignore the signals that a batch queue sends to
-every process of a job, so that a trainer can finish its step and save, and end as soon as their pipe closes.
+Each worker is a fresh interpreter on a pair of pipes of its own. A fork is unsafe once torch has
+threads, and multiprocessing's spawn runs the user's script again. loky's workers share one pipe for
+their results, so one that is killed while it sends a large batch can leave the caller hanging.
+
+Workers ignore the signals that a batch queue sends to every process of a job, so that a trainer can
+finish its step and save. They end as soon as their pipe closes, even if the caller was killed.
 """
 
+import math
 import os
 import pickle
 import subprocess
@@ -17,7 +21,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 
@@ -42,12 +46,12 @@ class WorkerDied(UserError):
 
 def usable_cores() -> int:
     """The cores that this process may run on, or its container's quota if that is less."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text(encoding="ascii").split())
-        cores = min(cores, -(-quota // period))
+        cores = min(cores, math.ceil(quota / period))
     return cores
 
 
@@ -58,15 +62,16 @@ def ordered_map(
     ahead: int = 2,
     on_progress: Callable[[float], None] | None = None,
 ) -> Generator[Result]:
-    """`map`, in this process if `workers` is 0, and else at most `ahead` items a worker before the caller.
+    """`map` over so many worker processes, or in this one if `workers` is 0.
 
-    Each worker keeps its copy of `function`. A UserError or OSError there is raised here, in its item's turn. Given
-    `on_progress`, `function` gets a second argument, by which it can call that in this process, from any thread.
+    At most `ahead` items for each worker are done before the caller asks for them. Each worker
+    keeps its own copy of `function`, which may come from a script or a notebook. A UserError or
+    OSError there is raised here, in its item's turn. With `on_progress`, `function` gets a second
+    argument, through which it calls that in this process, on another thread.
     """
     if not workers:
-        yield from (
-            function(item, on_progress) if on_progress else function(item) for item in items
-        )
+        for item in items:
+            yield function(item, on_progress) if on_progress else function(item)
         return
     pickled = cloudpickle.dumps((function, on_progress is not None))
     pool = [_Worker(pickled) for _ in range(workers)]
@@ -74,21 +79,18 @@ def ordered_map(
     for worker in pool:
         idle.put(worker)
 
-    def ask(item: Item) -> Result:
+    def run_on_idle_worker(item: Item) -> Result:
         worker = idle.get()
         try:
-            result, error = pickle.loads(worker.ask(cloudpickle.dumps(item), on_progress))
+            return worker.run(item, on_progress)
         finally:
             idle.put(worker)
-        if error:
-            raise error
-        return result
 
     threads = ThreadPoolExecutor(workers)
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
-            pending.append(threads.submit(ask, item))
+            pending.append(threads.submit(run_on_idle_worker, item))
             if len(pending) > ahead * workers:
                 yield pending.popleft().result()
         while pending:
@@ -98,16 +100,20 @@ def ordered_map(
             worker.process.kill()
         threads.shutdown(cancel_futures=True)
         for worker in pool:
-            with suppress(BrokenPipeError), worker.process:  # leaving the block closes the pipes
+            with suppress(BrokenPipeError), worker.process:  # Leaving the block closes the pipes.
                 worker.process.wait()
 
 
 class _Worker:
+    """The caller's end of a worker. It sends pickled items, and gets pickled (result, error) pairs.
+
+    A number in place of such bytes is a report of progress.
+    """
+
     def __init__(self, function: bytes) -> None:
-        self._unsent = [
-            function
-        ]  # it goes with the first item, so that no worker waits for another to start
-        ours = {
+        # The function goes with the first item, so that no worker waits for another to start.
+        self._unsent = [function]
+        variables = {
             "PYTHONPATH": os.pathsep.join(sys.path),
             "OMP_NUM_THREADS": "1",
             "TOKENIZERS_PARALLELISM": "false",
@@ -116,27 +122,33 @@ class _Worker:
             [sys.executable, "-P", "-c", _PROGRAM],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | ours,
+            env=os.environ | variables,
             start_new_session=True,
         )
 
-    def ask(self, item: bytes, on_progress: Callable[[float], None] | None) -> bytes:
+    def run(self, item: Any, on_progress: Callable[[float], None] | None) -> Any:
         assert self.process.stdin and self.process.stdout
-        messages, self._unsent = [*self._unsent, item], []
+        self._unsent.append(cloudpickle.dumps(item))
         try:
-            for message in messages:
-                pickle.dump(message, self.process.stdin)
+            while self._unsent:
+                pickle.dump(self._unsent.pop(0), self.process.stdin)
             self.process.stdin.flush()
-            while not isinstance(answer := pickle.load(self.process.stdout), bytes) and on_progress:
+            answer = pickle.load(self.process.stdout)
+            while on_progress and not isinstance(answer, bytes):
                 on_progress(answer)
-            return answer
+                answer = pickle.load(self.process.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             raise WorkerDied(f"a worker process ended with status {self.process.wait()}") from None
+        result, error = pickle.loads(answer)
+        if error:
+            raise error
+        return result
 
 
 def _serve() -> None:
+    """A worker's whole life. A thread reads the pipe, so that its closing ends a long item too."""
     answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # a task's own prints must not reach the pipe
+    os.dup2(2, 1)  # A task's own prints must not reach the pipe.
     messages: SimpleQueue[bytes] = SimpleQueue()
 
     def listen() -> None:
@@ -152,10 +164,11 @@ def _serve() -> None:
     threading.Thread(target=listen, daemon=True).start()
     try:
         function, reports_progress = pickle.loads(messages.get())
-        more = [send] if reports_progress else []
         while True:
             try:
-                send(cloudpickle.dumps((function(pickle.loads(messages.get()), *more), None)))
+                item = pickle.loads(messages.get())
+                result = function(item, send) if reports_progress else function(item)
+                send(cloudpickle.dumps((result, None)))
             except (UserError, OSError) as error:
                 send(cloudpickle.dumps((None, error)))
     except BrokenPipeError:
@@ -163,4 +176,4 @@ def _serve() -> None:
     except Exception:
         traceback.print_exc()
     finally:
-        os._exit(1)  # a normal exit would wait for the listener's hold on the pipe
+        os._exit(1)  # A normal exit would wait for the listener, which holds the pipe.

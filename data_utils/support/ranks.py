@@ -1,4 +1,4 @@
-"""This process's place among those that torchrun started. A process started by itself is rank 0 of 1."""
+"""This process's place among those that torchrun started. By itself it is rank 0 of 1."""
 
 import os
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -90,11 +91,14 @@ def test_a_failure_on_rank_0_reaches_the_other_node_with_its_cause(two_nodes, se
     assert "rank 0 failed" in outputs[1]
 
 
-def test_a_killed_download_is_recovered(server, served, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_download_can_be_stopped_and_is_then_recovered(number, server, served, tmp_path):
     server.slow(WEIGHTS, seconds=300, times=1)
     code = f"from data_utils.support import hub; hub.fetch({NAME!r}, {str(tmp_path / 'cache')!r})"
     with Process([sys.executable, "-c", code], tmp_path / "log") as process:
         process.wait_until(server.stalled.is_set)
+        process.child.send_signal(number)
+        assert process.wait(timeout_s=60) == -number
     folder = hub.fetch(NAME, tmp_path / "cache")
     assert (folder / WEIGHTS).read_bytes() == (served / "models" / NAME / WEIGHTS).read_bytes()
 
@@ -139,7 +143,8 @@ from glue_eval.tasks import TASKS
 from huggingface_hub import constants, hf_hub_download
 
 def cached():
-    return {path: path.stat().st_mtime_ns for path in Path(constants.HF_HUB_CACHE).rglob("*") if path.is_file()}
+    paths = Path(constants.HF_HUB_CACHE).rglob("*")
+    return {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
 
 asked = mock_hub.stub_xet(sys.argv[2])
 theirs = Path(hf_hub_download("lab/twin", "model.safetensors"))
@@ -190,7 +195,7 @@ def test_a_revision_is_pinned_and_its_commit_recorded(tiny, server, served, tmp_
 def test_a_gated_model_asks_for_a_login_and_a_busy_hub_is_asked_again(
     server, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(hub, "PAUSES_S", (0.01, 0.01))
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # the client's pauses
     server.fail("api", status=401)
     with pytest.raises(UserError, match="hf auth login"):
         hub.fetch(NAME, tmp_path)
@@ -200,6 +205,16 @@ def test_a_gated_model_asks_for_a_login_and_a_busy_hub_is_asked_again(
     server.fail("api", status=503)
     with pytest.raises(UserError, match="503"):
         hub.fetch(NAME, tmp_path)
+
+
+def test_a_hub_that_cannot_be_reached_is_not_asked_again(served, tmp_path, monkeypatch):
+    with MockHub(served) as server:
+        server.patch(monkeypatch)
+    pauses = []
+    monkeypatch.setattr("time.sleep", pauses.append)
+    with pytest.raises(UserError, match="network"):
+        hub.fetch(NAME, tmp_path)
+    assert pauses == []
 
 
 def test_a_cache_that_transformers_filled_serves_offline(server, tmp_path):
