@@ -24,8 +24,8 @@ from statistics import median_low
 import numpy as np
 import psutil
 
-from data_utils.prepare import prepare
 from data_utils.building.corpus_files import CorpusFiles
+from data_utils.prepare import prepare
 from data_utils.readers.paths import find_files
 from data_utils.readers.reading import InputFile, ReadSettings
 from data_utils.store import Store
@@ -187,7 +187,9 @@ def main() -> None:
         with lines.open("w", encoding="utf-8") as file:
             file.writelines(
                 f"{text}\n"
-                for _, text in CorpusFiles([str(small)], ReadSettings()).paragraphs("Reading", sys.maxsize)
+                for _, text in CorpusFiles([str(small)], ReadSettings()).paragraphs(
+                    "Reading", sys.maxsize
+                )
             )
         size = folder_bytes(small)
 

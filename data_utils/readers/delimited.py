@@ -104,7 +104,7 @@ def _separator_of_header(file: InputFile, separators: str) -> str | None:
     top = "\n".join(file.head.split("\n", MAX_TITLE_ROWS)[:MAX_TITLE_ROWS])
     for separator in separators:
         for row in Dialect(separator).sample(top):
-            if (len(row) > 1 or separator == ONE_COLUMN) and _names_text(file, row):
+            if (len(row) > 1 or separator == ONE_COLUMN) and names_text(file, row):
                 return separator
     return None
 
@@ -173,7 +173,9 @@ def table_records(file: InputFile, rows: Rows) -> Iterator[tuple[int, dict[str, 
     start = _first_row(file, [row for _, row in sample])
     first_line, header = sample[start]
     if _is_header(file, header, [row for _, row in sample[start + 1 :]]):
-        names = _column_names(header)
+        # A separator at the end of the header alone adds no column.
+        width = _usual_width([row for _, row in sample])
+        names = _column_names(header if _filled(header[width:]) else header[:width])
     else:
         names = _column_names([""] * len(header))
         header = []
@@ -194,7 +196,7 @@ def _first_row(file: InputFile, rows: list[list[str]]) -> int:
     top = rows[:MAX_TITLE_ROWS]
     wide = [at for at, row in enumerate(top) if len(row) >= min(width, 2)] or [0]
     full = [at for at in wide if len(top[at]) >= width and _filled(top[at]) >= min(width, 2)]
-    named = [at for at in wide if _names_text(file, top[at]) and 2 * _filled(top[at]) >= width]
+    named = [at for at in wide if names_text(file, top[at]) and 2 * _filled(top[at]) >= width]
     if full and not _holds_values(top[full[0]]):
         # Below a plausible header, a cell that says "article" is more likely a value than a name.
         wanted = file.reading.text_key or "text"
@@ -223,8 +225,7 @@ def _column_names(header: list[str]) -> list[str]:
     names: list[str] = []
     for number, cell in enumerate(map(str.strip, header), 1):
         names.append(cell if cell and cell not in names else f"{cell}{number}")
-    # A separator at the end of the header alone adds no column.
-    return names[:-1] if _filled(header) and not header[-1].strip() else names
+    return names
 
 
 def _usual_width(rows: list[list[str]]) -> int:
@@ -232,7 +233,7 @@ def _usual_width(rows: list[list[str]]) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=1)
 
 
-def _names_text(file: InputFile, row: list[str]) -> bool:
+def names_text(file: InputFile, row: list[str]) -> bool:
     return _names(row, file.reading.text_key or "text", *TEXT_NAMES) and not _holds_values(row)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from data_utils.readers import plain, tagged
-from data_utils.readers.columnar import read_columnar
 from data_utils.readers.layout import Layout, guess_layout, unit_of
 from data_utils.readers.reading import InputFile, Paragraph, TextLayout
 from data_utils.readers.sentences import MAX_PARAGRAPH_CHARS, cut_paragraph
@@ -38,10 +37,8 @@ def _texts(file: InputFile, layout: Layout, row_groups: range | None) -> Iterabl
     """The text of each document, in a format that marks where documents end."""
     if not layout.fields:
         return plain.doc_elements(file)
-    if unit_of(layout.kind) == "row":
-        rows = read_columnar(file, layout.kind, layout.fields.columns, row_groups)
-        return layout.fields.texts(file, rows, "row")
-    return layout.fields.texts(file, records(file, layout.kind), "line")
+    found = records(file, layout.kind, layout.fields.columns, row_groups)
+    return layout.fields.texts(file, found, unit_of(layout.kind))
 
 
 def _document(text: str, layout: TextLayout) -> Iterable[Paragraph]:

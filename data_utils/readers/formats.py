@@ -14,6 +14,8 @@ SUFFIXES: dict[str, DataFormat] = {
     ".tsv": "csv",
     ".tab": "csv",
     ".psv": "csv",
+    ".xlsx": "xlsx",
+    ".xlsm": "xlsx",
     ".parquet": "parquet",
     ".arrow": "arrow",
     ".feather": "arrow",
@@ -54,7 +56,7 @@ def format_of(file: InputFile) -> DataFormat:
     if file.reading.data_format != "auto":
         return file.reading.data_format
     for pattern, refusal in REFUSED.items():
-        if re.match(pattern, file.head_bytes):
+        if SUFFIXES.get(file.suffix) != "xlsx" and re.match(pattern, file.head_bytes):
             raise UserError(f"{file.path} {refusal}")
     kind = SUFFIXES.get(file.suffix) if file.head_bytes else "text"
     kind = kind or _by_beginning(file)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import islice
 
 from data_utils.readers import plain, tagged
-from data_utils.readers.columnar import read_columnar
 from data_utils.readers.delimited import dialect_of
 from data_utils.readers.fields import TextFields, find_text
 from data_utils.readers.formats import format_of
@@ -21,6 +20,7 @@ FORMAT_NAMES = {
     "jsonl": "JSON Lines",
     "json": "JSON",
     "csv": "a table",
+    "xlsx": "an Excel table",
     "parquet": "Parquet",
     "arrow": "Arrow",
 }
@@ -51,7 +51,7 @@ class Layout:
 
 def unit_of(kind: DataFormat) -> str:
     """What the records of a format are numbered by."""
-    return "row" if kind in ("parquet", "arrow") else "line"
+    return "row" if kind in ("parquet", "arrow", "xlsx") else "line"
 
 
 def guess_layout(file: InputFile) -> Layout:
@@ -100,9 +100,8 @@ def _conll(file: InputFile) -> Layout | None:
 def _records(file: InputFile, kind: DataFormat, name: str) -> Layout:
     named, unit = file.reading.text_key, unit_of(kind)
     columns = TextFields((named, *named.split(","))).columns if named else ()
-    found = read_columnar(file, kind, columns) if unit == "row" else records(file, kind)
     sample, size = [], 0
-    for number, record in islice(found, SAMPLE_RECORDS):
+    for number, record in islice(records(file, kind, columns), SAMPLE_RECORDS):
         sample.append((number, record))
         size += prose_in(record).total()
         if size > SAMPLE_CHARS:

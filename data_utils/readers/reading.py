@@ -26,7 +26,7 @@ COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 LIKELY_ENCODINGS = ["cp1252", "cp1250", "cp1251", "gb18030", "shift_jis", "euc_kr"]
 
 DataFormat = Literal[
-    "auto", "text", "doc", "wikitext", "jsonl", "json", "csv", "conll", "parquet", "arrow"
+    "auto", "text", "doc", "wikitext", "jsonl", "json", "csv", "conll", "parquet", "arrow", "xlsx"
 ]
 TextLayout = Literal["auto", "blocks", "wrapped", "lines", "file", "book"]
 Paragraph = tuple[bool, str]  # Whether it opens a document, and its text.
@@ -42,7 +42,7 @@ class ReadSettings(Section):
     data_format: DataFormat = setting(
         "auto",
         "what the files are: text, doc (WikiExtractor), wikitext, jsonl, json, csv (or TSV), "
-        "conll, parquet or arrow",
+        "xlsx, conll, parquet or arrow",
     )
     text_layout: TextLayout = setting(
         "auto",

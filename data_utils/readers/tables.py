@@ -1,9 +1,9 @@
-"""Records from JSON Lines, JSON, CSV and TSV, Parquet and Arrow, one at a time."""
+"""Records from JSON Lines, JSON, CSV and TSV, Excel, Parquet and Arrow, one at a time."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from data_utils.readers import reading
 from data_utils.readers.columnar import read_columnar
 from data_utils.readers.delimited import TEXT_NAMES, read_delimited
+from data_utils.readers.excel import read_excel
 from data_utils.readers.formats import format_of
 from data_utils.readers.reading import DataFormat, InputFile, ReadSettings, Record
 from data_utils.support.errors import UserError
@@ -29,10 +30,20 @@ def read_records(path: Path, reading: ReadSettings) -> Iterator[tuple[int, Recor
     file.warn_of_skipped()
 
 
-def records(file: InputFile, kind: DataFormat) -> Iterator[tuple[int, Record]]:
-    """As `read_records`, for a file of a known kind. Any other text is read as CSV."""
+def records(
+    file: InputFile,
+    kind: DataFormat,
+    columns: Collection[str] = (),
+    row_groups: range | None = None,
+) -> Iterator[tuple[int, Record]]:
+    """As `read_records`, for a file of a known kind. Any other text is read as CSV.
+
+    Parquet and Arrow can leave out all but some `columns`, and Parquet all but some `row_groups`.
+    """
     if kind in ("parquet", "arrow"):
-        return read_columnar(file, kind)
+        return read_columnar(file, kind, columns, row_groups)
+    if kind == "xlsx":
+        return read_excel(file)
     if kind in ("jsonl", "json"):
         return _as_records(file, _json_lines(file) if kind == "jsonl" else _json_values(file))
     return read_delimited(file)

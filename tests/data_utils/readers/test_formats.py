@@ -7,7 +7,9 @@ import io
 import json
 import lzma
 import textwrap
+from datetime import date
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -53,6 +55,20 @@ def columnar(open_writer):
     with open_writer(out, table.schema) as writer:
         writer.write_table(table, 2)
     return out.getvalue()
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(out := io.BytesIO())
+    return out.getvalue()
+
+
+TABLE = [("id", "title", "text"), *(tuple(record.values()) for record in RECORDS)]
 
 
 def long_window(content):
@@ -105,6 +121,11 @@ FORMS = {
     "fenced.csv": "```csv\n" + delimited(["text"], ["text"]) + "```\n",
     "index-other-key.csv": delimited(("", "story"), ("id", "text")),
     "no-header.csv": delimited(None),
+    "a.xlsx": workbook(Data=TABLE),
+    "untidy.xlsx": workbook(
+        Notes=[("Made by", "the desk"), ("On", "Monday")],
+        Data=[(), (None, "Our pages"), (), *((None, *row) for row in TABLE), (None, " ")],
+    ),
     "parquet-unnamed": columnar(pq.ParquetWriter),
     "a.parquet.gz": gzip.compress(columnar(pq.ParquetWriter)),
     "stream.arrow": columnar(pa.ipc.new_stream),
@@ -220,6 +241,26 @@ def test_a_very_long_field_is_read_whole(read, prose, separator):
 def test_a_lone_column_with_no_header_keeps_its_commas_and_its_first_row(read):
     lines = ["It rained all day.", "Then, at last, it stopped.", "We went out.", "So did they."]
     assert read("a.csv", "\n".join(lines)) == [[line] for line in lines]
+
+
+def test_a_workbooks_cells_are_text_and_its_rows_keep_their_numbers(write):
+    rows = [("text", "label", "day"), (), ("one_x000D_\ntwo", 1.0, date(2020, 3, 4)), (7, None)]
+    path = write("a.xlsx", workbook(Data=[*rows, ("three", 0.5)]))
+    assert list(read_records(path, ReadSettings())) == [
+        (3, {"text": "one\r\ntwo", "label": "1", "day": "2020-03-04"}),
+        (4, {"text": "7", "label": "", "day": ""}),
+        (5, {"text": "three", "label": "0.5", "day": ""}),
+    ]
+
+
+def test_a_workbook_that_is_ambiguous_broken_or_too_large_is_refused(read, monkeypatch):
+    with pytest.raises(UserError, match="several sheets: 'May', 'June'"):
+        read("a.xlsx", workbook(May=TABLE, June=TABLE))
+    with pytest.raises(UserError, match=r"a\.xlsx cannot be read as a workbook"):
+        read("a.xlsx", FORMS["a.xlsx"][:-100])
+    monkeypatch.setattr("data_utils.readers.excel.MAX_UNPACKED_BYTES", 1000)
+    with pytest.raises(UserError, match="limit is 1,000"):
+        read("a.xlsx", FORMS["a.xlsx"])
 
 
 def test_records_carry_their_first_line(write):
