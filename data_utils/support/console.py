@@ -1,6 +1,8 @@
 """What both command lines share: UTF-8 output, logs, tables, and errors with no traceback."""
 
+import atexit
 import errno
+import gc
 import io
 import logging
 import os
@@ -28,6 +30,10 @@ def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[
         # Under LC_ALL=C with UTF-8 mode off, Python could name no file whose path is not ASCII.
         command_line = [sys.executable, *sys.orig_argv[1:]]
         os.execve(sys.executable, command_line, os.environ | {"PYTHONUTF8": "1"})
+    if arguments is None:
+        # With torch loaded, the collections at exit take over a second, which a stopped run
+        # cannot spare.
+        atexit.register(gc.freeze)
     if sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__:
         sys.stdout, sys.stderr = _Output.replacing(sys.stdout, 1), _Output.replacing(sys.stderr, 2)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
