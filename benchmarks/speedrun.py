@@ -23,10 +23,10 @@ import torch
 import glue_eval
 import pretrain
 from data_utils.support.console import table
-from pretrain.batching.corpora import load_data
+from pretrain.commands.setup import OneProcess, set_up
 from pretrain.planning.plan import Plan
 from pretrain.training.distributed import World
-from pretrain.training.start import Origin
+from pretrain.training.start import Start
 from pretrain.training.step import Engine
 
 Recipe = dict[
@@ -136,10 +136,9 @@ class Track:
             )
         return pretrain.load_settings(stages=stages, train_tokens=None, **values)
 
-    def _set_up(self, recipe: Recipe) -> tuple[Any, Plan, Origin, Any]:
-        plan = Plan(settings := self.settings(recipe))
-        origin = Origin.find(settings, plan)
-        return settings, plan, origin, load_data(settings, plan, origin.tokenizer)
+    def _set_up(self, recipe: Recipe) -> tuple[Any, Plan, Start, Any]:
+        run = set_up(self.settings(recipe), world=OneProcess())
+        return run.settings, run.plan, run.start, run.data
 
     def run(self, recipe: Recipe) -> Curve:
         key = hashlib.sha256(json.dumps(self.shared | recipe, sort_keys=True).encode()).hexdigest()[
@@ -151,7 +150,7 @@ class Track:
 
     def _train(self, recipe: Recipe) -> Curve:
         settings, plan, origin, data = self._set_up(recipe)
-        engine = Engine(origin.model(settings, plan), settings, World())
+        engine = Engine(origin.model(settings, plan.tasks), settings, World())
         curve = Curve(recipe, [0], [0.0], [self._score(engine)])
         for first, last in pairwise(plan.steps * part // SCORINGS for part in range(SCORINGS + 1)):
             began = time.process_time()
@@ -178,7 +177,7 @@ class Track:
         """The recipes take turns, so that a busy machine slows them alike."""
         runs = [self._set_up(recipe) for recipe in recipes]
         engines = [
-            Engine(origin.model(settings, plan), settings, World())
+            Engine(origin.model(settings, plan.tasks), settings, World())
             for settings, plan, origin, _ in runs
         ]
         times: list[list[float]] = [[] for _ in recipes]

@@ -31,9 +31,7 @@ import pretrain
 from backbones.device import autocast, choose_precision
 from backbones.products import product
 from data_utils.support.console import table
-from pretrain.batching.corpora import load_data
-from pretrain.planning.plan import Plan
-from pretrain.training.start import Origin
+from pretrain.commands.setup import set_up
 
 TOKENIZER, VOCABULARY = "google-bert/bert-base-uncased", 30522
 GPU = torch.cuda.is_available()
@@ -175,8 +173,8 @@ def stock(job: Job, end_turn: EndTurn, masked_only: bool = False, compiled: bool
 
 
 def _batcher(settings: Any) -> tuple[Plan, Any]:
-    plan = Plan(settings)
-    return plan, load_data(settings, plan, Origin.find(settings, plan).tokenizer).batcher
+    run = set_up(settings)
+    return run.plan, run.data.batcher
 
 
 def contenders(size: str, job: Job) -> dict[str, tuple[Job, Callable[[Job, EndTurn], None]]]:

@@ -1,13 +1,14 @@
 """Continual multi-task pretraining for BERT-style encoders.
 
-The names below are the public API. Every module of this package is private, and may change between releases.
+The names below are the public API. Every module is private, and may change between releases.
 """
 
 from data_utils.support.errors import UserError
 from data_utils.support.options import setting
-from pretrain.handoff import export
-from pretrain.planning.config import load_settings
-from pretrain.run import metrics, plan, train
+from pretrain.commands.arguments import load_settings
+from pretrain.commands.export import export
+from pretrain.commands.plan import plan
+from pretrain.commands.train import metrics, train
 from pretrain.tasks.base import Context, Inputs, Outcome, Score, SentenceTask, Targets, TokenTask
 from pretrain.tasks.masking import MaskingTask
 from pretrain.text.documents import Segment

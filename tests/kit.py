@@ -13,9 +13,7 @@ from dataclasses import dataclass
 import psutil
 
 import pretrain
-from pretrain.batching.corpora import load_data
-from pretrain.planning.plan import Plan
-from pretrain.training.start import Origin
+from pretrain.commands.setup import OneProcess, set_up
 
 CORPUS_TASKS = (
     "mlm,sbo,cap,wlen,tf,tf_idf,tdr,tgs,tc,nsp,so,psp,sd,sc,reorder,rg,fs,discourse".split(",")
@@ -126,8 +124,8 @@ class Rig:
     """A run's parts, made as `train` makes them."""
 
     settings: object
-    plan: Plan
-    start: Origin
+    plan: object
+    start: object
     data: object
 
     @classmethod
@@ -135,9 +133,8 @@ class Rig:
         settings = pretrain.load_settings(
             **values if "stages" in values else {"train_tokens": "1M"} | values
         )
-        plan = Plan(settings)
-        start = Origin.find(settings, plan)
-        return cls(settings, plan, start, load_data(settings, plan, start.tokenizer))
+        run = set_up(settings, world=OneProcess())
+        return cls(run.settings, run.plan, run.start, run.data)
 
     def rows(self, steps):
         for step in map(self.plan.step, range(steps)):
@@ -150,7 +147,7 @@ class Rig:
         from pretrain.training.distributed import World
         from pretrain.training.step import Engine
 
-        return Engine(self.start.model(self.settings, self.plan), self.settings, world or World())
+        return Engine(self.start.model(self.settings, self.plan.tasks), self.settings, world or World())
 
     def work(self, number, rank=0, ranks=1):
         """The arguments of `Engine.train`."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from glue_eval.config import ExtraTask, GlueSettings
-from pretrain.planning import config
+from pretrain.planning.request import task_options_section
 from pretrain.planning.settings import SECTIONS
 from pretrain.tasks import registered
 
@@ -23,7 +23,7 @@ def fields_by_heading():
     built_in = tuple(
         f"{name}_" for name, task in registered().items() if task.__module__.startswith("pretrain.")
     )
-    options = config.task_options_section().model_fields
+    options = task_options_section().model_fields
     fields["Task options"] = {name: options[name] for name in options if name.startswith(built_in)}
     fields["Fine-tuning"] = GlueSettings.model_fields
     fields["A task of your own"] = ExtraTask.model_fields

@@ -41,6 +41,11 @@ def is_ours(file: Path) -> bool:
     return digests is not None and _digest(file) in digests
 
 
+def was_written(file: Path) -> bool:
+    """Whether we once wrote this file, whatever has become of it."""
+    return file.name in _read_record(file.parent)
+
+
 def require_ours(*paths: Path) -> None:
     """Refuse, before any long work, a file or a folder of the user's that we would write over."""
     for path in paths:

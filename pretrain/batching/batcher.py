@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import Any
 
 import numpy as np
 
@@ -45,7 +44,7 @@ class Batch:
 
 @dataclass
 class Batcher:
-    corpora: Mapping[Any, Corpus]  # by the keys of a stage's mix
+    corpora: Mapping[str, Corpus]  # by name
     tasks: Mapping[str, Task]
     vocabulary: Vocabulary
     seed: int

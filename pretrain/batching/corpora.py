@@ -1,222 +1,231 @@
-"""From settings to what batches are built from: a tokenizer, and the training and held-out parts of each corpus."""
+"""Opens a run's corpora: each one's token store, cut into a training part and held-out parts."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
-from itertools import takewhile
 from pathlib import Path
 
-from data_utils.prepare import check_paths as check_source
-from data_utils.prepare import prepare
+from data_utils.readers.paths import find_files
+
+from data_utils.building.corpus_files import READERS_VERSION
+from data_utils.prepare import find_store, prepare
 from data_utils.store import Store, is_store
 from data_utils.support.errors import UserError
-from data_utils.support.options import format_count
 from data_utils.tokenizing.tokenizer import Tokenizer
-from pretrain.batching.batcher import Batcher
-from pretrain.planning import config
-from pretrain.planning.plan import Plan
-from pretrain.planning.schedule import TASK_STAGE, PassTokens
+from pretrain.planning.request import absolute
 from pretrain.planning.settings import Settings
-from pretrain.planning.stages import Source, Stage
-from pretrain.tasks.base import Context
+from pretrain.planning.sources import (
+    Source,
+    all_sources,
+    name_sources,
+    named_sets,
+    split_shares,
+    training_sources,
+    unused_name,
+)
+from pretrain.planning.spec import KEY_DIGITS, CorpusRef, DataSpec
 from pretrain.text.documents import FEW_DOCUMENTS, Corpus, split
-from pretrain.text.example import Vocabulary
 
 log = logging.getLogger(__name__)
 
-MANY_PASSES = 120  # published recipes go up to 100, for a task's own text
+StoreFilter = Callable[[Store], Store]
 
 
 @dataclass
-class Data:
-    batcher: Batcher  # of training rows
-    valid: dict[str, Corpus]
-    test: dict[str, Corpus]
+class Corpora:
+    spec: DataSpec
+    names: dict[Source, str]  # of the training corpora
+    train: dict[str, Corpus] = field(default_factory=dict)
+    valid: dict[str, Corpus] = field(default_factory=dict)
+    test: dict[str, Corpus] = field(default_factory=dict)
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        return self.batcher.vocabulary.tokenizer
+    def by_source(self) -> dict[Source, Corpus]:
+        return {source: self.train[name] for source, name in self.names.items()}
 
 
-def named_sets(paths: list[str] | dict[str, list[str]], default_name: str) -> dict[str, Source]:
-    named = paths if isinstance(paths, dict) else {default_name: paths} if paths else {}
-    return {name: tuple(source) for name, source in named.items()}
+def check_paths(settings: Settings, known: DataSpec | None = None) -> None:
+    """Name a missing corpus before any long work. A run that has begun may have its store still."""
+    recorded = _recorded(settings, known)
+    for source in all_sources(settings):
+        if any(map(is_store, source)):
+            continue
+        if not _recorded_store(source, recorded.get(source), settings):
+            find_files(source)
+        for name in ("save", "cache_dir"):
+            _refuse_within(source, name, getattr(settings, name))
 
 
-def all_sources(settings: Settings, plan: Plan) -> list[Source]:
-    held_out = [
-        *named_sets(settings.valid_data, "").values(),
-        *named_sets(settings.test_data, "").values(),
-    ]
-    return list(dict.fromkeys([*plan.sources, *held_out]))
+def open_corpora(
+    settings: Settings,
+    tokenizer: Tokenizer,
+    known: DataSpec | None = None,
+    without_scored: StoreFilter | None = None,
+) -> Corpora:
+    """Prepare what is not yet cached, and split it.
+
+    The corpora that are `known` to the run keep their names, their stores and their way of
+    splitting. A new one is trained on `without_scored` passages.
+    """
+    recorded = _recorded(settings, known)
+    earlier = known.train if known else {}
+    stores: dict[Source, Store] = {}
+    refs: dict[Source, CorpusRef] = {}
+    names: dict[Source, str] = {}
+    training = training_sources(settings)
+    for source in all_sources(settings):
+        ref = recorded.get(source)
+        store = _recorded_store(source, ref, settings)
+        if not store or store.tokenizer_key != tokenizer.key:
+            store = _prepared(source, settings, tokenizer)
+        whole_key = ref.whole_key if ref and store.key == ref.key else store.key
+        if source in training:
+            unnamed = {name: one for name, one in earlier.items() if name not in names.values()}
+            name = _known_name(store, ref, unnamed)
+            if name:
+                names[source] = name
+            store = _as_trained_on(store, earlier.get(name or ""), settings, without_scored)
+        stores[source] = store
+        refs[source] = CorpusRef(
+            key=store.key,
+            paths=_absolute_paths(source),
+            store=str(store.path),
+            readers_version=ref.readers_version if ref else READERS_VERSION,
+            whole_key=None if whole_key == store.key else whole_key,
+        )
+
+    names = name_sources(training, names)
+    valid = named_sets(settings.valid_data, "valid")
+    test = named_sets(settings.test_data, "test")
+    spec = DataSpec(
+        split=known.split if known and not settings.split else split_shares(settings),
+        groups_near_copies=known.groups_near_copies if known else True,
+        train={name: refs[source] for source, name in names.items()},
+        valid={name: refs[source] for name, source in valid.items()},
+        test={name: refs[source] for name, source in test.items()},
+    )
+    corpora = Corpora(spec, names)
+    _split_all(corpora, {name: stores[source] for source, name in names.items()})
+    for sets, given in ((corpora.valid, valid), (corpora.test, test)):
+        for name, source in given.items():
+            unseen = _unseen(name, Corpus(stores[source]), list(corpora.train.values()))
+            sets[unused_name(name, sets)] = unseen
+    return corpora
 
 
-def check_paths(settings: Settings, plan: Plan) -> None:
-    """Name a missing corpus before any long work."""
-    for source in all_sources(settings, plan):
-        if not any(map(is_store, source)):
-            check_source(source)
-            for name in ("save", "cache_dir"):
-                _refuse_within(source, name, getattr(settings, name))
+def _absolute_paths(source: Source) -> list[str]:
+    return [path if path.startswith("builtin:") else absolute(path) for path in source]
+
+
+def _recorded(settings: Settings, known: DataSpec | None) -> dict[Source, CorpusRef]:
+    """What the run has recorded of each corpus that the settings name in the same place."""
+    if not known:
+        return {}
+    training = {name: source for source, name in name_sources(training_sources(settings)).items()}
+    found = {}
+    for refs, sources in (
+        (known.train, training),
+        (known.valid, named_sets(settings.valid_data, "valid")),
+        (known.test, named_sets(settings.test_data, "test")),
+    ):
+        for name, ref in refs.items():
+            for own_name, source in sources.items():
+                if ref.paths == _absolute_paths(source) or (not ref.paths and name == own_name):
+                    found[source] = ref
+    return found
+
+
+def _recorded_store(source: Source, ref: CorpusRef | None, settings: Settings) -> Store | None:
+    """The run's own store, where the text is gone or only our way of reading it has changed.
+
+    Otherwise the text is read again, so that a change to it is noticed.
+    """
+    if not ref or any(map(is_store, source)):
+        return None
+    try:
+        files = find_files(source)
+    except UserError:
+        return _find(ref, settings)
+    store = _find(ref, settings) if ref.readers_version != READERS_VERSION else None
+    if store and all(file.stat().st_mtime <= store.path.stat().st_mtime for file in files):
+        return store
+    return None
+
+
+def _find(ref: CorpusRef, settings: Settings) -> Store | None:
+    with suppress(UserError):
+        if ref.store and Store(ref.store).key == ref.key:
+            return Store(ref.store)
+    return find_store(ref.key, settings.cache_dir)
+
+
+def _prepared(source: Source, settings: Settings, tokenizer: Tokenizer) -> Store:
+    store, built = prepare(source, tokenizer, settings, settings.cache_dir)
+    if built:
+        log.info("%s", store.describe())
+    return store
+
+
+def _known_name(store: Store, ref: CorpusRef | None, known: Mapping[str, CorpusRef]) -> str | None:
+    """The name that the run has for this text or, if the text has changed, for its place."""
+    by_content = [name for name, one in known.items() if _is_of(store, one)]
+    by_place = [name for name, one in known.items() if one is ref]
+    return next(iter(by_place + by_content), None)
+
+
+def _is_of(store: Store, ref: CorpusRef) -> bool:
+    return store.key[:KEY_DIGITS] in (ref.key[:KEY_DIGITS], (ref.whole_key or "")[:KEY_DIGITS])
+
+
+def _as_trained_on(
+    store: Store, ref: CorpusRef | None, settings: Settings, without_scored: StoreFilter | None
+) -> Store:
+    """A corpus that the run has begun on stays as it was, whatever is scored now."""
+    if ref and store.key.startswith(ref.key):
+        return store
+    kept = _find(ref, settings) if ref and _is_of(store, ref) else None
+    return kept or (without_scored(store) if without_scored else store)
 
 
 def _refuse_within(source: Source, name: str, folder: str | None) -> None:
-    """What a run writes among its text would be text the next time, and the run could not resume."""
-    for path in source if folder else ():
-        written, place = Path(str(folder)).resolve(), Path(path).expanduser().resolve()
-        walked = written.is_relative_to(place) and not any(
-            p.startswith(".") for p in written.relative_to(place).parts
-        )
-        if walked or ("**" in path and fnmatch(str(written / "metrics.jsonl"), str(place))):
+    """What a run writes among its text would be text the next time, and it could not resume."""
+    if not folder:
+        return
+    written = Path(folder).resolve()
+    for path in source:
+        place = Path(path).expanduser().resolve()
+        inside = written.is_relative_to(place)
+        hidden = inside and any(part.startswith(".") for part in written.relative_to(place).parts)
+        matched = "**" in path and fnmatch(str(written / "metrics.jsonl"), str(place))
+        if (inside and not hidden) or matched:
             raise UserError(
                 f"{name} is {folder}, inside the corpus {path}. Give a folder outside it."
             )
 
 
-def split_shares(settings: Settings) -> list[float]:
-    return [*(settings.split or ([1.0] if settings.valid_data else [99.0, 1.0])), 0.0, 0.0][:3]
-
-
-def load_data(
-    settings: Settings, plan: Plan, tokenizer: Tokenizer, resumed_keys: Sequence[str] = ()
-) -> Data:
-    """Prepare what is not yet cached, split it, set the tasks up, and refuse any that a corpus cannot serve."""
-    stores = _stores(all_sources(settings, plan), settings, tokenizer, resumed_keys)
-    train, valid, test = _split_all(stores, plan, split_shares(settings))
-    for sets, given, default_name in (
-        (valid, settings.valid_data, "valid"),
-        (test, settings.test_data, "test"),
-    ):
-        for name, source in named_sets(given, default_name).items():
-            sets[_unused(name, sets)] = _unseen(name, Corpus(stores[source]), list(train.values()))
-
-    vocabulary = Vocabulary(tokenizer)
-    context = Context(
-        vocabulary,
-        [part.store for part in train.values()],
-        [stage.style for stage in plan.stages],
-        settings.phrase_file,
-        settings.cache_dir,
-    )
-    for task in plan.tasks.values():
-        task.set_up(context)
-    batcher = Batcher(train, plan.tasks, vocabulary, settings.seed)
-    for step in plan.kinds_of_step():
-        for source in step.stage.mix.sources:
-            if need := batcher.unmet_need(step, train[source]):
-                facts = stores[source].summary()
-                raise UserError(
-                    f"{need}, and {plan.name_of(source)} has too few to train on ({step.stage.name}): it was read as "
-                    f"{facts['documents']:,} document(s) with {facts['sentences']:,} sentence(s) in all.\n"
-                    "If that is wrong, set text_layout (`file` joins a file's lines into one document, `lines` makes "
-                    "each line one) or presplit_sentences; else drop the task."
-                )
-    return Data(batcher, valid, test)
-
-
-def measured(settings: Settings, tokenizer: Tokenizer) -> Settings:
-    """The settings with `passes` and `task_passes` turned into tokens."""
-    plan = Plan(settings)
-    train, _, _ = _split_all(
-        _stores(plan.sources, settings, tokenizer), plan, split_shares(settings), quiet=True
-    )
-
-    def one_pass(stages: list[Stage]) -> float:
-        return (
-            sum(stage.tokens for stage in stages)
-            / passes_over(stages, train)[stages[0].mix.sources[0]]
-        )
-
-    main = list(
-        takewhile(
-            lambda stage: stage.name != TASK_STAGE and not stage.name.startswith("add-"),
-            plan.stages,
-        )
-    )
-    task = [stage for stage in plan.stages if stage.name == TASK_STAGE]
-    return config.sized(
-        settings, PassTokens(one_pass(main or plan.stages), one_pass(task) if task else 0)
-    )
-
-
-def _stores(
-    sources: list[Source],
-    settings: Settings,
-    tokenizer: Tokenizer,
-    resumed_keys: Sequence[str] = (),
-) -> dict[Source, Store]:
-    stores = {}
-    for source in sources:
-        stores[source], built = prepare(
-            source, tokenizer, settings, settings.cache_dir
-        )
-        if built:
-            log.info("%s", stores[source].describe())
-    return stores
-
-
-def _split_all(
-    stores: dict[Source, Store], plan: Plan, shares: list[float], *, quiet: bool = False
-) -> tuple[dict[Source, Corpus], dict[str, Corpus], dict[str, Corpus]]:
-    """Where corpora overlap, the first one decides a document's side, so appending a corpus changes no earlier one."""
-    train: dict[Source, Corpus] = {}
-    valid: dict[str, Corpus] = {}
-    test: dict[str, Corpus] = {}
+def _split_all(corpora: Corpora, stores: dict[str, Store]) -> None:
+    """Where corpora overlap, the first decides a document's side, so a new one changes no other."""
     trained: list[Corpus] = []
     held_out: list[Corpus] = []
-    for source in plan.sources:
-        name, (own, *others) = plan.name_of(source), split(store := stores[source], shares)
+    for name, store in stores.items():
+        own, *others = split(store, corpora.spec.split)
         if len(store.hashes) >= FEW_DOCUMENTS:
-            own, others = own.without(held_out), [part.without(trained) for part in others]
+            own = own.without(held_out)
+            others = [part.without(trained) for part in others]
             trained.append(own)
             held_out += others
-        elif any(part.tokens for part in others) and not quiet:
-            message = "%s has under %d documents, so it is split by tokens, which may cut one in two. Or give valid_data."
-            log.warning(message, name, FEW_DOCUMENTS)
+        elif any(part.tokens for part in others):
+            log.info(f"{name} has under {FEW_DOCUMENTS} documents, so it is split at a sentence")
         if not own.tokens:
             raise UserError(
                 f"{name} is too small for its split. Set split to 1, and give valid_data."
             )
-        train[source] = own
-        for sets, part in zip((valid, test), others, strict=True):
+        corpora.train[name] = own
+        for sets, part in zip((corpora.valid, corpora.test), others, strict=True):
             if part.tokens:
-                sets[_unused(name, sets)] = part
-    return train, valid, test
-
-
-def passes_over(stages: list[Stage], corpora: Mapping[Source, Corpus]) -> dict[Source, float]:
-    passes = dict.fromkeys(corpora, 0.0)
-    for stage in stages:
-        for source, rows in zip(stage.mix.sources, stage.mix.rows, strict=True):
-            passes[source] += rows / corpora[source].window_count(stage.style.seq_length)
-    return passes
-
-
-def log_passes(plan: Plan, data: Data) -> None:
-    passes = passes_over(plan.stages, data.batcher.corpora)
-    for source, corpus in data.batcher.corpora.items():
-        size = f"{format_count(corpus.tokens)} tokens in {corpus.documents:,} documents"
-        log.info(
-            "%s: %s for training; the run makes %.3g passes",
-            plan.name_of(source),
-            size,
-            passes[source],
-        )
-        if passes[source] > MANY_PASSES:
-            message = "%s is read %s times, and may be learnt by heart. Set the budget in passes, as in --passes 10"
-            log.warning(message, plan.name_of(source), f"{passes[source]:,.0f}")
-    for name, corpus in [*data.valid.items(), *data.test.items()]:
-        log.info(
-            "%s: %s tokens in %d documents held out",
-            name,
-            format_count(corpus.tokens),
-            corpus.documents,
-        )
-
-
-def _unused(name: str, taken: dict[str, Corpus]) -> str:
-    return _unused(f"{name}'", taken) if name in taken else name
+                sets[name] = part
 
 
 def _unseen(name: str, held_out: Corpus, train: list[Corpus]) -> Corpus:
@@ -225,8 +234,7 @@ def _unseen(name: str, held_out: Corpus, train: list[Corpus]) -> Corpus:
         raise UserError(
             f"every document of the held-out set '{name}' is also in train_data. Give other text."
         )
-    if dropped := held_out.documents - unseen.documents:
-        log.warning(
-            "%d document(s) of '%s' are also in train_data, and are not scored", dropped, name
-        )
+    dropped = held_out.documents - unseen.documents
+    if dropped:
+        log.warning(f"{dropped} document(s) of '{name}' are also in train_data, and are not scored")
     return unseen

@@ -1,7 +1,13 @@
-"""Every setting of a run. Each is a YAML key and a flag, and its description is its help and its line in the docs."""
+"""Every setting of a run.
+
+Each is a YAML key and a flag, and its description is its help and its line in the docs. The
+sections on the model, the vocabulary and the optimiser are stored with a run, and a field of
+theirs that may change once the run has begun says so with `MayChange`.
+"""
 
 import re
-from typing import Annotated, Any, Literal
+from enum import Enum
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -20,14 +26,32 @@ from data_utils.support.options import (
 from pretrain.tasks.labelled import LabelledTask
 from pretrain.text.example import Masking
 
+S = TypeVar("S", bound=Section)
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class MayChange(Enum):
+    """When a stored value may differ from the one that is asked for. By default, never."""
+
+    NEVER = "never"
+    IN_A_BRANCH = "in a branch"
+    ANY_TIME = "any time"  # The weights do not depend on it.
+    BY_MOVING = "by moving"  # It names a file or a folder, which is known by its content.
+
+
+IN_A_BRANCH = MayChange.IN_A_BRANCH
+ANY_TIME = MayChange.ANY_TIME
+BY_MOVING = MayChange.BY_MOVING
+
 
 def _parse_duration(value: object) -> object:
-    if match := re.fullmatch(r"(\d+\.?\d*) ?([smhd])", str(value)):
-        return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
-    if re.fullmatch(r"\d+(:[0-5]?\d){1,2}", str(value)):  # 23:30:00
-        return sum(
-            int(part) * 60**power for power, part in enumerate(reversed(str(value).split(":")))
-        )
+    """Read 90m, 23.5h and 1:30:00 as seconds."""
+    text = str(value)
+    with_unit = re.fullmatch(r"(\d+\.?\d*) ?([smhd])", text)
+    if with_unit:
+        return float(with_unit[1]) * SECONDS[with_unit[2]]
+    if re.fullmatch(r"\d+(:[0-5]?\d){1,2}", text):
+        return sum(int(part) * 60**power for power, part in enumerate(reversed(text.split(":"))))
     return value
 
 
@@ -44,18 +68,20 @@ def _parse_split(value: object) -> object:
 Positive = Annotated[Count, Field(gt=0)]
 Length = Annotated[Count, Field(ge=16)]
 Rate = Annotated[float, Field(gt=0, lt=1)]
+NonNegative = Annotated[float, Field(ge=0)]
+Seconds = Annotated[float, BeforeValidator(_parse_duration), Field(gt=0)]
 Budgets = Annotated[dict[str, Count], Pairs]
-Corpora = Paths | Annotated[dict[FilePath, Annotated[float, Field(gt=0)]], Field(min_length=1)]
+LossWeights = Annotated[dict[str, NonNegative], Pairs]
+CorpusWeights = Annotated[dict[FilePath, Annotated[float, Field(gt=0)]], Field(min_length=1)]
 NamedSets = Paths | dict[str, Paths]
 Shares = Annotated[
-    list[Annotated[float, Field(ge=0)]],
-    BeforeValidator(_parse_split),
-    Field(min_length=1, max_length=3),
+    list[NonNegative], BeforeValidator(_parse_split), Field(min_length=1, max_length=3)
 ]
 LabelledFile = Annotated[
-    LabelledTask.Options, BeforeValidator(lambda v: {"data": v} if isinstance(v, str) else v)
+    LabelledTask.Options,
+    BeforeValidator(lambda value: {"data": value} if isinstance(value, str) else value),
 ]
-Modules = Annotated[
+Names = Annotated[
     list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 ]
 Family = Annotated[str, AfterValidator(_known_family)]
@@ -70,10 +96,12 @@ class StageSettings(Section):
     tasks: Budgets
     name: str | None = None
     rewarm: bool = False
+    always_mlm: bool | None = None
+    loss_weights: LossWeights | None = None
     seq_length: Length | None = None
     batch_size: Positive | None = None
     micro_batch_size: Positive | None = None
-    train_data: Corpora | None = None
+    train_data: Paths | CorpusWeights | None = None
     masking: Masking | None = None
     mask_rate: Rate | None = None
     max_preds_per_seq: Positive | None = None
@@ -98,13 +126,13 @@ class ScheduleSettings(Section):
         False, "short for `schedule: alternating`; with `incremental`, its tasks take turns"
     )
     incremental: bool = setting(False, "short for `schedule: incremental`")
-    train_tokens: Positive | None = setting(None, "tokens per epoch; `stages` are scaled to it")
+    train_tokens: Positive | None = setting(
+        None, "tokens per epoch, or `auto`; `stages` are scaled to it"
+    )
     passes: float | None = setting(
         None, "in place of `train_tokens`: passes over the first corpus", gt=0
     )
-    task_data: Paths = setting(
-        [], "your task's own text or labelled files, for a last stage of MLM"
-    )
+    task_data: Paths = setting([], "your task's own text or folder, for a last stage of MLM")
     task_passes: float = setting(10, "that stage's passes over `task_data`", gt=0)
     epochs: Positive = setting(1, "the run's total is `train_tokens` x `epochs`")
     add_tasks: Budgets = setting(
@@ -114,13 +142,8 @@ class ScheduleSettings(Section):
     no_aux: bool = setting(
         False, "keep the tasks' inputs and drop every loss but MLM's, as a control"
     )
-    loss_weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], Pairs] = setting(
-        {}, "`task=weight`; 1 if absent"
-    )
-    task_edition: int = setting(
-        2, "1 builds rows and tasks as the first release did; a run keeps its own", ge=1, le=2
-    )
-    task_modules: Modules = setting([], "Python files or modules that define tasks of your own")
+    loss_weights: LossWeights = setting({}, "`task=weight`; 1 if absent")
+    task_modules: Names = setting([], "Python files or modules that define tasks of your own")
     labelled_tasks: Annotated[dict[str, LabelledFile], Pairs] = setting(
         {}, "`name=file`: labelled data as a task"
     )
@@ -129,14 +152,14 @@ class ScheduleSettings(Section):
 class ModelSettings(Section):
     """Model"""
 
-    init: FilePath | None = setting(
+    init: Annotated[FilePath | None, BY_MOVING] = setting(
         None, "a hub name, model folder, run or checkpoint to start from; else nothing"
     )
     pretrained_bert: bool = setting(
         False, "start from the model that `tokenizer` names (bert-base-uncased if none)"
     )
     family: Family | None = setting(None, f"from scratch: {', '.join(FAMILIES)} (bert)")
-    bert_config_file: FilePath | None = setting(
+    bert_config_file: Annotated[FilePath | None, BY_MOVING] = setting(
         None, "from scratch: a transformers config.json of such a family"
     )
     num_layers: Positive | None = setting(
@@ -152,44 +175,32 @@ class ModelSettings(Section):
     max_position_embeddings: Positive | None = setting(
         None, "from scratch: position rows (for 512 tokens or more)"
     )
-    hidden_dropout: float | None = setting(
+    hidden_dropout: Annotated[float | None, IN_A_BRANCH] = setting(
         None, "dropout on hidden states (the model's own)", ge=0, lt=1
     )
-    attention_dropout: float | None = setting(
+    attention_dropout: Annotated[float | None, IN_A_BRANCH] = setting(
         None, "dropout on attention weights (the model's own)", ge=0, lt=1
     )
     task_embeddings: bool = setting(
         False, "add a learned vector for each active task to the input embeddings"
     )
-    freeze_layers: int | None = setting(
+    freeze_layers: Annotated[int | None, IN_A_BRANCH] = setting(
         None, "the embeddings and so many of the lowest layers are not trained", ge=0
     )
-    attention: Literal["auto", "unpadded", "dense"] = setting(
+    attention: Annotated[Literal["auto", "unpadded", "dense"], ANY_TIME] = setting(
         "auto", "unpadded, dense, or what suits the device"
     )
-    checkpoint_activations: bool = setting(
+    checkpoint_activations: Annotated[bool, ANY_TIME] = setting(
         False, "recompute each layer in the backward pass, to save memory"
     )
-    compile: bool = setting(False, "run the layers through torch.compile")
-    apex_layer_norm: bool = setting(False, "use NVIDIA apex's FusedLayerNorm")
+    compile: Annotated[bool, ANY_TIME] = setting(False, "run the layers through torch.compile")
+    apex_layer_norm: Annotated[bool, ANY_TIME] = setting(False, "use NVIDIA apex's FusedLayerNorm")
 
 
-class DataSettings(ReadSettings):
-    """Data"""
+class VocabularySettings(Section):
+    """Vocabulary"""
 
-    train_data: Corpora = setting(
-        [], "files, folders, globs or a prepared store; or `{corpus: weight}` for several"
-    )
-    replay_data: Paths = setting(
-        [], "general text to mix into every stage, so that it is not forgotten"
-    )
-    replay_share: Rate = setting(0.1, "the share of rows that come from `replay_data`")
-    valid_data: NamedSets = setting([], "held-out text, or `{name: paths}` for several sets")
-    test_data: NamedSets = setting([], "as `valid_data`, but scored once, at the end")
-    split: Shares | None = setting(
-        None, "shares of each corpus for train,valid,test (99,1; 1 with `valid_data`)"
-    )
-    tokenizer: FilePath | None = setting(
+    tokenizer: Annotated[FilePath | None, BY_MOVING] = setting(
         None, "a hub name or folder (that of `init`, or else trained on the corpus)"
     )
     tokenizer_model_type: FilePath | None = setting(None, "another name for `tokenizer`")
@@ -202,11 +213,28 @@ class DataSettings(ReadSettings):
     transfer_vocabulary: bool = setting(
         False, "let `tokenizer`, or one trained with `vocab_size`, replace `init`'s"
     )
+
+
+class DataSettings(ReadSettings):
+    """Data"""
+
+    train_data: Paths | CorpusWeights = setting(
+        [], "files, folders, globs or a prepared store; or `{corpus: weight}` for several"
+    )
+    replay_data: Paths = setting(
+        [], "general text to mix into every stage, so that it is not forgotten"
+    )
+    replay_share: Rate = setting(0.1, "the share of rows that come from `replay_data`")
+    valid_data: NamedSets = setting([], "held-out text, or `{name: paths}` for several sets")
+    test_data: NamedSets = setting([], "as `valid_data`, but scored once, at the end")
+    split: Shares | None = setting(
+        None, "shares of each corpus for train,valid,test (99,1; 1 with `valid_data`)"
+    )
     cache_dir: str | None = setting(None, "where token stores and downloads go")
     num_workers: int | None = setting(
         None, "processes per rank that build batches (2 on a GPU, else 0)", ge=0
     )
-    seq_length: Length = setting(128, "tokens in a row")
+    seq_length: Length = setting(128, "tokens in a row, or `auto`")
     masking: Masking = setting("token", "what is masked together: token, word, span or knowledge")
     mask_rate: Rate = setting(0.15, "the share of tokens that are masked")
     final_mask_rate: Rate | None = setting(
@@ -223,27 +251,41 @@ class DataSettings(ReadSettings):
 class OptimiserSettings(Section):
     """Optimiser"""
 
-    batch_size: Positive = setting(32, "rows in a step, over all ranks")
-    micro_batch_size: Positive | None = setting(
+    # These three are only defaults for the stages, which are stored and checked themselves.
+    batch_size: Annotated[Positive, ANY_TIME] = setting(
+        32, "rows in a step, over all ranks, or `auto`"
+    )
+    micro_batch_size: Annotated[Positive | None, ANY_TIME] = setting(
         None, "the most rows in one forward pass (a rank's whole share)"
     )
+    lr: Annotated[float, ANY_TIME] = setting(1e-4, "the peak learning rate, or `auto`", gt=0)
+
     optimizer: OptimiserName = setting("adamw", "or muon, lamb, apex_adam, apex_lamb")
-    lr: float = setting(1e-4, "the peak learning rate", gt=0)
-    warmup: float = setting(
+    warmup: Annotated[float, IN_A_BRANCH] = setting(
         0.01, "the fraction of each learning-rate cycle's tokens that warms up", ge=0, le=1
     )
-    lr_decay_style: Decay = setting(
+    lr_decay_style: Annotated[Decay, IN_A_BRANCH] = setting(
         "linear", "linear, cosine, constant, or wsd: constant and then a cooldown"
     )
-    cooldown: float = setting(
+    cooldown: Annotated[float, IN_A_BRANCH] = setting(
         0.2, "with wsd, the last share of a cycle, in which the rate falls", gt=0, le=1
     )
-    weight_decay: float = setting(0.01, "decoupled; biases and norms have none", ge=0)
-    adam_beta1: float = setting(0.9, "decay of the first moment", ge=0, lt=1)
-    adam_beta2: float = setting(0.999, "decay of the second moment", ge=0, lt=1)
-    adam_eps: float = setting(1e-6, "added to the second moment's root", gt=0)
-    clip_grad: float = setting(1.0, "the largest gradient norm; 0 for no clipping", ge=0)
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+    weight_decay: Annotated[float, IN_A_BRANCH] = setting(
+        0.01, "decoupled; biases and norms have none", ge=0
+    )
+    adam_beta1: Annotated[float, IN_A_BRANCH] = setting(
+        0.9, "decay of the first moment", ge=0, lt=1
+    )
+    adam_beta2: Annotated[float, IN_A_BRANCH] = setting(
+        0.999, "decay of the second moment", ge=0, lt=1
+    )
+    adam_eps: Annotated[float, IN_A_BRANCH] = setting(
+        1e-6, "added to the second moment's root", gt=0
+    )
+    clip_grad: Annotated[float, IN_A_BRANCH] = setting(
+        1.0, "the largest gradient norm; 0 for no clipping", ge=0
+    )
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], IN_A_BRANCH] = setting(
         "auto", "fp32, bf16, fp16, or what suits the device"
     )
     seed: int = setting(1234, "for weights, data order, masks and dropout", ge=0, lt=2**63)
@@ -256,14 +298,11 @@ class RunSettings(Section):
     load: FilePath | None = setting(
         None, "branch from this checkpoint or run into `save`, with any changed settings"
     )
-    device: Literal["auto", "cpu", "cuda", "mps"] = setting(
-        "auto", "cpu, cuda, mps (a Mac's GPU), or the best that the machine has"
-    )
     save_iters: Positive = setting(1000, "steps between checkpoints")
     keep_checkpoints: Positive = setting(
         2, "how many of the newest to keep, besides the stage ends and the best"
     )
-    time_limit: Annotated[float, BeforeValidator(_parse_duration), Field(gt=0)] | None = setting(
+    time_limit: Seconds | None = setting(
         None, "save and stop after so many seconds, or `90m`, `23.5h`, `1:30:00`"
     )
     patience: Positive | None = setting(
@@ -279,8 +318,14 @@ class RunSettings(Section):
     eval_rows: Positive = setting(256, "rows on which each task is scored, for each held-out set")
     tensorboard: bool = setting(False, "also log to `<save>/tensorboard`")
     wandb_project: str | None = setting(None, "also log to this Weights & Biases project")
+    score_on: Names = setting(
+        [], "your own tasks: the result and the start are fine-tuned on them and compared"
+    )
     glue: dict[str, Any] | None = setting(
         None, "score the result: `config`, `each_stage` and any `glue_eval` setting"
+    )
+    device: Literal["auto", "cpu", "cuda", "mps"] = setting(
+        "auto", "cpu, cuda, mps, or a GPU if there is one"
     )
     distributed_backend: Literal["nccl", "gloo"] | None = setting(None, "nccl or gloo (by device)")
     distributed_timeout_s: float = setting(
@@ -289,11 +334,34 @@ class RunSettings(Section):
     local_rank: int | None = setting(None, "this process's GPU (torchrun's LOCAL_RANK)", ge=0)
 
 
-SECTIONS = (ScheduleSettings, ModelSettings, DataSettings, OptimiserSettings, RunSettings)
+SECTIONS = (
+    ScheduleSettings,
+    ModelSettings,
+    VocabularySettings,
+    DataSettings,
+    OptimiserSettings,
+    RunSettings,
+)
 
 
-class Settings(RunSettings, OptimiserSettings, DataSettings, ModelSettings, ScheduleSettings):
-    """All of a run's settings. `load_settings` returns a subclass that also has the tasks' options."""
+class Settings(
+    RunSettings,
+    OptimiserSettings,
+    DataSettings,
+    VocabularySettings,
+    ModelSettings,
+    ScheduleSettings,
+):
+    """All of a run's settings. `load_settings` returns a subclass with the tasks' options too."""
 
-    def replace(self, **changes: Any) -> "Settings":
+    def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+    def section(self, kind: type[S]) -> S:
+        """One section's values, for a component that needs no others."""
+        return kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields})
+
+    def of_stage(self, stage: StageSettings, name: str) -> Any:
+        """The stage's own value of a setting, or else the run's."""
+        own = getattr(stage, name)
+        return getattr(self, name) if own is None else own

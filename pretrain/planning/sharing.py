@@ -1,56 +1,40 @@
-"""The arithmetic of sharing steps among tasks and rows among corpora, and of how much each has had so far."""
+"""The arithmetic of sharing steps among tasks, and rows among corpora."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import TypedDict, TypeVar
+from typing import TypeVar
 
 K = TypeVar("K")
 
 
-class Piece(TypedDict):
-    """Consecutive steps of one stage at one batch size. It is a whole stage, unless a branch began within it."""
-
-    name: str
-    steps: dict[str, int]  # by the tasks that share a step, joined with +
-    batch_size: int
-    rows: list[int]  # from each of the stage's corpora
-
-
-def first_steps(pieces: Sequence[Piece], steps: int) -> list[Piece]:
-    """The pieces that lie before a step, with the last one cut off there."""
-    done: list[Piece] = []
-    for piece in pieces:
-        if not (count := min(steps, sum(piece["steps"].values()))):
-            break
-        turns = zip(piece["steps"], _turns(list(piece["steps"].values()), count), strict=True)
-        rows = _turns(piece["rows"], count * piece["batch_size"])
-        done.append({**piece, "steps": {key: taken for key, taken in turns if taken}, "rows": rows})
-        steps -= count
-    return done
-
-
 def interleave(counts: Sequence[int], position: int) -> tuple[int, int]:
-    """Spread runs of these sizes evenly through each other: whose turn is `position`, and how many has it had?"""
+    """Spread runs of these sizes evenly through each other.
+
+    Returns whose turn `position` is, and how many turns that one has had before.
+    """
     if len(counts) == 1:
         return 0, position
     half = len(counts) // 2
-    before, after = _in_first_half(counts, position), _in_first_half(counts, position + 1)
-    if after > before:
+    before = _in_first_half(counts, position)
+    if _in_first_half(counts, position + 1) > before:
         return interleave(counts[:half], before)
     which, earlier = interleave(counts[half:], position - before)
     return half + which, earlier
 
 
-def _turns(counts: Sequence[int], position: int) -> list[int]:
+def turns_before(counts: Sequence[int], position: int) -> list[int]:
     """How many turns each has had before `position`, as `interleave` deals them."""
     if len(counts) == 1 or not position:
         return [position] * len(counts)
-    half, before = len(counts) // 2, _in_first_half(counts, position)
-    return _turns(counts[:half], before) + _turns(counts[half:], position - before)
+    half = len(counts) // 2
+    before = _in_first_half(counts, position)
+    return turns_before(counts[:half], before) + turns_before(counts[half:], position - before)
 
 
 def _in_first_half(counts: Sequence[int], position: int) -> int:
-    return (2 * position * sum(counts[: len(counts) // 2]) + sum(counts)) // (2 * sum(counts))
+    """How many of the turns before `position` the first half of the counts has had."""
+    total = sum(counts)
+    return (2 * position * sum(counts[: len(counts) // 2]) + total) // (2 * total)
 
 
 def apportion(total: int, weights: Mapping[K, float]) -> dict[K, int]:

@@ -1,244 +1,224 @@
-"""Turns each stage's budgets into whole steps, and its corpora's weights into whole rows."""
+"""Compiles stages: their budgets become whole steps, and their corpora's weights whole rows."""
 
+import logging
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections import defaultdict
+from collections.abc import Mapping
 
 from data_utils.support.errors import UserError
 from pretrain.planning.settings import Settings, StageSettings
-from pretrain.planning.sharing import Piece, apportion, interleave
-from pretrain.tasks import canonical, turns
+from pretrain.planning.sharing import apportion, turns_before
+from pretrain.planning.sources import Source, corpus_weights
+from pretrain.planning.spec import StageSpec
+from pretrain.tasks import MLM, canonical, together, turns
 from pretrain.tasks.base import Task
-from pretrain.text.example import RowFormat
 
-Entry = tuple[str, ...]  # the tasks that share a step
-Source = tuple[str, ...]  # the paths that make one corpus
+log = logging.getLogger(__name__)
 
-
-def weighted_sources(data: list[str] | dict[str, float]) -> dict[Source, float]:
-    return (
-        {(path,): weight for path, weight in data.items()}
-        if isinstance(data, dict)
-        else {tuple(data): 1.0}
-    )
+SHAPE_SETTINGS = ("seq_length", "batch_size", "masking", "mask_rate", "max_preds_per_seq", "lr")
 
 
-def source_name(source: Source, among: Iterable[Source] = ()) -> str:
-    """A corpus's short name: no more of the machine's folders than it takes to tell it from the others."""
+class StageCompiler:
+    """What rounding leaves owing is carried from stage to stage, so that errors do not add up.
 
-    def name(paths: Source, depth: int) -> str:
-        ends = ("/".join(Path(path).parts[-depth:]) for path in paths[:2])
-        return "+".join(ends) + (f"+{len(paths) - 2}" if paths[2:] else "")
-
-    others = set(among) - {source}
-    distinct = (
-        depth
-        for depth in range(1, 9)
-        if all(name(one, depth) != name(source, depth) for one in others)
-    )
-    return name(source, next(distinct, 1))
-
-
-@dataclass(frozen=True)
-class Mix:
-    """How a stage's rows are shared among corpora."""
-
-    sources: tuple[Source, ...]
-    rows: tuple[int, ...]
-    read_before: tuple[int, ...]  # windows of this length that earlier stages took
-
-    def place(self, row: int) -> tuple[Source, int]:
-        which, earlier = interleave(self.rows, row)
-        return self.sources[which], self.read_before[which] + earlier
-
-
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    first_step: int
-    first_token: int
-    entries: dict[tuple[str, ...], int]  # steps for each set of tasks that is trained together
-    style: RowFormat
-    batch_size: int
-    micro_batch_size: int | None
-    mix: Mix
-    lr: float
-    rewarm: bool
-
-    @property
-    def steps(self) -> int:
-        return sum(self.entries.values())
-
-    @property
-    def step_tokens(self) -> int:
-        return self.batch_size * self.style.seq_length
-
-    @property
-    def tokens(self) -> int:
-        return self.steps * self.step_tokens
-
-    def budgets(self) -> dict[str, int]:
-        return {"+".join(tasks): steps * self.step_tokens for tasks, steps in self.entries.items()}
-
-    def piece(self) -> Piece:
-        steps = {"+".join(tasks): count for tasks, count in self.entries.items()}
-        return {
-            "name": self.name,
-            "steps": steps,
-            "batch_size": self.batch_size,
-            "rows": list(self.mix.rows),
-        }
-
-
-class Compiler:
-    """Makes `stages`. What rounding leaves owing is carried from each to the next, so that errors do not add up."""
+    An entry is a set of tasks that share a step, joined with +.
+    """
 
     def __init__(
-        self, settings: Settings, known: Mapping[str, Task], done: Sequence[Piece] = ()
+        self, settings: Settings, tasks: Mapping[str, Task], corpus_names: Mapping[Source, str]
     ) -> None:
-        self.settings, self.known = settings, known
-        self.stages: list[Stage] = []
-        self.notes: list[str] = []
-        self._owed_tokens: dict[Entry, float] = defaultdict(float)
-        self._owed_rows: dict[Source, float] = defaultdict(float)
-        for given in settings.stages or []:
-            step_tokens = self._value(given, "batch_size") * self._value(given, "seq_length")
+        self.settings = settings
+        self.tasks = tasks
+        self.corpus_names = corpus_names
+
+    def compile(self) -> list[StageSpec]:
+        """The stages of a run from its first step. Says where they depart from what was asked."""
+        self._owed_tokens: dict[str, float] = defaultdict(float)  # by entry
+        self._owed_rows: dict[str, float] = defaultdict(float)  # by corpus
+        stages = [self._stage(given, self._steps(given)) for given in self.settings.stages or []]
+        self._warn_of_unused_settings(stages)
+        return stages
+
+    def after(self, done: list[StageSpec]) -> list[StageSpec]:
+        """The stages of a branch: those that its parent has `done`, then what the budgets lack."""
+        self._owed_tokens = defaultdict(float)
+        self._owed_rows = defaultdict(float)
+        stages: list[StageSpec] = []
+        for given in self.settings.stages or []:
             budgets = self._budgets(given)
-            if not done:
-                self._add(given, self._steps(given, budgets, step_tokens))
-                continue
-            for tasks, budget in budgets.items():
-                self._owed_tokens[tasks] += budget
-            for piece in (piece for piece in done if piece["name"] == given.name):
-                entries = {
-                    tuple(canonical(n, known) for n in key.split("+")): s
-                    for key, s in piece["steps"].items()
-                }
-                self._add(given, entries, piece)
-            if len(self.stages) >= len(done) and (
-                entries := self._steps_owed(budgets, step_tokens)
-            ):
-                self._add(given, entries)
-        if done and (over := -sum(self._owed_tokens.values())) > sum(
-            one.step_tokens for one in self.stages
-        ):
+            for entry, tokens in budgets.items():
+                self._owed_tokens[entry] += tokens
+            pieces = [piece for piece in done if piece.name == given.name]
+            stages += [self._stage(given, piece.steps, piece) for piece in pieces]
+            if len(stages) >= len(done):
+                steps = self._steps_owed(budgets, self._step_tokens(given))
+                if steps:
+                    stages.append(self._stage(given, steps))
+        excess = -sum(self._owed_tokens.values())
+        if excess > sum(stage.step_tokens for stage in stages):
             raise UserError(
-                f"the checkpoint has trained {over:,.0f} tokens more than this budget. Give a larger one."
+                f"the checkpoint has trained {excess:,.0f} tokens more than this budget. "
+                "Give a larger one."
             )
+        return warm_up_once(stages)
 
-    def _value(self, given: StageSettings, name: str) -> Any:
-        return getattr(given, name) or getattr(self.settings, name)
+    def _step_tokens(self, given: StageSettings) -> int:
+        value = self.settings.of_stage
+        return value(given, "batch_size") * value(given, "seq_length")
 
-    def _budgets(self, given: StageSettings) -> dict[Entry, float]:
-        budgets: dict[Entry, float] = defaultdict(float)
-        for key, tokens in given.tasks.items():
-            if not tokens:
-                self.notes.append(
-                    f"{key} has a budget of 0 in {given.name}, so it sits that stage out."
-                )
-                continue
-            for tasks in (parts := turns(self.known[name] for name in key.split("+"))):
-                budgets[tasks] += tokens / len(parts)
+    def _budgets(self, given: StageSettings) -> dict[str, float]:
+        """Tokens by entry. Tasks of a sum that cannot share a step take turns, on equal shares."""
+        budgets: dict[str, float] = defaultdict(float)
+        for summed, tokens in given.tasks.items():
+            if tokens:
+                entries = turns(self.tasks[name] for name in summed.split("+"))
+                for entry in entries:
+                    budgets["+".join(entry)] += tokens / len(entries)
         if not budgets:
             raise UserError(
                 f"{given.name} has no budget. Give one of its tasks some tokens, or remove it."
             )
         return budgets
 
-    def _steps(
-        self, given: StageSettings, budgets: dict[Entry, float], step_tokens: int
-    ) -> dict[Entry, int]:
-        entries = {}
-        for tasks, budget in budgets.items():
-            if (exact := budget / step_tokens) < 1:
-                self.notes.append(
-                    f"{'+'.join(tasks)} has {budget:,.0f} tokens in {given.name}, under one step of {step_tokens:,}; "
-                    "it gets one step."
+    def _steps(self, given: StageSettings) -> dict[str, int]:
+        step_tokens = self._step_tokens(given)
+        steps = {}
+        for entry, tokens in self._budgets(given).items():
+            exact = tokens / step_tokens
+            if exact < 1:
+                log.warning(
+                    f"{entry} has {tokens:,.0f} tokens in {given.name}, under one step of "
+                    f"{step_tokens:,}; it gets one step."
                 )
-            self._owed_tokens[tasks] += budget
-            owed = round(self._owed_tokens[tasks] / step_tokens)
-            entries[tasks] = max(min(owed, math.ceil(exact)), math.floor(exact), 1)
-        return entries
+            self._owed_tokens[entry] += tokens
+            owed = round(self._owed_tokens[entry] / step_tokens)
+            steps[entry] = max(min(owed, math.ceil(exact)), math.floor(exact), 1)
+        for entry in (entry for entry, tokens in given.tasks.items() if not tokens):
+            log.warning(f"{entry} has a budget of 0 in {given.name}, so it sits that stage out.")
+        return steps
 
-    def _steps_owed(self, budgets: dict[Entry, float], step_tokens: int) -> dict[Entry, int]:
-        """In a branch: the steps that bring the run up to this stage's end, shared by what each entry still lacks."""
-        owed = self._owed_tokens
+    def _steps_owed(self, budgets: dict[str, float], step_tokens: int) -> dict[str, int]:
+        """The steps that bring a branch up to a stage's end, shared by what each entry lacks."""
         lacking = {
-            tasks: tokens
-            for tasks, tokens in owed.items()
-            if tokens > (0 if tasks in budgets else step_tokens)
+            entry: tokens
+            for entry, tokens in self._owed_tokens.items()
+            if tokens > (0 if entry in budgets else step_tokens)
         }
-        steps = round(sum(owed.values()) / step_tokens)
-        return (
-            {tasks: n for tasks, n in apportion(steps, lacking).items() if n}
-            if lacking and steps > 0
-            else {}
+        count = round(sum(self._owed_tokens.values()) / step_tokens)
+        if not lacking or count <= 0:
+            return {}
+        return {entry: steps for entry, steps in apportion(count, lacking).items() if steps}
+
+    def _stage(
+        self, given: StageSettings, steps: dict[str, int], done: StageSpec | None = None
+    ) -> StageSpec:
+        """A stage of these steps. If they are `done`, it has their batch size and their rows."""
+        settings = self.settings
+        shape = {name: settings.of_stage(given, name) for name in SHAPE_SETTINGS}
+        weights = {
+            self.corpus_names[source]: weight
+            for source, weight in corpus_weights(settings, given).items()
+        }
+        if done:
+            shape["batch_size"] = done.batch_size
+            rows = done.rows | {name: 0 for name in weights if name not in done.rows}
+        else:
+            rows = self._rows(weights, sum(steps.values()) * shape["batch_size"])
+        always = [MLM] if settings.of_stage(given, "always_mlm") else []
+        if settings.no_aux and not always:
+            raise UserError("no_aux keeps only MLM's loss, so it needs always_mlm.")
+        names = {*always, *"+".join(steps).split("+")}
+        for name in sorted(names):
+            _check_batch_size(self.tasks[name], shape["batch_size"], str(given.name))
+        limits = filter(None, (given.micro_batch_size, settings.micro_batch_size))
+        stage = StageSpec(
+            name=str(given.name),
+            steps=steps,
+            rows=rows,
+            always=always,
+            loss_weights={
+                name: weight
+                for name, weight in self._loss_weights(given).items()
+                if name in names and weight != 1
+            },
+            rewarm=given.rewarm,
+            micro_batch_size=min(limits, default=None),
+            **shape,
+        )
+        for entry, tokens in stage.budgets.items():
+            self._owed_tokens[entry] -= tokens
+        return stage
+
+    def _loss_weights(self, given: StageSettings) -> dict[str, float]:
+        weights = self.settings.loss_weights | (given.loss_weights or {})
+        return {canonical(name, self.tasks): weight for name, weight in weights.items()}
+
+    def _rows(self, weights: dict[str, float], count: int) -> dict[str, int]:
+        for name, weight in weights.items():
+            self._owed_rows[name] += count * weight / sum(weights.values())
+        lacking = {name: max(self._owed_rows[name], 0) for name in weights}
+        rows = apportion(count, lacking if any(lacking.values()) else weights)
+        for name, taken in rows.items():
+            self._owed_rows[name] -= taken
+        return rows
+
+    def _warn_of_unused_settings(self, stages: list[StageSpec]) -> None:
+        settings = self.settings
+        trained = tasks_of(stages, self.tasks, no_aux=settings.no_aux)
+        for name in sorted(settings.loss_weights.keys() - trained.keys()):
+            log.warning(f"loss_weights names {name}, which no stage trains.")
+        for name in (*SHAPE_SETTINGS, "train_data"):
+            own = [getattr(stage, name) for stage in settings.stages or []]
+            default = Settings.model_fields[name].default
+            if all(own) and getattr(settings, name) not in (default, *own):
+                log.warning(f"{name} has no effect, because every stage sets its own.")
+
+
+def _check_batch_size(task: Task, batch_size: int, stage: str) -> None:
+    """A task that contrasts groups of rows needs whole groups, and at least two of them."""
+    rows = task.rows_per_group
+    if rows > 1 and (batch_size % rows or batch_size < 2 * rows):
+        multiple = "even" if rows == 2 else f"a multiple of {rows}"
+        raise UserError(
+            f"{task.name} takes {rows} rows at a time, so batch_size should be {multiple} and "
+            f"{2 * rows} or more in {stage}."
         )
 
-    def _add(
-        self, given: StageSettings, entries: dict[Entry, int], done: Piece | None = None
-    ) -> None:
-        style = RowFormat(
-            *(
-                self._value(given, n)
-                for n in ("seq_length", "masking", "mask_rate", "max_preds_per_seq")
+
+def tasks_of(
+    stages: list[StageSpec], known: Mapping[str, Task], *, no_aux: bool
+) -> dict[str, Task]:
+    """The tasks that these stages use. One whose work another does in all its steps is left out."""
+    used = {MLM: known[MLM]} if no_aux else {}
+    for stage in stages:
+        for entry in stage.steps:
+            names = together(known[name] for name in [*stage.always, *entry.split("+")])
+            used |= {name: known[name] for name in names}
+    return used
+
+
+def first_steps(stages: list[StageSpec], count: int) -> list[StageSpec]:
+    """The stages that lie before a step, with the last one cut off there."""
+    done = []
+    for stage in stages:
+        taken = min(count, stage.step_count)
+        if not taken:
+            break
+        steps = turns_before(list(stage.steps.values()), taken)
+        rows = turns_before(list(stage.rows.values()), taken * stage.batch_size)
+        done.append(
+            stage.replace(
+                steps={entry: n for entry, n in zip(stage.steps, steps, strict=True) if n},
+                rows=dict(zip(stage.rows, rows, strict=True)),
             )
         )
-        batch_size = done["batch_size"] if done else self._value(given, "batch_size")
-        for name in (name for tasks in entries for name in tasks if self.known[name].paired):
-            if batch_size % 2 or batch_size < 4:
-                raise UserError(
-                    f"{name} takes rows in twos, so batch_size should be even and 4 or more in {given.name}."
-                )
-        for tasks, steps in entries.items():
-            self._owed_tokens[tasks] -= steps * batch_size * style.seq_length
-        weights = self._weights(given)
-        rows = (
-            [*done["rows"], *[0] * len(weights)]
-            if done
-            else self._rows(weights, sum(entries.values()) * batch_size)
-        )
-        read: Counter[Source] = Counter()
-        for stage in self.stages:
-            if stage.style.seq_length == style.seq_length:
-                read.update(dict(zip(stage.mix.sources, stage.mix.rows, strict=True)))
-        stage = Stage(
-            name=str(given.name),
-            first_step=sum(stage.steps for stage in self.stages),
-            first_token=sum(stage.tokens for stage in self.stages),
-            entries=entries,
-            style=style,
-            batch_size=batch_size,
-            micro_batch_size=min(
-                filter(None, (given.micro_batch_size, self.settings.micro_batch_size)), default=None
-            ),
-            mix=Mix(
-                tuple(weights),
-                tuple(rows[: len(weights)]),
-                tuple(read[source] for source in weights),
-            ),
-            lr=self._value(given, "lr"),
-            rewarm=given.rewarm and given.name not in [stage.name for stage in self.stages],
-        )
-        self.stages.append(stage)
+        count -= taken
+    return done
 
-    def _weights(self, given: StageSettings) -> dict[Source, float]:
-        weights = weighted_sources(self._value(given, "train_data"))
-        if replay := tuple(self.settings.replay_data):
-            share = self.settings.replay_share
-            weights[replay] = weights.get(replay, 0) + sum(weights.values()) * share / (1 - share)
-        return weights
 
-    def _rows(self, weights: dict[Source, float], rows: int) -> list[int]:
-        if self.settings.task_edition == 1:  # which rounded each stage by itself
-            return list(apportion(rows, weights).values())
-        for source, weight in weights.items():
-            self._owed_rows[source] += rows * weight / sum(weights.values())
-        lacking = {source: max(self._owed_rows[source], 0) for source in weights}
-        counts = apportion(rows, lacking if any(lacking.values()) else weights)
-        for source, count in counts.items():
-            self._owed_rows[source] -= count
-        return list(counts.values())
+def warm_up_once(pieces: list[StageSpec]) -> list[StageSpec]:
+    """Only the first piece of a stage begins a cycle of the learning rate."""
+    firsts = {piece.name: piece for piece in reversed(pieces)}
+    return [
+        piece if piece is firsts[piece.name] else piece.replace(rewarm=False) for piece in pieces
+    ]

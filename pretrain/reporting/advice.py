@@ -10,7 +10,7 @@ from data_utils.support.options import format_count, read_config
 from pretrain.reporting.runs import ShownRun
 from pretrain.reporting.verdict import Kind, Verdict, subjects
 from pretrain.storage import checkpoint
-from pretrain.storage.history import START, entries
+from pretrain.storage.metrics import START, entries
 
 PRETRAIN = "python -m pretrain"
 ENOUGH_SEEDS = 5
@@ -46,7 +46,7 @@ def advise(run: ShownRun, verdict: Verdict) -> list[Advice]:
         steps.append(
             Advice(f"If it should stay good at {rose}, add more text of that kind to train_data.")
         )
-    if (rose or harmed) and run.record["init"]:
+    if (rose or harmed) and run.spec.model.init:
         command = f"{PRETRAIN} export {run.typed()} --to {run.typed('-blend')} --blend 0.5"
         steps.append(
             Advice("Win back what it forgot by blending it with the starting weights.", command)

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.support.options import format_count
+from pretrain.planning.spec import summarise, without_folders
 from pretrain.reporting.advice import advise
-from pretrain.reporting.runs import ShownRun, model_name, one_line
+from pretrain.reporting.runs import ShownRun, one_line
 from pretrain.reporting.verdict import judge
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.tasks import MLM
@@ -55,10 +56,12 @@ def _verdict(saved: Checkpoint, altered: list[str]) -> list[str]:
 
 
 def _training(saved: Checkpoint) -> list[str]:
-    record, progress = saved.run, saved.progress
-    plan, left = record["plan"], progress.tokens
-    origin = f"from {_name(model_name(record['init']))}" if record["init"] else "from scratch"
-    if commit := record.get("init_commit"):
+    spec, progress = saved.spec, saved.progress
+    plan, left = summarise(spec.stages), progress.tokens
+    origin = (
+        f"from {_name(without_folders(spec.model.init))}" if spec.model.init else "from scratch"
+    )
+    if commit := spec.start.commit:
         origin += f" (commit {_name(commit)})"
     sentences = [
         f"Trained {origin} with continual-pretrain, for {progress.step:,} of {plan['steps']:,} planned steps "
@@ -66,9 +69,9 @@ def _training(saved: Checkpoint) -> list[str]:
     ]
     if plan["always"]:
         sentences.append(f"`{MLM}` joined every step.")
-    if (parent := record.get("parent")) and progress.step > parent["step"]:
+    if (parent := spec.parent) and progress.step > parent.step:
         sentences.append(
-            f"It branched off the run {_name(Path(parent['name']).name)} at step {parent['step']:,}."
+            f"It branched off the run {_name(Path(parent.name).name)} at step {parent.step:,}."
         )
     rows = [
         "| Stage | Planned tasks and tokens | Data | Rows | Tokens trained |",

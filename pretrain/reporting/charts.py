@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator
 
+from pretrain.planning.spec import PlanSummary
 from pretrain.reporting.runs import one_line
-from pretrain.storage.history import StoredPlan
 
 COLOURS = [
     "#2563eb",
@@ -60,7 +60,7 @@ def thinned(points: Sequence[Point]) -> Sequence[Point]:
     return sorted({points[0], *extremes, points[-1]})
 
 
-def _picture(plan: StoredPlan, height: float, draw: Callable[[Axes], None]) -> str:
+def _picture(plan: PlanSummary, height: float, draw: Callable[[Axes], None]) -> str:
     """A data URL of axes over the run's tokens, with a band for every other stage."""
     with (
         matplotlib.rc_context(STYLE),
@@ -84,7 +84,7 @@ def _picture(plan: StoredPlan, height: float, draw: Callable[[Axes], None]) -> s
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
-def curves(lines: Sequence[Curve], plan: StoredPlan, baseline: float | None = None) -> str:
+def curves(lines: Sequence[Curve], plan: PlanSummary, baseline: float | None = None) -> str:
     def draw(axes: Axes) -> None:
         for line in filter(lambda line: line.points, lines):
             tokens, values = zip(*thinned(line.points), strict=True)
@@ -102,7 +102,7 @@ def curves(lines: Sequence[Curve], plan: StoredPlan, baseline: float | None = No
     return _picture(plan, 2.5, draw)
 
 
-def stage_plan(plan: StoredPlan) -> str:
+def stage_plan(plan: PlanSummary) -> str:
     """A lane for each task; a bar's thickness is the task's share of the stage's steps."""
     stages = plan["stages"]
     tasks = list(

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from data_utils.support.console import table
-from pretrain.reporting.runs import ShownRun, one_line
-from pretrain.storage.history import FINAL, LEAST_CHANGE, Results, entries, tracks
+from pretrain.reporting.measures import LEAST_CHANGE, tracks
+from pretrain.reporting.runs import FINAL, ShownRun, one_line
+from pretrain.storage.metrics import Results, entries
 
 START = "(starting model)"
 APART = " (as in "

@@ -26,7 +26,7 @@ def _of(name: str, step: Step, batcher: Batcher, count: int) -> list[Shown]:
         step.stage.style.seq_length,
         batcher.tasks[name],
     )
-    count *= 1 + task.paired
+    count *= task.rows_per_group
     built: list[list[Example]] = []
     for number in range(step.number, step.number + step.stage.steps):
         built += batcher.examples(

@@ -8,7 +8,7 @@ from data_utils.support.console import table
 from pretrain.reporting.advice import PRETRAIN, advise
 from pretrain.reporting.runs import ShownRun, one_line
 from pretrain.reporting.verdict import Kind, judge
-from pretrain.storage.history import Results
+from pretrain.storage.metrics import Results
 
 
 def format_outcome(path: Path, format_results: Callable[[Results], str] | None) -> str:

@@ -8,13 +8,14 @@ from typing import Any
 
 import jinja2
 
+from data_utils.support import files, ownership
 from data_utils.support.errors import UserError
-from data_utils.support.files import write_text
 from data_utils.support.options import format_count
 from pretrain.reporting import charts
 from pretrain.reporting.advice import advise
 from pretrain.reporting.runs import ShownRun
 from pretrain.reporting.verdict import judge
+from pretrain.storage import upgrade
 
 HEADING = b"<h1>Pretraining report</h1>"
 
@@ -35,7 +36,11 @@ def write_report(paths: Sequence[Path], to: Path | None = None, comparison: str 
         functions | _pictures(runs), runs=runs, comparison=comparison
     )
     try:
-        write_text(to, page)
+        if to.name == runs[0].folder.report.name and (comparison or to == runs[0].folder.report):
+            upgrade.adopt_run(to.parent)
+            ownership.write_text(to, page)
+        else:
+            files.write_text(to, page)
     except OSError as error:
         raise UserError(
             f"the report could not be written to {to}: {error.strerror}. The run is whole; "
@@ -102,7 +107,7 @@ def _chart(
     """The value under `keys` in the lines of each validation set; the set None is training."""
     curves = []
     for number, run in enumerate(runs):
-        fork = run.parent["tokens"] if run.parent else None
+        fork = run.parent.tokens if run.parent else None
         for name in sets:
             lines = [
                 line for line in run.lines if line["split"] != "test" and line.get("set") == name

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from pretrain.reporting.runs import ShownRun, model_name, one_line
-from pretrain.storage.history import START, Measure, entries, measures
+from pretrain.planning.spec import without_folders
+from pretrain.reporting.measures import Measure, measures
+from pretrain.reporting.runs import ShownRun, one_line
+from pretrain.storage.metrics import START, entries
 from pretrain.tasks import MLM
 
 
@@ -95,8 +97,8 @@ def judge(run: ShownRun, step: int | None = None) -> Verdict:
         step = final or max((line["step"] for line in valid), default=0)
     results = run.results_at(step)
     rival = results.get("baseline", {}).get("name", START)
-    start = "the starting model" if run.record["init"] else "the untrained model"
-    verdict = Verdict(step, start if rival == START else model_name(rival))
+    start = "the starting model" if run.spec.model.init else "the untrained model"
+    verdict = Verdict(step, start if rival == START else without_folders(rival))
     verdict.tuned = [_tuned(name, entry, verdict.rival) for name, entry in entries(results).items()]
 
     before = {(line["set"], task): measure for line, task, measure in measures(valid, 0)}
@@ -104,8 +106,7 @@ def judge(run: ShownRun, step: int | None = None) -> Verdict:
     has_mlm, told = any(task == MLM for _, task in now), set[str]()
     for (name, task), measure in now.items():
         earlier = before.get((name, task))
-        # The first logs name no yardstick, and only a branch can have changed it.
-        if earlier and earlier.yardstick != measure.yardstick and (earlier.yardstick or run.parent):
+        if earlier and not earlier.is_like(measure):
             earlier = None
         finding = _held_out(name, task, measure, earlier, run.has_own_start)
         if task == MLM or not has_mlm:

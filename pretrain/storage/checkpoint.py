@@ -1,17 +1,22 @@
-"""Checkpoints: one format for any number of ranks, written whole or not at all, and checked when read.
+"""Checkpoints: one format for any number of ranks, written whole or not at all, checked when read.
 
-checkpoint.json        format version, progress, what the run was, and each file's size and CRC
-encoder/               a transformers folder, tokenizer included
+checkpoint.json        the format's version, the progress, the run's spec, each file's size and CRC
+encoder/               a transformers folder, with the tokenizer
 tasks.safetensors      the tasks' heads and vectors
 optimizer.safetensors  the optimiser's state, by parameter name
 """
 
 import logging
+import secrets
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any
+
+from pydantic import ValidationError
 
 from data_utils.support.errors import UserError
 from data_utils.support.files import (
@@ -21,54 +26,16 @@ from data_utils.support.files import (
     write_json,
     written_aside,
 )
-from pretrain.planning.sharing import Piece
-from pretrain.storage.history import StoredPlan
+from pretrain.planning.spec import RunSpec
+from pretrain.storage import upgrade
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-MANIFEST, ENCODER, TASKS, OPTIMIZER = (
-    "checkpoint.json",
-    "encoder",
-    "tasks.safetensors",
-    "optimizer.safetensors",
-)
-
-
-class StartRecord(TypedDict, total=False):
-    """What `init` meant when the run began."""
-
-    init_commit: str | None  # of a model from the hub
-    init_content: str | None  # of a folder
-    init_checkpoint: str | None  # of a run, which may have gone on since
-    new_vocabulary: bool | None  # the run's tokenizer is not its start's
-
-
-class Parent(TypedDict):
-    id: str
-    name: str
-    step: int
-    tokens: int
-    changes: list[str]
-
-
-class RunRecord(StartRecord):
-    """The content of run.json, which each checkpoint repeats."""
-
-    format_version: int
-    id: str
-    init: str | None
-    recipes: NotRequired[int]  # the edition of the packaged recipes that the run began with
-    parent: NotRequired[Parent]  # of a branch
-    pieces: NotRequired[list[Piece]]  # the plan's steps
-    done: NotRequired[
-        list[Piece]
-    ]  # those of them that earlier runs took in another way than these settings would
-    plan: StoredPlan
-    split: list[float] | None
-    appended_at: list[int]  # the stages that were added to a run already begun
-    settings: dict[str, Any]  # this and `data` are what a resume is checked against
-    data: dict[str, Any]
+FORMAT_VERSION = 2
+MANIFEST = "checkpoint.json"
+ENCODER = "encoder"
+TASKS = "tasks.safetensors"
+OPTIMIZER = "optimizer.safetensors"
 
 
 @dataclass
@@ -79,7 +46,7 @@ class Progress:
     tokens: int = 0
     stage: str = ""
     ends_stage: bool = False
-    unscored: bool = True  # a validation is due at this step
+    unscored: bool = True  # A validation is due at this step.
     valid_loss: float | None = None  # at this step
     best_loss: float | None = None
     stale_validations: int = 0  # since the best
@@ -90,56 +57,74 @@ class Progress:
     scaler: dict[str, Any] = field(default_factory=dict)
 
     def out_of_patience(self, patience: int | None, planned_steps: int) -> bool:
-        return (
-            patience is not None
-            and self.stale_validations >= patience
-            and self.step < planned_steps
-        )
+        if patience is None:
+            return False
+        return self.stale_validations >= patience and self.step < planned_steps
 
 
 class Checkpoint:
     def __init__(self, path: Path, *, thorough: bool = False) -> None:
         """Open a checkpoint, checking its files' sizes and, if `thorough`, their content."""
-        self.path, self._manifest = path, read_versioned(path / MANIFEST, FORMAT_VERSION)
+        self.path = path
+        self.encoder = path / ENCODER
+        self.manifest = read_versioned(path / MANIFEST, FORMAT_VERSION)
         try:
-            self.progress = Progress(**self._manifest["progress"])
-            self.run: RunRecord = self._manifest["run"]
-            files = self._manifest["files"]
+            self.progress = Progress(**self.manifest["progress"])
+            files = self.manifest["files"]
         except (KeyError, TypeError) as error:
             raise Damaged(f"{path / MANIFEST} is damaged ({error}).") from None
+        if not any(name.startswith(f"{ENCODER}/model") for name in files):
+            raise Damaged(f"{path} holds no weights.")
         for name, (size, crc) in files.items():
             file = path / name
-            if (
-                not file.is_file()
-                or file.stat().st_size != size
-                or (thorough and _crc(file) != crc)
-            ):
+            has_size = file.is_file() and file.stat().st_size == size
+            if not has_size or (thorough and _crc(file) != crc):
                 raise Damaged(f"{file} is missing, cut short or altered.")
+
+    @cached_property
+    def spec(self) -> RunSpec:
+        return read_spec(self.manifest.get("run", {}), self.path.parent.parent)
+
+    def tensors(self, file: str) -> dict[str, Any]:
+        """The content of `TASKS` or `OPTIMIZER`."""
+        from safetensors.torch import load_file
+
+        return upgrade.tensors(load_file(self.path / file))
 
     @classmethod
     def write(
-        cls, folder: Path, progress: Progress, run: RunRecord, fill: Callable[[Path], None]
+        cls, folder: Path, progress: Progress, spec: RunSpec, fill: Callable[[Path], None]
     ) -> None:
         """Have `fill` write the tensors of a new checkpoint in `folder`."""
-        with written_aside(folder / f"step-{progress.step:08d}") as draft:
+        path = folder / f"step-{progress.step:08d}"
+        with written_aside(path) as draft:
             draft.mkdir()
             fill(draft)
-            found = sorted(file for file in draft.rglob("*") if file.is_file())
-            files = {
-                file.relative_to(draft).as_posix(): [file.stat().st_size, _crc(file)]
-                for file in found
-            }
             manifest = {
                 "format_version": FORMAT_VERSION,
                 "progress": asdict(progress),
-                "run": run,
-                "files": files,
+                "run": spec.model_dump(mode="json"),
+                "files": {
+                    name: [(draft / name).stat().st_size, _crc(draft / name)]
+                    for name in _file_names(draft)
+                },
             }
             write_json(draft / MANIFEST, manifest)
+            if path.exists() and not _holds_only_ours(path):
+                path.rename(path.with_name(f"replaced-{path.name}-{secrets.token_hex(4)}"))
 
     def amend(self, progress: Progress) -> None:
         """Record a validation that came after the save."""
-        write_json(self.path / MANIFEST, self._manifest | {"progress": asdict(progress)})
+        write_json(self.path / MANIFEST, self.manifest | {"progress": asdict(progress)})
+
+
+def read_spec(stored: dict[str, Any], run: Path) -> RunSpec:
+    """The spec in the record of the run in that folder, of whichever release."""
+    try:
+        return RunSpec.model_validate(upgrade.run_record(stored, run))
+    except (KeyError, TypeError, ValidationError) as error:
+        cause = str(error).partition("\n")[0]
+        raise Damaged(f"the record of the run {run} is damaged ({cause}).") from None
 
 
 def is_ours(path: Path) -> bool:
@@ -148,21 +133,20 @@ def is_ours(path: Path) -> bool:
 
 
 def find(run_or_checkpoint: str | Path, *, best: bool = False) -> Checkpoint:
-    """The checkpoint at that path or, of a run, the newest whole one or that with the lowest validation loss."""
+    """The checkpoint at that path or, of a run, its newest whole one or its `best`."""
     path = Path(run_or_checkpoint).expanduser().absolute()
     if not is_ours(path):
         raise UserError(f"{run_or_checkpoint} is neither a run's folder nor a checkpoint.")
     if best:
-        if not (lowest := _best(whole(path / "checkpoints"))):
+        lowest = _best(whole(path / "checkpoints"))
+        if not lowest:
             raise UserError(
                 f"{run_or_checkpoint} is no run with a validated checkpoint, so it has no best one."
             )
         return Checkpoint(lowest.path, thorough=True)
-    found = (
-        newest(path / "checkpoints")
-        if (path / "run.json").exists()
-        else Checkpoint(path, thorough=True)
-    )
+    if not (path / "run.json").exists():
+        return Checkpoint(path, thorough=True)
+    found = newest(path / "checkpoints")
     if not found:
         raise UserError(f"the run {run_or_checkpoint} has no checkpoint yet.")
     return found
@@ -183,7 +167,8 @@ def newest(folder: Path) -> Checkpoint | None:
             log.warning("%s Looking for an earlier checkpoint.", damage)
     if paths:
         raise UserError(
-            f"every checkpoint in {folder} is damaged. Restore one, or move the folder away to start again."
+            f"every checkpoint in {folder} is damaged. "
+            "Restore one, or move the folder away to start again."
         )
     return None
 
@@ -192,30 +177,44 @@ def whole(folder: Path) -> list[Checkpoint]:
     """The checkpoints whose files have the right sizes, oldest first."""
     found = []
     for path in _paths(folder):
-        try:
+        with suppress(Damaged):
             found.append(Checkpoint(path))
-        except Damaged:
-            continue
     return found
 
 
 def prune(folder: Path, step: int, keep: int) -> None:
-    """Once the checkpoint of `step` is whole, delete all but the `keep` newest, the stage ends and the best."""
+    """Of those up to `step`, delete all but the `keep` newest, the stage ends and the best."""
     earlier = [one for one in whole(folder) if one.progress.step <= step]
     best = _best(earlier)
     for one in earlier[:-keep]:
-        if not one.progress.ends_stage and one is not best:
+        if not one.progress.ends_stage and one is not best and _holds_only_ours(one.path):
             remove_whole(one.path)
 
 
+def _holds_only_ours(path: Path) -> bool:
+    """A checkpoint's manifest is its record of what we wrote. Anything else is the user's."""
+    try:
+        ours = {MANIFEST, *read_versioned(path / MANIFEST, FORMAT_VERSION)["files"]}
+    except Damaged:
+        return False
+    return not path.is_symlink() and ours >= set(_file_names(path))
+
+
+def _file_names(folder: Path) -> list[str]:
+    files = [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+    return sorted(file.relative_to(folder).as_posix() for file in files)
+
+
 def _best(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    """The one with the lowest validation loss."""
     scored = [one for one in checkpoints if one.progress.valid_loss is not None]
     return min(scored, key=lambda one: one.progress.valid_loss or 0, default=None)
 
 
 def _paths(folder: Path) -> list[Path]:
-    paths = (path for path in folder.glob("step-*") if path.name[5:].isdigit())
-    return sorted(paths, key=lambda path: int(path.name[5:]))
+    numbered = {path: path.name.removeprefix("step-") for path in folder.glob("step-*")}
+    steps = {path: int(number) for path, number in numbered.items() if number.isdigit()}
+    return sorted(steps, key=steps.__getitem__)
 
 
 def _crc(file: Path) -> int:

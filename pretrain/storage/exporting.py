@@ -1,22 +1,24 @@
 """Turns a checkpoint into a folder for stock transformers, with a model card."""
 
-import shutil
-import zlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from data_utils.support import options
+from data_utils.support import ownership
 from data_utils.support.errors import UserError, suggest
-from data_utils.support.files import read_versioned, write_json, written_aside
+from data_utils.support.files import json_text, read_versioned
+from data_utils.support.options import read_config
 from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
-from pretrain.storage import checkpoint
+from pretrain.storage import checkpoint, upgrade
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.origin import starting_model
 from pretrain.tasks import MLM
 
 FORMAT_VERSION = 1
-ORIGIN, CARD, CARD_BESIDE_YOURS = "pretraining.json", "README.md", "TRAINING.md"
+ORIGIN = "pretraining.json"
+CARD = "README.md"
+CARD_BESIDE_YOURS = "TRAINING.md"
 
 
 def export_checkpoint(
@@ -31,104 +33,89 @@ def export_checkpoint(
         raise UserError(
             f"blend is {blend:g}, but should be from 0 (the starting model) to 1 (the run's)."
         )
-    earlier = read_origin(to)
-    if (
-        to.exists()
-        and (not to.is_dir() or any(to.iterdir()))
-        and (not earlier or earlier["run"] != saved.run["id"])
-    ):
-        raise UserError(
-            f"{to} exists and is no earlier export of this run, so it is not replaced. Give a new folder."
-        )
+    check_destination(to, saved.spec.id)
 
     import torch
     from safetensors import SafetensorError
-    from safetensors.torch import load_file
 
-    from backbones.loading import export_model, load_model, read_config
+    from backbones.loading import export_model
 
-    folder = saved.path / checkpoint.ENCODER
     with torch.random.fork_rng([]):
-        model = load_model(folder, read_config(folder))
-    fold_task_vector(model, load_file(saved.path / checkpoint.TASKS), task)
-    if blend is not None:
-        with torch.random.fork_rng([]):
+        model = load_encoder(saved.encoder)
+        fold_task_vector(model, saved.tensors(checkpoint.TASKS), task)
+        if blend is not None:
             _blend(model, saved, blend)
-    with written_aside(to.resolve()) as draft:
+    origin = {
+        "format_version": FORMAT_VERSION,
+        "run": saved.spec.id,
+        "step": saved.progress.step,
+        "tokens": saved.progress.tokens,
+        "task": task,
+        "blend": blend,
+    }
+    card_is_yours = os.path.lexists(to / CARD) and not ownership.is_ours(to / CARD)
+    with ownership.writing_folder(to, last=ORIGIN) as draft:
         try:
-            export_model(model, Tokenizer(folder), draft)
+            export_model(model, Tokenizer(saved.encoder), draft)
         except SafetensorError as error:
             raise UserError(
                 f"{to} could not be written: {error}\nMake room, and run the same command again."
             ) from None
-        text = card(saved, model).encode()
-        edited = (
-            earlier
-            and (to / CARD).is_file()
-            and zlib.crc32((to / CARD).read_bytes()) != earlier["card_crc"]
-        )
-        (draft / (CARD_BESIDE_YOURS if edited else CARD)).write_bytes(text)
-        origin = {
-            "run": saved.run["id"],
-            "step": saved.progress.step,
-            "tokens": saved.progress.tokens,
-            "task": task,
-        }
-        origin |= {"blend": blend, "card_crc": zlib.crc32(text)}
-        write_json(draft / ORIGIN, {"format_version": FORMAT_VERSION, **origin})
-        for own in (
-            to.iterdir() if to.exists() else ()
-        ):  # what the user has put beside an earlier export stays
-            if not (draft / own.name).exists():
-                (shutil.copytree if own.is_dir() else shutil.copyfile)(own, draft / own.name)
+        text = card(saved, model)
+        (draft / (CARD_BESIDE_YOURS if card_is_yours else CARD)).write_bytes(text.encode())
+        (draft / ORIGIN).write_bytes(json_text(origin).encode())
     return to
 
 
-def _blend(model: Any, saved: Checkpoint, share: float) -> None:
-    """WiSE-FT. A head that the starting model lacked stays the run's."""
-    from safetensors.torch import load_file
-
-    from backbones.loading import load_model, load_weights, read_config
-    from backbones.vocabulary import fit_vocabulary
-
-    settings = saved.path.parents[1] / "config.yaml"
-    cache_dir = options.read_config(settings).get("cache_dir") if settings.is_file() else None
-    if not (folder := starting_model(saved.run, cache_dir)):
+def check_destination(to: Path, run_id: str) -> None:
+    """An export replaces only an earlier one of the same run, or one that was cut short."""
+    earlier = read_origin(to)
+    if earlier and earlier["run"] == run_id:
+        upgrade.adopt_export(to, earlier)
+        return
+    is_empty = to.is_dir() and not any(to.glob("[!.]*"))
+    was_cut_short = not earlier and ownership.was_written(to / ORIGIN)
+    if os.path.lexists(to) and not is_empty and not was_cut_short:
         raise UserError(
-            "the run began from random weights, so there is nothing to blend it with. Leave blend out."
+            f"{to} exists and is no earlier export of this run, so it is not replaced. "
+            "Give a new folder."
         )
-    start = load_model(folder, read_config(folder))
-    if folder.name == checkpoint.ENCODER and (tasks := folder.with_name(checkpoint.TASKS)).exists():
-        fold_task_vector(start, load_file(tasks), None)
-    if saved.run.get("new_vocabulary"):
-        fit_vocabulary(
-            start, load_tokenizer(folder, cache_dir), Tokenizer(saved.path / checkpoint.ENCODER)
-        )
-    theirs, absent = (
-        dict(start.named_parameters()),
-        load_weights(type(start), folder, read_config(folder))[1],
-    )
-    for name, ours in model.named_parameters():
-        if name in theirs and name not in absent:
-            rows = len(theirs[name])  # those of tokens that were added since have no earlier value
-            ours.data[:rows] = theirs[name].data.lerp(ours.data[:rows], share)
+
+
+def rewrite_card(export: Path, text: str) -> None:
+    """A card that the user has edited stays, and ours goes beside it."""
+    ownership.write_text(export / CARD, text, if_edited=CARD_BESIDE_YOURS)
 
 
 def read_origin(folder: Path) -> dict[str, Any] | None:
-    """The run and step that an export came from."""
-    return read_versioned(folder / ORIGIN, FORMAT_VERSION) if (folder / ORIGIN).is_file() else None
+    """The run and the step that an export came from."""
+    path = folder / ORIGIN
+    return read_versioned(path, FORMAT_VERSION) if path.is_file() else None
+
+
+def exported_step(folder: Path) -> int | None:
+    """The step whose weights an export holds, unless they were altered on the way."""
+    origin = read_origin(folder)
+    if not origin or origin.get("blend") not in (None, 1) or origin["task"] not in (None, MLM):
+        return None
+    return origin["step"]
 
 
 def is_export_of(folder: Path, saved: Checkpoint) -> bool:
-    origin = read_origin(folder)
-    return origin is not None and (origin["run"], origin["step"]) == (
-        saved.run["id"],
-        saved.progress.step,
-    )
+    origin = read_origin(folder) or {}
+    return origin.get("run") == saved.spec.id and exported_step(folder) == saved.progress.step
+
+
+def load_encoder(folder: Path) -> Any:
+    """The transformers model in a folder, with its pretraining heads."""
+    from backbones.configs import read_config
+    from backbones.loading import load_model
+
+    return load_model(folder, read_config(folder))
 
 
 def fold_task_vector(model: Any, task_state: dict[str, Any], task: str | None) -> None:
-    """Every token gets one token-type row, so adding the vector to each row adds it to each token."""
+    """Every token gets one token-type row, so a vector added to each row is added to each token."""
     vectors = {
         key.removesuffix(".vector"): value
         for key, value in task_state.items()
@@ -137,5 +124,31 @@ def fold_task_vector(model: Any, task_state: dict[str, Any], task: str | None) -
     if task and task not in vectors:
         advice = suggest(task, vectors) if vectors else " It was trained without task_embeddings."
         raise UserError(f"the checkpoint has no vector for the task '{task}'.{advice}")
-    if (vector := vectors.get(task or MLM)) is not None:
-        model.base_model.embeddings.token_type_embeddings.weight.data += vector
+    if (task or MLM) in vectors:
+        model.base_model.embeddings.token_type_embeddings.weight.data += vectors[task or MLM]
+
+
+def _blend(model: Any, saved: Checkpoint, share: float) -> None:
+    """Average the weights with the start's (WiSE-FT). A head that the start lacked stays."""
+    from backbones.loading import load_weights
+    from backbones.vocabulary import fit_vocabulary
+
+    config = saved.path.parents[1] / "config.yaml"
+    cache_dir = read_config(config).get("cache_dir") if config.is_file() else None
+    folder = starting_model(saved.spec, cache_dir)
+    if not folder:
+        raise UserError(
+            "the run began from random weights, so there is nothing to blend it with. "
+            "Leave blend out."
+        )
+    start = load_encoder(folder)
+    _, absent = load_weights(type(start), folder, start.config)
+    if folder.name == checkpoint.ENCODER and checkpoint.is_ours(folder.parent):
+        fold_task_vector(start, Checkpoint(folder.parent).tensors(checkpoint.TASKS), None)
+    if saved.spec.start.new_vocabulary:
+        fit_vocabulary(start, load_tokenizer(folder, cache_dir), Tokenizer(saved.encoder))
+    theirs = dict(start.named_parameters())
+    for name, ours in model.named_parameters():
+        if name in theirs and name not in absent:
+            rows = len(theirs[name])  # Tokens that were added since have no earlier value.
+            ours.data[:rows] = theirs[name].data.lerp(ours.data[:rows], share)

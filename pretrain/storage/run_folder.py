@@ -1,78 +1,148 @@
-"""A run's folder: its record, its config and its log."""
+"""A run's folder: its spec, its config and its log, and what a command finds there to go on from."""
 
 import json
 import logging
 import os
 import secrets
 from pathlib import Path
-from typing import cast
 
+from data_utils.support import ownership
 from data_utils.support.errors import UserError
 from data_utils.support.files import naming, read_versioned, write_json, write_text
-from pretrain.planning.config import to_yaml
-from pretrain.planning.plan import Plan
-from pretrain.planning.settings import Settings
-from pretrain.storage.checkpoint import Checkpoint, Progress, RunRecord
-from pretrain.storage.history import read_metrics
+from pretrain.planning.continuation import Past
+from pretrain.planning.spec import FORMAT_VERSION, RunSpec
+from pretrain.storage import checkpoint, upgrade
+from pretrain.storage.checkpoint import Checkpoint, Progress
+from pretrain.storage.exporting import check_destination, read_origin
+from pretrain.storage.metrics import read_metrics
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+SPEC = "run.json"
+CONFIG = "config.yaml"
+CONFIG_BESIDE_YOURS = "config-resolved.yaml"
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.config, self.metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
-        self.checkpoints, self.model, self.glue = (
-            self.path / "checkpoints",
-            self.path / "model",
-            self.path / "glue",
-        )
-        self.report, self._record = self.path / "report.html", self.path / "run.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+        self.glue = self.path / "glue"
+        self.report = self.path / "report.html"
 
-    def record(self) -> RunRecord:
-        if not self._record.exists():
-            raise UserError(f"{self.path} is no run's folder: it has no run.json.")
-        return cast(RunRecord, read_versioned(self._record, FORMAT_VERSION))
+    @property
+    def config(self) -> Path:
+        """The settings that the run last went on with."""
+        beside = self.path / CONFIG_BESIDE_YOURS
+        return beside if beside.exists() else self.path / CONFIG
 
-    def record_if_begun(self) -> RunRecord | None:
-        """Refuses a folder in which a run would overwrite something else."""
-        if self._record.exists():
-            return self.record()
-        for path in (self.config, self.metrics, self.checkpoints, self.model, self.report):
-            if path.exists():
+    @property
+    def has_begun(self) -> bool:
+        return (self.path / SPEC).exists()
+
+    def spec(self) -> RunSpec:
+        if not self.has_begun:
+            raise UserError(f"{self.path} is no run's folder: it has no {SPEC}.")
+        return checkpoint.read_spec(read_versioned(self.path / SPEC, FORMAT_VERSION), self.path)
+
+    def results_folder(self, step: int) -> Path:
+        """Where the fine-tuning of the model at the end of an earlier stage goes."""
+        return self.glue / f"step-{step:08d}"
+
+    def find_past(self, load: str | None) -> Past | None:
+        """What a command for this folder goes on from: its own run, or the one to `load`.
+
+        It refuses a folder in which the command would overwrite something else.
+        """
+        own = self._spec_if_begun()
+        latest = checkpoint.newest(self.checkpoints)
+        exported = (read_origin(self.model) or {}).get("step", 0)
+        if exported and not latest:
+            raise UserError(
+                f"{self.path} holds a model but no checkpoint. "
+                f"To train on, give --init {self.model} and a new --save."
+            )
+        if latest:
+            # The checkpoint decides, so an appended stage that has left nothing can still change.
+            self._refuse_to_rewind(load, latest)
+            if exported > latest.spec.steps:
                 raise UserError(
-                    f"{self.path} is no run's folder, but holds a {path.name}. Give a new save folder."
+                    f"{self.model} was trained for longer than the newest whole checkpoint's run. "
+                    f"To train on, give --init {self.model} and a new --save."
                 )
-        return None
+            return _past_at(latest, is_parent=False)
+        has_trained = own and any(line["step"] for line in read_metrics(self.metrics))
+        if not load:
+            return Past(own) if own and has_trained else None
+        parent = checkpoint.find(load)
+        if own and has_trained and parent.spec.id not in (own.id, own.parent and own.parent.id):
+            raise UserError(
+                f"{self.path} holds another run than {parent.path}. Give a new save folder."
+            )
+        return _past_at(parent, is_parent=True)
 
-    def begin(
-        self, record: RunRecord, settings: Settings, plan: Plan, resumed: Checkpoint | None
-    ) -> None:
-        """Write the record and the config, and take the log back to the step that we start from."""
-        write_json(self._record, record)
-        write_text(self.config, to_yaml(settings, list(plan.tasks)))
+    def begin(self, spec: RunSpec, config: str, resumed: Checkpoint | None) -> None:
+        """Write the spec and the config, and take the log back to the step that we start from."""
+        write_json(self.path / SPEC, spec.model_dump(mode="json"))
+        ownership.write_text(self.path / CONFIG, config, if_edited=CONFIG_BESIDE_YOURS)
+        if ownership.is_ours(self.path / CONFIG):
+            ownership.remove(self.path / CONFIG_BESIDE_YOURS)
         kept = b""
-        if not resumed and any(line["step"] for line in read_metrics(self.metrics)):
+        if resumed:
+            source = resumed.path.parent.parent / self.metrics.name
+            if source.exists():
+                kept = source.read_bytes()[: resumed.progress.metrics_bytes]
+        elif any(line["step"] for line in read_metrics(self.metrics)):
             aside = self.metrics.rename(self.path / f"metrics-dropped-{secrets.token_hex(4)}.jsonl")
             log.warning(
-                "The run has no checkpoint, so it starts again. Its log so far is kept as %s", aside
+                f"The run has no checkpoint, so it starts again. Its log is kept as {aside}"
             )
-        if resumed and (source := resumed.path.parent.parent / self.metrics.name).exists():
-            kept = source.read_bytes()[: resumed.progress.metrics_bytes]
         write_text(self.metrics, kept[: kept.rfind(b"\n") + 1].decode())
 
     def log_length(self, up_to: Progress | None = None) -> int:
-        """The length of the log, which is then safely on the disk; or of the lines that a resume at `up_to` keeps."""
+        """The log's length, once it is safely on the disk; or that which a resume `up_to` keeps."""
         with naming(self.metrics), self.metrics.open("ab") as stream:
             os.fsync(stream.fileno())
             if not up_to:
                 return stream.tell()
-        lines = self.metrics.read_bytes().split(b"\n")[:-1]
-        end = (up_to.step, not up_to.unscored)
-        return sum(
-            len(text) + 1
-            for text in lines
-            if ((line := json.loads(text))["step"], "set" in line) <= end
-        )
+        length = 0
+        for text in self.metrics.read_bytes().split(b"\n")[:-1]:
+            line = json.loads(text)
+            is_due_again = line["step"] == up_to.step and "set" in line and up_to.unscored
+            if line["step"] <= up_to.step and not is_due_again:
+                length += len(text) + 1
+        return length
+
+    def _spec_if_begun(self) -> RunSpec | None:
+        if not self.has_begun:
+            for path in (self.config, self.metrics, self.checkpoints, self.model, self.report):
+                if os.path.lexists(path):
+                    raise UserError(
+                        f"{self.path} is no run's folder, but holds a {path.name}. "
+                        "Give a new save folder."
+                    )
+            return None
+        spec = self.spec()
+        upgrade.adopt_run(self.path)
+        ownership.require_ours(self.report, self.path / CONFIG_BESIDE_YOURS)
+        check_destination(self.model, spec.id)
+        return spec
+
+    def _refuse_to_rewind(self, load: str | None, latest: Checkpoint) -> None:
+        """With any other `load`, the same command again goes on where it got to."""
+        if not load or not Path(load).exists():
+            return
+        is_own = Path(load).resolve().parent == self.checkpoints.resolve()
+        if is_own and Path(load).name < latest.path.name:
+            raise UserError(
+                f"{self.path} has gone past {Path(load).name}. "
+                "To go back to it, give a new save folder."
+            )
+
+
+def _past_at(saved: Checkpoint, *, is_parent: bool) -> Past:
+    if saved.progress.step < saved.spec.steps:
+        upgrade.announce(saved.manifest["run"])
+    return Past(saved.spec, saved.path, saved.progress.step, saved.progress.tokens, is_parent)

@@ -15,7 +15,7 @@ from data_utils.support.files import naming
 from data_utils.support.options import format_count
 from pretrain.planning.plan import Plan, Step
 from pretrain.storage.checkpoint import Progress
-from pretrain.storage.history import Line
+from pretrain.storage.metrics import Line
 
 # A notebook without widgets gets the plain bar, and needs no warning about that.
 with warnings.catch_warnings(action="ignore"):

@@ -18,8 +18,9 @@ from backbones.loading import save_model
 from data_utils.support.errors import UserError
 from data_utils.support.files import locked
 from data_utils.tokenizing.tokenizer import Tokenizer
+from pretrain.planning.spec import RunSpec
 from pretrain.storage import checkpoint
-from pretrain.storage.checkpoint import Checkpoint, Progress, RunRecord
+from pretrain.storage.checkpoint import Checkpoint, Progress
 from pretrain.storage.run_folder import RunFolder
 from pretrain.training.step import Engine
 from pretrain.training.stopping import Diverged
@@ -30,7 +31,7 @@ State = dict[str, dict[str, Tensor]]  # By the checkpoint's file, and then by th
 @dataclass
 class Saver:
     folder: RunFolder
-    record: RunRecord
+    spec: RunSpec
     engine: Engine
     tokenizer: Tokenizer
     keep: int
@@ -70,7 +71,7 @@ class Saver:
         All ranks hold the same state, so the first one to get here writes it.
         """
         # This raises on a node that cannot see the run's folder, which must not start another.
-        self.folder.record()
+        self.folder.spec()
         with locked(self.folder.checkpoints):
             saved_steps = [one.progress.step for one in checkpoint.whole(self.folder.checkpoints)]
             if progress.step not in saved_steps:
@@ -116,7 +117,7 @@ class Saver:
                 save_file(state[file], draft / file)
 
         try:
-            Checkpoint.write(self.folder.checkpoints, progress, self.record, fill)
+            Checkpoint.write(self.folder.checkpoints, progress, self.spec, fill)
         except (OSError, SafetensorError) as error:
             raise UserError(
                 f"the checkpoint of step {progress.step} could not be written: {error}\n"

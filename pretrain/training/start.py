@@ -1,19 +1,24 @@
-"""Where a run's weights come from: a checkpoint to resume, an earlier run, a transformers model, or nothing."""
+"""Where a run's weights come from: its own checkpoint, an earlier run, a stock model or nothing."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from backbones.families import family_of
 from backbones.folders import has_config, model_folder
 from data_utils.support import hub
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
-from pretrain.planning.plan import Plan
-from pretrain.planning.settings import ModelSettings, Settings
+from pretrain.planning.fitting import ModelSize
+from pretrain.planning.settings import BY_MOVING, ModelSettings, Settings
+from pretrain.planning.spec import StartSpec
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
+from pretrain.storage.exporting import fold_task_vector
+from pretrain.storage.origin import content_digest, weights_digest
+from pretrain.tasks.base import Task
 from pretrain.training.vocabulary import has_tokenizer, model_tokenizers, scratch_tokenizer
 
 if TYPE_CHECKING:
@@ -21,9 +26,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-MOST_SPARE_ROWS = 1024  # embedding tables are often padded to a round size
+MOST_SPARE_ROWS = 1024  # Embedding tables are often padded to a round size.
 NEED_EMBEDDINGS = ("new_words", "transfer_vocabulary", "task_embeddings")
-SIZES = {  # from settings to the keys of BERT's config
+SIZES = {  # from our settings to the keys of BERT's config
     "num_layers": "num_hidden_layers",
     "hidden_size": "hidden_size",
     "num_attention_heads": "num_attention_heads",
@@ -33,98 +38,116 @@ SIZES = {  # from settings to the keys of BERT's config
 
 
 @dataclass
-class Origin:
-    folder: Path | None  # a transformers folder
-    checkpoint: Checkpoint | None
-    tokenizer: Tokenizer
-    trained_with: Tokenizer | None = (
-        None  # the tokenizer of the weights in `folder`, where the run's may be another
-    )
+class Start:
+    folder: Path | None  # a transformers folder, or none from scratch
+    checkpoint: Checkpoint | None  # that the folder lies in, whose heads are taken too
+    tokenizer: Tokenizer  # the run's
+    trained_with: Tokenizer | None = None  # that of the weights, where the run's may be another
+    resumes: bool = False  # The run goes on from `checkpoint`, rather than beginning at it.
+    has_weights: bool = True  # Otherwise only the config and the tokenizer were fetched.
 
     @classmethod
-    def find(
-        cls,
-        settings: Settings,
-        plan: Plan,
-        resumed: Checkpoint | None = None,
-        *,
-        weights: bool = True,
-    ) -> "Origin":
-        """Downloads what is missing. A resume needs nothing from where the run first began."""
-        for name in NEED_EMBEDDINGS if settings.freeze_layers is not None else ():
-            if getattr(settings, name):
-                raise UserError(
-                    f"{name} needs the embeddings trained, and freeze_layers fixes them. Drop one of them."
-                )
-        if resumed:
-            folder = resumed.path / checkpoint.ENCODER
-            return cls(folder, resumed, load_tokenizer(folder, settings.cache_dir))
+    def fetch(cls, settings: Settings, *, weights: bool = True) -> Self:
+        """The start of a new run, downloaded if need be."""
+        _check_freezing(settings)
         if not settings.init:
-            return cls(None, None, scratch_tokenizer(settings, plan))
+            return cls(None, None, scratch_tokenizer(settings))
         if settings.bert_config_file:
             raise UserError(
-                "bert_config_file describes a new model, but init names one that exists. Drop one of them."
+                "bert_config_file describes a new model, but init names one that exists. "
+                "Drop one of them."
             )
-        earlier = (
-            checkpoint.find(settings.init) if checkpoint.is_ours(Path(settings.init)) else None
-        )
-        folder = (
-            earlier.path / checkpoint.ENCODER
-            if earlier
-            else model_folder(hub.fetch(settings.init, settings.cache_dir, weights=weights))
-        )
+        if checkpoint.is_ours(Path(settings.init)):
+            earlier = checkpoint.find(settings.init)
+            return cls(earlier.encoder, earlier, *model_tokenizers(settings, earlier.encoder))
+        folder = model_folder(hub.fetch(settings.init, settings.cache_dir, weights=weights))
         if not has_config(folder):
             raise UserError(
-                f"init is {settings.init}, which holds no config.json. Give a model, a run or a checkpoint."
+                f"init is {settings.init}, which holds no config.json. "
+                "Give a model, a run or a checkpoint."
             )
-        return cls(folder, earlier, *model_tokenizers(settings, plan, folder))
+        return cls(folder, None, *model_tokenizers(settings, folder), has_weights=weights)
 
-    def config(self, settings: Settings, plan: Plan) -> Any:
-        """The model's config, checked against the plan and the tokenizer."""
-        from backbones.configs import new_config, read_config
+    @classmethod
+    def resuming(cls, saved: Checkpoint, settings: Settings) -> Self:
+        """It needs nothing from where the run first began."""
+        _check_freezing(settings)
+        tokenizer = load_tokenizer(saved.encoder, settings.cache_dir)
+        return cls(saved.encoder, saved, tokenizer, resumes=True)
+
+    def spec(self, settings: Settings) -> StartSpec:
+        """What is recorded of the start, so that it can be known again."""
+        movable = {
+            name: getattr(settings, name)
+            for name, field in Settings.model_fields.items()
+            if BY_MOVING in field.metadata
+        }
+        digests = {
+            name: content_digest(Path(path))
+            for name, path in movable.items()
+            if path and Path(path).exists()
+        }
+        if self.resumes or not (settings.init and self.folder and self.trained_with):
+            return StartSpec(digests=digests)
+        has_own = has_tokenizer(self.folder)
+        return StartSpec(
+            commit=hub.fetch_model(
+                settings.init, settings.cache_dir, weights=self.has_weights
+            ).commit,
+            weights_digest=weights_digest(settings.init),
+            checkpoint=str(self.checkpoint.path) if self.checkpoint else None,
+            new_vocabulary=has_own and self.trained_with.vocab() != self.tokenizer.vocab(),
+            digests=digests,
+        )
+
+    def size(self, settings: Settings) -> ModelSize:
+        config = self._own_config(settings, settings.seq_length)
+        return ModelSize(config.hidden_size, _positions(config))
+
+    def config(self, settings: Settings) -> Any:
+        """The model's config, checked against the stages and the tokenizer."""
         from backbones.vocabulary import check_positions
 
-        longest = max(stage.style.seq_length for stage in plan.stages)
-        if self.folder:
-            config = read_config(self.folder)
-        else:
-            sizes = {
-                key: getattr(settings, name)
-                for name, key in SIZES.items()
-                if getattr(settings, name)
-            }
-            file = Path(settings.bert_config_file) if settings.bert_config_file else None
-            config = new_config(settings.family or "bert", file, sizes, self.tokenizer, longest)
+        lengths = [settings.of_stage(stage, "seq_length") for stage in settings.stages or []]
+        longest = max(lengths, default=settings.seq_length)
+        config = self._own_config(settings, longest)
         fit_config(config, settings, longest)
         if self.folder and self.trained_with:
-            size = self.trained_with.size
-            if (
-                not has_tokenizer(self.folder)
-                and not 0 <= config.vocab_size - size <= MOST_SPARE_ROWS
-            ):
+            spare_rows = config.vocab_size - self.trained_with.size
+            if not has_tokenizer(self.folder) and not 0 <= spare_rows <= MOST_SPARE_ROWS:
                 raise UserError(
-                    f"the tokenizer has {size:,} tokens and {settings.init} has {config.vocab_size:,}, so they do not "
-                    "belong together. Set tokenizer to the one that the model was trained with."
+                    f"the tokenizer has {self.trained_with.size:,} tokens and {settings.init} has "
+                    f"{config.vocab_size:,}, so they do not belong together. Set tokenizer to the "
+                    "one that the model was trained with."
                 )
             check_positions(config, self.trained_with, self.tokenizer)
         return config
 
-    def model(self, settings: Settings, plan: Plan) -> "Model":
-        import torch
-        from safetensors.torch import load_file
+    def _own_config(self, settings: Settings, longest: int) -> Any:
+        from backbones.configs import new_config, read_config
 
-        from backbones.encoder import Encoder
+        if self.folder:
+            return read_config(self.folder)
+        given = {key: getattr(settings, name) for name, key in SIZES.items()}
+        sizes = {key: size for key, size in given.items() if size}
+        file = Path(settings.bert_config_file) if settings.bert_config_file else None
+        return new_config(settings.family or "bert", file, sizes, self.tokenizer, longest)
+
+    def model(self, settings: Settings, tasks: Mapping[str, Task]) -> "Model":
+        """The encoder with a head for each task."""
+        import torch
+
+        from backbones.backbone import make_backbone
         from backbones.loading import load_model, new_model
         from backbones.vocabulary import fit_vocabulary
-        from pretrain.storage.exporting import fold_task_vector
         from pretrain.training.model import Model
 
-        config = self.config(settings, plan)
+        config = self.config(settings)
         torch.manual_seed(settings.seed)
         stock = load_model(self.folder, config) if self.folder else new_model(config)
         if self.trained_with:
             fit_vocabulary(stock, self.trained_with, self.tokenizer)
-        encoder = Encoder(
+        encoder = make_backbone(
             stock,
             attention=settings.attention,
             checkpoint_activations=settings.checkpoint_activations,
@@ -133,31 +156,43 @@ class Origin:
             freeze_layers=settings.freeze_layers,
             cache_dir=settings.cache_dir,
         )
-        model = Model(encoder, plan.tasks, settings.task_embeddings, settings.seed)
-        state = load_file(self.checkpoint.path / checkpoint.TASKS) if self.checkpoint else {}
+        model = Model(encoder, tasks, settings.task_embeddings, settings.seed)
+        state = self.checkpoint.tensors(checkpoint.TASKS) if self.checkpoint else {}
         if not settings.task_embeddings:
             fold_task_vector(stock, state, None)
-        if new := model.load_task_state(state):
-            log.info("New heads: %s", ", ".join(new))
+        new_heads = model.load_task_state(state)
+        if new_heads:
+            log.info("New heads: %s", ", ".join(new_heads))
         return model
 
 
+def _check_freezing(settings: Settings) -> None:
+    for name in NEED_EMBEDDINGS:
+        if settings.freeze_layers is not None and getattr(settings, name):
+            raise UserError(
+                f"{name} needs the embeddings trained, and freeze_layers fixes them. "
+                "Drop one of them."
+            )
+
+
+def _positions(config: Any) -> int:
+    """The longest row that a model takes."""
+    return config.max_position_embeddings - family_of(config).first_position(config)
+
+
 def fit_config(config: Any, settings: ModelSettings, longest: int) -> None:
-    """Set the run's dropout in a model's config, and refuse what the run asks and the model is not."""
+    """Set the run's dropout in a model's config, and refuse what the model is not or cannot do."""
     family = family_of(config)
     for name, key in (SIZES | {"family": "model_type"}).items():
+        asked = getattr(settings, name)
         own = getattr(config, family.key(key))
-        if getattr(settings, name) not in (None, own):
-            raise UserError(
-                f"{name} is {getattr(settings, name)}, but the model has {own}. Leave {name} out."
-            )
-    if settings.hidden_dropout is not None:
-        config.update(dict.fromkeys(family.hidden_dropouts, settings.hidden_dropout))
-    if settings.attention_dropout is not None:
-        config.update({family.attention_dropout: settings.attention_dropout})
-    if longest > (limit := config.max_position_embeddings - family.first_position(config)):
+        if asked not in (None, own):
+            raise UserError(f"{name} is {asked}, but the model has {own}. Leave {name} out.")
+    family.set_dropout(config, settings.hidden_dropout, settings.attention_dropout)
+    if longest > _positions(config):
         raise UserError(
-            f"a stage has seq_length {longest}, but the model holds {limit} tokens. Lower that seq_length."
+            f"a stage has seq_length {longest}, but the model holds {_positions(config)} tokens. "
+            "Lower that seq_length."
         )
     if settings.task_embeddings and not family.token_types(config):
         raise UserError(

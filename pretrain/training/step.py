@@ -21,7 +21,7 @@ from backbones.device import autocast, choose_precision, is_out_of_memory, seed_
 from data_utils.support.errors import UserError
 from pretrain.batching.batcher import Batch
 from pretrain.planning.plan import Step
-from pretrain.planning.settings import Settings
+from pretrain.planning.settings import OptimiserSettings
 from pretrain.tasks import groups
 from pretrain.training.distributed import World
 from pretrain.training.model import Model
@@ -123,7 +123,7 @@ class Prediction:
 class Engine:
     """The model on its device, with its optimiser."""
 
-    def __init__(self, model: Model, settings: Settings, world: World) -> None:
+    def __init__(self, model: Model, settings: OptimiserSettings, world: World) -> None:
         self.model = model.to(world.device)
         self.settings = settings
         self.world = world
@@ -184,7 +184,7 @@ class Engine:
         scored = list(dict.fromkeys(name.partition(".")[0] for name in targets))
         # DDP averages over the ranks, where we want the sum.
         factors = {
-            name: self._loss_weight(name) * self.world.size / total
+            name: self._loss_weight(step, name) * self.world.size / total
             for name, total in targets.items()
         }
         kind = (step.trained, *targets) if self.model.has_only_our_heads(scored) else None
@@ -202,11 +202,11 @@ class Engine:
                 hooks.after_pass(step.stage.step_tokens / len(batches))
         return sums
 
-    def _loss_weight(self, loss: str) -> float:
+    def _loss_weight(self, step: Step, loss: str) -> float:
         """A task's own `weight` applies to its main loss. The user's applies to all its losses."""
         task, _, further = loss.partition(".")
         own_weight = 1 if further else self.model.tasks[task].weight
-        return self.settings.loss_weights.get(task, 1) * own_weight
+        return step.stage.loss_weights.get(task, 1) * own_weight
 
     def _clip_gradient(self) -> Tensor:
         """Clip as `clip_grad_norm_` does, and return the norm from before."""

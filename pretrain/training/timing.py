@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from data_utils.support.errors import UserError
 from pretrain.batching.batcher import Batcher
-from pretrain.batching.corpora import Data
+from pretrain.batching.data import Data
 from pretrain.planning.plan import Plan, Step
 from pretrain.planning.settings import RunSettings
 from pretrain.training.loop import STEPS_BETWEEN_VALIDATIONS
@@ -35,13 +35,11 @@ def time_training(engine: Engine, plan: Plan, batcher: Batcher, *, workers: int)
     timer = _StepTimer(engine, replace(batcher, max_pass_tokens=engine.max_pass_tokens), workers)
     total = TrainingTime()
     seconds_by_shape: dict[object, float] = {}
-    counts = [count for stage in plan.stages for count in stage.entries.values()]
-    for step, count in zip(plan.kinds_of_step(), counts, strict=True):
+    for step, count in plan.step_counts():
         stage = step.stage
         shape = (step.tasks, stage.style, stage.batch_size, stage.micro_batch_size)
         if shape not in seconds_by_shape:
-            trained = plan.always if plan.no_aux else step.tasks
-            seconds, warm_up_s = timer.measure_or_advise(replace(step, trained=trained))
+            seconds, warm_up_s = timer.measure_or_advise(step)
             log.info("%s, %s: %.3g s a step", stage.name, "+".join(step.tasks), seconds)
             seconds_by_shape[shape] = seconds
             total.warm_up_s += warm_up_s
@@ -53,7 +51,7 @@ def time_training(engine: Engine, plan: Plan, batcher: Batcher, *, workers: int)
 def time_validations(engine: Engine, plan: Plan, data: Data, settings: RunSettings) -> float:
     """Return the seconds of all of a run's validations, from one batch of each task on each set."""
     rows = min(plan.stages[0].batch_size, settings.eval_rows)
-    validator = Validator(plan, data, engine, rows)
+    validator = Validator.of_plan(plan, data, engine, rows)
 
     def seconds_for_all_sets() -> float:
         began = time.perf_counter()

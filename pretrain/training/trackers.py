@@ -7,7 +7,7 @@ from pathlib import Path
 
 from data_utils.support.errors import UserError
 from pretrain.planning.settings import RunSettings
-from pretrain.storage.history import Line
+from pretrain.storage.metrics import Line
 
 Tracker = Callable[[Line], object]
 PLAIN_FIGURES = ("lr", "grad_norm", "fill", "tokens_per_s", "data_wait", "tokens")

@@ -16,16 +16,15 @@ from typing import Any
 import numpy as np
 
 from pretrain.batching.batcher import Batcher
-from pretrain.batching.corpora import Data
-from pretrain.planning.plan import Plan, Step
-from pretrain.planning.stages import Mix, Stage
+from pretrain.batching.data import Data
+from pretrain.planning.plan import Mix, Plan, Stage, Step
 from pretrain.tasks.base import Outcome, Score
 from pretrain.text.documents import Corpus
 from pretrain.training.step import NO_HOOKS, Engine, Hooks, Prediction
 
 log = logging.getLogger(__name__)
 
-HELD_OUT = ("held out",)  # The key of the one corpus that a held-out set's batcher reads.
+HELD_OUT = "held out"  # The name of the one corpus that a held-out set's batcher reads.
 JACKKNIFE_PARTS = 16
 PredictionsByPart = list[tuple[int, Prediction]]
 
@@ -49,43 +48,54 @@ class HeldOutSet:
 
 
 class Validator:
-    """Scores `rows` rows of each task on each set.
-
-    They have the first stage's length and masking, so that scores stay comparable as stages go by.
-    Given `like`, they have that stage's format and batch size, so that runs can be compared.
-    """
+    """Scores `rows` rows of each of the data's tasks on each of its held-out sets."""
 
     def __init__(
-        self, plan: Plan, data: Data, engine: Engine, rows: int, like: Stage | None = None
+        self,
+        data: Data,
+        engine: Engine,
+        rows: int,
+        shapes: dict[str, Stage],
+        active: dict[str, tuple[str, ...]],
     ) -> None:
-        self.plan = plan
+        """Each task has the format and batch size of its `shapes`, and its `active` vectors."""
         self.engine = engine
+        self._tasks = data.batcher.tasks
+        self._active = active
         self._batcher = replace(
             data.batcher, seed=0, held_out=True, max_pass_tokens=engine.max_pass_tokens
         )
         first_corpus = next(iter(data.batcher.corpora.values()))
         self._store = first_corpus.store
-        self._steps = {task: self._plan_steps(task, rows, like) for task in plan.tasks}
+        self._steps = {task: _steps_of(task, shapes[task], rows) for task in self._tasks}
 
-        on_text = [name for name, task in plan.tasks.items() if not task.own_data]
-        with_own_data = [name for name, task in plan.tasks.items() if task.own_data]
+        on_text = [name for name, task in self._tasks.items() if not task.own_data]
+        with_own_data = [name for name, task in self._tasks.items() if task.own_data]
         sets = [self._open("valid", name, corpus, on_text) for name, corpus in data.valid.items()]
         # A task with its own data reads no corpus, so any one will do.
         sets += [self._open("valid", name, first_corpus, [name]) for name in with_own_data]
         sets += [self._open("test", name, corpus, on_text) for name, corpus in data.test.items()]
         self.sets = [held_out for held_out in sets if held_out.tasks]
 
-    def _plan_steps(self, task: str, rows: int, like: Stage | None) -> list[Step]:
-        stage = like or replace(self.plan.stages[0], style=self.plan.validation_format)
-        batch_size = stage.batch_size
-        if self.plan.tasks[task].paired and not like:
-            # Only the size of the task's own stage is sure to be even, with a pair for each rank.
-            own_step = next(step for step in self.plan.kinds_of_step() if task in step.tasks)
-            batch_size = own_step.stage.batch_size
-        count = math.ceil(rows / batch_size)
-        mix = Mix((HELD_OUT,), (count * batch_size,), (0,))
-        stage = replace(stage, batch_size=batch_size, mix=mix)
-        return [Step(number, stage, (task,), (task,)) for number in range(count)]
+    @classmethod
+    def of_plan(
+        cls, plan: Plan, data: Data, engine: Engine, rows: int, like: Stage | None = None
+    ) -> "Validator":
+        """Rows have the first stage's format, so that scores stay comparable as stages go by.
+
+        Given `like`, they have that stage's format and batch size, so that runs can be compared.
+        """
+        first = replace(plan.stages[0], style=plan.validation_format)
+        shapes = dict.fromkeys(plan.tasks, like or first)
+        for name, task in plan.tasks.items():
+            if task.rows_per_group > 1 and not like:
+                # Only the size of the task's own stage is sure to have a group for each rank.
+                own_step = next(step for step in plan.kinds_of_step() if name in step.tasks)
+                shapes[name] = replace(first, batch_size=own_step.stage.batch_size)
+        active = {
+            name: plan.always if plan.no_aux else plan.with_always((name,)) for name in plan.tasks
+        }
+        return cls(data, engine, rows, shapes, active)
 
     def _open(self, split: str, name: str, corpus: Corpus, tasks: list[str]) -> HeldOutSet:
         """Return the set, with those of the tasks that its text is enough for."""
@@ -146,7 +156,7 @@ class Validator:
             for share in batcher.micro_batches(step, world.size)
         ]
         batches = [batcher.batch(step, rows) for rows in shares[world.rank]]
-        active = self.plan.always if self.plan.no_aux else self.plan.with_always(step.tasks)
+        active = self._active[step.tasks[0]]
         predictions = self.engine.score(step, active, batches, shares, hooks)
         parts = [(first_row + rows.start) // part_rows for rows in shares[world.rank]]
         return list(zip(parts, predictions, strict=True))
@@ -162,7 +172,7 @@ class Validator:
                 np.concatenate([prediction.labels for prediction in kept]),
                 self._store,
             )
-            return self.plan.tasks[task].score(outcome)
+            return self._tasks[task].score(outcome)
 
         score = score_without(None)
         parts = sorted({part for part, prediction in by_part if prediction.targets[task]})
@@ -180,12 +190,19 @@ class Validator:
 
         Two scores are compared only if their digests are equal.
         """
-        task = self.plan.tasks[name]
+        task = self._tasks[name]
         stage = self._steps[name][0].stage
         text = task.identity() if task.own_data else (corpus.store.key, corpus.tokens)
         options = task.options.model_dump_json(exclude={"data", "valid_data"})
-        facts = (text, astuple(stage.style), task.paired and stage.batch_size, options)
+        negatives = task.rows_per_group > 1 and stage.batch_size
+        facts = (text, astuple(stage.style), negatives, options)
         return f"{zlib.crc32(json.dumps(facts).encode()):08x}"
+
+
+def _steps_of(task: str, shape: Stage, rows: int) -> list[Step]:
+    count = math.ceil(rows / shape.batch_size)
+    stage = replace(shape, mix=Mix((HELD_OUT,), (count * shape.batch_size,), (0,)))
+    return [Step(number, stage, (task,), (task,)) for number in range(count)]
 
 
 def _mean_losses(predictions: list[Prediction]) -> dict[str, float]:

@@ -289,7 +289,7 @@ def test_a_given_vocabulary_is_matched_by_text_and_by_role(corpus, tmp_path):
         transfer_vocabulary=True,
     )
     model, before = (
-        rig.start.model(rig.settings, rig.plan).encoder.model,
+        rig.start.model(rig.settings, rig.plan.tasks).encoder.model,
         AutoModelForMaskedLM.from_pretrained(source),
     )
 
@@ -433,7 +433,7 @@ def test_a_transferred_vocabulary_starts_from_a_lower_loss_than_random_rows(
     rig = kit.Rig.of(
         init=source, train_data=str(text), transfer_vocabulary=True, vocab_size=8000, split="1"
     )
-    model = rig.start.model(rig.settings, rig.plan).encoder.model
+    model = rig.start.model(rig.settings, rig.plan.tasks).encoder.model
     rig.start.tokenizer.copy_to(tmp_path / "model")
     model.save_pretrained(tmp_path / "model")
     model = AutoModelForMaskedLM.from_pretrained(tmp_path / "model")

@@ -1,8 +1,6 @@
-"""Budgets in passes, scaled stages, the editions of packaged recipes, and names and paths among the settings."""
+"""Budgets in passes, scaled stages, `auto`, and names and paths among the settings."""
 
-import json
 import pickle
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,8 +9,7 @@ import yaml
 import kit
 import pretrain
 from kit import STEP, Rig
-from pretrain.planning import config
-from pretrain.planning.plan import Plan
+from pretrain.commands.plan import compile_stages
 
 
 def test_passes_fit_each_corpus_and_are_resolved_once(tiny, tmp_path):
@@ -37,10 +34,10 @@ def test_passes_fit_each_corpus_and_are_resolved_once(tiny, tmp_path):
     for stage, passes in zip(rig.plan.stages, (0.5, 2), strict=True):
         own, replayed = stage.mix.rows
         assert own == pytest.approx(
-            passes * rig.data.batcher.corpora[stage.mix.sources[0]].tokens / 46, abs=8
+            passes * rig.data.batcher.corpora[stage.mix.corpora[0]].tokens / 46, abs=8
         )
         assert replayed == pytest.approx(own / 3, abs=1)
-    assert pretrain.plan(pretrain.load_settings(**values)) == rig.plan.to_json()
+    assert pretrain.plan(pretrain.load_settings(**values)) == pretrain.plan(rig.settings)
     before = kit.metrics(run)
     assert kit.metrics(kit.train(run, **values)) == before
 
@@ -93,7 +90,7 @@ def test_a_rare_corpus_gets_its_rows_over_many_stages():
     settings = pretrain.load_settings(
         train_data={"big": 1, "rare": 0.00002}, stages=[{"tasks": {"mlm": "2M"}}] * 50
     )
-    assert sum(stage.mix.rows[1] for stage in Plan(settings).stages) in (15, 16)
+    assert sum(stage.rows["rare"] for stage in compile_stages(settings)) in (15, 16)
 
 
 def test_corpora_of_one_name_are_told_apart():
@@ -105,27 +102,25 @@ def test_corpora_of_one_name_are_told_apart():
     assert plan["stages"][0]["data"] == ["c0/train", "c1/train", "x"]
 
 
-def test_a_run_keeps_the_recipe_that_it_began_with(tiny, tmp_path, monkeypatch):
-    (packaged := tmp_path / "configs").mkdir()
-    monkeypatch.setattr(config, "PACKAGED", packaged)
-    kit.write_config(packaged / "recipe.yaml", **tiny, train_tokens=2 * STEP)
-    kit.train(run := tmp_path / "run", config="recipe.yaml")
-    (earlier := packaged / "released" / str(config.RECIPES)).mkdir(parents=True)
-    shutil.move(packaged / "recipe.yaml", earlier)
-    kit.write_config(packaged / "recipe.yaml", **tiny | {"lr": 0.5}, train_tokens=5 * STEP)
-    monkeypatch.setattr(config, "RECIPES", config.RECIPES + 1)
-    assert kit.metrics(kit.train(run, config="recipe.yaml"))[-1]["step"] == 2
-    assert pretrain.load_settings("recipe.yaml", save=str(tmp_path / "new")).lr == 0.5
+def test_auto_follows_the_model_and_the_corpus_and_a_resume_keeps_it(tiny, tmp_path, monkeypatch):
+    automatic = dict.fromkeys(["lr", "batch_size", "seq_length", "train_tokens"], "auto")
+    values = tiny | automatic | {"max_position_embeddings": 64}
 
+    def first_stage(**changes):
+        return pretrain.plan(pretrain.load_settings(**values | changes))["stages"][0]
 
-def test_a_record_that_names_no_edition_gets_the_first_domain_recipe(tmp_path):
-    (tmp_path / "run.json").write_text(json.dumps({"format_version": 1}))
-    settings = pretrain.load_settings("domain.yaml", save=str(tmp_path))
-    assert (settings.lr, settings.batch_size, settings.stages[0].tasks) == (
-        5e-5,
-        64,
-        {"mlm": 100_000_000},
-    )
+    small, base = first_stage(), first_stage(hidden_size=768, max_position_embeddings=512)
+    assert (small["lr"], small["seq_length"], small["batch_size"]) == (1e-3, 64, 8)
+    assert (base["lr"], base["seq_length"]) == (5e-5, 256)
+    ten_passes = first_stage(train_tokens=None, passes=10, batch_size=8)
+    assert small["tokens"] == ten_passes["tokens"]
+
+    with pytest.raises(pretrain.Stopped):
+        kit.train(tmp_path, **values, time_limit=1e-3)
+    monkeypatch.setattr("pretrain.planning.fitting.TINY_LR", 0.5)
+    with pytest.raises(pretrain.Stopped):
+        kit.train(tmp_path, **values, time_limit=1e-3)
+    assert pretrain.load_settings(tmp_path / "config.yaml").lr == 1e-3
 
 
 def test_only_paths_are_made_absolute(tmp_path, monkeypatch):

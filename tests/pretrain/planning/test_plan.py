@@ -9,18 +9,31 @@ from hypothesis import strategies as st
 
 import pretrain
 from kit import CORPUS_TASKS
+from pretrain.commands.plan import compile_stages
 from pretrain.planning.plan import Plan
+from pretrain.planning.request import make_tasks
 from pretrain.planning.sharing import interleave
+from pretrain.planning.spec import RunSpec
 
 ONE_STEP = {"batch_size": 4, "seq_length": 25}  # 100 tokens
 
 
 def plan(**values):
-    return Plan(pretrain.load_settings(**ONE_STEP | values))
+    """The steps of a run that has no model and no text."""
+    settings = pretrain.load_settings(**ONE_STEP | values)
+    spec = RunSpec.model_construct(
+        stages=compile_stages(settings),
+        tasks={},
+        optimizer=settings,
+        no_aux=settings.no_aux,
+        final_mask_rate=None,
+    )
+    return Plan(spec, make_tasks(settings))
 
 
 def budgets(**values):
-    return [stage.budgets() for stage in plan(**values).stages]
+    stages = pretrain.plan(pretrain.load_settings(**ONE_STEP | values))["stages"]
+    return [stage["tasks"] for stage in stages]
 
 
 def test_continual_reproduces_ernies_table(command):
@@ -145,5 +158,5 @@ def test_corpora_get_their_weights_and_go_on_where_they_left_off():
     places = [first.mix.place(row) for row in range(40)] + [
         second.mix.place(row) for row in range(20)
     ]
-    assert [position for source, position in places if source == ("a",)] == list(range(30))
-    assert [position for source, position in places if source == ("b",)] == list(range(30))
+    assert [position for source, position in places if source == "a"] == list(range(30))
+    assert [position for source, position in places if source == "b"] == list(range(30))

@@ -8,8 +8,7 @@ import pytest
 
 import pretrain
 from data_utils.support.options import format_count, parse_count
-from pretrain.planning.config import to_yaml
-from pretrain.planning.plan import Plan
+from pretrain.planning.request import make_tasks, to_yaml
 
 
 @pytest.mark.parametrize(
@@ -103,7 +102,7 @@ def test_the_resolved_config_repeats_the_run_from_any_folder(tmp_path, monkeypat
         "add_tasks": "cap=1M",
     }
     settings = pretrain.load_settings(**values, train_data="wiki", valid_data={"wiki": "wiki"})
-    (config := tmp_path / "config.yaml").write_text(to_yaml(settings, list(Plan(settings).tasks)))
+    (config := tmp_path / "config.yaml").write_text(to_yaml(settings, make_tasks(settings)))
     monkeypatch.chdir("/")
     again = pretrain.load_settings(
         config, add_tasks="cap=1M"

@@ -21,8 +21,8 @@ from glue_eval import harness
 from kit import STEP
 from pretrain import UserError
 from pretrain.reporting.comparison import START, format_comparison
+from pretrain.reporting.measures import stage_table
 from pretrain.reporting.report import write_report
-from pretrain.storage.history import stage_table
 
 HOSTILE = "<script>alert(1)</script> $x^$ größe 阶段"
 

@@ -13,7 +13,6 @@ import pretrain
 from kit import STEP, Rig
 from pretrain import UserError
 from pretrain.storage import checkpoint
-from pretrain.storage.checkpoint import Checkpoint, Progress
 from pretrain.training import saving
 from pretrain.training.stopping import TIME_LIMIT, Stopper
 
@@ -119,8 +118,8 @@ def test_a_resume_at_step_one_million_replays_nothing(values, tmp_path):
     (saved,) = kit.checkpoints(run)
     manifest = json.loads((saved / "checkpoint.json").read_text())
     manifest["progress"] |= {"step": 10**6, "tokens": 10**6 * STEP, "ends_stage": False}
-    manifest["run"]["settings"]["tasks in stage 1"] = [f"so: {1_000_002 * STEP}"]
-    manifest["run"]["data"]["the rows from each corpus in stage 1"] = [1_000_002 * 8]
+    (stage,) = manifest["run"]["stages"]
+    stage |= {"steps": {"so": 1_000_002}, "rows": dict.fromkeys(stage["rows"], 1_000_002 * 8)}
     (saved / "checkpoint.json").write_text(json.dumps(manifest))
     assert kit.metrics(kit.train(run, **long), "train")[-1]["step"] == 1_000_002
 
@@ -154,13 +153,11 @@ def test_a_full_disk_costs_no_earlier_checkpoint(values, unbroken, crashed, monk
     kit.assert_same_run(kit.train(run, **values), unbroken)
 
 
-def test_retention_keeps_the_newest_the_stage_ends_and_the_best(tmp_path):
-    for step, loss in enumerate([5, None, 4, 2, None, 3, None, None], 1):
-        Checkpoint.write(
-            tmp_path, Progress(step, ends_stage=step == 3, valid_loss=loss), {}, lambda _: None
-        )
-        checkpoint.prune(tmp_path, step, keep=2)
-    assert [one.progress.step for one in checkpoint.whole(tmp_path)] == [3, 4, 7, 8]
+def test_retention_keeps_the_newest_the_stage_ends_and_the_best(values, tmp_path):
+    run = kit.train(tmp_path, **values | {"keep_checkpoints": 2, "eval_tokens": 1, "lr": 0.1})
+    losses = {line["step"]: line["loss"]["mlm"] for line in kit.metrics(run, "valid")[1:]}
+    kept = {4, 9, 10, min(losses, key=losses.get)}
+    assert [path.name for path in kit.checkpoints(run)] == [f"step-{n:08d}" for n in sorted(kept)]
 
 
 @pytest.mark.parametrize(

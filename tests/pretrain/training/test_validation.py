@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kit
-from pretrain.storage.history import Measure
+from pretrain.reporting.measures import Measure
 from pretrain.training.validation import Validator
 
 

@@ -1,72 +1,16 @@
-"""Reads what a run has measured: its metrics, laid out by stage and task, and its fine-tuning results."""
+"""A run's held-out scores, laid out by stage and task, and the noise of their differences."""
 
-import json
 import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
-from itertools import accumulate, dropwhile
-from pathlib import Path
-from typing import Any, TypedDict
+from itertools import dropwhile
 
-from data_utils.support.files import Damaged, read_versioned
+from pretrain.planning.spec import PlanSummary
+from pretrain.storage.metrics import Line
 from pretrain.tasks import MLM
 
-FINAL, RESULTS = "the final model", "results.json"
-RESULTS_VERSION = 1
-START = "start"  # as a baseline or a folder: the model that a run began from
-LEAST_CHANGE = 0.0005  # scores are shown to three decimals
-Line = dict[str, Any]  # of metrics.jsonl, as users get it
-Results = dict[str, Any]  # the harness's results.json
-
-
-class StoredStage(TypedDict):
-    name: str
-    steps: int
-    tokens: int
-    tasks: dict[str, int]  # tokens, by the tasks that share a step, joined with +
-    batch_size: int
-    seq_length: int
-    data: list[str]
-    lr: float
-
-
-class StoredPlan(TypedDict):
-    stages: list[StoredStage]
-    steps: int
-    tokens: int
-    always: list[str]
-
-
-def read_metrics(path: Path) -> list[Line]:
-    """The complete lines; a run that is going may be in the middle of the last."""
-    try:
-        return (
-            [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
-            if path.exists()
-            else []
-        )
-    except ValueError as error:
-        raise Damaged(f"{path} has a line that is no JSON ({error}).") from None
-
-
-def stage_end_folder(glue: Path, step: int) -> Path:
-    return glue / f"step-{step:08d}"
-
-
-def read_results(glue: Path, plan: StoredPlan) -> dict[str, Results]:
-    """The results that there are in a run's `glue` folder, by the stage at whose end they were scored."""
-    ends = zip(plan["stages"], accumulate(stage["steps"] for stage in plan["stages"]), strict=True)
-    folders = {stage["name"]: stage_end_folder(glue, step) for stage, step in ends} | {FINAL: glue}
-    return {name: results for name, folder in folders.items() if (results := results_in(folder))}
-
-
-def results_in(folder: Path) -> Results:
-    return read_versioned(folder / RESULTS, RESULTS_VERSION) if (folder / RESULTS).is_file() else {}
-
-
-def entries(results: Results) -> dict[str, dict[str, Any]]:
-    return {**results.get("tasks", {}), **results.get("extra_tasks", {})}
+LEAST_CHANGE = 0.0005  # Scores are shown to three decimals.
 
 
 @dataclass(frozen=True)
@@ -97,6 +41,10 @@ class Measure:
         default_factory=list
     )  # the value without each part of the rows in turn
     yardstick: str = ""  # equal where the text, the masking and the task were
+
+    def is_like(self, other: "Measure") -> bool:
+        """Whether the two were measured in one way, and so can be compared."""
+        return (self.metric, self.yardstick) == (other.metric, other.yardstick)
 
     def over(self, earlier: "Measure") -> Change:
         """Both saw the same rows and masks, so the noise is that of their difference, part by part."""
@@ -137,7 +85,7 @@ class Track:
     start: Measure | None = None
     ends: dict[str, float] = field(default_factory=dict)  # by stage
 
-    def forgotten(self, plan: StoredPlan, pretrained: bool) -> float | None:
+    def forgotten(self, plan: PlanSummary, pretrained: bool) -> float | None:
         """How much worse the last stage's end is than the best earlier one since the task was first trained.
 
         A pretrained start has been trained on MLM, and on any task at which it clearly beats the baseline.
@@ -169,7 +117,7 @@ def tracks(lines: list[Line], kept_step: int | None = None) -> list[Track]:
         if line["ends_stage"] or line["step"] in (0, kept_step):
             held_out = line["set"] if line["split"] == "valid" else f"{line['set']} (test)"
             track = found.setdefault((held_out, task), Track(held_out, task, measure))
-            if track.latest.yardstick not in ("", measure.yardstick):
+            if not track.latest.is_like(measure):
                 track.start, track.ends = None, {}
             track.latest = measure
             if line["step"]:
@@ -181,7 +129,7 @@ def tracks(lines: list[Line], kept_step: int | None = None) -> list[Track]:
 
 
 def stage_table(
-    lines: list[Line], plan: StoredPlan, pretrained: bool = False, kept_step: int | None = None
+    lines: list[Line], plan: PlanSummary, pretrained: bool = False, kept_step: int | None = None
 ) -> tuple[list[str], list[list[str]]]:
     """The header and rows of the table that shows what each task learnt, and what it forgot again."""
     found = tracks(lines, kept_step)

@@ -3,17 +3,22 @@
 It writes no run.
 """
 
+import logging
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from data_utils.support.console import table
 from data_utils.support.options import format_count
-from pretrain.batching.corpora import check_paths, log_passes, passes_over
-from pretrain.planning.plan import Plan
-from pretrain.planning.settings import Settings
-from pretrain.run import Prepared, joined
-from pretrain.storage.resumption import Resumption
+from data_utils.support.ranks import rank
+from pretrain.batching.corpora import check_paths
+from pretrain.batching.data import log_passes, passes_over
+from pretrain.commands.arguments import command_parser, parse, print_json
+from pretrain.commands.setup import set_up
+from pretrain.planning.plan import format_stages
+from pretrain.planning.request import Request, resolve
 from pretrain.training.monitor import format_duration
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -39,27 +44,41 @@ class Forecast:
         return table(["device", f"{self.ranks} x {self.device}, {self.precision}"], rows, left=2)
 
 
-def check(settings: Settings) -> Forecast:
+def main(words: list[str]) -> None:
+    parsed = parse(
+        command_parser("check", "Try a run's steps; write nothing.", json_flag=True), words
+    )
+    forecast = check(resolve(parsed.values))
+    if rank() != 0:
+        return
+    if parsed.options.json:
+        print_json(asdict(forecast))
+    else:
+        print(forecast)
+
+
+def check(settings: Request) -> Forecast:
     """Under torchrun, every rank calls this."""
-    check_paths(settings, Plan(settings))
+    check_paths(settings)
     began = time.perf_counter()
     # These import torch, which a mistake in the settings should not have to wait for.
     from backbones.device import device_name, peak_memory_bytes
+    from pretrain.training.distributed import World
     from pretrain.training.timing import time_training, time_validations
 
-    with joined(settings) as world:
+    with World(settings).joined() as world:
         starting_s = time.perf_counter() - began
-        run = Prepared.of(settings, Resumption(), world)
+        run = set_up(settings, world=world)
         plan, data = run.plan, run.data
+        log.info("%s", format_stages(run.spec.stages))
         log_passes(plan, data)
 
         began = time.perf_counter()
-        engine = run.engine()
+        engine = run.engine(world)
         # The last save and the export each cost about as much as loading the model.
         starting_s += 3 * (time.perf_counter() - began)
-        training = time_training(engine, plan, data.batcher, workers=run.workers())
+        training = time_training(engine, plan, data.batcher, workers=run.workers(world))
         validating_s = time_validations(engine, plan, data, run.settings)
-        passes = passes_over(plan.stages, data.batcher.corpora)
         return Forecast(
             device=device_name(world.device),
             ranks=world.size,
@@ -68,5 +87,5 @@ def check(settings: Settings) -> Forecast:
             tokens_per_s=round(plan.tokens / training.steps_s, 1),
             seconds=round(starting_s + training.warm_up_s + training.steps_s + validating_s, 1),
             peak_memory_bytes=world.all_reduce_max(peak_memory_bytes(world.device)),
-            passes={plan.name_of(source): count for source, count in passes.items()},
+            passes=passes_over(plan, data),
         )

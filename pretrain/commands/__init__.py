@@ -1,0 +1,1 @@
+"""A module for each command, with its `main`, and the steps that several of them share."""

@@ -1,0 +1,299 @@
+"""`compare`: runs variants of a config over several seeds, at equal tokens, and scores all alike."""
+
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from data_utils.support import ownership
+from data_utils.support.errors import UserError
+from data_utils.support.options import (
+    CommaList,
+    Section,
+    find_config,
+    read_config,
+    setting,
+    validate,
+)
+from data_utils.support.ranks import rank
+from data_utils.tokenizing.tokenizer import Tokenizer
+from glue_eval import harness
+from pretrain.batching.corpora import check_paths
+from pretrain.commands.arguments import PACKAGED, command_parser, load_settings, parse, read_file
+from pretrain.commands.evaluate import engine_alone, scoring_stage, whole_corpus
+from pretrain.commands.finetune import glue_block, glue_settings, untouched_model
+from pretrain.commands.plan import compile_stages
+from pretrain.commands.setup import set_up
+from pretrain.commands.train import train_until
+from pretrain.planning.request import Request, merged, resolve
+from pretrain.planning.sources import Source, named_sets, split_shares, training_sources
+from pretrain.planning.spec import RunSpec
+from pretrain.reporting import comparison
+from pretrain.reporting.runs import ShownRun
+from pretrain.storage import checkpoint, upgrade
+from pretrain.storage.metrics import START, Line, Results
+from pretrain.storage.run_folder import RunFolder
+from pretrain.text.documents import Corpus
+from pretrain.text.example import RowFormat
+from pretrain.training.start import Start
+from pretrain.training.stopping import Stopper
+
+log = logging.getLogger(__name__)
+
+ABOUT = "Run a study. Settings given as flags hold for all its variants; --save is its folder."
+COMMON_BATCH_SIZE = 32  # The masks depend on it, so all runs that are scored again share one.
+
+
+class Study(Section):
+    base: str | dict[str, Any] = setting({}, "a config's name, or its settings in place")
+    variants: dict[str, dict[str, Any] | None] = setting(
+        ..., "each variant's changes; the first is the reference", min_length=1
+    )
+    seeds: Annotated[list[int], CommaList] = setting(
+        [1, 2, 3], "each variant is run once with each", min_length=1
+    )
+    save: str | None = setting(None, "the study's folder")
+    glue: dict[str, Any] | None = setting(None, "as in a run's config; by default, the base's")
+
+    def base_values(self) -> dict[str, Any]:
+        values = read_file(self.base) if isinstance(self.base, str) else self.base
+        return values | self.model_dump(include={"save", "glue"}, exclude_none=True)
+
+
+def main(words: list[str]) -> None:
+    parsed = parse(command_parser("compare", ABOUT), words, _base_values)
+    text = compare(read_study(parsed.options.config), parsed.flags)
+    if text:
+        print(text)
+
+
+def _base_values(name: str | None, _: object) -> dict[str, Any]:
+    return read_study(name).base_values() if name else {}
+
+
+def read_study(name: str | None) -> Study:
+    if name is None:
+        raise UserError("compare needs a study file, as in --config study.yaml.")
+    path = find_config(name, PACKAGED)
+    study = validate(Study, read_config(path))
+    for variant, changes in study.variants.items():
+        for key in (changes or {}).keys() & {"save", "seed", "glue", "score_on"}:
+            raise UserError(
+                f"the variant {variant} sets {key}, which the study sets for all. Leave it out."
+            )
+        if variant == START or not re.fullmatch(r"\w[\w+.-]*", variant):
+            raise UserError(
+                f"rename the variant '{variant}': it names a folder, "
+                f"and '{START}' is the untouched model's."
+            )
+    if isinstance(study.base, str) and (path.parent / study.base).is_file():
+        return study.model_copy(update={"base": str(path.parent / study.base)})
+    return study
+
+
+def compare(study: Study, flags: dict[str, Any]) -> str | None:
+    """Do what is not yet done of the study. Rank 0 returns its table."""
+    if "seed" in flags:
+        raise UserError("a study has several seeds. Set seeds in its file, in place of --seed.")
+    base = merged(study.base_values(), flags)
+    if not base.get("save"):
+        raise UserError("the study needs a folder. Give save, as in --save runs/study.")
+    folder = Path(base["save"]).expanduser().absolute()
+    seeds = list(dict.fromkeys(study.seeds))
+    runs = {
+        name: [
+            _request(merged(merged(base, own or {}), flags), name, seed, folder) for seed in seeds
+        ]
+        for name, own in study.variants.items()
+    }
+    _check_fair({name: requests[0] for name, requests in runs.items()})
+    upgrade.adopt_run(folder)
+    ownership.require_ours(folder / "comparison.json", folder / "report.html")
+
+    first = next(iter(runs.values()))[0]
+    stopper = Stopper(first.time_limit)
+    for name, requests in runs.items():
+        for request in requests:
+            log.info("\n== %s, seed %d", name, request.seed)
+            train_until(stopper, request)
+    start_scores = _score_start(first, glue_block(resolve(base, needs_budget=False)), seeds, folder)
+    if rank():
+        return None
+
+    from pretrain.reporting.report import write_report
+
+    variants, how_scored = _scored_alike(runs)
+    samples = comparison.collect(variants, start_scores)
+    record = {"format_version": 1, "seeds": seeds, "samples": samples}
+    ownership.write_json(folder / "comparison.json", record)
+    text = comparison.format_comparison(samples, how_scored)
+    first_seeds = [variant.runs[0].folder.path for variant in variants.values()]
+    write_report(first_seeds, folder / "report.html", text)
+    return text
+
+
+def _request(values: dict[str, Any], name: str, seed: int, folder: Path) -> Request:
+    try:
+        request = resolve(values | {"seed": seed, "save": str(folder / name / f"seed-{seed}")})
+    except UserError as error:
+        raise UserError(f"the variant {name}: {error}") from None
+    block = glue_block(request)
+    if block is None:
+        return request
+    if block.get("baseline") not in (None, START):
+        raise UserError("glue: a study's baseline is its starting model. Leave baseline out.")
+    # Each run is fine-tuned with its own seed, so that the spread takes in fine-tuning's too.
+    # The start is scored once for all.
+    return request.replace(glue={"seeds": [seed]} | block | {"baseline": None}, score_on=[])
+
+
+def _check_fair(variants: dict[str, Request]) -> None:
+    reference, first = next(iter(variants.items()))
+    tokens, rounding = {}, {}
+    for name, request in variants.items():
+        check_paths(request)
+        stages = compile_stages(request)
+        tokens[name] = sum(stage.tokens for stage in stages)
+        rounding[name] = sum(stage.step_tokens * len(stage.steps) for stage in stages)
+        if abs(tokens[name] - tokens[reference]) > max(rounding[name], rounding[reference]):
+            raise UserError(
+                f"{name} trains on {tokens[name]:,} tokens and {reference} on "
+                f"{tokens[reference]:,}. Make them equal."
+            )
+        if _named_sets(request) != _named_sets(first):
+            raise UserError(
+                f"{name} and {reference} hold out different text. "
+                "Give valid_data and test_data in base."
+            )
+        if _training_text(request) != _training_text(first) and not first.valid_data:
+            raise UserError(
+                f"{name} and {reference} train on different text, so a split would hold out "
+                "different text for each. Give valid_data in base, for all to be scored on."
+            )
+    if len(set(map(_training_text, variants.values()))) > 1:
+        _unseen_by_all(list(variants.values()), Start.fetch(first, weights=False).tokenizer)
+
+
+def _named_sets(request: Request) -> list[dict[str, Source]]:
+    return [named_sets(request.valid_data, "valid"), named_sets(request.test_data, "test")]
+
+
+def _training_text(request: Request) -> object:
+    return frozenset(training_sources(request)), tuple(split_shares(request))
+
+
+def _way_of_validating(request: Request, spec: RunSpec) -> object:
+    rows = spec.stages[0].style, spec.final_mask_rate, spec.eval_rows, request.phrase_file
+    sizes = tuple(dict.fromkeys(stage.batch_size for stage in spec.stages))
+    return rows, sizes, _training_text(request)
+
+
+def _unseen_by_all(variants: list[Request], tokenizer: Tokenizer) -> list[dict[str, Corpus]]:
+    """The validation and test sets, without the documents that any variant trains on."""
+    trained = [
+        whole_corpus(source, tokenizer, request)
+        for request in variants
+        for source in training_sources(request)
+    ]
+
+    def unseen(name: str, source: Source) -> Corpus:
+        corpus = whole_corpus(source, tokenizer, variants[0]).without(trained)
+        if not corpus.tokens:
+            raise UserError(
+                f"the variants train on every document of the held-out set '{name}'. "
+                "Give other text."
+            )
+        return corpus
+
+    return [
+        {name: unseen(name, source) for name, source in sets.items()}
+        for sets in _named_sets(variants[0])
+    ]
+
+
+def _scored_alike(runs: dict[str, list[Request]]) -> tuple[dict[str, comparison.Variant], str]:
+    """The runs, with new validations if their own differ, and a note that says so.
+
+    A model's loss under whole-word masking, say, is higher than the same model's under token
+    masking, so such scores would tell variants apart that are the same.
+    """
+    variants = {
+        name: comparison.Variant([ShownRun(str(request.save)) for request in requests])
+        for name, requests in runs.items()
+    }
+    firsts = [requests[0] for requests in runs.values()]
+    specs = [variant.runs[0].spec for variant in variants.values()]
+    _mark_tasks_apart(variants)
+    if len(set(map(_way_of_validating, firsts, specs))) == 1:
+        return variants, ""
+
+    style = RowFormat(min(spec.stages[0].seq_length for spec in specs))
+    rows = max(spec.eval_rows for spec in specs)
+    for name, variant in variants.items():
+        log.info("\n== %s, scored as all others", name)
+        for run in variant.runs:
+            run.lines = list(_scored_again(run, firsts, rows, style))
+    return variants, (
+        f"The variants validate in different ways, so all were scored again on the same text: "
+        f"{rows} rows of {style.seq_length} tokens, with {style.mask_rate:.0%} of the tokens "
+        "masked one by one."
+    )
+
+
+def _mark_tasks_apart(variants: dict[str, comparison.Variant]) -> None:
+    """Scores of a task under another tokenizer, or with other options, get their own column."""
+    first_to_use: dict[str, dict[object, str]] = {}  # for each task, by the way of measuring it
+    for name, variant in variants.items():
+        run = variant.runs[0]
+        tokenizer = Tokenizer(run.folder.model).key
+        for task, task_spec in run.spec.tasks.items():
+            ways = first_to_use.setdefault(task, {})
+            first = ways.setdefault((tokenizer, str(task_spec.options)), name)
+            if first != next(iter(ways.values())):
+                variant.apart[task] = first
+
+
+def _scored_again(
+    shown: ShownRun, variants: list[Request], rows: int, style: RowFormat
+) -> Iterator[Line]:
+    """Validations of the start, the stage ends and the final model, as lines of the run's log."""
+    from pretrain.training.validation import Validator
+
+    run = set_up(load_settings(shown.folder.config), shown.folder.find_past(None))
+    if len(set(map(_training_text, variants))) > 1:
+        run.data.valid, run.data.test = _unseen_by_all(variants, run.data.tokenizer)
+    last = shown.exported_step or 0
+    starts = {0: Start.fetch(run.settings)}
+    for saved in checkpoint.whole(shown.folder.checkpoints):
+        step = saved.progress.step
+        if step == last or (step < last and saved.progress.ends_stage):
+            starts[step] = Start.resuming(saved, run.settings)
+    first = run.plan.stages[0]
+    stage = scoring_stage(style, COMMON_BATCH_SIZE, first.micro_batch_size or first.batch_size)
+    for step, start in starts.items():
+        engine = engine_alone(start, run.settings, run.plan.tasks)
+        validator = Validator.of_plan(run.plan, run.data, engine, rows, stage)
+        for scores in validator.run(with_test=step == last):
+            yield {
+                "split": scores.split,
+                "set": scores.name,
+                "step": step,
+                "stage": run.plan.step(step - 1).stage.name if step else "",
+                "ends_stage": step > 0,
+                "metrics": scores.metrics,
+            }
+
+
+def _score_start(
+    request: Request, block: dict[str, Any] | None, seeds: list[int], study: Path
+) -> Results:
+    """The fine-tuning results of the model that the first run started from."""
+    run = RunFolder(str(request.save))
+    if block is None or (rank() and not run.model.exists()):  # A node may not see rank 0's disk.
+        return {}
+    log.info("\n== the starting model")
+    model = untouched_model(run, request.cache_dir, study / START / "model", copy=True)
+    _, glue = glue_settings({"seeds": seeds} | block | {"baseline": None}, request)
+    save = study / START / "glue"
+    return harness.evaluate(glue.model_copy(update={"model": str(model), "save": str(save)}))

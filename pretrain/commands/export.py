@@ -1,0 +1,71 @@
+"""`export`: a checkpoint as a folder for stock transformers."""
+
+from functools import partial
+from pathlib import Path
+
+from data_utils.support import ownership
+from data_utils.support.errors import UserError
+from pretrain.commands.arguments import command_parser
+from pretrain.reporting.card import model_card
+from pretrain.storage import checkpoint
+from pretrain.storage.exporting import export_checkpoint, exported_step, is_export_of
+from pretrain.storage.metrics import RESULTS
+from pretrain.storage.run_folder import RunFolder
+
+
+def main(words: list[str]) -> None:
+    parser = command_parser("export", "Write a checkpoint as a folder for stock transformers.")
+    add = parser.add_argument
+    add("source", metavar="RUN_OR_CHECKPOINT", help="a checkpoint, or a run for its newest one")
+    add("--to", required=True, metavar="DIR", help="the folder to write")
+    add("--task", help="with task embeddings: the task whose vector is folded in (default: mlm)")
+    add("--best", action="store_true", help="the checkpoint with the lowest validation loss")
+    add("--blend", type=float, metavar="A", help="A x these weights + (1 - A) x the start's")
+    options = parser.parse_args(words)
+    print(export(**vars(options)))
+
+
+def export(
+    source: str | Path,
+    to: str | Path,
+    *,
+    task: str | None = None,
+    best: bool = False,
+    blend: float | None = None,
+) -> Path:
+    """Write a checkpoint, or a run's newest or `best`, as a transformers folder.
+
+    With task embeddings, the vector of `task` (MLM's by default) is folded into the model, which
+    then needs no task id. With `blend`, each weight is that share of the checkpoint's, and the
+    rest of the starting model's.
+    """
+    saved = checkpoint.find(source, best=best)
+    to = Path(to).expanduser()
+    run = RunFolder(to.resolve().parent)
+    if run.has_begun and to.resolve() == run.model:
+        # The run's scores and its report speak of this folder.
+        is_final = checkpoint.final(run.path).path.resolve() == saved.path.resolve()
+        if task or blend is not None or not is_final:
+            raise UserError(f"{to} is for the run's own final model. Give another folder.")
+        _keep_earlier_results(run, saved.progress.step)
+    return export_checkpoint(saved, to, partial(model_card, task=task, blend=blend), task, blend)
+
+
+def export_final(run: RunFolder) -> None:
+    """Bring the run's own export up to date."""
+    final = checkpoint.final(run.path)
+    if not is_export_of(run.model, final):
+        _keep_earlier_results(run, final.progress.step)
+        export_checkpoint(final, run.model, model_card)
+
+
+def _keep_earlier_results(run: RunFolder, new_step: int) -> None:
+    """The scores of the export that is replaced become those of the stage that it ended."""
+    step = exported_step(run.model)
+    results = run.glue / RESULTS
+    if step not in (None, new_step) and results.is_file():
+        kept = run.results_folder(step or 0)
+        ownership.require_ours(kept / RESULTS)
+        kept.mkdir(exist_ok=True)
+        results.replace(kept / RESULTS)
+        ownership.adopt(kept, [RESULTS])

@@ -1,0 +1,175 @@
+"""Hands a run's model to the fine-tuning harness, as its `glue` block or `score_on` asks."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from backbones.folders import model_folder
+from data_utils.readers.demo_task import write_demo_task
+from data_utils.support.errors import UserError
+from data_utils.support.files import build_once, cache_root
+from data_utils.support.options import Section, validate
+from data_utils.support.ranks import rank
+from data_utils.tokenizing.tokenizer import load_tokenizer
+from glue_eval import harness
+from glue_eval.config import GlueSettings, load_settings
+from pretrain.planning.settings import Settings
+from pretrain.reporting.card import model_card
+from pretrain.storage import checkpoint
+from pretrain.storage.checkpoint import Checkpoint
+from pretrain.storage.exporting import export_checkpoint, is_export_of, load_encoder, rewrite_card
+from pretrain.storage.metrics import START
+from pretrain.storage.origin import starting_model
+from pretrain.storage.run_folder import RunFolder
+from pretrain.training.vocabulary import has_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class GlueOptions(Section):
+    """The keys of the `glue` block that are the trainer's. The others are the harness's."""
+
+    config: str | None = None
+    each_stage: bool = False
+    demo_task: bool = False  # Score a small task drawn from the built-in corpus, in place of GLUE.
+
+
+def glue_block(settings: Settings) -> dict[str, Any] | None:
+    """The `glue` block, with what `score_on` is short for."""
+    if not settings.score_on:
+        return settings.glue
+    block = settings.glue or {}
+    if block.get("extra_tasks"):
+        raise UserError("score_on and glue's extra_tasks both name your tasks. Give one of them.")
+    defaults = {"tasks": [], "baseline": START, "keep_models": block.get("max_epochs") != 0}
+    return defaults | block | {"extra_tasks": settings.score_on}
+
+
+def glue_settings(block: dict[str, Any], settings: Settings) -> tuple[GlueOptions, GlueSettings]:
+    ours = {key: value for key, value in block.items() if key in GlueOptions.model_fields}
+    theirs = {key: value for key, value in block.items() if key not in ours}
+    for name in ("cache_dir", "device", "encoding", "skip_bad_records"):
+        if getattr(settings, name) != Settings.model_fields[name].default:
+            theirs.setdefault(name, getattr(settings, name))
+    try:
+        options = validate(GlueOptions, ours)
+        for name in theirs.keys() & {"model", "save"}:
+            raise UserError(f"{name} is set by the run. Leave it out.")
+        if options.demo_task:
+            train, dev = write_demo_task(cache_root(settings.cache_dir))
+            theirs.setdefault("tasks", [])
+            theirs.setdefault(
+                "extra_tasks", {"reference-or-docstring": {"train": train, "dev": dev}}
+            )
+        return options, load_settings(options.config, **theirs)
+    except UserError as error:
+        raise UserError(f"glue: {error}") from None
+
+
+class FineTuning:
+    def __init__(self, block: dict[str, Any], settings: Settings, folder: RunFolder) -> None:
+        """Refuses at once what the harness would refuse after the pretraining."""
+        self.options, self.glue = glue_settings(block, settings)
+        self.settings = settings
+        self.folder = folder
+        baseline = None if self.glue.baseline == START else self.glue.baseline
+        harness.check(self.glue.model_copy(update={"baseline": baseline, "save": str(folder.glue)}))
+
+    @classmethod
+    def asked_by(cls, settings: Settings, folder: RunFolder) -> "FineTuning | None":
+        block = glue_block(settings)
+        return None if block is None else cls(block, settings, folder)
+
+    def export_stages(self) -> list[Path]:
+        """With `each_stage`, export the end of each earlier stage. Returns their results' folders."""
+        folders = []
+        for saved in checkpoint.whole(self.folder.checkpoints):
+            is_wanted = self.options.each_stage and saved.progress.ends_stage
+            if is_wanted and not is_export_of(self.folder.model, saved):
+                folder = self.folder.results_folder(saved.progress.step)
+                if not is_export_of(folder / "model", saved):
+                    export_checkpoint(saved, folder / "model", model_card)
+                folders.append(folder)
+        return folders
+
+    def run(self, stage_folders: list[Path]) -> None:
+        """Every rank takes a share of the trials. They use no process group, so none times out."""
+        models = {folder: folder / "model" for folder in stage_folders}
+        for save, model in (models | {self.folder.glue: self.folder.model}).items():
+            if rank() and not model.exists():  # This node cannot see rank 0's disk.
+                continue
+            try:
+                self._score(model, save)
+            except UserError as error:
+                raise UserError(
+                    f"{error}\nThe model is safe in {model}; the same command scores it again."
+                ) from None
+
+    def _score(self, model: Path, save: Path) -> None:
+        # Only the final model is held against a baseline.
+        is_final = model == self.folder.model
+        start = self._start() if is_final else None
+        baseline = (start or self.glue.baseline) if is_final else None
+        log.info(f"Fine-tuning and scoring {model}" + (", and the starting model" if start else ""))
+        changes = {"model": str(model), "save": str(save), "baseline": baseline and str(baseline)}
+        glue = self.glue.model_copy(update=changes)
+        harness.evaluate(glue, baseline_name=START if start else None)
+        if rank():
+            return
+        for saved in checkpoint.whole(self.folder.checkpoints):
+            if is_export_of(model, saved):
+                rewrite_card(model, model_card(saved, load_encoder(saved.encoder)))
+
+    def _start(self) -> Path | None:
+        """The starting model, if it is the baseline.
+
+        It is by default where a pretrained model was adapted and only the user's own tasks are
+        scored. That doubles the fine-tuning, which for GLUE can mean hours.
+        """
+        glue = self.glue
+        spare = self.folder.glue / START
+        if glue.baseline == START:
+            return untouched_model(self.folder, self.settings.cache_dir, spare)
+        own_tasks_only = glue.trains and not glue.tasks and not self.options.demo_task
+        if "baseline" in glue.model_fields_set or not own_tasks_only or not self.settings.init:
+            return None
+        try:
+            return untouched_model(self.folder, self.settings.cache_dir, spare)
+        except UserError as error:
+            log.warning("The gain over the starting model cannot be measured: %s", error)
+            return None
+
+
+def untouched_model(
+    run: RunFolder, cache_dir: str | None, spare: Path, *, copy: bool = False
+) -> Path:
+    """The folder of the model that a run began from, with its own tokenizer.
+
+    It is written to `spare` if a `copy` is wanted, or if there is no such folder, as for a run
+    from scratch or from a checkpoint.
+    """
+    if spare.exists():
+        return spare
+    spec = run.spec()
+    source = starting_model(spec, cache_dir)
+    if source and source.name == checkpoint.ENCODER and checkpoint.is_ours(source.parent):
+        saved = Checkpoint(source.parent)
+        build_once(spare, lambda draft: export_checkpoint(saved, draft, model_card))
+        return spare
+    source = source and model_folder(source)
+    with_tokenizer = source if source and has_tokenizer(source) else None
+    if with_tokenizer and not copy:
+        return with_tokenizer
+
+    def save(draft: Path) -> None:
+        import torch
+
+        from backbones.configs import read_config
+        from backbones.loading import new_model, save_model
+
+        torch.manual_seed(spec.optimizer.seed)
+        model = load_encoder(source) if source else new_model(read_config(run.model))
+        save_model(model, load_tokenizer(with_tokenizer or run.model, cache_dir), draft)
+
+    build_once(spare, save)
+    return spare

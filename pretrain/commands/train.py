@@ -1,0 +1,253 @@
+"""A run from end to end: find its past, set it up, train, export, fine-tune and report.
+
+torch is imported only once the quick checks have passed, so that a mistake is answered at once.
+"""
+
+import logging
+import os
+import shlex
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from data_utils.support.errors import UserError
+from data_utils.support.files import locked
+from data_utils.support.options import Parser
+from data_utils.support.ranks import rank, world_size
+from glue_eval.scoring.tables import format_results
+from pretrain.batching.corpora import check_paths
+from pretrain.batching.data import log_passes
+from pretrain.commands.arguments import USAGE, command_parser, parse
+from pretrain.commands.export import export_final
+from pretrain.commands.finetune import FineTuning
+from pretrain.commands.setup import ReadyRun, set_up
+from pretrain.planning.continuation import NeedsBranch, Past
+from pretrain.planning.plan import format_stages
+from pretrain.planning.request import Request, resolve, to_yaml
+from pretrain.reporting.outcome import format_outcome
+from pretrain.storage import checkpoint
+from pretrain.storage.checkpoint import Checkpoint, Progress
+from pretrain.storage.metrics import Line, read_metrics
+from pretrain.storage.run_folder import RunFolder
+from pretrain.training import trackers
+from pretrain.training.start import Start
+from pretrain.training.stopping import Stopper
+
+if TYPE_CHECKING:
+    from pretrain.training.distributed import World
+    from pretrain.training.step import Engine
+
+log = logging.getLogger(__name__)
+
+Listener = Callable[[Line], object]
+
+
+def main(words: list[str]) -> None:
+    request = resolve(parse(command_parser("", USAGE), words).values)
+    try:
+        train(request)
+    except NeedsBranch as refusal:
+        command = _branch_command(words, refusal.checkpoint, Path(str(request.save)))
+        raise UserError(
+            f"{refusal.cause}\nUndo that to resume, or go on in a branch:\n  {command}"
+        ) from None
+    print_outcome(request)
+
+
+def print_outcome(request: Request) -> None:
+    if rank() == 0:
+        fine_tunes = request.glue is not None or request.score_on
+        print(format_outcome(Path(str(request.save)), format_results if fine_tunes else None))
+
+
+def train(settings: Request, on_log: Listener | None = None) -> Path:
+    """Train, or resume, the run in `settings.save`, and return the folder of its final model.
+
+    Under torchrun every rank calls this, and rank 0 calls `on_log` with each new line of the
+    metrics. After a signal or the time limit it saves a checkpoint and raises `Stopped`.
+    """
+    return train_until(Stopper(settings.time_limit), settings, on_log)
+
+
+def metrics(run: str | Path) -> list[Line]:
+    """Every line that a run has logged so far."""
+    folder = RunFolder(run)
+    folder.spec()
+    return read_metrics(folder.metrics)
+
+
+def train_until(stopper: Stopper, request: Request, on_log: Listener | None = None) -> Path:
+    if not request.save:
+        raise UserError("the run needs a folder. Give save, as in --save runs/first.")
+    folder = RunFolder(request.save)
+    with ExitStack() as held:
+        # With several ranks the claim waits until they are joined, so that all hear a refusal.
+        is_alone = world_size() == 1
+        past = _claim(folder, request, held) if is_alone else None
+
+        from pretrain.reporting.report import write_report
+        from pretrain.training.distributed import World
+
+        with World(request).joined() as world:
+            if not is_alone:
+                past = world.on_rank_zero(lambda: _claim(folder, request, held))
+            fine_tuning = world.rank_zero_first(lambda: FineTuning.asked_by(request, folder))
+            run = set_up(request, past, world)
+            log.info("%s", format_stages(run.spec.stages))
+            _pretrain(run, past, folder, world, stopper, on_log)
+            world.on_rank_zero(lambda: export_final(folder))
+            stage_folders = world.on_rank_zero(fine_tuning.export_stages) if fine_tuning else []
+        try:
+            if fine_tuning:
+                fine_tuning.run(stage_folders)
+        finally:
+            if world.is_rank_zero:
+                write_report([folder.path])
+    return folder.model
+
+
+def _claim(folder: RunFolder, request: Request, held: ExitStack) -> Past | None:
+    """Make the quick checks, lock the folder until `held` closes, and find what has been done."""
+    trackers.check_installed(request)
+    if folder.path.exists() and not folder.path.is_dir():
+        raise UserError(f"save is {folder.path}, which is a file. Give a folder.")
+    if not folder.has_begun and not request.load:
+        check_paths(request)  # A mistake should leave no folder behind.
+    busy = f"another run is using {folder.path} right now."
+    held.enter_context(locked(folder.path / "run", busy=busy))
+    past = folder.find_past(request.load)
+    if folder.has_begun or request.load:
+        check_paths(request, past.spec.data if past else None)
+    return past
+
+
+def _pretrain(
+    run: ReadyRun,
+    past: Past | None,
+    folder: RunFolder,
+    world: "World",
+    stopper: Stopper,
+    on_log: Listener | None,
+) -> None:
+    from pretrain.training.loop import Trainer
+    from pretrain.training.monitor import Monitor
+    from pretrain.training.saving import Saver
+    from pretrain.training.validation import Validator
+
+    settings, plan, data = run.settings, run.plan, run.data
+    if settings.patience and not data.valid:
+        raise UserError(
+            "patience watches the validation loss, but nothing is held out. "
+            "Give valid_data or a split."
+        )
+    resumed = run.start.checkpoint if run.start.resumes else None
+    branches = past is not None and past.is_parent
+    if branches and resumed and run.spec.parent:
+        changes = "; ".join(run.spec.parent.changes) or "nothing is changed"
+        log.info("Branching from %s: %s", resumed.path, changes)
+    progress = _progress(run, resumed, branches=branches)
+    own = None if branches else resumed
+
+    def begin() -> None:
+        folder.begin(run.spec, to_yaml(settings, plan.tasks), resumed)
+
+    if own and progress.step == plan.steps and not progress.unscored:
+        log.info("This run is finished. To train on, use `extend` or --add-tasks.")
+        world.on_rank_zero(begin)
+        return
+
+    log_passes(plan, data)
+    engine = run.engine(world)
+    if resumed:
+        _restore(engine, resumed)
+    with ExitStack() as stack:
+        stack.enter_context(stopper.listening())
+        world.on_rank_zero(begin)
+        monitor = None
+        if world.is_rank_zero:
+            listeners = stack.enter_context(
+                trackers.open_trackers(settings, folder.path, run.spec.id, progress.step)
+            )
+            monitor = Monitor(folder.metrics, plan, progress, [*listeners, *filter(None, [on_log])])
+            stack.enter_context(monitor.showing())
+        trainer = Trainer(
+            settings=settings,
+            plan=plan,
+            batcher=data.batcher,
+            workers=run.workers(world),
+            engine=engine,
+            validator=Validator.of_plan(plan, data, engine, settings.eval_rows),
+            saver=Saver(folder, run.spec, engine, data.tokenizer, settings.keep_checkpoints, own),
+            stopper=stopper,
+            monitor=monitor,
+            progress=progress,
+        )
+        trainer.run(save_first=branches)  # A branch then needs its parent no more.
+    if progress.ended_early and data.test:
+        _test_the_best(run, folder, world, on_log)
+
+
+def _progress(run: ReadyRun, resumed: Checkpoint | None, *, branches: bool) -> Progress:
+    if not resumed:
+        return Progress(stage=run.plan.stages[0].name)
+    progress = replace(resumed.progress)
+    if branches and progress.step:
+        # Under the branch's budgets, this step may end a stage that it did not end before, or the
+        # other way round. The parent's best checkpoint is not in the branch's folder.
+        ends_stage = run.plan.ends_stage_at(progress.step)
+        progress.unscored |= ends_stage and not progress.ends_stage
+        progress.ends_stage = ends_stage
+        progress.best_loss = progress.valid_loss
+    if branches or len(run.spec.stages) > len(resumed.spec.stages):
+        progress.stale_validations = 0
+    progress.ended_early = progress.out_of_patience(run.settings.patience, run.plan.steps)
+    return progress
+
+
+def _restore(engine: "Engine", resumed: Checkpoint) -> None:
+    state = resumed.tensors(checkpoint.OPTIMIZER)
+    for name, parameter in engine.model.named_parameters():
+        if state.get(f"{name}/exp_avg", parameter).shape != parameter.shape:
+            # A branch's options have given this task a new head, which starts with no state.
+            task = name.split(".")[0]
+            state = {key: value for key, value in state.items() if key.split(".")[0] != task}
+    engine.optimizer.load_state(state)
+    if resumed.progress.scaler:
+        engine.scaler.load_state_dict(resumed.progress.scaler)
+    log.info("Resuming from %s", resumed.path)
+
+
+def _test_the_best(
+    run: ReadyRun, folder: RunFolder, world: "World", on_log: Listener | None
+) -> None:
+    """A run that patience ended hands over its best weights, so the test sets score those."""
+    from pretrain.training.monitor import Monitor
+    from pretrain.training.validation import Validator
+
+    best = Checkpoint(world.on_rank_zero(lambda: checkpoint.find(folder.path, best=True).path))
+    engine = replace(run, start=Start.resuming(best, run.settings)).engine(world)
+    progress = replace(best.progress, ends_stage=True)
+    monitor = Monitor(folder.metrics, run.plan, progress, [on_log] if on_log else [])
+    test_sets = replace(run.data, valid={})
+    validator = Validator.of_plan(run.plan, test_sets, engine, run.settings.eval_rows)
+    for scores in validator.run(with_test=True):
+        if world.is_rank_zero:
+            monitor.log_scores(scores.split, scores.name, scores.losses, scores.metrics)
+
+
+def _branch_command(words: list[str], source: Path, run: Path) -> str:
+    """The user's own command, as a branch from `source` into a new folder beside the run."""
+    replaced = Parser("", add_help=False)
+    for flag in ("--save", "--load"):
+        replaced.add_argument(flag)
+    _, others = replaced.parse_known_args(words)
+    folders = (run.with_name(f"{run.name}-{number}") for number in count(2))
+    new = next(folder for folder in folders if not folder.exists())
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", str(world_size()))
+    launcher = ["torchrun", "--nproc-per-node", ranks] if world_size() > 1 else ["python"]
+    return shlex.join(
+        [*launcher, "-m", "pretrain", *others, "--load", str(source), "--save", str(new)]
+    )

@@ -1,0 +1,237 @@
+"""The one place where a request meets a run that has begun: a resume, an extension or a branch.
+
+A resume may append stages, and change only what the weights do not depend on. A branch may change
+more, as long as its weights, its optimiser's state and its place in each corpus keep their meaning.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from data_utils.support.errors import UserError
+from pretrain.planning.request import absolute
+from pretrain.planning.settings import MayChange
+from pretrain.planning.spec import KEY_DIGITS, Parent, RunSpec, StageSpec, without_folders
+from pretrain.planning.stages import StageCompiler, first_steps
+
+MOST_NAMED = 3
+PASSES_TOLERANCE = 1e-3  # Passes come to whole steps only by rounding.
+
+
+@dataclass(frozen=True)
+class Past:
+    """A run that has begun, and the checkpoint from which the request would go on."""
+
+    spec: RunSpec
+    checkpoint: Path | None = None
+    step: int = 0
+    tokens: int = 0
+    is_parent: bool = False  # The request is for a branch of it, in another folder.
+
+
+class Difference(NamedTuple):
+    text: str
+    fits_a_branch: bool
+
+
+class NeedsBranch(UserError):
+    """Settings that a branch could take were given for the run itself."""
+
+    def __init__(self, cause: str, checkpoint: Path) -> None:
+        super().__init__(
+            f"{cause}\nUndo that to resume, append stages to train on, or branch from it, with "
+            f"load set to {checkpoint} and a new save folder."
+        )
+        self.cause = cause
+        self.checkpoint = checkpoint
+
+
+def continue_from(
+    past: Past, asked: RunSpec, compiler: StageCompiler, *, counts_passes: bool = False
+) -> RunSpec:
+    """The spec with which the run goes on. Refuses what it cannot go on with.
+
+    `compiler` made the stages of `asked`. It shares out what is left of a branch's budgets.
+    """
+    before = past.spec
+    stages = _with_appended_marked(before.asked_stages, asked.stages)
+    asked = asked.replace(stages=stages)
+    differences = list(_differences(past, asked, PASSES_TOLERANCE if counts_passes else 0))
+    spec = asked.replace(start=before.start, automatic=before.automatic | asked.automatic)
+
+    fixed = [one for one in differences if not one.fits_a_branch]
+    where = f"{past.checkpoint} cannot go on" if past.is_parent else "this is a different run"
+    new_run = "begin a new run in another save folder; --init can name this one for its weights."
+    if fixed or (differences and not past.checkpoint):
+        raise UserError(f"{where}: {_listed(fixed or differences)}.\nUndo that, or {new_run}")
+    if differences and past.checkpoint:
+        # This comes first, so that no branch is offered that would be refused.
+        spec = _replanned(past, spec, compiler)
+        if not past.is_parent:
+            raise NeedsBranch(f"{where}: {_listed(differences)}.", past.checkpoint)
+    else:
+        spec = _extended(before, spec)
+
+    if not (past.is_parent and past.checkpoint):
+        return spec.replace(id=before.id, parent=before.parent)
+    parent = Parent(
+        id=before.id,
+        name=past.checkpoint.parents[1].name,
+        step=past.step,
+        tokens=past.tokens,
+        changes=[one.text for one in differences],
+    )
+    return spec.replace(parent=parent)
+
+
+def _with_appended_marked(before: list[StageSpec], asked: list[StageSpec]) -> list[StageSpec]:
+    """The first stage that a command appends warms up again, and stays so in later commands."""
+    appended = {index for index, stage in enumerate(before) if stage.appended} | {len(before)}
+    return [
+        stage.replace(rewarm=True, appended=True) if index in appended else stage
+        for index, stage in enumerate(asked)
+    ]
+
+
+def _extended(before: RunSpec, spec: RunSpec) -> RunSpec:
+    """The stored stages as they are, then any new ones."""
+    added = spec.stages[len(before.asked_stages) :]
+    limits = {stage.name: stage.micro_batch_size for stage in spec.stages}
+    stages = [stage.replace(micro_batch_size=limits[stage.name]) for stage in before.stages]
+    asked = [*before.asked, *added] if before.asked else None
+    return spec.replace(stages=[*stages, *added], asked=asked)
+
+
+def _replanned(past: Past, spec: RunSpec, compiler: StageCompiler) -> RunSpec:
+    """A branch's stages: the steps that its parent has taken, then the rest of its own."""
+    done = first_steps(past.spec.stages, past.step)
+    begun = zip(past.spec.stages[: len(done)], spec.stages, strict=False)
+    if len(spec.stages) >= len(done) and all(_same_steps(*pair) for pair in begun):
+        # The steps are those that the parent would have taken, and they keep their order.
+        return spec
+    appended = {stage.name for stage in spec.stages if stage.appended}
+    stages = compiler.after(done)
+    for index, stage in enumerate(stages):
+        if stage.name in appended:
+            stages[index] = stage.replace(rewarm=True, appended=True)
+            appended.remove(stage.name)
+    return spec.replace(stages=stages, asked=spec.stages)
+
+
+def _same_steps(one: StageSpec, other: StageSpec) -> bool:
+    def steps(stage: StageSpec) -> object:
+        return stage.name, stage.batch_size, list(stage.steps.items()), list(stage.rows.items())
+
+    return steps(one) == steps(other)
+
+
+def _differences(past: Past, asked: RunSpec, tolerance: float) -> Iterator[Difference]:
+    before = past.spec
+    for section in ("model", "vocabulary", "optimizer"):
+        for name, rule, old, new in _changed(getattr(before, section), getattr(asked, section)):
+            if not (rule is MayChange.BY_MOVING and _only_moved(name, old, new, before, asked)):
+                yield _difference(name, old, new, rule is MayChange.IN_A_BRANCH)
+    for name, fits in (("eval_rows", False), ("no_aux", True), ("final_mask_rate", True)):
+        if getattr(before, name) != getattr(asked, name):
+            yield _difference(name, getattr(before, name), getattr(asked, name), fits)
+    yield from _data_differences(before, asked)
+    yield from _task_differences(before, asked)
+    begun = {stage.name for stage in first_steps(before.stages, past.step)}
+    for number, old in enumerate(before.asked_stages, 1):
+        if number > len(asked.stages):
+            yield _difference(f"stage {number}", old.name, "absent", old.name not in begun)
+            continue
+        new = asked.stages[number - 1]
+        for name, was, now, fits in _stage_differences(old, new, before, asked, tolerance):
+            yield _difference(f"{name} in stage {number}", was, now, fits or old.name not in begun)
+
+
+def _changed(old: BaseModel, new: BaseModel) -> Iterator[tuple[str, MayChange, object, object]]:
+    """Each field that differs and matters: its name, its rule and its two values."""
+    for name, field in type(old).model_fields.items():
+        rules = [note for note in field.metadata if isinstance(note, MayChange)]
+        rule = rules[0] if rules else MayChange.NEVER
+        if rule is not MayChange.ANY_TIME and getattr(old, name) != getattr(new, name):
+            yield name, rule, getattr(old, name), getattr(new, name)
+
+
+def _only_moved(name: str, old: object, new: object, before: RunSpec, asked: RunSpec) -> bool:
+    """A resume reads none of these files, so they may have moved, changed or gone."""
+    digest = asked.start.digests.get(name)
+    if digest and digest == before.start.digests.get(name):
+        return True
+    return new is not None and old == absolute(str(new))  # A path that is gone stays relative.
+
+
+def _data_differences(before: RunSpec, asked: RunSpec) -> Iterator[Difference]:
+    old, new = (
+        [round(share / sum(spec.data.split), 12) for share in spec.data.split]
+        for spec in (before, asked)
+    )
+    if old != new:
+        yield _difference("split", old, new, fits_a_branch=False)
+    for kind in ("valid", "test"):
+        # Sets are known by their content, so they may move or be renamed, and more may be added.
+        keys = {corpus.key[:KEY_DIGITS] for corpus in getattr(asked.data, kind).values()}
+        for name, corpus in getattr(before.data, kind).items():
+            if corpus.key[:KEY_DIGITS] not in keys:
+                yield Difference(f"the set '{name}' of {kind}_data has changed or is gone", True)
+
+
+def _task_differences(before: RunSpec, asked: RunSpec) -> Iterator[Difference]:
+    """A task that has come or gone shows in the stages."""
+    for name in before.tasks.keys() & asked.tasks.keys():
+        old, new = before.tasks[name], asked.tasks[name]
+        for option in sorted(old.options.keys() & new.options.keys()):
+            if old.options[option] != new.options[option]:
+                values = old.options[option], new.options[option]
+                yield _difference(f"{name}_{option}", *values, fits_a_branch=True)
+        if old.digest and old.digest != new.digest:
+            yield Difference(f"the data of {name} has changed", True)
+
+
+def _stage_differences(
+    old: StageSpec, new: StageSpec, before: RunSpec, asked: RunSpec, tolerance: float
+) -> Iterator[tuple[str, object, object, bool]]:
+    """Each as its name, its two values, and whether a branch of the begun stage can take it."""
+    for name, rule, was, now in _changed(old, new):
+        if name not in ("steps", "rows"):
+            yield name, was, now, rule is MayChange.IN_A_BRANCH
+
+    def texts(stage: StageSpec, spec: RunSpec) -> list[str]:
+        return [f"{name} ({spec.data.train[name].key[:KEY_DIGITS]})" for name in stage.rows]
+
+    old_texts, new_texts = texts(old, before), texts(new, asked)
+    slack = 1 + tolerance * old.step_count if tolerance else 0
+    if old_texts != new_texts:
+        only_adds = new_texts[: len(old_texts)] == old_texts
+        yield "train_data", ", ".join(old_texts), ", ".join(new_texts), only_adds
+    elif old.step_tokens != new.step_tokens:
+        return  # The steps and the rows follow from the shape, and say nothing new.
+    elif not _close(old.steps, new.steps, slack):
+        yield "tasks", old.budgets, new.budgets, True
+    elif not _close(old.rows, new.rows, len(old.rows) + slack * old.batch_size):
+        yield "the share of each corpus's rows", old.rows, new.rows, True
+
+
+def _close(old: dict[str, int], new: dict[str, int], slack: float) -> bool:
+    same_order = list(old) == list(new)
+    return same_order and all(math.isclose(old[key], new[key], abs_tol=slack) for key in old)
+
+
+def _difference(name: str, old: object, new: object, fits_a_branch: bool) -> Difference:
+    was, now = without_folders(str(old)), without_folders(str(new))
+    if was == now:
+        return Difference(f"{name} was {old}, now {new}", fits_a_branch)
+    return Difference(f"{name} was {was}, now {now}", fits_a_branch)
+
+
+def _listed(differences: list[Difference]) -> str:
+    texts = [one.text for one in differences[:MOST_NAMED]]
+    if len(differences) > MOST_NAMED:
+        texts.append(f"and {len(differences) - MOST_NAMED} more")
+    return "; ".join(texts)

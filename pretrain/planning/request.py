@@ -1,0 +1,229 @@
+"""From raw values to a request: checked settings, with one form for each thing that has several."""
+
+from collections.abc import Hashable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self, cast
+
+import yaml
+from pydantic import PrivateAttr, create_model
+
+from data_utils.support.errors import UserError
+from data_utils.support.options import Section, anchored, validate
+from pretrain import tasks as registry
+from pretrain.planning.schedule import SHORTHANDS, PassTokens, write_out
+from pretrain.planning.settings import ScheduleSettings, Settings
+from pretrain.tasks.base import Task, check_name
+from pretrain.tasks.labelled import LabelledTask
+
+AUTO = "auto"
+# What stands in for each setting that may be `auto`, until the model and the corpus are known.
+STAND_INS = {"lr": 5e-5, "batch_size": 64, "seq_length": 256, "train_tokens": 30_000_000}
+SYNONYMS = ("pretrained_bert", "tokenizer_model_type", "lazy_loader", "loose_json")
+PATH_ENDINGS = ("data", "_file", "_dir")  # The options of users' tasks have no type for paths.
+DEFAULT_MODEL = "google-bert/bert-base-uncased"
+
+
+class Request(Settings):
+    """What `load_settings` returns. Its class is made on the spot, with the tasks' options."""
+
+    _schedule: ScheduleSettings = PrivateAttr()
+    _automatic: tuple[str, ...] = PrivateAttr(())
+
+    @property
+    def schedule_as_given(self) -> ScheduleSettings:
+        """The schedule's settings, before they were written out as `stages`."""
+        return self._schedule
+
+    @property
+    def automatic(self) -> tuple[str, ...]:
+        """The names of the settings that were given as `auto`."""
+        return self._automatic
+
+    @property
+    def counts_passes(self) -> bool:
+        """Whether any budget was given in passes over a corpus."""
+        return bool(self._schedule.passes or self._schedule.task_data)
+
+    def with_schedule(self, schedule: ScheduleSettings, one_pass: PassTokens) -> Self:
+        return self.replace(stages=write_out(schedule, make_tasks(self), one_pass))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (dict(self), self._schedule, self._automatic)
+
+
+def _unpickle(
+    values: dict[str, Any], schedule: ScheduleSettings, automatic: tuple[str, ...]
+) -> Request:
+    request = _request_class(values).model_construct(**values)
+    request._schedule = schedule
+    request._automatic = automatic
+    return request
+
+
+def merged(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """`overrides` on top of `values`. A budget in either unit replaces one in the other."""
+    budgets = {"train_tokens", "passes"}
+    if any(overrides.get(key) for key in budgets):
+        values = {key: value for key, value in values.items() if key not in budgets}
+    elif overrides.get("stages") and values.get("train_tokens") == AUTO:
+        values = values | {"train_tokens": None}
+    return values | overrides
+
+
+def resolve(values: dict[str, Any], *, needs_budget: bool = True) -> Request:
+    """Check raw settings. If they have no budget and need none, `stages` is None."""
+    automatic = tuple(name for name in STAND_INS if values.get(name) == AUTO)
+    values = values | {name: STAND_INS[name] for name in automatic}
+    given = validate(_request_class(values), values, anchor=True)
+    if given.split and not given.split[0]:
+        raise UserError(
+            "split leaves nothing to train on. Its first number is the training share, as in 99,1."
+        )
+    known = make_tasks(given)
+    request = given.replace(
+        **{name: Settings.model_fields[name].default for name in (*SHORTHANDS, *SYNONYMS)},
+        **_start_and_tokenizer(given),
+        **_with_absolute_paths(given),
+        loss_weights={
+            registry.canonical(name, known): weight for name, weight in given.loss_weights.items()
+        },
+    )
+    request._schedule = given.section(ScheduleSettings)
+    request._automatic = automatic
+    if needs_budget or given.stages or given.train_tokens or given.passes:
+        return request.with_schedule(request.schedule_as_given, PassTokens())
+    return request
+
+
+def _start_and_tokenizer(given: Settings) -> dict[str, str | None]:
+    if given.tokenizer and given.tokenizer_model_type not in (None, given.tokenizer):
+        raise UserError(
+            "tokenizer and tokenizer_model_type are two names for one setting. Give one of them."
+        )
+    tokenizer = given.tokenizer or given.tokenizer_model_type
+    init = given.init
+    if given.pretrained_bert:
+        init = init or tokenizer or DEFAULT_MODEL
+    if not init and (given.new_words or given.transfer_vocabulary):
+        raise UserError(
+            "new_words and transfer_vocabulary change a pretrained model's vocabulary. Give init."
+        )
+    if given.vocab_size and (tokenizer or (init and not given.transfer_vocabulary)):
+        raise UserError(
+            "vocab_size is for a tokenizer trained on the corpus, but this run uses "
+            f"{tokenizer or init}'s."
+        )
+    return {"init": init, "tokenizer": tokenizer}
+
+
+def _with_absolute_paths(given: Settings) -> dict[str, Any]:
+    """The paths that no field's type marks as such, so that a stored config works from anywhere."""
+    changes: dict[str, Any] = {
+        "save": given.save and absolute(given.save),
+        "cache_dir": given.cache_dir and absolute(given.cache_dir),
+        "task_modules": [
+            absolute(module) if module.endswith(".py") else module for module in given.task_modules
+        ],
+        "score_on": _anchored_tasks(given.score_on),
+        "glue": given.glue and _anchored_glue_block(given.glue),
+    }
+    for name in task_option_fields():
+        value = getattr(given, name)
+        if isinstance(value, str) and name.endswith(PATH_ENDINGS):
+            changes[name] = anchored(value)
+    return changes
+
+
+def _anchored_glue_block(block: dict[str, Any]) -> dict[str, Any]:
+    """Its types are the harness's, which only the commands import."""
+    block = _anchored_keys(block, "config", "data_dir", "cache_dir", "baseline")
+    if "extra_tasks" in block:
+        block["extra_tasks"] = _anchored_tasks(block["extra_tasks"])
+    return block
+
+
+def _anchored_tasks(tasks: Any) -> Any:
+    """Tasks in any of the forms that the harness's `extra_tasks` takes."""
+    if isinstance(tasks, str | Path):
+        return anchored(str(tasks))
+    if isinstance(tasks, list):
+        return [_anchored_tasks(task) for task in tasks]
+    if isinstance(tasks, dict):
+        return {
+            name: _anchored_keys(task, "folder", "file", "train", "dev", "test")
+            if isinstance(task, dict)
+            else _anchored_tasks(task)
+            for name, task in tasks.items()
+        }
+    return tasks
+
+
+def _anchored_keys(values: dict[str, Any], *keys: str) -> dict[str, Any]:
+    paths = {key: str(values[key]) for key in keys if isinstance(values.get(key), str | Path)}
+    return values | {key: anchored(path) for key, path in paths.items() if path != "start"}
+
+
+def absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _request_class(values: dict[str, Any]) -> type[Request]:
+    load_task_modules(values)
+    return _class_for(cast(Hashable, tuple(registry.registered().values())))
+
+
+@lru_cache(maxsize=1)
+def _class_for(tasks: Hashable) -> type[Request]:
+    """One class for as long as the tasks stay the same, so that equal settings compare equal."""
+    return create_model("Settings", __base__=Request, **task_option_fields())
+
+
+def load_task_modules(values: dict[str, Any]) -> None:
+    schedule = validate(ScheduleSettings, {"task_modules": values.get("task_modules", [])})
+    for module in schedule.task_modules:
+        registry.load_module(module)
+
+
+def task_option_fields() -> dict[str, Any]:
+    """Each task's options, as fields named `<task>_<option>`."""
+    fields = {
+        f"{name}_{option}": (field.annotation, field)
+        for name, task in registry.registered().items()
+        for option, field in task.Options.model_fields.items()
+    }
+    taken = fields.keys() & Settings.model_fields.keys()
+    if taken:
+        raise UserError(
+            f"a task's option would be called {min(taken)}, which is a setting. "
+            "Rename the task or option."
+        )
+    return fields
+
+
+def task_options_section() -> type[Section]:
+    fields = task_option_fields()
+    return create_model("TaskOptions", __base__=Section, __doc__="Task options", **fields)
+
+
+def make_tasks(settings: Settings) -> dict[str, Task]:
+    """One of every task that these settings could name."""
+    values = dict(settings)
+    tasks = {}
+    for name, task in registry.registered().items():
+        keys = [key for key in task.Options.model_fields if f"{name}_{key}" in values]
+        tasks[name] = task(validate(task.Options, {key: values[f"{name}_{key}"] for key in keys}))
+    for name, options in settings.labelled_tasks.items():
+        check_name(name)
+        tasks[name] = LabelledTask(options)
+        tasks[name].name = name
+    return tasks
+
+
+def to_yaml(settings: Settings, tasks: dict[str, Task]) -> str:
+    """A config that repeats the run. It has no shorthands, and only these tasks' options."""
+    options = {f"{name}_{key}" for name, task in tasks.items() for key, _ in task.options}
+    spent = {*SHORTHANDS, *SYNONYMS, "passes", "task_data", "task_passes", "load", "local_rank"}
+    values = settings.model_dump(include={*Settings.model_fields, *options} - spent)
+    values["stages"] = [stage.model_dump(exclude_defaults=True) for stage in settings.stages or []]
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)

@@ -1,0 +1,68 @@
+"""The table that `evaluate` prints: several models' MLM losses on the same held-out sets."""
+
+from dataclasses import dataclass
+
+from data_utils.support.console import table
+from pretrain.planning.settings import Settings
+from pretrain.reporting.measures import Measure
+from pretrain.reporting.runs import one_line
+
+BY_SIGN = {1: "better", -1: "worse", 0: "within the noise"}
+
+
+@dataclass
+class ModelLosses:
+    tokenizer_key: str
+    by_set: dict[str, Measure | None]  # None for a model without a trained MLM head
+
+
+def notes_on(models: dict[str, ModelLosses]) -> list[str]:
+    notes = [
+        f"{name} has no trained MLM head, so it has no MLM loss. "
+        "Compare it by fine-tuning, with python -m glue_eval."
+        for name, model in models.items()
+        if not any(model.by_set.values())
+    ]
+    if len({model.tokenizer_key for model in models.values()}) > 1:
+        notes.append(
+            "These models have different tokenizers, and losses under different tokenizers cannot "
+            "be compared. To compare such models, fine-tune them: "
+            "python -m glue_eval --model A --baseline B."
+        )
+    return notes
+
+
+def format_losses(models: dict[str, ModelLosses], settings: Settings) -> str:
+    """A loss is compared with the first one in its column that has the same tokenizer."""
+    tokenizers = list(dict.fromkeys(model.tokenizer_key for model in models.values()))
+    sets = list(dict.fromkeys(name for model in models.values() for name in model.by_set))
+    compares = len(models) > len(tokenizers)
+    header = ["model", "tokenizer"] if len(tokenizers) > 1 else ["model"]
+    for name in sets:
+        header += [one_line(name), "against the first"] if compares else [one_line(name)]
+
+    firsts: dict[tuple[str, str], Measure] = {}
+    rows = []
+    for model_name, model in models.items():
+        row = [one_line(model_name)]
+        if len(tokenizers) > 1:
+            row.append(str(tokenizers.index(model.tokenizer_key) + 1))
+        for name in sets:
+            loss = model.by_set.get(name)
+            row.append(f"{loss.value:.3f}" if loss else "-")
+            if compares:
+                first = loss and firsts.setdefault((model.tokenizer_key, name), loss)
+                row.append(_against(first, loss) if first and loss and first is not loss else "")
+        rows.append(row)
+    method = (
+        f"MLM loss on {settings.eval_rows} rows of {settings.seq_length} tokens, with "
+        f"{settings.mask_rate:.0%} masked ({settings.masking} masking). Lower is better"
+    )
+    method += "; ± is a 95% interval." if compares else "."
+    return "\n\n".join([table(header, rows), method, *notes_on(models)])
+
+
+def _against(first: Measure, loss: Measure) -> str:
+    change = loss.over(first)
+    noise = "" if change.noise is None else f" ± {change.noise:.3f}"
+    return f"{-change.gain:+.3f}{noise}, {BY_SIGN[change.sign]}"
