@@ -75,7 +75,7 @@ def harness(
         lr=LR,
         batch_size=BATCH_SIZE,
         seed=1,
-        validate=lambda: None,
+        validate=lambda: (None, None),
     )
 
 
@@ -101,7 +101,11 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     settings = load_settings(
-        data_dir=flags.data_dir, tasks=flags.tasks, max_epochs=1, precision="fp32"
+        data_dir=flags.data_dir,
+        tasks=flags.tasks,
+        max_epochs=1,
+        max_seq_length=128,
+        precision="fp32",
     )
     folder, device = find_model(flags.model, None), choose_device("auto", 0)
 

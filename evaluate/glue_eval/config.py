@@ -27,6 +27,8 @@ _HERE = Path(__file__).parent
 PACKAGED = _HERE / "config" if (_HERE / "config").is_dir() else _HERE.parent / "config"
 
 Distinct = AfterValidator(lambda values: list(dict.fromkeys(values)))
+Auto = Literal["auto"]
+Rates = Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1), CommaList, Distinct]
 Names = Annotated[list[str], CommaList]
 Location = Annotated[
     str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
@@ -86,11 +88,14 @@ def _expand_folders(tasks: object) -> object:
 class Training(Section):
     """What a trial's outcome depends on, besides its model, data, rate, batch size and seed."""
 
-    max_epochs: int | None = setting(
-        3, "Passes over the training set; 0 only scores; null leaves it to max_vals", ge=0
+    max_epochs: Annotated[int, Field(ge=0)] | Auto | None = setting(
+        "auto",
+        "Passes over the training set; auto trains until dev stops improving; 0 only scores; null "
+        "leaves it to max_vals",
     )
-    max_seq_length: int = setting(
-        128, "Longer examples are cut to this many tokens, or to the model's limit", ge=8
+    max_seq_length: Annotated[int, Field(ge=8)] | Auto = setting(
+        "auto",
+        "The most tokens of an example; auto takes as many as the rows have and the model allows",
     )
     optimizer: Literal["adamw", "bert_adam"] = setting(
         "adamw", "adamw, or bert_adam: the BERT paper's Adam, which has no bias correction"
@@ -126,6 +131,11 @@ class Training(Section):
     )
     min_lr: float = setting(0.0, "Stop when halving takes the learning rate below this", ge=0)
 
+    def lasting(self, steps: int) -> Self:
+        """These settings, for a run of exactly so many steps."""
+        length = {"max_epochs": None, "max_vals": 1, "val_interval": steps}
+        return self.model_copy(update=length | {"patience": None, "lr_patience": None})
+
 
 # All tasks share one model, tokenised text and device.
 PER_TASK = sorted({"lr", "batch_size", *Training.model_fields} - {"max_seq_length", "precision"})
@@ -150,8 +160,8 @@ class GlueSettings(Decoding, Training):
         "Your own tasks, as folders of train, dev and test files, or as {name: {train: FILE, dev: "
         "FILE}}",
     )
-    lr: Annotated[list[Annotated[float, Field(gt=0)]], CommaList, Distinct] = setting(
-        [2e-5], "The peak learning rate, or several to try", min_length=1
+    lr: Rates | Auto = setting(
+        "auto", "The peak learning rate, or several to try; auto searches for it in short trials"
     )
     batch_size: Annotated[list[Annotated[int, Field(ge=1)]], CommaList, Distinct] = setting(
         [32], "Examples in a step, or several sizes to try", min_length=1
@@ -161,6 +171,9 @@ class GlueSettings(Decoding, Training):
     )
     task_settings: dict[str, dict[str, Any]] = setting(
         {}, "Settings that differ for a task: {rte: {lr: [1e-5, 2e-5], max_epochs: 10}}"
+    )
+    score_seen_rows: bool = setting(
+        False, "Score your dev and test files whole, even the rows that copy training rows"
     )
     keep_models: bool = setting(False, "Keep each task's best fine-tuned model, in models/TASK")
     transfer_from: Names = setting([], "Tasks to fine-tune on first, in order, such as mnli")

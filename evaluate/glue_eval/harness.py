@@ -15,16 +15,21 @@ from data_utils.support.ranks import rank
 from glue_eval.config import GlueSettings, without_folders
 from glue_eval.reading.data import load_data
 from glue_eval.scoring import outputs, results
-from glue_eval.scoring.results import Outcome
+from glue_eval.scoring.choosing import Outcome, choose
 from glue_eval.scoring.trials import Trial, Trials
+from glue_eval.scoring.tuning import find_rates
 from glue_eval.splits import TaskData
 from glue_eval.tasks import TASKS
+
+BASE_WIDTH = 768  # Assumed of a model whose config does not say.
 
 
 class Side(NamedTuple):
     """The model or the baseline, ready for its trials."""
 
     folder: Path
+    width: int  # The size of its hidden states.
+    data: dict[str, TaskData]
     trials: Trials
     about: dict[str, str]  # As in results.json.
 
@@ -71,18 +76,15 @@ def evaluate(
     sides = {"model": _side(settings, data, root)}
     if settings.baseline:
         theirs = settings.model_copy(update={"model": settings.baseline, "keep_models": False})
-        sides["baseline"] = _side(theirs, data, root, "Baseline, ")
-    first, plan = plan_trials(settings, data)
-    planned = [trial for of_task in plan for trial in of_task]
-    for side in sides.values():
-        side.trials.take_part(list(dict.fromkeys([*first, *planned])))
+        sides["baseline"] = _side(theirs, data, root, is_baseline=True)
+    plans = {role: _do_trials(side) for role, side in sides.items()}
     if rank() != 0:
         return {}
 
     from glue_eval.finetuning.worker import versions
 
     outcomes = {
-        role: [results.choose(side.trials, of_task) for of_task in plan]
+        role: [choose(side.trials, of_task) for of_task in plans[role]]
         for role, side in sides.items()
     }
     summary = results.summarise(settings, outcomes["model"], outcomes.get("baseline", []))
@@ -98,21 +100,25 @@ def evaluate(
     return summary
 
 
-def _side(settings: GlueSettings, data: dict[str, TaskData], root: Path, prefix: str = "") -> Side:
+def _side(
+    settings: GlueSettings, data: dict[str, TaskData], root: Path, is_baseline: bool = False
+) -> Side:
     from backbones.configs import read_config
     from glue_eval.finetuning.models import find_model, fingerprint
     from glue_eval.finetuning.worker import Worker
 
     folder = find_model(str(settings.model), settings.cache_dir)
-    worker = Worker(settings, folder, prefix)
+    worker = Worker(settings, folder, is_baseline)
     for of_task in data.values():
         worker.check(of_task)
+    config = read_config(folder)
     about = {
         "name": without_folders(str(settings.model)),
         "sha256": fingerprint(folder),
-        "type": read_config(folder).model_type,
+        "type": config.model_type,
     }
-    return Side(folder, Trials(worker.settings, about["sha256"], worker.do, root), about)
+    trials = Trials(worker.settings, about["sha256"], worker.do, root)
+    return Side(folder, getattr(config, "hidden_size", BASE_WIDTH), data, trials, about)
 
 
 def _write_files(
@@ -138,28 +144,46 @@ def _write_files(
     return written
 
 
-def plan_trials(
-    settings: GlueSettings, data: dict[str, TaskData]
-) -> tuple[list[Trial], list[list[Trial]]]:
-    """The chain of trials that others start from, and the trials of each task to be scored."""
-
-    def grid(name: str, after: Trial | None) -> list[Trial]:
-        if not data[name].train:
-            return [Trial(data[name])]
-        own = settings.of_task(name)
-        points = product(own.lr, own.batch_size, settings.seeds)
-        return [Trial(data[name], *point, after=after) for point in points]
-
-    chain: dict[str, Trial] = {}
+def _do_trials(side: Side) -> list[list[Trial]]:
+    """Do this rank's part of a model's trials. Returns the trials of each task to be scored."""
+    settings = side.trials.settings
+    chain: dict[str, list[Trial]] = {}
     last = None
     for name in settings.transfer_from:
-        chain[name] = last = replace(grid(name, last)[0], keeps_weights=True)
+        # The first trial of each task in the chain is the one from which the next task starts.
+        [[first, *others]] = _grids(side, {name: last})
+        last = replace(first, keeps_weights=True)
+        chain[name] = [last, *others]
 
-    plan = []
-    for name in dict.fromkeys([*settings.tasks, *settings.extra_tasks]):
-        if name in chain:  # Its first trial is the one in the chain.
-            plan.append([chain[name], *grid(name, chain[name].after)[1:]])
-        else:
-            transfers = settings.transfer_to is None or name in settings.transfer_to
-            plan.append(grid(name, last if transfers else None))
-    return list(chain.values()), plan
+    scored = list(dict.fromkeys([*settings.tasks, *settings.extra_tasks]))
+    targets = scored if settings.transfer_to is None else settings.transfer_to
+    starts = {name: last if name in targets else None for name in scored if name not in chain}
+    plan = chain | dict(zip(starts, _grids(side, starts), strict=True))
+    needed = [trials[0] for name, trials in chain.items() if name not in scored]
+    side.trials.take_part(needed + [trial for name in scored for trial in plan[name]])
+    return [plan[name] for name in scored]
+
+
+def _grids(side: Side, starts: dict[str, Trial | None]) -> list[list[Trial]]:
+    """For each task, given the trial that it starts from, a trial for each setting and seed."""
+    settings = side.trials.settings
+    untuned = [
+        Trial(side.data[name], batch_size=size, after=after)
+        for name, after in starts.items()
+        for size in settings.of_task(name).batch_size
+        if side.data[name].train and settings.of_task(name).lr == "auto"
+    ]
+    rates = find_rates(side.trials, untuned, side.width)
+    tuned = [replace(trial, lr=lr) for trial, lr in zip(untuned, rates, strict=True)]
+
+    def grid(name: str) -> list[Trial]:
+        data, own = side.data[name], settings.of_task(name)
+        if not data.train:
+            return [Trial(data)]
+        points = [trial for trial in tuned if trial.data is data]
+        if own.lr != "auto":
+            pairs = product(own.lr, own.batch_size)
+            points = [Trial(data, lr, size, after=starts[name]) for lr, size in pairs]
+        return [replace(point, seed=seed) for point in points for seed in settings.seeds]
+
+    return [grid(name) for name in starts]

@@ -22,11 +22,25 @@ class Split:
     labels: list[Any]  # In the form that the task's kind chose. A set to predict has none.
     skipped: int = 0  # The rows of the files that are not among these.
     source: Any = None  # Whatever else the kind needs, such as the lines to write back.
+    left_out: frozenset[int] = frozenset()  # The rows that are not scored, since training saw them.
 
     @cached_property
     def digest(self) -> str:
         """A hash of the examples, whatever file or layout they came from."""
         return hashlib.sha256(json.dumps([self.texts, self.labels]).encode()).hexdigest()
+
+    @cached_property
+    def scored(self) -> "Split":
+        """The rows that count in a score."""
+        return self.take(self.of_scored(range(len(self.texts)))) if self.left_out else self
+
+    def of_scored(self, values: Sequence[Any]) -> list[Any]:
+        """From a value for each row, those of the rows that count in a score."""
+        return [value for row, value in enumerate(values) if row not in self.left_out]
+
+    def take(self, rows: Sequence[int]) -> "Split":
+        texts = [self.texts[row] for row in rows]
+        return Split(self.files, texts, [self.labels[row] for row in rows], self.skipped)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -55,6 +69,7 @@ class TaskData:
     dev: dict[str, Split] = field(default_factory=dict)
     test: dict[str, Split] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # What a reader of the scores should know.
+    scores_training_rows: bool = False  # Whether its training file is also a file to score.
 
     @classmethod
     def of_user(

@@ -16,7 +16,7 @@ class Part:
 
 @dataclass(frozen=True)
 class ScoredTask:
-    """A task, without its rows. The fields from `train_rows` on are only GLUE's."""
+    """A task, without its rows. The fields from `train_rows` to `numbered` are only GLUE's."""
 
     name: str
     title: str  # This is also its folder in GLUE's original layout.
@@ -28,6 +28,8 @@ class ScoredTask:
     dev: tuple[Part, ...] = ()
     test: tuple[Part, ...] = ()
     numbered: bool = False  # The original files have 0 and 1, so everyone numbers them alike.
+    # The mean and the deviation of a regression's labels, if the model learns them standardised.
+    scale: tuple[float, float] | None = None
 
     @property
     def headerless(self) -> tuple[str, ...]:

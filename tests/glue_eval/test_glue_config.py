@@ -105,7 +105,7 @@ def test_jiant_keys_are_honoured_and_the_rest_listed_once(conf, caplog):
         ("do_target_task_training = 0", {"max_epochs": 0}),
         (
             "pretrain_tasks = sst, do_pretrain = 1, do_target_task_training = 0",
-            {"tasks": ["sst2"], "max_epochs": 3},
+            {"tasks": ["sst2"], "max_epochs": "auto"},
         ),
         ("write_preds = 0", {"write_predictions": []}),
         (

@@ -22,10 +22,7 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config | changes), encoding="utf-8")
 
 
-def test_one_command_learns_all_of_glue_and_writes_the_submission(
-    toy_settings, capsys, monkeypatch
-):
-    monkeypatch.setattr("data_utils.support.console._set_up_logging", lambda quiet: None)
+def test_one_command_learns_all_of_glue_and_writes_the_submission(toy_settings, capsys):
     flags = [
         f"--{key}={value}"
         for key, value in (toy_settings | {"tasks": "glue", "max_epochs": 8}).items()

@@ -79,7 +79,8 @@ def score_types(gold, answers):
 
 
 def read(folder, **task):
-    return load_data(load_settings(extra_tasks={"ner": {"folder": folder, **task}}))["ner"]
+    tasks = {"ner": {"folder": folder, **task}}
+    return load_data(load_settings(extra_tasks=tasks, score_seen_rows=True))["ner"]
 
 
 def put(folder, **files):
@@ -226,7 +227,9 @@ def test_a_tagger_learns_is_written_back_and_works_in_a_pipeline(score, tmp_path
         "test_tsv": long,
     }
     folder = put(tmp_path / "ner", **{name: conll(some, "BIOES") for name, some in files.items()})
-    results = score(tasks=[], extra_tasks=[folder], keep_models=True, max_epochs=8, dropout=0)
+    # With so few phrases, every long sentence is a near copy of every other.
+    settings = {"keep_models": True, "max_epochs": 8, "dropout": 0, "score_seen_rows": True}
+    results = score(tasks=[], extra_tasks=[folder], **settings)
     entry, save = results["extra_tasks"]["ner"], tmp_path / "out"
     assert results["files"] == ["predictions/ner-dev.tsv", "predictions/ner-test.tsv", "models/ner"]
     assert entry["score"] == entry["test"]["score"] == 1

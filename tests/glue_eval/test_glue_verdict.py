@@ -19,7 +19,10 @@ RELEASED = Path(__file__).parents[1] / "fixtures/finetuning-1"
 
 
 def write(path, labels=("warm", "cool"), rows=40):
-    filler = random.Random(path.name).choices(["cat", "dog", "the", "sat", "here"], k=rows)
+    # The last word differs by file, so that no row of one copies a row of another.
+    last = {"train": "a", "dev": "ran"}.get(path.stem, "there")
+    words = random.Random(path.name).choices(["cat", "dog", "the", "sat", "here"], k=rows)
+    filler = [f"{word} {last}" for word in words]
     records = [
         {"text": f"{['red', 'blue'][n % 2]} {filler[n]}", "label": labels[n % 2]}
         for n in range(rows)
@@ -77,9 +80,7 @@ def test_a_test_file_with_no_labels_is_only_predicted(own, tmp_path, rows):
 
 
 def test_a_model_gains_exactly_nothing_over_itself(own, done, toy_model, tmp_path):
-    results = own(
-        baseline=shutil.copytree(toy_model, tmp_path / "twin"), seeds=[1, 2], lr=1e-3, max_epochs=1
-    )
+    results = own(baseline=shutil.copytree(toy_model, tmp_path / "twin"), seeds=[1, 2])
     entry = results["extra_tasks"]["hue"]
     for one in (entry, entry["test"]):
         assert [one["gain"][key] for key in ("mean", "low", "high", "verdict")] == [
@@ -110,8 +111,8 @@ def test_each_model_has_its_own_tokenizer_and_setting_and_the_baseline_is_reused
     assert gain["mean"] == pytest.approx(
         entry["test"]["score"] - entry["test"]["baseline"]["score"]
     )
-    assert 0 < gain["low"] < gain["mean"] < gain["high"]
-    assert "better" in format_results(results)
+    assert (gain["verdict"], gain["low"]) == ("unsound", None)
+    assert "the baseline gave every row the same answer" in format_results(results)
     assert "hue, baseline: seeds 1, 2, 3 gave every row the same answer." in results["notes"]
 
     done.clear()
@@ -123,7 +124,7 @@ def test_each_model_has_its_own_tokenizer_and_setting_and_the_baseline_is_reused
 def test_a_diverged_seed_leaves_the_gain_undefined(score, toy_model):
     results = score(tasks="stsb", lr=1e30, baseline=toy_model)
     assert results["tasks"]["stsb"]["gain"]["mean"] is None
-    assert "undefined" in format_results(results)
+    assert "unsound" in format_results(results)
 
 
 @pytest.mark.parametrize("scored_before", [False, True])

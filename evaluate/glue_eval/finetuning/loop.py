@@ -12,15 +12,18 @@ from backbones.device import autocast, choose_precision
 from data_utils.support.ranks import rank
 from glue_eval.config import Training
 from glue_eval.encoding.rows import Encoded, cut, training_batches
+from glue_eval.finetuning.stopping import OpenEnded, Schedule
 from glue_eval.kinds import Kind
-from glue_eval.scoring.stats import sort_key
 from glue_eval.scoring.trials import TrialProgress
 
 BETAS = (0.9, 0.999)
 EPSILON = {"adamw": 1e-8, "bert_adam": 1e-6}
 PREDICT_BATCH_SIZE = 32
+TOKENS_IN_A_PASS = 32 * 512  # A batch with more, padding included, is split.
 STEPS_BETWEEN_CHECKS = 50  # Each check for divergence makes the host wait for the GPU.
 CPU_BF16_MULTIPLE = 8  # Widths are padded to it, since oneDNN builds kernels for each new shape.
+
+Batches = list[tuple[np.ndarray, torch.Tensor]]  # Rows, with the model's outputs for them.
 
 
 def finetune(
@@ -33,21 +36,20 @@ def finetune(
     lr: float,
     batch_size: int,
     seed: int,
-    validate: Callable[[], float | None],
+    validate: Callable[[], tuple[float | None, float | None]],
     keeps_best: bool = False,
     title: str = "",
 ) -> TrialProgress:
     """Train `model` in place, and return how it went.
 
-    `validate` scores the model as it stands, and is called only if something acts on the score.
+    `validate` gives the model's dev score and loss, and is called only if something acts on them.
     With `keeps_best`, as with `patience`, the model ends with the weights of its best validation.
     """
     epoch = math.ceil(len(examples) / batch_size)
-    interval = settings.val_interval or epoch
-    limits = [(settings.max_epochs, epoch), (settings.max_vals, interval)]
-    total = min(count * steps for count, steps in limits if count is not None)
-    plateau = _Plateau(settings, lr, keeps_best or settings.patience is not None)
-    validates = plateau.keeps_best or settings.lr_patience is not None
+    if settings.max_epochs == "auto":
+        schedule: Schedule = OpenEnded(model, settings, lr, epoch)
+    else:
+        schedule = Schedule(model, settings, lr, epoch, keeps_best)
     targets = kind.targets(labels)
     # With a batch's own count, short rows or a short last batch would weigh more than the others.
     divisor = batch_size * examples.targets_per_row
@@ -56,50 +58,78 @@ def finetune(
     progress = TrialProgress()
 
     hide_bar = None if rank() == 0 else True  # With None, tqdm shows it only on a terminal.
+    steps = range(1, schedule.total + 1)
     model.train()
-    for step in tqdm(range(1, total + 1), desc=title, unit="step", leave=False, disable=hide_bar):
-        for rows in cut(next(batches), settings.micro_batch_size or batch_size):
+    for step in tqdm(steps, desc=title, unit="step", leave=False, disable=hide_bar):
+        for rows in _passes(examples, next(batches), settings):
             logits = _logits(model, examples, rows, settings)
-            wanted = _to_device(examples.targets(targets, rows, logits.shape), model.device)
-            optimizer.backward(kind.loss(logits, wanted) / divisor)
-        optimizer.step(step, plateau.lr * _schedule(step, total, settings.warmup))
+            optimizer.backward(_loss(kind, examples, targets, rows, logits) / divisor)
+        optimizer.step(step, schedule.rate(step))
+        schedule.after_step(step)
         progress.steps = step
 
-        is_due = step % interval == 0 or step == total
+        is_due = step % schedule.interval == 0 or step == schedule.total
         if (is_due or step % STEPS_BETWEEN_CHECKS == 0) and optimizer.lost_steps:
             progress.steps -= optimizer.lost_steps
             progress.stopped_by = "divergence"
             break
-        if validates and is_due:
-            score = validate()
+        if schedule.validates and is_due:
+            with schedule.weights_to_validate():
+                score, loss = validate()
+                point = {"step": step, "epoch": step / epoch, "lr": schedule.lr}
+                progress.validations.append(point | {"score": score, "loss": loss})
+                reason = schedule.observe(step, score, loss)
             model.train()
-            progress.validations.append({"step": step, "score": score, "lr": plateau.lr})
-            reason = plateau.observe(model, step, score)
-            if reason and step < total:
+            if reason and step < schedule.total:
                 progress.stopped_by = reason
                 break
 
     progress.kept_step = progress.steps
-    if plateau.best_weights:
-        model.load_state_dict(plateau.best_weights)
-        progress.kept_step = plateau.best_step
+    if schedule.best_weights:
+        model.load_state_dict(schedule.best_weights)
+        progress.kept_step = schedule.best_step
     return progress
 
 
-@torch.no_grad()
 def predict(model: Any, examples: Encoded, settings: Training) -> np.ndarray:
     """The model's outputs, of shape (answers, labels). In tagging, each word is an answer."""
+    return _in_order(examples, _all_logits(model, examples, settings))
+
+
+def predict_with_loss(
+    model: Any, kind: Kind, examples: Encoded, labels: Sequence[Any], settings: Training
+) -> tuple[np.ndarray, float | None]:
+    """As `predict`, and the mean loss of a target; None if that is not finite."""
+    batches = _all_logits(model, examples, settings)
+    targets = kind.targets(labels)
+    total = float(sum(_loss(kind, examples, targets, rows, logits) for rows, logits in batches))
+    loss = total / (len(examples) * examples.targets_per_row)
+    return _in_order(examples, batches), loss if math.isfinite(loss) else None
+
+
+@torch.no_grad()
+def _all_logits(model: Any, examples: Encoded, settings: Training) -> Batches:
+    """All batches are queued before any is read back, so that a GPU is never left waiting."""
     model.eval()
     longest_first = np.argsort(-examples.lengths, kind="stable")
-    batches = cut(longest_first, settings.micro_batch_size or PREDICT_BATCH_SIZE)
-    # All batches are queued before any is read back, so that a GPU is never left waiting.
-    queued = [_logits(model, examples, rows, settings) for rows in batches]
-    answers = [
-        examples.answers(rows, logits.cpu().numpy())
-        for rows, logits in zip(batches, queued, strict=True)
+    return [
+        (rows, _logits(model, examples, rows, settings))
+        for batch in cut(longest_first, settings.micro_batch_size or PREDICT_BATCH_SIZE)
+        for rows in _passes(examples, batch, settings)
     ]
+
+
+def _in_order(examples: Encoded, batches: Batches) -> np.ndarray:
+    answers = [examples.answers(rows, logits.cpu().numpy()) for rows, logits in batches]
     numbers, outputs = map(np.concatenate, zip(*answers, strict=True))
     return outputs[np.argsort(numbers)]
+
+
+def _loss(
+    kind: Kind, examples: Encoded, targets: np.ndarray, rows: np.ndarray, logits: torch.Tensor
+) -> torch.Tensor:
+    wanted = examples.targets(targets, rows, logits.shape)
+    return kind.loss(logits, _to_device(wanted, logits.device))
 
 
 class _Optimizer:
@@ -156,36 +186,10 @@ class _Optimizer:
         return int(self.skipped)
 
 
-class _Plateau:
-    """Acts on validations: keeps the best weights, halves the rate, and says when to stop."""
-
-    def __init__(self, settings: Training, lr: float, keeps_best: bool) -> None:
-        self.settings = settings
-        self.lr = lr
-        self.keeps_best = keeps_best
-        self.best_score = -math.inf
-        self.best_step = 0
-        self.best_weights: dict[str, torch.Tensor] = {}
-        self.since_best = self.since_halving = 0
-
-    def observe(self, model: Any, step: int, score: float | None) -> str | None:
-        """The name of the setting that ends the trial here, if one does."""
-        patience, lr_patience = self.settings.patience, self.settings.lr_patience
-        if sort_key(score) > self.best_score:
-            self.best_score, self.best_step = sort_key(score), step
-            self.since_best = self.since_halving = 0
-            if self.keeps_best:
-                weights = model.state_dict()
-                self.best_weights = {name: weights[name].to("cpu", copy=True) for name in weights}
-            return None
-        self.since_best += 1
-        self.since_halving += 1
-        if lr_patience is not None and self.since_halving > lr_patience:
-            self.lr /= 2
-            self.since_halving = 0
-            if self.lr < self.settings.min_lr:
-                return "min_lr"
-        return "patience" if patience is not None and self.since_best > patience else None
+def _passes(examples: Encoded, rows: np.ndarray, settings: Training) -> list[np.ndarray]:
+    """The rows of a batch, in as many forward passes as memory needs."""
+    fitting = max(TOKENS_IN_A_PASS // examples.lengths[rows].max(), 1)
+    return cut(rows, settings.micro_batch_size or fitting)
 
 
 def _logits(model: Any, examples: Encoded, rows: np.ndarray, settings: Training) -> torch.Tensor:
@@ -205,9 +209,3 @@ def _to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
-
-
-def _schedule(step: int, total: int, warmup: float) -> float:
-    """The share of the peak rate at a step, counted from 1: linearly up, then linearly down."""
-    rising = int(total * warmup)
-    return step / rising if step <= rising else (total - step + 1) / (total - rising)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -26,6 +26,7 @@ from glue_eval.encoding.rows import Tokenization
 from glue_eval.kinds import TASK_FILE, Kind, read_kind
 
 NO_LIMIT = 2**31  # The length that a model with no table of positions takes.
+LONGEST_ROW = 8192
 UNEXPORTED = {"run.json": "a run that has not finished", "checkpoint.json": "a training checkpoint"}
 
 
@@ -66,7 +67,7 @@ def fingerprint(folder: Path) -> str:
 class Candidate:
     """A model folder that is known to load, with its tokenizer."""
 
-    def __init__(self, folder: Path, max_seq_length: int) -> None:
+    def __init__(self, folder: Path, max_seq_length: int | Literal["auto"] = "auto") -> None:
         self.folder = folder
         self.config = read_config(folder)
         tokenizer = stock_tokenizer(folder, split_special_tokens=True)
@@ -85,7 +86,9 @@ class Candidate:
         limit = _longest_input(model)
         has_segments = getattr(self.config, "type_vocab_size", 0) > 1
         segments = has_segments and "token_type_ids" in tokenizer.model_input_names
-        self.tokenization = Tokenization(tokenizer, min(max_seq_length, limit), limit, segments)
+        # Batches are padded only to their longest row, so a bound that no row reaches is free.
+        wanted = LONGEST_ROW if max_seq_length == "auto" else max_seq_length
+        self.tokenization = Tokenization(tokenizer, min(wanted, limit), limit, segments)
 
     def as_trained(self, kind: Kind, labels: Sequence[str] | None) -> tuple[Any, Kind]:
         """The model with the head that it came with, and the task as that head answers it.

@@ -18,10 +18,10 @@ from data_utils.support.errors import UserError
 from data_utils.support.ranks import local_rank
 from glue_eval.config import GlueSettings
 from glue_eval.encoding.rows import Encoded
-from glue_eval.finetuning.loop import finetune, predict
+from glue_eval.finetuning.loop import finetune, predict, predict_with_loss
 from glue_eval.finetuning.models import Candidate
 from glue_eval.kinds import Kind, kind_of
-from glue_eval.kinds.base import Answers, Metrics
+from glue_eval.kinds.base import Answers
 from glue_eval.scoring.stats import task_score
 from glue_eval.scoring.tables import percent
 from glue_eval.scoring.trials import Record, Trial, TrialProgress
@@ -30,14 +30,16 @@ from glue_eval.splits import Split, TaskData
 log = logging.getLogger(__name__)
 
 LIBRARIES = ("continual-pretrain", "transformers", "tokenizers", "numpy", "scipy", "scikit-learn")
+MOST_UNKNOWN = 0.5  # The share of a task's tokens that a model may be unable to read.
+RETRY_SEED = 2**30  # The bit in which a second attempt's seed differs from the first's.
 
 
 class Worker:
-    """Does the trials of the model in `folder`. `prefix` begins each line that it logs."""
+    """Does the trials of the model in `folder`."""
 
-    def __init__(self, settings: GlueSettings, folder: Path, prefix: str = "") -> None:
+    def __init__(self, settings: GlueSettings, folder: Path, is_baseline: bool = False) -> None:
         self.folder = folder
-        self.prefix = prefix
+        self.is_baseline = is_baseline
         self.device = choose_device(settings.device, local_rank())
         precision = choose_precision(settings.precision, self.device)
         self.settings = settings.model_copy(update={"precision": precision})
@@ -50,11 +52,24 @@ class Worker:
     def check(self, data: TaskData) -> None:
         """Refuse a model that cannot do this task, before any trial begins."""
         kind = kind_of(data.task)
-        if kind.fine_tunes and not data.train:
+        if not kind.fine_tunes:
+            return
+        if not data.train:
             with torch.random.fork_rng([]):
                 _, kind = self.candidate.as_trained(kind, self.settings.model_labels)
-        if kind.fine_tunes:
-            self.encode(kind, data.dev[data.task.name])
+        split = data.train or data.dev[data.task.name]
+        tokenizer = self.candidate.tokenization.tokenizer
+        tokens = self.encode(kind, split).fields["input_ids"]
+        unknown = np.count_nonzero(tokens == tokenizer.unk_token_id)
+        known = np.count_nonzero(~np.isin(tokens, tokenizer.all_special_ids))
+        # A baseline may well be blind to the script that the model was adapted to. It learns
+        # nothing then, and the verdict says so.
+        if unknown > MOST_UNKNOWN * (unknown + known) and not self.is_baseline:
+            raise UserError(
+                f"{unknown / (unknown + known):.0%} of the tokens of {split.files[0]} are unknown "
+                "to this model, so it cannot read them. Check the file's encoding, or give a model "
+                "for its language, such as FacebookAI/xlm-roberta-base."
+            )
 
     def do(self, trial: Trial, keep_in: Path | None, start: Path | None) -> Record:
         """The record of a trial, which starts from the weights in `start` if that is given."""
@@ -70,53 +85,61 @@ class Worker:
                 f"{trial.title} ran out of memory. Set a small --micro-batch-size, such as 8."
             ) from None
         seconds = time.monotonic() - began
-        score = task_score(kind_of(trial.data.task), record.metrics)
-        log.info("%s%s: %s in %.0f s", self.prefix, trial.title, percent(score), seconds)
+        figure = percent(task_score(kind_of(trial.data.task), record.metrics))
+        if trial.steps:
+            figure = "diverged" if record.loss is None else f"dev loss {record.loss:.3f}"
+        prefix = "Baseline, " if self.is_baseline else ""
+        log.info("%s%s: %s in %.0f s", prefix, trial.title, figure, seconds)
         return replace(record, seconds=round(seconds, 1))
 
     def _do(self, trial: Trial, keep_in: Path | None, start: Path | None) -> Record:
         data = trial.data
         kind = kind_of(data.task)
-        progress = TrialProgress()
         splits = {split.digest: split for split in [*data.dev.values(), *data.test.values()]}
         if not kind.fine_tunes:
             answer = kind.answerer(self.folder, self.settings, self.device)
-            return self._record(data, progress, {key: answer(splits[key]) for key in splits})
+            return self._record(data, {key: answer(split) for key, split in splits.items()})
 
+        settings = self.settings.of_task(data.task.name)
+        outputs, loss, progress = {}, None, TrialProgress()
         if data.train:
             model, progress = self._finetune(trial, start)
+            kind, outputs, loss = self._validate(model, data)
         else:
             model, kind = self.candidate.as_trained(kind, self.settings.model_labels)
-        outputs = self._predict(model.to(self.device), kind, list(splits.values()))
-        if data.train:
-            kind = _calibrated(kind, data, outputs)
+            model.to(self.device)
+        for key in splits.keys() - outputs.keys():
+            outputs[key] = predict(model, self.encode(kind, splits[key]), settings)
         if keep_in:
             self.candidate.save(model, kind, keep_in)
-        answers = {key: kind.decode(outputs[key], splits[key].texts) for key in splits}
+        answers = {key: kind.decode(outputs[key], split.texts) for key, split in splits.items()}
         confidence = {
             key: kind.confidence(outputs[key], split.texts)
             for key, split in splits.items()
             if split.labels and None not in answers[key]
         }
         cut = {key: self.encode(kind, split).cut_share for key, split in splits.items()}
-        return replace(self._record(data, progress, answers), confidence=confidence, cut=cut)
+        record = self._record(data, answers)
+        return replace(record, progress=progress, confidence=confidence, cut=cut, loss=loss)
 
     def _finetune(self, trial: Trial, start: Path | None) -> tuple[Any, TrialProgress]:
         data = trial.data
         assert data.train and trial.lr and trial.batch_size and trial.seed is not None
         kind = kind_of(data.task)
         settings = self.settings.of_task(data.task.name)
-        torch.manual_seed(trial.seed)
+        if trial.steps:
+            settings = settings.lasting(trial.steps)
+        seed = trial.seed ^ RETRY_SEED if trial.is_retry else trial.seed
+        torch.manual_seed(seed)
         model = self.candidate.for_task(kind, settings.dropout, start).to(self.device)
 
-        def validate() -> float | None:
-            outputs = self._predict(model, kind, list(data.dev.values()))
-            fitted = _calibrated(kind, data, outputs)
-            answers = {
-                split.digest: fitted.decode(outputs[split.digest], split.texts)
-                for split in data.dev.values()
-            }
-            return task_score(kind, _dev_metrics(data, answers))
+        def validate() -> tuple[float | None, float | None]:
+            fitted, outputs, loss = self._validate(model, data)
+            metrics = {}
+            for name, split in data.dev.items():
+                answers = fitted.decode(outputs[split.scored.digest], split.scored.texts)
+                metrics[name] = kind.measure(split.scored.labels, answers, name)
+            return task_score(kind, metrics), loss
 
         progress = finetune(
             model,
@@ -126,12 +149,25 @@ class Worker:
             settings,
             lr=trial.lr,
             batch_size=trial.batch_size,
-            seed=trial.seed,
+            seed=seed,
             validate=validate,
             keeps_best=bool(data.scored_test),
             title=trial.title,
         )
         return model, progress
+
+    def _validate(
+        self, model: Any, data: TaskData
+    ) -> tuple[Kind, dict[str, np.ndarray], float | None]:
+        """The task as calibrated on dev, the outputs for dev's scored rows by digest, the loss."""
+        kind = kind_of(data.task)
+        settings = self.settings.of_task(data.task.name)
+        dev, *others = (split.scored for split in data.dev.values())
+        found, loss = predict_with_loss(model, kind, self.encode(kind, dev), dev.labels, settings)
+        outputs = {one.digest: predict(model, self.encode(kind, one), settings) for one in others}
+        if np.isfinite(found).all():
+            kind = kind.calibrate(found, dev.labels)
+        return kind, outputs | {dev.digest: found}, loss
 
     def encode(self, kind: Kind, split: Split) -> Encoded:
         key = (kind.name, split.digest)
@@ -139,17 +175,16 @@ class Worker:
             self._encoded[key] = kind.encode(split.texts, self.candidate.tokenization)
         return self._encoded[key]
 
-    def _predict(self, model: Any, kind: Kind, splits: list[Split]) -> dict[str, np.ndarray]:
-        """The model's outputs for each split, by its digest."""
-        settings = self.settings.of_task(kind.task.name)
-        return {one.digest: predict(model, self.encode(kind, one), settings) for one in splits}
-
-    def _record(
-        self, data: TaskData, progress: TrialProgress, answers: dict[str, Answers]
-    ) -> Record:
+    def _record(self, data: TaskData, answers: dict[str, Answers]) -> Record:
+        """The record of these answers, which are by the digest of a set."""
+        kind = kind_of(data.task)
+        metrics = {
+            name: kind.measure(split.scored.labels, split.of_scored(answers[split.digest]), name)
+            for name, split in data.dev.items()
+        }
         return Record(
-            metrics=_dev_metrics(data, answers),
-            progress=progress,
+            metrics=metrics,
+            progress=TrialProgress(),
             seconds=0.0,
             device=device_name(self.device),
             precision=self.settings.precision,
@@ -157,20 +192,6 @@ class Worker:
             dev={name: answers[split.digest] for name, split in data.dev.items()},
             test={split.digest: answers[split.digest] for split in data.test.values()},
         )
-
-
-def _calibrated(kind: Kind, data: TaskData, outputs: dict[str, np.ndarray]) -> Kind:
-    dev = data.dev[data.task.name]
-    is_finite = np.isfinite(outputs[dev.digest]).all()
-    return kind.calibrate(outputs[dev.digest], dev.labels) if is_finite else kind
-
-
-def _dev_metrics(data: TaskData, answers: dict[str, Answers]) -> dict[str, Metrics]:
-    kind = kind_of(data.task)
-    return {
-        name: kind.measure(split.labels, answers[split.digest], name)
-        for name, split in data.dev.items()
-    }
 
 
 def versions() -> dict[str, str]:

@@ -9,7 +9,8 @@ of a row. It is stored as JSON, and is None where the model's output was not fin
 These modules are imported before the data is checked, so they import torch only inside methods.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 TASK_FILE = "task.json"
 FORMAT_VERSION = 1
+SHOWN = 20  # The most confusions, and the most errors, that the results hold for a set.
+SHOWN_CHARACTERS = 500
 KINDS: dict[str, type["Kind"]] = {}
 
 Answers = list[Any]
@@ -169,6 +172,10 @@ class Kind:
             return None
         return sum(counted) / len(counted)
 
+    def rate(self, split: Split, answers: Answers) -> float:
+        """The score of these answers, by which a reference is tuned. An undefined one is 0."""
+        return self.score(self.measure(split.labels, answers)) or 0.0
+
     def is_constant(self, values: Sequence[Any]) -> bool:
         """Whether these labels, or these answers, are all the same."""
         return all(value == values[0] for value in values)
@@ -215,6 +222,31 @@ def read_kind(folder: Path) -> tuple[Kind, int]:
     kind = kind_named(stored["kind"])
     task = kind.new_task(stored["name"], stored["labels"], stored["columns"])
     return kind(task, stored["fitted"]), stored["max_length"]
+
+
+def worst_errors(
+    split: Split, gold: Answers, answers: Answers, badness: Sequence[float], is_confidence: bool
+) -> list[dict[str, Any]]:
+    """The wrong answers whose `badness` is highest. `gold` holds the labels as answers."""
+    wrong = [row for row, answer in enumerate(answers) if answer not in (gold[row], None)]
+    return [
+        {
+            "text": " ".join(split.texts[row])[:SHOWN_CHARACTERS],
+            "label": gold[row],
+            "prediction": answers[row],
+            "confidence": badness[row] if is_confidence else None,
+        }
+        for row in sorted(wrong, key=lambda row: -badness[row])[:SHOWN]
+    ]
+
+
+def confusions(pairs: Iterable[tuple[str, str | None]]) -> list[dict[str, Any]]:
+    """The commonest of these pairs of a label and an answer, among those that differ."""
+    counts = Counter((label, answer) for label, answer in pairs if answer not in (label, None))
+    return [
+        {"label": label, "prediction": answer, "rows": rows}
+        for (label, answer), rows in counts.most_common(SHOWN)
+    ]
 
 
 def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """One class for each text or pair. A label is the number of a class, and an answer is its name."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +12,17 @@ import numpy as np
 from data_utils.support.errors import UserError
 from glue_eval.config import ExtraTask
 from glue_eval.formats.tables import read_tables
-from glue_eval.kinds.base import Answers, Kind, ratio, where_finite
-from glue_eval.splits import TaskData, Texts
+from glue_eval.kinds.base import (
+    Answers,
+    Kind,
+    Reference,
+    confusions,
+    ratio,
+    where_finite,
+    worst_errors,
+)
+from glue_eval.references import tuned_tfidf
+from glue_eval.splits import Split, TaskData, Texts
 from glue_eval.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -66,6 +77,26 @@ class Classification(Kind):
 
         return cross_entropy(logits, targets, reduction="sum")
 
+    def calibrate(self, outputs: np.ndarray, labels: Sequence[Any]) -> Self:
+        """Choose the temperature at which the probabilities fit the dev set best."""
+        from scipy.optimize import minimize_scalar
+        from scipy.special import log_softmax
+
+        # As in Platt's scaling, a dev set with no error does not make the model certain.
+        doubt = 1 / (len(labels) + 2)
+
+        def loss(log_temperature: float) -> float:
+            logs = log_softmax(outputs.astype(float) / math.exp(log_temperature), axis=1)
+            of_labels = logs[np.arange(len(labels)), self.targets(labels)]
+            return -(1 - doubt) * of_labels.mean() - doubt * logs.mean()
+
+        best = minimize_scalar(loss, bounds=(-4, 4), method="bounded", options={"xatol": 0.01})
+        return replace(self, fitted={"temperature": math.exp(best.x)})
+
+    def confidence(self, outputs: np.ndarray, texts: Texts) -> list[float]:
+        scaled = outputs.astype(float) / self.fitted.get("temperature", 1.0)
+        return (1 / np.exp(scaled - scaled.max(1, keepdims=True)).sum(1)).round(6).tolist()
+
     def decode(self, outputs: np.ndarray, texts: Texts) -> Answers:
         return where_finite(outputs, [self.labels[best] for best in outputs.argmax(axis=1)])
 
@@ -91,4 +122,51 @@ class Classification(Kind):
             "f1": f1[..., 1],
             "macro_f1": ratio(f1.sum(-1), (true + found > 0).sum(-1)),
             "mcc": ratio(covariance, np.sqrt(variances)),
+        }
+
+    def references(self, data: TaskData) -> dict[str, Reference]:
+        from sklearn.svm import LinearSVC
+
+        if not data.train:
+            return {}
+
+        def spelt(numbers: Sequence[int]) -> Answers:
+            return [self.spell(number) for number in numbers]
+
+        [(commonest, _)] = Counter(data.train.labels).most_common(1)
+        machines = (
+            LinearSVC(C=cost, class_weight=weights, tol=0.01, random_state=0)
+            for cost in (0.1, 0.5, 3)
+            for weights in (None, "balanced")
+        )
+        targets = self.targets(data.train.labels)
+        tfidf = tuned_tfidf(
+            data, targets, machines, lambda dev, found: self.rate(dev, spelt(found))
+        )
+        return {
+            "majority": lambda split, _: spelt([commonest] * len(split.texts)),
+            "tfidf": lambda split, _: spelt(tfidf(split.texts).tolist()),
+        }
+
+    def details(
+        self, split: Split, seeds: Sequence[Answers], confidence: Sequence[float] | None
+    ) -> dict[str, Any]:
+        """`by_class` has medians over the seeds. The confusions and errors are the best seed's."""
+        sums = np.array([self.row_stats(split.labels, answers).sum(0) for answers in seeds])
+        true, found, right = np.split(sums, 3, axis=1)
+        scores = {
+            "f1": np.median(ratio(2 * right, true + found), axis=0),
+            "precision": np.median(ratio(right, found), axis=0),
+            "recall": np.median(ratio(right, true), axis=0),
+            "rows": true[0],
+        }
+        gold = [self.spell(label) for label in split.labels]
+        badness = confidence or [0.0] * len(gold)
+        return {
+            "by_class": {
+                name: {key: values[number].item() for key, values in scores.items()}
+                for number, name in enumerate(self.classes)
+            },
+            "confusions": confusions(zip(gold, seeds[0], strict=True)),
+            "worst_errors": worst_errors(split, gold, seeds[0], badness, bool(confidence)),
         }

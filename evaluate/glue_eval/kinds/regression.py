@@ -1,6 +1,7 @@
 """A number for each text or pair. Labels and answers are both numbers, on one scale."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,8 +10,9 @@ import numpy as np
 from data_utils.support.errors import UserError
 from glue_eval.config import ExtraTask
 from glue_eval.formats.tables import read_tables
-from glue_eval.kinds.base import Answers, Kind, where_finite
-from glue_eval.splits import TaskData, Texts
+from glue_eval.kinds.base import Answers, Kind, Reference, where_finite, worst_errors
+from glue_eval.references import tuned_tfidf
+from glue_eval.splits import Split, TaskData, Texts
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +29,8 @@ class Regression(Kind):
     ) -> TaskData:
         tables = read_tables(paths, options, regression=True)
         task = cls.new_task(name, None, tables.text_keys)
+        if "train" in tables.splits:
+            task = replace(task, scale=_scale_of(tables.splits["train"].labels))
         return TaskData.of_user(task, tables.splits, tables.notes)
 
     def for_finished_model(self, outputs: Sequence[str]) -> Self:
@@ -38,7 +42,8 @@ class Regression(Kind):
         return self
 
     def targets(self, labels: Sequence[Any]) -> np.ndarray:
-        return np.array(labels, np.float32)
+        mean, deviation = self.task.scale or (0, 1)
+        return ((np.array(labels) - mean) / deviation).astype(np.float32)
 
     def loss(self, logits: "torch.Tensor", targets: "torch.Tensor") -> "torch.Tensor":
         from torch.nn.functional import mse_loss
@@ -46,7 +51,15 @@ class Regression(Kind):
         return mse_loss(logits[:, 0], targets, reduction="sum")
 
     def decode(self, outputs: np.ndarray, texts: Texts) -> Answers:
-        return where_finite(outputs, outputs[:, 0].tolist())
+        mean, deviation = self.task.scale or (0, 1)
+        return where_finite(outputs, (outputs[:, 0].astype(float) * deviation + mean).tolist())
+
+    def before_saving(self, output_layer: "torch.nn.Linear") -> None:
+        """Fold the scale into the weights, so that any program gets the labels' own scale."""
+        if self.task.scale:
+            mean, deviation = self.task.scale
+            output_layer.weight.detach().mul_(deviation)
+            output_layer.bias.detach().mul_(deviation).add_(mean)
 
     def row_stats(self, gold: Sequence[Any], answers: Answers) -> np.ndarray:
         """The moments of the values, and those of their ranks in the whole set."""
@@ -57,6 +70,32 @@ class Regression(Kind):
     def metrics(self, sums: np.ndarray) -> dict[str, np.ndarray]:
         of_values, of_ranks = np.split(sums, 2, axis=-1)
         return {"pearson": _correlation(of_values), "spearman": _correlation(of_ranks)}
+
+    def references(self, data: TaskData) -> dict[str, Reference]:
+        from sklearn.linear_model import Ridge
+
+        if not data.train:
+            return {}
+        values = np.array(data.train.labels)
+        ridges = (Ridge(alpha) for alpha in (0.3, 1, 3, 10))
+        tfidf = tuned_tfidf(data, values, ridges, lambda dev, found: self.rate(dev, list(found)))
+        return {
+            "majority": lambda split, _: [values.mean()] * len(split.texts),
+            "tfidf": lambda split, _: tfidf(split.texts).tolist(),
+        }
+
+    def details(
+        self, split: Split, seeds: Sequence[Answers], confidence: Sequence[float] | None
+    ) -> dict[str, Any]:
+        distances = abs(np.array(seeds[0], float) - split.labels).tolist()
+        return {"worst_errors": worst_errors(split, split.labels, seeds[0], distances, False)}
+
+
+def _scale_of(labels: Sequence[float]) -> tuple[float, float] | None:
+    """The labels' mean and deviation; None if a new head reaches them as they are, as 0 to 5."""
+    mean, deviation = float(np.mean(labels)), float(np.std(labels))
+    is_within_reach = abs(mean) <= 4 and 0.2 <= deviation <= 3
+    return None if is_within_reach or not deviation else (mean, deviation)
 
 
 def _moments(first: Sequence[float], second: Sequence[float]) -> np.ndarray:

@@ -2,9 +2,9 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,13 +17,22 @@ from glue_eval.encoding.rows import IGNORED, Tokenization
 from glue_eval.encoding.words import EncodedWords
 from glue_eval.formats.entities import JOINER, Entity, entities
 from glue_eval.formats.tagged import read_tagged, write_tagged
-from glue_eval.kinds.base import Answers, Kind, ratio, where_finite
+from glue_eval.kinds.base import (
+    Answers,
+    Kind,
+    Reference,
+    confusions,
+    ratio,
+    where_finite,
+    worst_errors,
+)
 from glue_eval.splits import Split, TaskData, Texts
 
 if TYPE_CHECKING:
     import torch
 
 STOCK_ROW = 512  # A finished tagger reads this many tokens at once, whatever max_seq_length is.
+NO_ENTITY, OTHER_SPAN = "(none)", "(other span)"
 
 
 class Tagging(Kind):
@@ -97,10 +106,19 @@ class Tagging(Kind):
     def is_constant(self, values: Sequence[Any]) -> bool:
         return len(set(JOINER.join(values).split(JOINER))) == 1
 
+    def references(self, data: TaskData) -> dict[str, Reference]:
+        if not data.train:
+            return {}
+        dictionary = _Dictionary(data.train)
+        return {
+            "majority": lambda split, _: [JOINER.join("O" * len(words)) for words in split.texts],
+            "dictionary": lambda split, _: [dictionary.tag(words) for words in split.texts],
+        }
+
     def details(
         self, split: Split, seeds: Sequence[Answers], confidence: Sequence[float] | None
     ) -> dict[str, Any]:
-        """`by_type`: each type's mentions, and the medians of its metrics over the seeds."""
+        """`by_type` has medians over the seeds. The confusions and errors are the best seed's."""
         counts = [_count_by_type(split.labels, answers) for answers in seeds]
         by_type = {}
         for name in sorted({name for true, found, _ in counts for name in true + found}):
@@ -109,7 +127,80 @@ class Tagging(Kind):
                 key: statistics.median(one.tolist()) for key, one in self.metrics(sums).items()
             }
             by_type[name] = medians | {"mentions": int(sums[0, 0])}
-        return {"by_type": by_type}
+        gold, found = list(map(_entities, split.labels)), list(map(_entities, seeds[0]))
+        errors = [len(true ^ ours) for true, ours in zip(gold, found, strict=True)]
+        listed = [list(map(_listed, split.texts, side)) for side in (gold, found)]
+        return {
+            "by_type": by_type,
+            "confusions": confusions(chain.from_iterable(map(_confused, gold, found))),
+            "worst_errors": worst_errors(split, listed[0], listed[1], errors, False),
+        }
+
+
+class _Dictionary:
+    """Tags the phrases that are entities in most of their places in the training set."""
+
+    def __init__(self, train: Split) -> None:
+        mentions = Counter(
+            (_phrase(words, entity.start, entity.stop), entity.type)
+            for words, tags in zip(train.texts, train.labels, strict=True)
+            for entity in entities(tags.split(JOINER))
+        )
+        # A phrase with several types gets its commonest, which comes last here.
+        self.types = dict(pair for pair, _ in reversed(mentions.most_common()))
+        self.longest = max(map(len, self.types), default=0)
+        matches = Counter(
+            _phrase(words, entity.start, entity.stop)
+            for words in train.texts
+            for entity in self._find(words)
+        )
+        self.types = {
+            phrase: name
+            for phrase, name in self.types.items()
+            if 2 * mentions[phrase, name] >= matches[phrase]
+        }
+
+    def tag(self, words: Sequence[str]) -> str:
+        tags = ["O"] * len(words)
+        for name, start, stop in self._find(words):
+            tags[start:stop] = [f"B-{name}"] + [f"I-{name}"] * (stop - start - 1)
+        return JOINER.join(tags)
+
+    def _find(self, words: Sequence[str]) -> Iterator[Entity]:
+        """From left to right, the longest known phrase at each place."""
+        folded = _phrase(words, 0, len(words))
+        start = 0
+        while start < len(words):
+            stops = range(min(start + self.longest, len(words)), start, -1)
+            stop = next((stop for stop in stops if folded[start:stop] in self.types), None)
+            if stop:
+                yield Entity(self.types[folded[start:stop]], start, stop)
+            start = stop or start + 1
+
+
+def _phrase(words: Sequence[str], start: int, stop: int) -> tuple[str, ...]:
+    return tuple(word.casefold() for word in words[start:stop])
+
+
+def _listed(words: Sequence[str], some: set[Entity]) -> str:
+    """Entities for a reader, as in "Ada Lovelace (PER); London (LOC)"."""
+    ordered = sorted(some, key=lambda entity: entity.start)
+    return "; ".join(f"{' '.join(words[start:stop])} ({name})" for name, start, stop in ordered)
+
+
+def _confused(true: set[Entity], found: set[Entity]) -> Iterator[tuple[str, str]]:
+    """For each wrong entity of a sentence, the true type and what the model made of it."""
+
+    def overlaps(entity: Entity, others: set[Entity]) -> bool:
+        return any(other.start < entity.stop and entity.start < other.stop for other in others)
+
+    types = {(entity.start, entity.stop): entity.type for entity in found}
+    for entity in sorted(true - found):
+        otherwise = OTHER_SPAN if overlaps(entity, found) else NO_ENTITY
+        yield entity.type, types.get((entity.start, entity.stop), otherwise)
+    for entity in sorted(found - true):
+        if not overlaps(entity, true):
+            yield NO_ENTITY, entity.type
 
 
 def _entities(tags: str | None) -> set[Entity]:

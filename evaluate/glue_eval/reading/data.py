@@ -12,6 +12,7 @@ from glue_eval.config import GlueSettings
 from glue_eval.kinds import kind_of
 from glue_eval.reading import sources
 from glue_eval.reading.own import load_own
+from glue_eval.reading.seen import leave_out_seen
 from glue_eval.reading.tsv import read_tsv
 from glue_eval.splits import Split, TaskData, skipped_note
 from glue_eval.tasks import DIAGNOSTIC, STSB_RANGE, TASKS, Part, ScoredTask
@@ -29,6 +30,16 @@ def load_data(settings: GlueSettings) -> dict[str, TaskData]:
             raise UserError(
                 f"every row of {one.train.files[0]} has the same label. Training needs two."
             )
+    # GLUE's sets are scored whole, as they are in published results.
+    for name in settings.extra_tasks:
+        one = data[name]
+        earlier = settings.transfer_from if name in (settings.transfer_to or [name]) else []
+        if name in earlier:
+            earlier = earlier[: earlier.index(name)]
+        if one.train and not settings.score_seen_rows:
+            leave_out_seen(one, [cast(Split, data[task].train) for task in [name, *earlier]])
+        if one.scored_test and one.scored_test.digest == one.dev[name].digest:
+            one.note("the test file holds the dev file's rows, on which the choices are made.")
     return data
 
 

@@ -8,14 +8,14 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from data_utils.support import files, ownership
 from glue_eval import upgrade
 from glue_eval.config import GlueSettings
 from glue_eval.kinds import TASK_FILE, kind_of
 from glue_eval.kinds.base import Answers
-from glue_eval.scoring.results import Outcome
+from glue_eval.scoring.choosing import Outcome
 from glue_eval.scoring.trials import Trials
 from glue_eval.splits import TaskData
 from glue_eval.tasks import STSB_RANGE, TASKS, ScoredTask
@@ -68,13 +68,14 @@ def keep_model(save: Path, trials: Trials, outcome: Outcome) -> Path:
     weights = trials.weights(best)
     folder = save / MODELS / best.data.task.name
     # The weights of an earlier release have no task.json beside them.
-    description = kind_of(best.data.task).describe(trials.settings.max_seq_length)
+    description = kind_of(best.data.task).describe(cast(int, trials.settings.max_seq_length))
     with ownership.writing_folder(folder, last="config.json") as draft:
         for file in filter(ownership.is_ours, weights.iterdir()):
             shutil.copyfile(file, draft / file.name)
         description |= _read_json(weights / TASK_FILE) | _origin(trials.model_hash, outcome)
         files.write_json(draft / TASK_FILE, description)
-    trials.drop_weights(one.trial for point in outcome.grid for one in point if one.trial != best)
+    tried = [one.trial for seeds in [*outcome.grid, outcome.chosen] for one in seeds]
+    trials.drop_weights(trial for trial in tried if trial != best)
     return folder
 
 

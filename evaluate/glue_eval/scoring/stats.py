@@ -22,7 +22,7 @@ QUANTILE = 0.975
 
 
 class Gain(NamedTuple):
-    """One model's score less another's. All but `seeds` are None if a seed has no score."""
+    """One model's score less another's. A figure that cannot be had is None."""
 
     seeds: int
     mean: float | None = None
@@ -30,7 +30,8 @@ class Gain(NamedTuple):
     high: float | None = None
     model: float | None = None  # The mean of its seeds' scores.
     baseline: float | None = None
-    verdict: str | None = None  # better, worse or unclear
+    verdict: str | None = None  # better, worse, unclear or unsound
+    reason: str | None = None  # Why it is unsound.
 
 
 def scores_without_rows(

@@ -8,7 +8,7 @@ from data_utils.support.console import table
 from glue_eval.tasks import TITLES
 
 Entries = Mapping[str, Any]  # as in results.json
-VERDICTS = {"better": "better", "worse": "worse", "unclear": "within the noise", None: "undefined"}
+VERDICTS = {"unclear": "within the noise", None: "undefined"}
 
 
 def percent(value: float | None) -> str:
@@ -32,14 +32,18 @@ def format_results(results: Mapping[str, Any]) -> str:
             blocks.append(
                 _type_table(f"{name}, {'test' if name in tests else 'dev'} set", entry["by_type"])
             )
+    if any(entry.get("references") for entry in (glue | own).values()):
+        blocks.append(_reference_table(glue | own))
+    notes = results["notes"]
     if "baseline" in results:
         blocks.append(_gain_table(glue | own))
-    if results["notes"]:
+        notes = [*_reasons(glue | own), *notes]
+    if notes:
         wrap = textwrap.TextWrapper(
             120, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
         )
         wrap.break_long_words = False
-        blocks.append("\n".join(map(wrap.fill, results["notes"])))
+        blocks.append("\n".join(map(wrap.fill, notes)))
     return "\n\n".join(blocks)
 
 
@@ -85,6 +89,24 @@ def _sets(entries: Entries) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
             yield name, "test", entry["test"]
 
 
+def _reference_table(entries: Entries) -> str:
+    """Each score beside those of the simple methods, and which of these beat it."""
+    sets = [one for one in _sets(entries) if one[2].get("references")]
+    methods = list(dict.fromkeys(method for _, _, entry in sets for method in entry["references"]))
+    rows = []
+    for title, role, entry in sets:
+        found = entry["references"]
+        scores = [percent(found[method]) if method in found else "" for method in methods]
+        rows.append([title, role, percent(entry["score"]), *scores, ", ".join(entry["beaten_by"])])
+    return table(["Beside simple methods", "set", "model", *methods, "beaten by"], rows, left=2)
+
+
+def _reasons(entries: Entries) -> Iterator[str]:
+    for title, role, entry in _sets(entries):
+        if entry["gain"].get("reason"):
+            yield f"{title}, {role} set: the comparison is unsound; {entry['gain']['reason']}."
+
+
 def _gain_table(entries: Entries) -> str:
     rows = []
     for title, role, entry in _sets(entries):
@@ -94,7 +116,9 @@ def _gain_table(entries: Entries) -> str:
         if gain["low"] is not None:
             interval = f"{100 * gain['low']:+.1f} to {100 * gain['high']:+.1f}"
         scores = [percent(gain["model"]), percent(gain["baseline"])]
-        rows.append([title, role, *scores, mean, interval, VERDICTS[gain["verdict"]]])
+        rows.append(
+            [title, role, *scores, mean, interval, VERDICTS.get(gain["verdict"], gain["verdict"])]
+        )
     header = ["Mean score over seeds", "set", "model", "baseline", "gain", "95% interval"]
     return table([*header, "verdict"], rows, left=2)
 

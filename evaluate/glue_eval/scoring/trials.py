@@ -46,12 +46,17 @@ class Trial:
     after: "Trial | None" = None  # The trial whose weights this one starts from.
     keeps_weights: bool = False
     for_tests: bool = False  # It repeats a kept trial that lacks answers to the test sets.
+    steps: int | None = None  # The length of a short trial in the search for a rate.
+    is_retry: bool = False  # It stands in for a trial that collapsed or diverged.
 
     @property
     def title(self) -> str:
         if self.seed is None:
             return self.data.task.title
-        return f"{self.data.task.title}, lr {self.lr:g}, batch {self.batch_size}, seed {self.seed}"
+        setting = f"{self.data.task.title}, lr {self.lr:g}, batch {self.batch_size}"
+        if self.steps:
+            return f"{setting}, {self.steps} steps"
+        return f"{setting}, seed {self.seed}" + (" again" if self.is_retry else "")
 
     @property
     def earlier(self) -> list[TaskData]:
@@ -83,6 +88,7 @@ class Record:
     test: dict[str, Answers]  # By the digest of a set, as are the next two.
     confidence: dict[str, list[float] | None] = field(default_factory=dict)
     cut: dict[str, float] = field(default_factory=dict)
+    loss: float | None = None  # On the dev set.
 
 
 # Does a trial, given where to keep the weights and where to find those that it starts from.
@@ -197,7 +203,8 @@ class Trials:
 
     def _do(self, trial: Trial, draft: Path) -> None:
         start = self.weights(trial.after) if trial.after else None
-        keeps = trial.keeps_weights or (self.settings.keep_models and not trial.for_tests)
+        may_be_kept = self.settings.keep_models and not (trial.for_tests or trial.steps)
+        keeps = trial.keeps_weights or may_be_kept
         record = self.work(trial, draft / WEIGHTS if keeps else None, start)
         stored = {"format_version": FORMAT_VERSION, "inputs": self._inputs(trial), **asdict(record)}
         files.write_json(draft / RECORD, stored)
@@ -206,6 +213,8 @@ class Trials:
     def _inputs(self, trial: Trial) -> Inputs:
         data = trial.data
         settings = self.settings.of_task(data.task.name)
+        if trial.steps:
+            settings = settings.lasting(trial.steps)
         scoring = {"max_seq_length", "model_labels", "precision"}
         relevant = settings.model_dump(
             include=set(Training.model_fields) if data.train else scoring
@@ -213,6 +222,7 @@ class Trials:
         if data.train and data.scored_test and settings.patience is None:
             relevant["keeps_best"] = True
         splits = {"train": data.train} | data.dev
+        left_out = sorted(data.dev[data.task.name].left_out)
         if trial.for_tests:
             splits |= {"test": data.scored_test} if data.scored_test else data.test
         return {
@@ -226,6 +236,9 @@ class Trials:
             "seed": trial.seed,
             "after": trial.after and self.folder(trial.after).name,
             "keeps_weights": trial.keeps_weights,
+            "is_retry": trial.is_retry or None,
+            "left_out": left_out or None,
+            "scale": data.task.scale,
         }
 
 

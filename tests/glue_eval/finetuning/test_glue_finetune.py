@@ -145,7 +145,7 @@ def test_early_stopping_goes_back_to_the_best_weights(toy_model):
 
     def validate():
         weights.append(model.classifier.weight.detach().clone())
-        return next(scores)
+        return next(scores), None
 
     progress = train(encoder, model, validate, max_epochs=20, val_interval=2, patience=1)
     assert (progress.steps, progress.kept_step, progress.stopped_by) == (8, 4, "patience")
@@ -154,9 +154,33 @@ def test_early_stopping_goes_back_to_the_best_weights(toy_model):
 
 
 def test_a_plateau_halves_the_rate_until_min_lr(toy_model):
-    progress = train(*start(toy_model), lambda: 0.5, max_epochs=20, lr_patience=1, min_lr=0.003)
+    progress = train(
+        *start(toy_model), lambda: (0.5, None), max_epochs=20, lr_patience=1, min_lr=0.003
+    )
     assert [one["lr"] for one in progress.validations] == [0.01, 0.01, 0.01, 0.005, 0.005]
     assert progress.stopped_by == "min_lr"
+
+
+def test_an_open_ended_run_lasts_while_the_score_or_the_loss_improves(toy_model):
+    curve = [(0.5, 1.0), (0.5, 0.9), (0.5, 0.8), (0.5, 0.7), (0.8, 0.8), (0.801, 0.69)]
+    points = iter([*curve, (0.7, 0.9), (0.7, 0.9), (0.9, 0.1)])
+    progress = train(*start(toy_model), lambda: next(points), val_interval=2)
+    assert (progress.steps, progress.kept_step, progress.stopped_by) == (16, 12, "patience")
+
+
+def test_an_open_ended_run_keeps_an_average_and_validating_it_leaves_training_alone(toy_model):
+    def weights_before_each_step(interval, validations):
+        encoder, model = start(toy_model)
+        weights = []
+        model.classifier.bias.register_hook(
+            lambda _: weights.append(model.classifier.weight.detach().clone())
+        )
+        train(encoder, model, lambda: (0.5, 1), val_interval=interval, max_vals=validations)
+        return torch.stack(weights), model.classifier.weight
+
+    validated, kept = weights_before_each_step(4, 2)
+    assert torch.equal(validated, weights_before_each_step(8, 1)[0])
+    torch.testing.assert_close(kept, validated[1:5].mean(0))
 
 
 def test_max_vals_bounds_the_run(toy_model):

@@ -1,0 +1,50 @@
+"""Rows of a user's dev and test sets that fine-tuning sees. They are answered, but not scored."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from data_utils.near_copies import copies_among, copy_groups
+from data_utils.support.errors import UserError
+from glue_eval.splits import Split, TaskData, Texts
+
+
+def leave_out_seen(data: TaskData, training: Sequence[Split]) -> None:
+    """Mark the rows of a task's dev and test sets that copy a row of the `training` sets."""
+    seen = [texts for split in training for texts in split.texts]
+    for sets in (data.dev, data.test):
+        for name, split in sets.items():
+            if not split.labels:
+                continue
+            # To name one file for both roles is to ask how well the model fits its training rows.
+            if data.train and _is_same_file(split, data.train):
+                data.scores_training_rows = True
+                data.note(f"{split.files[0].name} is the training file, so no row is unseen.")
+                continue
+            is_copy = _are_copies(split.texts, seen)
+            if all(is_copy):
+                raise UserError(
+                    f"every row of {split.files[0]} is also a training row, so none is left to "
+                    "score. Give rows that training lacks, or set score_seen_rows to score these."
+                )
+            rows = frozenset(row for row, copied in enumerate(is_copy) if copied)
+            if rows:
+                sets[name] = replace(split, left_out=rows)
+                data.note(
+                    f"{len(rows):,} row(s) of {split.files[0].name} copy training rows, and are "
+                    "left out of the score."
+                )
+
+
+def _is_same_file(first: Split, second: Split) -> bool:
+    return first.digest == second.digest and first.files[0].samefile(second.files[0])
+
+
+def _are_copies(rows: Texts, among: Texts) -> list[bool]:
+    """For each row, whether it is a copy or a near copy of one of `among`."""
+    both = [*rows, *among]
+    if any(len(texts) != 2 for texts in both):
+        return copies_among(list(map(" ".join, rows)), list(map(" ".join, among)))
+    # Each half of a pair must match: two questions on one long passage are different rows.
+    groups = list(zip(*(copy_groups(column) for column in zip(*both, strict=True)), strict=True))
+    known = set(groups[len(rows) :])
+    return [pair in known for pair in groups[: len(rows)]]

@@ -1,0 +1,111 @@
+"""From a task's trials to the seeds that are reported. Every choice is made on the dev set."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from glue_eval.kinds import Kind, kind_of
+from glue_eval.kinds.base import Answers
+from glue_eval.scoring.stats import median, sort_key, task_score
+from glue_eval.scoring.trials import Record, Trial, Trials
+from glue_eval.splits import Split, TaskData
+
+
+class ScoredSet(NamedTuple):
+    """A dev or test set with labels."""
+
+    kind: Kind
+    name: str
+    role: str  # dev or test
+    whole: Split
+
+    @property
+    def split(self) -> Split:
+        """The rows that are scored."""
+        return self.whole.scored
+
+    def answers(self, record: Record) -> Answers:
+        """A trial's answers to the rows that are scored."""
+        answers = record.dev[self.name] if self.role == "dev" else record.test[self.whole.digest]
+        return self.whole.of_scored(answers)
+
+    def score(self, answers: Answers) -> float | None:
+        return self.kind.score(self.kind.measure(self.split.labels, answers, self.name))
+
+    def has_collapsed(self, record: Record) -> bool:
+        """Whether a trial gave one answer throughout, although the labels differ."""
+        answers = self.answers(record)
+        is_constant = None not in answers and self.kind.is_constant(answers)
+        return is_constant and not self.kind.is_constant(self.split.labels)
+
+    def has_diverged(self, record: Record) -> bool:
+        return None in self.answers(record) or record.progress.stopped_by == "divergence"
+
+
+def scored_sets(data: TaskData) -> list[ScoredSet]:
+    """A task's sets. The first is its main dev set."""
+    kind = kind_of(data.task)
+    sets = [ScoredSet(kind, name, "dev", split) for name, split in data.dev.items()]
+    if data.scored_test:
+        sets.append(ScoredSet(kind, data.task.name, "test", data.scored_test))
+    return sets
+
+
+class Finished(NamedTuple):
+    trial: Trial
+    record: Record
+
+    @property
+    def score(self) -> float | None:
+        return task_score(kind_of(self.trial.data.task), self.record.metrics)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One model's trials of one task."""
+
+    grid: list[list[Finished]]  # A list of seeds for each setting.
+    chosen: list[Finished]  # The setting with the best median on the dev set.
+    best: Finished  # Its best seed, whose predictions are written and whose model is kept.
+
+
+def choose(trials: Trials, of_task: Sequence[Trial]) -> Outcome:
+    """The best setting and its best seed. Only then are answers to the test sets looked at."""
+    by_setting: dict[object, list[Finished]] = {}
+    for trial in of_task:
+        finished = Finished(trial, trials.record(trial))
+        by_setting.setdefault((trial.lr, trial.batch_size), []).append(finished)
+    seeds = max(by_setting.values(), key=lambda seeds: sort_key(median_score(seeds)))
+    seeds = [_retried_if_failed(trials, seed) for seed in seeds]
+    best = max(range(len(seeds)), key=lambda number: sort_key(seeds[number].score))
+    chosen = []
+    for number, (trial, record) in enumerate(seeds):
+        # If the best trial must be repeated for its weights, the scores are those of the repeat.
+        if number == best and trials.settings.keep_models and trial.data.train:
+            trial = trials.with_weights(trial)
+        if number == best or trial.data.scored_test:
+            record = trials.with_tests(trial)
+        chosen.append(Finished(trial, record))
+    return Outcome(list(by_setting.values()), chosen, chosen[best])
+
+
+def median_score(seeds: Sequence[Finished]) -> float | None:
+    return median(seed.score for seed in seeds)
+
+
+def _retried_if_failed(trials: Trials, first: Finished) -> Finished:
+    """A seed that collapsed or diverged gets a second attempt, with other random numbers.
+
+    With a set rate and length and no baseline, it does not: published protocols count such seeds.
+    """
+    trial, record = first
+    settings = trials.settings.of_task(trial.data.task.name)
+    if not trial.lr or not (settings.baseline or "auto" in (settings.lr, settings.max_epochs)):
+        return first
+    dev = scored_sets(trial.data)[0]
+    if not (dev.has_collapsed(record) or dev.has_diverged(record)):
+        return first
+    lr = trial.lr / 3 if settings.lr == "auto" else trial.lr
+    again = replace(trial, lr=lr, is_retry=True, keeps_weights=False)
+    second = Finished(again, trials.record(again))
+    return second if sort_key(second.score) > sort_key(first.score) else first

@@ -1,0 +1,61 @@
+"""`lr: auto`: a search for the learning rate by short trials, in two rounds.
+
+Four rates train briefly, and the better two train three times as long. They are compared by their
+loss on a sample of the dev set, which moves long before a score does.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from glue_eval.scoring.trials import Trial, Trials
+from glue_eval.splits import TaskData
+
+LADDER = (3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
+RATES_TRIED = 4
+RATE_TIMES_WIDTH = 0.5  # Adam's best rate falls with a model's width, and is below this bound.
+FEWEST_STEPS, MOST_STEPS = 20, 150  # Of the first round, which otherwise takes a third of an epoch.
+DEV_ROWS = 1000
+# A run until dev stops improving is longer than these trials, and its rate does not decay.
+SHARE_FOR_LONG_RUNS = 0.3
+
+
+def find_rates(trials: Trials, untuned: Sequence[Trial], width: int) -> list[float]:
+    """The rate for each of these trials, which lack only that. `width` is the model's."""
+    rates = [rate for rate in LADDER if rate * width <= RATE_TIMES_WIDTH][-RATES_TRIED:]
+    searches = []
+    for trial in untuned:
+        assert trial.batch_size
+        third = math.ceil(trial.data.train_rows / trial.batch_size / 3)
+        steps = min(max(third, FEWEST_STEPS), MOST_STEPS)
+        short = replace(trial, data=_with_sampled_dev(trial.data), seed=0, steps=steps)
+        searches.append([replace(short, lr=rate) for rate in rates])
+
+    searches = _ranked(trials, searches)
+    longer = [[replace(one, steps=3 * (one.steps or 0)) for one in two[:2]] for two in searches]
+    found = []
+    for best, *_ in _ranked(trials, longer):
+        is_long = trials.settings.of_task(best.data.task.name).max_epochs == "auto"
+        rate = (best.lr or 0) * (SHARE_FOR_LONG_RUNS if is_long else 1)
+        found.append(float(f"{rate:.2g}"))
+    return found
+
+
+def _ranked(trials: Trials, searches: list[list[Trial]]) -> list[list[Trial]]:
+    """Do a round of all searches, shared among the ranks. Returns each one's trials, best first."""
+
+    def loss(trial: Trial) -> float:
+        record = trials.record(trial)
+        has_failed = record.loss is None or record.progress.stopped_by == "divergence"
+        return math.inf if has_failed else record.loss or 0.0
+
+    trials.take_part([trial for search in searches for trial in search])
+    return [sorted(search, key=loss) for search in searches]
+
+
+def _with_sampled_dev(data: TaskData) -> TaskData:
+    dev = data.dev[data.task.name].scored
+    rows = np.random.default_rng(0).permutation(len(dev.texts))[:DEV_ROWS]
+    return TaskData(data.task, data.train, {data.task.name: dev.take(sorted(rows))})
