@@ -2,12 +2,12 @@
 
 import logging
 import platform
-import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
+from time import monotonic as clock
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from data_utils.support.errors import UserError
 from data_utils.support.ranks import local_rank
 from glue_eval.config import GlueSettings
 from glue_eval.encoding.rows import Encoded
+from glue_eval.finetuning.embeddings import only_used_rows
 from glue_eval.finetuning.loop import finetune, predict, predict_with_loss
 from glue_eval.finetuning.models import Candidate
 from glue_eval.kinds import Kind, kind_of
@@ -73,7 +74,7 @@ class Worker:
 
     def do(self, trial: Trial, keep_in: Path | None, start: Path | None) -> Record:
         """The record of a trial, which starts from the weights in `start` if that is given."""
-        began = time.monotonic()
+        began = clock()
         try:
             # The caller's random numbers are left as they were.
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
@@ -84,7 +85,7 @@ class Worker:
             raise UserError(
                 f"{trial.title} ran out of memory. Set a small --micro-batch-size, such as 8."
             ) from None
-        seconds = time.monotonic() - began
+        seconds = clock() - began
         figure = percent(task_score(kind_of(trial.data.task), record.metrics))
         if trial.steps:
             figure = "diverged" if record.loss is None else f"dev loss {record.loss:.3f}"
@@ -141,19 +142,21 @@ class Worker:
                 metrics[name] = kind.measure(split.scored.labels, answers, name)
             return task_score(kind, metrics), loss
 
-        progress = finetune(
-            model,
-            kind,
-            self.encode(kind, data.train),
-            data.train.labels,
-            settings,
-            lr=trial.lr,
-            batch_size=trial.batch_size,
-            seed=seed,
-            validate=validate,
-            keeps_best=bool(data.scored_test),
-            title=trial.title,
-        )
+        examples = self.encode(kind, data.train)
+        with only_used_rows(model, examples.fields["input_ids"]):
+            progress = finetune(
+                model,
+                kind,
+                examples,
+                data.train.labels,
+                settings,
+                lr=trial.lr,
+                batch_size=trial.batch_size,
+                seed=seed,
+                validate=validate,
+                keeps_best=bool(data.scored_test),
+                title=trial.title,
+            )
         return model, progress
 
     def _validate(
