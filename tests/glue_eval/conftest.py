@@ -46,6 +46,12 @@ def write_split(path, rows):
     )
 
 
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path_factory, monkeypatch):
+    """No test finds the trials of another's baseline."""
+    monkeypatch.setenv("PRETRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture
 def toy_glue(tmp_path):
     folder = tmp_path / "glue"

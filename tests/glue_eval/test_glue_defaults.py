@@ -34,20 +34,21 @@ def rows(count, seed, labels=("warm", "cool"), before=7):
 def run(toy_model, tmp_path):
     """Writes a task's files and scores it. Returns the results and the task's entry."""
 
-    def run(train, dev, test=None, **settings):
+    def run(train, dev, test=None, seen=None, **settings):
         (tmp_path / "hue").mkdir(exist_ok=True)
         for role, records in {"train": train, "dev": dev, "test": test}.items():
             if records:
                 lines = "\n".join(map(json.dumps, records))
                 (tmp_path / f"hue/{role}.jsonl").write_text(lines, "utf-8")
         places = {"model": toy_model, "extra_tasks": [tmp_path / "hue"], "save": tmp_path / "out"}
-        results = evaluate(load_settings(**places | {"seeds": 1} | settings))
+        results = evaluate(load_settings(**places | {"seeds": 1} | settings), seen=seen)
         return results, results["extra_tasks"]["hue"]
 
     return run
 
 
 QUICK = {"lr": 1e-2, "max_epochs": 6, "batch_size": 8}
+BRIEF = QUICK | {"max_epochs": 1}
 
 
 def test_defaults_find_a_rate_train_to_convergence_and_read_long_rows_whole(run, make_model, done):
@@ -91,6 +92,50 @@ def test_rows_that_training_saw_are_answered_but_not_scored(run, tmp_path):
         run(train, rows(8, 1), copies, **QUICK)
     _, entry = run(train, rows(8, 1), copies, score_seen_rows=True, **QUICK)
     assert (entry["test"]["rows"], entry["test"]["score"]) == (30, 1)
+
+
+def test_rows_that_pretraining_saw_are_left_out_too(run):
+    train, dev = rows(16, 0), rows(8, 1)
+    _, entry = run(train, train[:2] + dev, seen=lambda texts: {1, 2, 3}, **BRIEF)
+    assert (entry["rows"], entry["left_out"]) == (6, 4)
+    with pytest.raises(UserError, match="pretraining"):
+        run(train, dev, seen=lambda texts: set(range(8)), **BRIEF)
+
+
+def test_a_test_file_with_one_label_throughout_is_only_predicted(run, tmp_path):
+    _, entry = run(rows(16, 0), rows(8, 1), rows(6, 2, labels=("warm", "warm")), **BRIEF)
+    assert "test" not in entry
+    header, *answers = (tmp_path / "out/predictions/hue-test.tsv").read_text("utf-8").splitlines()
+    assert (header, len(answers)) == ("index\tprediction", 6)
+
+
+def test_a_baseline_is_fine_tuned_once_for_all_folders(run, make_model, done, tmp_path):
+    train, dev = rows(16, 0), rows(8, 1)
+    settings = QUICK | {"baseline": make_model(seed=1), "max_epochs": 10}
+    _, first = run(train, dev, **settings)
+    done.clear()
+    _, second = run(train, dev, save=tmp_path / "second", **settings)
+    assert (len(done), second["baseline"]) == (1, first["baseline"])
+
+    done.clear()
+    run(rows(16, 2), dev, save=tmp_path / "other-rows", **settings)
+    assert len(done) == 2
+
+
+def test_check_refuses_what_would_be_refused_later(toy_settings, tmp_path):
+    (tmp_path / "mine/models/rte").mkdir(parents=True)
+    (tmp_path / "mine/models/rte/notes.txt").write_text("precious", "utf-8")
+    faults = {
+        "not written by this program": {"save": tmp_path / "mine", "keep_models": True},
+        "is a file": {"save": tmp_path / "mine/models/rte/notes.txt/below"},
+        "no fine-tuned head": {"model": None, "baseline": toy_settings["model"], "max_epochs": 0},
+        "fp16": {"model": None, "precision": "fp16"},
+    }
+    for words, changes in faults.items():
+        with pytest.raises(UserError, match=words):
+            check(load_settings(**toy_settings | changes))
+    check(load_settings(**toy_settings))
+    assert not toy_settings["save"].exists()
 
 
 def test_a_pair_is_a_copy_only_if_both_its_texts_are(tmp_path):

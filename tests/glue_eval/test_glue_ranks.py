@@ -1,16 +1,22 @@
-"""Sharing runs among ranks, with no process group."""
+"""Sharing runs among ranks, with no process group, and among cores."""
 
 import json
+import multiprocessing
+import os
 import re
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+import torch
 
 from data_utils.support import files
 from glue_eval import load_settings
+from glue_eval.finetuning.worker import Worker
 from glue_eval.reading.data import load_data
+from glue_eval.scoring.sharing import take_part
 from glue_eval.scoring.trials import Record, Trial, TrialProgress, Trials
 
 # A second rank that begins its first run and never ends it.
@@ -19,6 +25,7 @@ import os, sys
 from pathlib import Path
 from glue_eval import load_settings
 from glue_eval.reading.data import load_data
+from glue_eval.scoring.sharing import take_part
 from glue_eval.scoring.trials import Trial, Trials
 
 def work(run, *folders):
@@ -29,7 +36,7 @@ os.environ.update(RANK="1", WORLD_SIZE="2")
 settings = load_settings(data_dir=sys.argv[1], save=sys.argv[2], tasks="rte")
 data = load_data(settings)["rte"]
 trials = Trials(settings, "model", work, Path(sys.argv[2], "runs"))
-trials.take_part([Trial(data, 0.1, 8, seed) for seed in range(4)])
+take_part([(trials, Trial(data, 0.1, 8, seed)) for seed in range(4)])
 """
 
 
@@ -51,7 +58,7 @@ def test_rank_0_does_the_free_runs_then_takes_over_from_a_dead_rank(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as other:
         assert other.stdout.readline() == "1\n"
-        runs.take_part(planned)
+        take_part([(runs, trial) for trial in planned])
         assert done == [0, 2, 3]
         monkeypatch.setattr(
             files.log, "info", lambda *_: other.kill() or other.wait()
@@ -69,6 +76,39 @@ def test_another_rank_returns_nothing_and_leaves_its_runs_for_rank_0(score, tmp_
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setattr("glue_eval.finetuning.worker.Worker.do", pytest.fail)
     assert score(seeds=[1, 2])["tasks"]["rte"]["score"] == 1
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or torch.cuda.device_count() > 0, reason="forks on Linux with no GPU"
+)
+@pytest.mark.parametrize("fork_fails", [False, True])
+def test_trials_side_by_side_give_the_model_of_one_process(
+    score, tmp_path, monkeypatch, request, fork_fails
+):
+    settings = {"seeds": [1, 2, 3], "max_epochs": 1, "keep_models": True}
+    alone = score(**settings, save=tmp_path / "alone")["tasks"]["rte"]
+
+    do, parent = Worker.do, os.getpid()
+    both_have_begun = multiprocessing.Barrier(2)
+
+    def meet_then_do(*arguments):
+        mark = tmp_path / f"process-{os.getpid()}"
+        if not mark.exists():
+            mark.touch()
+            both_have_begun.wait(60)
+        assert os.getpid() == parent or not fork_fails
+        return do(*arguments)
+
+    monkeypatch.setattr(Worker, "do", meet_then_do)
+    monkeypatch.setattr("glue_eval.scoring.sharing.usable_cores", lambda: 2)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    together = score(**settings)["tasks"]["rte"]
+    assert len(list(tmp_path.glob("process-*"))) == torch.get_num_threads() == 2
+    assert not multiprocessing.active_children()
+    assert together["spread"] == alone["spread"]
+    ours, theirs = (tmp_path / save / "models/rte/model.safetensors" for save in ("out", "alone"))
+    assert ours.read_bytes() == theirs.read_bytes()
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from multiprocessing import parent_process
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,8 @@ def finetune(
     optimizer = _Optimizer(model, settings)
     progress = TrialProgress()
 
-    hide_bar = None if rank() == 0 else True  # With None, tqdm shows it only on a terminal.
+    is_first_process = rank() == 0 and not parent_process()
+    hide_bar = None if is_first_process else True  # With None, tqdm shows it only on a terminal.
     steps = range(1, schedule.total + 1)
     model.train()
     for step in tqdm(steps, desc=title, unit="step", leave=False, disable=hide_bar):

@@ -1,10 +1,12 @@
 """Does a trial on this process's device: loads the model, fine-tunes it, predicts and scores."""
 
+import hashlib
+import json
 import logging
 import platform
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
 from time import monotonic as clock
@@ -13,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+import backbones
+import glue_eval
 from backbones.device import choose_device, choose_precision, device_name, is_out_of_memory
 from data_utils.support.errors import UserError
 from data_utils.support.ranks import local_rank
@@ -49,6 +53,14 @@ class Worker:
     @cached_property
     def candidate(self) -> Candidate:
         return Candidate(self.folder, self.settings.max_seq_length)
+
+    def identity(self) -> str:
+        """A hash of what a trial depends on besides its inputs: our code, libraries and device."""
+        digest = hashlib.sha256(json.dumps([versions(), device_name(self.device)]).encode())
+        for package in (glue_eval, backbones):
+            for file in sorted(Path(package.__path__[0]).rglob("*.py")):
+                digest.update(file.read_bytes())
+        return digest.hexdigest()[:16]
 
     def check(self, data: TaskData) -> None:
         """Refuse a model that cannot do this task, before any trial begins."""
@@ -197,6 +209,7 @@ class Worker:
         )
 
 
+@cache
 def versions() -> dict[str, str]:
     # torch's own string names the CUDA build, where its metadata may not.
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}

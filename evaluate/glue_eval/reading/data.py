@@ -1,6 +1,7 @@
 """The examples of every task that the settings name, with labels matched to classes by name."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -33,6 +34,7 @@ def load_data(settings: GlueSettings) -> dict[str, TaskData]:
     # GLUE's sets are scored whole, as they are in published results.
     for name in settings.extra_tasks:
         one = data[name]
+        _drop_placeholder_labels(one)
         earlier = settings.transfer_from if name in (settings.transfer_to or [name]) else []
         if name in earlier:
             earlier = earlier[: earlier.index(name)]
@@ -41,6 +43,14 @@ def load_data(settings: GlueSettings) -> dict[str, TaskData]:
         if one.scored_test and one.scored_test.digest == one.dev[name].digest:
             one.note("the test file holds the dev file's rows, on which the choices are made.")
     return data
+
+
+def _drop_placeholder_labels(data: TaskData) -> None:
+    """Competitions hide their test labels by giving every row the same one."""
+    kind, test = kind_of(data.task), data.scored_test
+    if test and kind.fine_tunes and kind.is_constant(test.labels):
+        data.test[data.task.name] = replace(test, labels=[])
+        data.note(f"{test.files[0].name} has one label throughout, so it is only predicted.")
 
 
 def _load_glue(task: ScoredTask, settings: GlueSettings) -> TaskData:

@@ -1,11 +1,13 @@
-"""Rows of a user's dev and test sets that fine-tuning sees. They are answered, but not scored."""
+"""Rows of a user's dev and test sets that training saw. They are answered, but not scored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from data_utils.near_copies import copies_among, copy_groups
 from data_utils.support.errors import UserError
 from glue_eval.splits import Split, TaskData, Texts
+
+Seen = Callable[[Texts], set[int]]  # From a set's texts, the rows that pretraining saw.
 
 
 def leave_out_seen(data: TaskData, training: Sequence[Split]) -> None:
@@ -20,19 +22,33 @@ def leave_out_seen(data: TaskData, training: Sequence[Split]) -> None:
                 data.scores_training_rows = True
                 data.note(f"{split.files[0].name} is the training file, so no row is unseen.")
                 continue
-            is_copy = _are_copies(split.texts, seen)
-            if all(is_copy):
-                raise UserError(
-                    f"every row of {split.files[0]} is also a training row, so none is left to "
-                    "score. Give rows that training lacks, or set score_seen_rows to score these."
-                )
-            rows = frozenset(row for row, copied in enumerate(is_copy) if copied)
-            if rows:
-                sets[name] = replace(split, left_out=rows)
-                data.note(
-                    f"{len(rows):,} row(s) of {split.files[0].name} copy training rows, and are "
-                    "left out of the score."
-                )
+            rows = {row for row, copies in enumerate(_are_copies(split.texts, seen)) if copies}
+            sets[name] = _without(data, split, rows, "copy training rows")
+
+
+def leave_out_pretrained(data: TaskData, seen: Seen) -> None:
+    """Mark the rows of a fine-tuned task's dev and test sets that pretraining saw."""
+    if not data.train or data.scores_training_rows:
+        return
+    for sets in (data.dev, data.test):
+        for name, split in sets.items():
+            if split.labels:
+                rows = seen(split.texts) - split.left_out
+                sets[name] = _without(data, split, rows, "were in the pretraining text")
+
+
+def _without(data: TaskData, split: Split, rows: set[int], why: str) -> Split:
+    if not rows:
+        return split
+    if len(rows | split.left_out) == len(split.texts):
+        raise UserError(
+            f"the rows of {split.files[0]} {why}, so none is left to score. Give rows that "
+            "training lacks, or set score_seen_rows to score these."
+        )
+    data.note(
+        f"{len(rows):,} row(s) of {split.files[0].name} {why}, and are left out of the score."
+    )
+    return replace(split, left_out=split.left_out | rows)
 
 
 def _is_same_file(first: Split, second: Split) -> bool:

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import shutil
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from data_utils.support import files, ownership
+from data_utils.support.errors import UserError
 from glue_eval import upgrade
 from glue_eval.config import GlueSettings
 from glue_eval.kinds import TASK_FILE, kind_of
@@ -26,7 +28,18 @@ RESULTS = "results.json"
 SUBMISSION = "submission.zip"
 PREDICTIONS = "predictions"
 MODELS = "models"
+TRIALS = "runs"
 TASK_OF_TEST = {part.name: task for task in TASKS.values() for part in task.test}
+
+
+def require_folder(save: Path) -> None:
+    """Refuse a `save` in which our folders cannot be made."""
+    for folder in (save / TRIALS, save / PREDICTIONS):
+        nearest = next(path for path in [folder, *folder.parents] if os.path.lexists(path))
+        if not nearest.is_dir():
+            raise UserError(f"{nearest} is a file. Move it away, or give --save another folder.")
+        if not os.access(nearest, os.W_OK):
+            raise UserError(f"{nearest} cannot be written to. Give --save another folder.")
 
 
 def require_room(save: Path, settings: GlueSettings, tasks: Iterable[TaskData]) -> None:

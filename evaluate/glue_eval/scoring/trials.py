@@ -1,16 +1,14 @@
-"""Trials: what defines one, where a finished one is kept, and how ranks share them out.
+"""Trials: what defines one, and where a finished one is kept.
 
-A trial's folder appears whole, and its record holds all that its outcome depends on. Ranks meet
-only in those folders. Each does its own share and then whatever nobody has begun, and rank 0
-finally waits on the locks of the rest. A lock dies with its holder, so rank 0 takes over the trial
-of a rank that failed, and never waits for ever.
+A trial's folder appears whole, and its record holds all that its outcome depends on.
 """
 
 import hashlib
 import json
 import logging
+import shutil
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from itertools import count
@@ -19,7 +17,6 @@ from typing import Any
 
 from data_utils.support import files, ownership
 from data_utils.support.errors import UserError
-from data_utils.support.ranks import rank, world_size
 from glue_eval import upgrade
 from glue_eval.config import GlueSettings, Training
 from glue_eval.kinds import kind_of
@@ -32,6 +29,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 RECORD = "result.json"
 WEIGHTS = "model"
+BASE_WIDTH = 768  # Assumed of a model whose config does not say.
 Inputs = dict[str, Any]  # All that a trial's outcome depends on, as JSON.
 
 
@@ -96,13 +94,27 @@ Work = Callable[[Trial, Path | None, Path | None], Record]
 
 
 class Trials:
-    """The finished trials of one model, in `root`. `settings` name the precision that is used."""
+    """The finished trials of one model, in `root`. `settings` name the precision that is used.
 
-    def __init__(self, settings: GlueSettings, model_hash: str, work: Work, root: Path) -> None:
+    `width` is the size of the model's hidden states. `cache` is a folder through which commands
+    with different roots share the records of their trials, though not the weights.
+    """
+
+    def __init__(
+        self,
+        settings: GlueSettings,
+        model_hash: str,
+        work: Work,
+        root: Path,
+        width: int = BASE_WIDTH,
+        cache: Path | None = None,
+    ) -> None:
         self.settings = settings
         self.model_hash = model_hash
         self.work = work
         self.root = root
+        self.width = width
+        self.cache = cache
         self._folders: dict[Trial, Path] = {}
 
     def record(self, trial: Trial) -> Record:
@@ -143,22 +155,19 @@ class Trials:
                 with files.locked(self.folder(trial)):
                     ownership.remove(self.folder(trial) / WEIGHTS)
 
-    def take_part(self, trials: Sequence[Trial]) -> None:
-        """Do this rank's share of the trials, and then those that no rank has begun."""
-        finished = sum(self.folder(trial).exists() for trial in trials)
-        if finished:
-            log.info("%d of %d runs are already finished in %s", finished, len(trials), self.root)
-        # Long trials go first, so that the ranks end together. Every rank sees the same order.
-        ordered = sorted(
-            trials, key=lambda one: (len(one.earlier), not one.keeps_weights, -one.data.train_rows)
-        )
-        for trial in [*ordered[rank() :: world_size()], *reversed(ordered)]:
-            self._do_if_free(trial)
-            seeds = [one for one in trials if replace(one, seed=trial.seed) == trial]
-            held = [one for one in seeds if _has_weights(self.folder(one))]
-            if self.settings.keep_models and len(held) > 1:
-                held.remove(max(held, key=lambda one: sort_key(self.score(one))))
-                self.drop_weights(held)
+    def drop_weights_of_worse_seeds(self, trial: Trial, among: Sequence[Trial]) -> None:
+        """Of the finished seeds of this trial's setting, only the best may become a kept model."""
+        if not self.settings.keep_models:
+            return
+        seeds = [one for one in among if replace(one, seed=trial.seed) == trial]
+        held = [one for one in seeds if _has_weights(self.folder(one))]
+        if len(held) > 1:
+            held.remove(max(held, key=lambda one: sort_key(self.score(one))))
+            self.drop_weights(held)
+
+    def is_kept(self, trial: Trial) -> bool:
+        """Whether a trial needs no work, since it is finished here or in the cache."""
+        return self.folder(trial).exists() or self._cached(trial) is not None
 
     def folder(self, trial: Trial) -> Path:
         """Where a trial with these inputs is kept or, if none is, where it will be."""
@@ -187,7 +196,8 @@ class Trials:
         """The key of each trial that was finished when this command began."""
         return {file.parent: _key_in(file.parent) for file in sorted(self.root.glob(f"*/{RECORD}"))}
 
-    def _do_if_free(self, trial: Trial) -> None:
+    def do_if_free(self, trial: Trial) -> None:
+        """Do a trial, unless it is finished or another process has begun it."""
         folder = self.folder(trial)
         if folder.exists():
             return
@@ -202,6 +212,11 @@ class Trials:
                     self._do(trial, draft)
 
     def _do(self, trial: Trial, draft: Path) -> None:
+        cached = self._cached(trial)
+        if cached:
+            log.info("%s: taken from an earlier command", trial.title)
+            shutil.copyfile(cached / RECORD, draft / RECORD)
+            return
         start = self.weights(trial.after) if trial.after else None
         may_be_kept = self.settings.keep_models and not (trial.for_tests or trial.steps)
         keeps = trial.keeps_weights or may_be_kept
@@ -209,6 +224,16 @@ class Trials:
         stored = {"format_version": FORMAT_VERSION, "inputs": self._inputs(trial), **asdict(record)}
         files.write_json(draft / RECORD, stored)
         ownership.adopt(draft, [f"{WEIGHTS}/{file.name}" for file in draft.glob(f"{WEIGHTS}/*")])
+        if self.cache:
+            with suppress(OSError):  # A cache that cannot be written only costs time.
+                files.write_json(self.cache / _key(stored["inputs"]) / RECORD, stored)
+
+    def _cached(self, trial: Trial) -> Path | None:
+        """The folder in the cache that holds a trial's record, if one does."""
+        if not self.cache or trial.keeps_weights:
+            return None
+        key = _key(self._inputs(trial))
+        return self.cache / key if _key_in(self.cache / key) == key else None
 
     def _inputs(self, trial: Trial) -> Inputs:
         data = trial.data

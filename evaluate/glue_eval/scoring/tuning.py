@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from glue_eval.scoring.sharing import take_part
 from glue_eval.scoring.trials import Trial, Trials
 from glue_eval.splits import TaskData
 
@@ -22,9 +23,9 @@ DEV_ROWS = 1000
 SHARE_FOR_LONG_RUNS = 0.3
 
 
-def find_rates(trials: Trials, untuned: Sequence[Trial], width: int) -> list[float]:
-    """The rate for each of these trials, which lack only that. `width` is the model's."""
-    rates = [rate for rate in LADDER if rate * width <= RATE_TIMES_WIDTH][-RATES_TRIED:]
+def find_rates(trials: Trials, untuned: Sequence[Trial]) -> list[float]:
+    """The rate for each of these trials, which lack only that."""
+    rates = [rate for rate in LADDER if rate * trials.width <= RATE_TIMES_WIDTH][-RATES_TRIED:]
     searches = []
     for trial in untuned:
         assert trial.batch_size
@@ -51,7 +52,7 @@ def _ranked(trials: Trials, searches: list[list[Trial]]) -> list[list[Trial]]:
         has_failed = record.loss is None or record.progress.stopped_by == "divergence"
         return math.inf if has_failed else record.loss or 0.0
 
-    trials.take_part([trial for search in searches for trial in search])
+    take_part([(trials, trial) for search in searches for trial in search])
     return [sorted(search, key=loss) for search in searches]
 
 

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from data_utils.support.errors import UserError
 from glue_eval.config import Training
 from glue_eval.encoding.rows import Tokenization, encode_texts, training_batches
+from glue_eval.finetuning.embeddings import only_used_rows
 from glue_eval.finetuning.loop import finetune, predict
 from glue_eval.finetuning.models import Candidate
 from glue_eval.kinds import kind_of
@@ -105,7 +106,9 @@ def test_training_follows_the_optimisers_formula(toy_model, optimizer, micro_bat
         "clip_grad": 0.1,
         "micro_batch_size": micro_batch_size,
     }
-    train(encoder, model, max_epochs=4, optimizer=optimizer, **options)
+    with only_used_rows(model, inputs["input_ids"].numpy().ravel()):
+        assert len(model.get_input_embeddings().weight) < model.config.vocab_size
+        train(encoder, model, max_epochs=4, optimizer=optimizer, **options)
 
     moments = dict.fromkeys(stock.parameters(), (0, 0))
     for step, lr in enumerate([0.005, 0.01, 0.01, 0.005], 1):
