@@ -58,11 +58,11 @@ def test_defaults_find_a_rate_train_to_convergence_and_read_long_rows_whole(run,
         record["text"] += f" {record['text'].split()[-1]}" * 20
     _, entry = run(train, dev, model=model, batch_size=8)
     assert (entry["score"], entry["cut"], entry["converged"], entry["learnt"]) == (1, 0, True, True)
-    assert [title.split(", ")[-1] for title in done] == 4 * ["20 steps"] + 2 * ["60 steps"] + [
+    assert [title.split(", ")[-1] for title in done] == 3 * ["20 steps"] + 2 * ["60 steps"] + [
         "seed 1"
     ]
     run(train, dev, model=model, batch_size=8, seeds=[1, 2])
-    assert len(done) == 8  # The search is kept too.
+    assert len(done) == 7  # The search is kept too.
 
     results, entry = run(train, dev, model=model, max_seq_length=128, **QUICK | {"max_epochs": 1})
     assert (entry["cut"], entry["learnt"], entry["beaten_by"][-1]) == (1, False, "tfidf")
@@ -73,7 +73,7 @@ def test_the_search_runs_after_a_transfer_and_for_each_batch_size(score, done):
     results = score(lr="auto", transfer_from="wnli", task_settings={"rte": {"batch_size": [8, 16]}})
     entry = results["tasks"]["rte"]
     assert (entry["score"], entry["transfer_from"], len(entry["grid"])) == (1, ["wnli"], 2)
-    assert [title.split(",")[0] for title in done] == 7 * ["WNLI"] + 14 * ["RTE"]
+    assert [title.split(",")[0] for title in done] == 6 * ["WNLI"] + 12 * ["RTE"]
 
 
 def test_rows_that_training_saw_are_answered_but_not_scored(run, tmp_path):

@@ -10,12 +10,13 @@ import torch
 from glue_eval.config import Training
 from glue_eval.scoring.stats import sort_key
 
-# The rest are for `max_epochs: auto`.
-MOST_VALIDATIONS = 20
+# These are for `max_epochs: auto`.
+MOST_VALIDATIONS = 40
 FEWEST_STEPS, MANY_STEPS = 20, 500  # Between validations, which are otherwise an epoch apart.
 PATIENCE = 2
 SMALLEST_GAIN = 0.002  # A score that rises by less has not improved.
 SMALLEST_FALL = 0.02  # Nor has a loss that falls by less than this share of its first value.
+LONGEST_PLATEAU = 6  # The validations for which a model that has not begun to learn is waited for.
 UPDATES_PER_INTERVAL = 10  # Of the average of the weights.
 
 
@@ -60,7 +61,7 @@ class Schedule:
         """Take in a validation. Returns the name of the setting that ends the run, if one does."""
         patience, lr_patience = self.settings.patience, self.settings.lr_patience
         has_improved = self._has_improved(sort_key(score), loss)
-        if sort_key(score) > self.best_score:
+        if self._is_best(sort_key(score)):
             self.best_score, self.best_step = sort_key(score), step
             if self.keeps_best:
                 weights = self.model.state_dict()
@@ -78,6 +79,9 @@ class Schedule:
         return "patience" if patience is not None and self.since_gain > patience else None
 
     def _has_improved(self, score: float, loss: float | None) -> bool:
+        return score > self.best_score
+
+    def _is_best(self, score: float) -> bool:
         return score > self.best_score
 
 
@@ -100,6 +104,7 @@ class OpenEnded(Schedule):
         self.weights = [parameter.detach() for parameter in model.parameters()]
         self.average = [weight.clone() for weight in self.weights]
         self.last_update = 0
+        self.scores: list[float] = []
         self.losses: list[float] = []
 
     def rate(self, step: int) -> float:
@@ -124,7 +129,16 @@ class OpenEnded(Schedule):
     def _has_improved(self, score: float, loss: float | None) -> bool:
         """The loss counts too, since a score can lie flat for a while before it rises."""
         earlier = self.losses.copy()
+        self.scores.append(score)
         self.losses.append(math.inf if loss is None else loss)
         if not earlier or score > self.best_score + SMALLEST_GAIN:
             return True
+        has_never_moved = set(self.scores) == {score} and score < 1
+        if has_never_moved and len(self.scores) <= LONGEST_PLATEAU:
+            return True
         return self.losses[-1] < min(earlier) - SMALLEST_FALL * abs(earlier[0])
+
+    def _is_best(self, score: float) -> bool:
+        """A small dev set often gives equal scores. The loss decides between those."""
+        points = [(score, -loss) for score, loss in zip(self.scores, self.losses, strict=True)]
+        return score > -math.inf and points.index(max(points)) == len(points) - 1

@@ -1,6 +1,6 @@
 """`lr: auto`: a search for the learning rate by short trials, in two rounds.
 
-Four rates train briefly, and the better two train three times as long. They are compared by their
+Three rates train briefly, and the better two train three times as long. They are compared by their
 loss on a sample of the dev set, which moves long before a score does.
 """
 
@@ -15,7 +15,7 @@ from glue_eval.scoring.trials import Trial, Trials
 from glue_eval.splits import TaskData
 
 LADDER = (3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
-RATES_TRIED = 4
+RATES_TRIED = 3
 RATE_TIMES_WIDTH = 0.5  # Adam's best rate falls with a model's width, and is below this bound.
 FEWEST_STEPS, MOST_STEPS = 20, 150  # Of the first round, which otherwise takes a third of an epoch.
 DEV_ROWS = 1000

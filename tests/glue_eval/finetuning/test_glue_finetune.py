@@ -171,6 +171,12 @@ def test_an_open_ended_run_lasts_while_the_score_or_the_loss_improves(toy_model)
     assert (progress.steps, progress.kept_step, progress.stopped_by) == (16, 12, "patience")
 
 
+def test_an_open_ended_run_waits_out_a_plateau_and_lets_the_loss_settle_a_tie(toy_model):
+    points = iter([*[(0.5, 0.7)] * 6, (0.9, 0.3), (0.9, 0.2), *[(0.9, 0.25)] * 3])
+    progress = train(*start(toy_model), lambda: next(points), val_interval=1)
+    assert (progress.steps, progress.kept_step) == (11, 8)
+
+
 def test_an_open_ended_run_keeps_an_average_and_validating_it_leaves_training_alone(toy_model):
     def weights_before_each_step(interval, validations):
         encoder, model = start(toy_model)
