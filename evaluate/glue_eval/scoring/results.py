@@ -149,6 +149,9 @@ def _choices(settings: GlueSettings, outcomes: Sequence[Outcome]) -> list[str]:
     if max(sizes) > 1:
         count = f"up to {max(sizes)}" if len(sizes) > 1 else max(sizes)
         notes.append(f"Each task's setting is the best of {count} on the dev set that is reported.")
+    trained = [outcome.best.trial for outcome in outcomes if outcome.best.trial.lr]
+    if any(settings.of_task(trial.data.task.name).lr == "auto" for trial in trained):
+        notes.append("The rates were chosen on the dev sets, in short trials.")
     titles = [
         trial.data.task.title
         for trial, record in (outcome.best for outcome in outcomes)
@@ -173,6 +176,9 @@ def _warnings(title: str, role: str, entry: Entry) -> list[str]:
     if entry["transfer_from"]:
         titles = [TASKS[one].title if one in TASKS else one for one in entry["transfer_from"]]
         notes.append(f"the model was first fine-tuned on {', then '.join(titles)}")
+    if entry["beaten_by"]:
+        methods = " and ".join(entry["beaten_by"])
+        notes.append(f"on the {role} set, the model scores below a simple method: {methods}")
     if entry["cut"]:
         notes.append(f"{entry['cut']:.1%} of the {role} set's rows were cut to fit")
     if entry["converged"] is False:
