@@ -11,7 +11,7 @@ It is written in NumPy since MinHash libraries take a Python string for each shi
 import re
 import unicodedata
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -22,6 +22,7 @@ ROW_SIMILARITY = 0.8  # A word changed in the middle of a row counts from 29 wor
 DOCUMENT_SHINGLE = 5  # Tokens.
 DOCUMENT_SIMILARITY = 0.6  # About one token in twenty may differ.
 ROWS_AT_ONCE = 1 << 12
+TOKENS_AT_ONCE = 1 << 16  # Their hashes stay in the processor's cache.
 
 # Each multiplier shuffles the 32-bit numbers in its own way. Stored signatures depend on them.
 MULTIPLIERS = np.array(
@@ -61,18 +62,38 @@ def signatures_of(ids: np.ndarray, starts: np.ndarray, shingle: int) -> np.ndarr
 
     No text may be empty. One that is shorter than `shingle` is its own one shingle.
     """
-    lengths = np.diff(starts, append=len(ids))
-    last = np.repeat(starts + lengths - 1, lengths)
-    last_start = np.repeat(starts + np.maximum(lengths - shingle, 0), lengths)
-    first = np.minimum(np.arange(len(ids)), last_start)
-    hashes = np.zeros(len(ids), np.uint32)
-    for offset in range(shingle):
-        hashes += ids[np.minimum(first + offset, last)] + np.uint32(1)
+    return _to_bytes(_least_hashes(ids, starts, shingle))
+
+
+def document_signatures(tokens: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """The signature of the tokens between each two neighbouring `bounds`, in level memory.
+
+    An empty document gets zeros.
+    """
+    signatures = np.zeros((len(bounds) - 1, SIGNATURE_BYTES), np.uint8)
+    first = 0
+    while first < len(signatures):
+        start = bounds[first]
+        stop = max(int(bounds.searchsorted(start + TOKENS_AT_ONCE, "right")) - 1, first + 1)
+        end = bounds[stop]
+        if end - start > TOKENS_AT_ONCE:
+            signatures[first] = _long_signature(tokens[start:end])
+        elif end > start:
+            filled = first + np.flatnonzero(np.diff(bounds[first : stop + 1]))
+            ids = np.asarray(tokens[start:end])
+            signatures[filled] = signatures_of(ids, bounds[filled] - start, DOCUMENT_SHINGLE)
+        first = stop
+    return signatures
+
+
+def hash_runs(columns: Iterable[np.ndarray]) -> np.ndarray:
+    """A 32-bit hash of each run of numbers, given the runs' first numbers, their second and so on."""
+    hashes = np.zeros(1, np.uint32)
+    for column in columns:
+        hashes = hashes + column + np.uint32(1)
         hashes *= np.uint32(0x85EBCA6B)
         hashes ^= hashes >> 15
-    least = [np.minimum.reduceat(hashes * multiplier, starts) for multiplier in MULTIPLIERS]
-    # The high bits of a minimum are mostly zero, so it is the lowest byte that is kept.
-    return np.stack(least, axis=1).astype(np.uint8)
+    return hashes
 
 
 def similar_pairs(ours: np.ndarray, theirs: np.ndarray | None = None) -> Iterator[np.ndarray]:
@@ -105,6 +126,33 @@ def document_groups(signatures: np.ndarray) -> np.ndarray:
     for pairs in similar_pairs(signatures):
         groups = _first_of_groups(groups, pairs)
     return groups
+
+
+def _least_hashes(ids: np.ndarray, starts: np.ndarray, shingle: int) -> np.ndarray:
+    """For each text and each multiplier, the least hash of the text's shingles."""
+    lengths = np.diff(starts, append=len(ids))
+    padded = np.append(ids, np.zeros(shingle, ids.dtype))
+    hashes = hash_runs(padded[offset : offset + len(ids)] for offset in range(shingle))
+    # A shingle that would run over its text's end is replaced by the text's first.
+    firsts = hash_runs(ids[starts + np.minimum(offset, lengths - 1)] for offset in range(shingle))
+    for back in range(1, shingle):
+        hashes[starts + np.maximum(lengths - back, 0)] = firsts
+    least = [np.minimum.reduceat(hashes * multiplier, starts) for multiplier in MULTIPLIERS]
+    return np.stack(least, axis=1)
+
+
+def _long_signature(tokens: np.ndarray) -> np.ndarray:
+    least = np.full(SIGNATURE_BYTES, 2**32 - 1, np.uint32)
+    overlap = DOCUMENT_SHINGLE - 1
+    for start in range(0, len(tokens) - overlap, TOKENS_AT_ONCE):
+        ids = np.asarray(tokens[start : start + TOKENS_AT_ONCE + overlap])
+        least = np.minimum(least, _least_hashes(ids, np.array([0]), DOCUMENT_SHINGLE)[0])
+    return _to_bytes(least)
+
+
+def _to_bytes(least: np.ndarray) -> np.ndarray:
+    """The high bits of a minimum are mostly zero, so all its bits are mixed into one byte."""
+    return (least * np.uint32(0x2545F491) >> 24).astype(np.uint8)
 
 
 def _first_of_groups(groups: np.ndarray, pairs: np.ndarray) -> np.ndarray:

@@ -37,7 +37,7 @@ MANY_UNKNOWN_TOKENS = 0.05
 TOO_MANY_UNKNOWN_TOKENS = 1 / 3  # Then guessing "unknown" is most of what a model learns.
 STORE_FILE = re.compile(
     r"store\.json|tokenizer/tokenizer(_config)?\.json|parts/[0-9a-f]{32}"
-    r"|(parts|hashes|starts|offsets|token_counts|document_frequency)\.bin"
+    r"|(parts|hashes|starts|offsets|token_counts|document_frequency|signatures|groups)\.bin"
 )
 
 

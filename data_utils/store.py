@@ -13,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
+from data_utils.near_copies import SIGNATURE_BYTES, document_groups, document_signatures
 from data_utils.support.files import Damaged, read_versioned
 from data_utils.support.joined import Joined
 from data_utils.tokenizing.coder import CAPITAL, SENTENCE_START, WORD_START
@@ -60,6 +61,7 @@ class Manifest(BaseModel):
     skipped_records: int
     sources: list[ReadAs]
     warnings: list[str] = []
+    has_signatures: bool = False  # Whether `signatures` and `groups` are stored.
     sample: list[tuple[int, int]]  # The bounds of the first documents.
 
 
@@ -101,6 +103,10 @@ class Store:
         self.offsets = self._map("offsets", "<i8", facts.documents + 1)
         self.token_counts = self._map("token_counts", "<i8", facts.vocab_size)
         self.document_frequency = self._map("document_frequency", "<i8", facts.vocab_size)
+        if facts.has_signatures:
+            signatures = self._map("signatures", "u1", facts.documents * SIGNATURE_BYTES)
+            self.signatures = signatures.reshape(-1, SIGNATURE_BYTES)
+            self.groups = self._map("groups", "<i8", facts.documents)
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Store, (self.path,)
@@ -108,6 +114,21 @@ class Store:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.path / "tokenizer")
+
+    @cached_property
+    def signatures(self) -> np.ndarray:
+        """Each document's MinHash signature. They are computed here if they are not stored."""
+        bounds = self.bounds_in_file_order()
+        return document_signatures(self.tokens, bounds)[bounds.searchsorted(self.starts)]
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """For each document, the lowest index among its copies and near copies, and theirs."""
+        return document_groups(self.signatures)
+
+    def bounds_in_file_order(self) -> np.ndarray:
+        """Where each document begins in `tokens`, in ascending order, and where the last ends."""
+        return np.append(np.sort(self.starts), len(self.tokens))
 
     def checked(self) -> "Store":
         """The store, if every part is whole. Opening leaves that until a part is read."""

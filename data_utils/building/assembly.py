@@ -4,11 +4,13 @@ import hashlib
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from data_utils.building.corpus_files import FileGroup
 from data_utils.building.parts import PartCache, read_index
+from data_utils.near_copies import document_groups, document_signatures
 from data_utils.readers.builtin import PYTHON_DOCS
 from data_utils.readers.reading import ReadSettings
 from data_utils.readers.reports import Report
@@ -37,38 +39,67 @@ def assemble(
     for key in dict.fromkeys(key for _, keys in made for key in keys):
         cache.link(key, folder / PARTS / key)
 
-    listed, starts, hashes = [], [], []
     reports: FileReports = []
-    run_on = set()  # The documents that go on in a later part.
-    counts, frequency = np.zeros((2, tokenizer.size), np.int64)
-    total = sentences = opened = 0
+    tokens = 0
     for group, keys in made:
         names = [file.name for file in group.files] or [PYTHON_DOCS]
         for key in keys:
             index = read_index(folder / PARTS / key)
-            if index.starts[0] if len(index.starts) else index.tokens:
-                run_on.add(opened - 1)
-            listed.append((key, index.size, index.tokens))
-            starts.append(index.starts + total)
-            hashes.append(index.hashes)
             reports += zip(names, index.reports, strict=False)
-            counts += index.token_counts
-            frequency += index.document_frequency
-            total += index.tokens
-            sentences += index.sentences
-            opened += len(index.starts)
-    warnings = _judge(reports, total, reading)
+            tokens += index.tokens
+    write_store(
+        folder,
+        [key for _, keys in made for key in keys],
+        tokenizer,
+        warnings=_judge(reports, tokens, reading),
+        sources=_sources(reports),
+        skipped_records=sum(report.skipped for _, report in reports),
+    )
+
+
+def write_store(
+    folder: Path,
+    keys: list[str],
+    tokenizer: Tokenizer,
+    *,
+    warnings: list[str],
+    sources: list[ReadAs],
+    skipped_records: int,
+) -> None:
+    """Write the rest of a store, given the parts that lie in `folder` under these `keys`."""
+    listed, starts, hashes, signed = [], [], [], []
+    run_on = set()  # The documents that go on in a later part.
+    counts, frequency = np.zeros((2, tokenizer.size), np.int64)
+    total = sentences = opened = 0
+    for key in keys:
+        index = read_index(folder / PARTS / key)
+        if index.starts[0] if len(index.starts) else index.tokens:
+            run_on.add(opened - 1)
+        listed.append((key, index.size, index.tokens))
+        starts.append(index.starts + total)
+        hashes.append(index.hashes)
+        signed.append(index.signatures)
+        counts += index.token_counts
+        frequency += index.document_frequency
+        total += index.tokens
+        sentences += index.sentences
+        opened += len(index.starts)
 
     part_list = np.array(listed, PART_LIST)
     tokens, flags = join_parts(folder, part_list, tokenizer.size, keep_open=False)
     bounds = np.concatenate([*starts, [total]])
     by_file = np.concatenate(hashes)
+    signatures = np.concatenate(signed)
+    del signed
     for number in run_on:
-        by_file[number] = _mend_run_on(tokens.between(*bounds[number : number + 2]), frequency)
+        span = bounds[number : number + 2]
+        by_file[number] = _mend_run_on(tokens.between(*span), frequency)
+        signatures[number] = document_signatures(cast(np.ndarray, tokens), span)[0]
     has_tokens = np.diff(bounds) > 0
     bounds = bounds[np.append(has_tokens, True)].astype("<i8")
     by_file = by_file[has_tokens]
     order = np.argsort(by_file, kind="stable")
+    signatures = signatures[np.flatnonzero(has_tokens)[order]]
 
     arrays = {
         "parts": part_list,
@@ -77,6 +108,8 @@ def assemble(
         "offsets": np.append(0, np.cumsum(np.diff(bounds)[order])).astype("<i8"),
         "token_counts": counts.astype("<i8"),
         "document_frequency": frequency.astype("<i8"),
+        "signatures": signatures,
+        "groups": document_groups(signatures).astype("<i8"),
     }
     for name, values in arrays.items():
         (folder / f"{name}.bin").write_bytes(values.data)
@@ -91,9 +124,10 @@ def assemble(
         tokens=total,
         unknown_tokens=0 if tokenizer.unk_id is None else int(counts[tokenizer.unk_id]),
         empty_documents=opened - len(order),
-        skipped_records=sum(report.skipped for _, report in reports),
-        sources=_sources(reports),
+        skipped_records=skipped_records,
+        sources=sources,
         warnings=warnings,
+        has_signatures=True,
         sample=list(pairwise(bounds[: SAMPLE_DOCUMENTS + 1].tolist())),
     )
     (folder / MANIFEST).write_bytes(manifest.model_dump_json(indent=2).encode() + b"\n")

@@ -17,7 +17,7 @@ from data_utils.readers.reports import Report, read_reported
 from data_utils.support.files import cache_root
 
 # Raise it when the same files and settings would give other tokens, so that caches are rebuilt.
-READERS_VERSION = 3
+READERS_VERSION = 4
 GROUP_BYTES = 1 << 18  # Smaller files are read in groups of about this size.
 
 

@@ -21,6 +21,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from data_utils.building.pieces import Read
+from data_utils.near_copies import document_signatures
 from data_utils.readers.reading import Paragraph
 from data_utils.readers.reports import Report
 from data_utils.store import PARTS, token_type
@@ -34,6 +35,9 @@ FLAGS_IN_MEMORY = 1 << 22
 FOOTER = struct.Struct("<4Q")
 REPORTS = TypeAdapter(list[Report])
 
+# Token ids, their flags, and where among them documents open.
+Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
+
 
 class Index(NamedTuple):
     """What a store needs of a part. Tokens before its first document continue the part before."""
@@ -45,30 +49,51 @@ class Index(NamedTuple):
     hashes: np.ndarray
     token_counts: np.ndarray
     document_frequency: np.ndarray
+    signatures: np.ndarray
     reports: list[Report]
 
 
 def write_part(path: Path, read: Read, tokenizer: Tokenizer, presplit: bool) -> None:
-    """Write the ids, then their flags, then the compressed index and the footer."""
+    """Tokenise what `read` gives, and write it as a part."""
     reports: list[Report] = []
-    tally = _Tally(tokenizer.size)
+
+    def batches() -> Iterator[Batch]:
+        for paragraphs in _batched(read(reports)):
+            codes, openings = tokenizer.coder.encode(paragraphs, presplit)
+            ids = (codes >> FLAG_BITS).astype(token_type(tokenizer.size))
+            yield ids, (codes & FLAG_MASK).astype(np.uint8), openings
+
+    write_tokens(path, batches(), tokenizer.size, reports)
+
+
+def write_tokens(
+    path: Path, batches: Iterable[Batch], vocab_size: int, reports: list[Report]
+) -> None:
+    """Write the ids, then their flags, then the compressed index and the footer.
+
+    `reports` is read after the last batch.
+    """
+    tally = _Tally(vocab_size)
     with (
         path.open("wb") as file,
         tempfile.SpooledTemporaryFile(FLAGS_IN_MEMORY, dir=str(path.parent)) as all_flags,
     ):
-        for batch in _batched(read(reports)):
-            codes, openings = tokenizer.coder.encode(batch, presplit)
-            ids = (codes >> FLAG_BITS).astype(token_type(tokenizer.size))
-            flags = (codes & FLAG_MASK).astype(np.uint8)
+        for ids, flags, openings in batches:
             file.write(ids.data)
             all_flags.write(flags.data)
             tally.add(ids, flags, openings)
         all_flags.seek(0)
         shutil.copyfileobj(all_flags, file)
+        file.flush()
         index_start = file.tell()
-        file.write(zlib.compress(tally.arrays() + REPORTS.dump_json(reports), 1))
+        arrays = tally.arrays(_mapped_ids(path, token_type(vocab_size), tally.tokens))
+        file.write(zlib.compress(arrays + REPORTS.dump_json(reports), 1))
         size = file.tell() + FOOTER.size
         file.write(FOOTER.pack(size, index_start, tally.tokens, tally.sentences))
+
+
+def _mapped_ids(path: Path, dtype: np.dtype, count: int) -> np.ndarray:
+    return np.memmap(path, dtype, "r", shape=count) if count else np.empty(0, dtype)
 
 
 def read_index(path: Path) -> Index:
@@ -78,11 +103,11 @@ def read_index(path: Path) -> Index:
             size, index_start, tokens, sentences = FOOTER.unpack(file.read())
             file.seek(index_start)
             packed = io.BytesIO(zlib.decompress(file.read()[: -FOOTER.size]))
-        starts, hashes, counts, frequency = (np.load(packed) for _ in range(4))
+        starts, hashes, counts, frequency, signatures = (np.load(packed) for _ in range(5))
         reports = REPORTS.validate_json(packed.read())
     except (zlib.error, ValueError) as error:
         raise Damaged(f"{path} is damaged ({error}). Delete it, and it is made again.") from None
-    return Index(size, tokens, sentences, starts, hashes, counts, frequency, reports)
+    return Index(size, tokens, sentences, starts, hashes, counts, frequency, signatures, reports)
 
 
 class PartCache:
@@ -158,11 +183,13 @@ class _Tally:
         self._frequency += np.bincount(tokens[is_new], minlength=size)
         self._last_seen_in[tokens[documents == len(openings)]] = opened + len(openings)
 
-    def arrays(self) -> bytes:
-        """Those of an `Index`, in NumPy's format."""
+    def arrays(self, tokens: np.ndarray) -> bytes:
+        """Those of an `Index`, in NumPy's format, given all the part's tokens."""
+        starts = np.array(self._starts, np.int64)
+        signatures = document_signatures(tokens, np.append(starts, self.tokens))
         hashes = np.frombuffer(self._hashes + self._hash.digest()[:8], "<u8")[1:]
         saved = io.BytesIO()
-        for array in (np.array(self._starts, np.int64), hashes, self._counts, self._frequency):
+        for array in (starts, hashes, self._counts, self._frequency, signatures):
             np.save(saved, array)
         return saved.getvalue()
 

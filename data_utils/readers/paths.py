@@ -1,19 +1,30 @@
 """The files that a corpus's paths, folders and globs stand for."""
 
 import glob
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from data_utils.readers.builtin import PYTHON_DOCS
+from data_utils.readers.reading import DOCUMENT_SUFFIXES, suffix_of
 from data_utils.support.errors import UserError
+
+log = logging.getLogger(__name__)
 
 # What lies in a folder beside its text. A file that the user names is read all the same.
 NOT_CORPUS = re.compile(
-    r"\..*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|(README|LICEN[CS]E)(\.md|\.txt|\.rst)?"
+    r"\..*|~\$.*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|(README|LICEN[CS]E)(\.md|\.txt|\.rst)?"
     r"|(?i:(.*[._-])?(md5|sha\d+|(md5|sha\d+|check)sums?)(\.txt)?)"
+    r"|(?i:.*\.(png|jpe?g|gif|svg|webp|ico|bmp|mp[34]|css|woff2?|ttf))"
 )
+BRAT_SETTINGS = {"annotation.conf", "visual.conf", "tools.conf", "kb_shortcuts.conf"}
+TRAINING_NAMES = {"train", "training"}
+SCORED_NAMES = {"dev", "devel", "val", "valid", "validation", "test", "testa", "testb"}
+SHARD_WORDS = {"of", "matched", "mismatched"}
+MOST_FILES_BESIDE_A_TASK = 10  # Such as a list of labels, or the rows before they were split.
 
 
 def find_files(names: Sequence[str]) -> list[Path]:
@@ -62,9 +73,66 @@ def _corpus_in(folder: Path) -> list[Path]:
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         # It was saved by `datasets`.
         return [one for one in children if one.match("*.arrow") and not one.match("cache-*")]
-    if (folder / "dataset_dict.json").is_file():
+    names = {child.name for child in children}
+    if {"corpus.jsonl", "queries.jsonl"} <= names:
+        return [folder / "corpus.jsonl"]  # It is a search collection in BEIR's layout.
+    children = [child for child in children if not _belongs_to_another(child.name, names)]
+    training = _training_files(folder, children)
+    if training:
+        return training
+    if "dataset_dict.json" in names:
         children = [child for child in children if child.is_dir()]
         if len(children) > 1:
             splits = ", ".join(map(str, children))
             raise UserError(f"{folder} holds several splits. Give one of them: {splits}.")
     return children
+
+
+def _belongs_to_another(name: str, names: set[str]) -> bool:
+    """Whether it is brat's annotations of a text, or the assets of a page that a browser saved."""
+    if name.endswith(".ann"):
+        return f"{name.removesuffix('.ann')}.txt" in names
+    if name.endswith("_files"):
+        page = name.removesuffix("_files")
+        return f"{page}.html" in names or f"{page}.htm" in names
+    return name in BRAT_SETTINGS
+
+
+def _training_files(folder: Path, children: list[Path]) -> list[Path]:
+    """In a task's folder, its training file or that file's shards. In any other, nothing."""
+    training = {child: _name_beside(child, TRAINING_NAMES) for child in children}
+    scored = {child: _name_beside(child, SCORED_NAMES) for child in children}
+    tasks = (set(training.values()) & set(scored.values())) - {None}
+    if not tasks:
+        return []
+    chosen = [child for child in children if training[child] in tasks]
+    others = [child for child in children if training[child] not in tasks and scored[child] is None]
+    beside = [file for one in others for file in (one.rglob("*") if one.is_dir() else [one])]
+    has_documents = any(suffix_of(file) in DOCUMENT_SUFFIXES for file in beside)
+    if has_documents or len(beside) > MOST_FILES_BESIDE_A_TASK:
+        held_out = next(child for child in children if scored[child] in tasks)
+        raise UserError(
+            f"{folder} holds both a task, whose {held_out.name} must not be trained on, and other "
+            f"text, such as {others[0].name}. Name what to train on: {chosen[0]}, {others[0]} or "
+            "both."
+        )
+    _say_once(f"{folder} is split into sets, so only {chosen[0].name} is read")
+    return chosen
+
+
+def _name_beside(path: Path, split_names: set[str]) -> tuple[str, ...] | None:
+    """The other words in the name of a split's file, as "eng" in eng.testa. None for other files."""
+    name, suffix = path.name.lower(), suffix_of(path)
+    if path.is_dir():
+        # A company's folder called "training" holds courses.
+        return () if name in split_names - {"training"} else None
+    words = set(re.split(r"[._ -]", name))
+    if suffix in DOCUMENT_SUFFIXES or not words & split_names:
+        return None
+    endings = {ending.removeprefix(".") for ending in (suffix, Path(name).suffix)}
+    return tuple(sorted(filter(str.isalpha, words - split_names - SHARD_WORDS - endings)))
+
+
+@cache
+def _say_once(message: str) -> None:
+    log.info("%s", message)

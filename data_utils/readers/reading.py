@@ -29,6 +29,7 @@ DataFormat = Literal[
     "auto", "text", "doc", "wikitext", "jsonl", "json", "csv", "conll", "parquet", "arrow", "xlsx"
 ]
 TextLayout = Literal["auto", "blocks", "wrapped", "lines", "file", "book"]
+DOCUMENT_SUFFIXES = {".pdf", ".docx", ".html", ".htm", ".md", ".markdown"}
 Paragraph = tuple[bool, str]  # Whether it opens a document, and its text.
 Record = dict[str, Any]
 

@@ -26,7 +26,8 @@ from pretrain.planning.sources import (
     unused_name,
 )
 from pretrain.planning.spec import KEY_DIGITS, CorpusRef, DataSpec
-from pretrain.text.documents import FEW_DOCUMENTS, Corpus, split
+from pretrain.text.documents import Corpus
+from pretrain.text.splitting import FEW_DOCUMENTS, split
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +111,7 @@ def open_corpora(
     _split_all(corpora, {name: stores[source] for source, name in names.items()})
     for sets, given in ((corpora.valid, valid), (corpora.test, test)):
         for name, source in given.items():
-            unseen = _unseen(name, Corpus(stores[source]), list(corpora.train.values()))
+            unseen = _unseen(name, Corpus(stores[source]), corpora)
             sets[unused_name(name, sets)] = unseen
     return corpora
 
@@ -209,18 +210,20 @@ def _split_all(corpora: Corpora, stores: dict[str, Store]) -> None:
     """Where corpora overlap, the first decides a document's side, so a new one changes no other."""
     trained: list[Corpus] = []
     held_out: list[Corpus] = []
+    near_copies = corpora.spec.groups_near_copies
     for name, store in stores.items():
-        own, *others = split(store, corpora.spec.split)
+        own, *others = split(store, corpora.spec.split, near_copies=near_copies)
         if len(store.hashes) >= FEW_DOCUMENTS:
-            own = own.without(held_out)
-            others = [part.without(trained) for part in others]
+            own = own.without(held_out, near_copies=near_copies)
+            others = [part.without(trained, near_copies=near_copies) for part in others]
             trained.append(own)
             held_out += others
         elif any(part.tokens for part in others):
             log.info(f"{name} has under {FEW_DOCUMENTS} documents, so it is split at a sentence")
         if not own.tokens:
             raise UserError(
-                f"{name} is too small for its split. Set split to 1, and give valid_data."
+                f"{name} is too small for its split, once copies and near copies are counted as "
+                "one. Set split to 1, and give valid_data."
             )
         corpora.train[name] = own
         for sets, part in zip((corpora.valid, corpora.test), others, strict=True):
@@ -228,13 +231,18 @@ def _split_all(corpora: Corpora, stores: dict[str, Store]) -> None:
                 sets[name] = part
 
 
-def _unseen(name: str, held_out: Corpus, train: list[Corpus]) -> Corpus:
-    unseen = held_out.without(train)
+def _unseen(name: str, held_out: Corpus, corpora: Corpora) -> Corpus:
+    train = list(corpora.train.values())
+    unseen = held_out.without(train, near_copies=corpora.spec.groups_near_copies)
     if not unseen.tokens:
         raise UserError(
-            f"every document of the held-out set '{name}' is also in train_data. Give other text."
+            f"every document of the held-out set '{name}' is also in train_data, or has a near "
+            "copy there. Give other text."
         )
     dropped = held_out.documents - unseen.documents
     if dropped:
-        log.warning(f"{dropped} document(s) of '{name}' are also in train_data, and are not scored")
+        log.warning(
+            f"{dropped} document(s) of '{name}' are also in train_data, or have a near copy "
+            "there, and are not scored"
+        )
     return unseen

@@ -198,7 +198,7 @@ def _unseen_by_all(variants: list[Request], tokenizer: Tokenizer) -> list[dict[s
     ]
 
     def unseen(name: str, source: Source) -> Corpus:
-        corpus = whole_corpus(source, tokenizer, variants[0]).without(trained)
+        corpus = whole_corpus(source, tokenizer, variants[0]).without(trained, near_copies=True)
         if not corpus.tokens:
             raise UserError(
                 f"the variants train on every document of the held-out set '{name}'. "

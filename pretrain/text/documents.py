@@ -1,8 +1,9 @@
 """A part of a token store, seen as documents and as fixed windows.
 
-A store lists its documents by hash, so the training, validation and test parts are three ranges of
-one stream of tokens. Windows tile a range exactly, and each pass visits them in its own order.
-Nothing here keeps a reading position, so any process can read any window.
+A store lists its documents by hash, so the training, validation and test parts are ranges of one
+stream of tokens, with gaps where a document belongs to another part. Windows tile a part exactly,
+and each pass visits them in its own order. Nothing here keeps a reading position, so any process
+can read any window.
 """
 
 import hashlib
@@ -12,12 +13,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from data_utils.near_copies import similar_pairs
 from data_utils.store import SENTENCE_START, Store
 
 FRAME = 2  # the [CLS] and [SEP] around an example
-FEW_DOCUMENTS = 20  # below this, a split by document would be mostly chance
 HASHES_AT_ONCE = 2**16
-SENTENCE_REACH = 512  # tokens searched for a sentence start at which to cut a document
 
 
 @dataclass(slots=True)
@@ -82,6 +82,15 @@ class Corpus:
         self.documents = spanned - len(self.gaps)
         self.tokens = self.stop - start - int(self._skipped[-1])
 
+    @classmethod
+    def of(cls, store: Store, indices: np.ndarray) -> "Corpus":
+        """Returns the store's whole documents of these ascending indices."""
+        if not len(indices):
+            return cls(store, 0, 0)
+        first, stop = indices[0], indices[-1] + 1
+        gaps = first + np.delete(np.arange(stop - first), indices - first)
+        return cls(store, int(store.offsets[first]), int(store.offsets[stop]), gaps)
+
     def document(self, number: int) -> Document:
         return self.stored(self.first + number + bisect_right(self._documents_before, number))
 
@@ -95,11 +104,15 @@ class Corpus:
 
     def anywhere(self, rng: np.random.Generator) -> Segment:
         """Returns a segment of one random token."""
-        position = int(rng.random() * self.tokens)
-        position += self.start + self._skipped.item(bisect_right(self._tokens_before, position))
+        position = self.stored_position(int(rng.random() * self.tokens))
         index = int(self.store.offsets.searchsorted(position, "right")) - 1
         start = position - max(self.store.offsets.item(index), self.start)
         return Segment(self.stored(index), start, start + 1)
+
+    def stored_position(self, position: int) -> int:
+        """Returns where the corpus's token of that position stands among the store's."""
+        skipped = self._skipped.item(bisect_right(self._tokens_before, position))
+        return self.start + position + skipped
 
     def window_count(self, seq_length: int) -> int:
         return -(-(self.tokens + FRAME * (self.documents - 1)) // (seq_length - FRAME))
@@ -131,8 +144,16 @@ class Corpus:
         """A copy of the documents' hashes, in ascending order."""
         return np.delete(self._spanned_hashes(), self.gaps - self.first)
 
-    def without(self, others: list["Corpus"]) -> "Corpus":
+    @property
+    def indices(self) -> np.ndarray:
+        """The store's index of each document."""
+        spanned = np.arange(self.documents + len(self.gaps))
+        return self.first + np.delete(spanned, self.gaps - self.first)
+
+    def without(self, others: list["Corpus"], *, near_copies: bool = False) -> "Corpus":
         """Returns this corpus of whole documents, less those that stand in any of `others`."""
+        if near_copies:
+            return self._without_near_copies(others)
         ours = self._spanned_hashes()
         unwanted = [self.store.hashes[self.gaps]]
         for other in others:
@@ -144,6 +165,18 @@ class Corpus:
         copies = ours.searchsorted(hashes, "right") - firsts
         gaps = np.repeat(firsts - (copies.cumsum() - copies), copies) + np.arange(copies.sum())
         return Corpus(self.store, self.start, self.stop, self.first + gaps) if len(gaps) else self
+
+    def _without_near_copies(self, others: list["Corpus"]) -> "Corpus":
+        if not others:
+            return self
+        indices = self.indices
+        ours = self.store.signatures[indices]
+        found = np.zeros(len(indices), bool)
+        for other in others:
+            for pairs in similar_pairs(ours, other.store.signatures[other.indices]):
+                found[pairs[:, 0]] = True
+        groups = self.store.groups[indices]
+        return Corpus.of(self.store, indices[~np.isin(groups, groups[found])])
 
     def _framed_offset(self, number: int) -> int:
         """Where a document begins, if room for a [SEP] and a [CLS] follows each earlier one."""
@@ -188,33 +221,3 @@ def permute(index: int, count: int, key: str) -> int:
         index = left << half | right
         if index < count:
             return index
-
-
-def split(store: Store, shares: list[float]) -> tuple[Corpus, Corpus, Corpus]:
-    """Returns the training, validation and test parts of a store, by the hash of each document."""
-    end = int(store.offsets[-1])
-    test = _part_start(store, shares, 2, end)
-    valid = _part_start(store, shares, 1, test)
-    return Corpus(store, 0, valid), Corpus(store, valid, test), Corpus(store, test, end)
-
-
-def _part_start(store: Store, shares: list[float], part: int, stop: int) -> int:
-    """The token at which a part begins, given the one at which it ends."""
-    if not shares[part]:
-        return stop
-    if len(store.hashes) < FEW_DOCUMENTS:
-        size = int(store.offsets[-1]) * shares[part] / sum(shares)
-        return _sentence_start_before(store, int(stop - size))
-    bound = np.uint64(min(int(sum(shares[:part]) / sum(shares) * 2**64), 2**64 - 1))
-    # A part gets at least two documents, so that the tasks on pairs can be scored.
-    index = min(int(store.hashes.searchsorted(bound)), int(store.offsets.searchsorted(stop)) - 2)
-    first_copy = store.hashes.searchsorted(store.hashes[max(index, 0)])
-    return int(store.offsets[first_copy])
-
-
-def _sentence_start_before(store: Store, position: int) -> int:
-    index = int(store.offsets.searchsorted(position, "right")) - 1
-    within = position - int(store.offsets[index])
-    reach = min(SENTENCE_REACH, position // 2)
-    starts = Corpus(store).document(index).sentence_starts(within - reach, within + 1)
-    return position - within + starts[-1] if starts else position

@@ -5,7 +5,14 @@ import random
 import numpy as np
 import pytest
 
-from data_utils.near_copies import copies_among, copy_groups, signatures_of
+from data_utils import near_copies
+from data_utils.near_copies import (
+    copies_among,
+    copy_groups,
+    document_groups,
+    document_signatures,
+    signatures_of,
+)
 
 SENTENCE = "The second dose was given four weeks after the first one."
 
@@ -64,3 +71,17 @@ def test_signatures_agree_as_often_as_shingles_are_shared(shared):
     agreement = (signatures[::2] == signatures[1::2]).mean(axis=1)
     assert agreement.mean() == pytest.approx(shared / (2000 - shared), abs=0.02)
     assert agreement.std() < 0.08
+
+
+def test_short_texts_that_differ_have_signatures_that_differ():
+    signatures = signatures_of(np.arange(6000, dtype=np.uint16), np.arange(0, 6000, 3), 5)
+    assert len(set(document_groups(signatures).tolist())) == 2000
+
+
+def test_a_signature_does_not_depend_on_how_much_is_read_at_once(monkeypatch):
+    rng = np.random.default_rng(0)
+    bounds = np.cumsum([0, 3, 0, 200, 5, 31, 0, 0, 33, 1, 70])
+    ids = rng.integers(1000, size=bounds[-1]).astype(np.uint16)
+    alone = [document_signatures(ids, bounds[at : at + 2])[0] for at in range(10)]
+    monkeypatch.setattr(near_copies, "TOKENS_AT_ONCE", 30)
+    assert np.array_equal(document_signatures(ids, bounds), alone)

@@ -27,7 +27,17 @@ from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer
 
 RELEASED = Path(__file__).parents[1] / "fixtures/released-cache"
-ARRAYS = ("tokens", "flags", "hashes", "starts", "offsets", "token_counts", "document_frequency")
+ARRAYS = (
+    "tokens",
+    "flags",
+    "hashes",
+    "starts",
+    "offsets",
+    "token_counts",
+    "document_frequency",
+    "signatures",
+    "groups",
+)
 
 
 def table(texts):

@@ -17,7 +17,8 @@ import kit
 from kit import Rig
 from pretrain import UserError
 from pretrain.batching.prefetch import load_steps
-from pretrain.text.documents import Corpus, permute, split
+from pretrain.text.documents import Corpus, permute
+from pretrain.text.splitting import split
 
 
 @pytest.fixture(scope="module")
