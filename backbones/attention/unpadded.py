@@ -10,15 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from torch.utils.checkpoint import checkpoint
 
-from backbones.attention import dense
+from backbones.attention import dense, recomputed
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, int, float, float, int | None], Tensor]
 
 # A longer example's weights are not kept for the backward pass, but computed again.
 LONGEST_KEPT = 512
-QUERIES_AT_ONCE = 128
 
 
 def flash_supports(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
@@ -88,11 +86,7 @@ def each_example(
 def _one_example(query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float) -> Tensor:
     if key.shape[2] <= LONGEST_KEPT or not dense.keeps_weights(query, rate):
         return dense.attend(query, key, value, None, rate, scale)
-    others = (key.contiguous(), value.contiguous(), None, rate, scale)
-    parts = query.split(QUERIES_AT_ONCE, 2)
-    return torch.cat(
-        [checkpoint(dense.attend, part, *others, use_reentrant=False) for part in parts], 2
-    )
+    return recomputed.attend(query[0], key[0], value[0], rate, scale)[None]
 
 
 def _banded(

@@ -12,8 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForSequenceClassification
 
-from backbones import attention
-from backbones.attention import unpadded
+from backbones import attention, fast
+from backbones.attention import recomputed, unpadded
 from backbones.attention.check import Layers, find_fault
 from backbones.backbone import make_backbone
 from backbones.families import FAMILIES
@@ -268,14 +268,33 @@ def test_what_the_cpu_keeps_for_backward_is_linear_in_the_row(small, pack, rate)
     assert kept("dense", 1280) > 2.5 * kept("dense", 640)
 
 
-def test_a_long_examples_backward_pass_drops_the_weights_that_its_forward_pass_dropped():
-    """The output is linear in the values, so their gradient must give the output back."""
-    torch.manual_seed(0)
-    query, key, value, upstream = torch.randn(4, 700, 2, 16)
-    value.requires_grad_()
-    output = unpadded.by_example(query, key, value, torch.tensor([0, 700]), 700, 0.5, 0.25, None)
-    (to_value,) = torch.autograd.grad(output, value, upstream)
-    assert (to_value * value).sum().item() == pytest.approx((output * upstream).sum().item(), 1e-3)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_recomputed_attention_equals_autograd_with_the_same_draws(dtype, tolerance, rate):
+    *inputs, upstream = torch.randn(4, 2, 700, 16, generator=torch.Generator().manual_seed(0)).to(
+        dtype
+    )
+
+    def plainly(query, key, value, rate, scale):
+        weights = (query.float() @ key.float().mT * scale).softmax(2)
+        tiles = [tile for head in weights for tile in head.split(recomputed.QUERIES_AT_ONCE)]
+        return (
+            torch.cat([fast.dropout(tile, rate) for tile in tiles]).view_as(weights) @ value.float()
+        )
+
+    def results(attend):
+        torch.manual_seed(0)
+        output = attend(*(leaves := [each.clone().requires_grad_() for each in inputs]), rate, 0.25)
+        torch.rand(1)  # as later layers would
+        before, gradients = (
+            torch.get_rng_state(),
+            torch.autograd.grad(output, leaves, upstream.to(output)),
+        )
+        assert torch.get_rng_state().equal(before)
+        return [each.float() for each in (output, *gradients)]
+
+    for ours, theirs in zip(results(recomputed.attend), results(plainly), strict=True):
+        assert (ours - theirs).norm() < tolerance * theirs.norm()
 
 
 class Operators(TorchDispatchMode):
