@@ -315,7 +315,9 @@ def test_a_saved_dataset_folder_is_read_without_its_bookkeeping(write, build):
         write(f"set/{split}/dataset_info.json", "{}")
     folder = write("set/dataset_dict.json", '{"splits": ["train", "test"]}').parent
     assert build(folder / "train").key == build(write("clean.txt", CLEAN)).key
-    with pytest.raises(UserError, match=r"several splits.*train"):
+    assert build(folder).key == build(folder / "train").key
+    (folder / "train").rename(folder / "news")
+    with pytest.raises(UserError, match=r"several splits.*news"):
         build(folder)
 
 
