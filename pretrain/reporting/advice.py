@@ -1,100 +1,75 @@
-"""What to try next, given the verdict. Each command works as it is typed, once a name in capitals is filled in."""
+"""What to try next. Each step follows from a finding, and its command works as it is typed."""
 
 import json
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from data_utils.support.errors import UserError
-from data_utils.support.options import format_count, read_config
-from pretrain.reporting.runs import ShownRun
-from pretrain.reporting.verdict import Kind, Verdict, subjects
+from data_utils.support.options import read_config
+from pretrain.reporting.findings import Heading, subjects
+from pretrain.reporting.runs import ShownRun, as_typed
+from pretrain.reporting.verdict import Verdict
 from pretrain.storage import checkpoint
 from pretrain.storage.metrics import START, entries
 
 PRETRAIN = "python -m pretrain"
 ENOUGH_SEEDS = 5
-LONGER, SLOWER = 4, 3
 
 
 @dataclass(frozen=True)
 class Advice:
     text: str
-    command: str = ""
+    command: str  # A name in capitals is for the user to fill in.
 
 
 def advise(run: ShownRun, verdict: Verdict) -> list[Advice]:
     try:
         config = read_config(run.folder.config)
-    except (OSError, UserError):  # then no command would work
+    except (OSError, UserError):  # No command would work without it.
         return []
-    again = f"{PRETRAIN} --config {run.typed('/config.yaml')}"
-    rose, fell = subjects(verdict.main, Kind.WORSE), subjects(verdict.main, Kind.BETTER)
-    harmed = subjects(verdict.tuned, Kind.WORSE) or (rose and not fell)
+    path = run.folder.path
+
+    def export(suffix: str, flags: str) -> str:
+        to = as_typed(Path(f"{path}-{suffix}"))
+        return f"{PRETRAIN} export {as_typed(path)} --to {to} {flags}"
+
     steps = []
-    if harmed:
-        rate = min(stage["lr"] for stage in run.plan["stages"]) / SLOWER
-        command = f"{again} --save {run.typed('-slower')} --lr {rate:.2g}"
-        if any("lr" in stage for stage in config.get("stages") or []):
-            steps.append(Advice("Lower each stage's learning rate."))
-        else:
-            steps.append(Advice("Lower the learning rate.", command))
-        if _has_better_checkpoint(run, verdict.step):
-            command = f"{PRETRAIN} export {run.typed()} --to {run.typed('-best')} --best"
-            steps.append(Advice("Take the checkpoint with the lowest held-out loss.", command))
-    if rose:
-        steps.append(
-            Advice(f"If it should stay good at {rose}, add more text of that kind to train_data.")
-        )
-    if (rose or harmed) and run.spec.model.init:
-        command = f"{PRETRAIN} export {run.typed()} --to {run.typed('-blend')} --blend 0.5"
-        steps.append(
-            Advice("Win back what it forgot by blending it with the starting weights.", command)
-        )
-    steps += _to_measure(run, verdict, config.get("glue"), again)
-    if not harmed and run.state == "finished" and verdict.main:
-        command = f"{again} --save {run.typed('-longer')} --train-tokens {format_count(LONGER * run.plan['tokens'])}"
-        steps.append(
-            Advice("Pretrain for longer, on more text or on the task's own text.", command)
-        )
-    return steps
-
-
-def _has_better_checkpoint(run: ShownRun, step: int) -> bool:
-    losses = {
-        one.progress.step: one.progress.valid_loss
-        for one in checkpoint.whole(run.folder.checkpoints)
-    }
-    return any(loss < (losses.get(step) or 0) for loss in losses.values() if loss is not None)
+    if subjects([*verdict.tuned, *verdict.held_out], Heading.WORSE, Heading.FORGOTTEN):
+        best = checkpoint.best_of(checkpoint.whole(run.folder.checkpoints))
+        if best and best.progress.step != verdict.step:
+            text = "Take the checkpoint with the lowest held-out loss."
+            steps.append(Advice(text, export("best", "--best")))
+        if run.spec.model.init:
+            text = "Win back some of what it lost by blending it with the starting weights."
+            steps.append(Advice(text, export("blend", "--blend 0.5")))
+    again = f"{PRETRAIN} --config {as_typed(run.folder.config)}"
+    return steps + _to_measure(run, verdict, config, lambda flags: f"{again} {flags}")
 
 
 def _to_measure(
-    run: ShownRun, verdict: Verdict, block: dict[str, Any] | None, again: str
+    run: ShownRun, verdict: Verdict, config: dict[str, Any], again: Callable[[str], str]
 ) -> list[Advice]:
-    def scoring(text: str, values: dict[str, Any]) -> list[Advice]:
-        return [
-            Advice(
-                text,
-                f"{again} --glue {shlex.quote(json.dumps(values, ensure_ascii=False, default=str))}",
-            )
-        ]
+    block = config.get("glue") or {}
 
-    gains = [
-        entry["gain"] for entry in entries(run.results_at(verdict.step)).values() if "gain" in entry
-    ]
-    if not gains and (block is None or block.get("demo_task")):
-        text = "Measure the gain on a task of yours: a folder with its train and dev files."
-        return scoring(text, {"extra_tasks": ["MY_TASK"], "baseline": START})
-    if block is None:
-        return []
+    def with_block(**changes: object) -> str:
+        text = json.dumps(block | changes, ensure_ascii=False, default=str)
+        return again(f"--glue {shlex.quote(text)}")
+
+    scored = entries(run.results_at(verdict.step))
+    gains = [entry["gain"] for entry in scored.values() if "gain" in entry]
+    has_tasks = config.get("score_on") or (block and not block.get("demo_task"))
+    if not has_tasks:
+        text = "Measure the gain on a task of yours: a labelled file, or a folder of them."
+        flags = "--score-on MY_TASK --glue null" if block else "--score-on MY_TASK"
+        return [Advice(text, again(flags))]
     if not gains:
-        return scoring(
-            "Fine-tune the starting model too, to measure the gain.", block | {"baseline": START}
-        )
-    seeds = gains[0]["seeds"]
-    if seeds == 1 or (0 < seeds < ENOUGH_SEEDS and subjects(verdict.tuned, Kind.NOISE)):
-        return scoring(
-            "Narrow the interval with more seeds.",
-            block | {"seeds": list(range(1, ENOUGH_SEEDS + 1))},
-        )
+        text = "Fine-tune the starting model too, to measure the gain."
+        return [Advice(text, with_block(baseline=START))]
+    seeds = max(gain["seeds"] for gain in gains)
+    if seeds == 1 or (0 < seeds < ENOUGH_SEEDS and subjects(verdict.tuned, Heading.NOISE)):
+        more = list(range(1, ENOUGH_SEEDS + 1))
+        return [Advice("Narrow the interval with more seeds.", with_block(seeds=more))]
     return []

@@ -1,12 +1,11 @@
 """A run as it is shown to people: all that its folder says, read once."""
 
 import shlex
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
 from data_utils.support.errors import UserError
-from pretrain.planning.spec import summarise
+from pretrain.planning.spec import StageSummary, summarise
 from pretrain.reporting.measures import stage_table
 from pretrain.storage import checkpoint, upgrade
 from pretrain.storage.checkpoint import Checkpoint
@@ -15,47 +14,66 @@ from pretrain.storage.metrics import Results, read_metrics, read_results
 from pretrain.storage.run_folder import RunFolder
 
 FINAL = "the final model"
+UNFINISHED = "unfinished"
 
 
 def one_line(text: str) -> str:
-    """A user's name for something, without the line breaks and control codes that would break a table or a chart."""
+    """A user's name, without the line breaks and control codes that would break a table."""
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def as_typed(path: Path) -> str:
+    """A path as one types it in a shell here."""
+    here = Path.cwd()
+    return shlex.quote(str(path.relative_to(here) if path.is_relative_to(here) else path))
 
 
 class ShownRun:
     def __init__(self, path: str | Path, name: str = "") -> None:
-        self.folder, self.name = RunFolder(path), name
+        self.folder = RunFolder(path)
+        self.name = name
         self.spec = self.folder.spec()
         self.plan = summarise(self.spec.stages)
         self.parent = self.spec.parent
-        lines = read_metrics(self.folder.metrics)
-        self.lines = upgrade.log_lines(lines, is_branch=self.parent is not None)
-        self.results = self._results_by_stage()
+        stages = self.plan["stages"]
+        ends = accumulate(stage["steps"] for stage in stages)
+        self.stage_ends = {stage["name"]: end for stage, end in zip(stages, ends, strict=True)}
+
+        lines = upgrade.log_lines(read_metrics(self.folder.metrics), is_branch=bool(self.parent))
+        # A set that joins a run late is scored on the starting model only then.
+        self.lines = sorted(lines, key=lambda line: line["step"])
         self.tokens: int = max((line["tokens"] for line in self.lines), default=0)
         self.exported_step = exported_step(self.folder.model)
-        ended_early = any(
-            one.progress.ended_early for one in checkpoint.whole(self.folder.checkpoints)[-1:]
-        )
-        self.kept_step = self.exported_step if ended_early else None
-        self.state = (
-            "ended early"
-            if ended_early
-            else "unfinished"
-            if self.tokens < self.plan["tokens"]
-            else "finished"
-        )
+        saved = checkpoint.whole(self.folder.checkpoints)
+        self._ended_early = bool(saved) and saved[-1].progress.ended_early
+        self.kept_step = self.exported_step if self._ended_early else None
+        self.results = self._results_by_stage()
 
     @classmethod
     def around(cls, saved: Checkpoint) -> "ShownRun | None":
         """The run in whose folder a checkpoint lies, if it still does and the run can be read."""
-        home = saved.path.resolve().parent.parent
-        with suppress(UserError):  # a checkpoint must export whatever has become of the rest
-            return run if (run := cls(home)).spec.id == saved.spec.id else None
-        return None
+        try:
+            run = cls(saved.path.resolve().parent.parent)
+        except UserError:  # A checkpoint must export whatever has become of the rest.
+            return None
+        return run if run.spec.id == saved.spec.id else None
+
+    @property
+    def state(self) -> str:
+        if self._ended_early:
+            return "ended early"
+        return UNFINISHED if self.tokens < self.plan["tokens"] else "finished"
+
+    @property
+    def judged_step(self) -> int:
+        """That of the final model or, while the run is going, of its latest validation."""
+        if self.state != UNFINISHED and self.exported_step:
+            return self.exported_step
+        return max((line["step"] for line in self.lines if line["split"] == "valid"), default=0)
 
     @property
     def has_own_start(self) -> bool:
-        """Whether step 0 measured the starting model as it was. A new vocabulary makes it another model."""
+        """Whether step 0 measured the starting model as it was, with its own vocabulary."""
         return not self.spec.start.new_vocabulary
 
     @property
@@ -68,6 +86,14 @@ class ShownRun:
         header, rows = stage_table(self.lines, self.plan, self.pretrained, self.kept_step)
         return list(map(one_line, header)), [list(map(one_line, row)) for row in rows]
 
+    def stages_until(self, step: int) -> list[StageSummary]:
+        """The stages that had begun by that step."""
+        return [
+            stage
+            for stage in self.plan["stages"]
+            if self.stage_ends[stage["name"]] - stage["steps"] < step
+        ]
+
     def results_at(self, step: int) -> Results:
         """The fine-tuning results of the weights of that step."""
         is_final = step == self.exported_step
@@ -75,15 +101,7 @@ class ShownRun:
 
     def _results_by_stage(self) -> dict[str, Results]:
         """The results that there are, by the stage at whose end they were scored."""
-        ends = accumulate(stage["steps"] for stage in self.plan["stages"])
-        found = {
-            stage["name"]: read_results(self.folder.results_folder(step))
-            for stage, step in zip(self.plan["stages"], ends, strict=True)
-        }
+        folders = {name: self.folder.results_folder(end) for name, end in self.stage_ends.items()}
+        found = {name: read_results(folder) for name, folder in folders.items()}
         found[FINAL] = read_results(self.folder.glue)
         return {name: results for name, results in found.items() if results}
-
-    def typed(self, suffix: str = "") -> str:
-        """Its folder, with a suffix, as one types it in a shell here."""
-        path, here = Path(f"{self.folder.path}{suffix}"), Path.cwd()
-        return shlex.quote(str(path.relative_to(here) if path.is_relative_to(here) else path))
