@@ -83,6 +83,10 @@ def mark_trained(model: Any, head: str) -> None:
     model.config.untrained_heads = [other for other in untrained_heads(model) if other != head]
 
 
+def mark_untrained(model: Any, head: str) -> None:
+    model.config.untrained_heads = sorted({*untrained_heads(model), head})
+
+
 def save_model(
     model: Any, tokenizer: Tokenizer, folder: Path, state: dict[str, torch.Tensor] | None = None
 ) -> None:

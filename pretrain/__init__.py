@@ -7,6 +7,7 @@ from data_utils.support.errors import UserError
 from data_utils.support.options import setting
 from pretrain.commands.arguments import load_settings
 from pretrain.commands.export import export
+from pretrain.commands.extend import extend
 from pretrain.commands.plan import plan
 from pretrain.commands.train import metrics, train
 from pretrain.tasks.base import Context, Inputs, Outcome, Score, SentenceTask, Targets, TokenTask
@@ -32,6 +33,7 @@ __all__ = [
     "TokenTask",
     "UserError",
     "export",
+    "extend",
     "load_settings",
     "metrics",
     "plan",

@@ -10,7 +10,17 @@ from pretrain.commands.arguments import USAGE
 from pretrain.training.stopping import Stopped
 
 # Each is a module of pretrain.commands. Training is the command without a name.
-COMMANDS = ("plan", "check", "prepare", "examples", "export", "evaluate", "report", "compare")
+COMMANDS = (
+    "extend",
+    "plan",
+    "check",
+    "prepare",
+    "examples",
+    "export",
+    "evaluate",
+    "report",
+    "compare",
+)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 
-from data_utils.readers.paths import find_files
-
 from data_utils.building.corpus_files import READERS_VERSION
 from data_utils.prepare import find_store, prepare
+from data_utils.readers.paths import find_files
 from data_utils.store import Store, is_store
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer
@@ -19,8 +18,9 @@ from pretrain.planning.settings import Settings
 from pretrain.planning.sources import (
     Source,
     all_sources,
-    name_sources,
+    corpus_names,
     named_sets,
+    own_splits,
     split_shares,
     training_sources,
     unused_name,
@@ -53,7 +53,7 @@ def check_paths(settings: Settings, known: DataSpec | None = None) -> None:
     for source in all_sources(settings):
         if any(map(is_store, source)):
             continue
-        if not _recorded_store(source, recorded.get(source), settings):
+        if not _store_in_place_of_text(source, recorded.get(source), settings):
             find_files(source)
         for name in ("save", "cache_dir"):
             _refuse_within(source, name, getattr(settings, name))
@@ -78,10 +78,11 @@ def open_corpora(
     training = training_sources(settings)
     for source in all_sources(settings):
         ref = recorded.get(source)
-        store = _recorded_store(source, ref, settings)
+        store = _store_in_place_of_text(source, ref, settings)
         if not store or store.tokenizer_key != tokenizer.key:
             store = _prepared(source, settings, tokenizer)
-        whole_key = ref.whole_key if ref and store.key == ref.key else store.key
+        same = [one for one in (ref, *earlier.values()) if one and one.key == store.key]
+        whole_key = same[0].whole_key if same else store.key
         if source in training:
             unnamed = {name: one for name, one in earlier.items() if name not in names.values()}
             name = _known_name(store, ref, unnamed)
@@ -93,11 +94,12 @@ def open_corpora(
             key=store.key,
             paths=_absolute_paths(source),
             store=str(store.path),
-            readers_version=ref.readers_version if ref else READERS_VERSION,
+            readers_version=same[0].readers_version if same else READERS_VERSION,
             whole_key=None if whole_key == store.key else whole_key,
+            split=own_splits(settings).get(source),
         )
 
-    names = name_sources(training, names)
+    names = corpus_names(settings, names)
     valid = named_sets(settings.valid_data, "valid")
     test = named_sets(settings.test_data, "test")
     spec = DataSpec(
@@ -124,7 +126,7 @@ def _recorded(settings: Settings, known: DataSpec | None) -> dict[Source, Corpus
     """What the run has recorded of each corpus that the settings name in the same place."""
     if not known:
         return {}
-    training = {name: source for source, name in name_sources(training_sources(settings)).items()}
+    training = {name: source for source, name in corpus_names(settings).items()}
     found = {}
     for refs, sources in (
         (known.train, training),
@@ -138,7 +140,9 @@ def _recorded(settings: Settings, known: DataSpec | None) -> dict[Source, Corpus
     return found
 
 
-def _recorded_store(source: Source, ref: CorpusRef | None, settings: Settings) -> Store | None:
+def _store_in_place_of_text(
+    source: Source, ref: CorpusRef | None, settings: Settings
+) -> Store | None:
     """The run's own store, where the text is gone or only our way of reading it has changed.
 
     Otherwise the text is read again, so that a change to it is noticed.
@@ -148,14 +152,15 @@ def _recorded_store(source: Source, ref: CorpusRef | None, settings: Settings) -
     try:
         files = find_files(source)
     except UserError:
-        return _find(ref, settings)
-    store = _find(ref, settings) if ref.readers_version != READERS_VERSION else None
+        return recorded_store(ref, settings)
+    store = recorded_store(ref, settings) if ref.readers_version != READERS_VERSION else None
     if store and all(file.stat().st_mtime <= store.path.stat().st_mtime for file in files):
         return store
     return None
 
 
-def _find(ref: CorpusRef, settings: Settings) -> Store | None:
+def recorded_store(ref: CorpusRef, settings: Settings) -> Store | None:
+    """The store that a run trained on, where it last lay or else in the cache."""
     with suppress(UserError):
         if ref.store and Store(ref.store).key == ref.key:
             return Store(ref.store)
@@ -171,12 +176,13 @@ def _prepared(source: Source, settings: Settings, tokenizer: Tokenizer) -> Store
 
 def _known_name(store: Store, ref: CorpusRef | None, known: Mapping[str, CorpusRef]) -> str | None:
     """The name that the run has for this text or, if the text has changed, for its place."""
-    by_content = [name for name, one in known.items() if _is_of(store, one)]
+    by_content = [name for name, one in known.items() if is_store_of(store, one)]
     by_place = [name for name, one in known.items() if one is ref]
     return next(iter(by_place + by_content), None)
 
 
-def _is_of(store: Store, ref: CorpusRef) -> bool:
+def is_store_of(store: Store, ref: CorpusRef) -> bool:
+    """Whether it holds that corpus's text, with or without a task's scored passages."""
     return store.key[:KEY_DIGITS] in (ref.key[:KEY_DIGITS], (ref.whole_key or "")[:KEY_DIGITS])
 
 
@@ -186,7 +192,7 @@ def _as_trained_on(
     """A corpus that the run has begun on stays as it was, whatever is scored now."""
     if ref and store.key.startswith(ref.key):
         return store
-    kept = _find(ref, settings) if ref and _is_of(store, ref) else None
+    kept = recorded_store(ref, settings) if ref and is_store_of(store, ref) else None
     return kept or (without_scored(store) if without_scored else store)
 
 
@@ -212,7 +218,8 @@ def _split_all(corpora: Corpora, stores: dict[str, Store]) -> None:
     held_out: list[Corpus] = []
     near_copies = corpora.spec.groups_near_copies
     for name, store in stores.items():
-        own, *others = split(store, corpora.spec.split, near_copies=near_copies)
+        shares = corpora.spec.train[name].split or corpora.spec.split
+        own, *others = split(store, shares, near_copies=near_copies)
         if len(store.hashes) >= FEW_DOCUMENTS:
             own = own.without(held_out, near_copies=near_copies)
             others = [part.without(trained, near_copies=near_copies) for part in others]

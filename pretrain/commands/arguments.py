@@ -25,11 +25,12 @@ USAGE = """\
 Continual multi-task pretraining for BERT-style encoders.
 
   python -m pretrain [--config FILE] [settings]      train; the same command again resumes
+  python -m pretrain extend   RUN --train-data NEW   add a stage on new text, replaying the old
   python -m pretrain plan     [settings] [--json]    stages, budgets and steps; needs no data
   python -m pretrain check    [settings] [--json]    a few real steps, and the whole run's cost
   python -m pretrain prepare  [settings] [--json]    build the token stores ahead of a run
   python -m pretrain examples [settings] [--count N] what the model sees for each task
-  python -m pretrain export   RUN_OR_CHECKPOINT --to DIR [--best] [--blend A]
+  python -m pretrain export   RUN_OR_CHECKPOINT --to DIR [--best | --stage NAME] [--blend A]
   python -m pretrain evaluate MODEL [MODEL ...] --valid-data TEXT    held-out MLM loss
   python -m pretrain report   RUN [RUN ...]          one self-contained HTML page
   python -m pretrain compare  --config study.yaml    variants x seeds at equal tokens

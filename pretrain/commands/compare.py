@@ -1,4 +1,4 @@
-"""`compare`: runs variants of a config over several seeds, at equal tokens, and scores all alike."""
+"""`compare`: runs a config's variants over several seeds, at equal tokens, and scores all alike."""
 
 import logging
 import re

@@ -45,6 +45,7 @@ ROW_FORMAT = ("seq_length", "masking", "mask_rate", "max_preds_per_seq")
 OF_A_STAGE = (*ROW_FORMAT, "batch_size")
 OF_ROWS = (*OF_A_STAGE, "eval_rows", "micro_batch_size", "phrase_file", "cache_dir")
 OF_THE_TEXT = ("train_data", "replay_data", "valid_data", "split")
+OF_A_STAGES_TEXT = {"train_data", "split"}
 FLAGS = ("valid_data", *OF_ROWS, "precision", "device", *ReadSettings.model_fields)
 
 
@@ -100,7 +101,8 @@ def _settings(
         values |= {name: given[name] for name in OF_THE_TEXT if name in given}
         # The stages say which corpora the run held text out of. Their tasks do not matter.
         values["stages"] = [
-            {"tasks": {}, "train_data": stage.get("train_data")} for stage in stages
+            {"tasks": {}} | {key: stage[key] for key in stage.keys() & OF_A_STAGES_TEXT}
+            for stage in stages
         ]
         owner = RunFolder(given.get("save") or "")
         known = owner.spec().data if given.get("save") and owner.has_begun else None

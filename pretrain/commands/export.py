@@ -20,6 +20,7 @@ def main(words: list[str]) -> None:
     add("--to", required=True, metavar="DIR", help="the folder to write")
     add("--task", help="with task embeddings: the task whose vector is folded in (default: mlm)")
     add("--best", action="store_true", help="the checkpoint with the lowest validation loss")
+    add("--stage", metavar="NAME", help="the run's model at the end of that stage")
     add("--blend", type=float, metavar="A", help="A x these weights + (1 - A) x the start's")
     options = parser.parse_args(words)
     print(export(**vars(options)))
@@ -31,15 +32,18 @@ def export(
     *,
     task: str | None = None,
     best: bool = False,
+    stage: str | None = None,
     blend: float | None = None,
 ) -> Path:
-    """Write a checkpoint, or a run's newest or `best`, as a transformers folder.
+    """Write a checkpoint, or a run's newest, `best` or that of a `stage`, as a stock model.
 
     With task embeddings, the vector of `task` (MLM's by default) is folded into the model, which
     then needs no task id. With `blend`, each weight is that share of the checkpoint's, and the
     rest of the starting model's.
     """
-    saved = checkpoint.find(source, best=best)
+    if best and stage:
+        raise UserError("best and stage both choose the checkpoint. Give one of them.")
+    saved = checkpoint.of_stage(source, stage) if stage else checkpoint.find(source, best=best)
     to = Path(to).expanduser()
     run = RunFolder(to.resolve().parent)
     if run.has_begun and to.resolve() == run.model:

@@ -81,7 +81,7 @@ class FineTuning:
         return None if block is None else cls(block, settings, folder)
 
     def export_stages(self) -> list[Path]:
-        """With `each_stage`, export the end of each earlier stage. Returns their results' folders."""
+        """With `each_stage`, export each earlier stage's end. Returns their results' folders."""
         folders = []
         for saved in checkpoint.whole(self.folder.checkpoints):
             is_wanted = self.options.each_stage and saved.progress.ends_stage

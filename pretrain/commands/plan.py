@@ -9,7 +9,7 @@ from pretrain.commands.arguments import command_parser, parse, print_json
 from pretrain.planning.fitting import fit
 from pretrain.planning.plan import format_stages
 from pretrain.planning.request import Request, make_tasks, resolve
-from pretrain.planning.sources import name_sources, training_sources
+from pretrain.planning.sources import corpus_names
 from pretrain.planning.spec import PlanSummary, StageSpec, summarise
 from pretrain.planning.stages import StageCompiler
 from pretrain.training.start import Start
@@ -34,7 +34,7 @@ def plan(settings: Request) -> PlanSummary:
 def compile_stages(request: Request) -> list[StageSpec]:
     if request.counts_passes or request.automatic:
         request = _fitted(request)
-    names = name_sources(training_sources(request))
+    names = corpus_names(request)
     return StageCompiler(request, make_tasks(request), names).compile()
 
 

@@ -17,6 +17,7 @@ from pretrain.planning.request import Request, make_tasks
 from pretrain.planning.settings import ModelSettings, OptimiserSettings, VocabularySettings
 from pretrain.planning.spec import RunSpec, TaskSpec
 from pretrain.planning.stages import StageCompiler, tasks_of
+from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import ENCODER, Checkpoint
 from pretrain.tasks.base import Context, Task
 from pretrain.text.example import Vocabulary
@@ -98,7 +99,7 @@ def set_up(
         styles=[stage.style for stage in stages],
         phrase_file=settings.phrase_file,
         cache_dir=settings.cache_dir,
-        models=_frozen_models(start, past),
+        models=_frozen_models(start, past, stages[-1].name),
     )
     ranks.on_every_rank(lambda: [task.set_up(context) for task in used.values()])
 
@@ -141,8 +142,15 @@ def _find_start(request: Request, past: Past | None, *, weights: bool) -> Start:
     return Start.resuming(Checkpoint(past.checkpoint), request)
 
 
-def _frozen_models(start: Start, past: Past | None) -> dict[str, str]:
+def _frozen_models(start: Start, past: Past | None, last_stage: str) -> dict[str, str]:
     """Where the models lie that a task may ask for by their role. None is fetched until then."""
+    saved = checkpoint.whole(past.checkpoint.parent) if past and past.checkpoint else []
+    earlier = [one for one in saved if one.progress.ends_stage and one.progress.stage != last_stage]
+    previous = {"previous": str(earlier[-1].encoder)} if earlier else {}
+    return previous | _starting_model(start, past)
+
+
+def _starting_model(start: Start, past: Past | None) -> dict[str, str]:
     if not past or not start.resumes:
         return {"start": str(start.folder)} if start.folder else {}
     init, began = past.spec.model.init, past.spec.start

@@ -23,6 +23,7 @@ from pretrain.batching.data import log_passes
 from pretrain.commands.arguments import USAGE, command_parser, parse
 from pretrain.commands.export import export_final
 from pretrain.commands.finetune import FineTuning
+from pretrain.commands.late_scores import score_new_sets, test_the_best
 from pretrain.commands.setup import ReadyRun, set_up
 from pretrain.planning.continuation import NeedsBranch, Past
 from pretrain.planning.plan import format_stages
@@ -33,7 +34,6 @@ from pretrain.storage.checkpoint import Checkpoint, Progress
 from pretrain.storage.metrics import Line, read_metrics
 from pretrain.storage.run_folder import RunFolder
 from pretrain.training import trackers
-from pretrain.training.start import Start
 from pretrain.training.stopping import Stopper
 
 if TYPE_CHECKING:
@@ -166,6 +166,7 @@ def _pretrain(
     with ExitStack() as stack:
         stack.enter_context(stopper.listening())
         world.on_rank_zero(begin)
+        score_new_sets(run, folder, engine, progress)
         monitor = None
         if world.is_rank_zero:
             listeners = stack.enter_context(
@@ -187,7 +188,7 @@ def _pretrain(
         )
         trainer.run(save_first=branches)  # A branch then needs its parent no more.
     if progress.ended_early and data.test:
-        _test_the_best(run, folder, world, on_log)
+        test_the_best(run, folder, world, [on_log] if on_log else [])
 
 
 def _progress(run: ReadyRun, resumed: Checkpoint | None, *, branches: bool) -> Progress:
@@ -201,7 +202,7 @@ def _progress(run: ReadyRun, resumed: Checkpoint | None, *, branches: bool) -> P
         progress.unscored |= ends_stage and not progress.ends_stage
         progress.ends_stage = ends_stage
         progress.best_loss = progress.valid_loss
-    if branches or len(run.spec.stages) > len(resumed.spec.stages):
+    if branches or len(run.spec.asked_stages) > len(resumed.spec.asked_stages):
         progress.stale_validations = 0
     progress.ended_early = progress.out_of_patience(run.settings.patience, run.plan.steps)
     return progress
@@ -218,24 +219,6 @@ def _restore(engine: "Engine", resumed: Checkpoint) -> None:
     if resumed.progress.scaler:
         engine.scaler.load_state_dict(resumed.progress.scaler)
     log.info("Resuming from %s", resumed.path)
-
-
-def _test_the_best(
-    run: ReadyRun, folder: RunFolder, world: "World", on_log: Listener | None
-) -> None:
-    """A run that patience ended hands over its best weights, so the test sets score those."""
-    from pretrain.training.monitor import Monitor
-    from pretrain.training.validation import Validator
-
-    best = Checkpoint(world.on_rank_zero(lambda: checkpoint.find(folder.path, best=True).path))
-    engine = replace(run, start=Start.resuming(best, run.settings)).engine(world)
-    progress = replace(best.progress, ends_stage=True)
-    monitor = Monitor(folder.metrics, run.plan, progress, [on_log] if on_log else [])
-    test_sets = replace(run.data, valid={})
-    validator = Validator.of_plan(run.plan, test_sets, engine, run.settings.eval_rows)
-    for scores in validator.run(with_test=True):
-        if world.is_rank_zero:
-            monitor.log_scores(scores.split, scores.name, scores.losses, scores.metrics)
 
 
 def _branch_command(words: list[str], source: Path, run: Path) -> str:

@@ -31,6 +31,7 @@ class Past:
     step: int = 0
     tokens: int = 0
     is_parent: bool = False  # The request is for a branch of it, in another folder.
+    ended_early: bool = False  # `patience` ended it at this step.
 
 
 class Difference(NamedTuple):
@@ -74,7 +75,7 @@ def continue_from(
         if not past.is_parent:
             raise NeedsBranch(f"{where}: {_listed(differences)}.", past.checkpoint)
     else:
-        spec = _extended(before, spec)
+        spec = _extended(past, spec)
 
     if not (past.is_parent and past.checkpoint):
         return spec.replace(id=before.id, parent=before.parent)
@@ -97,9 +98,13 @@ def _with_appended_marked(before: list[StageSpec], asked: list[StageSpec]) -> li
     ]
 
 
-def _extended(before: RunSpec, spec: RunSpec) -> RunSpec:
-    """The stored stages as they are, then any new ones."""
+def _extended(past: Past, spec: RunSpec) -> RunSpec:
+    """The stored stages, then any new ones. What `patience` has ended stays ended."""
+    before = past.spec
     added = spec.stages[len(before.asked_stages) :]
+    if added and past.ended_early:
+        done = first_steps(before.stages, past.step)
+        before = before.replace(stages=done, asked=before.asked_stages)
     limits = {stage.name: stage.micro_batch_size for stage in spec.stages}
     stages = [stage.replace(micro_batch_size=limits[stage.name]) for stage in before.stages]
     asked = [*before.asked, *added] if before.asked else None
@@ -174,6 +179,10 @@ def _data_differences(before: RunSpec, asked: RunSpec) -> Iterator[Difference]:
     )
     if old != new:
         yield _difference("split", old, new, fits_a_branch=False)
+    for name in before.data.train.keys() & asked.data.train.keys():
+        was, now = (spec.data.train[name].split for spec in (before, asked))
+        if was != now:
+            yield _difference(f"the split of {name}", was, now, fits_a_branch=False)
     for kind in ("valid", "test"):
         # Sets are known by their content, so they may move or be renamed, and more may be added.
         keys = {corpus.key[:KEY_DIGITS] for corpus in getattr(asked.data, kind).values()}
@@ -225,9 +234,11 @@ def _close(old: dict[str, int], new: dict[str, int], slack: float) -> bool:
 
 def _difference(name: str, old: object, new: object, fits_a_branch: bool) -> Difference:
     was, now = without_folders(str(old)), without_folders(str(new))
-    if was == now:
-        return Difference(f"{name} was {old}, now {new}", fits_a_branch)
-    return Difference(f"{name} was {was}, now {now}", fits_a_branch)
+    if was != now:
+        return Difference(f"{name} was {was}, now {now}", fits_a_branch)
+    if fits_a_branch:  # A branch's changes are shown in its report, which holds no local path.
+        return Difference(f"{name} is another {now}", fits_a_branch)
+    return Difference(f"{name} was {old}, now {new}", fits_a_branch)
 
 
 def _listed(differences: list[Difference]) -> str:

@@ -105,6 +105,11 @@ class Plan:
         ends = {stage.name: stage.first_step + stage.steps for stage in self.stages}
         return steps_done in ends.values()
 
+    def cycle_begins_at(self, steps_done: int) -> bool:
+        """Whether the learning rate warms up from here, as it would for an appended stage."""
+        firsts = [stage.first_step for stage in self.stages if stage.rewarm]
+        return steps_done in (0, *firsts, self.steps)
+
     @property
     def validation_format(self) -> RowFormat:
         """The first stage's, at one mask rate, so that all of a run's scores can be compared."""

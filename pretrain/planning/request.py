@@ -76,7 +76,8 @@ def resolve(values: dict[str, Any], *, needs_budget: bool = True) -> Request:
     automatic = tuple(name for name in STAND_INS if values.get(name) == AUTO)
     values = values | {name: STAND_INS[name] for name in automatic}
     given = validate(_request_class(values), values, anchor=True)
-    if given.split and not given.split[0]:
+    splits = [given.split, *(stage.split for stage in given.stages or [])]
+    if any(shares and not shares[0] for shares in splits):
         raise UserError(
             "split leaves nothing to train on. Its first number is the training share, as in 99,1."
         )

@@ -102,6 +102,8 @@ class StageSettings(Section):
     batch_size: Positive | None = None
     micro_batch_size: Positive | None = None
     train_data: Paths | CorpusWeights | None = None
+    split: Shares | None = None  # of the corpora that this stage is the first to read
+    replay: Annotated[float, Field(ge=0, lt=1)] | None = None  # the rows' share from earlier stages
     masking: Masking | None = None
     mask_rate: Rate | None = None
     max_preds_per_seq: Positive | None = None
@@ -307,6 +309,9 @@ class RunSettings(Section):
     )
     patience: Positive | None = setting(
         None, "end the run after so many validations with no new best"
+    )
+    blend_cost: Annotated[float, Field(ge=0, lt=1)] = setting(
+        0, "blend each learning-rate cycle with its start, for at most this share of its gain"
     )
     max_skipped_steps: Positive = setting(20, "stop after this many non-finite steps in a row")
     log_interval: Positive | None = setting(

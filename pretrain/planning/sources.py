@@ -1,5 +1,7 @@
 """The corpora that a run's settings name, and their short names. Nothing here reads them."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -7,21 +9,51 @@ from pretrain.planning.settings import Settings, StageSettings
 
 Source = tuple[str, ...]  # the paths that make one corpus
 MOST_FOLDERS_IN_A_NAME = 8
+DEFAULT_SPLIT = [99.0, 1.0]
 
 
 def corpus_weights(settings: Settings, stage: StageSettings | None = None) -> dict[Source, float]:
     """The corpora of a stage, or else of the run, with their weights. The main one is first."""
-    given = settings.of_stage(stage, "train_data") if stage else settings.train_data
-    weights: dict[Source, float]
-    if isinstance(given, dict):
-        weights = {(path,): weight for path, weight in given.items()}
-    else:
-        weights = {tuple(given): 1.0}
+    weights = _own_weights(settings, stage)
+    if stage and stage.replay:
+        weights = _mixed(weights, _earlier_weights(settings, stage), stage.replay)
     if settings.replay_data:
-        replay = tuple(settings.replay_data)
-        odds = settings.replay_share / (1 - settings.replay_share)
-        weights[replay] = weights.get(replay, 0) + sum(weights.values()) * odds
+        weights = _mixed(weights, {tuple(settings.replay_data): 1}, settings.replay_share)
     return weights
+
+
+def _own_weights(settings: Settings, stage: StageSettings | None) -> dict[Source, float]:
+    given = settings.of_stage(stage, "train_data") if stage else settings.train_data
+    if isinstance(given, dict):
+        return {(path,): weight for path, weight in given.items()}
+    return {tuple(given): 1.0}
+
+
+def _earlier_weights(settings: Settings, stage: StageSettings) -> dict[Source, float]:
+    """The corpora of the stages before this one, by the square root of the tokens spent on each.
+
+    A small corpus so gets more than its size would give it, without being read too often.
+    """
+    tokens: dict[Source, float] = defaultdict(float)
+    for earlier in settings.stages or []:
+        if earlier.name == stage.name:
+            break
+        weights = _own_weights(settings, earlier)
+        budget = max(sum(earlier.tasks.values()), 1) * (1 - (earlier.replay or 0))
+        for source, weight in weights.items():
+            tokens[source] += budget * weight / sum(weights.values())
+    return {source: math.sqrt(count) for source, count in tokens.items()}
+
+
+def _mixed(
+    weights: dict[Source, float], others: dict[Source, float], share: float
+) -> dict[Source, float]:
+    """The weights with `others` added, so that these have that share of the total."""
+    added = sum(weights.values()) * share / (1 - share)
+    mixed = dict(weights)
+    for source, weight in others.items():
+        mixed[source] = mixed.get(source, 0) + added * weight / sum(others.values())
+    return mixed
 
 
 def stage_weights(settings: Settings) -> list[dict[Source, float]]:
@@ -51,8 +83,31 @@ def all_sources(settings: Settings) -> list[Source]:
 
 def split_shares(settings: Settings) -> list[float]:
     """The shares of each corpus for training, validation and testing."""
-    default = [1.0] if settings.valid_data else [99.0, 1.0]
-    return [*(settings.split or default), 0.0, 0.0][:3]
+    default = [1.0] if settings.valid_data else DEFAULT_SPLIT
+    return _three(settings.split or default)
+
+
+def own_splits(settings: Settings) -> dict[Source, list[float]]:
+    """The shares of the corpora that are brought in by a stage with a split of its own."""
+    splits: dict[Source, list[float] | None] = {}
+    for stage in settings.stages or []:
+        for source in corpus_weights(settings, stage):
+            splits.setdefault(source, stage.split)
+    return {source: _three(shares) for source, shares in splits.items() if shares}
+
+
+def _three(shares: list[float]) -> list[float]:
+    return [*shares, 0.0, 0.0][:3]
+
+
+def corpus_names(settings: Settings, known: Mapping[Source, str] = {}) -> dict[Source, str]:
+    """The name of each training corpus. The text of a stage that replays has the stage's name."""
+    names = dict(known)
+    for stage in settings.stages or []:
+        own, *others = _own_weights(settings, stage)
+        if stage.replay is not None and not others and own not in _earlier_weights(settings, stage):
+            names.setdefault(own, unused_name(str(stage.name), names.values()))
+    return name_sources(training_sources(settings), names)
 
 
 def name_sources(sources: list[Source], named: Mapping[Source, str] = {}) -> dict[Source, str]:

@@ -31,7 +31,7 @@ class Record(BaseModel):
 
 
 class StageSpec(Record):
-    """Consecutive steps of one shape. Once it has begun, no branch can change its unmarked fields."""
+    """Consecutive steps of one shape. Once begun, no branch can change its unmarked fields."""
 
     name: str
     seq_length: int
@@ -79,6 +79,7 @@ class CorpusRef(Record):
     readers_version: int = 0
     # The key of all its text, where `key` is that of the text without a task's scored passages.
     whole_key: str | None = None
+    split: list[float] | None = None  # where it is not the run's
 
 
 class DataSpec(Record):

@@ -197,6 +197,14 @@ def tasks_of(
     return used
 
 
+def watched_set(stage: str, corpus: str, sets: list[str]) -> str | None:
+    """The held-out set that decides a stage's best checkpoint.
+
+    It is the one with the stage's name, or else that of its main corpus, or else the first.
+    """
+    return next((name for name in (stage, corpus, *sets) if name in sets), None)
+
+
 def first_steps(stages: list[StageSpec], count: int) -> list[StageSpec]:
     """The stages that lie before a step, with the last one cut off there."""
     done = []

@@ -68,6 +68,11 @@ def _origin(saved: Checkpoint) -> str:
         f"planned steps ({progress.tokens:,} tokens)."
     ]
     sentences += [f"`{task}` joined every step." for task in summarise(spec.stages)["always"]]
+    if progress.blend not in (None, 1):
+        sentences.append(
+            f"So that it forgets less, it is {progress.blend:g} x the trained weights, and the "
+            "rest from those before the last warm-up."
+        )
     if spec.parent and progress.step > spec.parent.step:
         name = _code(Path(spec.parent.name).name)
         sentences.append(f"It branched off the run {name} at step {spec.parent.step:,}.")

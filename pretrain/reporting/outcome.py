@@ -49,7 +49,9 @@ def _held_out_table(run: ShownRun, verdict: Verdict) -> list[str]:
 
 def _where_things_are(run: ShownRun) -> str:
     folder = run.folder
-    lines = [f"The model is in {as_typed(folder.model)}, and the report in {as_typed(folder.report)}."]
+    lines = [
+        f"The model is in {as_typed(folder.model)}, and the report in {as_typed(folder.report)}."
+    ]
     files = [folder.glue / name for name in run.results.get(FINAL, {}).get("files", [])]
     for model in (file for file in files if file.parent.name == "models"):
         lines += [

@@ -128,7 +128,9 @@ def _loss_pictures(runs: list[ShownRun]) -> list[Picture]:
     """Each loss in training, and on the first held-out set that its task is scored on."""
     first_sets = {task: name for name, task in reversed(_latest_scores(runs))}
     pictures = []
-    for loss in dict.fromkeys(loss for run in runs for line in _lines(run) for loss in line["loss"]):
+    for loss in dict.fromkeys(
+        loss for run in runs for line in _lines(run) for loss in line["loss"]
+    ):
         task = loss.partition(".")[0]
         sets = [None, first_sets[task]] if task in first_sets else [None]
         pictures.append(Picture(f"{loss} loss", _chart(runs, sets, ["loss", loss])))

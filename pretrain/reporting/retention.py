@@ -36,7 +36,9 @@ class Series(NamedTuple):
         """Each value's gain over the start's."""
         start = self.values[0]
         sign = -1 if self.lower_is_better else 1
-        return [None if start is None or one is None else sign * (one - start) for one in self.values]
+        return [
+            None if start is None or one is None else sign * (one - start) for one in self.values
+        ]
 
     @property
     def kept(self) -> float | None:
@@ -78,7 +80,9 @@ class Retention:
         for key, now in validations[-1].items():
             if key[1] == self.task:
                 found = [validation.get(key) for validation in validations]
-                self._measures[key[0]] = [one if one and one.is_like(now) else None for one in found]
+                self._measures[key[0]] = [
+                    one if one and one.is_like(now) else None for one in found
+                ]
 
     @property
     def of_sets(self) -> list[Series]:
@@ -114,7 +118,9 @@ class Retention:
         rows = []
         for series in (*self.of_sets, *self.of_tasks):
             start, *_, previous, now = series.values
-            changes = [None if now is None or one is None else now - one for one in (previous, start)]
+            changes = [
+                None if now is None or one is None else now - one for one in (previous, start)
+            ]
             cells = [_cell(value, f".{series.digits}f") for value in series.values]
             cells += [_cell(change, f"+.{series.digits}f") for change in changes]
             kept = series.kept if series.name in self._earlier_subjects else None

@@ -3,7 +3,7 @@
 checkpoint.json        the format's version, the progress, the run's spec, each file's size and CRC
 encoder/               a transformers folder, with the tokenizer
 tasks.safetensors      the tasks' heads and vectors
-optimizer.safetensors  the optimiser's state, by parameter name
+optimizer.safetensors  the optimiser's state, by parameter name. `extend` drops it from old ones.
 """
 
 import logging
@@ -47,10 +47,12 @@ class Progress:
     stage: str = ""
     ends_stage: bool = False
     unscored: bool = True  # A validation is due at this step.
+    watched: str = ""  # the held-out set of the next three, where it is not the first
     valid_loss: float | None = None  # at this step
     best_loss: float | None = None
     stale_validations: int = 0  # since the best
     ended_early: bool = False  # by `patience`
+    blend: float | None = None  # the share of the trained weights, if this step ended in a blend
     skipped_in_a_row: int = 0
     metrics_bytes: int = 0  # the length of metrics.jsonl
     unlogged: dict[str, float] = field(default_factory=dict)  # sums since the last log line
@@ -84,6 +86,17 @@ class Checkpoint:
     @cached_property
     def spec(self) -> RunSpec:
         return read_spec(self.manifest.get("run", {}), self.path.parent.parent)
+
+    @property
+    def has_optimizer(self) -> bool:
+        return OPTIMIZER in self.manifest["files"]
+
+    def drop_optimizer(self) -> None:
+        """Keep only what an export needs. The manifest goes first, so a kill damages nothing."""
+        files = {name: one for name, one in self.manifest["files"].items() if name != OPTIMIZER}
+        self.manifest |= {"files": files}
+        write_json(self.path / MANIFEST, self.manifest)
+        (self.path / OPTIMIZER).unlink(missing_ok=True)
 
     def tensors(self, file: str) -> dict[str, Any]:
         """The content of `TASKS` or `OPTIMIZER`."""
@@ -138,7 +151,7 @@ def find(run_or_checkpoint: str | Path, *, best: bool = False) -> Checkpoint:
     if not is_ours(path):
         raise UserError(f"{run_or_checkpoint} is neither a run's folder nor a checkpoint.")
     if best:
-        lowest = _best(whole(path / "checkpoints"))
+        lowest = best_of(whole(path / "checkpoints"))
         if not lowest:
             raise UserError(
                 f"{run_or_checkpoint} is no run with a validated checkpoint, so it has no best one."
@@ -150,6 +163,18 @@ def find(run_or_checkpoint: str | Path, *, best: bool = False) -> Checkpoint:
     if not found:
         raise UserError(f"the run {run_or_checkpoint} has no checkpoint yet.")
     return found
+
+
+def of_stage(run: str | Path, name: str) -> Checkpoint:
+    """The checkpoint at a stage's end or, if `patience` ended the stage, its best."""
+    saved = whole(Path(run).expanduser().absolute() / "checkpoints")
+    own = [one for one in saved if one.progress.stage == name]
+    ends = [one for one in own if one.progress.ends_stage]
+    found = ends[-1] if ends else best_of(own)
+    if not found:
+        names = ", ".join(dict.fromkeys(one.progress.stage for one in saved)) or "none"
+        raise UserError(f"{run} has no model of a stage '{name}'. The stages saved: {names}.")
+    return Checkpoint(found.path, thorough=True)
 
 
 def final(run: Path) -> Checkpoint:
@@ -183,11 +208,11 @@ def whole(folder: Path) -> list[Checkpoint]:
 
 
 def prune(folder: Path, step: int, keep: int) -> None:
-    """Of those up to `step`, delete all but the `keep` newest, the stage ends and the best."""
+    """Of those up to `step`, delete all but the `keep` newest, the stage ends and the bests."""
     earlier = [one for one in whole(folder) if one.progress.step <= step]
-    best = _best(earlier)
+    bests = _best_by_set(earlier).values()
     for one in earlier[:-keep]:
-        if not one.progress.ends_stage and one is not best and _holds_only_ours(one.path):
+        if not one.progress.ends_stage and one not in bests and _holds_only_ours(one.path):
             remove_whole(one.path)
 
 
@@ -205,10 +230,18 @@ def _file_names(folder: Path) -> list[str]:
     return sorted(file.relative_to(folder).as_posix() for file in files)
 
 
-def _best(checkpoints: list[Checkpoint]) -> Checkpoint | None:
-    """The one with the lowest validation loss."""
+def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    """The one with the lowest loss on the held-out set that was watched last."""
     scored = [one for one in checkpoints if one.progress.valid_loss is not None]
-    return min(scored, key=lambda one: one.progress.valid_loss or 0, default=None)
+    return _best_by_set(scored)[scored[-1].progress.watched] if scored else None
+
+
+def _best_by_set(checkpoints: list[Checkpoint]) -> dict[str, Checkpoint]:
+    scored = [one for one in checkpoints if one.progress.valid_loss is not None]
+    best: dict[str, Checkpoint] = {}
+    for one in sorted(scored, key=lambda one: one.progress.valid_loss or 0):
+        best.setdefault(one.progress.watched, one)
+    return best
 
 
 def _paths(folder: Path) -> list[Path]:

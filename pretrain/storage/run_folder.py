@@ -1,4 +1,4 @@
-"""A run's folder: its spec, its config and its log, and what a command finds there to go on from."""
+"""A run's folder: its spec, config and log, and what a command finds there to go on from."""
 
 import json
 import logging
@@ -143,6 +143,14 @@ class RunFolder:
 
 
 def _past_at(saved: Checkpoint, *, is_parent: bool) -> Past:
-    if saved.progress.step < saved.spec.steps:
+    if not saved.has_optimizer:
+        raise UserError(
+            f"{saved.path} holds only weights, since its run has been extended past it. "
+            "To train on from them, give it as --init, with a new --save."
+        )
+    progress = saved.progress
+    if progress.step < saved.spec.steps:
         upgrade.announce(saved.manifest["run"])
-    return Past(saved.spec, saved.path, saved.progress.step, saved.progress.tokens, is_parent)
+    return Past(
+        saved.spec, saved.path, progress.step, progress.tokens, is_parent, progress.ended_early
+    )

@@ -98,7 +98,7 @@ def tensors(stored: Stored) -> Stored:
 
 
 def log_lines(stored: list[Stored], *, is_branch: bool) -> list[Stored]:
-    """The lines of metrics.jsonl, each score with a yardstick.
+    """The lines of metrics.jsonl, each score with a yardstick, and at step 0 with `new_head`.
 
     The first release's scores have none. Its MLM is today's, unless a branch masked in another
     way, but its other tasks are not, and their scores must not be compared with today's.
@@ -110,6 +110,8 @@ def log_lines(stored: list[Stored], *, is_branch: bool) -> list[Stored]:
                 later = mlm_yardsticks.get(line["set"], FIRST_YARDSTICK)
                 mlm_yardsticks[line["set"]] = score.setdefault("yardstick", later)
             score.setdefault("yardstick", FIRST_YARDSTICK)
+            if not line["step"]:
+                score.setdefault("new_head", task != "mlm")
     return stored
 
 

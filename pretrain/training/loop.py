@@ -10,20 +10,24 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
+from backbones.loading import MLM_HEAD, mark_untrained, untrained_heads
 from data_utils.support.errors import UserError
 from data_utils.support.options import format_count
 from pretrain.batching.batcher import Batch, Batcher
 from pretrain.batching.prefetch import load_steps
-from pretrain.planning.plan import Plan, Step
+from pretrain.planning.plan import Plan, Stage, Step
 from pretrain.planning.settings import RunSettings
+from pretrain.planning.stages import watched_set
 from pretrain.storage.checkpoint import Progress
 from pretrain.tasks import MLM
+from pretrain.training import blending
 from pretrain.training.monitor import Monitor
 from pretrain.training.saving import Saver
 from pretrain.training.step import Engine, Hooks, PreparedStep, StepResult, fetch
 from pretrain.training.stopping import TIME_LIMIT, Diverged, Stopped, Stopper
-from pretrain.training.validation import Validator
+from pretrain.training.validation import Scores, Validator
 
 log = logging.getLogger(__name__)
 
@@ -161,6 +165,8 @@ class Trainer:
             for prepared in self._prepare_ahead(steps):
                 data_wait_s = time.perf_counter() - began
                 self._stop_if_any_rank_asks(self.stopper.reason())
+                if prepared.step.done_in_stage == 1:
+                    self._begin_stage(prepared.step.stage)
                 result = self.engine.update(prepared, hooks)
                 seconds = time.perf_counter() - began
                 self._queued.append(_QueuedStep(prepared.step, result, seconds, data_wait_s))
@@ -168,6 +174,20 @@ class Trainer:
                 if self.progress.ended_early:
                     return
                 began = time.perf_counter()
+
+    def _begin_stage(self, stage: Stage) -> None:
+        stock = self.engine.model.encoder.model
+        steps = [step for step in self.plan.kinds_of_step() if step.stage.name == stage.name]
+        if not any(MLM in step.trained for step in steps):
+            # An MLM head is spoilt when the encoder moves on without it, so it leaves the export.
+            self.saver.wait()  # The checkpoint of the stage before still has the head.
+            mark_untrained(stock, MLM_HEAD)
+        # There is nothing to go back to in a new head, or in a new vocabulary's rows.
+        has_new_rows = self.plan.spec.start.new_vocabulary and not stage.first_step
+        if has_new_rows or MLM_HEAD in untrained_heads(stock):
+            self.engine.optimizer.first_weights = {}
+        elif self.settings.blend_cost and self.plan.cycle_begins_at(stage.first_step):
+            self.engine.optimizer.first_weights = blending.encoder_weights(self.engine.model)
 
     def _prepare_ahead(self, steps: Iterator[tuple[Step, list[Batch]]]) -> Iterator[PreparedStep]:
         """Yield each step once the next is on its way. If the next fails, this one still trains."""
@@ -190,6 +210,7 @@ class Trainer:
         progress.stage = step.stage.name
         progress.ends_stage = step.ends_stage
         progress.valid_loss = None
+        progress.blend = None
         progress.unscored = _is_due(step, self.settings.eval_tokens, STEPS_BETWEEN_VALIDATIONS)
         self._updates_recorded = self.engine.optimizer.steps_begun
 
@@ -268,9 +289,14 @@ class Trainer:
     def _validate(self) -> None:
         progress = self.progress
         with_test = progress.step == self.plan.steps
+        hooks = self._hooks(self.stopper.reason)
+        if self.engine.optimizer.first_weights and self.plan.cycle_begins_at(progress.step):
+            self._blend(Hooks(stop_if_asked=hooks.stop_if_asked))
         if self.monitor:
             self.monitor.begin_validation(self.validator.tokens(with_test=with_test))
-        all_scores = self.validator.run(with_test=with_test, hooks=self._hooks(self.stopper.reason))
+        all_scores = self.validator.run(
+            with_test=with_test, at_start=not progress.step, hooks=hooks
+        )
         if self.monitor:
             self.monitor.end_validation()
         for scores in all_scores:
@@ -280,12 +306,44 @@ class Trainer:
             if self.monitor:
                 self.monitor.log_scores(scores.split, scores.name, scores.losses, scores.metrics)
         progress.unscored = False
-        watched = next((scores for scores in all_scores if scores.split == "valid"), None)
-        if progress.step and watched and watched.losses:
-            self._track_best(watched.losses.get(MLM, sum(watched.losses.values())))
+        valid = {scores.name: scores for scores in all_scores if scores.split == "valid"}
+        if progress.step and valid:
+            self._track_best(valid)
 
-    def _track_best(self, loss: float) -> None:
+    def _watched(self, sets: list[str]) -> str | None:
+        stage = self.plan.step(self.progress.step - 1).stage
+        return watched_set(stage.name, stage.mix.corpora[0], sets)
+
+    def _blend(self, hooks: Hooks) -> None:
+        """End a cycle of the learning rate, so that the blend is what is scored and saved."""
+        sets = [one for one in self.validator.sets if one.split == "valid" and MLM in one.tasks]
+        name = self._watched([one.name for one in sets])
+        optimizer = self.engine.optimizer
+        if name and self.settings.blend_cost:
+            log.info("Choosing a blend with the earlier weights, on %s", name)
+            loss = partial(self.validator.loss, name, MLM, hooks)
+            self.progress.blend = blending.blend_back(
+                self.engine.model, optimizer.first_weights, self.settings.blend_cost, loss
+            )
+            log.info(
+                "The model is %g x the trained weights, and the rest the earlier",
+                self.progress.blend,
+            )
+        optimizer.first_weights = {}
+        self.saver.resumed = None  # A checkpoint of this step would hold other weights.
+
+    def _track_best(self, valid: dict[str, Scores]) -> None:
+        """Each stage competes on its own held-out set, by MLM's loss or else the sum of all."""
         progress = self.progress
+        name = str(self._watched(list(valid)))
+        losses = valid[name].losses
+        if not losses:
+            return
+        watched = "" if name == next(iter(valid)) else name
+        if watched != progress.watched:
+            progress.watched = watched
+            progress.best_loss = None
+        loss = losses.get(MLM, sum(losses.values()))
         best = progress.best_loss or math.inf
         progress.valid_loss = loss
         progress.best_loss = min(loss, best)

@@ -43,6 +43,7 @@ class Model(nn.Module):
         super().__init__()
         self.encoder = encoder
         self.tasks = tasks
+        self.new_heads: set[str] = set()  # the tasks whose heads did not come with the weights
         # These come first, since they may say how the encoder pools.
         encoder.model.side_files |= _export_files(tasks)
         self.parts: dict[str, TaskParts] = {}

@@ -32,6 +32,8 @@ class Optimizer:
     def __init__(self, model: Model, settings: OptimiserSettings, precision: str) -> None:
         self.parameters = model.trained_parameters()
         self.steps_begun = 0
+        # The encoder's weights when this cycle of the learning rate began, if it ends in a blend.
+        self.first_weights: dict[str, Tensor] = {}
         self._for_muon = model.layer_matrices() if settings.optimizer == "muon" else set()
         is_apex = settings.optimizer.startswith("apex")
         # Neither apex's kernels nor those for mps take `found_inf`.
@@ -87,7 +89,7 @@ class Optimizer:
         for group in self.param_groups:
             if "step" in group:
                 state[f"{group['name']}/group_step"] = torch.as_tensor(group["step"])
-        return state
+        return state | {f"{name}/first": value for name, value in self.first_weights.items()}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         """Take what `state` holds for our parameters, and ignore the rest."""
@@ -96,6 +98,8 @@ class Optimizer:
             name, key = full_name.rsplit("/", 1)
             if key == "group_step" and name in groups:
                 groups[name]["step"] = int(value)
+            elif key == "first":
+                self.first_weights[name] = value
             elif name in self.parameters:
                 parameter = self.parameters[name]
                 own_state = self._optimizer_of(name).state[parameter]

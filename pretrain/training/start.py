@@ -13,11 +13,12 @@ from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from pretrain.planning.fitting import ModelSize
 from pretrain.planning.settings import BY_MOVING, ModelSettings, Settings
-from pretrain.planning.spec import StartSpec
+from pretrain.planning.spec import RunSpec, StartSpec
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.exporting import fold_task_vector
-from pretrain.storage.origin import content_digest, weights_digest
+from pretrain.storage.origin import content_digest, starting_model, weights_digest
+from pretrain.tasks import MLM
 from pretrain.tasks.base import Task
 from pretrain.training.vocabulary import has_tokenizer, model_tokenizers, scratch_tokenizer
 
@@ -74,6 +75,14 @@ class Start:
         _check_freezing(settings)
         tokenizer = load_tokenizer(saved.encoder, settings.cache_dir)
         return cls(saved.encoder, saved, tokenizer, resumes=True)
+
+    @classmethod
+    def again(cls, spec: RunSpec, tokenizer: Tokenizer, cache_dir: str | None) -> Self:
+        """The start of a run that has begun, whose vocabulary is that of its start."""
+        source = starting_model(spec, cache_dir)
+        if source and spec.start.checkpoint:
+            return cls(source, Checkpoint(source.parent), tokenizer)
+        return cls(source and model_folder(source), None, tokenizer)
 
     def spec(self, settings: Settings) -> StartSpec:
         """What is recorded of the start, so that it can be known again."""
@@ -138,7 +147,7 @@ class Start:
         import torch
 
         from backbones.backbone import make_backbone
-        from backbones.loading import load_model, new_model
+        from backbones.loading import MLM_HEAD, load_model, new_model, untrained_heads
         from backbones.vocabulary import fit_vocabulary
         from pretrain.training.model import Model
 
@@ -163,6 +172,7 @@ class Start:
         new_heads = model.load_task_state(state)
         if new_heads:
             log.info("New heads: %s", ", ".join(new_heads))
+        model.new_heads = {*new_heads, *([MLM] if MLM_HEAD in untrained_heads(stock) else [])}
         return model
 
 

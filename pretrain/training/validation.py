@@ -122,9 +122,20 @@ class Validator:
             for step in self._steps[task]
         )
 
-    def run(self, *, with_test: bool, hooks: Hooks = NO_HOOKS) -> list[Scores]:
-        """Return the scores of each set, on all ranks."""
-        return [self._score_set(held_out, hooks) for held_out in self._sets(with_test)]
+    def run(
+        self, *, with_test: bool, at_start: bool = False, hooks: Hooks = NO_HOOKS
+    ) -> list[Scores]:
+        """Return the scores of each set, on all ranks. `at_start`, they say which heads are new."""
+        all_scores = [self._score_set(held_out, hooks) for held_out in self._sets(with_test)]
+        for scores in all_scores if at_start else []:
+            for task, metric in scores.metrics.items():
+                metric["new_head"] = task in self.engine.model.new_heads
+        return all_scores
+
+    def loss(self, name: str, task: str, hooks: Hooks = NO_HOOKS) -> float:
+        """Return one task's loss on one validation set; NaN if it has no targets there."""
+        held_out = next(one for one in self._sets(with_test=False) if one.name == name)
+        return self._score_set(replace(held_out, tasks=[task]), hooks).losses.get(task, math.nan)
 
     def _score_set(self, held_out: HeldOutSet, hooks: Hooks) -> Scores:
         scores = Scores(held_out.split, held_out.name)

@@ -1,4 +1,4 @@
-"""Did it help? The verdict of a run, `evaluate`, and a study's one yardstick, from a model that knows one language."""
+"""Did it help? A run's verdict, `evaluate` and a study, from a model that knows one language."""
 
 import html
 import json
@@ -28,6 +28,7 @@ from pretrain.reporting.comparison import START
 from pretrain.training.step import Engine
 
 ROWS = {"batch_size": 8, "seq_length": 48, "eval_rows": 32}
+TUNING = {"max_epochs": 6, "lr": 1e-2, "batch_size": 16}
 OLD, NEW = kit.WORDS[:8], kit.WORDS[8:]  # hedgehog, in two pieces, is among the old
 
 
@@ -64,10 +65,10 @@ def world(text, tmp_path_factory):
     ):
         write_language(folder / f"{name}.txt", words, seed)
     (folder / "task").mkdir()
-    for split, count in (("train", 16), ("dev", 12)):
-        rows = [
-            json.dumps({"text": f"d{n} {NEW[n % 2]}", "label": "ab"[n % 2]}) for n in range(count)
-        ]
+    rng = random.Random(0)
+    for split, count in (("train", 64), ("dev", 32)):
+        texts = [" ".join([*rng.choices(OLD, k=6), NEW[n % 2]]) for n in range(count)]
+        rows = [json.dumps({"text": text, "label": "ab"[n % 2]}) for n, text in enumerate(texts)]
         (folder / "task" / f"{split}.jsonl").write_text("\n".join(rows))
     return folder
 
@@ -91,7 +92,7 @@ def adapted(adapting, tmp_path_factory):
 @pytest.fixture
 def glue(world):
     files = {split: str(world / "task" / f"{split}.jsonl") for split in ("train", "dev")}
-    return {"tasks": [], "extra_tasks": {"mine": files}, "max_epochs": 1, "seeds": [1, 2]}
+    return {"tasks": [], "extra_tasks": {"mine": files}, "seeds": [1, 2]} | TUNING
 
 
 def losses(run, name):
@@ -120,7 +121,7 @@ def test_one_stage_forgets_what_a_pretrained_start_knew_and_says_so_first(adapte
     assert re.search(rf"^old +mlm .* {old_after - old_before:.3f}$", out, re.MULTILINE)
     for file in ("model/README.md", "report.html"):
         page = html.unescape((adapted / file).read_text("utf-8"))
-        assert page.index("text 'new', but worse on 'old'") < page.index(
+        assert page.index("worse on the held-out text 'old'") < page.index(
             "Stage" if "md" in file else "Plan"
         )
     assert str(adapted.parent) not in (adapted / "model/README.md").read_text("utf-8")
@@ -138,22 +139,21 @@ def test_every_advised_command_works_as_typed(
         "eval_tokens": 1,
     }
     out = command("--config", kit.write_config(tmp_path / "a.yaml", **harmed, save="harmed"))[1]
-    assert "No: it got worse" in out
-    commands = advised(out)[:3] + advised(command("--config", "my run/config.yaml")[1])
-    assert "--save harmed/glue\n" in out
+    assert "No. It got worse" in out
+    commands = advised(out)[:2] + advised(command("--config", "my run/config.yaml")[1])
     for words in commands:
         status, _, err = command(*words)
         assert status == 0, (words, err)
     made = {path.name for path in tmp_path.glob("*-*")}
-    assert made == {"harmed-slower", "harmed-best", "harmed-blend", "my run-blend", "my run-longer"}
-    assert (
-        losses(tmp_path / "harmed-slower", "valid")[-1] < losses(tmp_path / "harmed", "valid")[-1]
-    )
+    assert made == {"harmed-best", "harmed-blend", "my run-blend"}
     assert (
         "gain"
         in json.loads(Path("my run/glue/results.json").read_bytes())["extra_tasks"]["MY_TASK"]
     )
-    assert "--save 'my run/glue-quick'" in command("--config", "my run/config.yaml")[1]
+    assert (
+        "predict 'my run/glue/models/MY_TASK'"
+        in command("--config", "my run/config.yaml", "--score-on", "MY_TASK")[1]
+    )
     first, *_, last = losses(tmp_path / "harmed", "valid")[1:]
     best, blend = (
         Path(f"harmed-{name}/README.md").read_text("utf-8") for name in ("best", "blend")
@@ -202,7 +202,7 @@ def test_the_start_is_the_default_baseline_and_a_model_that_stood_still_gains_no
         results["extra_tasks"]["mine"]["gain"]["mean"] == 0
         and results["baseline"]["name"] == "start"
     )
-    answer = "No: fine-tuned, it shows no gain over the starting model beyond the noise on mine."
+    answer = "No: on your tasks, it shows no gain over the starting model beyond the noise on mine."
     card = tmp_path / "run/model/README.md"
     assert (
         answer in out

@@ -1,4 +1,4 @@
-"""What a run hands on: the report, the trackers, the fine-tuning hand-off, a study's table, and the demo."""
+"""What a run hands on: the report, the trackers, the fine-tuning, a study's table and the demo."""
 
 import base64
 import errno
@@ -122,7 +122,7 @@ def test_a_report_replaces_only_a_report(run, tmp_path, command, monkeypatch):
     def full(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(Path, "write_text", full)
+    monkeypatch.setattr(Path, "write_bytes", full)
     status, _, err = command("report", run)
     assert status and str(run / "report.html") in err and "No space" in err
     assert Page(run / "report.html").images
@@ -160,7 +160,7 @@ def test_forgetting_counts_from_when_a_task_is_first_trained():
         }
 
     stages = [
-        {"name": name, "tasks": {key: 1}}
+        {"name": name, "tasks": {key: 1}, "always": []}
         for name, key in zip("xyz", ["so", "tf+cap", "rg"], strict=True)
     ]
     lines = [line(0, "x", so=0.5, tf=9, rg=0.9), line(1, "x", so=0.8, tf=1, rg=0.9)]
@@ -168,6 +168,7 @@ def test_forgetting_counts_from_when_a_task_is_first_trained():
     header, rows = stage_table(lines, {"stages": stages, "always": []})
     assert header[-5:] == ["start", "x", "y", "z", "forgot"]
     assert [(row[1], row[-1]) for row in rows] == [("so", "0.200"), ("tf", "3.000"), ("rg", "-")]
+    stages = [stage | {"always": ["rg"]} for stage in stages]
     assert stage_table(lines, {"stages": stages, "always": ["rg"]})[1][2][-1] == "0.800"
 
 
@@ -207,7 +208,7 @@ def test_the_hand_off_is_checked_before_step_0_and_its_failure_costs_nothing(
             kit.train(tmp_path, **values, glue=glue | wrong)
         assert not (tmp_path / "metrics.jsonl").exists()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(harness, "evaluate", lambda _: 1 / 0)
+        patch.setattr(harness, "evaluate", lambda *_, **__: 1 / 0)
         kit.train(tmp_path, **values, glue=glue)
     assert (tmp_path / "model" / "model.safetensors").exists() and (
         tmp_path / "report.html"
@@ -299,7 +300,6 @@ def test_the_demo_runs_offline_from_any_folder_and_beats_the_unigram_entropy(tmp
     assert lines[-1]["loss"]["mlm"] < -sum(p * math.log(p) for p in odds) - 0.5
     assert len({line["stage"] for line in lines}) >= 3
     assert all(
-        words in output
-        for words in ("What each task learnt", "reference-or-docstring", "To try next")
+        words in output for words in ("Each task's scores", "reference-or-docstring", "To try next")
     )
     assert "Traceback" not in output and "warning" not in output.lower()

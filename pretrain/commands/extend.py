@@ -1,0 +1,190 @@
+"""`extend`: appends a stage on new text to a run, and replays the text of the earlier stages."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import create_model
+
+from data_utils.prepare import prepare
+from data_utils.readers.reading import ReadSettings
+from data_utils.store import Store
+from data_utils.support.errors import UserError
+from data_utils.support.options import Paths, Section, setting, validate
+from data_utils.support.ranks import rank
+from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
+from pretrain.batching.corpora import is_store_of, recorded_store
+from pretrain.commands.arguments import Values, command_parser, read_file
+from pretrain.commands.train import print_outcome, train
+from pretrain.planning.fitting import budget_for
+from pretrain.planning.request import Request, resolve
+from pretrain.planning.schedule import TASK_STAGE
+from pretrain.planning.settings import Budgets, Positive, RunSettings, Settings, StageSettings
+from pretrain.planning.sharing import apportion
+from pretrain.planning.sources import DEFAULT_SPLIT, named_sets, unused_name
+from pretrain.planning.spec import RunSpec
+from pretrain.storage import checkpoint
+from pretrain.storage.run_folder import RunFolder
+from pretrain.text.documents import Corpus
+
+log = logging.getLogger(__name__)
+
+ABOUT = """\
+Add a stage on new text to a run, with its own budget, warm-up and held-out set.
+
+The stage takes its tasks, shape and rate from the last one. The same command again resumes it."""
+REPLAY = 0.4
+OF_THE_STAGE = (
+    *("lr", "batch_size", "micro_batch_size", "seq_length", "always_mlm", "loss_weights"),
+    *("masking", "mask_rate", "max_preds_per_seq"),
+)
+OF_THE_RUN = (
+    *ReadSettings.model_fields,
+    *(name for name in RunSettings.model_fields if name not in ("save", "load", "eval_rows")),
+    *("cache_dir", "num_workers", "attention", "checkpoint_activations", "compile"),
+)
+
+
+class NewStage(Section):
+    """The new stage"""
+
+    train_data: Paths = setting([], "the new text: files, folders, globs or a prepared store")
+    name: str | None = setting(None, "the stage's name (that of the text)")
+    valid_data: Paths = setting([], "its held-out text (a part of the new text)")
+    replay: float = setting(REPLAY, "the share of rows from the earlier stages' text", ge=0, lt=1)
+    passes: float | None = setting(None, "passes over the new text (3, or more if small)", gt=0)
+    train_tokens: Positive | None = setting(None, "in place of `passes`: tokens, with the replay")
+    tasks: Budgets = setting({}, "in place of both: `task=tokens`")
+
+
+def main(words: list[str]) -> None:
+    parser = command_parser("extend", ABOUT)
+    parser.usage = "%(prog)s RUN --train-data TEXT [options]"
+    parser.add_argument("run", metavar="RUN", help="the run's folder")
+    parser.add_settings(NewStage, NewStage.__doc__)
+    for title, names in (("Its shape", OF_THE_STAGE), ("The run", OF_THE_RUN)):
+        fields: dict[str, Any] = {
+            name: (Settings.model_fields[name].annotation, Settings.model_fields[name])
+            for name in names
+        }
+        parser.add_settings(create_model("Flags", __base__=Section, **fields), title)
+    request = _request(**vars(parser.parse_args(words)))
+    _train(request)
+    print_outcome(request)
+
+
+def extend(run: str | Path, **settings: Any) -> Path:
+    """Add a stage on `train_data` to a run, or resume it. Returns the folder of the final model."""
+    return _train(_request(run, **settings))
+
+
+def _train(request: Request) -> Path:
+    model = train(request)
+    if rank() == 0:
+        saved = checkpoint.whole(RunFolder(str(request.save)).checkpoints)
+        for old in saved[: -request.keep_checkpoints]:
+            old.drop_optimizer()
+    return model
+
+
+def _request(run: str | Path, **flags: Any) -> Request:
+    """The run's own settings, with the new stage at their end unless they have it already."""
+    own = {name: flags.pop(name) for name in flags.keys() - {*OF_THE_STAGE, *OF_THE_RUN}}
+    new = validate(NewStage, own, anchor=True)
+    shape = {name: flags.pop(name) for name in flags.keys() & set(OF_THE_STAGE)}
+    if not new.train_data:
+        raise UserError("give the new text, as in --train-data february/.")
+    if sum(map(bool, (new.passes, new.train_tokens, new.tasks))) > 1:
+        raise UserError("passes, train_tokens and tasks each set the budget. Give one of them.")
+
+    folder = RunFolder(run)
+    spec = folder.spec()
+    values = read_file(folder.config) | flags
+    settings = resolve(values)
+    tokenizer = load_tokenizer(checkpoint.find(folder.path).encoder, settings.cache_dir)
+    store, _ = prepare(tuple(new.train_data), tokenizer, settings, settings.cache_dir)
+    values = _with_stores_of_changed_text(values, spec, settings, tokenizer)
+
+    stages = values["stages"]
+    name = _stage_of(store, spec, new.name)
+    if name and name != stages[-1]["name"]:
+        log.info("This text is the stage '%s' already. To read it again, give a new --name.", name)
+        return resolve(values)
+    if name:
+        stage = stages.pop()
+    else:
+        stage = _like_the_last(stages) | {"name": _new_name(new, stages), "replay": new.replay}
+    stage |= {"train_data": new.train_data, **shape}
+    if "replay" in new.model_fields_set:
+        stage["replay"] = new.replay
+    if new.valid_data:
+        sets = named_sets(values["valid_data"], "valid") | {stage["name"]: new.valid_data}
+        values["valid_data"] = {key: list(paths) for key, paths in sets.items()}
+    if not name and (new.valid_data or not spec.data.split[1]):
+        stage["split"] = [1] if new.valid_data else DEFAULT_SPLIT
+    if not name or new.passes or new.train_tokens or new.tasks:
+        stage["tasks"] = new.tasks or _budgets(new, validate(StageSettings, stage), settings, store)
+    return resolve(values | {"stages": [*stages, stage]})
+
+
+def _stage_of(store: Store, spec: RunSpec, wanted_name: str | None) -> str | None:
+    """The name of the stage that has this text as its own, if the run has one."""
+    for stage in reversed(spec.asked_stages):
+        corpus = spec.data.train[next(iter(stage.rows))]
+        if is_store_of(store, corpus) and wanted_name in (None, stage.name):
+            return stage.name
+    return None
+
+
+def _like_the_last(stages: list[Values]) -> Values:
+    last = next(stage for stage in reversed(stages) if stage["name"] != TASK_STAGE)
+    return {key: value for key, value in last.items() if key != "split"} | {"rewarm": True}
+
+
+def _new_name(new: NewStage, stages: list[Values]) -> str:
+    taken = [stage["name"] for stage in stages]
+    if new.name in taken:
+        raise UserError(f"the run has a stage '{new.name}', on other text. Give another --name.")
+    return new.name or unused_name(Path(new.train_data[0]).name.partition(".")[0] or "new", taken)
+
+
+def _budgets(
+    new: NewStage, stage: StageSettings, settings: Settings, store: Store
+) -> dict[str, int]:
+    """Tokens for the stage's tasks, in their proportions. The replay comes on top of the passes."""
+    length = settings.of_stage(stage, "seq_length")
+    one_pass = Corpus(store).window_count(length) * length
+    own_tokens = new.passes * one_pass if new.passes else budget_for(one_pass)
+    own_share = 1 - (stage.replay or 0)
+    if settings.replay_data:
+        own_share *= 1 - settings.replay_share
+    return apportion(new.train_tokens or round(own_tokens / own_share), stage.tasks)
+
+
+def _with_stores_of_changed_text(
+    values: Values, spec: RunSpec, settings: Settings, tokenizer: Tokenizer
+) -> Values:
+    """An earlier corpus whose files have changed or grown is read from its store, as it was."""
+    stores: dict[tuple[str, ...], str] = {}
+    for corpus in (*spec.data.train.values(), *spec.data.valid.values(), *spec.data.test.values()):
+        recorded = recorded_store(corpus, settings)
+        if recorded and corpus.paths:
+            with suppress(UserError):  # Its files may be gone, or need other read settings.
+                now, _ = prepare(tuple(corpus.paths), tokenizer, settings, settings.cache_dir)
+                if is_store_of(now, corpus):
+                    continue
+            stores[tuple(corpus.paths)] = str(recorded.path)
+
+    def replaced(given: Any) -> Any:
+        if isinstance(given, list):
+            return [stores[tuple(given)]] if tuple(given) in stores else given
+        if isinstance(given, dict):  # It holds the weights of corpora, or the paths of sets.
+            return {stores.get((key,), key): replaced(value) for key, value in given.items()}
+        return given
+
+    def with_stores(section: Values) -> Values:
+        keys = section.keys() & {"train_data", "replay_data", "valid_data", "test_data"}
+        return section | {key: replaced(section[key]) for key in keys}
+
+    return with_stores(values) | {"stages": list(map(with_stores, values["stages"]))}

@@ -1,0 +1,203 @@
+"""`extend`, month after month, on three languages that share no word."""
+
+import json
+import random
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import kit
+import pretrain
+from kit import STEP
+
+LANGUAGES = {"january": kit.WORDS[:5], "february": kit.WORDS[5:10], "march": kit.WORDS[10:]}
+BUDGET = 30 * STEP
+
+
+def write_month(path, month, seed=0):
+    rng = random.Random(seed)
+    sentences = [" ".join(rng.choices(LANGUAGES[month], k=12)) + " ." for _ in range(160)]
+    return kit.write_corpus(path, [sentences[first : first + 4] for first in range(0, 160, 4)])
+
+
+@pytest.fixture(scope="module")
+def months(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("months")
+    return {month: write_month(folder / f"{month}.txt", month) for month in LANGUAGES}
+
+
+@pytest.fixture(scope="module")
+def first(tiny, months):
+    return tiny | {"train_data": months["january"], "lr": 1e-2, "train_tokens": BUDGET}
+
+
+@pytest.fixture(scope="module")
+def january(first, tmp_path_factory):
+    return kit.train(tmp_path_factory.mktemp("january") / "run", **first)
+
+
+@pytest.fixture
+def run(january, tmp_path):
+    return shutil.copytree(january, tmp_path / "run")
+
+
+def losses(run, name):
+    lines = [line for line in kit.metrics(run, "valid") if line["set"] == name]
+    return dict(sorted((line["step"], line["loss"]["mlm"]) for line in lines))
+
+
+def stages(run):
+    return json.loads((run / "run.json").read_bytes())["stages"]
+
+
+def row_of(out, name):
+    return re.search(rf"^{name} +mlm loss +(.*)$", out, re.MULTILINE)[1].split()
+
+
+def test_without_replay_the_verdict_says_what_was_forgotten(run, months, command):
+    words = ["--train-data", months["february"], "--train-tokens", BUDGET, "--replay", 0]
+    status, out, err = command("extend", run, *words)
+    assert status == 0, err
+    start, learnt, now = losses(run, "january.txt").values()
+    kept = (start - now) / (start - learnt)
+    answer = " ".join(out.split())
+    assert kept < 0.5 and answer.startswith("Did it help? In part")
+    assert "forgot much of what it had gained on 'january.txt'" in answer
+    assert row_of(out, "january.txt") == [
+        *(f"{loss:.3f}" for loss in (start, learnt, now)),
+        *(f"{now - earlier:+.3f}" for earlier in (learnt, start)),
+        f"{kept:.0%}",
+    ]
+    assert "gain over the start on held-out text" in (run / "report.html").read_text("utf-8")
+    assert "gain kept" in (run / "model/README.md").read_text("utf-8")
+
+
+def test_a_late_set_has_the_scores_that_it_would_have_had_from_the_start(run, months, tmp_path):
+    pretrain.extend(run, train_data=months["february"], train_tokens=4 * STEP)
+    fresh = tmp_path / "fresh"
+    config = shutil.copy(run / "config.yaml", tmp_path / "again.yaml")
+    pretrain.train(pretrain.load_settings(config, save=str(fresh)))
+    assert losses(run, "february") == losses(fresh, "february")
+    assert list(losses(run, "february")) == [0, 30, 34]
+    ours, theirs = kit.tensors(run), kit.tensors(fresh)
+    assert all(ours[name].equal(theirs[name]) for name in theirs)
+
+
+def test_earlier_months_are_replayed_though_their_file_is_overwritten_or_gone(
+    first, tmp_path, command
+):
+    latest = tmp_path / "latest.txt"
+    run = kit.train(tmp_path / "run", **first | {"train_data": write_month(latest, "january")})
+    write_month(latest, "february")
+    words = ["extend", run, "--train-tokens", BUDGET, "--train-data"]
+    assert command(*words, latest, "--name", "february")[0] == 0
+    latest.unlink()
+    march = write_month(tmp_path / "march.txt", "march")
+    status, out, err = command(*words, march)
+    assert status == 0, err
+    assert "kept what it had gained on 'latest.txt'" in " ".join(out.split())
+    assert int(row_of(out, "february")[-1].rstrip("%")) > 50
+    new, *earlier = stages(run)[-1]["rows"].values()
+    assert len(earlier) == 2 and 0.3 < sum(earlier) / (new + sum(earlier)) < 0.6
+
+    # The same command adds nothing, and neither does the same text under another name.
+    weights = (run / "model/model.safetensors").read_bytes()
+    assert command(*words, march)[1] == out
+    assert command(*words, write_month(tmp_path / "copy.txt", "february"))[0] == 0
+    assert len(stages(run)) == 3 and (run / "model/model.safetensors").read_bytes() == weights
+
+    saved = kit.checkpoints(run)
+    assert [(one / "optimizer.safetensors").exists() for one in saved] == [False, True, True]
+    model = pretrain.export(run, tmp_path / "first", stage="stage-1")
+    assert json.loads((model / "pretraining.json").read_bytes())["step"] == 30
+    status, _, err = command("--load", saved[0], "--save", tmp_path / "branch")
+    assert status == 2 and "--init" in err
+
+
+def test_a_stage_watches_its_own_set_and_stays_ended_once_patience_ends_it(run, months):
+    own = {"train_tokens": 12 * STEP, "eval_tokens": 2 * STEP, "patience": 2}
+    pretrain.extend(run, train_data=months["february"], replay=0, **own)
+    january = list(losses(run, "january.txt").values())[1:]
+    assert min(january[1:]) > january[0] and max(losses(run, "february")) == 42
+
+    # At this rate the model only gets worse.
+    pretrain.extend(run, train_data=months["march"], lr=3, **own | {"train_tokens": 200 * STEP})
+    ended = max(losses(run, "march"))
+    assert ended < 242
+    pretrain.extend(run, train_data=months["january"], name="again", train_tokens=STEP, lr=1e-3)
+    assert [sum(stage["steps"].values()) for stage in stages(run)] == [30, 12, ended - 42, 1]
+
+
+def test_the_new_text_is_held_out_even_if_the_run_had_a_validation_file(first, months, tmp_path):
+    other = write_month(tmp_path / "other.txt", "january", seed=1)
+    values = first | {"split": None, "valid_data": other, "train_tokens": STEP}
+    run = kit.train(tmp_path / "run", **values)
+    pretrain.extend(run, train_data=months["february"], passes=1)
+    named = write_month(tmp_path / "named.txt", "march", seed=1)
+    pretrain.extend(run, train_data=months["march"], valid_data=named, train_tokens=STEP)
+    sets = {line["set"] for line in kit.metrics(run, "valid")}
+    assert sets == {"valid", "february", "march"}
+    tokens = len(Path(months["february"]).read_text("utf-8").split())
+    assert stages(run)[1]["rows"]["february"] * 48 == pytest.approx(tokens, rel=0.4)
+
+
+def test_mistakes_are_named_and_change_nothing(run, months, tmp_path, command):
+    before = (run / "run.json").read_bytes()
+    new = ["--train-data", months["march"]]
+    for words, named in (
+        ([run], "--train-data"),
+        ([tmp_path, *new], "no run"),
+        ([run, "--train-data", "absent.txt"], "absent.txt"),
+        ([run, *new, "--name", "stage-1"], "--name"),
+        ([run, *new, "--passes", 1, "--train-tokens", 5], "budget"),
+        ([run, *new, "--replay", 1], "replay"),
+        ([run, *new, "--seed", 1], "--seed"),
+    ):
+        status, _, err = command("extend", *words)
+        assert status == 2 and named in err
+    assert (run / "run.json").read_bytes() == before
+
+
+def test_a_kill_loses_nothing(run, january, months, tmp_path, command):
+    words = ["--train-data", months["february"], "--train-tokens", 2 * BUDGET, "--save-iters", 10]
+    with kit.Process([*kit.PRETRAIN, "extend", run, *words], tmp_path / "log") as process:
+        process.wait_until((run / "checkpoints/step-00000040").exists)
+        process.child.send_signal(signal.SIGKILL)
+        assert process.wait() == -signal.SIGKILL
+    unbroken = shutil.copytree(january, tmp_path / "unbroken")
+    assert command("extend", run, *words)[0] == command("extend", unbroken, *words)[0] == 0
+    kit.assert_same_run(run, unbroken)
+
+
+def test_a_blend_keeps_most_of_the_gain_and_is_what_is_scored_and_exported(
+    january, first, months, tmp_path
+):
+    values = {key: first[key] for key in ("batch_size", "seq_length", "eval_rows", "split", "lr")}
+    values |= {"init": str(january / "model"), "train_data": months["february"]}
+    values |= {"train_tokens": BUDGET, "valid_data": {"old": months["january"]}, "save_iters": 20}
+    plain = kit.train(tmp_path / "plain", **values)
+    blended = kit.train(tmp_path / "blended", **values, blend_cost=0.3)
+    (start, whole), (_, part) = (losses(run, "february.txt").values() for run in (plain, blended))
+    assert 0.7 <= (start - part) / (start - whole) < 1
+    assert losses(blended, "old")[30] < losses(plain, "old")[30]
+
+    share = float(
+        re.search(r"it is (0\.\d) x", (blended / "model/README.md").read_text("utf-8"))[1]
+    )
+    before, after, ours = (
+        load_file(run / "model/model.safetensors") for run in (january, plain, blended)
+    )
+    for name, weight in ours.items():
+        torch.testing.assert_close(weight, (1 - share) * before[name] + share * after[name])
+
+    # The first weights travel in the checkpoints, so a resume does without the starting model.
+    resumed = shutil.copytree(blended, tmp_path / "resumed")
+    for path in (resumed / "model", kit.checkpoints(resumed)[-1]):
+        shutil.rmtree(path)
+    pretrain.train(pretrain.load_settings(resumed / "config.yaml"))
+    kit.assert_same_run(resumed, blended)
