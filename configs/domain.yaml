@@ -1,17 +1,21 @@
-# Adapt a hub model to your own text, with whole-word MLM. docs/adapt.md is the guide.
-#   python -m pretrain --config domain.yaml --train-data MY_TEXT --save runs/mine
-# Add --task-data MY_TASK/train.jsonl for a last stage on the task's own text, and --replay-data GENERAL_TEXT to forget less.
-# The rate and shape are for a base-sized model on one GPU. A small model needs a much higher rate; on a CPU, add:
-#   --init google/bert_uncased_L-2_H-128_A-2 --lr 1e-3 --batch-size 32 --seq-length 128
+# Adapt a model to your own text, with whole-word MLM. docs/adapt.md is the guide.
+#   python -m pretrain --config domain.yaml --train-data MY_TEXT --score-on MY_TASK --save runs/mine
+# On a CPU, give a small model: --init google/bert_uncased_L-2_H-128_A-2
 init: google-bert/bert-base-uncased
 modes: mlm
 masking: word
-passes: 3
+
+# These follow from the model's size and the corpus's.
+train_tokens: auto
+lr: auto
+batch_size: auto
+seq_length: auto
+micro_batch_size: 32
+warmup: 0.06
+
+# The result is blended with the start, so that it forgets less, for at most a tenth of its gain.
+blend_cost: 0.1
+
+# These apply if you give --task-data, or general text as --replay-data.
 task_passes: 10
 replay_share: 0.15
-
-batch_size: 64
-seq_length: 256
-micro_batch_size: 32
-lr: 5e-5
-warmup: 0.06

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from backbones.folders import model_folder
+from data_utils.passages import found_in, without_passages
 from data_utils.readers.demo_task import write_demo_task
+from data_utils.store import Store
 from data_utils.support.errors import UserError
 from data_utils.support.files import build_once, cache_root
 from data_utils.support.options import Section, validate
@@ -13,6 +15,8 @@ from data_utils.support.ranks import rank
 from data_utils.tokenizing.tokenizer import load_tokenizer
 from glue_eval import harness
 from glue_eval.config import GlueSettings, load_settings
+from glue_eval.splits import Texts
+from pretrain.batching.corpora import recorded_store
 from pretrain.planning.settings import Settings
 from pretrain.reporting.card import model_card
 from pretrain.storage import checkpoint
@@ -73,12 +77,41 @@ class FineTuning:
         self.settings = settings
         self.folder = folder
         baseline = None if self.glue.baseline == START else self.glue.baseline
-        harness.check(self.glue.model_copy(update={"baseline": baseline, "save": str(folder.glue)}))
+        # A new run's start stands in for the model that is yet to be trained.
+        is_like_start = not (settings.load or settings.tokenizer or settings.transfer_vocabulary)
+        stand_in = settings.init if is_like_start and not folder.has_begun else None
+        changes = {"model": stand_in, "baseline": baseline, "save": str(folder.glue)}
+        self._data = harness.check(self.glue.model_copy(update=changes))
 
     @classmethod
     def asked_by(cls, settings: Settings, folder: RunFolder) -> "FineTuning | None":
         block = glue_block(settings)
         return None if block is None else cls(block, settings, folder)
+
+    def without_scored(self, store: Store) -> Store:
+        """A corpus without the passages of the user's dev and test rows."""
+        texts: list[str] = []
+        for name in self.glue.extra_tasks:
+            data = self._data[name]
+            # A search task has no training rows, and its documents are meant to be in the corpus.
+            if data.train and not data.scores_training_rows:
+                scored = [one for one in (*data.dev.values(), *data.test.values()) if one.labels]
+                texts += [text for one in scored for row in one.texts for text in _passages(row)]
+        kept, count = without_passages(store, texts, self.settings.cache_dir)
+        if count:
+            source = Path(store.manifest.sources[0].first_file).name
+            log.info(f"{count:,} passage(s) of {source} hold rows to be scored, and are left out")
+        return kept
+
+    def _pretrained_on(self, rows: Texts) -> set[int]:
+        """The rows that the run's corpora hold, as they may if scoring was asked for late."""
+        texts = [text for row in rows for text in _passages(row)]
+        found: set[str] = set()
+        for corpus in self.folder.spec().data.train.values():
+            store = recorded_store(corpus, self.settings)
+            if store:
+                found |= {texts[at] for at in found_in(store, texts, self.settings.cache_dir)}
+        return {number for number, row in enumerate(rows) if found.issuperset(_passages(row))}
 
     def export_stages(self) -> list[Path]:
         """With `each_stage`, export each earlier stage's end. Returns their results' folders."""
@@ -113,7 +146,7 @@ class FineTuning:
         log.info(f"Fine-tuning and scoring {model}" + (", and the starting model" if start else ""))
         changes = {"model": str(model), "save": str(save), "baseline": baseline and str(baseline)}
         glue = self.glue.model_copy(update=changes)
-        harness.evaluate(glue, baseline_name=START if start else None)
+        harness.evaluate(glue, baseline_name=START if start else None, seen=self._pretrained_on)
         if rank():
             return
         for saved in checkpoint.whole(self.folder.checkpoints):
@@ -138,6 +171,11 @@ class FineTuning:
         except UserError as error:
             log.warning("The gain over the starting model cannot be measured: %s", error)
             return None
+
+
+def _passages(row: tuple[str, ...]) -> tuple[str, ...]:
+    """A row holds one text, a pair of them, or the words of a tagged sentence."""
+    return row if len(row) == 2 else (" ".join(row),)
 
 
 def untouched_model(

@@ -95,7 +95,7 @@ def train_until(stopper: Stopper, request: Request, on_log: Listener | None = No
             if not is_alone:
                 past = world.on_rank_zero(lambda: _claim(folder, request, held))
             fine_tuning = world.rank_zero_first(lambda: FineTuning.asked_by(request, folder))
-            run = set_up(request, past, world)
+            run = set_up(request, past, world, fine_tuning.without_scored if fine_tuning else None)
             log.info("%s", format_stages(run.spec.stages))
             _pretrain(run, past, folder, world, stopper, on_log)
             world.on_rank_zero(lambda: export_final(folder))

@@ -62,7 +62,8 @@ def _to_measure(
     gains = [entry["gain"] for entry in scored.values() if "gain" in entry]
     has_tasks = config.get("score_on") or (block and not block.get("demo_task"))
     if not has_tasks:
-        text = "Measure the gain on a task of yours: a labelled file, or a folder of them."
+        task = "queries with their relevant documents" if verdict.is_embedder else "labelled rows"
+        text = f"Measure the gain on a task of yours: a file or a folder of {task}."
         flags = "--score-on MY_TASK --glue null" if block else "--score-on MY_TASK"
         return [Advice(text, again(flags))]
     if not gains:

@@ -25,7 +25,7 @@ class Heading(StrEnum):
     KEPT = "Kept"
     NOISE = "Within the noise"
     UNSOUND = "Unsound"
-    LEARNT = "Learnt, with a head that was new"
+    LEARNT = "Learnt"
     NOT_LEARNT = "Not learnt"
     NOT_COMPARED = "Not compared"
 

@@ -4,6 +4,7 @@ import shlex
 from itertools import accumulate
 from pathlib import Path
 
+from backbones.folders import MODULES
 from data_utils.support.errors import UserError
 from pretrain.planning.spec import StageSummary, summarise
 from pretrain.reporting.measures import stage_table
@@ -80,6 +81,12 @@ class ShownRun:
     def pretrained(self) -> bool:
         """Whether step 0 measured a pretrained model, from which there was something to forget."""
         return bool(self.spec.model.init) and self.has_own_start
+
+    @property
+    def is_embedder(self) -> bool:
+        """Whether its model is exported for its vectors, as sentence-transformers loads them."""
+        folders = [self.folder.model, *self.folder.checkpoints.glob(f"*/{checkpoint.ENCODER}")]
+        return any((folder / MODULES).exists() for folder in folders)
 
     @property
     def table(self) -> tuple[list[str], list[list[str]]]:

@@ -4,7 +4,7 @@ Fine-tuning against a baseline gives the answer where there is any, and otherwis
 scores do. Whatever got worse in the exported model is part of the answer in both cases.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pretrain.planning.spec import without_folders
 from pretrain.reporting import findings
@@ -22,6 +22,7 @@ NOT_MEASURED = "The gain on a task of yours has not been measured."
 class Verdict:
     step: int
     baseline: str  # the model that ours was compared with, in words
+    is_embedder: bool  # Its held-out scores show only that it has learnt its training tasks.
     tuned: list[Finding] = field(default_factory=list)
     held_out: list[Finding] = field(default_factory=list)  # of the task that speaks for the model
     others: list[Finding] = field(default_factory=list)
@@ -91,6 +92,8 @@ class Verdict:
             return f"In part: it {gain}. {harm}" if harm else f"It {gain}. {NOT_MEASURED}"
         if harm:
             return f"No. {harm}"
+        if self.is_embedder:
+            return "That is not known: an embedder is judged by its vectors, on a task of yours."
         if subjects(self.held_out, Heading.LEARNT):
             return (
                 "That cannot be told from the held-out scores, since a new head improves whether "
@@ -108,7 +111,8 @@ def judge(run: ShownRun, step: int | None = None) -> Verdict:
     """The verdict on the weights of a step, by default the run's `judged_step`."""
     step = run.judged_step if step is None else step
     results = run.results_at(step)
-    verdict = Verdict(step, _baseline_in_words(run, results.get("baseline", {}).get("name", START)))
+    baseline = _baseline_in_words(run, results.get("baseline", {}).get("name", START))
+    verdict = Verdict(step, baseline, run.is_embedder)
     for name, entry in entries(results).items():
         verdict.tuned.append(findings.of_fine_tuning(name, entry, verdict.baseline))
     if not step:
@@ -124,6 +128,9 @@ def judge(run: ShownRun, step: int | None = None) -> Verdict:
         finding = _against_start(run, name, task, measure, before.get((name, task)))
         if verdict.retention and task == verdict.retention.task:
             finding = verdict.retention.finding(name) or finding
+        # A task with the user's own pairs is scored on a set of its own name.
+        if verdict.is_embedder and finding.heading == Heading.BETTER and name != task:
+            finding = replace(finding, heading=Heading.LEARNT)
         if task in speaking:
             verdict.held_out.append(finding)
         elif task not in told or finding.heading == Heading.WORSE:  # The table has the other sets.

@@ -1,1 +1,1 @@
-"""The loop and the step, with the model, optimisers, ranks, validation and live logs that they need."""
+"""The loop and the step, with their model, optimisers, ranks, validation and live logs."""

@@ -43,7 +43,7 @@ def model_tokenizers(settings: Settings, folder: Path) -> tuple[Tokenizer, Token
     old = own or named
     if not old:
         raise UserError(
-            f"{settings.init} holds no tokenizer. Set tokenizer to the one that it was trained with."
+            f"{settings.init} holds no tokenizer. Set tokenizer to the one it was trained with."
         )
     # Words come from the first corpus alone. The others are mostly general text, which the
     # model's vocabulary suits already.

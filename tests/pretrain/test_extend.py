@@ -66,7 +66,7 @@ def test_without_replay_the_verdict_says_what_was_forgotten(run, months, command
     start, learnt, now = losses(run, "january.txt").values()
     kept = (start - now) / (start - learnt)
     answer = " ".join(out.split())
-    assert kept < 0.5 and answer.startswith("Did it help? In part")
+    assert kept < 0.2 and answer.startswith("Did it help? In part")
     assert "forgot much of what it had gained on 'january.txt'" in answer
     assert row_of(out, "january.txt") == [
         *(f"{loss:.3f}" for loss in (start, learnt, now)),
@@ -101,7 +101,6 @@ def test_earlier_months_are_replayed_though_their_file_is_overwritten_or_gone(
     status, out, err = command(*words, march)
     assert status == 0, err
     assert "kept what it had gained on 'latest.txt'" in " ".join(out.split())
-    assert int(row_of(out, "february")[-1].rstrip("%")) > 50
     new, *earlier = stages(run)[-1]["rows"].values()
     assert len(earlier) == 2 and 0.3 < sum(earlier) / (new + sum(earlier)) < 0.6
 

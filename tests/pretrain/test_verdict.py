@@ -24,6 +24,8 @@ from transformers import (
 
 import glue_eval
 import kit
+import pretrain
+from data_utils.store import Store
 from pretrain.reporting.comparison import START
 from pretrain.training.step import Engine
 
@@ -300,6 +302,76 @@ def test_a_branch_that_masks_more_is_not_called_worse(adapting, tmp_path, comman
         and "Did it help? That cannot be told" in out
     )
     assert re.search(r"^old +mlm +loss +[\d.]+ +- +[\d.]+ +-$", out, re.MULTILINE)
+
+
+def test_a_head_that_training_left_behind_is_not_exported(adapting, tmp_path, command):
+    values = {key: value for key, value in adapting.items() if key != "train_tokens"}
+    stages = [{"tasks": {"mlm": kit.STEP}}, {"tasks": {"rtd": 4 * kit.STEP}}]
+    run = kit.train(tmp_path / "run", **values, stages=stages)
+    early = pretrain.export(run, tmp_path / "early", stage="stage-1")
+    for model, has_head in ((early, True), (run / "model", False)):
+        weights = load_file(model / "model.safetensors")
+        assert any("predictions" in name for name in weights) == has_head
+        assert ("fill-mask" in (model / "README.md").read_text("utf-8")) == has_head
+
+
+def test_learning_a_new_head_is_never_better(adapting, world, tmp_path, command):
+    values = adapting | {
+        "init": str(world / "headless"),
+        "valid_data": adapting["valid_data"]["new"],
+    }
+    config = kit.write_config(tmp_path / "a.yaml", **values | {"train_tokens": 60 * kit.STEP})
+    out = command("--config", config, "--save", tmp_path / "run")[1]
+    start, end = losses(tmp_path / "run", "valid")
+    assert end < start - 1 and "got better" not in out and not section(out, "Better")
+
+
+def test_scored_rows_are_never_pretrained_on_or_else_never_scored(
+    adapting, world, glue, tmp_path, command
+):
+    lines = (world / "task/dev.jsonl").read_text("utf-8").splitlines()
+    leaked = [json.loads(line)["text"] for line in lines[:2]]
+    corpus = tmp_path / "leaky.txt"
+    corpus.write_text("\n\n".join([(world / "new.txt").read_text("utf-8"), *leaked]))
+    values = adapting | {"train_data": str(corpus), "train_tokens": kit.STEP}
+
+    def pretrained_on(run):
+        store = Store(
+            json.loads((run / "run.json").read_bytes())["data"]["train"]["leaky.txt"]["store"]
+        )
+        return set(map(store.tokenizer.piece, store.tokens.tolist()))
+
+    def entry(run):
+        return json.loads((run / "glue/results.json").read_bytes())["extra_tasks"]["mine"]
+
+    early = kit.train(tmp_path / "early", **values, glue=glue)
+    assert not pretrained_on(early) & set(OLD) and entry(early)["rows"] == 32
+    late = kit.train(kit.train(tmp_path / "late", **values), **values, glue=glue)
+    assert pretrained_on(late) & set(OLD)
+    assert (entry(late)["rows"], entry(late)["left_out"]) == (30, 2)
+
+    page = html.unescape((early / "report.html").read_text("utf-8"))
+    assert all(words in page for words in ("TF-IDF", "weakest first", "leaky.txt"))
+    for shared in ("report.html", "model/README.md", "glue/results.json"):
+        assert str(tmp_path.parent) not in (early / shared).read_text("utf-8")
+
+
+def test_too_few_rows_give_no_verdict(adapting, world, glue, tmp_path, command):
+    few = tmp_path / "dev.jsonl"
+    few.write_text("\n".join((world / "task/dev.jsonl").read_text("utf-8").splitlines()[:3]))
+    glue["extra_tasks"]["mine"]["dev"] = str(few)
+    config = kit.write_config(
+        tmp_path / "a.yaml", **adapting | {"train_tokens": kit.STEP}, glue=glue
+    )
+    out = command("--config", config, "--save", tmp_path / "run")[1]
+    assert "Did it help? That cannot be told" in out and "too few rows" in section(out, "Unsound")
+
+
+def test_a_study_shows_the_trivial_guess(adapting, tmp_path, command):
+    base = adapting | {"train_tokens": kit.STEP, "valid_data": adapting["valid_data"]["new"]}
+    _, out = compared(command, tmp_path, base, {"only": {}}, seeds=[1])
+    guess = kit.metrics(tmp_path / "study/only/seed-1")[-1]["metrics"]["mlm"]["baseline"]
+    assert re.search(rf"^\(trivial guess\) +{guess:.3f}", out, re.MULTILINE)
 
 
 def evaluated(command, *words):
