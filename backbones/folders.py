@@ -27,7 +27,20 @@ def find_model(name: str, cache_dir: str | None) -> Path:
 def model_folder(folder: Path) -> Path:
     """Returns the folder that holds the encoder's config, weights and tokenizer."""
     modules = _modules(folder)
-    return folder / modules[0]["path"] if modules else folder
+    if modules:
+        return folder / modules[0]["path"]
+    if not has_config(folder) and (advice := trainer_checkpoint_advice(folder)):
+        raise UserError(f"{folder} holds no model: {advice}")
+    return folder
+
+
+def trainer_checkpoint_advice(folder: Path) -> str | None:
+    """Names the folder to give, if this is the output folder of transformers' Trainer."""
+    saved = [each for each in folder.glob("checkpoint-[0-9]*") if has_config(each)]
+    if not saved:
+        return None
+    newest = max(saved, key=lambda each: (len(each.name), each.name))
+    return f"it is a Trainer's output folder. Give one of its checkpoints, such as {newest}"
 
 
 def has_config(folder: Path) -> bool:

@@ -18,7 +18,7 @@ from data_utils.support.errors import UserError
 DOWNLOAD_KERNELS = ("mra", "rwkv", "yoso")
 
 
-def from_pretrained(auto_class: Any, folder: Path, config: Any, **options: Any) -> Any:
+def from_pretrained(auto_class: Any, folder: Path | None, config: Any, **options: Any) -> Any:
     """Returns the model in `folder` in fp32. The `options` are transformers' own."""
     _allow_no_downloads(config)
     with quiet_transformers():

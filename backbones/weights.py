@@ -3,10 +3,14 @@
 import logging
 import pickle
 import re
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
+from backbones.folders import trainer_checkpoint_advice
 from backbones.pretrained import from_pretrained
 from data_utils.support.errors import UserError
 
@@ -99,9 +103,16 @@ def warn_of_unused(folder: Path, unused: Iterable[str]) -> None:
 
 def _load(auto_class: Any, folder: Path, config: Any, renames: dict[str, str]) -> Any:
     """The model, and transformers' report on what did not fit."""
-    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    options: dict[str, Any] = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    options["key_mapping"] = renames or None
     try:
-        return from_pretrained(auto_class, folder, config, key_mapping=renames or None, **options)
+        state = _wrapped_state(folder)
+        if state:
+            # Only a model's own class takes its weights without a folder.
+            model_class = getattr(auto_class, "_model_mapping", {}).get(type(config), auto_class)
+            options |= {"state_dict": state}
+            return from_pretrained(model_class, None, config, **options)
+        return from_pretrained(auto_class, folder, config, **options)
     except UserError:
         raise
     except Exception as error:  # safetensors, pickle and zip each raise their own
@@ -109,7 +120,25 @@ def _load(auto_class: Any, folder: Path, config: Any, renames: dict[str, str]) -
         raise UserError(f"the weights in {folder} cannot be loaded: {cause}") from None
 
 
+def _wrapped_state(folder: Path) -> dict[str, torch.Tensor] | None:
+    """The weights, if a training script saved them within a dict, as in {"model": weights}."""
+    file = folder / "pytorch_model.bin"
+    if not file.is_file() or any(folder.glob("model*.safetensors")):
+        return None
+    saved = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    keys = [key for key, value in saved.items() if isinstance(value, dict) and value]
+    states = [key for key in keys if all(map(torch.is_tensor, saved[key].values()))]
+    if len(states) > 1:
+        raise UserError(
+            f"{file} holds several sets of weights: {', '.join(states)}. "
+            "Save the one to start from with save_pretrained."
+        )
+    return saved[states[0]] if states else None
+
+
 def _why_unreadable(folder: Path, error: Exception) -> str:
+    if isinstance(error, OSError) and (advice := trainer_checkpoint_advice(folder)):
+        return advice
     for file in filter(Path.is_file, [*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
         if file.stat().st_size < 1024 and file.read_bytes().startswith(LFS_POINTER):
             return f"{file.name} is only a Git LFS pointer to them. Run `git lfs pull` there."

@@ -8,7 +8,7 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -209,6 +209,30 @@ def load_tokenizer(name_or_folder: str | Path, cache_dir: str | Path | None = No
         )
     target = cache_root(cache_dir) / "tokenizers" / files.key()
     build_once(target, lambda folder: _convert(name, files.load(), folder))
+    tokenizer = Tokenizer(target)
+    return _lowercasing(tokenizer) if _embeds_in_lower_case(files.source) else tokenizer
+
+
+def _embeds_in_lower_case(folder: Path) -> bool:
+    """Whether sentence-transformers lowercases this model's text, whatever its tokenizer does."""
+    for file in folder.glob("sentence_*config.json"):
+        try:
+            return bool(dict(json.loads(file.read_bytes())).get("do_lower_case"))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{file} should be a sentence-transformers config: {error}") from None
+    return False
+
+
+def _lowercasing(tokenizer: Tokenizer) -> Tokenizer:
+    """The tokenizer itself if it lowercases already, or else one that does so first."""
+    normalizer = tokenizer.backend.normalizer
+    if normalizer and normalizer.normalize_str("A").endswith("a"):
+        return tokenizer
+    spec = json.loads(tokenizer.backend.to_str())
+    steps = [{"type": "Lowercase"}, *filter(None, [spec["normalizer"]])]
+    spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    target = tokenizer.path.with_name(f"{tokenizer.path.name}-lower")
+    build_once(target, partial(write_tokenizer, json.dumps(spec), tokenizer.config()))
     return Tokenizer(target)
 
 

@@ -170,10 +170,6 @@ class Task:
         """Names the examples that it needs. Tasks share a step unless they name different ones."""
         return None if type(self).views is Task.views else self.name
 
-    @property
-    def paired(self) -> bool:
-        return self.rows_per_group == 2
-
     def set_up(self, context: Context) -> None:
         """Gets ready, before step 0. Raises `UserError` if this run cannot serve the task."""
 

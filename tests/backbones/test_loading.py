@@ -208,6 +208,49 @@ def test_older_forms_load_and_are_saved_in_todays(saved, stock, tmp_path, load, 
 
 
 @both_loaders
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_weights_within_a_training_scripts_dict_load(saved, load, prefix):
+    folder, source = saved()
+    others = {"epoch": 3, "optimizer": {"state": {}, "param_groups": []}}
+    pickle_weights(folder, lambda w: others | {"model": {prefix + k: v for k, v in w.items()}})
+    torch.testing.assert_close(load(folder).bert.state_dict(), source.bert.state_dict())
+
+
+def test_two_sets_of_weights_in_one_file_are_named(saved):
+    pickle_weights(folder := saved()[0], lambda weights: {"model": weights, "ema": weights})
+    with pytest.raises(UserError, match="model, ema"):
+        for_pretraining(folder)
+
+
+@pytest.mark.parametrize("with_config", [False, True])
+def test_a_trainers_output_folder_names_its_newest_checkpoint(saved, tmp_path, with_config):
+    folder, _ = saved()
+    for step in (500, 1000):
+        shutil.copytree(folder, tmp_path / "output" / f"checkpoint-{step}")
+    if with_config:
+        shutil.copy(folder / "config.json", tmp_path / "output")
+    with pytest.raises(UserError, match="checkpoint-1000"):
+        for_pretraining(model_folder(tmp_path / "output"))
+
+
+def test_a_cased_embedder_that_lowercases_is_trained_on_what_it_reads_in_use(saved, tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    folder, _ = saved(kind=AutoModel)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "Oslo", "oslo", "Café", "café", "cafe"]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    transformers.BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained(folder)
+    library.SentenceTransformer(str(folder)).save(str(folder), create_model_card=False)
+    file = folder / "sentence_bert_config.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {"do_lower_case": True}))
+
+    in_use = library.SentenceTransformer(str(folder)).tokenizer("Oslo Café").input_ids
+    ours = load_tokenizer(folder)
+    assert ours.encode("Oslo Café")[0].tolist() == in_use[1:-1] == [6, 8]
+    save_model(for_pretraining(folder), ours, tmp_path / "checkpoint")
+    assert load_tokenizer(tmp_path / "checkpoint").key == ours.key
+
+
+@both_loaders
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
 def test_a_pointer_in_place_of_the_weights_is_told_as_one(saved, load, file):
     folder, _ = saved()
