@@ -87,7 +87,7 @@ def document_signatures(tokens: np.ndarray, bounds: np.ndarray) -> np.ndarray:
 
 
 def hash_runs(columns: Iterable[np.ndarray]) -> np.ndarray:
-    """A 32-bit hash of each run of numbers, given the runs' first numbers, their second and so on."""
+    """A 32-bit hash of each run of numbers, given all their first numbers, then the second ones."""
     hashes = np.zeros(1, np.uint32)
     for column in columns:
         hashes = hashes + column + np.uint32(1)

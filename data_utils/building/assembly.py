@@ -23,6 +23,7 @@ from data_utils.tokenizing.tokenizer import Tokenizer
 TOKENS_AT_ONCE = 1 << 16
 SAMPLE_DOCUMENTS = 2
 MOST_SKIPPED = 0.75  # Of the records. With more, the files are not what they were taken for.
+MOST_NOT_PROSE = 0.1  # Of the characters.
 
 FileReports = list[tuple[str, Report]]  # A large file has one for each of its pieces.
 
@@ -147,27 +148,33 @@ def _judge(reports: FileReports, tokens: int, reading: ReadSettings) -> list[str
     """The warnings about a corpus. One that was mostly left out, or is not prose, is refused."""
     warnings = []
     skips = [f"{name}, {report.first_skipped}" for name, report in reports if report.skipped]
-    skipped = sum(report.skipped for _, report in reports)
-    records = skipped + sum(report.records for _, report in reports)
+    guessed = [(name, report) for name, report in reports if not report.is_extracted]
+    skipped = sum(report.skipped for _, report in guessed)
+    records = skipped + sum(report.records for _, report in guessed)
     if skipped > MOST_SKIPPED * records:
+        first = next(f"{name}, {one.first_skipped}" for name, one in guessed if one.skipped)
         raise UserError(
             f"{skipped:,} of the corpus's {records:,} records cannot be read, which is too many to "
-            f"skip. Mend them, or set data_format, text_key or encoding. The first: {skips[0]}"
+            f"skip. Mend them, or set data_format, text_key or encoding. The first: {first}"
         )
+    if not tokens and skips:
+        raise UserError(f"nothing of the corpus can be read. The first: {skips[0]}")
     if not tokens:
         read = [f"{one.first_file} was read as {one.read_as}" for one in _sources(reports)]
         raise UserError(f"the corpus holds no text: {'; '.join(read)}.")
-    if skipped:
+    if skips:
+        skipped = sum(report.skipped for _, report in reports)
         warnings.append(f"Skipped {skipped:,} bad record(s). The first: {skips[0]}")
 
     odd = [(name, report) for name, report in reports if report.not_prose]
     if odd and reading.data_format == "auto" and not reading.text_key:
         name, largest = max(odd, key=lambda pair: pair[1].chars)
         problem = f"{name} does not look like prose: {largest.not_prose}."
-        if 2 * sum(one.chars for _, one in odd) > sum(one.chars for _, one in reports):
+        total = sum(one.chars for _, one in reports)
+        if sum(one.chars for _, one in odd) > MOST_NOT_PROSE * total:
             raise UserError(
-                f"{problem} Set text_key to the field or column that holds the text or, to train "
-                "on it as it is, set data_format (text, for plain text)."
+                f"{problem} Leave it out, set text_key to the field or column that holds the text "
+                "or, to train on it as it is, set data_format (text, for plain text)."
             )
         warnings.append(f"{problem} It is a small part of the corpus, and is trained on as it is.")
     return warnings

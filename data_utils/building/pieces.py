@@ -79,6 +79,7 @@ def _boundary(file: InputFile, layout: Layout) -> bytes | None:
         "wikitext": (BLANK_LINE if layout.has_markers else LINE) + TITLE,
         "doc": rb"</doc>\r?\n",
         "jsonl": LINE,
+        "fasttext": LINE,
     }.get(layout.kind)
     if layout.kind == "jsonl":
         lines = (line for _, line in file.lines(checked=False) if not line.isspace())

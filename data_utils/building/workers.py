@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 
 from data_utils.building import pieces
 from data_utils.building.corpus_files import READERS_VERSION, CorpusFiles, FileGroup
+from data_utils.building.extracting import extract_all
 from data_utils.building.hashing import check_unchanged, digest
 from data_utils.building.parts import PartCache, write_part
 from data_utils.building.progress import progress
@@ -113,6 +114,8 @@ def make_parts(
     builder = PartBuilder(tokenizer, corpus.reading, PartCache(corpus.cache), salt)
     groups = corpus.groups()
     missing = {group.content: group for group in groups if not builder.is_done(group)}
+    extracted = {file: path for one in missing.values() for file, path in one.extracted.items()}
+    extract_all(extracted, corpus.reading, workers)
     while missing:
         _run(builder, list(missing.values()), workers)
         for key in (key for group in missing.values() for key in builder.keys(group)):

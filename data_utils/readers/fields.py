@@ -86,6 +86,8 @@ def find_text(file: InputFile, sample: list[Record], where: str) -> TextFields:
 
 
 def _guess(names: list[str], prose: Counter[str], first: Record) -> list[str]:
+    if {"_id", "title", "text"} <= set(names):
+        return ["title", "text"]  # It is a search corpus in BEIR's layout.
     text = _named("text", names, [])
     pair = labelled.match_keys(names, PAIRS)
     if pair and text in ("", *pair) and all(prose[key] for key in pair):

@@ -47,12 +47,16 @@ REFUSED = {
 }
 
 
-def format_of(file: InputFile) -> DataFormat:
+def refuse_lfs_pointer(file: InputFile) -> None:
     if LFS_POINTER.match(file.head_bytes):
         raise UserError(
             f"{file.path} is a Git LFS pointer, not the file that it stands for. Run "
             "`git lfs pull` in its repository."
         )
+
+
+def format_of(file: InputFile) -> DataFormat:
+    refuse_lfs_pointer(file)
     if file.reading.data_format != "auto":
         return file.reading.data_format
     for pattern, refusal in REFUSED.items():

@@ -7,6 +7,7 @@ from itertools import islice
 
 from data_utils.readers import plain, tagged
 from data_utils.readers.delimited import dialect_of
+from data_utils.readers.extraction import document_format, document_format_by_content
 from data_utils.readers.fields import TextFields, find_text
 from data_utils.readers.formats import format_of
 from data_utils.readers.reading import HEAD_SIZE, DataFormat, InputFile, TextLayout
@@ -23,6 +24,11 @@ FORMAT_NAMES = {
     "xlsx": "an Excel table",
     "parquet": "Parquet",
     "arrow": "Arrow",
+    "fasttext": "fastText, a document per line, without its labels",
+    "pdf": "PDF",
+    "docx": "Word",
+    "html": "HTML",
+    "markdown": "Markdown",
 }
 LAYOUT_NAMES = {
     "blocks": "a blank line ends a document",
@@ -55,7 +61,13 @@ def unit_of(kind: DataFormat) -> str:
 
 
 def guess_layout(file: InputFile) -> Layout:
+    kind = document_format(file.path, file.reading) or document_format_by_content(file)
+    if kind:
+        return Layout(kind, f"{FORMAT_NAMES[kind]}, a document per file")
     kind = format_of(file)
+    may_be_fasttext = kind in ("text", "csv") and file.reading.data_format == "auto"
+    if kind == "fasttext" or (may_be_fasttext and plain.is_fasttext(file.head)):
+        return Layout("fasttext", FORMAT_NAMES["fasttext"])
     conll = _conll(file) if kind in ("text", "csv", "conll") else None
     if conll:
         return conll

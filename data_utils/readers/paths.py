@@ -121,7 +121,7 @@ def _training_files(folder: Path, children: list[Path]) -> list[Path]:
 
 
 def _name_beside(path: Path, split_names: set[str]) -> tuple[str, ...] | None:
-    """The other words in the name of a split's file, as "eng" in eng.testa. None for other files."""
+    """The other words in the name of a split's file, as "eng" in eng.testa. None for others."""
     name, suffix = path.name.lower(), suffix_of(path)
     if path.is_dir():
         # A company's folder called "training" holds courses.

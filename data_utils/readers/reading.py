@@ -26,12 +26,36 @@ COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 LIKELY_ENCODINGS = ["cp1252", "cp1250", "cp1251", "gb18030", "shift_jis", "euc_kr"]
 
 DataFormat = Literal[
-    "auto", "text", "doc", "wikitext", "jsonl", "json", "csv", "conll", "parquet", "arrow", "xlsx"
+    "auto",
+    "text",
+    "doc",
+    "wikitext",
+    "jsonl",
+    "json",
+    "csv",
+    "conll",
+    "parquet",
+    "arrow",
+    "xlsx",
+    "fasttext",
+    "pdf",
+    "docx",
+    "html",
+    "markdown",
 ]
 TextLayout = Literal["auto", "blocks", "wrapped", "lines", "file", "book"]
-DOCUMENT_SUFFIXES = {".pdf", ".docx", ".html", ".htm", ".md", ".markdown"}
 Paragraph = tuple[bool, str]  # Whether it opens a document, and its text.
 Record = dict[str, Any]
+
+DOCUMENT_SUFFIXES: dict[str, DataFormat] = {
+    ".pdf": "pdf",
+    ".docx": "docx",
+    ".html": "html",
+    ".htm": "html",
+    ".xhtml": "html",
+    ".md": "markdown",
+    ".markdown": "markdown",
+}
 
 # An undecodable byte becomes a lone surrogate. No real text holds one, so its line can be named.
 codecs.register_error("mark", lambda error: ("\udcff", error.end))
@@ -43,7 +67,7 @@ class ReadSettings(Section):
     data_format: DataFormat = setting(
         "auto",
         "what the files are: text, doc (WikiExtractor), wikitext, jsonl, json, csv (or TSV), "
-        "xlsx, conll, parquet or arrow",
+        "xlsx, conll, fasttext, parquet, arrow, pdf, docx, html or markdown",
     )
     text_layout: TextLayout = setting(
         "auto",
@@ -66,7 +90,7 @@ class ReadSettings(Section):
         None, "the encoding, such as cp1252, of files that are not UTF-8 and have no BOM"
     )
     skip_bad_records: bool = setting(
-        False, "skip and count the lines or records that cannot be read, and do not stop"
+        False, "skip and count the lines, records or documents that cannot be read, and do not stop"
     )
 
     @field_validator("encoding")
@@ -92,6 +116,8 @@ class InputFile:
 
     Given a `piece` of the content, which begins on `first_line`, it reads only that, and only once.
     """
+
+    extracted: Path | None = None  # Where the cache keeps the paragraphs of a PDF or the like.
 
     def __init__(
         self, path: Path, reading: ReadSettings, piece: IO[bytes] | None = None, first_line: int = 1
@@ -199,11 +225,11 @@ class InputFile:
         before = text.partition("\udcff")[0]
         shown = before[-30:].rpartition("\n")[2]
         cause = f"a byte after {shown!r} is not valid {self.encoding.upper()}"
-        self.bad_record(line + before.count("\n"), cause, self._encoding_mend)
+        self.bad_record(line + before.count("\n"), cause, self.encoding_mend)
         return False
 
     @cached_property
-    def _encoding_mend(self) -> str:
+    def encoding_mend(self) -> str:
         from charset_normalizer import from_bytes
 
         if self.reading.encoding not in (None, self.encoding):
@@ -224,6 +250,13 @@ class InputFile:
             )
         self.skipped += 1
         self.first_skipped = self.first_skipped or problem
+
+    def bad_file(self, problem: UserError) -> None:
+        """As `bad_record`, for a file that is one document. The message begins with its path."""
+        if not self.reading.skip_bad_records:
+            raise UserError(f"{problem} Or set skip_bad_records to leave it out.") from None
+        self.skipped += 1
+        self.first_skipped = f"which {str(problem).removeprefix(str(self.path)).lstrip(', ')}"
 
     def warn_of_skipped(self) -> None:
         if self.skipped:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from data_utils.readers.documents import read_paragraphs
+from data_utils.readers.extraction import EXTRACTORS
 from data_utils.readers.layout import Layout, guess_layout
 from data_utils.readers.reading import InputFile, Paragraph
 
@@ -26,6 +27,7 @@ class Report(BaseModel):
     skipped: int = 0
     first_skipped: str = ""
     not_prose: str = ""  # Why it does not look like prose.
+    is_extracted: bool = False  # It is a PDF or the like, so there is no doubt of its format.
 
 
 def read_reported(
@@ -44,13 +46,15 @@ def read_reported(
         if text and len(sample) < SAMPLE_PARAGRAPHS:
             sample.append(text[:SAMPLE_CHARS])
         yield opens, text
+    is_extracted = layout.kind in EXTRACTORS
     report = Report(
         read_as=layout.read_as.encode(errors="replace").decode(),  # A header may be undecodable.
         chars=chars,
         records=records,
         skipped=file.skipped,
         first_skipped=file.first_skipped,
-        not_prose=_why_not_prose(sample),
+        not_prose="" if is_extracted else _why_not_prose(sample),
+        is_extracted=is_extracted,
     )
     reports.append(report)
 

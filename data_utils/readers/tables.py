@@ -77,6 +77,13 @@ def _as_records(file: InputFile, values: Values) -> Iterator[tuple[int, Record]]
 
 def _unwrapped(file: InputFile, whole: Record) -> list[Any]:
     """The records of a file that is one object: {"data": [{...}]}, {"0": {...}}, or itself."""
+    columns = [value for value in whole.values() if isinstance(value, dict)]
+    is_by_row = len(columns) == len(whole) and all(all(map(str.isdecimal, one)) for one in columns)
+    if columns and is_by_row:
+        # This is how pandas writes a table by default: {"text": {"0": "..."}, "label": {"0": 1}}.
+        return [{name: cells.get(row) for name, cells in whole.items()} for row in columns[0]]
+    if whole.keys() - {"index"} == {"columns", "data"}:
+        raise UserError(f'{file.path} is a table in parts. Save it with orient="records".')
     wanted = (file.reading.text_key or "").split(",")
     names = {*TEXT_NAMES, *(key.strip().partition(".")[0].casefold() for key in wanted)}
     if names & set(map(str.casefold, whole)):

@@ -34,7 +34,7 @@ def split(store: Store, shares: list[float], *, near_copies: bool = True) -> Par
 
 
 def _cuts(hashes: np.ndarray, shares: list[float]) -> list[int]:
-    """Where among some ascending hashes the validation part begins, and where the test part does."""
+    """Where among some ascending hashes the validation part begins, and where the test part."""
     cuts = [len(hashes)]
     for part in (2, 1):
         cut = cuts[0]

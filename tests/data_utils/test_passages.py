@@ -1,4 +1,4 @@
-"""A store without the passages that a task scores, against a store of the text that should be left."""
+"""A store without the passages that a task scores, against a store of the other text."""
 
 import random
 

@@ -135,7 +135,10 @@ def test_a_corpus_that_is_not_prose_is_refused_unless_it_is_meant(write, build, 
         with pytest.raises(UserError, match=f"{name} does not look like prose.*data_format"):
             build(write(name, content))
     assert not warnings("readings.log", files["readings.log"], data_format="text")
-    assert build(write("a.txt", prose(99)), write("b.log", files["readings.log"])).manifest.warnings
+    log = write("b.log", files["readings.log"])
+    assert build(write("a.txt", prose(400)), log).manifest.warnings
+    with pytest.raises(UserError, match=r"b\.log does not look like prose"):
+        build(write("a.txt", prose(99)), log)
     with pytest.raises(UserError, match="cannot be read as Parquet"):
         build(write("failed.parquet", '{"error": "Entry not found"}'))
 
