@@ -110,6 +110,13 @@ def _separator_of_header(file: InputFile, separators: str) -> str | None:
 
 
 def _sniffed_separator(text: str) -> str:
+    # The sniffer is misled by lists in cells, so a header that fits every row goes first.
+    for separator in SEPARATORS:
+        header, *rows = Dialect(separator).sample(text) or [[]]
+        is_even = all(len(row) == len(header) for row in rows[:-1] or rows)
+        if len(header) > 1 and is_even and not _holds_values(header):
+            return separator
+
     import clevercsv
 
     sniffed = clevercsv.Sniffer().sniff(text, delimiters=SEPARATORS)

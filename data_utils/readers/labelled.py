@@ -1,25 +1,26 @@
-"""Labelled examples from a table: one or two texts in each row, and a class or a number."""
+"""A table of labelled rows, and which of its columns hold the texts and the label."""
 
 import json
-import logging
 import math
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from data_utils.readers.reading import ReadSettings
-from data_utils.readers.tables import read_records
-from data_utils.support.errors import UserError, suggest
+from data_utils.readers.formats import format_of
+from data_utils.readers.reading import InputFile, ReadSettings, Record
+from data_utils.readers.tables import records
+from data_utils.support.errors import UserError
 from data_utils.support.options import CommaList, Section, setting, validate
 
-log = logging.getLogger(__name__)
+Choices = Sequence[Sequence[str]]  # Groups of columns, in order of preference.
 
-# In order of preference. Pairs come first, since QNLI's pair holds a `sentence`.
+
+def each_of(names: str) -> list[tuple[str, ...]]:
+    return [(name,) for name in names.split()]
+
+
+# Pairs come first, since QNLI's pair holds a `sentence`.
 TEXT_KEYS = [
     ("premise", "hypothesis"),
     ("sentence1", "sentence2"),
@@ -30,27 +31,17 @@ TEXT_KEYS = [
     ("text1", "text2"),
     ("text", "text_pair"),
     ("#1 String", "#2 String"),
-    ("text",),
-    ("sentence",),
-    ("text_a",),
+    *each_of("text sentence text_a"),
 ]
-LABEL_KEYS = [
-    (key,)
-    for key in (
-        "gold_label",
-        "label",
-        "labels",
-        "is_duplicate",
-        "Quality",
-        "class",
-        "category",
-        "target",
-        "score",
-    )
-]
-UNLABELLED = ["-1", "-"]
-# How R, pandas, databases and spreadsheets write a gap. Among words, each could also be a class.
-GAP = re.compile(r"#?n/?a|<na>|nan|null|none|nil|\\n|[?.]", re.IGNORECASE)
+PLAIN_LABEL_KEYS = each_of("gold_label label labels is_duplicate")
+LABEL_KEYS = PLAIN_LABEL_KEYS + each_of("Quality class category target score")
+# Ids, pandas' index, and what annotation tools add to a row.
+BOOKKEEPING = re.compile(
+    r"(.*[ _.-])?(id|idx|index)|unnamed.*|_.*|comments|annotator|lead_time|.*ated_at", re.IGNORECASE
+)
+# Four words in a row, or a run of a script that has no spaces.
+PROSE = re.compile(r"([^\W\d]\S*\s+){3}[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{8}")
+SAMPLE_ROWS = 1000
 
 
 class NoSuchColumn(UserError):
@@ -77,150 +68,172 @@ class Decoding(Section):
 class LabelledColumns(Decoding):
     text_keys: Annotated[list[str], CommaList] | None = setting(
         None,
-        "The one or two columns of text; found unaided if plainly named",
+        "The one or two columns of text; found unaided where that is plain",
         min_length=1,
         max_length=2,
     )
-    label_key: str | None = setting(None, "The column of labels; found unaided if plainly named")
+    label_key: str | None = setting(None, "The column of labels; found unaided where that is plain")
     regression: bool | None = setting(
-        None, "Whether labels are numbers to predict; by default, if they have fractions"
+        None, "Whether labels are amounts to predict, or classes; found unaided where that is plain"
     )
     unlabelled: Annotated[list[str], CommaList] | None = setting(
-        None,
-        "Labels that mean no label: by default -, NA among numbers, and -1 unless a score or the "
-        "opposite of 1",
+        None, "Labels that mean no label, such as -1 or N/A; [] makes every label a class"
     )
 
-
-@dataclass(frozen=True)
-class Labelled:
-    texts: list[tuple[str, ...]]
-    labels: list[str] | list[float]
-    classes: list[str] | None  # Sorted. Regression has None.
-    dropped: list[int]  # The lines of the unlabelled rows.
-
     @property
-    def targets(self) -> list[float]:
-        """Each row's class number, or its value."""
-        numbers: dict[object, int] = {
-            name: number for number, name in enumerate(self.classes or [])
-        }
-        return [numbers[label] if self.classes else float(label) for label in self.labels]
+    def reading(self) -> ReadSettings:
+        """The name of a column of text helps to find a table's header and its sheet."""
+        text_key = self.text_keys[0] if self.text_keys else None
+        return super().reading.model_copy(update={"text_key": text_key})
 
 
 class Row(NamedTuple):
     line: int
     texts: tuple[str, ...]
-    label: str  # Empty if there is none.
+    label: str  # As it is spelt. It is empty if there is none.
+    record: Record
 
 
-def read_labelled_sets(
-    paths: Sequence[Path],
-    columns: LabelledColumns,
-    *,
-    trains: bool = True,
-    ends_in_test: bool = False,
-) -> list[Labelled]:
-    """The labelled rows of each of a task's files. Unlabelled rows are reported.
+class Table:
+    """A file's records, each with its line. It keeps account of those that are left out."""
 
-    The first file settles the kind of task, the classes, and the labels that mean "unlabelled".
-    Unless it `trains`, the others may add classes. With `ends_in_test`, the last file may have no
-    labels at all, and then gives only its texts.
-    """
-    test = len(paths) - 1 if ends_in_test else None
-    files = [_read_rows(path, columns, at == test) for at, path in enumerate(paths)]
-    regression = _has_fractions(files[0]) if columns.regression is None else columns.regression
-    marks = columns.unlabelled
-    if marks is None:
-        marks = ["-"] if regression else _usual_marks(paths[0], files)
-    settling = [row for rows in (files[:1] if trains else files) for row in rows]
-    spellings = [row.label for row in settling if row.label not in ("", *marks)]
-    classes = None if regression else _classes(paths[0], spellings)
+    def __init__(self, file: InputFile, found: Iterable[tuple[int, Record]]) -> None:
+        self.file = file
+        self.path = file.path
+        self.records = list(found)
+        self.dropped: dict[str, list[int]] = {}  # The lines that are left out, by the reason.
+        if not self.records:
+            raise UserError(f"{self.path} holds no rows.")
 
-    sets = []
-    for at, (path, rows) in enumerate(zip(paths, files, strict=True)):
-        if len(rows[0].texts) != len(files[0][0].texts):
-            raise UserError(
-                f"of {paths[0]} and {path}, only one holds pairs. Set text_keys to columns that "
-                "both have."
-            )
-        if at == test and {row.label for row in rows} <= {"", *marks}:
-            sets.append(Labelled([row.texts for row in rows], [], classes, []))
-            continue
-        rows, dropped = drop_unlabelled(path, rows, marks)
-        labels = (
-            [to_number(path, row) for row in rows]
-            if classes is None
-            else _spell_as(classes, paths[0], path, rows)
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(key for _, record in self.records for key in record))
+
+    def column(self, key: str) -> list[Any]:
+        return [record.get(key) for _, record in self.records]
+
+    def keep(self, is_wanted: Callable[[Record], object], why_not: str) -> None:
+        lines = [line for line, record in self.records if not is_wanted(record)]
+        if len(lines) == len(self.records):
+            raise UserError(f"{self.path} has only rows {why_not}. Give a labelled file.")
+        if lines:
+            self.dropped[why_not] = lines
+            self.records = [(line, record) for line, record in self.records if is_wanted(record)]
+
+    @property
+    def skipped(self) -> int:
+        return self.file.skipped + sum(map(len, self.dropped.values()))
+
+    @property
+    def notes(self) -> list[str]:
+        """What was left out, and why."""
+        reasons = [
+            (len(lines), f"{why}, the first at line {lines[0]}.")
+            for why, lines in self.dropped.items()
+        ]
+        reasons.append((self.file.skipped, f"as bad, the first at {self.file.first_skipped}"))
+        return [
+            f"skipped {rows:,} row(s) of {self.path.name} {why}" for rows, why in reasons if rows
+        ]
+
+    def find(self, choices: Choices, what: str, mend: str) -> list[str]:
+        """As `match_keys`. The error names `what` is lacking, and the `mend`."""
+        keys = match_keys(self.keys, choices)
+        if keys:
+            return keys
+        wanted = " with ".join(map(repr, choices[0])) if len(choices) == 1 else f"of {what}"
+        listed = ", ".join(self.keys)
+        raise NoSuchColumn(
+            f"{self.path} has no column {wanted}. Its keys are: {listed:.300}. {mend}."
         )
-        sets.append(Labelled([row.texts for row in rows], labels, classes, dropped))
-    return sets
+
+    def rows(self, text_keys: Sequence[str], label_key: str | None) -> list[Row]:
+        """Each record's texts and label. Numbers become names where the file says their meaning."""
+        names = stored_names(self.path, label_key)
+        rows = []
+        for line, record in self.records:
+            cell = record.get(label_key) if label_key else None
+            label, *others = cell if cell and isinstance(cell, list) else [cell or spelt(cell)]
+            gaps = [key for key in text_keys if not _is_text(record.get(key))]
+            if others or isinstance(label, list | dict):
+                raise UserError(
+                    f"{self.path}, line {line}: the label is {cell!r:.40}. Give each row one class "
+                    "or number or, in fine-tuning, set kind: multilabel."
+                )
+            if gaps:
+                self.file.bad_record(line, f"'{gaps[0]}' is {record.get(gaps[0])!r:.40}, not text")
+                continue
+            texts = tuple(str(record[key]) for key in text_keys)
+            rows.append(Row(line, texts, names.get(spelt(label), spelt(label)), record))
+        for column, key in enumerate(text_keys):
+            if not any(row.texts[column].strip() for row in rows):
+                raise UserError(f"{self.path}: '{key}' is empty in every row. Set text_keys.")
+        return rows
 
 
-def _usual_marks(path: Path, files: Sequence[Sequence[Row]]) -> list[str]:
-    """The labels that mean "unlabelled". One that might, but stays a class, gets a warning."""
-    labels = {row.label for row in files[0]} - {"", "-"}
-    gaps = set(filter(GAP.fullmatch, labels))
-    words = {
-        label for label in labels if not re.fullmatch(r"-?\d+|true|false", label, re.IGNORECASE)
-    }
-    is_numbered = len(labels - words) > 1
-    marks = ["-"] if labels - gaps == {"-1", "1"} else UNLABELLED
-    if is_numbered and words <= gaps:
-        return [*marks, *filter(GAP.fullmatch, {row.label for rows in files for row in rows})]
-    doubtful = words if is_numbered and len(words) < len(labels - words) else gaps
-    lines = [row.line for row in files[0] if row.label in doubtful]
-    if lines:
-        log.warning(
-            "%s, line %d: %s is read as a class. If it marks a row with no label, list it in "
-            "`unlabelled`.",
-            path,
-            lines[0],
-            ", ".join(map(repr, sorted(doubtful))),
-        )
-    return marks
-
-
-def _read_rows(path: Path, columns: LabelledColumns, may_lack_labels: bool) -> list[Row]:
+def read_table(path: Path, columns: LabelledColumns) -> Table:
+    """A file's records, without those whose label an annotator turned down, as Prodigy marks it."""
     if not path.is_file():
         raise UserError(f"there is no file '{path}'.")
-    records = list(read_records(path, columns.reading))
-    text_choices = [tuple(columns.text_keys)] if columns.text_keys else TEXT_KEYS
-    label_choices = [(columns.label_key,)] if columns.label_key else LABEL_KEYS
-    text_keys = find_keys(
-        path, records, text_choices, "text", "Set text_keys to the right one or two"
-    )
-    if may_lack_labels and not match_keys(_keys_of(records), label_choices):
-        return to_rows(path, records, text_keys, None)
-    [label_key] = find_keys(
-        path, records, label_choices, "labels", "Set label_key to the right one"
-    )
-    return to_rows(path, records, text_keys, label_key)
+    file = InputFile(path, columns.reading)
+    table = Table(file, records(file, format_of(file)))
+    for key in match_keys(table.keys, [("answer",)]) or []:
+        answers = {plain(spelt(answer)) for answer in table.column(key)} - {""}
+        if answers and answers <= {"accept", "reject", "ignore"}:
+            _keep_accepted(table, key, is_label=plain(columns.label_key or "") == "answer")
+    return table
 
 
-Records = Sequence[tuple[int, Mapping[str, Any]]]
+def _keep_accepted(table: Table, key: str, is_label: bool) -> None:
+    asks_yes_or_no = "label" in table.keys and len(set(map(str, table.column("label")))) == 1
+    if asks_yes_or_no and not is_label and "reject" in table.column(key):
+        raise UserError(
+            f"every row of {table.path} has one label, which '{key}' accepts or rejects. "
+            f"Set label_key: {key} to learn that."
+        )
+    kept = ("accept", "reject") if is_label else ("accept",)
+    table.keep(lambda record: plain(spelt(record.get(key))) in kept, f"whose '{key}' is not accept")
 
 
-def find_keys(
-    path: Path, records: Records, choices: Sequence[Sequence[str]], what: str, mend: str
-) -> list[str]:
-    """As `match_keys`, on the records' keys. The error names `what` is lacking, and the `mend`."""
-    if not records:
-        raise UserError(f"{path} holds no rows.")
-    present = _keys_of(records)
-    keys = match_keys(present, choices)
-    if keys:
-        return keys
-    wanted = " with ".join(f"'{key}'" for key in choices[0]) if len(choices) == 1 else f"of {what}"
-    listed = ", ".join(map(str, present))
-    raise NoSuchColumn(f"{path} has no column {wanted}. Its keys are: {listed:.300}. {mend}.")
+def text_keys_of(table: Table, columns: LabelledColumns) -> list[str]:
+    """The columns that the user named, or a usual pair, or the only column of text."""
+    mend = "Set text_keys to the right one or two"
+    if columns.text_keys:
+        return table.find([columns.text_keys], "text", mend)
+    named = match_keys(table.keys, TEXT_KEYS) or []
+    if len(named) == 2:
+        return named
+    labels = match_keys(table.keys, [(columns.label_key,)] if columns.label_key else LABEL_KEYS)
+    others = [key for key in table.keys if key not in named + (labels or [])]
+    texts = named + [key for key in others if _holds_prose(table, key)]
+    if len(texts) > 1:
+        raise UserError(f"{table.path} has text in several columns: {', '.join(texts)}. {mend}.")
+    return texts or table.find(TEXT_KEYS, "text", mend)
 
 
-def _keys_of(records: Records) -> list[str]:
-    return list(dict.fromkeys(key for _, record in records[:1000] for key in record))
+def label_key_of(table: Table, columns: LabelledColumns, text_keys: Sequence[str]) -> str:
+    """The column that the user named, or the one with a usual name, or the only one left."""
+    mend = "Set label_key to the right one"
+    if columns.label_key:
+        return table.find([(columns.label_key,)], "labels", mend)[0]
+    others = [key for key in table.keys if key not in text_keys and not BOOKKEEPING.fullmatch(key)]
+    usual = [key for key in others if match_keys([key], LABEL_KEYS)]
+    found = match_keys(others, PLAIN_LABEL_KEYS) or usual or (others if len(others) == 1 else [])
+    if len(found) > 1:
+        raise UserError(f"{table.path} may have its labels in {' or in '.join(found)}. {mend}.")
+    return (found or table.find(LABEL_KEYS, "labels", mend))[0]
 
 
-def match_keys(present: Sequence[str], choices: Sequence[Sequence[str]]) -> list[str] | None:
+def _holds_prose(table: Table, key: str) -> bool:
+    """Whether most of a column's cells are sentences or titles, and differ, as classes do not."""
+    cells = [cell for cell in table.column(key) if isinstance(cell, str)]
+    sample = cells[:SAMPLE_ROWS]
+    is_prose = 2 * sum(bool(PROSE.search(cell[:500])) for cell in sample) > len(sample)
+    is_title = plain(key) in ("title", "subject", "headline")
+    return (is_prose or is_title) and 2 * len(set(cells)) > len(table.records)
+
+
+def match_keys(present: Sequence[str], choices: Choices) -> list[str] | None:
     """The first choice of keys that is present, in the spelling in which it is present."""
     spellings = {plain(str(key).lstrip("_-")): key for key in present}
     for keys in choices:
@@ -234,44 +247,16 @@ def plain(name: str) -> str:
     return re.sub(r"(?<=.)[\s_-]", "", name.strip().casefold())
 
 
-def to_rows(
-    path: Path, records: Records, text_keys: Sequence[str], label_key: str | None
-) -> list[Row]:
-    """Each record's texts and label. Numbers become names where the file says what they mean."""
-    names = stored_names(path, label_key)
-    rows = []
-    for line, record in records:
-        for key in text_keys:
-            if not isinstance(record.get(key), str | int | float) or _is_nan(record[key]):
-                raise UserError(
-                    f"{path}, line {line}: '{key}' is {record.get(key)!r:.40}, not text. Mend "
-                    "that row."
-                )
-        label = _label(path, line, record.get(label_key)) if label_key else ""
-        rows.append(
-            Row(line, tuple(str(record[key]) for key in text_keys), names.get(label, label))
-        )
-    for column, key in enumerate(text_keys):
-        if not any(row.texts[column].strip() for row in rows):
-            raise UserError(
-                f"{path}: the column '{key}' is empty in every row. Check that it is the text's."
-            )
-    return rows
-
-
-def _label(path: Path, line: int, value: object) -> str:
-    if isinstance(value, list | dict):
-        raise UserError(
-            f"{path}, line {line}: the label is {value!r:.40}. Give each row one class or number."
-        )
-    if value is None or _is_nan(value):
+def spelt(cell: object) -> str:
+    """A cell as text, which is empty for a gap."""
+    if not _is_text(cell):
         return ""
-    text = str(value).lower() if isinstance(value, bool) else str(value).strip()
-    return re.sub(r"^\+?(-?\d+)(\.0*)?$", r"\1", text)  # A column with gaps turns 1 into 1.0.
+    return str(cell).lower() if isinstance(cell, bool) else str(cell).strip()
 
 
-def _is_nan(value: object) -> bool:
-    return isinstance(value, float) and math.isnan(value)  # This is how pandas writes a gap.
+def _is_text(cell: object) -> bool:
+    is_gap = isinstance(cell, float) and math.isnan(cell)  # This is how pandas writes one.
+    return not (cell is None or is_gap or isinstance(cell, list | dict))
 
 
 def stored_names(path: Path, label_key: str | None) -> dict[str, str]:
@@ -287,65 +272,3 @@ def stored_names(path: Path, label_key: str | None) -> dict[str, str]:
         return {str(number): str(name) for number, name in enumerate(labels["names"])}
     except (AttributeError, KeyError, TypeError, ValueError):
         return {}
-
-
-def drop_unlabelled(
-    path: Path, rows: Sequence[Row], marks: Collection[str]
-) -> tuple[list[Row], list[int]]:
-    """The rows that have a label, and the lines of the others."""
-    marks = {"", *marks}
-    kept = [row for row in rows if row.label not in marks]
-    dropped = [row for row in rows if row.label in marks]
-    if not kept:
-        raise UserError(f"no row of {path} has a label. Is it a test set? Give a labelled file.")
-    if dropped:
-        message = "%s: dropped %d unlabelled row(s), the first at line %d with the label '%s'"
-        log.warning(message, path, len(dropped), dropped[0].line, dropped[0].label)
-    return kept, [row.line for row in dropped]
-
-
-def to_number(path: Path, row: Row) -> float:
-    with suppress(ValueError):
-        if math.isfinite(float(row.label)):
-            return float(row.label)
-    raise UserError(
-        f"{path}, line {row.line}: the label {row.label!r:.40} is no number. Write it like 3.5, "
-        "or leave it empty."
-    )
-
-
-def _has_fractions(rows: Sequence[Row]) -> bool:
-    """Decimal commas or a stray word still mean regression, and are refused there."""
-    labels = [row.label for row in rows if row.label]
-    numbers = [label for label in labels if re.fullmatch(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?", label)]
-    return 2 * len(numbers) > len(labels) and not all(
-        label.lstrip("-").isdigit() for label in numbers
-    )
-
-
-def _classes(path: Path, labels: list[str]) -> list[str]:
-    """Labels that differ only in case, width or a full stop are one class, as most often spelt."""
-    commonest: dict[str, str] = {}
-    for label, _ in Counter(labels).most_common():
-        usual = commonest.setdefault(_folded(label), label)
-        if usual != label:
-            log.warning("%s: the label '%s' is read as '%s'", path, label, usual)
-    return sorted(commonest.values())
-
-
-def _spell_as(classes: Sequence[str], first: Path, path: Path, rows: Sequence[Row]) -> list[str]:
-    """The rows' labels as the first file spells them."""
-    folded = {_folded(name): name for name in classes}
-    loose = {plain(_folded(name)): name for name in reversed(classes)}
-    spelt = (_folded(row.label) for row in rows)
-    labels = [folded.get(label) or loose.get(plain(label), "") for label in spelt]
-    if "" in labels:
-        line, _, label = rows[labels.index("")]
-        raise UserError(
-            f"{path}, line {line}: '{label}' is no label in {first}.{suggest(label, classes)}"
-        )
-    return labels
-
-
-def _folded(label: str) -> str:
-    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")

@@ -101,7 +101,7 @@ def _conll(file: InputFile) -> Layout | None:
         return None
     as_text = InputFile(file.path, file.reading.model_copy(update={"data_format": "text"}))
     columns = tagged.layout_of(as_text)
-    if not isinstance(columns, tagged.Columns):
+    if not columns:
         return None
     has_markers = tagged.DOCUMENT_START in file.head
     document = tagged.DOCUMENT_START if has_markers else "sentence"

@@ -1,41 +1,27 @@
-"""Sentences with a tag for each word: CoNLL columns, or records with lists of tokens and tags."""
+"""Sentences with a tag for each word, in CoNLL's columns."""
 
 import csv
 import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-from data_utils.readers import labelled
 from data_utils.readers.formats import format_of
+from data_utils.readers.labelled import Choices, each_of, match_keys
 from data_utils.readers.reading import MAX_RECORD_CHARS, InputFile
-from data_utils.readers.tables import records
 from data_utils.support.errors import UserError
 
 log = logging.getLogger(__name__)
 
-WORD_KEYS = [(key,) for key in ("tokens", "words", "token", "word", "form", "text", "sentence")]
-TAG_KEYS = [
-    (key,)
-    for key in (
-        "ner_tags",
-        "tags",
-        "ner",
-        "bio_tags",
-        "iob_tags",
-        "labels",
-        "ner_tag",
-        "tag",
-        "label",
-    )
-]
-SENTENCE_KEYS = [(key,) for key in ("sentence #", "sentence_id", "sentence_idx", "sent_id")]
+WORD_KEYS = each_of("tokens words token word form text sentence")
+TAG_KEYS = each_of("ner_tags tags ner bio_tags iob_tags labels ner_tag tag label")
+SENTENCE_KEYS = [("sentence #",), *each_of("sentence_id sentence_idx sent_id")]
 # In order of preference. A space stands for any run of spaces and tabs.
 SEPARATORS = "\t ,;|"
-TAG = re.compile(r"(?P<place>[BIESLU])(?:[-_](?P<type>\S[^\t\r\n]*))?|O", re.IGNORECASE)
+TAG = re.compile(r"(?P<place>[BIMESLU])(?:[-_](?P<type>\S[^\t\r\n]*))?|O", re.IGNORECASE)
 DOCUMENT_START = "-DOCSTART-"
 SAMPLE_LINES = 1000
 MAX_SENTENCE_WORDS = 1_000_000
@@ -58,16 +44,6 @@ class Sentence:
     tags: list[str]  # As the file has them, but with names for numbers where those are known.
     lines: list[int]  # Of each word.
     starts_document: bool = False  # It follows a -DOCSTART- line.
-    record: Mapping[str, Any] | None = None
-
-
-@dataclass(frozen=True)
-class Fields:
-    """Where a file of records has its words and tags."""
-
-    words: str
-    tags: str
-    names: Mapping[str, str]  # Of numbered tags.
 
 
 @dataclass(frozen=True)
@@ -80,9 +56,13 @@ class Columns:
     words: int = 0
     tags: int = 1
     sentence: int | None = None  # A column of sentence numbers, in place of blank lines.
+    first_count: tuple[int, str] | None = None  # Or one that counts words, and its first number.
     header_line: int = 0
-    has_other_tags: bool = False  # The user has not said which of several columns to read.
-    names: Mapping[str, str] | None = None
+    rival_tags: Sequence[int] = ()  # Other columns of tags, if nothing says which one is meant.
+    names: Mapping[str, str] = field(default_factory=dict)  # Of numbered tags.
+
+    def is_tag(self, cell: str) -> bool:
+        return cell in self.names or bool(TAG.fullmatch(cell))
 
     def cells(self, line: str) -> list[str]:
         if self.quoted and '"' in line and _follows_csv(line, self.separator):
@@ -98,70 +78,23 @@ class Columns:
         is_too_wide = self.separator in ",;|" and self.width == 2 < len(cells)
         if is_too_wide and not any(map(TAG.fullmatch, cells[1:-1])):
             return [self.separator.join(cells[:-1]), cells[-1]]
+        # A type such as "Company name" may hold a space.
+        last, beyond = cells[self.width - 1 : self.width], cells[self.width :]
+        is_typed = self.separator == " " and last and re.match(r"[A-Z][-_]\S", last[0])
+        if is_typed and not any(map(TAG.fullmatch, beyond)):
+            return [*cells[: self.width - 1], " ".join(last + beyond)]
         return cells
 
 
-def layout_of(file: InputFile, keys: Keys = UNAIDED) -> Fields | Columns | None:
-    """Where the file has its words and tags; None if it is no file of tagged sentences."""
-    kind = format_of(file)
-    if kind in ("jsonl", "json", "parquet", "arrow"):
-        found = records(file.anew(), kind)
-        return next((_fields(file, record, keys) for _, record in found), None)
-    if kind not in ("text", "csv"):
+def layout_of(file: InputFile, keys: Keys = UNAIDED) -> Columns | None:
+    """Where the file has its words and tags; None if it is no file of tagged words."""
+    if format_of(file) not in ("text", "csv"):
         return None
     lines = file.head.split("\n", SAMPLE_LINES)[:SAMPLE_LINES]
     names = {str(number): name for number, name in enumerate(keys.tag_names)}
     fits = [_fit(lines, separator, names) for separator in file.reading.delim or SEPARATORS]
     _, columns, tag_columns = max(fits, key=lambda fit: fit[0])
     return _name_columns(file, lines, columns, tag_columns, keys) if tag_columns else None
-
-
-def sentences(file: InputFile, layout: Fields | Columns) -> Iterator[Sentence]:
-    """The file's sentences, one at a time. One that holds a bad line is a bad record."""
-    return (
-        _from_records(file, layout) if isinstance(layout, Fields) else _from_columns(file, layout)
-    )
-
-
-def spell(tag: str, types: dict[str, str]) -> str | None:
-    """A tag in the form B-PER, or None if it is no tag. `types` keeps the first spellings."""
-    parts = TAG.fullmatch(tag)
-    if not parts or not parts["type"]:
-        return tag.upper() if parts else None
-    spelling = types.setdefault(labelled.plain(parts["type"]), parts["type"])
-    return f"{parts['place'].upper()}-{spelling}"
-
-
-def _fields(file: InputFile, record: Mapping[str, Any], keys: Keys) -> Fields | None:
-    lists = [key for key, value in record.items() if isinstance(value, list)]
-    others = [key for key in record if key not in lists]
-    has_text = labelled.match_keys(others, labelled.TEXT_KEYS)
-    classifies = has_text and labelled.match_keys(others, labelled.LABEL_KEYS)
-    words = labelled.match_keys(lists, [(keys.words,)] if keys.words else WORD_KEYS)
-    tags = labelled.match_keys(lists, [(keys.tags,)] if keys.tags else TAG_KEYS)
-    if not words or not tags or (classifies and not keys.tags):
-        return None
-    names = {str(number): name for number, name in enumerate(keys.tag_names)}
-    return Fields(words[0], tags[0], names or labelled.stored_names(file.path, tags[0]))
-
-
-def _from_records(file: InputFile, fields: Fields) -> Iterator[Sentence]:
-    for line, record in records(file, format_of(file)):
-        words, tags = record.get(fields.words), record.get(fields.tags)
-        if not isinstance(words, list) or not isinstance(tags, list):
-            file.bad_record(line, f"'{fields.words}' and '{fields.tags}' should both be lists")
-        elif len(words) != len(tags):
-            file.bad_record(
-                line,
-                f"{len(words)} token(s) in '{fields.words}', but {len(tags)} in '{fields.tags}'",
-            )
-        elif not all(isinstance(word, str | int | float) for word in words):
-            file.bad_record(line, f"'{fields.words}' holds something that is not text")
-        elif words and words != [DOCUMENT_START]:
-            named = [fields.names.get(str(tag), str(tag)).strip() for tag in tags]
-            yield Sentence(
-                [str(word).strip(" ") for word in words], named, [line] * len(words), record=record
-            )
 
 
 def _follows_csv(line: str, separator: str) -> bool:
@@ -218,13 +151,11 @@ def _name_columns(
         if len(row) == columns.width
     ]
     tag_keys = [*TAG_KEYS, *([(keys.tags,)] if keys.tags and not keys.tags.isdecimal() else [])]
-    headers = (one for one in islice(rows, 3) if not TAG.fullmatch(one[1][tags[-1]]))
-    header_line, header = next(
-        (one for one in headers if labelled.match_keys(one[1], tag_keys)), (0, [])
-    )
+    headers = (one for one in islice(rows, 3) if not columns.is_tag(one[1][tags[-1]]))
+    header_line, header = next((one for one in headers if match_keys(one[1], tag_keys)), (0, []))
 
-    def column(given: str | None, usual: Sequence[Sequence[str]], default: Any) -> Any:
-        found = labelled.match_keys(header, [(given,)] if given else usual)
+    def column(given: str | None, usual: Choices, default: Any) -> Any:
+        found = match_keys(header, [(given,)] if given else usual)
         if found:
             return header.index(found[0])
         if given and given not in [str(number + 1) for number in range(columns.width)]:
@@ -233,19 +164,39 @@ def _name_columns(
             )
         return int(given) - 1 if given else default
 
+    cells = list(zip(*(row for line, row in rows if line > header_line), strict=True))
     others = [at for at in range(columns.width) if at not in tags]
-    uncounted = [
-        at for at in others if sum(row[at].isdecimal() for _, row in rows) <= 0.9 * (len(rows) - 1)
+    counted = [at for at in others if sum(map(str.isdecimal, cells[at])) > 0.9 * len(cells[at]) - 1]
+    # Where no blank line ends a sentence, a column of ids does, or one that counts words anew.
+    has_blanks = not all(map(columns.cells, lines[rows[bool(header)][0] : rows[-1][0]]))
+    can_mark = others if len(others) > 1 and not has_blanks else []
+    ids = [at for at in can_mark if _comes_in_runs(cells[at])]
+    counters = [
+        at for at in can_mark if at in counted and cells[at][:2] in (("0", "1"), ("1", "2"))
     ]
-    words = column(keys.words, WORD_KEYS, [*uncounted, *others, 0][0])
-    chosen = column(keys.tags, TAG_KEYS, tags[-1])
-    columns = replace(columns, has_other_tags=len(tags) > 1 and not keys.tags)
-    sentence = column(None, SENTENCE_KEYS, None)
-    return replace(columns, words=words, tags=chosen, sentence=sentence, header_line=header_line)
+    wordy = [at for at in others if at not in counted + ids]
+    # CoNLL-2003 has a column of noun and verb phrases beside its entities.
+    entities = [at for at in tags if not {"B-NP", "I-NP"} & set(cells[at])] or tags
+    chosen = column(keys.tags, TAG_KEYS, None)
+    return replace(
+        columns,
+        words=column(keys.words, WORD_KEYS, [*wordy, *others, 0][0]),
+        tags=entities[-1] if chosen is None else chosen,
+        rival_tags=entities[:-1] if chosen is None else [],
+        sentence=column(None, SENTENCE_KEYS, ids[-1] if ids and not counters else None),
+        first_count=(counters[0], cells[counters[0]][0]) if counters else None,
+        header_line=header_line,
+    )
 
 
-def _from_columns(file: InputFile, columns: Columns) -> Iterator[Sentence]:
-    names = columns.names or {}
+def _comes_in_runs(cells: Sequence[str]) -> bool:
+    """Whether each value fills a run of several rows, and never comes back."""
+    runs = [value for value, _ in groupby(filter(None, cells))]
+    return 1 < len(runs) == len(set(runs)) <= len(cells) / 2
+
+
+def sentences(file: InputFile, columns: Columns) -> Iterator[Sentence]:
+    """The file's sentences, one at a time. One that holds a bad line is a bad record."""
     for starts_document, rows in _blocks(file, columns):
         for line, row in rows:
             if len(row) != columns.width or not row[columns.words]:
@@ -257,13 +208,9 @@ def _from_columns(file: InputFile, columns: Columns) -> Iterator[Sentence]:
             if not file.decodable("".join(row), line):
                 break
         else:
-            words, tags = ([row[at] for _, row in rows] for at in (columns.words, columns.tags))
-            yield Sentence(
-                words,
-                [names.get(tag, tag) for tag in tags],
-                [line for line, _ in rows],
-                starts_document,
-            )
+            words = [row[columns.words] for _, row in rows]
+            tags = [columns.names.get(row[columns.tags], row[columns.tags]) for _, row in rows]
+            yield Sentence(words, tags, [line for line, _ in rows], starts_document)
 
 
 def _blocks(
@@ -282,7 +229,9 @@ def _blocks(
         is_renumbered = (
             fits and columns.sentence is not None and row[columns.sentence] not in ("", number)
         )
-        if rows and (is_marker or is_renumbered or (not row and columns.sentence is None)):
+        counts_anew = columns.first_count in enumerate(row)
+        is_blank = not row and columns.sentence is None
+        if rows and (is_marker or is_renumbered or counts_anew or is_blank):
             yield starts_document, rows
             rows, starts_document = [], False
         if is_renumbered:
@@ -290,7 +239,7 @@ def _blocks(
         if is_marker:
             starts_document = True
         elif not row or (
-            not rows and row[0].startswith("#") and not (fits and _is_tag(row, columns))
+            not rows and row[0].startswith("#") and not (fits and columns.is_tag(row[columns.tags]))
         ):
             continue  # It is a blank line or a comment.
         elif not has_begun and not fits and not any(map(TAG.fullmatch, [row[0], row[-1]])):
@@ -311,7 +260,3 @@ def _blocks(
                 )
     if rows:
         yield starts_document, rows
-
-
-def _is_tag(row: Sequence[str], columns: Columns) -> bool:
-    return row[columns.tags] in (columns.names or {}) or bool(TAG.fullmatch(row[columns.tags]))

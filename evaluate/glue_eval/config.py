@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from data_utils.readers.labelled import Decoding, LabelledColumns
+from data_utils.readers.labelled import LabelledColumns
 from data_utils.support.errors import suggest
 from data_utils.support.options import (
     CommaList,
@@ -33,7 +33,18 @@ Names = Annotated[list[str], CommaList]
 Location = Annotated[
     str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
 ]
-LOCATIONS = {"model", "baseline", "save", "data_dir", "cache_dir", "folder", "train", "dev", "test"}
+LOCATIONS = {
+    "model",
+    "baseline",
+    "save",
+    "data_dir",
+    "cache_dir",
+    "folder",
+    "train",
+    "dev",
+    "test",
+    "split_from",
+}
 
 
 def without_folders(model: str) -> str:
@@ -42,47 +53,84 @@ def without_folders(model: str) -> str:
     return path.resolve().name if path.exists() or path.is_absolute() else model
 
 
-class ExtraTask(LabelledColumns):
-    """A task in the user's own files."""
+class TaskReading(LabelledColumns):
+    """What the files of the user's tasks mean. It is set for all of them, or in one's own block."""
 
     kind: str | None = setting(
         None,
-        "The kind of task, such as classification, regression or tagging; by default as the files "
-        "show",
+        "classification, multilabel, regression, tagging or search; by default as the files show",
     )
+    label_keys: Names = setting([], "The 0/1 columns of a multi-label task, one for each label")
+    label_separator: str | None = setting(
+        None, "What stands between several labels in a cell; found unaided if plain", min_length=1
+    )
+    blank_labels: Literal["none", "unlabelled"] | None = setting(
+        None, "What a blank cell means in a multi-label task: none (no label applies) or unlabelled"
+    )
+    tag_names: Names = setting(
+        [], "What numbered tags, or numbers in lists of labels, mean, from 0: O,B-PER,I-PER"
+    )
+    group_key: str | None = setting(
+        None, "A column, such as a customer's, whose rows stay in one set when a file is split"
+    )
+    split: Annotated[list[Annotated[float, Field(ge=0)]], CommaList] = setting(
+        [70, 15, 15], "The shares of train, dev and test in a task that has no dev file"
+    )
+    split_seed: int = setting(0, "Another seed gives another split")
+    split_from: Location | None = setting(
+        None, "The folder of earlier results, whose split the rows keep; by default save"
+    )
+
+    @field_validator("split")
+    @classmethod
+    def _three_shares(cls, shares: list[float]) -> list[float]:
+        if len(shares) != 3 or not all(shares[:2]):
+            raise ValueError("should be three shares, such as 70,15,15. Only the last may be 0")
+        return shares
+
+
+class ExtraTask(TaskReading):
+    """A task in the user's own files."""
+
     folder: Location | None = setting(
         None, "Where the files that are not named lie, as train.*, dev.* and test.*"
     )
-    train: Location | None = setting(None, "The training file; not needed with max_epochs 0")
+    train: Location | None = setting(
+        None, "The training file, which is split if there is no dev file"
+    )
     dev: Location | None = setting(None, "The file to score, and to choose settings on")
     test: Location | None = setting(
         None, "A file that is scored once, after the setting and the epoch are chosen"
     )
-    tag_names: Names = setting(
-        [], "What numbered tags mean, from 0, if the files do not say: O,B-PER,I-PER"
-    )
 
     @model_validator(mode="after")
     def _has_files(self) -> Self:
-        if not self.dev and not self.folder:
-            raise ValueError("'dev' is required: the file to score.")
+        if not (self.train or self.dev or self.folder):
+            raise ValueError("a file is required: give 'train', 'dev' or 'folder'.")
         return self
 
 
-def _expand_folders(tasks: object) -> object:
-    """Let tasks be written as folders: {name: FOLDER}, or a list of FOLDER and name=FOLDER."""
+def _expand_paths(tasks: object) -> object:
+    """Let tasks be written as folders or files: {name: PATH}, or a list of PATH and name=PATH."""
     if isinstance(tasks, str | Path | list | tuple):
         items = list(map(str, tasks if isinstance(tasks, list | tuple) else [tasks]))
         named = [re.fullmatch(r"(?:([\w.-]+)=)?(.*)", item, re.DOTALL) for item in items]
-        tasks = {one[1] or Path(one[2]).expanduser().resolve().name: one[2] for one in named if one}
+        tasks = {one[1] or _name_of(Path(one[2]).expanduser()): one[2] for one in named if one}
         if len(tasks) < len(items):
-            raise ValueError("two of the folders have one name. Write name=FOLDER")
+            raise ValueError("two of the tasks have one name. Write name=PATH")
     if not isinstance(tasks, dict):
         return tasks
-    return {
-        name: {"folder": task} if isinstance(task, str | Path) else task
-        for name, task in tasks.items()
-    }
+    blocks = dict(tasks)
+    for name, task in tasks.items():
+        if isinstance(task, str | Path):
+            blocks[name] = {"train" if Path(task).expanduser().is_file() else "folder": task}
+    return blocks
+
+
+def _name_of(path: Path) -> str:
+    """A folder's name, or a file's without its endings, with a dash for what no name may hold."""
+    name = path.name.lstrip(".").partition(".")[0] if path.is_file() else path.resolve().name
+    return re.sub(r"[^\w.-]+", "-", name).strip("-")
 
 
 class Training(Section):
@@ -95,7 +143,7 @@ class Training(Section):
     )
     max_seq_length: Annotated[int, Field(ge=8)] | Auto = setting(
         "auto",
-        "The most tokens of an example; auto takes as many as the rows have and the model allows",
+        "Longer examples are cut to this many tokens; auto reads them whole, in windows if need be",
     )
     optimizer: Literal["adamw", "bert_adam"] = setting(
         "adamw", "adamw, or bert_adam: the BERT paper's Adam, which has no bias correction"
@@ -141,7 +189,7 @@ class Training(Section):
 PER_TASK = sorted({"lr", "batch_size", *Training.model_fields} - {"max_seq_length", "precision"})
 
 
-class GlueSettings(Decoding, Training):
+class GlueSettings(TaskReading, Training):
     model: Location | None = setting(
         None, "A pretraining run's folder, a transformers folder or a hub name"
     )
@@ -155,10 +203,10 @@ class GlueSettings(Decoding, Training):
     tasks: Names = setting(
         list(TASKS), "GLUE tasks, such as rte,sst2; glue means all nine, and [] none"
     )
-    extra_tasks: Annotated[dict[str, ExtraTask], BeforeValidator(_expand_folders)] = setting(
+    extra_tasks: Annotated[dict[str, ExtraTask], BeforeValidator(_expand_paths)] = setting(
         {},
-        "Your own tasks, as folders of train, dev and test files, or as {name: {train: FILE, dev: "
-        "FILE}}",
+        "Your own tasks: labelled files, folders of train, dev and test files, or {name: {train: "
+        "FILE, dev: FILE}}",
     )
     lr: Rates | Auto = setting(
         "auto", "The peak learning rate, or several to try; auto searches for it in short trials"
@@ -213,6 +261,12 @@ class GlueSettings(Decoding, Training):
         if name not in self.task_settings:
             return self
         return validate(GlueSettings, dict(self) | self.task_settings[name] | {"task_settings": {}})
+
+    def own_task(self, name: str) -> ExtraTask:
+        """A task's own block, with these settings where it has none."""
+        task = self.extra_tasks[name]
+        unset = TaskReading.model_fields.keys() - task.model_fields_set
+        return task.model_copy(update={key: getattr(self, key) for key in unset})
 
     def to_share(self) -> dict[str, Any]:
         """The settings as JSON, with each local path cut down to its last name."""
@@ -286,7 +340,9 @@ class GlueSettings(Decoding, Training):
                 )
         if self.transfer_to and not self.transfer_from:
             raise ValueError("transfer_to needs transfer_from, such as transfer_from: mnli.")
-        has_own_test = any(task.test or task.folder for task in self.extra_tasks.values())
+        has_own_test = any(
+            task.test or task.folder or not task.dev for task in self.extra_tasks.values()
+        )
         if (
             self.predicts_tests
             and not set(self.tasks) & set(TASKS)
@@ -325,7 +381,8 @@ def load_settings(config: str | Path | None = None, **overrides: Any) -> GlueSet
         and not (settings.data_dir or settings.submission)
     ):
         if "tasks" not in values and (
-            settings.baseline or any(task.folder for task in settings.extra_tasks.values())
+            settings.baseline
+            or any(task.folder or not task.dev for task in settings.extra_tasks.values())
         ):
             return validate(GlueSettings, values | {"tasks": []})
         count = len(set(settings.tasks) & set(TASKS))

@@ -16,6 +16,7 @@ from data_utils.support.ranks import rank
 from glue_eval.config import GlueSettings, without_folders
 from glue_eval.reading.data import load_data
 from glue_eval.reading.seen import Seen, leave_out_pretrained
+from glue_eval.reading.splitting import write_split
 from glue_eval.scoring import outputs, results
 from glue_eval.scoring.choosing import Outcome, choose
 from glue_eval.scoring.sharing import take_part
@@ -89,6 +90,7 @@ def evaluate(
     if seen and not settings.score_seen_rows:
         for name in settings.extra_tasks:
             leave_out_pretrained(data[name], seen)
+    splits = [folder for one in data.values() if rank() == 0 for folder in write_split(save, one)]
 
     root = trials_in or save / outputs.TRIALS
     sides = {"model": _side(settings, data, root)}
@@ -117,7 +119,7 @@ def evaluate(
         summary["baseline"]["name"] = baseline_name
     summary |= {"settings": settings.to_share(), "versions": versions()}
     written = _write_files(save, sides["model"].trials, outcomes["model"], summary["notes"])
-    summary["files"] = [path.relative_to(save).as_posix() for path in written]
+    summary["files"] = [path.relative_to(save).as_posix() for path in written + splits]
     in_use = [*written, *(side.folder for side in sides.values())]
     outputs.remove_stale(save, sides["model"].about["sha256"], outcomes["model"], in_use)
     ownership.write_json(save / outputs.RESULTS, summary)

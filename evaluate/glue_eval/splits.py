@@ -23,6 +23,7 @@ class Split:
     skipped: int = 0  # The rows of the files that are not among these.
     source: Any = None  # Whatever else the kind needs, such as the lines to write back.
     left_out: frozenset[int] = frozenset()  # The rows that are not scored, since training saw them.
+    records: Sequence[Mapping[str, Any]] = ()  # Each row of a user's file, with all its columns.
 
     @cached_property
     def digest(self) -> str:
@@ -40,7 +41,9 @@ class Split:
 
     def take(self, rows: Sequence[int]) -> "Split":
         texts = [self.texts[row] for row in rows]
-        return Split(self.files, texts, [self.labels[row] for row in rows], self.skipped)
+        labels = [self.labels[row] for row in rows]
+        records = [self.records[row] for row in rows] if self.records else ()
+        return Split(self.files, texts, labels, self.skipped, records=records)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -70,15 +73,17 @@ class TaskData:
     test: dict[str, Split] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # What a reader of the scores should know.
     scores_training_rows: bool = False  # Whether its training file is also a file to score.
+    split_record: dict[str, Any] | None = None  # Which rows went where, if one file was split.
 
     @classmethod
     def of_user(
         cls, task: ScoredTask, splits: Mapping[str, Split], notes: Sequence[str] = ()
     ) -> Self:
-        """A task with one set for each role: dev, and perhaps train and test."""
+        """A task with a set for each role that it has a file for: train, dev and test."""
+        dev = {task.name: splits["dev"]} if "dev" in splits else {}
         test = {task.name: splits["test"]} if "test" in splits else {}
         titled = [f"{task.title}: {note}" for note in notes]
-        return cls(task, splits.get("train"), {task.name: splits["dev"]}, test, titled)
+        return cls(task, splits.get("train"), dev, test, titled)
 
     @property
     def train_rows(self) -> int:
@@ -91,7 +96,3 @@ class TaskData:
 
     def note(self, text: str) -> None:
         self.notes.append(f"{self.task.title}: {text}")
-
-
-def skipped_note(path: Path, lines: Sequence[int], why: str) -> str:
-    return f"skipped {len(lines):,} row(s) of {path.name} {why}, the first at line {lines[0]}."

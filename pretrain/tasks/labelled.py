@@ -1,12 +1,14 @@
 """A file of labelled texts or text pairs as a task. ERNIE's relevance task, `ir`, is one."""
 
 import hashlib
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from data_utils.readers.labelled import LabelledColumns, read_labelled_sets
+from data_utils.readers.labelled import LabelledColumns, read_table
+from data_utils.readers.labels import read_labelled_sets
 from data_utils.support.errors import UserError
 from data_utils.support.options import FilePath, setting
 from pretrain.tasks.base import Context, SentenceTask
@@ -16,6 +18,8 @@ from pretrain.text.sampler import TextSource
 
 if TYPE_CHECKING:
     from pretrain.tasks.heads import Backbone, Head
+
+log = logging.getLogger(__name__)
 
 HELD_OUT_ONE_IN = 20
 
@@ -45,7 +49,10 @@ class LabelledTask(SentenceTask):
                 f"Name it with {self.data_setting}."
             )
         files = [Path(file) for file in (self.options.data, self.options.valid_data) if file]
-        parts = read_labelled_sets(files, self.options)
+        tables = [read_table(file, self.options) for file in files]
+        parts = read_labelled_sets(tables, self.options)
+        for note in (note for table in tables for note in table.notes):
+            log.warning("%s: %s", self.name, note)
         train = parts[0]
         if train.classes and len(train.classes) == 1:
             raise UserError(
@@ -54,17 +61,17 @@ class LabelledTask(SentenceTask):
             )
         self.class_names = train.classes or ()
         self.classes = len(self.class_names) or None
-        self.segments = len(train.texts[0])
+        self.segments = len(train.text_keys)
         self.labels = np.array([target for part in parts for target in part.targets], np.float32)
 
-        texts = [row for part in parts for row in part.texts]
+        texts = [row.texts for part in parts for row in part.rows]
         encoded = context.tokenizer.encode_batch([text for row in texts for text in row])
         self.tokens = np.concatenate([ids for ids, _ in encoded])
         self.flags = np.concatenate([flags for _, flags in encoded])
         self.bounds = np.append(0, np.cumsum([len(ids) for ids, _ in encoded]))
         self.store = context.stores[0]  # it lends its statistics to the token tasks
 
-        held_out = self._held_out(texts, len(train.texts))
+        held_out = self._held_out(texts, len(train.rows))
         has_text = (np.diff(self.bounds).reshape(len(texts), -1) > 0).all(1)
         self.train_rows = np.flatnonzero(has_text & ~held_out)
         self.held_out_rows = np.flatnonzero(has_text & held_out)

@@ -147,10 +147,8 @@ def test_what_is_doubtful_in_a_file_is_noted(tmp_path):
     data = read(
         put(tmp_path, train_txt="a B-NP B-X\nb O O\n", dev_txt="a B-X\nb O\nc B-Y\n\nd I-X\n")
     )
-    assert [
-        note for note in data.notes if "column 3" in note or "line 5" in note or "lacks: Y" in note
-    ] == data.notes
-    assert len(data.notes) == 3
+    assert [note for note in data.notes if "line 5" in note or "lacks: Y" in note] == data.notes
+    assert (len(data.notes), data.train.labels) == (2, ["B-X\tO"])
 
 
 @pytest.mark.parametrize("max_length", [8, 9, 16, 400])

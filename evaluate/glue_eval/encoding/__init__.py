@@ -1,1 +1,1 @@
-"""Texts as rows of token ids. Nothing here needs torch."""
+"""Texts as rows of token ids. Tokenising them needs no torch."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
 from backbones.device import autocast, choose_precision
@@ -200,9 +201,18 @@ def _logits(model: Any, examples: Encoded, rows: np.ndarray, settings: Training)
     multiple = CPU_BF16_MULTIPLE if (device.type, precision) == ("cpu", "bf16") else 1
     batch = examples.batch(rows, multiple)
     tensors = _to_device(np.stack(list(batch.values()), dtype=np.int64), device)
-    with autocast(device, precision):
-        logits = model(**dict(zip(batch, tensors, strict=True))).logits
-    return examples.combine(rows, logits.float())
+
+    def forward(inputs: torch.Tensor) -> torch.Tensor:
+        with autocast(device, precision):
+            return model(**dict(zip(batch, inputs, strict=True))).logits.float()
+
+    # The windows of a long text share one loss, but may not fit in memory together. They are then
+    # read a few at a time, and read again for the gradients.
+    fitting = max(settings.micro_batch_size or TOKENS_IN_A_PASS // tensors.shape[2], len(rows))
+    if tensors.shape[1] <= fitting:
+        return examples.combine(rows, forward(tensors))
+    parts = [checkpoint(forward, part, use_reentrant=False) for part in tensors.split(fitting, 1)]
+    return examples.combine(rows, torch.cat(parts))
 
 
 def _to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -88,7 +88,9 @@ class Candidate:
         segments = has_segments and "token_type_ids" in tokenizer.model_input_names
         # Batches are padded only to their longest row, so a bound that no row reaches is free.
         wanted = LONGEST_ROW if max_seq_length == "auto" else max_seq_length
-        self.tokenization = Tokenization(tokenizer, min(wanted, limit), limit, segments)
+        self.tokenization = Tokenization(
+            tokenizer, min(wanted, limit), limit, segments, windows=max_seq_length == "auto"
+        )
 
     def as_trained(self, kind: Kind, labels: Sequence[str] | None) -> tuple[Any, Kind]:
         """The model with the head that it came with, and the task as that head answers it.
@@ -128,7 +130,7 @@ class Candidate:
 
     def save(self, model: Any, kind: Kind, folder: Path) -> None:
         """Write a fine-tuned model as a transformers folder, with its task.json."""
-        tokenizer, max_length, limit, _ = self.tokenization
+        tokenizer, max_length, limit, _, windows = self.tokenization
         if limit < NO_LIMIT:  # A pipeline must know where to cut a long text.
             tokenizer.model_max_length = min(tokenizer.model_max_length, limit)
         kind.before_saving(_output_layer(model))
@@ -139,7 +141,7 @@ class Candidate:
             raise OSError(errno.EIO, f"Cannot write the model ({error})") from None
         with quiet_transformers():
             tokenizer.save_pretrained(folder)
-        files.write_json(folder / TASK_FILE, kind.describe(max_length))
+        files.write_json(folder / TASK_FILE, kind.describe(max_length) | {"windows": windows})
 
 
 def _load(folder: Path, config: Any, auto_class: str) -> tuple[Any, list[str]]:

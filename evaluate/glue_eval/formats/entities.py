@@ -4,15 +4,28 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-Scheme = Literal["IOB1", "IOB2", "BIOES", "BILOU"]
+from data_utils.readers.labelled import plain
+from data_utils.readers.tagged import TAG
+
+Scheme = Literal["IOB1", "IOB2", "BIOES", "BMES", "BILOU"]
 JOINER = "\t"  # A sentence's tags are kept as one string, so that it is one answer like any other.
 FIRST, LAST = "BSU", "ESLU"  # the places that always begin an entity, and those that always end one
+PLACES = {"BIOES": "IES", "BMES": "MES", "BILOU": "ILU"}  # Inside, at the end, and alone.
 
 
 class Entity(NamedTuple):
     type: str
     start: int
     stop: int
+
+
+def spell_tag(tag: str, types: dict[str, str]) -> str | None:
+    """A tag in the form B-PER, or None if it is no tag. `types` keeps the first spellings."""
+    parts = TAG.fullmatch(tag)
+    if not parts or not parts["type"]:
+        return tag.upper() if parts else None
+    spelling = types.setdefault(plain(parts["type"]), parts["type"])
+    return f"{parts['place'].upper()}-{spelling}"
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:
@@ -38,9 +51,9 @@ def in_scheme(tags: Sequence[str], scheme: Scheme) -> list[str]:
             before and (before.type, before.stop) == (entity.type, entity.start)
         ):
             places = "I" * len(places)
-        elif scheme in ("BIOES", "BILOU"):
-            end, single = "ES" if scheme == "BIOES" else "LU"
-            places = places[:-1] + end if places[1:] else single
+        elif scheme in PLACES:
+            inside, end, single = PLACES[scheme]
+            places = places[:-1].replace("I", inside) + end if places[1:] else single
         written[entity.start : entity.stop] = [
             f"{place}-{entity.type}" if entity.type else place for place in places
         ]
@@ -53,6 +66,8 @@ def scheme_of(sentences: Iterable[Sequence[str]]) -> Scheme:
     firsts: Counter[str] = Counter()
     lasts: Counter[str] = Counter()
     for tags in sentences:
+        if any(tag[0] == "M" for tag in tags):
+            return "BMES"
         for entity in entities(tags):
             firsts[tags[entity.start][0]] += 1
             lasts[tags[entity.stop - 1][0]] += 1

@@ -10,7 +10,7 @@ These modules are imported before the data is checked, so they import torch only
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -67,7 +67,10 @@ class Kind:
     def read(
         cls, name: str, paths: Mapping[str, Path], options: ExtraTask, trains: bool
     ) -> TaskData:
-        """A user's task, from its files by role: train (if it `trains`), dev, and perhaps test."""
+        """A user's task, from its files by role: train (if it `trains`), dev and test.
+
+        Only the first is sure to be there. With no dev file, the training rows are split later.
+        """
         raise NotImplementedError
 
     @classmethod
@@ -81,6 +84,14 @@ class Kind:
     def spell(self, label: Any) -> Any:
         """A label in the form of an answer."""
         return label
+
+    def strata(self, label: Any) -> list[Hashable]:
+        """What a row with this label counts as, when one file is split evenly."""
+        return [str(label)]
+
+    def part(self, split: Split, rows: Sequence[int]) -> Split:
+        """Some rows of a file that is split, as a set that `write` can take."""
+        return split.take(rows)
 
     def write(self, stem: Path, split: Split, answers: Answers) -> Path:
         """Write a split's answers, to `stem` with a suffix. Returns the file."""
@@ -125,7 +136,7 @@ class Kind:
     # Training and predicting
 
     def encode(self, texts: Texts, tokenization: Tokenization) -> Encoded:
-        return encode_texts(texts, tokenization)
+        return encode_texts(texts, tokenization, takes_mean=self.problem_type == "regression")
 
     def targets(self, labels: Sequence[Any]) -> np.ndarray:
         """The labels as the array from which `Encoded.targets` takes those of a batch."""

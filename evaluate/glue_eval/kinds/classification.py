@@ -1,6 +1,5 @@
 """One class for each text or pair. A label is the number of a class, and an answer is its name."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from data_utils.support.errors import UserError
+from glue_eval.calibration import best_temperature, top_probability
 from glue_eval.config import ExtraTask
 from glue_eval.formats.tables import read_tables
 from glue_eval.kinds.base import (
@@ -79,23 +79,11 @@ class Classification(Kind):
 
     def calibrate(self, outputs: np.ndarray, labels: Sequence[Any]) -> Self:
         """Choose the temperature at which the probabilities fit the dev set best."""
-        from scipy.optimize import minimize_scalar
-        from scipy.special import log_softmax
-
-        # As in Platt's scaling, a dev set with no error does not make the model certain.
-        doubt = 1 / (len(labels) + 2)
-
-        def loss(log_temperature: float) -> float:
-            logs = log_softmax(outputs.astype(float) / math.exp(log_temperature), axis=1)
-            of_labels = logs[np.arange(len(labels)), self.targets(labels)]
-            return -(1 - doubt) * of_labels.mean() - doubt * logs.mean()
-
-        best = minimize_scalar(loss, bounds=(-4, 4), method="bounded", options={"xatol": 0.01})
-        return replace(self, fitted={"temperature": math.exp(best.x)})
+        temperature = best_temperature(outputs, self.targets(labels))
+        return replace(self, fitted={"temperature": temperature})
 
     def confidence(self, outputs: np.ndarray, texts: Texts) -> list[float]:
-        scaled = outputs.astype(float) / self.fitted.get("temperature", 1.0)
-        return (1 / np.exp(scaled - scaled.max(1, keepdims=True)).sum(1)).round(6).tolist()
+        return top_probability(outputs, self.fitted.get("temperature", 1.0)).round(6).tolist()
 
     def decode(self, outputs: np.ndarray, texts: Texts) -> Answers:
         return where_finite(outputs, [self.labels[best] for best in outputs.argmax(axis=1)])

@@ -1,6 +1,6 @@
 """A number for each text or pair. Labels and answers are both numbers, on one scale."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -32,6 +32,10 @@ class Regression(Kind):
         if "train" in tables.splits:
             task = replace(task, scale=_scale_of(tables.splits["train"].labels))
         return TaskData.of_user(task, tables.splits, tables.notes)
+
+    def strata(self, label: Any) -> list[Hashable]:
+        """Its first digit and its power of ten. Unlike quantiles, these stay as rows are added."""
+        return [f"{label:.0e}"]
 
     def for_finished_model(self, outputs: Sequence[str]) -> Self:
         if len(outputs) != 1:

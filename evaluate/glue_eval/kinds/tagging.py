@@ -2,21 +2,23 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from data_utils.readers import tagged
 from data_utils.support.errors import UserError
+from glue_eval.calibration import best_temperature, top_probability
 from glue_eval.config import ExtraTask
 from glue_eval.encoding.rows import IGNORED, Tokenization
 from glue_eval.encoding.words import EncodedWords
-from glue_eval.formats.entities import JOINER, Entity, entities
-from glue_eval.formats.tagged import read_tagged, write_tagged
+from glue_eval.formats.entities import JOINER, Entity, entities, spell_tag
+from glue_eval.formats.records import parse_cell
+from glue_eval.formats.spans import word_spans
+from glue_eval.formats.tagged import as_spans, read_tagged, write_tagged
 from glue_eval.kinds.base import (
     Answers,
     Kind,
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     import torch
 
 STOCK_ROW = 512  # A finished tagger reads this many tokens at once, whatever max_seq_length is.
+CALIBRATED_WORDS = 20_000  # A larger dev set is sampled, since each validation calibrates.
 NO_ENTITY, OTHER_SPAN = "(none)", "(other span)"
 
 
@@ -46,15 +49,22 @@ class Tagging(Kind):
         cls, name: str, paths: Mapping[str, Path], options: ExtraTask, trains: bool
     ) -> TaskData:
         files = read_tagged(paths, options)
-        return TaskData.of_user(cls.new_task(name, files.classes), files.splits, files.notes)
+        task = cls.new_task(name, files.classes, files.text_keys)
+        return TaskData.of_user(task, files.splits, files.notes)
+
+    def strata(self, label: Any) -> list[Hashable]:
+        return [*sorted({entity.type for entity in _entities(label)})] or [NO_ENTITY]
+
+    def part(self, split: Split, rows: Sequence[int]) -> Split:
+        return replace(split.take(rows), source=split.source.take(rows))
 
     def write(self, stem: Path, split: Split, answers: Answers) -> Path:
-        return write_tagged(stem, split.source, answers, as_given=self.head_labels is not None)
+        return write_tagged(stem, split, answers, as_given=self.head_labels is not None)
 
     def for_finished_model(self, outputs: Sequence[str]) -> Self:
         # The task's own tags go first, so that the model's types are spelt as in the files.
         types: dict[str, str] = {}
-        tags = [tagged.spell(name, types) for name in [*self.labels, *outputs]][-len(outputs) :]
+        tags = [spell_tag(name, types) for name in [*self.labels, *outputs]][-len(outputs) :]
         if None in tags:
             raise UserError(
                 f"the model calls its outputs {', '.join(outputs):.200}, but {self.task.title} "
@@ -84,6 +94,34 @@ class Tagging(Kind):
         return cross_entropy(
             logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum"
         )
+
+    def calibrate(self, outputs: np.ndarray, labels: Sequence[Any]) -> Self:
+        """Choose the temperature at which the probabilities fit the dev set's words best."""
+        tags = self.targets(labels)[::2]
+        known = np.flatnonzero(tags != IGNORED)
+        words = known[:: len(known) // CALIBRATED_WORDS + 1]
+        if not len(words):
+            return self
+        return replace(self, fitted={"temperature": best_temperature(outputs[words], tags[words])})
+
+    def texts_of(self, cells: Sequence[Any]) -> tuple[str, ...]:
+        text, places = _words_in(cells[0])
+        return tuple(text[start:end] for start, end in places)
+
+    def columns(
+        self, outputs: np.ndarray, texts: Texts, cells: Sequence[Sequence[Any]]
+    ) -> dict[str, list[Any]]:
+        """Each row's entities. One's confidence is that of the least certain of its words."""
+        certainty = top_probability(outputs, self.fitted.get("temperature", 1.0)).round(6)
+        by_row = np.split(certainty, np.cumsum(list(map(len, texts)))[:-1])
+        found = []
+        for answer, of_words, own in zip(self.decode(outputs, texts), by_row, cells, strict=True):
+            tags = answer.split(JOINER) if answer else []
+            spans = as_spans(*_words_in(own[0]), tags)
+            for span, entity in zip(spans, entities(tags), strict=True):
+                span["confidence"] = float(of_words[entity.start : entity.stop].min())
+            found.append(spans)
+        return {"entities": found}
 
     def decode(self, outputs: np.ndarray, texts: Texts) -> Answers:
         tags = iter(where_finite(outputs, [self.labels[best] for best in outputs.argmax(axis=1)]))
@@ -176,6 +214,18 @@ class _Dictionary:
             if stop:
                 yield Entity(self.types[folded[start:stop]], start, stop)
             start = stop or start + 1
+
+
+def _words_in(cell: Any) -> tuple[str, list[tuple[int, int]]]:
+    """A text, and where its words start and end. A list of tokens is joined by spaces."""
+    tokens = parse_cell(cell)
+    if not isinstance(tokens, list):
+        text = "" if cell is None else str(cell)
+        return text, word_spans(text)
+    words = [str(token).strip(" ") for token in tokens]
+    ends = accumulate(len(word) + 1 for word in words)
+    places = [(end - 1 - len(word), end - 1) for word, end in zip(words, ends, strict=True)]
+    return " ".join(words), places
 
 
 def _phrase(words: Sequence[str], start: int, stop: int) -> tuple[str, ...]:

@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from data_utils.readers import labelled
-from data_utils.readers.labelled import Row
+from data_utils.readers.labelled import LABEL_KEYS, TEXT_KEYS, Row, Table
+from data_utils.readers.labels import drop_unlabelled, to_number, whole
+from data_utils.readers.reading import InputFile
 from data_utils.readers.tables import read_records
 from data_utils.support.errors import UserError
 from glue_eval.config import GlueSettings
@@ -15,8 +16,10 @@ from glue_eval.reading import sources
 from glue_eval.reading.own import load_own
 from glue_eval.reading.seen import leave_out_seen
 from glue_eval.reading.tsv import read_tsv
-from glue_eval.splits import Split, TaskData, skipped_note
+from glue_eval.splits import Split, TaskData
 from glue_eval.tasks import DIAGNOSTIC, STSB_RANGE, TASKS, Part, ScoredTask
+
+UNLABELLED = {"", "-1", "-"}  # As GLUE's files and their copies mark a row.
 
 
 def load_data(settings: GlueSettings) -> dict[str, TaskData]:
@@ -26,7 +29,7 @@ def load_data(settings: GlueSettings) -> dict[str, TaskData]:
         if name in TASKS:
             data[name] = one = _load_glue(TASKS[name], settings)
         else:
-            data[name] = one = load_own(name, settings.extra_tasks[name], settings.trains)
+            data[name] = one = load_own(name, settings)
         if one.train and kind_of(one.task).is_constant(one.train.labels):
             raise UserError(
                 f"every row of {one.train.files[0]} has the same label. Training needs two."
@@ -105,9 +108,7 @@ def _read_split(
         if has_labels
         else settings.reading.model_copy(update={"skip_bad_records": False})
     )
-    choices = [
-        keys for keys in [task.text_keys, *labelled.TEXT_KEYS] if len(keys) == len(task.text_keys)
-    ]
+    choices = [keys for keys in [task.text_keys, *TEXT_KEYS] if len(keys) == len(task.text_keys)]
     texts: list[tuple[str, ...]] = []
     labels: list[float] = []
     indices: list[str] = []
@@ -122,29 +123,24 @@ def _read_split(
                 f"{path}, line {ragged[0]}: the row does not fit the header, and needs an answer. "
                 "Mend it."
             )
-        text_keys = labelled.find_keys(
-            path, records, choices, "text", f"Name them {' and '.join(task.text_keys)}"
-        )
+        table = Table(InputFile(path, reading), records)
+        if ragged:
+            table.dropped["with the wrong number of columns"] = ragged
+        text_keys = table.find(choices, "text", f"Name them {' and '.join(task.text_keys)}")
         if has_labels:
             # Some copies give a label's name beside its number. The name cannot be misread.
-            names = (
-                [("label_text",), *labelled.LABEL_KEYS]
-                if task.classes
-                else [("score",), *labelled.LABEL_KEYS]
-            )
-            [label_key] = labelled.find_keys(
-                path, records, names, "labels", "Is it a test set? Give a labelled file"
-            )
-            rows = labelled.to_rows(path, records, text_keys, label_key)
-            rows, unlabelled = labelled.drop_unlabelled(path, rows, labelled.UNLABELLED)
-            labels += _labels(data, path, rows, settings.file_labels.get(task.name))
-            if ragged:
-                data.note(skipped_note(path, ragged, "with the wrong number of columns"))
-            if unlabelled:
-                data.note(skipped_note(path, unlabelled, "with no label"))
-            skipped += len(ragged) + len(unlabelled)
+            names = [("label_text" if task.classes else "score",), *LABEL_KEYS]
+            [label_key] = table.find(names, "labels", "Is it a test set? Give a labelled file")
+            rows = [
+                row._replace(label=whole(row.label)) for row in table.rows(text_keys, label_key)
+            ]
+            rows = drop_unlabelled(table, rows, UNLABELLED)
+            labels += _labels(data, table, rows, settings.file_labels.get(task.name))
+            for note in table.notes:
+                data.note(note)
+            skipped += table.skipped
         else:
-            rows = labelled.to_rows(path, records, text_keys, None)
+            rows = table.rows(text_keys, None)
             indices += [str(record.get("index", record.get("idx"))) for _, record in records]
         texts += [row.texts for row in rows]
     if indices and all(map(str.isdecimal, indices)):  # the leaderboard matches answers by index
@@ -153,11 +149,11 @@ def _read_split(
 
 
 def _labels(
-    data: TaskData, path: Path, rows: Sequence[Row], order: Sequence[str] | None
+    data: TaskData, table: Table, rows: Sequence[Row], order: Sequence[str] | None
 ) -> list[float]:
-    task = data.task
+    task, path = data.task, table.path
     if task.classes is None:
-        values = [labelled.to_number(path, row) for row in rows]
+        values = [to_number(table, row) for row in rows]
         for row, value in zip(rows, values, strict=True):
             if not STSB_RANGE[0] <= value <= STSB_RANGE[1]:
                 raise UserError(

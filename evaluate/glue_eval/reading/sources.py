@@ -70,8 +70,8 @@ def in_own_folder(folder: Path, split: str) -> Path | None:
     """The file of a split of the user's task, such as dev.tsv, valid.txt.gz or eng.testa."""
     if not folder.is_dir():
         raise UserError(
-            f"there is no folder '{folder}'. Give a task as its folder, or as "
-            f"{{train: FILE, dev: FILE}}."
+            f"there is no file or folder '{folder}'. Give a task as one labelled file, as its "
+            "folder, or as {train: FILE, dev: FILE}."
         )
     found = []
     for file in sorted([*folder.glob("*"), *folder.glob("data/*")]):

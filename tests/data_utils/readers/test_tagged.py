@@ -3,7 +3,6 @@
 import csv
 import gzip
 import io
-import json
 
 import pytest
 
@@ -41,16 +40,10 @@ def spreadsheet(rows, **options):
     return text.getvalue()
 
 
-def jsonl(words="tokens", tags="ner_tags", number=str):
-    records = [{words: [w for w, _ in one], tags: [number(t) for _, t in one]} for one in SENTENCES]
-    return "".join(json.dumps(record) + "\n" for record in records)
-
-
 CELLS = [row for sentence in SENTENCES for row in [*sentence, ("", "")]]
 NUMBERED = [
     (f"s{n}" * (at == 0), *row) for n, one in enumerate(SENTENCES) for at, row in enumerate(one)
 ]
-NAMES = ["O", "B-PER", "I-PER", "B-LOC"]
 
 
 @pytest.fixture
@@ -87,8 +80,11 @@ FORMS = {
     "sentence numbers": spreadsheet(
         [("Sentence #", "Word", "Tag"), *NUMBERED[:2], (), *NUMBERED[2:]]
     ),
-    "records": jsonl(),
-    "other keys": jsonl("Words", "labels"),
+    "sentence numbers and no header": "".join(
+        f"{n}\t{word}\t{tag}\n" for n, one in enumerate(SENTENCES, 1) for word, tag in one
+    ),
+    "sentence names and no header": spreadsheet(NUMBERED),
+    "counted with no blank line": conll("{n} {word} {tag}", between=""),
 }
 
 
@@ -115,27 +111,13 @@ def test_a_sentence_has_a_limit(read, monkeypatch):
 
 def test_columns_and_numbers_can_be_named(read):
     assert pairs(read(conll("x {word} {tag} O"), keys=("2", "3"))) == SENTENCES
-    assert pairs(read(jsonl("w", "t", NAMES.index), keys=("w", "t", NAMES))) == SENTENCES
     with pytest.raises(UserError, match=r"no column 'ner'.* from 1 to 2"):
         read(conll(), keys=(None, "ner"))
 
 
-def test_numbers_follow_the_names_that_datasets_stores(read, tmp_path):
-    import pyarrow as pa
-    from pyarrow import parquet
-
-    about = {
-        "info": {
-            "features": {
-                "ner_tags": {"feature": {"names": NAMES, "_type": "ClassLabel"}, "_type": "List"}
-            }
-        }
-    }
-    table = pa.Table.from_pylist(list(map(json.loads, jsonl(number=NAMES.index).splitlines())))
-    parquet.write_table(
-        table.replace_schema_metadata({"huggingface": json.dumps(about)}), tmp_path / "made"
-    )
-    assert pairs(read((tmp_path / "made").read_bytes(), "train.parquet")) == SENTENCES
+def test_a_type_may_hold_a_space(read):
+    found = read(conll("{word} -X- _ {tag}").replace("LOC", "Place name"))
+    assert pairs(found)[1] == [("#", "O"), ("Zürich", "B-Place name"), ("NA", "O")]
 
 
 @pytest.mark.parametrize(
@@ -162,7 +144,6 @@ def test_other_files_are_not_taken_for_tagged_ones(read, content):
         (conll().replace("Zürich\t", "\t"), "line 10"),
         (conll().replace("Zürich\t", "in\tO\tZürich\t"), "line 10"),
         (conll().encode("latin-1"), "line 10.*encoding"),
-        (jsonl().replace(', "NA"', ""), r"line 2: 2 token\(s\) in 'tokens', but 3"),
     ],
 )
 def test_a_bad_line_is_named_or_its_whole_sentence_is_skipped(read, content, message):

@@ -155,7 +155,7 @@ def test_a_test_set_loses_no_row_and_is_put_in_index_order(tmp_path):
     ("task", "content", "message"),
     [
         ("rte", "index\tsentence1\tsentence2\n0\ta\tb\n", "no column of labels.*test set"),
-        ("rte", HEADER + "0\ta\tb\t-1\n", "no row of .* has a label"),
+        ("rte", HEADER + "0\ta\tb\t-1\n", "only rows with no label"),
         ("rte", HEADER + "0\ta\tb\tmaybe\n", "line 2: 'maybe' is no label of RTE"),
         ("rte", "x\ty\tlabel\na\tb\t0\n", "Its keys are: x, y, label"),
         ("rte", HEADER + "0,a,b,0\n", "line 2: 1 row.* do not have 4 columns"),
