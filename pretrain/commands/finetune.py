@@ -99,8 +99,7 @@ class FineTuning:
                 texts += [text for one in scored for row in one.texts for text in _passages(row)]
         kept, count = without_passages(store, texts, self.settings.cache_dir)
         if count:
-            source = Path(store.manifest.sources[0].first_file).name
-            log.info(f"{count:,} passage(s) of {source} hold rows to be scored, and are left out")
+            log.info(f"{count:,} passage(s) of the corpus hold rows to be scored, and are left out")
         return kept
 
     def _pretrained_on(self, rows: Texts) -> set[int]:

@@ -36,7 +36,7 @@ class RunFolder:
     def config(self) -> Path:
         """The settings that the run last went on with."""
         beside = self.path / CONFIG_BESIDE_YOURS
-        return beside if beside.exists() else self.path / CONFIG
+        return beside if beside.exists() and ownership.was_written(beside) else self.path / CONFIG
 
     @property
     def has_begun(self) -> bool:

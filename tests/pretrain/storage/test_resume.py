@@ -15,6 +15,7 @@ from pretrain import UserError
 from pretrain.storage import checkpoint
 from pretrain.training import saving
 from pretrain.training.stopping import TIME_LIMIT, Stopper
+from pretrain.training.validation import Validator
 
 STAGES = [
     {"tasks": {"so": 4 * STEP}},
@@ -75,9 +76,7 @@ def test_a_resume_equals_the_unbroken_run_bit_for_bit(values, unbroken, crashed,
 
 
 @pytest.mark.parametrize(
-    "checks",
-    [1, 10, 12, 21],
-    ids=["first validation", "stage end", "its validation", "last validation"],
+    "checks", [1, 10, 12], ids=["first validation", "stage end", "its validation"]
 )
 def test_a_stop_during_validation_loses_and_doubles_nothing(
     values, unbroken, tmp_path, monkeypatch, checks
@@ -88,6 +87,33 @@ def test_a_stop_during_validation_loses_and_doubles_nothing(
         kit.train(tmp_path, **values | {"save_iters": 99})
     assert checkpoint.find(tmp_path).progress.unscored
     kit.assert_same_run(kit.train(tmp_path, **values), unbroken)
+
+
+def test_a_stop_during_the_last_validation_leaves_it_to_the_resume(
+    values, unbroken, tmp_path, monkeypatch
+):
+    validate = Validator.run
+
+    def stop_in_the_last(self, *, with_test, **options):
+        if with_test:
+            patch.setattr(Stopper, "reason", lambda _: TIME_LIMIT)
+        return validate(self, with_test=with_test, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(pretrain.Stopped):
+        patch.setattr(Validator, "run", stop_in_the_last)
+        kit.train(tmp_path, **values | {"save_iters": 99})
+    assert checkpoint.find(tmp_path).progress.unscored
+    kit.assert_same_run(kit.train(tmp_path, **values), unbroken)
+
+
+def test_a_checkpoint_without_weights_is_passed_over(values, unbroken, crashed):
+    """Earlier releases wrote these, with a whole manifest, on ranks other than 0."""
+    newest = kit.checkpoints(crashed(5))[-1]
+    manifest = json.loads((newest / "checkpoint.json").read_bytes())
+    del manifest["files"]["encoder/model.safetensors"]
+    (newest / "encoder/model.safetensors").unlink()
+    (newest / "checkpoint.json").write_text(json.dumps(manifest), "utf-8")
+    kit.assert_same_run(kit.train(newest.parents[1], **values), unbroken)
 
 
 def test_the_time_limit_saves_and_is_no_failure(values, tmp_path, command):
