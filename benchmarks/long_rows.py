@@ -1,9 +1,11 @@
-"""Memory and speed on long rows: a small ModernBERT with the same tokens a step, on each attention path.
+"""Memory and speed on long rows: a small ModernBERT on each attention path, at equal tokens.
 
-    python benchmarks/long_rows.py [--lengths 256,4096] [--compare attention=dense,auto] [--peer FOLDER]
+    python benchmarks/long_rows.py [--lengths 256,4096] [--compare attention=dense,auto]
+        [--peer FOLDER]
 
-Each case is a real run in a process of its own, on one thread. Its documents are longer than any row, so a row is one
-example, which is the hardest case for the unpadded path. `--peer` names a checkout of another version to run as well.
+Each case is a real run in a process of its own, on one thread. Its documents are longer than any
+row, so a row is one example, which is the hardest case for the unpadded path. `--peer` names a
+checkout of another version to run as well.
 """
 
 import argparse

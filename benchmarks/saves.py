@@ -1,8 +1,9 @@
-"""How long training waits for a checkpoint of BERT-base, against how long the checkpoint takes to write.
+"""How long training waits for a checkpoint of BERT-base, against how long it takes to write.
 
     python benchmarks/saves.py [FOLDER]
 
-A real run of very short steps saves into FOLDER, which needs 5 GB free. It is by default the temporary folder.
+A real run of very short steps saves into FOLDER, which needs 5 GB free. It is by default the
+temporary folder.
 """
 
 import sys
@@ -48,7 +49,7 @@ def main() -> None:
                 **RUN, train_tokens=(SAVES + 1) * STEPS_BETWEEN * LENGTH, save=folder
             )
         )
-    # The run's last save is in the foreground, and so shows what every save would cost without the thread.
+    # The run's last save is in the foreground, so it shows what a save costs without the thread.
     rows = [
         [
             str(number + 1),

@@ -1,10 +1,11 @@
-"""Which changes to BERT's recipe learn the same from fewer tokens: small encoders from scratch, on one yardstick.
+"""Which changes to BERT's recipe learn the same from fewer tokens, in small encoders from scratch.
 
     python benchmarks/speedrun.py CORPUS --save DIR [--glue GLUE_DIR]
 
-The search begins with all the modern changes at once, since on a short budget any one alone stays on the first
-plateau. Each is then taken back or varied in turn, and the lower final loss wins. modern.yaml and the baseline, at its
-best rate, are then trained on fresh seeds. DIR keeps each result, so the command can be stopped and run again.
+The search begins with all the modern changes at once, since on a short budget any one alone stays
+on the first plateau. Each is then taken back or varied in turn, and the lower final loss wins.
+modern.yaml and the baseline, at its best rate, are then trained on fresh seeds. DIR keeps each
+result, so the command can be stopped and run again.
 """
 
 import argparse
@@ -109,7 +110,7 @@ class Curve:
 
 
 class Track:
-    """Trains recipes, and scores all of them on the same held-out rows and masks, at a mask rate of 15%."""
+    """Trains recipes, and scores all on the same held-out rows, with the same 15% masked."""
 
     def __init__(self, corpus: str, save: Path, precision: str) -> None:
         self.shared: Recipe = SHARED | {"train_data": corpus, "precision": precision}

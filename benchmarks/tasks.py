@@ -2,8 +2,9 @@
 
     python benchmarks/tasks.py corpus/enwiki/AA --held-out 8 --save runs/tasks [the trainer's flags]
 
-The last files are held out. They share no document, so the spread of the gain among them gives its standard error.
-With --shuffled, every document's sentences are in a random order: a control, in which no order can be learnt.
+The last files are held out. They share no document, so the spread of the gain among them gives its
+standard error. With --shuffled, every document's sentences are in a random order: a control, in
+which no order can be learnt.
 """
 
 import argparse

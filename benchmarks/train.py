@@ -1,9 +1,10 @@
-"""Pretraining speed: our trainer beside stock transformers and a large matrix product, on the same text and shapes.
+"""Pretraining speed: our trainer beside stock transformers and a large matrix product.
 
     python benchmarks/train.py [CORPUS] [--sizes tiny,mini,base,long] [--threads 1] [--repeats 7]
 
-Each contender lives in its own process, so that none inherits another's allocator or memory. They take turns, a few
-steps at a time, and only one runs at any moment. Without a corpus, it makes up a text and needs no network.
+Each contender lives in its own process, so that none inherits another's allocator or memory. They
+take turns, a few steps at a time, and only one runs at any moment. Without a corpus, it makes up a
+text and needs no network.
 """
 
 import argparse
@@ -32,6 +33,7 @@ from backbones.device import autocast, choose_precision
 from backbones.products import product
 from data_utils.support.console import table
 from pretrain.commands.setup import set_up
+from pretrain.planning.plan import Plan
 
 TOKENIZER, VOCABULARY = "google-bert/bert-base-uncased", 30522
 GPU = torch.cuda.is_available()
@@ -128,7 +130,7 @@ def ours(job: Job, end_turn: EndTurn, tasks: tuple[str, ...] = ("mlm",), **more:
 
 
 def stock(job: Job, end_turn: EndTurn, masked_only: bool = False, compiled: bool = False) -> None:
-    """As transformers' run_mlm example: concatenated full rows, its collator, clipping and fused AdamW."""
+    """As transformers' run_mlm example: full rows, its collator, clipping and fused AdamW."""
     shape, batcher = job.shape, _batcher(job.settings(train_tokens=1))[1]
     tokens = next(iter(batcher.corpora.values())).store.tokens[: 2**19]
     text = tokens[: len(tokens) // shape.length * shape.length].reshape(-1, shape.length).tolist()
@@ -196,7 +198,7 @@ def contenders(size: str, job: Job) -> dict[str, tuple[Job, Callable[[Job, EndTu
 
 
 def serve(pipe: Connection, job: Job, work: Callable[[Job, EndTurn], None]) -> None:
-    """Take a turn whenever asked, and answer with its tokens/s and the peak memory above weights and optimiser."""
+    """Take a turn when asked. Answer with tokens/s, and the peak memory beyond the model's."""
     torch.set_num_threads(job.threads)
     with torch.device("meta"):
         kept = (
@@ -350,9 +352,8 @@ def main() -> None:
         )
         job = Job(corpus, tokenizer, SHAPES["tiny"], threads, precision, folder)
         for name, schedule in (("MLM", {}), ("the four-task mix", MIX)):
-            print(
-                f"building batches for {name}: {batch_building_rate(job, 3, **schedule):,.0f} tokens/s"
-            )
+            rate = batch_building_rate(job, 3, **schedule)
+            print(f"building batches for {name}: {rate:,.0f} tokens/s")
         for size in options.sizes.split(","):
             rows += race(size, replace(job, shape=fitted(SHAPES[size])), options.repeats)
     ratios = ["over stock", "over masked-only", "over compiled"]

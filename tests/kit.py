@@ -1,4 +1,4 @@
-"""Small corpora, models and runs for the pretraining tests, and ways to launch real processes on loopback."""
+"""Small corpora, models and runs for the tests, and ways to launch real processes on loopback."""
 
 import json
 import os
@@ -15,11 +15,15 @@ import psutil
 import pretrain
 from pretrain.commands.setup import OneProcess, set_up
 
-CORPUS_TASKS = (
-    "mlm,sbo,cap,wlen,tf,tf_idf,tdr,tgs,tc,nsp,so,psp,sd,sc,reorder,rg,fs,discourse".split(",")
-)  # noqa: SIM905
+CORPUS_TASKS = [
+    *("mlm", "sbo", "cap", "wlen", "tf", "tf_idf", "tdr", "tgs", "tc"),
+    *("nsp", "so", "psp", "sd", "sc", "reorder", "rg", "fs", "discourse"),
+]
 MARKERS = ["However", "Therefore", "Meanwhile"]
-WORDS = "ant bee cat dog eagle ferret giraffe hedgehog ibis jackal koala lemur mole newt otter panda".split()  # noqa: SIM905
+WORDS = [
+    *("ant", "bee", "cat", "dog", "eagle", "ferret", "giraffe", "hedgehog"),
+    *("ibis", "jackal", "koala", "lemur", "mole", "newt", "otter", "panda"),
+]
 NAMES = ["Oslo", "Paris", "Quito", "Rome"]
 TINY = {
     "num_layers": 2,
@@ -147,7 +151,9 @@ class Rig:
         from pretrain.training.distributed import World
         from pretrain.training.step import Engine
 
-        return Engine(self.start.model(self.settings, self.plan.tasks), self.settings, world or World())
+        return Engine(
+            self.start.model(self.settings, self.plan.tasks), self.settings, world or World()
+        )
 
     def work(self, number, rank=0, ranks=1):
         """The arguments of `Engine.train`."""
@@ -222,7 +228,7 @@ PRETRAIN = [sys.executable, "-m", "pretrain"]
 
 
 class Process:
-    """A child in its own session, with its output in a file. Leaving the block kills whatever is left of it."""
+    """A child in its own session, with its output in a file. Leaving the block kills it."""
 
     def __init__(self, command, log, env=None, cwd=None):
         self.log = log

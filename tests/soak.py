@@ -1,4 +1,4 @@
-"""Kills a two-rank run at random moments, half of them during saves, and compares it with an unbroken one.
+"""Kills a two-rank run at random, often during saves, and compares it with an unbroken one.
 
     python tests/soak.py [KILLS]
 
@@ -58,7 +58,7 @@ def soak(folder, kills):
     kit.run([*kit.torchrun(2), *arguments, "--save", run], folder / "log")
     kit.assert_same_run(run, folder / "unbroken")
     print(
-        f"{kills} kills, {during_saves} during saves: weights, optimiser state and log equal the unbroken run's"
+        f"{kills} kills, {during_saves} during saves: all its state equals the unbroken run's"
     )
 
 

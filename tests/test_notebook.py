@@ -13,7 +13,8 @@ INTERRUPTED = """
 import os, signal
 again = pretrain.load_settings("runs/notebook/config.yaml", save="runs/interrupted")
 try:
-    pretrain.train(again, on_log=lambda line: line["step"] == 2 and os.kill(os.getpid(), signal.SIGINT))
+    interrupt = lambda line: line["step"] == 2 and os.kill(os.getpid(), signal.SIGINT)
+    pretrain.train(again, on_log=interrupt)
 except pretrain.Stopped as stopped:
     print(stopped)
 pretrain.train(again)

@@ -232,7 +232,7 @@ class DataSettings(ReadSettings):
     split: Shares | None = setting(
         None, "shares of each corpus for train,valid,test (99,1; 1 with `valid_data`)"
     )
-    cache_dir: str | None = setting(None, "where token stores and downloads go")
+    cache_dir: FilePath | None = setting(None, "where token stores and downloads go")
     num_workers: int | None = setting(
         None, "processes per rank that build batches (2 on a GPU, else 0)", ge=0
     )
@@ -296,7 +296,7 @@ class OptimiserSettings(Section):
 class RunSettings(Section):
     """Run"""
 
-    save: str | None = setting(None, "the run's folder")
+    save: FilePath | None = setting(None, "the run's folder")
     load: FilePath | None = setting(
         None, "branch from this checkpoint or run into `save`, with any changed settings"
     )

@@ -43,7 +43,7 @@ def write_language(path, words, seed, count=40):
 
 @pytest.fixture(scope="module")
 def world(text, tmp_path_factory):
-    """A stock model whose head expects the old words, text in the old and the new ones, and a task."""
+    """A stock model whose head expects the old words, text in old and new ones, and a task."""
     folder = tmp_path_factory.mktemp("world")
     tokenizer = AutoTokenizer.from_pretrained(text["tokenizer"])
     torch.manual_seed(0)

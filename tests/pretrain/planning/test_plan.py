@@ -1,4 +1,4 @@
-"""Schedules and the plan: published tables, and properties that hold for any tasks, budgets and step size."""
+"""Schedules and the plan: published tables, and what holds for any tasks, budgets and steps."""
 
 import json
 from collections import Counter

@@ -136,8 +136,10 @@ def test_help_plans_and_mistakes_load_no_heavy_library(words, tmp_path):
 
 def test_yaml_values_are_what_was_typed(tmp_path):
     (file := tmp_path / "a.yaml").write_text(
-        "train_tokens: 1M\nsplit: 98:1:1\nsave: 2024_03_04\nwandb_project: 2024-02-30\ncache_dir: 1.10\n"
-        "valid_data: {no: a.txt}\nno_aux: yes\nseed: 1_000\nlr: 0.00002\ntime_limit: 1:30:00\nglue: {seeds: [1]}\n"
+        "train_tokens: 1M\nsplit: 98:1:1\nsave: 2024_03_04\n"
+        "wandb_project: 2024-02-30\ncache_dir: 1.10\n"
+        "valid_data: {no: a.txt}\nno_aux: yes\nseed: 1_000\nlr: 0.00002\n"
+        "time_limit: 1:30:00\nglue: {seeds: [1]}\n"
     )
     read = pretrain.load_settings(file)
     assert (read.split, read.wandb_project, list(read.valid_data)) == (

@@ -45,7 +45,7 @@ def unbroken(values, tmp_path_factory):
 
 @pytest.fixture
 def crashed(unbroken, tmp_path):
-    """A copy of the run as a kill would leave it: checkpoints up to a step, and a log that goes on beyond."""
+    """The run as a kill would leave it: checkpoints up to a step, and a log that goes further."""
 
     def copy(step):
         run = shutil.copytree(unbroken, tmp_path / "run")
