@@ -35,7 +35,9 @@ def gain_of_pair(task: Path, seed: int, flags: argparse.Namespace) -> dict[str, 
         places = {"init": flags.model, "train_data": flags.corpus, "score_on": [str(task)]}
         settings = {"save": str(run), "seed": seed, "lr": flags.lr, **NEGLIGIBLE, **places}
         pretrain.train(pretrain.load_settings("domain.yaml", **settings))
-    gain: dict[str, Any] = json.loads(results.read_bytes())["extra_tasks"][task.name]["test"]["gain"]
+    gain: dict[str, Any] = json.loads(results.read_bytes())["extra_tasks"][task.name]["test"][
+        "gain"
+    ]
     return gain
 
 

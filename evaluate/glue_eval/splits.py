@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,7 @@ class Split:
     source: Any = None  # Whatever else the kind needs, such as the lines to write back.
     left_out: frozenset[int] = frozenset()  # The rows that are not scored, since training saw them.
     records: Sequence[Mapping[str, Any]] = ()  # Each row of a user's file, with all its columns.
+    groups: Sequence[Hashable] = ()  # For each row, what it shares with those that it is tied to.
 
     @cached_property
     def digest(self) -> str:
@@ -43,7 +44,8 @@ class Split:
         texts = [self.texts[row] for row in rows]
         labels = [self.labels[row] for row in rows]
         records = [self.records[row] for row in rows] if self.records else ()
-        return Split(self.files, texts, labels, self.skipped, records=records)
+        groups = [self.groups[row] for row in rows] if self.groups else ()
+        return Split(self.files, texts, labels, self.skipped, records=records, groups=groups)
 
     def describe(self) -> dict[str, Any]:
         return {

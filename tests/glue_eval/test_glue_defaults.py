@@ -170,10 +170,15 @@ def test_a_collapsed_seed_is_tried_again_and_is_unsound_if_it_stays_so(
 
 def test_a_side_that_only_guesses_or_a_few_rows_make_a_verdict_unsound(run, make_model):
     train, baseline = rows(64, 0), make_model(seed=1)
-    _, entry = run(train, rows(4, 1), rows(40, 2), baseline=baseline, **QUICK)
+    test = [row | {"author": number % 3} for number, row in enumerate(rows(40, 2))]
+    _, entry = run(train, rows(4, 1), test, baseline=baseline, **QUICK)
     assert (entry["gain"]["verdict"], entry["gain"]["low"]) == ("unsound", None)
     assert "too few rows" in entry["gain"]["reason"]
     assert entry["test"]["gain"]["verdict"] == "unclear"
+
+    dev = [row | {"author": 7} for row in rows(4, 1)]
+    _, entry = run(train, dev, test, baseline=baseline, group_key="author", **QUICK)
+    assert "too few groups" in entry["test"]["gain"]["reason"]
 
     coin = random.Random(0)
     tossed = [row | {"label": coin.choice(["warm", "cool"])} for row in rows(200, 2)]
@@ -190,7 +195,8 @@ def test_a_script_that_the_model_cannot_read_is_refused(run, done):
 
 def test_large_targets_are_predicted_on_their_own_scale(run, tmp_path):
     prices = (2400.5, 2600.5)
-    run(rows(64, 0, prices), rows(8, 1, prices), keep_models=True, dropout=0, **QUICK)
+    settings = QUICK | {"kind": "regression", "keep_models": True, "dropout": 0}
+    run(rows(64, 0, prices), rows(8, 1, prices), **settings)
     table = np.loadtxt(tmp_path / "out/predictions/hue-dev.tsv", skiprows=1)
     assert table[:, 1] == pytest.approx(table[:, 2], abs=40)
     stock = transformers.pipeline("text-classification", str(tmp_path / "out/models/hue"))

@@ -22,6 +22,7 @@ BETAS = (0.9, 0.999)
 EPSILON = {"adamw": 1e-8, "bert_adam": 1e-6}
 PREDICT_BATCH_SIZE = 32
 TOKENS_IN_A_PASS = 32 * 512  # A batch with more, padding included, is split.
+TOKENS_IN_A_CPU_PASS = 32 * 128  # On a CPU a larger pass takes more memory, and is no quicker.
 STEPS_BETWEEN_CHECKS = 50  # Each check for divergence makes the host wait for the GPU.
 CPU_BF16_MULTIPLE = 8  # Widths are padded to it, since oneDNN builds kernels for each new shape.
 
@@ -64,7 +65,7 @@ def finetune(
     steps = range(1, schedule.total + 1)
     model.train()
     for step in tqdm(steps, desc=title, unit="step", leave=False, disable=hide_bar):
-        for rows in _passes(examples, next(batches), settings):
+        for rows in _passes(model, examples, next(batches), settings):
             logits = _logits(model, examples, rows, settings)
             optimizer.backward(_loss(kind, examples, targets, rows, logits) / divisor)
         optimizer.step(step, schedule.rate(step))
@@ -118,7 +119,7 @@ def _all_logits(model: Any, examples: Encoded, settings: Training) -> Batches:
     return [
         (rows, _logits(model, examples, rows, settings))
         for batch in cut(longest_first, settings.micro_batch_size or PREDICT_BATCH_SIZE)
-        for rows in _passes(examples, batch, settings)
+        for rows in _passes(model, examples, batch, settings)
     ]
 
 
@@ -189,9 +190,15 @@ class _Optimizer:
         return int(self.skipped)
 
 
-def _passes(examples: Encoded, rows: np.ndarray, settings: Training) -> list[np.ndarray]:
+def _tokens_in_a_pass(model: Any) -> int:
+    return TOKENS_IN_A_CPU_PASS if model.device.type == "cpu" else TOKENS_IN_A_PASS
+
+
+def _passes(
+    model: Any, examples: Encoded, rows: np.ndarray, settings: Training
+) -> list[np.ndarray]:
     """The rows of a batch, in as many forward passes as memory needs."""
-    fitting = max(TOKENS_IN_A_PASS // examples.lengths[rows].max(), 1)
+    fitting = max(_tokens_in_a_pass(model) // examples.lengths[rows].max(), 1)
     return cut(rows, settings.micro_batch_size or fitting)
 
 
@@ -208,7 +215,8 @@ def _logits(model: Any, examples: Encoded, rows: np.ndarray, settings: Training)
 
     # The windows of a long text share one loss, but may not fit in memory together. They are then
     # read a few at a time, and read again for the gradients.
-    fitting = max(settings.micro_batch_size or TOKENS_IN_A_PASS // tensors.shape[2], len(rows))
+    fitting = settings.micro_batch_size or _tokens_in_a_pass(model) // tensors.shape[2]
+    fitting = max(fitting, len(rows))
     if tensors.shape[1] <= fitting:
         return examples.combine(rows, forward(tensors))
     parts = [checkpoint(forward, part, use_reentrant=False) for part in tensors.split(fitting, 1)]

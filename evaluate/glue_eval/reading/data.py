@@ -15,6 +15,7 @@ from glue_eval.kinds import kind_of
 from glue_eval.reading import sources
 from glue_eval.reading.own import load_own
 from glue_eval.reading.seen import leave_out_seen
+from glue_eval.reading.splitting import group_values
 from glue_eval.reading.tsv import read_tsv
 from glue_eval.splits import Split, TaskData
 from glue_eval.tasks import DIAGNOSTIC, STSB_RANGE, TASKS, Part, ScoredTask
@@ -38,6 +39,7 @@ def load_data(settings: GlueSettings) -> dict[str, TaskData]:
     for name in settings.extra_tasks:
         one = data[name]
         _drop_placeholder_labels(one)
+        _mark_groups(one, settings.own_task(name).group_key)
         earlier = settings.transfer_from if name in (settings.transfer_to or [name]) else []
         if name in earlier:
             earlier = earlier[: earlier.index(name)]
@@ -54,6 +56,14 @@ def _drop_placeholder_labels(data: TaskData) -> None:
     if test and kind.fine_tunes and kind.is_constant(test.labels):
         data.test[data.task.name] = replace(test, labels=[])
         data.note(f"{test.files[0].name} has one label throughout, so it is only predicted.")
+
+
+def _mark_groups(data: TaskData, group_key: str | None) -> None:
+    """Rows of one group tend to be right or wrong together, which an interval must allow for."""
+    for sets in (data.dev, data.test):
+        for name, split in sets.items():
+            if group_key and split.labels and split.records:
+                sets[name] = replace(split, groups=group_values(split, group_key))
 
 
 def _load_glue(task: ScoredTask, settings: GlueSettings) -> TaskData:

@@ -114,6 +114,14 @@ def _groups(split: Split, group_key: str | None) -> list[list[int]]:
         copies = copy_groups(list(map(" ".join, split.texts)))
     if not group_key:
         return _joined([copies])
+    values = group_values(split, group_key)
+    groups = _joined([copies, values])
+    # Boilerplate can chain most groups into one. Its copies are then left out of the scores.
+    return groups if 2 * max(map(len, groups)) <= len(values) else _joined([values])
+
+
+def group_values(split: Split, group_key: str) -> list[Hashable]:
+    """Each row's value in the column `group_key`."""
     present = list(dict.fromkeys(key for record in split.records for key in record))
     keys = match_keys(present, [(group_key,)])
     if not keys:
@@ -122,10 +130,7 @@ def _groups(split: Split, group_key: str | None) -> list[list[int]]:
             f"{', '.join(present):.300}."
         )
     # A row with no value is a group of its own.
-    values = [whole(spelt(one.get(keys[0]))) or row for row, one in enumerate(split.records)]
-    groups = _joined([copies, values])
-    # Boilerplate can chain most groups into one. Its copies are then left out of the scores.
-    return groups if 2 * max(map(len, groups)) <= len(values) else _joined([values])
+    return [whole(spelt(one.get(keys[0]))) or row for row, one in enumerate(split.records)]
 
 
 def _joined(columns: Sequence[Sequence[Hashable]]) -> list[list[int]]:

@@ -24,9 +24,9 @@ Job = tuple[Trials, Trial]  # A model, and one of its trials.
 
 # A narrow model's matrices are too small to keep several threads busy, so on a CPU its trials run
 # side by side, with one thread each. The bounds keep their memory near a base model's.
-WIDTH_PER_THREAD = 128
+ONE_THREADS_WIDTH = 128  # The threads that a model can use grow with the square of its width.
 WIDEST = 512
-MOST_PROCESSES = 8
+MOST_WIDTH_IN_ALL = 1536
 
 
 def take_part(jobs: Sequence[Job]) -> None:
@@ -66,10 +66,10 @@ def _count_processes(waiting: set[Job]) -> int:
     if torch.cuda.device_count():
         return 1
     threads = min(torch.get_num_threads(), usable_cores())
-    count = min(len(waiting), threads, MOST_PROCESSES)
-    width = max(trials.width for trials, _ in waiting)
-    is_quicker = width <= WIDEST and count >= min(threads, width // WIDTH_PER_THREAD)
-    return count if is_quicker else 1
+    width = max(ONE_THREADS_WIDTH, *(trials.width for trials, _ in waiting))
+    count = min(len(waiting), threads, MOST_WIDTH_IN_ALL // width)
+    busy_with_one_trial = min(threads, (width / ONE_THREADS_WIDTH) ** 2)
+    return count if width <= WIDEST and count >= busy_with_one_trial else 1
 
 
 def _in_processes(work: Callable[[], None], count: int) -> None:

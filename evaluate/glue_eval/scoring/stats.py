@@ -9,7 +9,7 @@ quantile before they are added (Banerjee's rule), which keeps the coverage with 
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,12 +35,22 @@ class Gain(NamedTuple):
 
 
 def scores_without_rows(
-    kind: Kind, gold: Sequence[Any], answers: Answers, part: str = ""
+    kind: Kind,
+    gold: Sequence[Any],
+    answers: Answers,
+    part: str = "",
+    groups: Sequence[Hashable] = (),
 ) -> np.ndarray:
-    """Shape (1 + groups,): a set's score, and then its score without each group of rows."""
+    """Shape (1 + groups,): a set's score, and then its score without each group of rows.
+
+    Rows with one value in `groups` are left out together. By default each row is a group.
+    """
     stats = kind.row_stats(gold, answers)
-    groups = min(len(stats), MAX_GROUPS)
-    by_group = np.array([stats[group::groups].sum(0, dtype=float) for group in range(groups)])
+    groups = groups or range(len(stats))
+    numbers = {group: number % MAX_GROUPS for number, group in enumerate(dict.fromkeys(groups))}
+    by_group = np.zeros((min(len(numbers), MAX_GROUPS), stats.shape[1]))
+    for group, of_row in zip(groups, stats, strict=True):
+        by_group[numbers[group]] += of_row
     total = by_group.sum(0)
     metrics = kind.metrics(np.vstack([total, total - by_group]))
     return np.nan_to_num(kind.score({name: metrics[name] for name in kind.task.metrics_of(part)}))

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from glue_eval.scoring.stats import Gain, gain, scores_without_rows
 from glue_eval.scoring.trials import TrialProgress
 
 FEWEST_ROWS = 30  # With fewer, two models often agree on every row, and the interval has no width.
+FEWEST_GROUPS = 5
 SHUFFLES = 10
 STILL_RISING = 0.005  # A gain of the dev score over the last quarter of a run.
 
@@ -20,11 +22,14 @@ def judge(ours: Outcome, theirs: Outcome, scored: ScoredSet, learnt: Sequence[bo
     found = Gain(seeds)
     answers = [[scored.answers(one.record) for one in side.chosen] for side in (ours, theirs)]
     if all(scored.score(of_seed) is not None for side in answers for of_seed in side):
-        gold = scored.split.labels
-        of_ours, of_theirs = (
-            np.array([scores_without_rows(scored.kind, gold, one, scored.name) for one in side])
-            for side in answers
+        jackknife = partial(
+            scores_without_rows,
+            scored.kind,
+            scored.split.labels,
+            part=scored.name,
+            groups=scored.split.groups,
         )
+        of_ours, of_theirs = (np.array(list(map(jackknife, side))) for side in answers)
         found = gain(of_ours, of_theirs, seeds)
     reason = _why_unsound({"the model": ours, "the baseline": theirs}, scored, learnt)
     if reason:
@@ -38,6 +43,9 @@ def _why_unsound(
     rows = len(scored.split.texts)
     if rows < FEWEST_ROWS:
         return f"too few rows: {rows} are scored, and a verdict needs {FEWEST_ROWS}"
+    groups = len(set(scored.split.groups))
+    if 0 < groups < FEWEST_GROUPS:
+        return f"too few groups: the rows are of {groups}, and a verdict needs {FEWEST_GROUPS}"
     for (who, side), has in zip(sides.items(), learnt, strict=True):
         for trial, record in side.chosen:
             when = "" if trial.seed is None else f" with seed {trial.seed}"

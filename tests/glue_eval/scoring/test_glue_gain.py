@@ -39,6 +39,14 @@ def test_leaving_a_row_out_gives_the_score_of_the_rest(task):
     )  # ranks stay as in the whole set
 
 
+def test_rows_of_one_group_count_as_one_draw():
+    """Twenty copies of each row, in one group, tell no more than the row alone."""
+    kind, random = kind_of(OWN), np.random.default_rng(0)
+    gold, answers = list(random.integers(4, size=30)), list(random.choice(OWN.classes, 30))
+    copied = scores_without_rows(kind, gold * 20, answers * 20, groups=[*range(30)] * 20)
+    assert copied == pytest.approx(scores_without_rows(kind, gold, answers))
+
+
 def share_outside(seeds, rows, seed_noise, own_taste, trials, edge=0.0):
     """How often the interval excludes 0, for two models of which one has an `edge`.
 
