@@ -14,9 +14,10 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTrainin
 
 from backbones.configs import read_config as read_config
 from backbones.families import family_of
-from backbones.folders import MODULES, sentence_files
+from backbones.folders import MODULES
 from backbones.pretrained import from_config, save_pretrained
 from backbones.pretrained import quiet_transformers as quiet_transformers
+from backbones.sentence import embedder_files
 from backbones.weights import DISCRIMINATOR as DISCRIMINATOR
 from backbones.weights import MLM_HEAD as MLM_HEAD
 from backbones.weights import Loaded, part_of, read_weights, refuse_missing, warn_of_unused
@@ -71,7 +72,7 @@ def load_model(folder: Path, config: Any, *, quiet: bool = False) -> Any:
     listed = set(vars(model.config).pop("side_files", ()))
     found = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if listed}
     model.side_files = {name: found[name].read_bytes() for name in listed & found.keys()}
-    model.side_files |= sentence_files(folder)
+    model.side_files |= embedder_files(folder)
     return model
 
 

@@ -1,18 +1,25 @@
-"""What a sentence-transformers model does to the encoder's outputs, as its files say."""
+"""The files in which a sentence-transformers model says what it does to the encoder's outputs."""
 
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+import safetensors.numpy
+
 from backbones.folders import MODULES, sentence_files
+from data_utils.support.errors import UserError
 
 GENERAL = "config_sentence_transformers.json"
 TRANSFORMER = "sentence_bert_config.json"
 # Before version 5, a pooling's config had a switch for each mode, and these were their names.
 EARLIER_MODES = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}
+PACKAGE = "sentence_transformers.models"  # Every version of the library knows this name.
+PROJECTION = "Projection"  # This ends the folder's name of a dense layer that was fitted here.
 PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 # These models were trained with prompts that their files do not name. The keys are patterns of
 # their folders in the hub's cache.
@@ -49,7 +56,7 @@ class SentenceConfig:
         prompts = general.get("prompts") or {}
         return cls(
             pooling=_pooling_mode(pooling_config),
-            later=tuple((class_of(module), module["path"]) for module in later if "type" in module),
+            later=tuple((_class_of(one), one["path"]) for one in later if "type" in one),
             prompts=prompts,
             default_prompt=prompts.get(general.get("default_prompt_name"), ""),
             pools_prompt=pooling_config.get("include_prompt", True),
@@ -68,6 +75,18 @@ class SentenceConfig:
         """Whether another module, such as a dense layer, follows the pooling."""
         return any(kind != "Normalize" for kind, _ in self.later)
 
+    def check(self, model: str) -> None:
+        """Refuses an embedder whose vectors cannot be made or compared here."""
+        if self.pooling not in ("mean", "cls"):
+            fault = f"pools by {self.pooling}, and only mean and cls can be run"
+        elif self.pooling == "mean" and not self.pools_prompt and any(self.prompts.values()):
+            fault = "leaves its prompt out of the mean, which cannot be done"
+        elif self.similarity not in ("cosine", "dot"):
+            fault = f"compares by {self.similarity} distance, and only cosine and dot can be run"
+        else:
+            return
+        raise UserError(f"{model} {fault} here. Give another model.")
+
     def prompt(self, role: str | None) -> str:
         """Returns what goes before a "query", a "document" or, for None, any other text."""
         found = (self.prompts.get(name) for name in PROMPT_NAMES.get(role or "", ()))
@@ -85,7 +104,91 @@ def embedder_files(folder: Path) -> dict[str, bytes]:
     return files
 
 
-def class_of(module: Mapping[str, Any]) -> str:
+def as_embedder(
+    files: Mapping[str, bytes],
+    width: int,
+    max_length: int,
+    pooling: str | None = None,
+    prompts: Mapping[str, str] = {},
+) -> dict[str, bytes]:
+    """Returns the files of an embedder: a model's own if it has any, with these changes."""
+    files = dict(files)
+    if MODULES not in files:
+        files[MODULES] = _json([_module(0, "Transformer", "")])
+        files[TRANSFORMER] = _json({"max_seq_length": max_length, "do_lower_case": False})
+        files = _with_module(_with_module(files, "Pooling"), "Normalize")
+        pooling = pooling or "mean"
+    if pooling:
+        switches = {key: mode == pooling for key, mode in EARLIER_MODES.items()}
+        path = json.loads(files[MODULES])[1]["path"]
+        files[f"{path}/config.json"] = _json({"word_embedding_dimension": width, **switches})
+    if prompts:
+        general = json.loads(files.get(GENERAL, "{}"))
+        own = SentenceConfig.from_files(files)
+        both = {role: own.prompt(role) for role in PROMPT_NAMES} | dict(prompts)
+        others = {
+            name: text for name, text in own.prompts.items() if name not in PROMPT_NAMES["document"]
+        }
+        files[GENERAL] = _json(general | {"prompts": others | both})
+    return files
+
+
+def with_projection(files: Mapping[str, bytes], matrix: np.ndarray) -> dict[str, bytes]:
+    """Returns an embedder's files, with this linear map of its vectors in place of any earlier."""
+    files = _with_module(without_projection(files), "Dense", PROJECTION)
+    path = _projection_path(files)
+    config = {
+        "in_features": matrix.shape[1],
+        "out_features": matrix.shape[0],
+        "bias": False,
+        "activation_function": "torch.nn.modules.linear.Identity",
+    }
+    files[f"{path}/config.json"] = _json(config)
+    files[f"{path}/model.safetensors"] = safetensors.numpy.save({"linear.weight": matrix})
+    is_cosine = SentenceConfig.from_files(files).similarity == "cosine"
+    return _with_module(files, "Normalize") if is_cosine else files
+
+
+def without_projection(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Returns the files as they were before `with_projection`."""
+    path = _projection_path(files)
+    if not path:
+        return dict(files)
+    modules = list(takewhile(lambda module: module["path"] != path, json.loads(files[MODULES])))
+    kept = {name: content for name, content in files.items() if not name.startswith(f"{path}/")}
+    return kept | {MODULES: _json(modules)}
+
+
+def projection_in(files: Mapping[str, bytes]) -> np.ndarray | None:
+    """Returns the matrix that `with_projection` was given, if it was."""
+    weights = files.get(f"{_projection_path(files)}/model.safetensors")
+    return safetensors.numpy.load(weights)["linear.weight"] if weights else None
+
+
+def window_starts(tokens: int, room: int) -> range:
+    """Returns where each passage of a document begins, given the tokens that a passage holds.
+
+    A document is cut, as sentence-transformers cuts it, unless that would lose most of it.
+    """
+    return range(0, tokens if tokens > 2 * room else 1, room)
+
+
+def _projection_path(files: Mapping[str, bytes]) -> str | None:
+    paths = [module["path"] for module in json.loads(files.get(MODULES, "[]"))]
+    return next((path for path in paths if path.endswith(f"_{PROJECTION}")), None)
+
+
+def _with_module(files: Mapping[str, bytes], kind: str, name: str = "") -> dict[str, bytes]:
+    modules = json.loads(files[MODULES])
+    added = _module(len(modules), kind, f"{len(modules)}_{name or kind}")
+    return {**files, MODULES: _json([*modules, added])}
+
+
+def _module(number: int, kind: str, path: str) -> dict[str, Any]:
+    return {"idx": number, "name": str(number), "path": path, "type": f"{PACKAGE}.{kind}"}
+
+
+def _class_of(module: Mapping[str, Any]) -> str:
     """Returns the class of an entry in modules.json, without its package, which has moved."""
     return str(module.get("type", "")).rpartition(".")[2]
 

@@ -32,7 +32,7 @@ def plan(settings: Request) -> PlanSummary:
 
 
 def compile_stages(request: Request) -> list[StageSpec]:
-    if request.counts_passes or request.automatic:
+    if request.counts_passes or request.automatic or request.depends_on_start:
         request = _fitted(request)
     names = corpus_names(request)
     return StageCompiler(request, make_tasks(request), names).compile()
@@ -46,5 +46,6 @@ def _fitted(request: Request) -> Request:
         log.warning(f"This plan depends on the corpus, so it is for one of 10M tokens: {error}")
         return request
     start = Start.fetch(request, weights=False)
+    request = request.suited_to(embedder=start.is_embedder)
     corpora = open_corpora(request, start.tokenizer)
     return fit(request, corpora.by_source, partial(start.size, request), {})[0]

@@ -35,6 +35,7 @@ class OneProcess:
     """Stands in for the ranks in the commands that train nothing, which so need no torch."""
 
     size = 1
+    device = "cpu"
 
     def on_every_rank(self, work: Callable[[], T]) -> T:
         return work()
@@ -78,6 +79,8 @@ def set_up(
     ranks = world or OneProcess()
     known = past.spec if past else None
     start = ranks.rank_zero_first(lambda: _find_start(request, past, weights=weights))
+    from_embedder = known.starts_from_embedder if known else start.is_embedder
+    request = request.suited_to(embedder=from_embedder)
     corpora = ranks.on_every_rank(
         lambda: open_corpora(request, start.tokenizer, known and known.data, without_scored)
     )
@@ -100,6 +103,10 @@ def set_up(
         phrase_file=settings.phrase_file,
         cache_dir=settings.cache_dir,
         models=_frozen_models(start, past, stages[-1].name),
+        folder=start.folder,
+        device=str(ranks.device) if weights else None,
+        starts_from_embedder=from_embedder,
+        sentence_files=partial(start.sentence_files, settings),
     )
     ranks.on_every_rank(lambda: [task.set_up(context) for task in used.values()])
 
@@ -115,6 +122,7 @@ def set_up(
             eval_rows=settings.eval_rows,
             no_aux=settings.no_aux,
             final_mask_rate=settings.final_mask_rate,
+            starts_from_embedder=from_embedder,
             automatic=automatic,
             stages=stages,
         )

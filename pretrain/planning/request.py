@@ -11,7 +11,7 @@ from pydantic import PrivateAttr, create_model
 from data_utils.support.errors import UserError
 from data_utils.support.options import Section, anchored, validate
 from pretrain import tasks as registry
-from pretrain.planning.schedule import SHORTHANDS, PassTokens, write_out
+from pretrain.planning.schedule import INSTEAD_OF_STAGES, SHORTHANDS, PassTokens, write_out
 from pretrain.planning.settings import ScheduleSettings, Settings
 from pretrain.tasks.base import Task, check_name
 from pretrain.tasks.labelled import LabelledTask
@@ -20,6 +20,7 @@ AUTO = "auto"
 # What stands in for each setting that may be `auto`, until the model and the corpus are known.
 STAND_INS = {"lr": 5e-5, "batch_size": 64, "seq_length": 256, "train_tokens": 30_000_000}
 SYNONYMS = ("pretrained_bert", "tokenizer_model_type", "lazy_loader", "loose_json")
+BY_START = ("for_encoder", "for_embedder")
 PATH_ENDINGS = ("data", "_file", "_dir")  # The options of users' tasks have no type for paths.
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 
@@ -29,6 +30,16 @@ class Request(Settings):
 
     _schedule: ScheduleSettings = PrivateAttr()
     _automatic: tuple[str, ...] = PrivateAttr(())
+    _by_start: dict[str, dict[str, Any]] = PrivateAttr({})  # raw values, by the name of a block
+
+    @property
+    def depends_on_start(self) -> bool:
+        return bool(self._by_start)
+
+    def suited_to(self, *, embedder: bool) -> "Request":
+        """The request with the settings of its `for_embedder` or its `for_encoder` block."""
+        values = self._by_start.get("for_embedder" if embedder else "for_encoder")
+        return resolve(values).replace(save=self.save) if values else self
 
     @property
     def schedule_as_given(self) -> ScheduleSettings:
@@ -49,15 +60,12 @@ class Request(Settings):
         return self.replace(stages=write_out(schedule, make_tasks(self), one_pass))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (dict(self), self._schedule, self._automatic)
+        return _unpickle, (dict(self), self.__pydantic_private__)
 
 
-def _unpickle(
-    values: dict[str, Any], schedule: ScheduleSettings, automatic: tuple[str, ...]
-) -> Request:
+def _unpickle(values: dict[str, Any], private: dict[str, Any]) -> Request:
     request = _request_class(values).model_construct(**values)
-    request._schedule = schedule
-    request._automatic = automatic
+    request.__pydantic_private__ = private
     return request
 
 
@@ -68,11 +76,24 @@ def merged(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
         values = {key: value for key, value in values.items() if key not in budgets}
     elif overrides.get("stages") and values.get("train_tokens") == AUTO:
         values = values | {"train_tokens": None}
-    return values | overrides
+    blocks = {
+        name: _not_overridden(values[name], overrides)
+        for name in BY_START
+        if isinstance(values.get(name), dict)
+    }
+    return values | blocks | overrides
+
+
+def _not_overridden(block: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """What is left of a `for_embedder` block or the like. All of it is meant for its own tasks."""
+    if any(overrides.get(name) for name in ("stages", *INSTEAD_OF_STAGES)):
+        return {}
+    return {key: value for key, value in merged(block, overrides).items() if key not in overrides}
 
 
 def resolve(values: dict[str, Any], *, needs_budget: bool = True) -> Request:
     """Check raw settings. If they have no budget and need none, `stages` is None."""
+    raw = values
     automatic = tuple(name for name in STAND_INS if values.get(name) == AUTO)
     values = values | {name: STAND_INS[name] for name in automatic}
     given = validate(_request_class(values), values, anchor=True)
@@ -82,8 +103,9 @@ def resolve(values: dict[str, Any], *, needs_budget: bool = True) -> Request:
             "split leaves nothing to train on. Its first number is the training share, as in 99,1."
         )
     known = make_tasks(given)
+    spent = (*SHORTHANDS, *SYNONYMS, *BY_START)
     request = given.replace(
-        **{name: Settings.model_fields[name].default for name in (*SHORTHANDS, *SYNONYMS)},
+        **{name: Settings.model_fields[name].default for name in spent},
         **_start_and_tokenizer(given),
         **_with_absolute_paths(given),
         loss_weights={
@@ -92,6 +114,10 @@ def resolve(values: dict[str, Any], *, needs_budget: bool = True) -> Request:
     )
     request._schedule = given.section(ScheduleSettings)
     request._automatic = automatic
+    common = {key: value for key, value in raw.items() if key not in BY_START}
+    request._by_start = {
+        name: merged(common, getattr(given, name)) for name in BY_START if getattr(given, name)
+    }
     if needs_budget or given.stages or given.train_tokens or given.passes:
         return request.with_schedule(request.schedule_as_given, PassTokens())
     return request
@@ -225,6 +251,7 @@ def to_yaml(settings: Settings, tasks: dict[str, Task]) -> str:
     """A config that repeats the run. It has no shorthands, and only these tasks' options."""
     options = {f"{name}_{key}" for name, task in tasks.items() for key, _ in task.options}
     spent = {*SHORTHANDS, *SYNONYMS, "passes", "task_data", "task_passes", "load", "local_rank"}
+    spent |= {*BY_START}
     values = settings.model_dump(include={*Settings.model_fields, *options} - spent)
     values["stages"] = [stage.model_dump(exclude_defaults=True) for stage in settings.stages or []]
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)

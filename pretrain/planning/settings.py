@@ -140,6 +140,10 @@ class ScheduleSettings(Section):
     add_tasks: Budgets = setting(
         {}, "append a stage for each `task=tokens`, with ERNIE's replay of earlier tasks"
     )
+    for_embedder: dict[str, Any] = setting(
+        {}, "settings that apply if `init` is an embedder, unless your flags name the tasks"
+    )
+    for_encoder: dict[str, Any] = setting({}, "as `for_embedder`, for any other start")
     always_mlm: bool = setting(True, "MLM joins every step")
     no_aux: bool = setting(
         False, "keep the tasks' inputs and drop every loss but MLM's, as a control"
@@ -182,6 +186,12 @@ class ModelSettings(Section):
     )
     attention_dropout: Annotated[float | None, IN_A_BRANCH] = setting(
         None, "dropout on attention weights (the model's own)", ge=0, lt=1
+    )
+    pooling: Literal["mean", "cls"] | None = setting(
+        None, "how an embedder makes one vector: mean or cls (the model's own, or else mean)"
+    )
+    prompts: dict[Literal["query", "document"], str] = setting(
+        {}, "what an embedder puts before a `query` and a `document` (the model's own)"
     )
     task_embeddings: bool = setting(
         False, "add a learned vector for each active task to the input embeddings"

@@ -150,6 +150,7 @@ class RunSpec(Record):
     eval_rows: int
     no_aux: bool
     final_mask_rate: float | None
+    starts_from_embedder: bool = False
     automatic: dict[str, int | float] = {}  # what the settings that were `auto` came to
     stages: list[StageSpec]  # as they are trained; the one in which a branch began is in pieces
     asked: list[StageSpec] | None = None  # as the settings have them, where a branch's differ

@@ -194,6 +194,13 @@ def tasks_of(
         for entry in stage.steps:
             names = together(known[name] for name in [*stage.always, *entry.split("+")])
             used |= {name: known[name] for name in names}
+    for name, task in used.items():
+        if task.alone and len(used) > 1:
+            others = ", ".join(other for other in used if other != name)
+            raise UserError(
+                f"{name} trains alone, and this run has {others} too. Name its tasks with modes "
+                "and always_mlm, or train them in a run of their own, with this one as init."
+            )
     return used
 
 

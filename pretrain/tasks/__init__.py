@@ -19,6 +19,7 @@ from pretrain.tasks import (  # noqa: F401
     order,
     pairs,
     replaced,
+    search,
     tokens,
 )
 from pretrain.tasks.base import REGISTRY, Task

@@ -4,7 +4,7 @@ Defining a subclass with a `name` registers it. Tasks import torch only inside `
 planning a run and building its batches never load it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -62,6 +62,11 @@ class Context:
     phrase_file: str | None = None
     cache_dir: str | None = None
     models: Mapping[str, str] = field(default_factory=dict)  # a folder or hub name for each role
+    folder: Path | None = None  # of the weights that the run goes on from, if it has any
+    device: str | None = None  # It is None for a command that trains nothing.
+    starts_from_embedder: bool = False
+    # This returns the files that make the export an embedder, with its pooling and its prompts.
+    sentence_files: Callable[[], dict[str, bytes]] = dict
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -142,6 +147,8 @@ class Task:
     weight: float = 1.0  # of its own loss beside any further ones; `loss_weights` multiplies all
     replaces: ClassVar[tuple[str, ...]] = ()  # tasks whose work it does, which sit its steps out
     own_data: ClassVar[bool] = False  # whether it reads a file of its own, whatever the corpus
+    # If set, its head never runs the encoder, and so no other task may share its run.
+    alone: ClassVar[bool] = False
     phase: ClassVar[Phase] = Phase.LABEL
     # These three concern a task that defines `views`.
     rows_per_group: int = 1  # the rows over which a group's examples are dealt out, in turn

@@ -85,10 +85,7 @@ class LabelledTask(SentenceTask):
         """Whether each row is held out. It goes by the first text, which may be a shared query."""
         if self.options.valid_data:
             return np.arange(len(texts)) >= train_count
-        digests = [hashlib.sha256(row[0].encode()).digest() for row in texts]
-        keys = np.array([int.from_bytes(digest[:7]) for digest in digests])
-        distinct = np.unique(keys)
-        return keys >= distinct[-max(1, len(distinct) // HELD_OUT_ONE_IN)]
+        return held_out_by_text([row[0] for row in texts])
 
     def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
         sampler = source.sampler
@@ -119,6 +116,14 @@ class LabelledTask(SentenceTask):
     def identity(self) -> str:
         arrays = (self.tokens, self.bounds, self.labels)
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+def held_out_by_text(texts: list[str]) -> np.ndarray:
+    """Returns whether each row is held out. Rows with the same text are on the same side."""
+    digests = [hashlib.sha256(text.encode()).digest() for text in texts]
+    keys = np.array([int.from_bytes(digest[:7]) for digest in digests])
+    distinct = np.unique(keys)
+    return keys >= distinct[-max(1, len(distinct) // HELD_OUT_ONE_IN)]
 
 
 class Relevance(LabelledTask):

@@ -43,6 +43,7 @@ class Model(nn.Module):
         super().__init__()
         self.encoder = encoder
         self.tasks = tasks
+        self.runs_encoder = not any(task.alone for task in tasks.values())
         self.new_heads: set[str] = set()  # the tasks whose heads did not come with the weights
         # These come first, since they may say how the encoder pools.
         encoder.model.side_files |= _export_files(tasks)
@@ -88,6 +89,8 @@ class Model(nn.Module):
     ) -> tuple[dict[str, Tensor], Results]:
         """Runs all that precedes the heads. Returns their outputs, and the results so far."""
         inputs, results = self._before(batch, scored)
+        if not self.runs_encoder:
+            return dict.fromkeys(scored, torch.empty(0)), results
         vectors: list[Tensor] = [
             vector for name in active if (vector := self.parts[name].vector) is not None
         ]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from backbones.families import family_of
 from backbones.folders import has_config, model_folder
+from backbones.sentence import as_embedder, embedder_files
 from data_utils.support import hub
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+USUAL_LENGTH = 512  # The most tokens that a new embedder reads of a text.
 MOST_SPARE_ROWS = 1024  # Embedding tables are often padded to a round size.
 NEED_EMBEDDINGS = ("new_words", "transfer_vocabulary", "task_embeddings")
 SIZES = {  # from our settings to the keys of BERT's config
@@ -109,6 +111,17 @@ class Start:
             digests=digests,
         )
 
+    @property
+    def is_embedder(self) -> bool:
+        return bool(self.folder and embedder_files(self.folder))
+
+    def sentence_files(self, settings: Settings) -> dict[str, bytes]:
+        """The files that make the run's model an embedder: its own, as the settings change them."""
+        width, positions = self.size(settings)
+        own = embedder_files(self.folder) if self.folder else {}
+        prompts = {str(role): text for role, text in settings.prompts.items()}
+        return as_embedder(own, width, min(positions, USUAL_LENGTH), settings.pooling, prompts)
+
     def size(self, settings: Settings) -> ModelSize:
         config = self._own_config(settings, settings.seq_length)
         return ModelSize(config.hidden_size, _positions(config))
@@ -156,6 +169,8 @@ class Start:
         stock = load_model(self.folder, config) if self.folder else new_model(config)
         if self.trained_with:
             fit_vocabulary(stock, self.trained_with, self.tokenizer)
+        if settings.pooling or settings.prompts:
+            stock.side_files |= self.sentence_files(settings)
         encoder = make_backbone(
             stock,
             attention=settings.attention,

@@ -281,7 +281,7 @@ def _max_pass_tokens(model: Model, world: World) -> int | None:
     A signal is answered between passes. The limit follows from the model's size, and not from a
     timing, because dropout's draws depend on the micro-batches and a resume must repeat them.
     """
-    if world.device.type != "cpu":
+    if world.device.type != "cpu" or not model.runs_encoder:
         return None
     configs = {
         id(module.config): module.config

@@ -1,0 +1,73 @@
+"""Sets an encoder's weights so that the mean of its outputs is the mean of given word vectors.
+
+The layers add nothing to their input, and the embeddings hold the vectors. Layer normalisation
+would give every word one length, and a rare word must outweigh a common one. So two more numbers,
+s and -s, bring each row of the embeddings to the same length, and the last norm drops them.
+"""
+
+import re
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from backbones.loading import MLM_HEAD, untrained_heads
+from data_utils.support.errors import UserError
+
+SPARE = 2  # The numbers in a row that are not its word's vector.
+# These parameters add to a token's state: the other embeddings, and the layers' output maps.
+ADDITIONS = re.compile(
+    r"(position|token_type|task_type)_embeddings\.|\.(output\.dense|attn\.o|out_lin|lin2|Wo)\."
+)
+
+
+@torch.no_grad()
+def write_word_vectors(model: Any, vectors: Tensor) -> None:
+    """`vectors` is (vocabulary, width - SPARE), and the numbers in each row have a mean of 0."""
+    lengths = vectors.norm(dim=1, keepdim=True)
+    longest = lengths.max()
+    spare = ((longest**2 - lengths**2).clamp(min=0) / 2).sqrt()
+    rows = torch.cat([vectors, spare, -spare], 1) / longest
+    model.get_input_embeddings().weight.copy_(rows)
+
+
+@torch.no_grad()
+def pass_embeddings_through(model: Any) -> None:
+    """Makes the encoder give out what `write_word_vectors` is given, or refuses it.
+
+    It overwrites the word embeddings, since it checks the result on random ones.
+    """
+    encoder = model.base_model
+    table = model.get_input_embeddings().weight
+    for name, parameter in encoder.named_parameters():
+        if ADDITIONS.search(name):
+            parameter.zero_()
+    norms = [module for module in encoder.modules() if isinstance(module, nn.LayerNorm)]
+    for norm in norms:
+        norm.reset_parameters()
+    ids = torch.arange(8)[None]
+    last_norm = _last_to_run(norms, encoder, ids)
+    if last_norm:
+        last_norm.weight[-SPARE:] = 0
+
+    vectors = torch.randn(len(table), table.shape[1] - SPARE)
+    vectors -= vectors.mean(1, keepdim=True)
+    write_word_vectors(model, vectors)
+    expected = F.normalize(F.pad(vectors[ids].mean(1), (0, SPARE)))
+    found = F.normalize(encoder(ids)[0].mean(1))
+    if found.shape != expected.shape or not torch.allclose(found, expected, atol=1e-3):
+        raise UserError(
+            f"words cannot write its vectors into this {model.config.model_type} model. "
+            "Start from a BERT, or give --modes ict,rank."
+        )
+    model.config.untrained_heads = sorted({*untrained_heads(model), MLM_HEAD})
+
+
+def _last_to_run(norms: list[nn.LayerNorm], encoder: Any, ids: Tensor) -> nn.LayerNorm | None:
+    ran: list[Any] = []
+    hooks = [norm.register_forward_pre_hook(lambda norm, _: ran.append(norm)) for norm in norms]
+    encoder.eval()(ids)
+    for hook in hooks:
+        hook.remove()
+    return ran[-1] if ran else None

@@ -1,0 +1,52 @@
+"""What the search tasks share: the embedder's prompts, and the files of its export."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from backbones.sentence import SentenceConfig
+from data_utils.support.errors import UserError
+from pretrain.tasks.base import Context, Task
+from pretrain.text.documents import FRAME, Document, Segment
+from pretrain.text.example import Example
+from pretrain.text.sampler import TextSource
+
+SHORTEST_QUERY = 4  # tokens
+LONGEST_QUERY = 48
+
+
+class SearchTask(Task):
+    """Trains the vector that sentence-transformers will give for a query or a document."""
+
+    def set_up(self, context: Context) -> None:
+        self.files = context.sentence_files()
+        self.config = SentenceConfig.from_files(self.files)
+        self.config.check("the starting model")
+        self.prompts: dict[str, list[int]] = {}
+        for role in ("query", "document"):
+            # Where a tokenizer keeps spaces, a prompt's last one belongs to the text's first word.
+            ids, _ = context.tokenizer.encode(self.config.prompt(role).rstrip())
+            self.prompts[role] = ids.tolist()
+        shortest_row = min(style.seq_length for style in context.styles)
+        if self.room_in(shortest_row, "query", "document") < 3 * SHORTEST_QUERY:
+            raise UserError(f"seq_length {shortest_row} leaves {self.name} no room. Raise it.")
+
+    def on_export(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+
+    def room_in(self, tokens: int, *roles: str) -> int:
+        """Returns how much text fits in so many tokens, as an example for each of these roles."""
+        return tokens - sum(FRAME + len(self.prompts[role]) for role in roles)
+
+    def view(self, source: TextSource, text: Segment, role: str) -> Example:
+        """Returns the text as a "query" or a "document"."""
+        return source.example([text], self.prompts[role])
+
+
+def picked(document: Document, positions: Sequence[int] | np.ndarray) -> Segment:
+    """Returns a segment of the document's tokens at these positions."""
+    tokens, flags = document.tokens[positions], document.flags[positions]
+    return Segment(Document(tokens, flags, document.store, document.key), 0, len(tokens))

@@ -1,0 +1,61 @@
+"""The losses on the pooled vectors of queries and passages."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from backbones.embedder import later_modules
+from pretrain.tasks.groups import GroupHead, Table
+from pretrain.tasks.heads import Backbone, Head
+
+
+class InfoNCE(GroupHead):
+    """Each query picks its own from all the passages of the step.
+
+    The labels are a group's slot, its key, and a hash of each passage. The predictions say whether
+    the pick was right, and how likely that is by chance.
+    """
+
+    def __init__(
+        self, encoder: Backbone, rows_per_group: int, groups_per_row: int, temperature: float
+    ) -> None:
+        super().__init__(rows_per_group, groups_per_row)
+        self.later = later_modules(encoder.model.side_files).requires_grad_(False)
+        self.temperature = temperature
+
+    def vectors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return F.normalize(self.later(outputs).float(), dim=-1)
+
+    def compare(self, table: Table) -> tuple[Tensor, Tensor]:
+        assert table.labels is not None
+        filled, keys, hashes = table.labels[:, 0] == 1, table.labels[:, 1], table.labels[:, 2:]
+        queries, passages = table.vectors[:, 0], table.vectors[:, 1:]
+        # These are (queries, groups, passages in a group). A group's first passage answers it.
+        logits = torch.einsum("qw,gpw->qgp", queries, passages) / self.temperature
+        is_answer = (hashes == hashes[:, :1, None]) | ~filled[:, None]
+        is_answer[:, :, 0] |= keys == keys[:, None]
+        own = logits[:, :, 0].diagonal()
+        negatives = logits.masked_fill(is_answer, -torch.inf).flatten(1)
+        choices = torch.cat([own[:, None], negatives], 1)
+        losses = -choices.log_softmax(1)[:, 0] * filled
+        is_right = own > negatives.amax(1)
+        return losses, torch.stack([is_right.float(), 1 / choices.isfinite().sum(1)], 1)
+
+
+class CandidateOrder(Head):
+    """The KL divergence from the teacher's choice among a query's candidates to the student's.
+
+    The outputs are a query's vector and its candidates'. The labels are the teacher's scores.
+    """
+
+    def __init__(self, encoder: Backbone, temperature: float) -> None:
+        super().__init__()
+        self.later = later_modules(encoder.model.side_files).requires_grad_(False)
+        self.temperature = temperature
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        vectors = F.normalize(self.later(outputs).float(), dim=-1)
+        logits = (vectors[:, :1] * vectors[:, 1:]).sum(2) / self.temperature
+        loss = F.kl_div(logits.log_softmax(1), labels.softmax(1), reduction="sum")
+        agrees = (logits.argmax(1) == labels.argmax(1)).float()
+        return loss, torch.stack([agrees, torch.full_like(agrees, 1 / labels.shape[1])], 1)

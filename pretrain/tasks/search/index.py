@@ -1,0 +1,99 @@
+"""The passages of a run's corpora, and the sentences in them that stand in for queries."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from backbones.sentence import window_starts
+from data_utils.store import SENTENCE_START, Store
+from pretrain.tasks.search.base import LONGEST_QUERY, SHORTEST_QUERY
+from pretrain.text.documents import Corpus, Segment
+
+
+@dataclass
+class Spans:
+    """Stretches of some stores' text. They are in the order of the stores, and of their tokens."""
+
+    stores: Sequence[Store]
+    table: np.ndarray  # (spans, 4): the store's number, the document's index, the start and stop
+    _by_corpus: dict[tuple[object, ...], np.ndarray] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def segment(self, number: int) -> Segment:
+        store, index, start, stop = self.table[number].tolist()
+        return Segment(self._wholes[store].stored(index), start, stop)
+
+    def tokens(self, numbers: range | np.ndarray | None = None) -> list[np.ndarray]:
+        """Returns the ids of these spans, or of all."""
+        wanted = range(len(self)) if numbers is None else numbers
+        return [self.segment(number).tokens for number in wanted]
+
+    def of_store(self, number: int) -> "Spans":
+        return Spans(self.stores, self.table[self.table[:, 0] == number])
+
+    def within(self, corpus: Corpus) -> np.ndarray:
+        """Returns the numbers of the spans that begin in a training or a held-out part."""
+        key = (corpus.store.key, corpus.start, corpus.stop, corpus.documents)
+        if key not in self._by_corpus:
+            is_its = np.array([store.key == corpus.store.key for store in self.stores])
+            numbers = np.flatnonzero(is_its[self.table[:, 0]])
+            _, indices, starts, _ = self.table[numbers].T
+            positions = corpus.store.offsets[indices] + starts
+            is_inside = (corpus.start <= positions) & (positions < corpus.stop)
+            self._by_corpus[key] = numbers[is_inside & ~np.isin(indices, corpus.gaps)]
+        return self._by_corpus[key]
+
+    @cached_property
+    def _wholes(self) -> list[Corpus]:
+        return list(map(Corpus, self.stores))
+
+
+@dataclass
+class Index:
+    """Held-out documents are passages too, since they must be found like any other."""
+
+    passages: Spans
+    queries: Spans
+    sources: np.ndarray  # For each query, the number of the passage that it comes from.
+
+    @classmethod
+    def of(cls, stores: Sequence[Store], room: int, passages: int, queries: int) -> "Index":
+        """Takes at most so many `passages` of `room` tokens, and `queries`, from each store."""
+        tables = [_passages(number, store, room, passages) for number, store in enumerate(stores)]
+        found = Spans(stores, np.concatenate(tables))
+        sentences = np.concatenate([_sentences(found, number) for number in range(len(found))])
+        by_store = [sentences[sentences[:, 0] == number] for number in range(len(stores))]
+        kept = np.concatenate([rows[_spread(len(rows), queries)] for rows in by_store])
+        return cls(found, Spans(stores, kept[:, :4]), kept[:, 4])
+
+
+def _passages(number: int, store: Store, room: int, most: int) -> np.ndarray:
+    """Documents are in the order of their hashes, so an even spread is a random sample."""
+    rows = []
+    for index in _spread(len(store.hashes), most).tolist():
+        length = int(store.offsets[index + 1] - store.offsets[index])
+        starts = np.array(window_starts(length, room))
+        stops = np.minimum(starts + room, length)
+        rows.append(np.column_stack(np.broadcast_arrays(number, index, starts, stops)))
+    table = np.concatenate(rows)
+    return table[_spread(len(table), most)]
+
+
+def _sentences(passages: Spans, number: int) -> np.ndarray:
+    """A passage's sentences, as rows of a `Spans` table with the passage's number at the end."""
+    store, index, offset, _ = passages.table[number]
+    passage = passages.segment(number)
+    starts = np.flatnonzero(passage.flags & SENTENCE_START)
+    stops = np.minimum(np.append(starts, len(passage))[1:], starts + LONGEST_QUERY)
+    columns = np.broadcast_arrays(store, index, offset + starts, offset + stops, number)
+    return np.column_stack(columns)[stops - starts >= SHORTEST_QUERY]
+
+
+def _spread(count: int, most: int) -> np.ndarray:
+    """At most so many numbers below `count`, at even distances."""
+    taken = min(count, most)
+    return np.arange(taken) * count // max(taken, 1)
