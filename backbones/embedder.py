@@ -64,15 +64,17 @@ class Embedder:
         """Returns (texts, width) in fp32. A `role`, "query" or "document", picks the prompt."""
         return self.encode_ids(self.tokenize(texts, role))
 
-    def tokenize(self, texts: Sequence[str], role: str | None = None) -> list[list[int]]:
-        """Returns each text's ids, with its prompt and special tokens, cut to `max_length`."""
+    def tokenize(
+        self, texts: Sequence[str], role: str | None = None, *, whole: bool = False
+    ) -> list[list[int]]:
+        """Returns each text's ids with its prompt and special tokens: `max_length`, or `whole`."""
         prompt = self.config.prompt(role)
         texts = [prompt + text for text in texts]
         if self.config.lowercases:
             texts = [text.lower() for text in texts]
         options = {"return_attention_mask": False, "return_token_type_ids": False}
-        encoded = self.tokenizer(texts, truncation=True, max_length=self.max_length, **options)
-        return list(encoded["input_ids"])
+        cut = {"verbose": False} if whole else {"truncation": True, "max_length": self.max_length}
+        return list(self.tokenizer(texts, **options, **cut)["input_ids"])
 
     def encode_ids(self, examples: Sequence[Any]) -> np.ndarray:
         """Returns the vectors of one or more lists of ids, which have their special tokens."""
@@ -125,7 +127,9 @@ class CachingEmbedder(Embedder):
 
     @torch.inference_mode()
     def encode_ids(self, examples: Sequence[Any]) -> np.ndarray:
-        contents = (self._pooling_key.encode() + np.array(ids, np.int32).tobytes() for ids in examples)
+        contents = (
+            self._pooling_key.encode() + np.array(ids, np.int32).tobytes() for ids in examples
+        )
         keys = [hashlib.sha256(content).digest() for content in contents]
         new = {key: ids for key, ids in zip(keys, examples, strict=True) if key not in self.pooled}
         if new:

@@ -1,7 +1,7 @@
 """Search by words alone: BM25, and latent semantic analysis (LSA) of the same stems."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from sklearn.utils.extmath import randomized_svd
 
 K1, B = 1.5, 0.75  # BM25's saturation of a word's count, and its allowance for a text's length.
 LSA_WIDTH = 128
+STEMMER = Stemmer.Stemmer("english")
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]{{2,}}")
@@ -24,13 +25,14 @@ STOP_WORDS = re.compile(
 
 
 class LexicalIndex:
-    """Scores queries against documents. Stems are English; other words mostly stay whole."""
+    """Scores queries against documents that it holds."""
 
     def __init__(self, documents: Iterable[str]) -> None:
-        self._stemmer = Stemmer.Stemmer("english")
-        self._counter = CountVectorizer(analyzer=self._stems, dtype=np.float32)
+        self._counter = CountVectorizer(analyzer=stems, dtype=np.float32)
         self._counts = self._counter.fit_transform(documents)
-        self._weights = _bm25_weights(self._counts).T.tocsr()
+        lengths = np.asarray(self._counts.sum(1)).ravel()
+        idf = inverse_document_frequency(self._counts)
+        self._weights = _bm25_weights(self._counts, lengths / lengths.mean(), idf).T.tocsr()
 
     def count(self, queries: Iterable[str]) -> sparse.csr_matrix:
         """Returns (queries, stems), which `bm25` and `lsa` take."""
@@ -42,23 +44,44 @@ class LexicalIndex:
 
     def lsa(self, queries: sparse.csr_matrix) -> np.ndarray:
         """Returns the cosines, (queries, documents)."""
-        stems, documents = self._lsa_vectors
-        return normalize(queries.log1p() @ stems) @ documents.T
+        words, documents = self._lsa_vectors
+        return normalize(queries.log1p() @ words) @ documents.T
 
     @cached_property
     def _lsa_vectors(self) -> tuple[np.ndarray, np.ndarray]:
-        stems = lsa_word_vectors(self._counts, LSA_WIDTH)
-        return stems, normalize(self._counts.log1p() @ stems)
+        words = lsa_word_vectors(self._counts, LSA_WIDTH)
+        return words, normalize(self._counts.log1p() @ words)
 
-    def _stems(self, text: str) -> list[str]:
-        words = [word for word in WORD.findall(text.lower()) if not STOP_WORDS.fullmatch(word)]
-        return list(self._stemmer.stemWords(words)) or [""]  # A vocabulary may not be empty.
+
+def stems(text: str) -> list[str]:
+    """The stems are English. Other languages' words mostly stay whole."""
+    words = [word for word in WORD.findall(text.lower()) if not STOP_WORDS.fullmatch(word)]
+    return list(STEMMER.stemWords(words)) or [""]  # A vocabulary may not be empty.
+
+
+def bm25_in_pieces(
+    queries: list[str], pieces: Callable[[], Iterable[list[str]]]
+) -> Iterator[np.ndarray]:
+    """Yields each piece's scores, (queries, documents). The pieces are read twice."""
+    counter = CountVectorizer(analyzer=list, dtype=np.float32)
+    asked = counter.fit_transform(map(stems, queries))
+    frequencies = np.zeros(asked.shape[1])
+    documents = words = 0
+    for texts in pieces():
+        piece = list(map(stems, texts))
+        frequencies += counter.transform(piece).getnnz(0)
+        documents += len(piece)
+        words += sum(map(len, piece))
+    idf = _idf(frequencies, documents)
+    for texts in pieces():
+        piece = list(map(stems, texts))
+        lengths = np.array(list(map(len, piece))) * documents / words
+        yield (asked @ _bm25_weights(counter.transform(piece), lengths, idf).T).toarray()
 
 
 def inverse_document_frequency(counts: sparse.csr_matrix) -> np.ndarray:
     """Returns a weight for each word, given the counts as (documents, words)."""
-    documents = np.bincount(counts.indices, minlength=counts.shape[1])
-    return np.log1p((counts.shape[0] - documents + 0.5) / (documents + 0.5)).astype(np.float32)
+    return _idf(counts.getnnz(0), counts.shape[0])
 
 
 def lsa_word_vectors(counts: sparse.csr_matrix, width: int) -> np.ndarray:
@@ -70,10 +93,15 @@ def lsa_word_vectors(counts: sparse.csr_matrix, width: int) -> np.ndarray:
     return np.pad(vectors, [(0, 0), (0, width - len(topics))]).astype(np.float32)
 
 
-def _bm25_weights(counts: sparse.csr_matrix) -> sparse.csr_matrix:
-    lengths = np.asarray(counts.sum(1)).ravel()
-    half_saturation = K1 * (1 - B + B * lengths / lengths.mean())
+def _idf(frequencies: np.ndarray, documents: int) -> np.ndarray:
+    return np.log1p((documents - frequencies + 0.5) / (frequencies + 0.5)).astype(np.float32)
+
+
+def _bm25_weights(
+    counts: sparse.csr_matrix, relative_lengths: np.ndarray, idf: np.ndarray
+) -> sparse.csr_matrix:
+    half_saturation = K1 * (1 - B + B * relative_lengths)
     weights = counts.copy()
     weights.data /= counts.data + np.repeat(half_saturation, np.diff(counts.indptr))
-    weights.data *= inverse_document_frequency(counts)[counts.indices]
+    weights.data *= idf[counts.indices]
     return weights

@@ -73,7 +73,9 @@ def read_judgements(
             continue
         grade = read_grade(record.get(grade_key), path, line) if grade_key else 1
         negative, *_ = [*_texts(record.get(negative_key)), ""]
-        judgements += [Judgement(one, other, grade, negative) for one in queries for other in passages]
+        judgements += [
+            Judgement(one, other, grade, negative) for one in queries for other in passages
+        ]
     if not any(judgement.grade > 0 for judgement in judgements):
         raise UserError(f"{path} has no row with a query and a passage that answers it.")
     if incomplete:

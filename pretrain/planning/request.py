@@ -39,7 +39,10 @@ class Request(Settings):
     def suited_to(self, *, embedder: bool) -> "Request":
         """The request with the settings of its `for_embedder` or its `for_encoder` block."""
         values = self._by_start.get("for_embedder" if embedder else "for_encoder")
-        return resolve(values).replace(save=self.save) if values else self
+        if not values:
+            return self
+        # A study sets these after the values have been resolved.
+        return resolve(values).replace(save=self.save, glue=self.glue, score_on=self.score_on)
 
     @property
     def schedule_as_given(self) -> ScheduleSettings:

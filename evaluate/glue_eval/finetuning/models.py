@@ -19,6 +19,7 @@ from backbones.folders import has_config, model_folder
 from backbones.last_layer import first_token, skip_unread
 from backbones.loading import load_weights
 from backbones.pretrained import quiet_transformers, save_pretrained
+from backbones.sentence import embedder_files
 from data_utils.support import files, hub
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.stock import TokenizerFiles, stock_tokenizer
@@ -48,7 +49,7 @@ def find_model(name: str, cache_dir: str | None) -> Path:
 
 
 def fingerprint(folder: Path) -> str:
-    """A hash of a model's config, tokenizer and weights, wherever they lie."""
+    """A hash of a model's config, tokenizer, weights and any pooling, wherever they lie."""
 
     def matching(patterns: Sequence[str]) -> list[Path]:
         return [file for pattern in patterns for file in folder.glob(pattern)]
@@ -61,6 +62,8 @@ def fingerprint(folder: Path) -> str:
     overrides = TokenizerFiles(folder, str(folder)).overrides()
     if overrides:
         digest.update(json.dumps(overrides, sort_keys=True).encode())
+    for name, content in sorted(embedder_files(folder).items()):
+        digest.update(name.encode() + content)
     return digest.hexdigest()
 
 

@@ -9,6 +9,7 @@ from data_utils.readers.labels import are_amounts
 from data_utils.readers.tagged import TAG
 from data_utils.support.errors import UserError
 from glue_eval.config import ExtraTask, GlueSettings
+from glue_eval.formats.collection import beir_files, is_search_table
 from glue_eval.formats.label_sets import flag_columns, has_label_sets
 from glue_eval.formats.records import read_table
 from glue_eval.formats.tagged import conll_columns
@@ -24,8 +25,10 @@ log = logging.getLogger(__name__)
 def load_own(name: str, settings: GlueSettings) -> TaskData:
     options = settings.own_task(name)
     trains = settings.trains and (not options.kind or kind_named(options.kind).fine_tunes)
-    paths = _paths(name, options, trains)
-    kind = kind_named(options.kind or _kind_in(paths, options))
+    paths = _search_paths(options)
+    kind = kind_named("search") if paths else None
+    paths = paths or _paths(name, options, trains)
+    kind = kind or kind_named(options.kind or _kind_in(paths, options))
     data = kind.read(name, paths, options, trains)
     if not data.dev:
         split_task(data, options, settings.save)
@@ -40,6 +43,25 @@ def load_own(name: str, settings: GlueSettings) -> TaskData:
     for note in data.notes:
         log.info("%s", note)
     return data
+
+
+def _search_paths(options: ExtraTask) -> dict[str, Path]:
+    """The judgements of a search task, by role. It is empty for any other task."""
+    if options.kind not in (None, "search"):
+        return {}
+    folder = Path(options.folder).expanduser() if options.folder else None
+    given = {role: getattr(options, role) for role in ("train", "dev", "test")}
+    paths = {role: Path(file).expanduser() for role, file in given.items() if file}
+    if folder and beir_files(folder):
+        return beir_files(folder) | {role: paths[role] for role in paths.keys() - {"train"}}
+    if folder:
+        found = {role: sources.in_own_folder(folder, role) for role in given.keys() - paths.keys()}
+        paths |= {role: path for role, path in found.items() if path}
+    files = list(filter(None, [paths.get("dev") or paths.get("train"), paths.get("test")]))
+    if not files or not all(map(Path.is_file, files)):
+        return {}
+    is_search = options.kind or is_search_table(files[0], options)
+    return dict(zip(("dev", "test"), files, strict=False)) if is_search else {}
 
 
 def _kind_in(paths: Mapping[str, Path], options: ExtraTask) -> str:

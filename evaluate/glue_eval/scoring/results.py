@@ -6,6 +6,7 @@ from typing import Any
 
 from glue_eval.config import GlueSettings
 from glue_eval.kinds import kind_of
+from glue_eval.kinds.base import Reference
 from glue_eval.scoring.averages import CONVENTIONS, average
 from glue_eval.scoring.choosing import Finished, Outcome, ScoredSet, median_score, scored_sets
 from glue_eval.scoring.stats import median, sort_key, spread
@@ -54,15 +55,12 @@ def _entries(ours: Outcome, theirs: Outcome | None, notes: list[str]) -> dict[st
     entries: dict[str, Entry] = {}
     for scored in scored_sets(data):
         name, role = scored.name, scored.role
-        answers = scored.answers(ours.best.record)
-        # A constant has no correlation with anything, which counts as 0 here.
-        bars = {
-            method: scored.score(answer(scored.split, answers)) or 0.0
-            for method, answer in references.items()
-        }
+        bars = _scores_of(references, ours, scored)
         entry = _entry(ours, scored, bars)
         notes += _warnings(TITLES.get(name, name), role, entry)
         if theirs:
+            if not scored.kind.fine_tunes:  # A fusion with BM25 is each model's own.
+                bars = _scores_of(references, theirs, scored)
             entry["baseline"] = _entry(theirs, scored, bars)
             learnt = [entry["learnt"], entry["baseline"]["learnt"]]
             entry["gain"] = judge(ours, theirs, scored, learnt)._asdict()
@@ -74,6 +72,17 @@ def _entries(ours: Outcome, theirs: Outcome | None, notes: list[str]) -> dict[st
         if theirs:
             entries[name]["baseline"]["test"] = entry["baseline"]
     return entries
+
+
+def _scores_of(
+    references: dict[str, Reference], outcome: Outcome, scored: ScoredSet
+) -> dict[str, float]:
+    """A constant has no correlation with anything, which counts as 0 here."""
+    answers = scored.answers(outcome.best.record)
+    return {
+        method: scored.score(answer(scored.split, answers)) or 0.0
+        for method, answer in references.items()
+    }
 
 
 def _entry(outcome: Outcome, scored: ScoredSet, references: dict[str, float]) -> Entry:

@@ -68,9 +68,9 @@ class CorpusOrder(Head):
 class WordVectors(CorpusOrder):
     """A text's vector is the sum of its tokens'. They start from an LSA of the passages."""
 
-    teacher_temperature = 2.0
+    teacher_temperature = 1.0
     own_share = 0.5
-    temperature = 0.07
+    temperature = 0.1
     size = 0.01  # of a typical weight at the start, so that the usual learning rates suit
 
     def __init__(

@@ -18,7 +18,7 @@ from data_utils.tokenizing.tokenizer import load_tokenizer
 from pretrain.tasks.base import Context, Outcome, Score, Targets
 from pretrain.tasks.search.base import SHORTEST_QUERY, SearchTask
 from pretrain.tasks.search.index import Index
-from pretrain.text.documents import Segment
+from pretrain.text.documents import FRAME, Document, Segment
 from pretrain.text.example import Example, Rows
 from pretrain.text.sampler import TextSource
 
@@ -45,7 +45,7 @@ class RankingTask(SearchTask):
             {}, "`name=weight` of bm25, lsa, start and teacher (all that the run has)"
         )
         passages: Count = setting(20_000, "the most passages of a corpus that are ranked", ge=20)
-        queries: Count = setting(20_000, QUERIES, ge=20)
+        queries: Count = setting(10_000, QUERIES, ge=20)
 
     options: Options
 
@@ -90,11 +90,6 @@ class RankingTask(SearchTask):
         folder = self.context.model_folder("start")
         return CachingEmbedder(folder, str(self.context.device), files=self.files)
 
-    def draw_query(self, source: TextSource) -> int | None:
-        """Returns the number of a random query of the source's corpus, if that has any."""
-        numbers = self.index.queries.within(source.sampler.corpus)
-        return int(numbers[source.sampler.choose(len(numbers))]) if len(numbers) else None
-
     def score(self, outcome: Outcome) -> Score:
         """How often the student's first choice is the teacher's."""
         agreement, chance = outcome.predictions.mean(0).tolist()
@@ -121,9 +116,10 @@ class Rank(RankingTask):
 
     def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
         """The candidates are the best passage that is not the query's own, and random others."""
-        number = self.draw_query(source)
-        if number is None:
+        numbers = self.index.queries.within(source.sampler.corpus)
+        if not len(numbers):
             return []
+        number = numbers[source.sampler.choose(len(numbers))]
         passages, scores = self.ranking.passages[number], self.ranking.scores[number]
         others = 2 + rng.permutation(len(passages) - 2)[: self.rows_per_group - 1]
         places = [1, *others]
@@ -154,21 +150,29 @@ class Rank(RankingTask):
 
 
 class LinearRanking(RankingTask):
-    """An example is a query, whose label is its number. The head holds all else."""
+    """A row shows its queries, each labelled with its number. The head holds all else."""
 
     alone = True
+    groups_per_row = 1
+
+    def set_up(self, context: Context) -> None:
+        super().set_up(context)
+        self.query_tokens = list(map(np.array, self.index.queries.tokens()))
+        self.query_lengths = np.array(list(map(len, self.query_tokens)))
 
     def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
-        number = self.draw_query(source)
-        if number is None:
+        """The encoder never reads the example, so one holds all the queries that fit."""
+        numbers = self.index.queries.within(source.sampler.corpus)
+        if not len(numbers):
             return []
-        query = self.index.queries.segment(number)
-        room = self.room_in(source.rooms[0], "query")
-        if len(query) > room and source.rooms[0] < source.sampler.style.seq_length:
-            return []
-        shown = Segment(query.document, query.start, min(query.stop, query.start + room))
-        example = self.view(source, shown, "query")
-        example.column(self.name)[0] = number
+        room = source.rooms[0] - FRAME
+        drawn = numbers[rng.integers(len(numbers), size=room // SHORTEST_QUERY)]
+        ends = self.query_lengths[drawn].cumsum()
+        drawn = drawn[: max(ends.searchsorted(room, "right"), 1)]
+        tokens = np.concatenate([self.query_tokens[number] for number in drawn])[:room]
+        text = Document(tokens, np.zeros(len(tokens), np.uint8), source.anchor.document.store, 0)
+        example = source.example([Segment(text, 0, len(text))])
+        example.column(self.name)[1 + ends[: len(drawn)] - self.query_lengths[drawn]] = drawn
         return [example]
 
     def targets(self, rows: Rows) -> Targets:
@@ -198,10 +202,8 @@ class Words(LinearRanking):
     def head(self, encoder: "Backbone") -> "Head":
         from pretrain.tasks.search.linear import WordVectors
 
-        index = self.index
-        return WordVectors(
-            encoder, self.teachers().ranking(), index.passages.tokens(), index.queries.tokens()
-        )
+        passages = self.index.passages.tokens()
+        return WordVectors(encoder, self.teachers().ranking(), passages, self.query_tokens)
 
 
 class Project(LinearRanking):

@@ -63,7 +63,7 @@ class Teachers:
         return Ranking(*self._cached([spans, sorted(self.weights.items()), models], self._rank))
 
     def vectors(self, embedder: CachingEmbedder, spans: Spans, role: str) -> np.ndarray:
-        """Returns (spans, width). Each store's are cached apart, so `extend` encodes only its own."""
+        """Returns (spans, width). Each store's are cached apart, for the sake of `extend`."""
 
         def of_store(part: Spans) -> np.ndarray:
             def encode() -> list[np.ndarray]:
@@ -158,9 +158,7 @@ def _rerank(
         ]
         theirs = _standardised(torch.from_numpy(model.score(pairs)).view(candidates.shape)).numpy()
         ours = ranking.scores[piece, best]
-        ours += share * (
-            ours.mean(1, keepdims=True) + theirs * ours.std(1, keepdims=True) - ours
-        )
+        ours += share * (ours.mean(1, keepdims=True) + theirs * ours.std(1, keepdims=True) - ours)
 
 
 def _standardised(scores: Tensor) -> Tensor:
