@@ -9,6 +9,7 @@ from pretrain.commands.arguments import load_settings
 from pretrain.commands.export import export
 from pretrain.commands.extend import extend
 from pretrain.commands.plan import plan
+from pretrain.commands.predict import load_predictor, predict
 from pretrain.commands.train import metrics, train
 from pretrain.tasks.base import Context, Inputs, Outcome, Score, SentenceTask, Targets, TokenTask
 from pretrain.tasks.masking import MaskingTask
@@ -34,9 +35,11 @@ __all__ = [
     "UserError",
     "export",
     "extend",
+    "load_predictor",
     "load_settings",
     "metrics",
     "plan",
+    "predict",
     "setting",
     "train",
 ]

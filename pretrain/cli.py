@@ -17,6 +17,7 @@ COMMANDS = (
     "prepare",
     "examples",
     "export",
+    "predict",
     "evaluate",
     "report",
     "compare",

@@ -24,6 +24,20 @@ def read_columnar(
     row_groups: range | None = None,
 ) -> Iterator[tuple[int, Record]]:
     """Numbered rows, without the columns of times, images and the like."""
+    for number, rows in read_batches(file, kind, columns, row_groups):
+        try:
+            yield from enumerate(rows.to_pylist(), number)
+        except ValueError as error:
+            raise _unreadable(file, kind, number, error) from None
+
+
+def read_batches(
+    file: InputFile,
+    kind: DataFormat,
+    columns: Collection[str] | None = None,
+    row_groups: range | None = None,
+) -> Iterator[tuple[int, Any]]:
+    """Arrow's batches, each with the number of its first row. None stands for every column."""
     import pyarrow as pa
 
     number = file.first_line
@@ -35,13 +49,17 @@ def read_columnar(
                 for start in range(0, len(batch), step):
                     rows = batch.slice(start, step).select(_wanted(batch.schema, columns))
                     file.check_length(rows.nbytes // len(rows), number, "row")
-                    yield from enumerate(rows.to_pylist(), number)
+                    yield number, rows
                     number += len(rows)
     except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-        raise UserError(
-            f"{file.path} cannot be read as {kind.title()} at row {number} "
-            f"({str(error).strip():.200}). Fetch or save it again."
-        ) from None
+        raise _unreadable(file, kind, number, error) from None
+
+
+def _unreadable(file: InputFile, kind: DataFormat, number: int, error: Exception) -> UserError:
+    return UserError(
+        f"{file.path} cannot be read as {kind.title()} at row {number} "
+        f"({str(error).strip():.200}). Fetch or save it again."
+    )
 
 
 def row_group_sizes(file: InputFile) -> list[tuple[int, int]]:
@@ -68,7 +86,7 @@ def seekable(file: InputFile) -> Iterator[IO[bytes]]:
 
 
 def _parquet(
-    stream: IO[bytes], columns: Collection[str], row_groups: range | None
+    stream: IO[bytes], columns: Collection[str] | None, row_groups: range | None
 ) -> Iterator[Any]:
     from pyarrow import parquet
 
@@ -93,8 +111,10 @@ def _rows_at_once(rows: int, size: int) -> int:
     return min(max(BYTES_AT_ONCE * rows // (size + 1), 1), ROWS_AT_ONCE)
 
 
-def _wanted(schema: Any, columns: Collection[str]) -> list[str]:
+def _wanted(schema: Any, columns: Collection[str] | None) -> list[str]:
     """The names in `columns` or, if there is none, all, to show the user what there is."""
+    if columns is None:
+        return list(schema.names)
     names = [field.name for field in schema if not NOT_TEXT.search(str(field.type))]
     wanted = {name.strip().casefold() for name in columns}
     return [name for name in names if name.strip().casefold() in wanted] or names

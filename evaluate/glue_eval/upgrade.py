@@ -36,12 +36,10 @@ def adopt_outputs(save: Path) -> None:
     """Record as ours what an earlier release wrote in `save`, and give its models a task.json."""
     if (save / ownership.RECORD).exists():
         return
-    try:
-        results = files.read_versioned(save / "results.json", 1)
-        entries = results["tasks"] | results["extra_tasks"]
-        names = ["results.json", *results["files"]]
-    except (files.Damaged, KeyError, TypeError):
+    results = _results_in(save)
+    if not results:
         return
+    names = ["results.json", *results["files"]]
     trial_models = list(save.glob("runs/*/model"))
     for model in save.glob("models/*"):
         is_listed = f"models/{model.name}" in names
@@ -49,8 +47,7 @@ def adopt_outputs(save: Path) -> None:
         if is_listed or any(_have_same_weights(model, other) for other in trial_models):
             ownership.adopt(model, MODEL_FILES)
         if is_listed and model.is_dir() and not (model / TASK_FILE).exists():
-            description = _describe(model.name, entries[model.name], results)
-            ownership.write_json(model / TASK_FILE, description)
+            ownership.write_json(model / TASK_FILE, _describe(model.name, results))
     for model in trial_models:
         ownership.adopt(model, MODEL_FILES)
     for file in save.glob("predictions/*.tsv"):
@@ -59,13 +56,31 @@ def adopt_outputs(save: Path) -> None:
     ownership.adopt(save, sorted(names, key=lambda name: "/" not in name))
 
 
+def kept_description(model: Path) -> dict[str, Any] | None:
+    """What task.json would say of a model that lies where an earlier release kept it."""
+    folder = model.resolve()
+    results = _results_in(folder.parent.parent)
+    is_listed = results and f"{folder.parent.name}/{folder.name}" in results["files"]
+    return _describe(folder.name, results) if is_listed else None
+
+
+def _results_in(save: Path) -> dict[str, Any]:
+    """The harness's results in a folder, or nothing."""
+    try:
+        results = files.read_versioned(save / "results.json", 1)
+    except files.Damaged:
+        return {}
+    return results if results.keys() >= {"tasks", "extra_tasks", "files"} else {}
+
+
 def _have_same_weights(first: Path, second: Path) -> bool:
     same, _, _ = filecmp.cmpfiles(first, second, ["model.safetensors"], shallow=False)
     return bool(same)
 
 
-def _describe(name: str, entry: dict[str, Any], results: dict[str, Any]) -> dict[str, Any]:
+def _describe(name: str, results: dict[str, Any]) -> dict[str, Any]:
     """The task.json of a model that was kept without one."""
+    entry = (results["tasks"] | results["extra_tasks"])[name]
     kind_name = "classification" if entry["classes"] else "regression"
     kind = kind_named("tagging" if "by_type" in entry else kind_name)
     settings = results["settings"]

@@ -31,6 +31,8 @@ Continual multi-task pretraining for BERT-style encoders.
   python -m pretrain prepare  [settings] [--json]    build the token stores ahead of a run
   python -m pretrain examples [settings] [--count N] what the model sees for each task
   python -m pretrain export   RUN_OR_CHECKPOINT --to DIR [--best | --stage NAME] [--blend A]
+  python -m pretrain export   MODEL --to DIR --format onnx [--int8]    a model for onnxruntime
+  python -m pretrain predict  MODEL FILE --to OUT    a file's rows, with the model's answers
   python -m pretrain evaluate MODEL [MODEL ...] --valid-data TEXT    held-out MLM loss
   python -m pretrain report   RUN [RUN ...]          one self-contained HTML page
   python -m pretrain compare  --config study.yaml    variants x seeds at equal tokens

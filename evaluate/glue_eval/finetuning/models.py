@@ -100,12 +100,7 @@ class Candidate:
 
         `labels` name the head's outputs, in place of the names in its config.
         """
-        model, new_weights = _load(self.folder, self.config, kind.auto_class)
-        if new_weights:
-            raise UserError(
-                f"max_epochs is 0, but {self.folder} has no fine-tuned head (it lacks "
-                f"{new_weights[0]}). Give a fine-tuned model, or let it train."
-            )
+        model = self.finished(kind)
         count = self.config.num_labels
         if labels and len(labels) != count:
             raise UserError(
@@ -114,7 +109,17 @@ class Candidate:
         if (self.folder / TASK_FILE).is_file():
             kind = replace(kind, fitted=read_kind(self.folder)[0].fitted)
         names = labels or [str(self.config.id2label[number]) for number in range(count)]
-        return _faster(model, kind), kind.for_finished_model(names)
+        return model, kind.for_finished_model(names)
+
+    def finished(self, kind: Kind) -> Any:
+        """The model with the head that it came with."""
+        model, new_weights = _load(self.folder, self.config, kind.auto_class)
+        if new_weights:
+            raise UserError(
+                f"{self.folder} has no fine-tuned head (it lacks {new_weights[0]}). Give a "
+                "fine-tuned model, or let it train, with max_epochs above 0."
+            )
+        return _faster(model, kind)
 
     def for_task(self, kind: Kind, dropout: float | None, weights: Path | None = None) -> Any:
         """The model, or later `weights` of it, with an output layer from torch's generator."""

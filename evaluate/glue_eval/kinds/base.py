@@ -158,6 +158,20 @@ class Kind:
         """The probability that each text's answer is right, if the kind can tell."""
         return None
 
+    # Labelling a user's rows
+
+    def texts_of(self, cells: Sequence[Any]) -> tuple[str, ...]:
+        """A row's cells of text, as `encode` takes them."""
+        return tuple(map(str, cells))
+
+    def columns(
+        self, outputs: np.ndarray, texts: Texts, cells: Sequence[Sequence[Any]]
+    ) -> dict[str, list[Any]]:
+        """The columns that `predict` adds to the rows with these `cells` of text."""
+        confidence = self.confidence(outputs, texts)
+        answers = {"prediction": self.decode(outputs, texts)}
+        return answers | {"confidence": confidence} if confidence else answers
+
     # Scoring
 
     def row_stats(self, gold: Sequence[Any], answers: Answers) -> np.ndarray:
@@ -230,9 +244,14 @@ def kind_of(task: ScoredTask) -> Kind:
 def read_kind(folder: Path) -> tuple[Kind, int]:
     """The task of the kept model in `folder`, and the most tokens that it reads at once."""
     stored = read_versioned(folder / TASK_FILE, FORMAT_VERSION)
-    kind = kind_named(stored["kind"])
-    task = kind.new_task(stored["name"], stored["labels"], stored["columns"])
-    return kind(task, stored["fitted"]), stored["max_length"]
+    return kind_from(stored), stored["max_length"]
+
+
+def kind_from(description: Mapping[str, Any]) -> Kind:
+    """The task that `Kind.describe` described."""
+    kind = kind_named(description["kind"])
+    task = kind.new_task(description["name"], description["labels"], description["columns"])
+    return kind(task, description["fitted"])
 
 
 def worst_errors(

@@ -17,6 +17,7 @@ from glue_eval import upgrade
 from glue_eval.config import GlueSettings
 from glue_eval.kinds import TASK_FILE, kind_of
 from glue_eval.kinds.base import Answers
+from glue_eval.scoring import cards
 from glue_eval.scoring.choosing import Outcome
 from glue_eval.scoring.trials import Trials
 from glue_eval.splits import TaskData
@@ -86,7 +87,10 @@ def keep_model(save: Path, trials: Trials, outcome: Outcome) -> Path:
         for file in filter(ownership.is_ours, weights.iterdir()):
             shutil.copyfile(file, draft / file.name)
         description |= _read_json(weights / TASK_FILE) | _origin(trials.model_hash, outcome)
+        description["scores"] = cards.scores_of(outcome)
         files.write_json(draft / TASK_FILE, description)
+        card = cards.task_card(description, cards.pipeline_usage(description))
+        (draft / cards.free_name(folder)).write_bytes(card.encode())
     tried = [one.trial for seeds in [*outcome.grid, outcome.chosen] for one in seeds]
     trials.drop_weights(trial for trial in tried if trial != best)
     return folder
