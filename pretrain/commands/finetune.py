@@ -15,7 +15,8 @@ from data_utils.support.ranks import rank
 from data_utils.tokenizing.tokenizer import load_tokenizer
 from glue_eval import harness
 from glue_eval.config import GlueSettings, load_settings
-from glue_eval.splits import Texts
+from glue_eval.reading.seen import leave_out_pretrained
+from glue_eval.splits import TaskData, Texts
 from pretrain.batching.corpora import recorded_store
 from pretrain.planning.settings import Settings
 from pretrain.reporting.card import model_card
@@ -81,7 +82,7 @@ class FineTuning:
         is_like_start = not (settings.load or settings.tokenizer or settings.transfer_vocabulary)
         stand_in = settings.init if is_like_start and not folder.has_begun else None
         changes = {"model": stand_in, "baseline": baseline, "save": str(folder.glue)}
-        self._data = harness.check(self.glue.model_copy(update=changes))
+        self.tasks = harness.check(self.glue.model_copy(update=changes))
 
     @classmethod
     def asked_by(cls, settings: Settings, folder: RunFolder) -> "FineTuning | None":
@@ -92,7 +93,7 @@ class FineTuning:
         """A corpus without the passages of the user's dev and test rows."""
         texts: list[str] = []
         for name in self.glue.extra_tasks:
-            data = self._data[name]
+            data = self.tasks[name]
             # A search task has no training rows, and its documents are meant to be in the corpus.
             if data.train and not data.scores_training_rows:
                 scored = [one for one in (*data.dev.values(), *data.test.values()) if one.labels]
@@ -102,7 +103,7 @@ class FineTuning:
             log.info(f"{count:,} passage(s) of the corpus hold rows to be scored, and are left out")
         return kept
 
-    def _pretrained_on(self, rows: Texts) -> set[int]:
+    def pretrained_on(self, rows: Texts) -> set[int]:
         """The rows that the run's corpora hold, as they may if scoring was asked for late."""
         texts = [text for row in rows for text in _passages(row)]
         found: set[str] = set()
@@ -111,6 +112,12 @@ class FineTuning:
             if store:
                 found |= {texts[at] for at in found_in(store, texts, self.settings.cache_dir)}
         return {number for number, row in enumerate(rows) if found.issuperset(_passages(row))}
+
+    def tasks_less_pretrained(self) -> dict[str, TaskData]:
+        """The tasks, with the rows that the run has read left out of the scores."""
+        for name in () if self.glue.score_seen_rows else self.glue.extra_tasks:
+            leave_out_pretrained(self.tasks[name], self.pretrained_on)
+        return self.tasks
 
     def export_stages(self) -> list[Path]:
         """With `each_stage`, export each earlier stage's end. Returns their results' folders."""
@@ -145,7 +152,7 @@ class FineTuning:
         log.info(f"Fine-tuning and scoring {model}" + (", and the starting model" if start else ""))
         changes = {"model": str(model), "save": str(save), "baseline": baseline and str(baseline)}
         glue = self.glue.model_copy(update=changes)
-        harness.evaluate(glue, baseline_name=START if start else None, seen=self._pretrained_on)
+        harness.evaluate(glue, baseline_name=START if start else None, seen=self.pretrained_on)
         if rank():
             return
         for saved in checkpoint.whole(self.folder.checkpoints):

@@ -102,7 +102,8 @@ def set_up(
         styles=[stage.style for stage in stages],
         phrase_file=settings.phrase_file,
         cache_dir=settings.cache_dir,
-        models=_frozen_models(start, past, stages[-1].name),
+        keep_layers=settings.keep_layers,
+        models=_frozen_models(start, past, stages[-1].name) | _teacher(settings, past),
         folder=start.folder,
         device=str(ranks.device) if weights else None,
         starts_from_embedder=from_embedder,
@@ -167,6 +168,13 @@ def _starting_model(start: Start, past: Past | None) -> dict[str, str]:
     if init and began.commit:
         return {"start": f"{init.partition('@')[0]}@{began.commit}"}
     return {"start": init} if init else {}
+
+
+def _teacher(settings: Request, past: Past | None) -> dict[str, str]:
+    """A teacher from the hub that the run began from stays at the commit that it had then."""
+    if past and past.spec.start.commit and settings.teacher == past.spec.model.init:
+        return {"teacher": f"{str(settings.teacher).partition('@')[0]}@{past.spec.start.commit}"}
+    return {"teacher": settings.teacher} if settings.teacher else {}
 
 
 def _task_spec(task: Task) -> TaskSpec:

@@ -33,10 +33,12 @@ from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint, Progress
 from pretrain.storage.metrics import Line, read_metrics
 from pretrain.storage.run_folder import RunFolder
+from pretrain.tasks.distil import Distillation
 from pretrain.training import trackers
 from pretrain.training.stopping import Stopper
 
 if TYPE_CHECKING:
+    from pretrain.commands.smaller import StudentScoring
     from pretrain.training.distributed import World
     from pretrain.training.step import Engine
 
@@ -96,17 +98,31 @@ def train_until(stopper: Stopper, request: Request, on_log: Listener | None = No
                 past = world.on_rank_zero(lambda: _claim(folder, request, held))
             fine_tuning = world.rank_zero_first(lambda: FineTuning.asked_by(request, folder))
             run = set_up(request, past, world, fine_tuning.without_scored if fine_tuning else None)
+            scoring = world.on_every_rank(lambda: _scoring(run, folder, fine_tuning))
             log.info("%s", format_stages(run.spec.stages))
             _pretrain(run, past, folder, world, stopper, on_log)
             world.on_rank_zero(lambda: export_final(folder))
             stage_folders = world.on_rank_zero(fine_tuning.export_stages) if fine_tuning else []
         try:
-            if fine_tuning:
-                fine_tuning.run(stage_folders)
+            if scoring:
+                scoring.run(stage_folders)
         finally:
             if world.is_rank_zero:
                 write_report([folder.path])
     return folder.model
+
+
+def _scoring(
+    run: ReadyRun, folder: RunFolder, fine_tuning: FineTuning | None
+) -> "FineTuning | StudentScoring | None":
+    """What scores the final model. A student is held against its teacher."""
+    task = run.plan.tasks.get(Distillation.name)
+    if not isinstance(task, Distillation):
+        return fine_tuning
+
+    from pretrain.commands.smaller import StudentScoring
+
+    return StudentScoring(run, task, folder, fine_tuning)
 
 
 def _claim(folder: RunFolder, request: Request, held: ExitStack) -> Past | None:

@@ -200,7 +200,7 @@ def _task_differences(before: RunSpec, asked: RunSpec) -> Iterator[Difference]:
                 values = old.options[option], new.options[option]
                 yield _difference(f"{name}_{option}", *values, fits_a_branch=True)
         if old.digest and old.digest != new.digest:
-            yield Difference(f"the data of {name} has changed", True)
+            yield Difference(f"the data of {name}, or its teacher, has changed", True)
 
 
 def _stage_differences(

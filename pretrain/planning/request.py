@@ -132,9 +132,14 @@ def _start_and_tokenizer(given: Settings) -> dict[str, str | None]:
             "tokenizer and tokenizer_model_type are two names for one setting. Give one of them."
         )
     tokenizer = given.tokenizer or given.tokenizer_model_type
-    init = given.init
+    teacher = given.teacher
+    if teacher and Path(teacher, "run.json").is_file():
+        teacher = str(Path(teacher, "model"))
+    init = given.init or teacher
     if given.pretrained_bert:
         init = init or tokenizer or DEFAULT_MODEL
+    if given.keep_layers and not init:
+        raise UserError("keep_layers cuts a pretrained model. Give teacher or init.")
     if not init and (given.new_words or given.transfer_vocabulary):
         raise UserError(
             "new_words and transfer_vocabulary change a pretrained model's vocabulary. Give init."
@@ -144,7 +149,7 @@ def _start_and_tokenizer(given: Settings) -> dict[str, str | None]:
             "vocab_size is for a tokenizer trained on the corpus, but this run uses "
             f"{tokenizer or init}'s."
         )
-    return {"init": init, "tokenizer": tokenizer}
+    return {"init": init, "teacher": teacher, "tokenizer": tokenizer}
 
 
 def _with_absolute_paths(given: Settings) -> dict[str, Any]:

@@ -161,6 +161,13 @@ class ModelSettings(Section):
     init: Annotated[FilePath | None, BY_MOVING] = setting(
         None, "a hub name, model folder, run or checkpoint to start from; else nothing"
     )
+    # `distil` knows its teacher by the weights, whatever it is called.
+    teacher: Annotated[FilePath | None, ANY_TIME] = setting(
+        None, "the frozen model or run that `distil` learns from; also the default of `init`"
+    )
+    keep_layers: Positive | None = setting(
+        None, "start from so many of the layers of `init` or the teacher, evenly spaced"
+    )
     pretrained_bert: bool = setting(
         False, "start from the model that `tokenizer` names (bert-base-uncased if none)"
     )

@@ -66,6 +66,8 @@ def _to_measure(
         text = f"Measure the gain on a task of yours: a file or a folder of {task}."
         flags = "--score-on MY_TASK --glue null" if block else "--score-on MY_TASK"
         return [Advice(text, again(flags))]
+    if not gains and verdict.of_student:
+        return []
     if not gains:
         text = "Fine-tune the starting model too, to measure the gain."
         return [Advice(text, with_block(baseline=START))]

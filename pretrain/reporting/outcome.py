@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from data_utils.support.console import table
+from pretrain.reporting import smaller
 from pretrain.reporting.advice import PRETRAIN, advise
 from pretrain.reporting.runs import FINAL, ShownRun, as_typed, one_line
 from pretrain.reporting.verdict import Verdict, judge
@@ -17,7 +18,7 @@ def format_outcome(path: Path, format_results: Callable[[Results], str] | None) 
     """`format_results` lays out the harness's tables, if they are wanted."""
     run = ShownRun(path)
     verdict = judge(run)
-    blocks = [*_verdict(run, verdict), *_held_out_table(run, verdict)]
+    blocks = [*_verdict(run, verdict), *smaller.last_lines(run), *_held_out_table(run, verdict)]
     for stage, results in run.results.items():
         # An earlier month's scores are in the matrix, and in full in the report.
         if format_results and (stage == FINAL or not verdict.retention):

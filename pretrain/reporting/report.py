@@ -16,7 +16,7 @@ from data_utils.support.errors import UserError
 from data_utils.support.options import format_count, read_config
 from pretrain.planning.sources import name_sources
 from pretrain.planning.spec import without_folders
-from pretrain.reporting import charts
+from pretrain.reporting import charts, smaller
 from pretrain.reporting.advice import advise
 from pretrain.reporting.findings import REFERENCES, Entry, judged_part
 from pretrain.reporting.retention import Retention
@@ -86,6 +86,7 @@ def _page(runs: list[ShownRun], comparison: str) -> str:
         "judged_part": judged_part,
         "tuning_picture": _tuning_picture,
         "retention_pictures": _retention_pictures,
+        "smaller": smaller,
         "REFERENCES": REFERENCES,
     }
     return pages.get_template("report.html.jinja").render(

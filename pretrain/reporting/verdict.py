@@ -7,13 +7,14 @@ scores do. Whatever got worse in the exported model is part of the answer in bot
 from dataclasses import dataclass, field, replace
 
 from pretrain.planning.spec import without_folders
-from pretrain.reporting import findings
+from pretrain.reporting import findings, smaller
 from pretrain.reporting.findings import Finding, Heading, listed, subjects
 from pretrain.reporting.measures import Measure, tasks_in, validated_at
 from pretrain.reporting.retention import Retention
 from pretrain.reporting.runs import ShownRun, one_line
 from pretrain.storage.metrics import START, entries
 from pretrain.tasks import MLM
+from pretrain.tasks.distil import Distillation
 
 NOT_MEASURED = "The gain on a task of yours has not been measured."
 
@@ -27,6 +28,7 @@ class Verdict:
     held_out: list[Finding] = field(default_factory=list)  # of the task that speaks for the model
     others: list[Finding] = field(default_factory=list)
     retention: Retention | None = None
+    of_student: str = ""  # The whole answer, for a model that learnt from a teacher.
 
     @property
     def findings(self) -> dict[Heading, list[str]]:
@@ -39,6 +41,8 @@ class Verdict:
 
     @property
     def answer(self) -> str:
+        if self.of_student:
+            return self.of_student
         unsound = subjects(self.tuned, Heading.UNSOUND)
         if subjects(self.tuned, Heading.BETTER, Heading.WORSE, Heading.NOISE):
             sentences = [self._answer_of_tasks(), self._harm()]
@@ -117,6 +121,8 @@ def judge(run: ShownRun, step: int | None = None) -> Verdict:
         verdict.tuned.append(findings.of_fine_tuning(name, entry, verdict.baseline))
     if not step:
         return verdict
+    if Distillation.name in run.spec.tasks:
+        verdict.of_student = smaller.answer(smaller.comparisons_of(run, step))
 
     now = validated_at(run.lines, step)
     before = validated_at(run.lines, 0)
@@ -129,7 +135,8 @@ def judge(run: ShownRun, step: int | None = None) -> Verdict:
         if verdict.retention and task == verdict.retention.task:
             finding = verdict.retention.finding(name) or finding
         # A task with the user's own pairs is scored on a set of its own name.
-        if verdict.is_embedder and finding.heading == Heading.BETTER and name != task:
+        is_proxy = (verdict.is_embedder and name != task) or task == Distillation.name
+        if is_proxy and finding.heading == Heading.BETTER:
             finding = replace(finding, heading=Heading.LEARNT)
         if task in speaking:
             verdict.held_out.append(finding)

@@ -13,7 +13,9 @@ from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from pretrain.storage import checkpoint, upgrade
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.origin import starting_model
+from pretrain.storage.student import finish_student
 from pretrain.tasks import MLM
+from pretrain.tasks.distil import Distillation
 
 FORMAT_VERSION = 1
 ORIGIN = "pretraining.json"
@@ -57,6 +59,8 @@ def export_checkpoint(
     with ownership.writing_folder(to, last=ORIGIN) as draft:
         try:
             export_model(model, Tokenizer(saved.encoder), draft)
+            is_distilled = Distillation.name in saved.spec.tasks
+            finish_student(draft, model, saved.tensors(checkpoint.TASKS), is_distilled=is_distilled)
         except SafetensorError as error:
             raise UserError(
                 f"{to} could not be written: {error}\nMake room, and run the same command again."

@@ -3,6 +3,8 @@
 import hashlib
 from pathlib import Path
 
+from backbones.cutting import cut_model
+from backbones.folders import model_folder
 from data_utils.support import hub
 from data_utils.support.errors import UserError
 from pretrain.planning.spec import RunSpec
@@ -14,6 +16,13 @@ SAMPLE_BYTES = 1 << 20
 
 def starting_model(spec: RunSpec, cache_dir: str | None) -> Path | None:
     """Its transformers folder, as it was then. A run from scratch has none."""
+    folder = _uncut_start(spec, cache_dir)
+    if folder and spec.model.keep_layers:
+        return cut_model(model_folder(folder), spec.model.keep_layers, cache_dir)
+    return folder
+
+
+def _uncut_start(spec: RunSpec, cache_dir: str | None) -> Path | None:
     init = spec.model.init
     if not init:
         return None

@@ -14,6 +14,7 @@ from data_utils.support.errors import UserError, suggest
 from pretrain.tasks import (  # noqa: F401
     corruption,
     discourse,
+    distil,
     labelled,
     masking,
     order,

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from backbones.cutting import cut_model
 from backbones.folders import find_model
 from data_utils.store import Store
 from data_utils.support.errors import UserError
@@ -62,6 +63,7 @@ class Context:
     phrase_file: str | None = None
     cache_dir: str | None = None
     models: Mapping[str, str] = field(default_factory=dict)  # a folder or hub name for each role
+    keep_layers: int | None = None  # of the start
     folder: Path | None = None  # of the weights that the run goes on from, if it has any
     device: str | None = None  # It is None for a command that trains nothing.
     starts_from_embedder: bool = False
@@ -76,7 +78,8 @@ class Context:
         """Returns the transformers folder of a role, a hub name, a folder or a finished run."""
         if name in ROLES and name not in self.models:
             raise UserError(f"a task asks for the run's {name} model, and this run has none.")
-        return find_model(self.models.get(name, name), self.cache_dir)
+        folder = find_model(self.models.get(name, name), self.cache_dir)
+        return cut_model(folder, self.keep_layers, self.cache_dir) if name == "start" else folder
 
     def model(self, name: str) -> "Backbone":
         """Returns that model, frozen, to run on this run's rows. Call it from `Task.head`."""
@@ -118,6 +121,8 @@ class Inputs:
     embeddings: "Tensor | None" = None  # if set, the encoder reads these in place of those of `ids`
     counts: dict[str, int] = field(default_factory=dict)
     offsets: "Tensor | None" = None  # where the examples begin; they spare another encoder a wait
+    # The labels as `Targets` has them. Reading these makes the host wait for no device.
+    host_labels: np.ndarray = field(default_factory=lambda: np.empty(0))
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,7 @@ class Model(nn.Module):
                 inputs.reads = batch.reads[batch.places[name]]
                 inputs.labels = results.labels[name]
                 inputs.counts = counts
+                inputs.host_labels = batch.host.targets[name].labels
                 losses = before(inputs) or {}
                 results.labels[name] = inputs.labels
                 if inputs.owners is not batch.owners or inputs.owners._version:

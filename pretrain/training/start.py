@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from backbones.cutting import cut_model
 from backbones.families import family_of
 from backbones.folders import has_config, model_folder
 from backbones.sentence import as_embedder, embedder_files
@@ -62,13 +63,16 @@ class Start:
             )
         if checkpoint.is_ours(Path(settings.init)):
             earlier = checkpoint.find(settings.init)
-            return cls(earlier.encoder, earlier, *model_tokenizers(settings, earlier.encoder))
+            folder = cut_model(earlier.encoder, settings.keep_layers, settings.cache_dir)
+            return cls(folder, earlier, *model_tokenizers(settings, folder))
         folder = model_folder(hub.fetch(settings.init, settings.cache_dir, weights=weights))
         if not has_config(folder):
             raise UserError(
                 f"init is {settings.init}, which holds no config.json. "
                 "Give a model, a run or a checkpoint."
             )
+        if weights:
+            folder = cut_model(folder, settings.keep_layers, settings.cache_dir)
         return cls(folder, None, *model_tokenizers(settings, folder), has_weights=weights)
 
     @classmethod
@@ -83,7 +87,7 @@ class Start:
         """The start of a run that has begun, whose vocabulary is that of its start."""
         source = starting_model(spec, cache_dir)
         if source and spec.start.checkpoint:
-            return cls(source, Checkpoint(source.parent), tokenizer)
+            return cls(source, Checkpoint(Path(spec.start.checkpoint)), tokenizer)
         return cls(source and model_folder(source), None, tokenizer)
 
     def spec(self, settings: Settings) -> StartSpec:
@@ -166,7 +170,9 @@ class Start:
 
         config = self.config(settings)
         torch.manual_seed(settings.seed)
-        stock = load_model(self.folder, config) if self.folder else new_model(config)
+        # A student gets its teacher's kind of head, so the heads that it lacks are no news.
+        quiet = bool(settings.teacher)
+        stock = load_model(self.folder, config, quiet=quiet) if self.folder else new_model(config)
         if self.trained_with:
             fit_vocabulary(stock, self.trained_with, self.tokenizer)
         if settings.pooling or settings.prompts:

@@ -1,0 +1,211 @@
+"""`distil`: a student learns to give a frozen teacher's outputs on unlabelled text."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+
+from backbones.cutting import weights_hash
+from backbones.folders import CONFIG_FILES
+from backbones.sentence import SentenceConfig, embedder_files
+from data_utils.support.errors import UserError
+from data_utils.support.options import setting
+from data_utils.tokenizing.trimming import needed_ids
+from pretrain.tasks.base import Context, Outcome, Score, Targets
+from pretrain.tasks.masking import MASKED, MaskingTask
+from pretrain.text.documents import FRAME, Segment
+from pretrain.text.example import Example, Rows
+from pretrain.text.sampler import TextSource
+
+if TYPE_CHECKING:
+    from pretrain.tasks.heads import Backbone, Head
+
+STUDENT_FILE = "student.json"  # It tells an export what to make of the student.
+TASK_FILE = "task.json"
+HEAD_KEYS = ("id2label", "label2id", "problem_type", "classifier_pooling")
+TEACHERS_OWN = ("scores", "dev_score", "start")  # The figures and the origin in its task.json.
+QUERIES_ONE_IN = 3  # So many of an embedder's texts, one is read sentence by sentence.
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A teacher, as its files describe it."""
+
+    folder: Path
+    kind: Literal["masked", "embedder", "classifier", "tagger"]
+    config: dict[str, Any]
+    task: dict[str, Any] | None  # The task.json of a model that the harness kept.
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> Self:
+        file = next(folder / name for name in CONFIG_FILES if (folder / name).is_file())
+        config = json.loads(file.read_bytes())
+        task_file = folder / TASK_FILE
+        task = json.loads(task_file.read_bytes()) if task_file.is_file() else None
+        architecture = "".join(config.get("architectures") or ())
+        if architecture.endswith("ForSequenceClassification"):
+            return cls(folder, "classifier", config, task)
+        if architecture.endswith("ForTokenClassification"):
+            return cls(folder, "tagger", config, task)
+        return cls(folder, "embedder" if embedder_files(folder) else "masked", config, None)
+
+    @property
+    def auto_class(self) -> str | None:
+        """transformers' class for a fine-tuned teacher, and so for its student."""
+        units = {"classifier": "Sequence", "tagger": "Token"}
+        return f"AutoModelFor{units[self.kind]}Classification" if self.kind in units else None
+
+    @property
+    def head(self) -> dict[str, Any]:
+        """The changes to a config that give a model this teacher's outputs."""
+        own = {key: self.config[key] for key in HEAD_KEYS if key in self.config}
+        return {"classifier_pooling": "cls"} | own
+
+    @property
+    def pools(self) -> bool:
+        """Whether it reads a text's pooled vector, and not single tokens' outputs."""
+        takes_mean = self.kind == "classifier" and self.head["classifier_pooling"] == "mean"
+        return takes_mean or self.kind == "embedder"
+
+
+class Distillation(MaskingTask):
+    """Give the teacher's predictions and hidden states, its vectors, or its answers.
+
+    Unless they are masked, a row's examples are the same in every pass over the corpus. The head
+    then remembers what the teacher made of the row.
+    """
+
+    name = "distil"
+    aliases = ("distill",)
+
+    class Options(MaskingTask.Options):
+        temperature: float = setting(2.0, "softens a classifier's or a tagger's answers", gt=0)
+        hidden_weight: float = setting(
+            1.0, "the weight of the loss on the last hidden states", ge=0
+        )
+        drop_unused_tokens: bool = setting(
+            False, "the export keeps only the tokens that the corpus uses, and single characters"
+        )
+
+    options: Options
+
+    def set_up(self, context: Context) -> None:
+        super().set_up(context)
+        if "teacher" not in context.models:
+            raise UserError("distil needs a teacher. Give one, as in --teacher runs/mine.")
+        self.context = context
+        self.teacher = Teacher.in_folder(context.model_folder("teacher"))
+        self.teacher_hash = weights_hash(self.teacher.folder)
+        if len((self.teacher.task or {}).get("columns", ())) > 1:
+            raise UserError(
+                "the teacher classifies pairs of texts, and a corpus has none. Give the encoder "
+                "that it was fine-tuned from as the teacher, and the task with --score-on."
+            )
+        if self.options.drop_unused_tokens and not context.tokenizer.kind:
+            raise UserError(
+                "distil_drop_unused_tokens needs a WordPiece, byte BPE or SentencePiece tokenizer. "
+                "Leave it out."
+            )
+        sentence = SentenceConfig.from_files(embedder_files(self.teacher.folder))
+        self.prompts = {
+            role: context.tokenizer.encode(sentence.prompt(role).strip())[0].tolist()
+            for role in ("query", "document")
+        }
+
+    def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
+        anchor, (room,) = source.anchor, source.rooms
+        # A single token is a random place, offered to fill a row. It would differ in each pass.
+        if len(anchor) == 1 and room < source.sampler.style.seq_length:
+            return []
+        pieces, role = [anchor], "document"
+        is_queried = (anchor.document.key + anchor.start) % QUERIES_ONE_IN == 0
+        if self.teacher.kind == "embedder" and is_queried:
+            pieces, role = _sentences(anchor), "query"
+        prompt = self.prompts[role]
+        # The rest of the row is for the other documents of its window.
+        room = min(room, len(anchor) + len(prompt) + FRAME)
+        examples = []
+        for piece in pieces:
+            stop = min(piece.stop, piece.start + room - len(prompt) - FRAME)
+            if stop > piece.start:
+                segment = Segment(piece.document, piece.start, stop)
+                examples.append(source.example([segment], prompt))
+                room -= len(examples[-1])
+        return examples
+
+    def apply(self, example: Example, rng: np.random.Generator) -> None:
+        if self.teacher.kind == "masked":
+            super().apply(example, rng)
+
+    def targets(self, rows: Rows) -> Targets:
+        """A target's labels are the number of its row, and a hash of that row."""
+        if self.teacher.kind == "masked":
+            where, _ = rows.labelled(MASKED)
+        elif self.teacher.kind == "tagger":
+            where = np.flatnonzero(rows.owners)
+        else:
+            where = np.array([example.start for example in rows.examples])
+        hashes = np.array(list(map(_hash, np.hstack([rows.ids, rows.types, rows.positions]))))
+        numbers = where // rows.ids.shape[1]
+        labels = np.column_stack([numbers, hashes[numbers]])
+        return Targets(where[:, None], labels, pooled=self.teacher.pools)
+
+    def head(self, encoder: "Backbone") -> "Head":
+        from pretrain.tasks import students
+
+        teacher = self.context.model("teacher")
+        if self.teacher.kind == "embedder":
+            return students.Vectors(encoder, teacher, embedder_files(self.teacher.folder))
+        if self.teacher.kind == "masked":
+            return students.MaskedTokens(encoder, teacher, self.options.hidden_weight)
+        return students.Answers(encoder, teacher, self.teacher, self.options)
+
+    def score(self, outcome: Outcome) -> Score:
+        """A head predicts, for each target, how well it agrees and what a constant would get."""
+        agreement, answers = outcome.predictions.T
+        _, counts = np.unique(answers, return_counts=True)
+        if len(counts) == 1 and answers[0] < 0:
+            return Score("cosine with the teacher", float(agreement.mean()), 0.0)
+        commonest = float(counts.max() / len(answers))
+        return Score("agreement with the teacher", float(agreement.mean()), commonest)
+
+    def explain(self, rows: Rows) -> dict[int, str]:
+        if self.teacher.kind == "masked":
+            return super().explain(rows)
+        return {example.start: "as the teacher" for example in rows.examples}
+
+    def identity(self) -> str:
+        return self.teacher_hash + (super().identity() or "")
+
+    def on_export(self, folder: Path) -> None:
+        teacher = self.teacher
+        task = {key: teacher.task[key] for key in teacher.task or () if key not in TEACHERS_OWN}
+        # A student may learn without dropout, but a later fine-tuning should have it.
+        dropout = {key: rate for key, rate in teacher.config.items() if "dropout" in key}
+        student = {
+            "auto_class": teacher.auto_class,
+            "head": teacher.head,
+            "dropout": dropout,
+            "task": task,
+            "token_ids": self._needed_ids() if self.options.drop_unused_tokens else None,
+        }
+        (folder / STUDENT_FILE).write_bytes(json.dumps(student).encode())
+
+    def _needed_ids(self) -> list[int]:
+        counts = sum(np.asarray(store.token_counts) for store in self.context.stores)
+        in_prompts = [id_ for prompt in self.prompts.values() for id_ in prompt]
+        return needed_ids(self.context.tokenizer, [*np.flatnonzero(counts).tolist(), *in_prompts])
+
+
+def _sentences(text: Segment) -> list[Segment]:
+    starts = text.document.sentence_starts(text.start + 1, text.stop)
+    bounds = pairwise([text.start, *starts, text.stop])
+    return [Segment(text.document, start, stop) for start, stop in bounds]
+
+
+def _hash(row: np.ndarray) -> int:
+    return int.from_bytes(hashlib.blake2b(row.tobytes(), digest_size=7).digest())

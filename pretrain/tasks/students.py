@@ -1,0 +1,200 @@
+"""The heads of `distil`, one for each kind of teacher.
+
+Each predicts two numbers for a target: its agreement with the teacher, and the teacher's answer,
+which is -1 where the agreement is a cosine.
+"""
+
+from collections.abc import Mapping
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from backbones import sentence
+from backbones.backbone import Backbone
+from backbones.configs import read_config
+from backbones.divergence import divergence, mlm_divergence
+from backbones.embedder import later_modules
+from backbones.loading import MLM_HEAD, load_weights, untrained_heads
+from backbones.pretrained import from_config
+from backbones.task_head import TaskHead, with_head
+from data_utils.support.errors import UserError
+from pretrain.tasks.base import Inputs
+from pretrain.tasks.heads import Head, linear
+
+if TYPE_CHECKING:
+    from pretrain.tasks.distil import Distillation, Teacher
+
+REMEMBERED_BYTES = 2**30
+BYTES_OF_AN_ENTRY = 1024  # What Python and torch need for a remembered row, beside its numbers.
+
+
+class Student(Head):
+    """Runs the teacher on each micro-batch, unless it remembers its outputs for all the rows."""
+
+    remembers = True
+
+    def __init__(self, teacher: Backbone, *, pools: bool = False) -> None:
+        super().__init__()
+        self.teacher = teacher
+        self.pools = pools
+        self.wanted = torch.empty(0)  # The teacher's outputs for the present targets.
+        self._by_row: dict[int, Tensor] = {}
+        self._bytes = 0
+
+    def before(self, inputs: Inputs) -> dict[str, Tensor]:
+        rows = groupby(inputs.host_labels.tolist())
+        counts = [(row_hash, len(list(targets))) for (_, row_hash), targets in rows]
+        if counts and all(row_hash in self._by_row for row_hash, _ in counts):
+            self.wanted = torch.cat([self._by_row[row_hash] for row_hash, _ in counts])
+            return {}
+        self.wanted = self._teach(inputs)
+        if counts and self.remembers and self._bytes < REMEMBERED_BYTES:
+            parts = self.wanted.split([count for _, count in counts])
+            self._by_row.update(zip((row_hash for row_hash, _ in counts), parts, strict=True))
+            self._bytes += self.wanted.nbytes + BYTES_OF_AN_ENTRY * len(counts)
+        return {}
+
+    @torch.no_grad()
+    def _teach(self, inputs: Inputs) -> Tensor:
+        """The teacher's outputs for the targets, (targets, its width)."""
+        rows = (inputs.ids, inputs.types, inputs.positions, inputs.owners)
+        reads = inputs.reads[:, 0]
+        if not self.pools and len(reads):
+            return self.teacher(*rows, reads, offsets=inputs.offsets).float()
+        everywhere = torch.arange(inputs.ids.numel(), device=reads.device)
+        outputs = self.teacher(*rows, everywhere, offsets=inputs.offsets)
+        if not self.pools:
+            return outputs[:0].float()
+        return self.teacher.pool(outputs, everywhere, inputs.positions, reads).float()
+
+
+class Vectors(Student):
+    """An embedder's vectors, so that the student can query an index that the teacher made."""
+
+    def __init__(self, encoder: Backbone, teacher: Backbone, files: Mapping[str, bytes]) -> None:
+        super().__init__(teacher, pools=True)
+        config = sentence.SentenceConfig.from_files(files)
+        self.normalizes = config.similarity == "cosine"
+        self.teachers_modules = later_modules(files).requires_grad_(False)
+        self.projection = None
+        if encoder.width == teacher.width:
+            encoder.model.side_files |= files
+            return
+        # In the export, this layer stands in place of the teacher's modules.
+        width = self.teachers_modules(torch.zeros(1, teacher.width)).shape[1]
+        self.projection = nn.Linear(encoder.width, width, bias=False)
+        encoder.model.side_files |= sentence.as_embedder({}, encoder.width, 0, config.pooling)
+        encoder.model.side_files |= {
+            sentence.TRANSFORMER: files.get(sentence.TRANSFORMER, b"{}"),
+            sentence.GENERAL: files.get(sentence.GENERAL, b"{}"),
+        }
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        own_modules = self.teachers_modules if self.projection is None else self.projection
+        vectors = own_modules(outputs[:, 0]).float()
+        wanted = self.teachers_modules(self.wanted).float()
+        if self.normalizes:
+            vectors, wanted = F.normalize(vectors), F.normalize(wanted)
+        return _relative_error(vectors, wanted), _cosines(vectors, wanted)
+
+
+class MaskedTokens(Student):
+    """A masked language model's predictions and last hidden states, at the masked positions."""
+
+    remembers = False  # Each pass has new masks.
+
+    def __init__(self, encoder: Backbone, teacher: Backbone, hidden_weight: float) -> None:
+        super().__init__(teacher)
+        if MLM_HEAD in untrained_heads(teacher.model):
+            raise UserError(
+                "the teacher has no trained head and is no embedder, so it has nothing to teach. "
+                "Give a masked language model, an embedder, a classifier or a tagger."
+            )
+        # In a function, so that the encoder's weights do not become the head's.
+        self.divergence = lambda ours, theirs: mlm_divergence(encoder, ours, teacher, theirs)
+        self.hidden = HiddenStates(encoder.width, teacher.width, hidden_weight)
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        loss, cosines = self.hidden(outputs[:, 0], self.wanted)
+        return loss + self.divergence(outputs[:, 0], self.wanted), cosines
+
+
+class Answers(Student):
+    """A fine-tuned model's answers, and the hidden states that they are read from.
+
+    `student` is a stock head like the teacher's, and becomes the head of the export.
+    """
+
+    def __init__(
+        self,
+        encoder: Backbone,
+        teacher: Backbone,
+        about: "Teacher",
+        options: "Distillation.Options",
+    ) -> None:
+        super().__init__(teacher, pools=about.pools)
+        auto_class = getattr(transformers, str(about.auto_class))
+        theirs, _ = load_weights(auto_class, about.folder, read_config(about.folder))
+        self.teachers_head = TaskHead(theirs).requires_grad_(False).eval()
+        self.student = TaskHead(
+            from_config(auto_class, with_head(encoder.model.config, about.head))
+        )
+        self.hidden = HiddenStates(encoder.width, teacher.width, options.hidden_weight)
+        self.temperature = options.temperature
+        self.is_multilabel = theirs.config.problem_type == "multi_label_classification"
+        self.is_regression = theirs.config.num_labels == 1 and not self.is_multilabel
+
+        weights = self.teachers_head.state_dict()
+        shapes = {name: tensor.shape for name, tensor in self.student.state_dict().items()}
+        if shapes == {name: tensor.shape for name, tensor in weights.items()}:
+            self.student.load_state_dict(weights)
+        elif self.is_regression:
+            raise UserError(
+                "the student of a regression model must start from the teacher's head. "
+                "Use keep_layers in place of init."
+            )
+        # A regression's outputs have the scale of its labels, and so has its last layer.
+        layers = [each for each in self.teachers_head.modules() if isinstance(each, nn.Linear)]
+        self.scale = float(layers[-1].weight.norm())
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        hidden_loss, cosines = self.hidden(outputs[:, 0], self.wanted)
+        ours, theirs = self.student(outputs[:, 0]), self.teachers_head(self.wanted)
+        if self.is_regression:
+            return hidden_loss + ((ours - theirs) / self.scale).square().sum(), cosines
+        if self.is_multilabel:
+            # Each label is a choice of its own, between yes and no.
+            agrees = ((ours > 0) == (theirs > 0)).all(1)
+            answers = torch.where(theirs.amax(1) > 0, theirs.argmax(1), theirs.shape[1])
+            ours, theirs = (F.pad(logits.reshape(-1, 1), (0, 1)) for logits in (ours, theirs))
+        else:
+            answers = theirs.argmax(1)
+            agrees = ours.argmax(1) == answers
+        soft = self.temperature**2 * divergence(ours / self.temperature, theirs / self.temperature)
+        return hidden_loss + soft, torch.stack([agrees.float(), answers.float()], 1)
+
+
+class HiddenStates(nn.Module):
+    """The loss on the last hidden states. A student of another width maps them to the teacher's."""
+
+    def __init__(self, width: int, teacher_width: int, weight: float) -> None:
+        super().__init__()
+        self.projection = nn.Identity() if width == teacher_width else linear(width, teacher_width)
+        self.weight = weight
+
+    def forward(self, outputs: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        states = self.projection(outputs).float()
+        return self.weight * _relative_error(states, wanted), _cosines(states, wanted)
+
+
+def _relative_error(vectors: Tensor, wanted: Tensor) -> Tensor:
+    """The squared distances, each as a share of the wanted vector's squared length, summed."""
+    return ((vectors - wanted).square().sum(1) / wanted.square().sum(1).clamp(min=1e-12)).sum()
+
+
+def _cosines(vectors: Tensor, wanted: Tensor) -> Tensor:
+    return F.pad(F.cosine_similarity(vectors.detach(), wanted)[:, None], (0, 1), value=-1)
