@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 FILE = "smaller.json"
 FOLDER = "smaller"  # It holds the forms of the model that were made only to be compared.
 TEACHER, CUT, STUDENT, INT8 = "teacher", "teacher, cut", "student", "student in int8"
+FEWEST_ROWS = 20
 
 Comparison = dict[str, Any]  # As the harness's `compare` gives it, with its `table` as text.
 
@@ -39,6 +40,9 @@ def answer(comparisons: list[Comparison]) -> str:
     for comparison in comparisons:
         forms = {form["name"]: form for form in comparison["forms"]}
         where = f"On {one_line(comparison['task'])}" if comparison["task"] else "On held-out text"
+        if comparison["rows"] < FEWEST_ROWS:
+            sentences.append(f"{where} that cannot be told: there are {comparison['rows']} rows.")
+            continue
         for opening, name in ((f"{where} the student", STUDENT), ("In int8 it", INT8)):
             if name in forms:
                 quality = _quality(forms[name], forms[TEACHER], bool(comparison["task"]))

@@ -12,7 +12,7 @@ import kit
 import pretrain
 from kit import STEP
 
-TUNING = {"lr": 1e-2, "batch_size": 16, "max_epochs": 3, "seeds": 1}
+TUNING = {"lr": 5e-3, "batch_size": 16, "max_epochs": 5, "seeds": 1}
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def stock_accuracy(model, file):
 
 @pytest.mark.usefixtures("without_onnx")
 def test_a_classifiers_student_is_scored_as_it_is(shrink, classifier, task, tmp_path):
-    status, out, _ = shrink(classifier, "--score-on", task)
+    status, out, _ = shrink(classifier, "--score-on", task, "--glue", "{score_seen_rows: true}")
     assert status == 0 and "the student keeps" in out
     table, run = table_in(out), tmp_path / "run"
     assert list(table) == ["teacher", "teacher, cut", "student"]
@@ -106,13 +106,12 @@ def test_a_task_that_the_teacher_does_not_do_is_refused(shrink, classifier, task
 def test_a_runs_own_model_is_judged_by_agreement_and_then_by_fine_tuning(
     shrink, encoder, task, tmp_path
 ):
-    status, out, _ = shrink(encoder)
+    status, out, _ = shrink(encoder, "--split", "80,20")
     assert status == 0 and "has not been measured" in " ".join(out.split())
     assert table_in(out)["teacher"][0] == 100 > table_in(out)["student"][0]
 
-    status, out, _ = shrink(
-        encoder, "--score-on", task, "--glue", json.dumps(TUNING | {"score_seen_rows": True})
-    )
+    glue = json.dumps(TUNING | {"score_seen_rows": True})
+    status, out, _ = shrink(encoder, "--split", "80,20", "--score-on", task, "--glue", glue)
     assert status == 0 and list(table_in(out)) == ["teacher", "teacher, cut", "student"]
     results = json.loads((tmp_path / "run/glue/results.json").read_bytes())
     score = 100 * results["extra_tasks"]["cities"]["test"]["score"]

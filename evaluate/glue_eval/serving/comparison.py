@@ -79,6 +79,7 @@ def compare(
     return {
         "task": data and data.task.name,
         "measure": measure,
+        "rows": len(split.texts if split else sample),
         "characters_per_row": round(characters),
         "forms": rows,
     }
