@@ -6,6 +6,7 @@ import re
 
 import pytest
 import transformers
+from sklearn.metrics import accuracy_score, f1_score
 
 import glue_eval
 import kit
@@ -66,13 +67,13 @@ def table_in(output):
     return {name: [float(cell.replace(",", "")) for cell in cells] for name, *cells in rows}
 
 
-def stock_accuracy(model, file):
+def stock_score(model, file):
     rows = list(map(json.loads, file.read_text(encoding="utf-8").splitlines()))
     answers = transformers.pipeline("text-classification", str(model))(
         [row["text"] for row in rows]
     )
-    right = [one["label"] == row["label"] for one, row in zip(answers, rows, strict=True)]
-    return 100 * sum(right) / len(right)
+    gold, found = ([one["label"] for one in some] for some in (rows, answers))
+    return 50 * (accuracy_score(gold, found) + f1_score(gold, found, average="macro"))
 
 
 @pytest.mark.usefixtures("without_onnx")
@@ -86,7 +87,7 @@ def test_a_classifiers_student_is_scored_as_it_is(shrink, classifier, task, tmp_
     test = classifier.parents[1] / "splits/cities/test.jsonl"
     [stored] = json.loads((run / "smaller.json").read_bytes())["comparisons"]
     for form, model in zip(stored["forms"][::2], (classifier, run / "model"), strict=True):
-        assert table[form["name"]][0] == pytest.approx(stock_accuracy(model, test), abs=0.06)
+        assert table[form["name"]][0] == pytest.approx(stock_score(model, test), abs=0.06)
         assert form["megabytes"] == (model / "model.safetensors").stat().st_size / 1e6
     assert stored["table"] in (run / "model/README.md").read_text(encoding="utf-8")
     assert "Score, speed and size" in (run / "report.html").read_text(encoding="utf-8")

@@ -44,7 +44,8 @@ def compare(
         kind = kind_of(data.task)
         metrics = [name for name in data.task.metrics if name not in kind.uncounted]
         part = "test" if data.scored_test else "dev"
-        measure = f"{' and '.join(metrics)} on {len(split.texts):,} {part} rows of {data.task.name}"
+        score = f"the mean of {' and '.join(metrics)}" if metrics[1:] else metrics[0]
+        measure = f"{score} on {len(split.texts):,} {part} rows of {data.task.name}"
         scores = {
             name: scores_without_rows(kind, split.labels, answers_of(form, data, split))
             for name, form in forms.items()
