@@ -1,8 +1,10 @@
-"""The encoder as the tasks see it: a stock transformers model, run on packed rows."""
+"""The encoder as the tasks see it: a transformers model that is given packed rows."""
 
 import copy
+import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +16,14 @@ from torch import Tensor, nn
 from backbones import apex, deberta, layers, loading
 from backbones.attention import Attention
 from backbones.configs import read_config
-from backbones.families import GELU, family_of
+from backbones.families import FAMILIES, GELU, family_of
 from backbones.fast import speed_up
 from backbones.folders import find_model
 from backbones.last_layer import skip_unread
+from backbones.pretrained import quiet_transformers
+from backbones.probing import probe
 from backbones.sentence import SentenceConfig
+from backbones.unpacking import unpack
 from backbones.vocabulary_loss import vocabulary_loss
 from data_utils.support.errors import UserError
 
@@ -46,13 +51,13 @@ class Backbone(nn.Module):
 
     attention: str
 
-    def __init__(self, model: Any, options: BackboneOptions) -> None:
+    def __init__(self, model: Any, options: BackboneOptions, width: int) -> None:
         super().__init__()
         self.model = model
         self.options = options
         self.family = family_of(model.config)
-        self.width: int = model.config.hidden_size
-        self.embedding_width: int = model.get_input_embeddings().embedding_dim
+        self.width = width
+        self.embedding_width: int = model.get_input_embeddings().weight.shape[1]
         speed_up(model)
         if options.apex_layer_norm:
             apex.fuse_layer_norms(model)
@@ -120,6 +125,10 @@ class Backbone(nn.Module):
             outputs = F.gelu(outputs) if step == GELU else self.model.get_submodule(step)(outputs)
         return outputs
 
+    def mlm_logits(self, outputs: Tensor) -> Tensor:
+        """Returns the MLM head's logits, (outputs, vocabulary)."""
+        return self.model.get_output_embeddings()(self.mlm_transform(outputs))
+
     def mlm_loss(self, outputs: Tensor, ids: Tensor) -> Tensor:
         """Returns the summed cross-entropy of the MLM head on these outputs, against `ids`."""
         decoder = self.model.get_output_embeddings()
@@ -168,7 +177,7 @@ class Packed(Backbone):
 
     def __init__(self, model: Any, options: BackboneOptions) -> None:
         self._attention = Attention(model, options.attention)
-        super().__init__(model, options)
+        super().__init__(model, options, model.config.hidden_size)
         # A compiled layer's shapes must stay fixed, so it cannot skip the unread tokens.
         self._skips_unread = not options.compile and skip_unread(model)
 
@@ -217,9 +226,107 @@ class Packed(Backbone):
         return (before - before.gather(1, starts) + 1) * counts + padding
 
 
+class Stock(Backbone):
+    """Runs any encoder through its documented forward pass, on one padded example a row.
+
+    The batches' shapes follow the text, so a pass waits once for the device.
+    """
+
+    attention = "dense"
+
+    def __init__(self, model: Any, options: BackboneOptions) -> None:
+        if options.attention == "unpadded":
+            raise UserError(
+                f"attention is unpadded, but {model.config.model_type} runs with transformers' own "
+                "attention, on padded rows. Leave attention out."
+            )
+        self._probe = probe(model)
+        super().__init__(model, options, self._probe.width)
+        takes_types = "token_type_ids" in inspect.signature(model.base_model.forward).parameters
+        self._token_types = getattr(model.config, "type_vocab_size", 0) if takes_types else 0
+
+    def forward(
+        self,
+        ids: Tensor,
+        types: Tensor,
+        positions: Tensor,
+        owners: Tensor,
+        reads: Tensor,
+        shift: Tensor | None = None,
+        embeddings: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> Tensor:
+        if shift is not None:
+            words = self.model.get_input_embeddings()(ids) if embeddings is None else embeddings
+            embeddings = words + shift
+        batches, places = unpack(owners.cpu().numpy(), may_pad=self._probe.ignores_padding)
+        outputs = []
+        for batch in batches:
+            sources = torch.from_numpy(batch).to(ids.device, non_blocking=True)
+            with quiet_transformers():  # Some models tell of their own padding.
+                states = self.model.base_model(**self._inputs(sources, ids, types, embeddings))[0]
+            outputs.append(states.flatten(0, 1))
+        at = torch.from_numpy(places).to(ids.device, non_blocking=True)[reads]
+        return torch.cat(outputs).index_select(0, at)
+
+    def mlm_logits(self, outputs: Tensor) -> Tensor:
+        """The model's own forward pass runs, with `outputs` in place of its base model's."""
+        if self.model.base_model is self.model:
+            raise UserError(
+                f"transformers has no MLM head for {self.model.config.model_type}. Choose tasks "
+                "that need none, such as those of search.yaml, and set always_mlm to false."
+            )
+        self._note_use(loading.MLM_HEAD)
+        ids = torch.zeros(1, len(outputs), dtype=torch.long, device=outputs.device)
+        given = self._probe.output_type(last_hidden_state=outputs[None])
+        with _returning(self.model.base_model, given):
+            return self.model(input_ids=ids).logits[0]
+
+    def mlm_loss(self, outputs: Tensor, ids: Tensor) -> Tensor:
+        return F.cross_entropy(self.mlm_logits(outputs).float(), ids, reduction="sum")
+
+    def mlm_transform(self, outputs: Tensor) -> Tensor:
+        decoder = self.model.get_output_embeddings() or nn.Identity()
+        features: list[Tensor] = []
+        with decoder.register_forward_pre_hook(lambda _, inputs: features.extend(inputs)):
+            self.mlm_logits(outputs)
+        if not features:
+            raise UserError(
+                f"a task needs the input of the MLM head's last layer, and the head of "
+                f"{self.model.config.model_type} has no such layer. Choose another task or style."
+            )
+        return features[0][0]
+
+    def _inputs(
+        self, sources: Tensor, ids: Tensor, types: Tensor, embeddings: Tensor | None
+    ) -> dict[str, Tensor]:
+        """The base model's arguments for a batch whose tokens come from these flat positions."""
+        is_real, at = sources >= 0, sources.clamp(min=0)
+        inputs = {"attention_mask": is_real.long()}
+        if embeddings is None:
+            padding_id = getattr(self.model.config, "pad_token_id", None) or 0
+            inputs["input_ids"] = ids.flatten()[at].masked_fill(~is_real, padding_id)
+        else:
+            words = embeddings.flatten(0, 1).index_select(0, at.flatten())
+            inputs["inputs_embeds"] = words.unflatten(0, at.shape)
+        if self._token_types:
+            inputs["token_type_ids"] = types.flatten()[at].clamp(max=self._token_types - 1)
+        return inputs
+
+
+@contextmanager
+def _returning(module: nn.Module, result: Any) -> Iterator[None]:
+    module.forward = lambda *_, **__: result
+    try:
+        yield
+    finally:
+        del module.forward
+
+
 def make_backbone(model: Any, **options: Any) -> Backbone:
     """Returns the fastest backbone for a transformers model. The options are `BackboneOptions`."""
-    return Packed(model, BackboneOptions(**options))
+    backbone = Packed if model.config.model_type in FAMILIES else Stock
+    return backbone(model, BackboneOptions(**options))
 
 
 def frozen_backbone(folder: Path) -> Backbone:

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from backbones.families import family_of
+from backbones.families import FAMILIES, family_of
 from backbones.folders import CONFIG_FILES
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer
@@ -26,10 +26,15 @@ def new_config(
 ) -> Any:
     """Returns the config in `file`, or else the family's, with room for `longest` tokens.
 
-    `sizes` has the keys of BERT's config. Sizes that are not given follow from those that are.
+    `sizes` has the keys of BERT's config. Sizes that are not given follow from those that are,
+    in the families of our table.
     """
     values = {"model_type": family} | (_read_json(file) if file else {})
     kind = family_of(_config_of({"model_type": values["model_type"]}, file))
+    if values["model_type"] not in FAMILIES:
+        return _config_of(
+            values | kind.special_ids(tokenizer) | {"vocab_size": tokenizer.size, **sizes}, file
+        )
     base = _config_of({"model_type": values["model_type"], **kind.base}, file)
     # A file that leaves a key out means transformers' default.
     if not file:

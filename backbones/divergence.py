@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backbones.backbone import Backbone
+from backbones.backbone import Backbone, Stock
 from backbones.vocabulary_loss import CPU_LOGITS, GPU_LOGITS
 
 
@@ -21,8 +21,15 @@ def mlm_divergence(
     """Returns the summed `divergence` of two MLM heads, each on its own (targets, width) outputs.
 
     The logits are made a chunk at a time and never kept. Their gradient is the difference of the
-    two distributions, so those of the features and the decoder are formed at once.
+    two distributions, so those of the features and the decoder are formed at once. That
+    needs heads whose last layer is known, which a `Stock` model's is not.
     """
+    if isinstance(student, Stock) or isinstance(teacher, Stock):
+        logits = student.mlm_logits(outputs)
+        with torch.no_grad():
+            wanted = teacher.mlm_logits(teacher_outputs)
+        size = min(logits.shape[1], wanted.shape[1])
+        return divergence(logits[:, :size], wanted[:, :size])
     features = student.mlm_transform(outputs)
     decoder = student.model.get_output_embeddings()
     teacher_decoder = teacher.model.get_output_embeddings()

@@ -1,7 +1,8 @@
 """The table of encoder families: what differs between them. It imports no torch.
 
 Packing fails silently when a family's masks or positions are wrong, so only a family in this table
-is packed. The tests check for each that a packed example gives what it gives alone.
+is packed. The tests check for each that a packed example gives what it gives alone. Any other
+encoder runs as transformers documents it, and its config tells the little that we need to know.
 """
 
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Any
 from data_utils.support.errors import UserError
 
 GELU = "gelu"  # a step of an MLM head that is no module of the model
+NO_LIMIT = 2**31
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Family:
     has_window: bool = False  # some layers see only nearby tokens
     # Keys of the config.
     hidden_dropouts: tuple[str, ...] = ("hidden_dropout_prob",)
-    attention_dropout: str = "attention_probs_dropout_prob"
+    attention_dropout: str | None = "attention_probs_dropout_prob"
     control_ids: tuple[str, ...] = ("pad",)
     renamed: Mapping[str, str] = field(default_factory=dict)  # from BERT's keys to this family's
     # The family's base model, where transformers' defaults describe another.
@@ -43,12 +45,13 @@ class Family:
 
     def dropout(self, config: Any) -> tuple[float, float]:
         """Returns the config's hidden and attention dropout."""
-        return getattr(config, self.hidden_dropouts[0]), getattr(config, self.attention_dropout)
+        hidden = getattr(config, self.hidden_dropouts[0]) if self.hidden_dropouts else 0.0
+        return hidden, getattr(config, self.attention_dropout) if self.attention_dropout else 0.0
 
     def set_dropout(self, config: Any, hidden: float | None, attention: float | None) -> None:
         """A rate of None stays as it is."""
         rates = dict.fromkeys(self.hidden_dropouts, hidden) | {self.attention_dropout: attention}
-        config.update({key: rate for key, rate in rates.items() if rate is not None})
+        config.update({key: rate for key, rate in rates.items() if key and rate is not None})
 
     def special_ids(self, tokenizer: Any) -> dict[str, int]:
         ids = {"pad": tokenizer.pad_id, "cls": tokenizer.cls_id, "sep": tokenizer.sep_id}
@@ -59,6 +62,10 @@ class Family:
         if not self.positions_follow_padding:
             return 0
         return (self.fixed_padding_id or config.pad_token_id) + 1
+
+    def longest_row(self, config: Any) -> int:
+        positions = getattr(config, "max_position_embeddings", None)
+        return positions - self.first_position(config) if positions else NO_LIMIT
 
     def token_types(self, config: Any) -> int:
         return config.type_vocab_size if self.has_token_types else 0
@@ -124,20 +131,54 @@ FAMILIES = {
     ),
 }
 
+# The other types whose positions start after the padding token's id, as RoBERTa's do.
+LIKE_ROBERTA = {
+    "data2vec-text",
+    "esm",
+    "ibert",
+    "longformer",
+    "luke",
+    "roberta-prelayernorm",
+    "xlm-roberta-xl",
+    "xmod",
+}
+REFUSED = {
+    "perceiver": "encodes into latent vectors, and gives no output for each token",
+    "reformer": "trains only on rows that are a multiple of its chunks, or of one fixed length",
+}
+
 
 def family_of(config: Any) -> Family:
-    """The family of a model that is to be pretrained."""
-    source = config.name_or_path
-    if config.model_type not in FAMILIES:
-        raise UserError(
-            f"{source} is a {config.model_type} model. "
-            f"The families that can be trained are {', '.join(FAMILIES)}."
-        )
-    if (
-        getattr(config, "is_decoder", False)
-        or getattr(config, "position_embedding_type", "absolute") != "absolute"
-    ):
-        raise UserError(
-            f"{source} is a decoder or has relative positions, so its rows cannot be packed."
-        )
-    return FAMILIES[config.model_type]
+    """The family of a model that is to be pretrained. One that is no text encoder is refused."""
+    reason = _why_refused(config)
+    if reason:
+        source = config.name_or_path or "the model"
+        raise UserError(f"{source} ({config.model_type}) {reason}. Give an encoder of text.")
+    return FAMILIES.get(config.model_type) or _described_by(config)
+
+
+def _why_refused(config: Any) -> str | None:
+    if config.is_encoder_decoder:
+        return "is an encoder with a decoder"
+    if getattr(config, "is_decoder", False) or getattr(config, "causal", False):
+        return "is a decoder"
+    if hasattr(config, "vision_config") or hasattr(config, "patch_size"):
+        return "reads more than text"
+    is_absolute = getattr(config, "position_embedding_type", "absolute") == "absolute"
+    if config.model_type in FAMILIES and not is_absolute:
+        return "has relative positions, which transformers no longer computes for its type"
+    return REFUSED.get(config.model_type)
+
+
+def _described_by(config: Any) -> Family:
+    values = vars(config)
+    rates = [key for key in values if "dropout" in key and type(values[key]) in (int, float)]
+    rates = [key for key in rates if not key.startswith(("classifier", "summary", "pooler"))]
+    of_attention = [key for key in rates if key.startswith(("attention", "attn"))]
+    return Family(
+        has_bert_layers=False,
+        has_token_types=False,  # We do not know where a task's vector would be folded in.
+        positions_follow_padding=config.model_type in LIKE_ROBERTA,
+        hidden_dropouts=tuple(key for key in rates if key not in of_attention),
+        attention_dropout=next(iter(of_attention), None),
+    )

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from data_utils.support.errors import UserError
 
-ABOVE_THE_LAYERS = ("pooler", "final_norm")
+ABOVE_THE_LAYERS = ("pooler", "final_norm", "norm")
 MOST_GRAPHS = 64
 
 
@@ -26,6 +26,7 @@ def freeze(model: Any, count: int) -> None:
     """
     depth = model.config.num_hidden_layers
     layers = layers_of(model)  # fewer than `depth`, if each runs several times
+    _check_one_stack(model, layers)
     if count > depth:
         raise UserError(
             f"freeze_layers is {count}, but the model has {depth} layers. Lower freeze_layers."
@@ -42,6 +43,18 @@ def freeze(model: Any, count: int) -> None:
     for name, part in model.base_model.named_children():
         if name in ABOVE_THE_LAYERS:
             part.requires_grad_(True)
+
+
+def _check_one_stack(model: Any, layers: nn.ModuleList) -> None:
+    """XLM keeps a list for each part of a layer, and Funnel a list for each block of layers."""
+    within = set(layers.modules())
+    lists = [each for each in model.base_model.modules() if isinstance(each, nn.ModuleList)]
+    has_others = any(each not in within and len(each) == len(layers) for each in lists)
+    if has_others or isinstance(layers[0], nn.ModuleList):
+        raise UserError(
+            f"the layers of {model.config.model_type} are not one stack, so the lowest cannot be "
+            "told apart. Leave freeze_layers out."
+        )
 
 
 def checkpoint_activations(model: Any) -> None:

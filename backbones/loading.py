@@ -10,7 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining
+from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModel,
+    AutoModelForMaskedLM,
+    AutoModelForPreTraining,
+)
 
 from backbones.configs import read_config as read_config
 from backbones.families import family_of
@@ -68,6 +73,8 @@ def load_model(folder: Path, config: Any, *, quiet: bool = False) -> Any:
         _tell_of_new_heads(absent)
         warn_of_unused(folder, unused)
     untrained = {MLM_HEAD, DISCRIMINATOR}.intersection(absent).union(untrained_heads(model))
+    if model.base_model is model:  # transformers has no MLM head for it.
+        untrained.add(MLM_HEAD)
     model.config.untrained_heads = sorted(untrained)
     listed = set(vars(model.config).pop("side_files", ()))
     found = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if listed}
@@ -150,8 +157,9 @@ def _read_with_heads(folder: Path, config: Any) -> Loaded:
 
 
 def _pretraining_class(config: Any) -> Any:
-    has_both_heads = family_of(config).has_next_sentence_head
-    return AutoModelForPreTraining if has_both_heads else AutoModelForMaskedLM
+    if family_of(config).has_next_sentence_head:
+        return AutoModelForPreTraining
+    return AutoModelForMaskedLM if type(config) in MODEL_FOR_MASKED_LM_MAPPING else AutoModel
 
 
 def _for_pretraining(config: Any) -> Any:
@@ -168,8 +176,8 @@ def _for_pretraining(config: Any) -> Any:
 def _tie_decoder_bias(model: Any) -> None:
     """ALBERT's files hold the trained bias, and zeros under its second name, which would win."""
     decoder = model.get_output_embeddings()
-    tied = model._tied_weights_keys if model.config.tie_word_embeddings else {}
-    for name, other in tied.items():
+    ties = getattr(model.config, "tie_word_embeddings", False) and model._tied_weights_keys
+    for name, other in (ties or {}).items():
         if name.endswith("decoder.bias") and not decoder.bias.any():
             decoder.bias = model.get_parameter(other)
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backbones.families import family_of
+from backbones.families import FAMILIES, family_of
 from backbones.pretrained import quiet_transformers
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.pieces import old_pieces
@@ -23,9 +23,10 @@ log = logging.getLogger("pretrain")
 
 def fit_vocabulary(model: Any, old: Tokenizer, new: Tokenizer) -> None:
     """Gives a model that was trained with `old` its tables for `new`, the same ones each time."""
-    rows = model.get_input_embeddings().num_embeddings
+    rows = len(model.get_input_embeddings().weight)
     if new.size <= rows and old.vocab() == new.vocab():
         return
+    _check_movable(model, rows)
     pieces = old_pieces(old, new, rows)
     extends = old.vocab().items() <= new.vocab().items()
     if extends:
@@ -51,7 +52,7 @@ def fit_vocabulary(model: Any, old: Tokenizer, new: Tokenizer) -> None:
         model.resize_token_embeddings(len(pieces), mean_resizing=False)
     for table, values in zip(_tables(model), tables, strict=True):
         table.data.copy_(values)
-    bias = model.get_output_embeddings().bias
+    bias = getattr(model.get_output_embeddings(), "bias", None)
     if not extends and bias is not None:
         # A token is rarer than its pieces. Were each as likely, they would crowd out the kept ones.
         bias.data -= torch.tensor([max(len(ids) - 1, 0) for ids in pieces])
@@ -66,6 +67,20 @@ def check_positions(config: Any, old: Tokenizer, new: Tokenizer) -> None:
         )
 
 
+def _check_movable(model: Any, rows: int) -> None:
+    """A table that transformers does not name would keep the old tokens' rows."""
+    if model.config.model_type in FAMILIES:
+        return
+    known = set(_tables(model))
+    tensors = model.state_dict(keep_vars=True)
+    others = [name for name, one in tensors.items() if rows in one.shape and one not in known]
+    if others:
+        raise UserError(
+            f"the vocabulary of {model.config.model_type} cannot be changed, since {others[0]} "
+            "depends on it too. Keep the model's own tokenizer."
+        )
+
+
 def _renumber_controls(config: Any, old: Tokenizer, new: Tokenizer) -> None:
     moved = {old.role_id(role): new.role_id(role) for role in old.roles.keys() & new.roles.keys()}
     config.update(
@@ -76,7 +91,10 @@ def _renumber_controls(config: Any, old: Tokenizer, new: Tokenizer) -> None:
 
 def _tables(model: Any) -> list[Tensor]:
     output = model.get_output_embeddings()
-    tables = [model.get_input_embeddings().weight, output.weight, output.bias]
+    tables = [
+        model.get_input_embeddings().weight,
+        *([output.weight, output.bias] if output else []),
+    ]
     return [table for table in tables if table is not None]
 
 

@@ -38,7 +38,7 @@ class Attention:
         self.layers = Layers(
             config.num_attention_heads,
             config.hidden_size // config.num_attention_heads,
-            getattr(config, self.family.attention_dropout),
+            self.family.dropout(config)[1],
             config.local_attention // 2 if self.family.has_window else None,
         )
         self._logged: set[str] = set()

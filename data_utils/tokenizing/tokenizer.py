@@ -237,6 +237,10 @@ def _lowercasing(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def _convert(name: str, stock: Any, folder: Path) -> None:
+    frame = stock.convert_ids_to_tokens(stock("")["input_ids"])
+    if stock.cls_token is None and stock.sep_token is None and len(frame) == 2:
+        # EuroBERT's tokenizer puts two tokens around a text, and gives them no such roles.
+        stock.add_special_tokens({"cls_token": frame[0], "sep_token": frame[1]})
     missing = [role for role in NEEDED if getattr(stock, f"{role}_id") is None]
     if missing:
         raise UserError(

@@ -15,6 +15,7 @@ from pretrain.tasks.base import Inputs
 from pretrain.tasks.heads import Head, linear
 
 HEAD_WIDTH = 64
+LONGEST_ROW = 8192  # of the generator for an encoder that has no limit
 BLOCK = 128  # tokens of the vocabulary
 # The masked positions that are sampled at once.
 CPU_CHUNK = 128
@@ -34,13 +35,15 @@ def narrower(encoder: Backbone, share: float) -> Backbone:
             intermediate_size=4 * width,
             num_attention_heads=heads,
             num_hidden_layers=config.num_hidden_layers,
-            max_position_embeddings=config.max_position_embeddings,
-            pad_token_id=config.pad_token_id,
+            max_position_embeddings=getattr(config, "max_position_embeddings", LONGEST_ROW),
+            pad_token_id=getattr(config, "pad_token_id", None),
         )
     )
-    positions = getattr(encoder.model.base_model.embeddings, "position_embeddings", None)
+    embeddings = getattr(encoder.model.base_model, "embeddings", None)
+    positions = getattr(embeddings, "position_embeddings", None)
     # A table with a padding row counts positions from another place, so it is not shared.
-    if positions is not None and positions.padding_idx is None:
+    is_alike = positions is not None and positions.weight.shape[1] == encoder.embedding_width
+    if positions is not None and is_alike and positions.padding_idx is None:
         generator.model.base_model.embeddings.position_embeddings = positions
     return _sharing_words(encoder, generator)
 

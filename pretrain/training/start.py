@@ -208,7 +208,7 @@ def _check_freezing(settings: Settings) -> None:
 
 def _positions(config: Any) -> int:
     """The longest row that a model takes."""
-    return config.max_position_embeddings - family_of(config).first_position(config)
+    return family_of(config).longest_row(config)
 
 
 def fit_config(config: Any, settings: ModelSettings, longest: int) -> None:
@@ -216,7 +216,7 @@ def fit_config(config: Any, settings: ModelSettings, longest: int) -> None:
     family = family_of(config)
     for name, key in (SIZES | {"family": "model_type"}).items():
         asked = getattr(settings, name)
-        own = getattr(config, family.key(key))
+        own = getattr(config, family.key(key), None)
         if asked not in (None, own):
             raise UserError(f"{name} is {asked}, but the model has {own}. Leave {name} out.")
     family.set_dropout(config, settings.hidden_dropout, settings.attention_dropout)

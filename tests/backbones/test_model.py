@@ -291,8 +291,8 @@ def test_other_refusals(tiny, adapting, tmp_path):
         **values,
         tokenizer=kit.save_tokenizer("bpe", kit.telltale_documents(), tmp_path / "bpe"),
     )
-    (tmp_path / "source" / "config.json").write_text(json.dumps({"model_type": "deberta"}))
-    refused("deberta model. The families", **values)
+    (tmp_path / "source" / "config.json").write_text(json.dumps({"model_type": "bart"}))
+    refused("with a decoder", **values)
 
 
 def test_a_tokenizer_that_adds_tokens_gets_new_rows(adapting, source, tmp_path):

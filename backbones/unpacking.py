@@ -1,0 +1,40 @@
+"""Packed rows as batches of one padded example a row, which is what a stock model takes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+MOST_PADDING = 0.25  # Of a batch's tokens. More batches would cost more than their padding saves.
+
+
+class Unpacked(NamedTuple):
+    # For each batch, the flat position that each token comes from, or -1 for padding.
+    batches: list[np.ndarray]
+    # For each flat position, where it stands among the tokens of all batches; 0 for padding.
+    places: np.ndarray
+
+
+def unpack(owners: np.ndarray, *, may_pad: bool) -> Unpacked:
+    """Examples of like length share a batch or, unless it `may_pad`, those of equal length."""
+    starts = np.flatnonzero(np.diff(owners, axis=1, prepend=-1))
+    lengths = np.diff(starts, append=owners.size)
+    is_example = owners.ravel()[starts] > 0
+    if is_example.any():  # A model cannot run on nothing, so rows of padding alone are kept.
+        starts, lengths = starts[is_example], lengths[is_example]
+    longest_first = np.argsort(-lengths, kind="stable")
+    starts, lengths = starts[longest_first], lengths[longest_first]
+
+    batches = []
+    while len(starts):
+        padding = np.cumsum(lengths[0] - lengths) / np.cumsum(lengths)
+        count = np.count_nonzero(padding <= (MOST_PADDING if may_pad else 0))
+        columns = np.arange(lengths[0])
+        batches.append(
+            np.where(columns < lengths[:count, None], starts[:count, None] + columns, -1)
+        )
+        starts, lengths = starts[count:], lengths[count:]
+
+    sources = np.concatenate([batch.ravel() for batch in batches])
+    places = np.zeros(owners.size, np.int64)
+    places[sources[sources >= 0]] = np.flatnonzero(sources >= 0)
+    return Unpacked(batches, places)
