@@ -1,9 +1,10 @@
-"""`prepare` against `datasets.map` on the same text, tokenizer and cores, and against itself on ten times the text.
+"""`prepare` against `datasets.map` on the same text, and against itself on ten times the text.
 
     python benchmarks/prepare.py CORPUS [--tokenizer NAME] [--workers N] [--copies 10] [--repeats 3]
 
-Needs the `bench` extra. Each row is measured in a fresh process, while this one samples its memory and its folder. The
-cache is empty, except for the row in which a file has been added.
+Needs the `bench` extra. Each row is measured in a fresh process, while this one samples its memory
+and its folder. The cache is empty, except for the row in which a file has been added. `prepare` is
+timed up to the finished split, with near copies found.
 """
 
 import argparse
@@ -33,6 +34,7 @@ from data_utils.support.console import run_command, table
 from data_utils.support.errors import UserError
 from data_utils.support.pool import usable_cores
 from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
+from pretrain.text.splitting import split
 
 SAMPLE_EVERY_S = 0.25
 ADDED_CHARS = 20_000
@@ -64,6 +66,7 @@ def clocks() -> np.ndarray:
 def time_prepare(text: str, tokenizer: str, cache: str, workers: int) -> list[float]:
     began = clocks()
     store, _ = prepare([text], Tokenizer(tokenizer), ReadSettings(), cache, workers)
+    split(store, [98, 1, 1])
     times = clocks() - began
     return [
         *times,
@@ -127,7 +130,10 @@ def folder_bytes(folder: Path) -> int:
 
 
 def unpack(corpus: str, folder: Path, copies: int) -> None:
-    """Decompress a corpus, so that sizes are those of the text. Copies differ, or they would be tokenised once."""
+    """Decompress a corpus, so that sizes are those of the text.
+
+    The copies differ in their first bytes, or they would be tokenised once.
+    """
     folder.mkdir()
     for copy in range(copies):
         for number, path in enumerate(find_files([corpus])):
@@ -165,7 +171,7 @@ def main() -> None:
     )
     parser.add_argument(
         "corpus",
-        help="a file, folder or glob, in any format but Parquet and Arrow; some tens of megabytes suit",
+        help="a file, folder or glob of some tens of megabytes, in a format that is lines of text",
     )
     parser.add_argument("--tokenizer", default="google/bert_uncased_L-2_H-128_A-2")
     parser.add_argument("--workers", type=int, default=usable_cores())
@@ -229,7 +235,8 @@ def main() -> None:
         )
     )
     print(
-        f"\nOn {options.workers} cores, prepare is {peer.seconds / once.seconds:.1f}x as fast as datasets.map. "
+        f"\nOn {options.workers} cores, prepare is "
+        f"{peer.seconds / once.seconds:.1f}x as fast as datasets.map. "
         f"A file added takes {grown.cpu_s / once.cpu_s:.1%} of the first CPU time. "
         f"{options.copies}x the text takes {many.seconds / once.seconds:.1f}x the time "
         f"and {many.memory_bytes / once.memory_bytes:.2f}x the memory."

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from signal import SIGTERM, raise_signal
 
 import pytest
 import torch
@@ -100,8 +101,10 @@ def test_at_least_35_types_are_trained():
 def test_it_trains_resumes_and_exports_with_the_stock_loss(name, save, values, stock, tmp_path):
     values |= {"init": save(name), "modes": "mlm,so"}
     whole = kit.train(tmp_path / "whole", **values)
+    settings = pretrain.load_settings(**values, save=str(tmp_path / "resumed"))
     with pytest.raises(pretrain.Stopped):
-        kit.train(tmp_path / "resumed", **values, time_limit=1e-9)
+        pretrain.train(settings, on_log=lambda line: line["step"] and raise_signal(SIGTERM))
+    assert kit.checkpoints(tmp_path / "resumed")[-1].name == "step-00000001"
     kit.assert_same_run(kit.train(tmp_path / "resumed", **values), whole)
 
     before, after = stock(values["init"]), stock(whole / "model")
