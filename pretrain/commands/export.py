@@ -8,7 +8,13 @@ from data_utils.support.errors import UserError, suggest
 from pretrain.commands.arguments import command_parser
 from pretrain.reporting.card import model_card
 from pretrain.storage import checkpoint
-from pretrain.storage.exporting import export_checkpoint, exported_step, is_export_of
+from pretrain.storage.exporting import (
+    Choice,
+    export_checkpoint,
+    exported_step,
+    is_export_of,
+    read_choice,
+)
 from pretrain.storage.metrics import RESULTS
 from pretrain.storage.run_folder import RunFolder
 
@@ -80,10 +86,19 @@ def export(
     return export_checkpoint(saved, to, partial(model_card, task=task, blend=blend), task, blend)
 
 
-def export_final(run: RunFolder) -> None:
-    """Bring the run's own export up to date."""
+def export_final(run: RunFolder, choice: Choice | None = None) -> None:
+    """Bring the run's own export up to date. A choice of weights stands until the run goes on."""
     final = checkpoint.final(run.path)
-    if not is_export_of(run.model, final):
+    earlier = read_choice(run.model)
+    if earlier and earlier.last_step == final.progress.step and choice in (None, earlier):
+        return
+    if choice:
+        saved = checkpoint.whole(run.checkpoints)
+        chosen = next(one for one in saved if one.progress.step == choice.step)
+        _keep_earlier_results(run, choice.step)
+        card = partial(model_card, choice=choice)
+        export_checkpoint(chosen, run.model, card, blend=choice.blend, choice=choice)
+    elif not is_export_of(run.model, final):
         _keep_earlier_results(run, final.progress.step)
         export_checkpoint(final, run.model, model_card)
 

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from backbones.folders import model_folder
 from data_utils.passages import found_in, without_passages
@@ -22,11 +22,21 @@ from pretrain.planning.settings import Settings
 from pretrain.reporting.card import model_card
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
-from pretrain.storage.exporting import export_checkpoint, is_export_of, load_encoder, rewrite_card
+from pretrain.storage.exporting import (
+    Choice,
+    export_checkpoint,
+    is_export_of,
+    load_encoder,
+    read_choice,
+    rewrite_card,
+)
 from pretrain.storage.metrics import START
 from pretrain.storage.origin import starting_model
 from pretrain.storage.run_folder import RunFolder
 from pretrain.training.vocabulary import has_tokenizer
+
+if TYPE_CHECKING:
+    import torch
 
 log = logging.getLogger(__name__)
 
@@ -119,6 +129,12 @@ class FineTuning:
             leave_out_pretrained(self.tasks[name], self.pretrained_on)
         return self.tasks
 
+    def choose(self, device: "torch.device") -> Choice | None:
+        """The weights that the dev queries of the search tasks choose, if there are any."""
+        from pretrain.commands.choosing import choose
+
+        return choose(self.folder, self.tasks.values(), self.glue, device)
+
     def export_stages(self) -> list[Path]:
         """With `each_stage`, export each earlier stage's end. Returns their results' folders."""
         folders = []
@@ -157,7 +173,8 @@ class FineTuning:
             return
         for saved in checkpoint.whole(self.folder.checkpoints):
             if is_export_of(model, saved):
-                rewrite_card(model, model_card(saved, load_encoder(saved.encoder)))
+                card = model_card(saved, load_encoder(saved.encoder), choice=read_choice(model))
+                rewrite_card(model, card)
 
     def _start(self) -> Path | None:
         """The starting model, if it is the baseline.

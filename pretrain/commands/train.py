@@ -101,7 +101,10 @@ def train_until(stopper: Stopper, request: Request, on_log: Listener | None = No
             scoring = world.on_every_rank(lambda: _scoring(run, folder, fine_tuning))
             log.info("%s", format_stages(run.spec.stages))
             _pretrain(run, past, folder, world, stopper, on_log)
-            world.on_rank_zero(lambda: export_final(folder))
+            choice = world.on_rank_zero(
+                lambda: fine_tuning.choose(world.device) if fine_tuning else None
+            )
+            world.on_rank_zero(lambda: export_final(folder, choice))
             stage_folders = world.on_rank_zero(fine_tuning.export_stages) if fine_tuning else []
         try:
             if scoring:

@@ -5,19 +5,31 @@ import re
 from pathlib import Path
 from typing import Any
 
+from backbones.folders import MODULES
 from data_utils.support.options import format_count
 from pretrain.planning.spec import PlanSummary, summarise, without_folders
 from pretrain.reporting.runs import ShownRun, one_line
 from pretrain.reporting.verdict import judge
 from pretrain.storage.checkpoint import Checkpoint
+from pretrain.storage.exporting import Choice
 from pretrain.tasks import MLM
 
 # An underscore within a word means nothing in Markdown, so it needs no escape.
 MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
+ENCODER_USE = "Load it with `AutoTokenizer` and `AutoModel`, or any other of transformers' classes."
+EMBEDDER_USE = (
+    "Load it with sentence-transformers' `SentenceTransformer`, and call `encode_query` and "
+    "`encode_document`. `AutoModel` alone lacks its pooling and any dense layer."
+)
 
 
 def model_card(
-    saved: Checkpoint, model: Any, *, task: str | None = None, blend: float | None = None
+    saved: Checkpoint,
+    model: Any,
+    *,
+    task: str | None = None,
+    blend: float | None = None,
+    choice: Choice | None = None,
 ) -> str:
     """With a `task` or a `blend`, the export has other weights than the run measured."""
     from backbones.loading import pipeline_tag
@@ -29,14 +41,16 @@ def model_card(
         altered.append(f"They hold the vector of the task {task}.")
     config = model.config
     size = f"{config.num_hidden_layers} layers x {config.hidden_size}"
+    is_embedder = MODULES in model.side_files
+    library = "sentence-transformers" if is_embedder else "transformers"
     blocks = [
-        f"---\nlibrary_name: transformers\npipeline_tag: {pipeline_tag(model)}\n---",
+        f"---\nlibrary_name: {library}\npipeline_tag: {pipeline_tag(model)}\n---",
         f"# A {config.model_type} encoder of {size}",
         *_verdict(saved, altered),
         "## Training",
-        _origin(saved),
+        _origin(saved) + _chosen(choice),
         _stages(summarise(saved.spec.stages), saved.progress.tokens),
-        "Load it with `AutoTokenizer` and `AutoModel`, or any other of transformers' classes.",
+        EMBEDDER_USE if is_embedder else ENCODER_USE,
     ]
     return "\n\n".join(blocks) + "\n"
 
@@ -77,6 +91,16 @@ def _origin(saved: Checkpoint) -> str:
         name = _code(Path(spec.parent.name).name)
         sentences.append(f"It branched off the run {name} at step {spec.parent.step:,}.")
     return " ".join(sentences)
+
+
+def _chosen(choice: Choice | None) -> str:
+    if not choice:
+        return ""
+    if choice.blend is None:
+        return " Dev queries chose this checkpoint."
+    if not choice.blend:
+        return " Dev queries found nothing better than the start, so it gives the start's vectors."
+    return f" Dev queries chose a blend: {choice.blend:g} x these weights, the rest the start's."
 
 
 def _stages(plan: PlanSummary, tokens: int) -> str:

@@ -3,8 +3,11 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from backbones.sentence import projection_in, with_projection
 from data_utils.support import ownership
 from data_utils.support.errors import UserError, suggest
 from data_utils.support.files import json_text, read_versioned
@@ -23,12 +26,22 @@ CARD = "README.md"
 CARD_BESIDE_YOURS = "TRAINING.md"
 
 
+class Choice(NamedTuple):
+    """The weights that dev queries have chosen as a run's model."""
+
+    step: int
+    blend: float | None
+    last_step: int  # that of the run when the choice was made
+    dev: str  # a digest of those queries
+
+
 def export_checkpoint(
     saved: Checkpoint,
     to: Path,
     card: Callable[[Checkpoint, Any], str],
     task: str | None = None,
     blend: float | None = None,
+    choice: Choice | None = None,
 ) -> Path:
     """`card` gets the checkpoint and the model, and returns the text of the model card."""
     if blend is not None and not 0 <= blend <= 1:
@@ -55,6 +68,8 @@ def export_checkpoint(
         "task": task,
         "blend": blend,
     }
+    if choice:
+        origin["choice"] = choice._asdict()
     card_is_yours = os.path.lexists(to / CARD) and not ownership.is_ours(to / CARD)
     with ownership.writing_folder(to, last=ORIGIN) as draft:
         try:
@@ -97,9 +112,16 @@ def read_origin(folder: Path) -> dict[str, Any] | None:
     return read_versioned(path, FORMAT_VERSION) if path.is_file() else None
 
 
+def read_choice(folder: Path) -> Choice | None:
+    choice = (read_origin(folder) or {}).get("choice")
+    return Choice(**choice) if choice else None
+
+
 def exported_step(folder: Path) -> int | None:
     """The step whose weights an export holds, unless they were altered on the way."""
     origin = read_origin(folder)
+    if origin and "choice" in origin:  # This blend is the run's own model, which it has scored.
+        return origin["step"]
     if not origin or origin.get("blend") not in (None, 1) or origin["task"] not in (None, MLM):
         return None
     return origin["step"]
@@ -151,6 +173,11 @@ def _blend(model: Any, saved: Checkpoint, share: float) -> None:
         fold_task_vector(start, Checkpoint(folder.parent).tensors(checkpoint.TASKS), None)
     if saved.spec.start.new_vocabulary:
         fit_vocabulary(start, load_tokenizer(folder, cache_dir), Tokenizer(saved.encoder))
+    matrix = projection_in(model.side_files)
+    if matrix is not None:
+        first = projection_in(start.side_files)
+        first = np.eye(len(matrix), dtype=matrix.dtype) if first is None else first
+        model.side_files = with_projection(model.side_files, first + share * (matrix - first))
     theirs = dict(start.named_parameters())
     for name, ours in model.named_parameters():
         if name in theirs and name not in absent:
