@@ -3,14 +3,14 @@
 init: sentence-transformers/all-MiniLM-L6-v2
 
 # A trained embedder stays as it is, and a dense layer after it learns the corpus.
-for_embedder: {modes: project, train_tokens: 2M, batch_size: 64, seq_length: 128, lr: 1e-3}
+for_embedder: {modes: project, batch_size: 64, seq_length: 128, lr: 1e-3}
 # Any other encoder is given word vectors that are fitted to the corpus.
 for_encoder: {modes: words, train_tokens: 12M, batch_size: 128, seq_length: 128, lr: 2e-3}
 
 # These apply if you name the tasks, as in --modes pairs. An encoder that is no embedder yet needs
 # a higher rate: --lr auto.
-modes: ict
-train_tokens: auto
+modes: project
+train_tokens: 2M
 lr: 2e-5
 batch_size: 64
 seq_length: auto

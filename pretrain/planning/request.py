@@ -9,7 +9,7 @@ import yaml
 from pydantic import PrivateAttr, create_model
 
 from data_utils.support.errors import UserError
-from data_utils.support.options import Section, anchored, validate
+from data_utils.support.options import Section, anchored, split_commas, validate
 from pretrain import tasks as registry
 from pretrain.planning.schedule import INSTEAD_OF_STAGES, SHORTHANDS, PassTokens, write_out
 from pretrain.planning.settings import ScheduleSettings, Settings
@@ -89,8 +89,9 @@ def merged(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
 
 def _not_overridden(block: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """What is left of a `for_embedder` block or the like. All of it is meant for its own tasks."""
-    if any(overrides.get(name) for name in ("stages", *INSTEAD_OF_STAGES)):
-        return {}
+    for name in ("stages", *INSTEAD_OF_STAGES):
+        if overrides.get(name) and split_commas(overrides[name]) != split_commas(block.get(name)):
+            return {}
     return {key: value for key, value in merged(block, overrides).items() if key not in overrides}
 
 

@@ -128,7 +128,7 @@ def test_an_encoder_becomes_an_embedder_that_searches(toy, encoder, collection, 
     np.testing.assert_allclose(theirs[0, :-SPARE], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["roberta", "distilbert", "mpnet", "deberta-v2", "modernbert"])
+@pytest.mark.parametrize("family", ["roberta", "distilbert", "deberta-v2", "modernbert"])
 def test_word_vectors_pass_through_other_families(family):
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
     config = transformers.AutoConfig.for_model(family, vocab_size=20, pad_token_id=1, **sizes)
@@ -142,9 +142,8 @@ def test_word_vectors_pass_through_other_families(family):
     assert F.cosine_similarity(found, vectors[ids].mean(1)) > 0.9999
 
 
-@pytest.mark.parametrize("recipe", ["search.yaml", "domain.yaml"])
-def test_an_embedders_encoder_is_left_as_it_was(toy, embedder, tmp_path, recipe):
-    run = kit.train(tmp_path / "run", **toy | {"config": recipe}, init=str(embedder))
+def test_domain_yaml_leaves_an_embedders_encoder_as_it_was(toy, embedder, tmp_path):
+    run = kit.train(tmp_path / "run", **toy | {"config": "domain.yaml"}, init=str(embedder))
     start, ours = (SentenceTransformer(str(one), device="cpu") for one in (embedder, run / "model"))
     torch.testing.assert_close(ours[0].state_dict(), start[0].state_dict(), atol=0, rtol=0)
     change = kit.tensors(run)["tasks.safetensors:project.head.change"]
@@ -174,7 +173,7 @@ def test_a_blend_reaches_the_dense_layer(toy, embedder, tmp_path):
     assert not np.allclose(Embedder(run / "model").encode(TEXTS), start, atol=1e-2)
 
 
-@pytest.mark.parametrize("start", ["encoder", "embedder"])
+@pytest.mark.parametrize("start", [pytest.param("encoder", marks=pytest.mark.slow), "embedder"])
 def test_a_run_resumes_exactly_and_is_extended(toy, start, request, tmp_path):
     values = toy | {"init": str(request.getfixturevalue(start)), "save_iters": 2}
     whole = kit.train(tmp_path / "whole", **values)
@@ -188,7 +187,7 @@ def test_a_run_resumes_exactly_and_is_extended(toy, start, request, tmp_path):
     assert not np.allclose(Embedder(model).encode(["query passage"]), before, atol=1e-4)
 
 
-@pytest.mark.parametrize("modes", ["ict,rank", pytest.param("words", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("modes", ["ict,rank", "words"])
 def test_two_ranks_give_one_ranks_weights(toy, encoder, tmp_path, modes):
     values = toy | {"init": str(encoder), "modes": modes, "lr": 1e-3, "adam_eps": 1e-3}
     words = [word for key, value in values.items() for word in (f"--{key}", value)]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import numpy as np
 from pydantic import Field
 
+from backbones.cutting import weights_hash
 from backbones.sentence import without_projection
 from data_utils.support.errors import UserError
 from data_utils.support.options import Count, Pairs, setting
@@ -62,6 +63,11 @@ class RankingTask(SearchTask):
         self.weights = self.options.teachers or self.default_teachers()
         for role in self.weights.keys() - LEXICAL.keys() - context.models.keys():
             raise UserError(f"{self.name}_teachers names {role}, and this run has no such model.")
+        has_teacher = "teacher" in self.weights
+        self.teacher_hash = weights_hash(context.model_folder("teacher")) if has_teacher else None
+
+    def identity(self) -> str | None:
+        return self.teacher_hash
 
     def passage_length(self) -> int:
         """Returns the most tokens in a passage's example."""

@@ -19,7 +19,12 @@ from pretrain.tasks.labelled import LabelledTask
 from pretrain.tasks.skewed import area_under_curve
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "punctuation.py"
-BUILT_IN = [name for name, task in registered().items() if task.__module__.startswith("pretrain.")]
+ELSEWHERE = ("pretrain.tasks.search", "pretrain.tasks.distil")  # These have tests of their own.
+BUILT_IN = [
+    name
+    for name, task in registered().items()
+    if task.__module__.startswith("pretrain.") and not task.__module__.startswith(ELSEWHERE)
+]
 PAIRED = [name for name in BUILT_IN if registered()[name].rows_per_group == 2]
 
 
