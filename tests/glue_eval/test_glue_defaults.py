@@ -122,6 +122,25 @@ def test_a_baseline_is_fine_tuned_once_for_all_folders(run, make_model, done, tm
     assert len(done) == 2
 
 
+def test_the_kept_model_gave_the_answers_to_a_test_file_that_has_changed(
+    run, monkeypatch, tmp_path
+):
+    train, dev, test = rows(64, 0), rows(8, 1), rows(8, 3)
+    run(train, dev, rows(8, 2), keep_models=True, **QUICK)
+    finetune = worker.finetune
+
+    def end_elsewhere(model, *arguments, **options):
+        progress = finetune(model, *arguments, **options)
+        model.classifier.weight.data *= -1
+        return progress
+
+    monkeypatch.setattr(worker, "finetune", end_elsewhere)
+    run(train, dev, test, keep_models=True, **QUICK)
+    stock = transformers.pipeline("text-classification", str(tmp_path / "out/models/hue"))
+    written = np.loadtxt(tmp_path / "out/predictions/hue-test.tsv", str, skiprows=1)
+    assert [one["label"] for one in stock([row["text"] for row in test])] == list(written[:, 1])
+
+
 def test_check_refuses_what_would_be_refused_later(toy_settings, tmp_path):
     (tmp_path / "mine/models/rte").mkdir(parents=True)
     (tmp_path / "mine/models/rte/notes.txt").write_text("precious", "utf-8")

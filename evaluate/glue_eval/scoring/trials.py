@@ -134,14 +134,21 @@ class Trials:
     def with_tests(self, trial: Trial) -> Record:
         """A trial's record, with answers to the test sets. A trial that gave none is repeated."""
         record = self.record(trial)
-        if all(split.digest in record.test for split in trial.data.test.values()):
+        if self._answers_tests(trial):
             return record
         again = self.record(replace(trial, for_tests=True, keeps_weights=False))
         return replace(record, test=again.test, confidence=again.confidence, cut=again.cut)
 
     def with_weights(self, trial: Trial) -> Trial:
-        """The trial or, if its weights were not kept, a repeat that keeps them."""
-        return trial if _has_weights(self.folder(trial)) else replace(trial, keeps_weights=True)
+        """The trial, or else a repeat of it, that has both its weights and the test sets' answers.
+
+        A repeat on other threads or on a GPU ends with other weights, so both must be of one run.
+        """
+        if not _has_weights(self.folder(trial)):
+            trial = replace(trial, keeps_weights=True)
+        if self._answers_tests(trial):
+            return trial
+        return replace(trial, keeps_weights=True, for_tests=True)
 
     def weights(self, trial: Trial) -> Path:
         """The folder of the model of a trial that kept its weights."""
@@ -174,6 +181,10 @@ class Trials:
         if trial not in self._folders:
             self._folders[trial] = self._find(trial)
         return self._folders[trial]
+
+    def _answers_tests(self, trial: Trial) -> bool:
+        answered = self.record(trial).test
+        return all(split.digest in answered for split in trial.data.test.values())
 
     def _find(self, trial: Trial) -> Path:
         key = _key(self._inputs(trial))
