@@ -23,7 +23,8 @@ lint: $(VENV)/.installed-dev
 # Needs no network. On a machine whose packages are in place: make gpu-check RUN=python3
 gpu-check: $(if $(RUN),,$(VENV)/.installed-dev)
 	$(GPU) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a CUDA device')"
-	$(GPU) -m pytest -q -m gpu; status=$$?; $(GPU) benchmarks/train.py --sizes base,long --repeats 3 && exit $$status
+	$(GPU) -m pytest -q -m gpu; status=$$?; \
+	$(GPU) benchmarks/train.py --sizes base,long --repeats 3 && $(GPU) benchmarks/predict.py && exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

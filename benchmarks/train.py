@@ -129,7 +129,13 @@ def ours(job: Job, end_turn: EndTurn, tasks: tuple[str, ...] = ("mlm",), **more:
     )
 
 
-def stock(job: Job, end_turn: EndTurn, masked_only: bool = False, compiled: bool = False) -> None:
+def stock(
+    job: Job,
+    end_turn: EndTurn,
+    masked_only: bool = False,
+    compiled: bool = False,
+    attention: str = "sdpa",
+) -> None:
     """As transformers' run_mlm example: full rows, its collator, clipping and fused AdamW."""
     shape, batcher = job.shape, _batcher(job.settings(train_tokens=1))[1]
     tokens = next(iter(batcher.corpora.values())).store.tokens[: 2**19]
@@ -144,7 +150,8 @@ def stock(job: Job, end_turn: EndTurn, masked_only: bool = False, compiled: bool
     loader = torch.utils.data.DataLoader(
         rows, shape.rows, True, collate_fn=collator, drop_last=True, **options
     )
-    model = transformers.AutoModelForMaskedLM.from_config(shape.config()).to(DEVICE).train()
+    auto_class = transformers.AutoModelForMaskedLM
+    model = auto_class.from_config(shape.config(), attn_implementation=attention).to(DEVICE).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     trunk, is_bert = model.base_model, shape.family == "bert"
 
@@ -184,6 +191,8 @@ def contenders(size: str, job: Job) -> dict[str, tuple[Job, Callable[[Job, EndTu
     found["masked-only head"] = partial(stock, masked_only=True)
     if size != "long":
         found["masked-only head, compiled"] = partial(stock, masked_only=True, compiled=True)
+    if GPU and transformers.utils.is_flash_attn_2_available():
+        found["stock, flash-attn"] = partial(stock, attention="flash_attention_2")
     found["ours"] = ours
     if size == "long":
         found["ours, dense attention"] = partial(ours, attention="dense")

@@ -49,6 +49,17 @@ def gpu(request):
     yield from on_pretend_gpu(request.param)
 
 
+@pytest.fixture(params=["T4", pytest.param("real", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    """Runs the test on a pretend T4 and, in `make gpu-check`, on the real device. That is None."""
+    if request.param != "real":
+        yield from on_pretend_gpu(request.param)
+    elif pytest.importorskip("torch").cuda.is_available():
+        yield None
+    else:
+        pytest.skip("needs a CUDA device")
+
+
 @pytest.fixture
 def h100():
     yield from on_pretend_gpu("H100")

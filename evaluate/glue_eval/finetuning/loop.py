@@ -20,7 +20,7 @@ from glue_eval.scoring.trials import TrialProgress
 
 BETAS = (0.9, 0.999)
 EPSILON = {"adamw": 1e-8, "bert_adam": 1e-6}
-PREDICT_BATCH_SIZE = 32
+TOKENS_PREDICTED_ON_A_CPU = 1024  # In one pass. So few stay in the cache, and waste little padding.
 TOKENS_IN_A_PASS = 32 * 512  # A batch with more, padding included, is split.
 TOKENS_IN_A_CPU_PASS = 32 * 128  # On a CPU a larger pass takes more memory, and is no quicker.
 STEPS_BETWEEN_CHECKS = 50  # Each check for divergence makes the host wait for the GPU.
@@ -115,12 +115,14 @@ def predict_with_loss(
 def _all_logits(model: Any, examples: Encoded, settings: Training) -> Batches:
     """All batches are queued before any is read back, so that a GPU is never left waiting."""
     model.eval()
-    longest_first = np.argsort(-examples.lengths, kind="stable")
-    return [
-        (rows, _logits(model, examples, rows, settings))
-        for batch in cut(longest_first, settings.micro_batch_size or PREDICT_BATCH_SIZE)
-        for rows in _passes(model, examples, batch, settings)
-    ]
+    tokens = TOKENS_PREDICTED_ON_A_CPU if model.device.type == "cpu" else TOKENS_IN_A_PASS
+    waiting = np.argsort(-examples.lengths, kind="stable")
+    batches = []
+    while len(waiting):
+        count = settings.micro_batch_size or max(tokens // examples.lengths[waiting[0]], 1)
+        rows, waiting = waiting[:count], waiting[count:]
+        batches.append((rows, _logits(model, examples, rows, settings)))
+    return batches
 
 
 def _in_order(examples: Encoded, batches: Batches) -> np.ndarray:

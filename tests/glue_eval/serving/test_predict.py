@@ -218,7 +218,7 @@ def test_models_of_an_earlier_release_give_its_answers(tmp_path, monkeypatch):
     assert not list(folder.glob("harness/models/*/task.json"))
 
 
-def test_a_gpu_gives_the_cpus_answers(gpu, kept, embedder):
+def test_a_gpu_gives_the_cpus_answers(any_gpu, kept, embedder):
     texts = ["red the cat", "blue a a a sat dog"]
     for model, key in ((kept("classification")[0], "confidence"), (embedder, "embedding")):
         ours, theirs = (
@@ -227,4 +227,4 @@ def test_a_gpu_gives_the_cpus_answers(gpu, kept, embedder):
         assert np.array([row[key] for row in ours]) == pytest.approx(
             np.array([row[key] for row in theirs]), abs=0.03
         )
-    assert gpu.calls["linear"]
+        assert pretrain.load_predictor(model).device.type == "cuda"

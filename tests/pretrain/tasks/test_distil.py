@@ -17,6 +17,7 @@ from backbones.families import FAMILIES
 from data_utils.tokenizing import trimming
 from data_utils.tokenizing.tokenizer import load_tokenizer
 from kit import STEP
+from pretrain.training.distributed import World
 
 HEADS = {"classifier": "SequenceClassification", "tagger": "TokenClassification"}
 LABELS = {"classifier": ["a", "b", "c"], "tagger": ["O", "B-X", "I-X"]}
@@ -222,11 +223,22 @@ def test_mistakes_are_refused(make_teacher, values, tmp_path, changes, cause):
 
 
 @pytest.mark.parametrize("kind", ["masked", "embedder", "classifier", "tagger"])
-def test_a_step_on_a_gpu_never_waits(gpu, make_teacher, values, kind):
+def test_a_step_on_a_gpu_never_waits(h100, make_teacher, values, kind):
     rig = kit.Rig.of(**values, teacher=make_teacher(kind), keep_layers=1, num_workers=0)
     engine = rig.engine()
     engine.train(*rig.work(0))
-    gpu.waits.clear()
+    h100.waits.clear()
     results = [engine.train(*rig.work(step)) for step in (0, 1)]  # The first is remembered.
-    assert not gpu.waits
+    assert not h100.waits
     assert all(0 < result.losses["distil"] < np.inf for result in results)
+
+
+@pytest.mark.parametrize("kind", ["masked", "embedder", "classifier", "tagger"])
+def test_a_gpu_follows_the_cpu(any_gpu, make_teacher, values, kind):
+    values |= {"teacher": make_teacher(kind), "keep_layers": 1, "num_workers": 0}
+
+    def first_loss(device):
+        rig = kit.Rig.of(**values, device=device)
+        return rig.engine(World(rig.settings)).train(*rig.work(0)).losses["distil"]
+
+    assert first_loss("cuda") == pytest.approx(first_loss("cpu"), rel=0.05)
