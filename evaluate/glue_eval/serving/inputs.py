@@ -15,6 +15,7 @@ from data_utils.support.errors import UserError
 
 ROWS_AT_ONCE = 4096  # Rows are sorted by length within a chunk, which saves their padding.
 CHARACTERS_AT_ONCE = 500_000
+FORMATS = ("csv", "xlsx", "jsonl", "json", "parquet", "arrow", "text", "conll")
 
 
 class InputTable:
@@ -25,6 +26,11 @@ class InputTable:
             raise UserError(f"there is no file '{path}'.")
         self.file = InputFile(path, reading)
         self.format = format_of(self.file)
+        if self.format not in FORMATS:
+            raise UserError(
+                f"{path} is a document ({self.format}), and has no rows. Give a table, or a text "
+                "file with a row on each line."
+            )
         layout = tagged.layout_of(self.file) if takes_words else None
         self.conll = layout if isinstance(layout, tagged.Columns) else None
         self.takes_words = takes_words

@@ -147,6 +147,11 @@ def _answered(
                 row.update({column: answer.get(name) for name, column in names.items()})
             yield rows
             bar.update(len(rows))
+    if without_text == table.rows:
+        raise UserError(
+            f"{table.file.path}: '{keys[0]}' is empty in every row. Name the text's column with "
+            "--text-keys."
+        )
     seconds = time.monotonic() - began
     log.info(f"{table.rows:,} rows in {seconds:,.1f} s on {predictor.device.type}")
     if without_text:

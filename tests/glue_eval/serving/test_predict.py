@@ -169,8 +169,9 @@ def test_typed_and_late_columns_are_kept(classifier, tmp_path, monkeypatch):
         ("id,note\n1,red\n2,blue\n", "out.csv", "--text-keys"),
         ("id,text\n" + "1,red\n" * 50 + "2\n", "out.csv", "line 52"),
         ("", "out.csv", "no rows"),
+        ("id,text\n1,\n2,\n", "out.csv", "empty in every row"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_mistake_is_named_and_loses_nothing(classifier, command, tmp_path, content, to, cause):
     before = {write(tmp_path / "in.csv", content): content, write(tmp_path / "mine.csv", "a"): "a"}
