@@ -70,3 +70,19 @@ def test_a_label_far_beyond_the_models_positions_is_learnt(t4, score, tmp_path):
     assert json.loads((tmp_path / "out/models/long/task.json").read_bytes())["windows"]
     cut = score(**task, max_seq_length=32, max_epochs=1)["extra_tasks"]["long"]["test"]
     assert cut["cut"] == 1
+
+
+@pytest.mark.slow
+def test_bert_tiny_learns_a_label_that_follows_token_2000(score, hub_model, real_data, tmp_path):
+    model = hub_model("google/bert_uncased_L-2_H-128_A-2")
+    papers = (real_data / "biomed/corpus/valid.jsonl").read_text("utf-8").splitlines()
+    words = [word for line in papers for word in json.loads(line)["text"].split() if word.isalpha()]
+    dice = random.Random(0)
+    with (tmp_path / "long.jsonl").open("w") as file:
+        for label in ["good", "bad"] * 60:
+            before, after = (" ".join(dice.choices(words, k=count)) for count in (2000, 50))
+            text = f"{before}. The outcome was {label}. {after}"
+            print(json.dumps({"text": text, "label": label}), file=file)
+    task = {"tasks": [], "extra_tasks": [tmp_path / "long.jsonl"], "split": "60,15,25"}
+    results = score(**task, model=model, max_seq_length="auto", lr=5e-4, batch_size=4)
+    assert results["extra_tasks"]["long"]["test"]["metrics"]["accuracy"] > 0.95
