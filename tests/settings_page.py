@@ -26,7 +26,11 @@ def fields_by_heading():
     options = task_options_section().model_fields
     fields["Task options"] = {name: options[name] for name in options if name.startswith(built_in)}
     fields["Fine-tuning"] = GlueSettings.model_fields
-    fields["A task of your own"] = ExtraTask.model_fields
+    fields["A task of your own"] = {
+        name: field
+        for name, field in ExtraTask.model_fields.items()
+        if name not in GlueSettings.model_fields
+    }
     return fields
 
 

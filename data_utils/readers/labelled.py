@@ -41,6 +41,7 @@ BOOKKEEPING = re.compile(
 )
 # Four words in a row, or a run of a script that has no spaces.
 PROSE = re.compile(r"([^\W\d]\S*\s+){3}[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{8}")
+TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 SAMPLE_ROWS = 1000
 
 
@@ -92,6 +93,7 @@ class Row(NamedTuple):
     texts: tuple[str, ...]
     label: str  # As it is spelt. It is empty if there is none.
     record: Record
+    has_text: bool  # A blank has none, nor has the "Total" below a spreadsheet's rows.
 
 
 class Table:
@@ -164,7 +166,9 @@ class Table:
                 self.file.bad_record(line, f"'{gaps[0]}' is {record.get(gaps[0])!r:.40}, not text")
                 continue
             texts = tuple(str(record[key]) for key in text_keys)
-            rows.append(Row(line, texts, names.get(spelt(label), spelt(label)), record))
+            is_total = record is self.records[-1][1] and TOTAL.fullmatch("".join(texts).strip())
+            has_text = any(map(str.strip, texts)) and not is_total
+            rows.append(Row(line, texts, names.get(spelt(label), spelt(label)), record, has_text))
         for column, key in enumerate(text_keys):
             if not any(row.texts[column].strip() for row in rows):
                 raise UserError(f"{self.path}: '{key}' is empty in every row. Set text_keys.")

@@ -8,7 +8,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from data_utils.readers.labelled import (
@@ -25,9 +25,10 @@ from data_utils.support.errors import UserError, suggest
 log = logging.getLogger(__name__)
 
 # How R, pandas, databases and spreadsheets write a gap. Among words, each could also be a class.
-GAP = re.compile(r"#?n/?a|<na>|nan|null|\\n|[?.]", re.IGNORECASE)
-# Decimal commas match too, so that they are refused as amounts, and never learnt as classes.
-NUMBER = re.compile(r"[+-]?[\d.,]*\d\.?(e[+-]?\d+)?", re.IGNORECASE)
+GAP = re.compile(r"#?n/?a|<na>|nan|null|\\n|[?.]|#[a-z/0]+[!?]", re.IGNORECASE)
+# 1 200,5 and $3 match too, so that they are refused as amounts, and never learnt as classes.
+NUMBER = re.compile(r"[+-]?[$€£]?[\d.,\s]*\d\.?(e[+-]?\d+)?\s?[%€]?", re.IGNORECASE)
+RARE = 0.05  # A label with a smaller share of the rows may be a stray mark.
 FEW_CLASSES = 10  # So few whole numbers, such as stars, are classes under any name.
 MANY_VALUES = 200  # So many different fractions are amounts, however often each occurs.
 
@@ -52,16 +53,16 @@ class Classes:
         self.spell = str if has_fractions else whole
         commonest: dict[str, str] = {}
         for label, _ in Counter(map(self.spell, labels)).most_common():
-            usual = commonest.setdefault(_folded(label), label)
+            usual = commonest.setdefault(folded(label), label)
             if usual != label:
                 log.warning("%s: the label '%s' is read as '%s'", self.path, label, usual)
         self.names = sorted(commonest.values())
-        numbers = {_folded(name): number for number, name in enumerate(self.names)}
+        numbers = {folded(name): number for number, name in enumerate(self.names)}
         self.numbers = {plain(name): number for name, number in numbers.items()} | numbers
 
     def number(self, label: str, table: Table, line: int) -> int:
-        folded = _folded(self.spell(label))
-        number = self.numbers.get(folded, self.numbers.get(plain(folded)))
+        name = folded(self.spell(label))
+        number = self.numbers.get(name, self.numbers.get(plain(name)))
         if number is None:
             raise UserError(
                 f"{table.path}, line {line}: '{label}' is no label in {self.path}."
@@ -86,8 +87,8 @@ def read_labelled_sets(
     keys = columns_of(tables, columns, ends_in_test)
     files = [table.rows(*own) for table, own in zip(tables, keys, strict=True)]
     marks = unlabelled_marks(tables[0], [[row.label for row in rows] for rows in files], columns)
-    settling = [row.label for rows in (files[:1] if trains else files) for row in rows]
-    labels = [label for label in settling if label not in marks]
+    settling = [row for rows in (files[:1] if trains else files) for row in rows]
+    labels = [row.label for row in settling if row.label not in marks and row.has_text]
     is_regression = are_amounts(tables[0], keys[0][1] or "", labels, columns)
     classes = None if is_regression else Classes(tables[0], labels)
 
@@ -97,7 +98,8 @@ def read_labelled_sets(
         targets: list[float] = []
         is_test = ends_in_test and table is tables[-1]
         if not is_test or any(row.label not in marks and whole(row.label) != "-1" for row in rows):
-            rows = drop_unlabelled(table, rows, marks)
+            rows = keep_rows(table, rows, lambda row: row.label not in marks, "with no label")
+            rows = keep_rows(table, rows, lambda row: row.has_text, "with no text")
             targets = [
                 classes.number(row.label, table, row.line) if classes else to_number(table, row)
                 for row in rows
@@ -139,14 +141,17 @@ def unlabelled_marks(
 
     gaps = set(filter(GAP.fullmatch, spellings))
     values = counts.keys() - gaps - {"", "-", "-1", "None"}
-    is_numbered = all(NUMBER.fullmatch(one) or one.lower() in ("true", "false") for one in values)
-    doubtful = set() if is_numbered else gaps & counts.keys()
+    numbers = {one for one in values if NUMBER.fullmatch(one) or one.lower() in ("true", "false")}
+    rare = {label for label, rows in counts.items() if rows < RARE * counts.total()}
+    is_numbered = 2 * len(numbers) > len(values) or not values
+    doubtful = (values - numbers) & rare if is_numbered else gaps & counts.keys()
     marks = {"", *gaps, *(["None"] if is_numbered else []), *([] if "+" in values else ["-"])}
     # -1 is a value beside other negative numbers, and as the opposite of 1 if it is not rare.
-    is_opposite = values == {"1"} or (values == {"0", "1"} and 20 * counts["-1"] > counts.total())
-    if not is_opposite and not any(re.match(r"-[\d.]", value) for value in values):
+    is_common = "-1" in counts.keys() - rare
+    is_opposite = numbers == {"1"} or (numbers == {"0", "1"} and is_common)
+    if not is_opposite and not any(number.startswith("-") for number in numbers):
         marks.add("-1")
-        doubtful |= {"-1"} if is_numbered and values and counts["-1"] else set()
+        doubtful |= {"-1"} if numbers and counts["-1"] else set()
     if doubtful:
         label = min(doubtful)
         raise UserError(
@@ -161,7 +166,7 @@ def are_amounts(table: Table, key: str, labels: Sequence[str], columns: Labelled
     """Whether the labels of the column `key` are amounts, rather than names or codes of classes."""
     if columns.regression is not None:
         return columns.regression
-    numbers = [whole(label) for label in labels if NUMBER.fullmatch(label)]
+    numbers = [whole(label) for label in labels if NUMBER.fullmatch(_plain_digits(label))]
     values = set(numbers)
     is_padded = any(re.match(r"0\d", value) for value in values)  # As only a code, such as 038.9.
     if 2 * len(numbers) <= len(labels) or is_padded or plain(key) in ("class", "category"):
@@ -188,18 +193,22 @@ def are_amounts(table: Table, key: str, labels: Sequence[str], columns: Labelled
     )
 
 
-def drop_unlabelled(table: Table, rows: Sequence[Row], marks: set[str]) -> list[Row]:
-    unlabelled = {id(row.record) for row in rows if row.label in marks}
-    table.keep(lambda record: id(record) not in unlabelled, "with no label")
-    return [row for row in rows if row.label not in marks]
+def keep_rows(
+    table: Table, rows: Sequence[Row], is_wanted: Callable[[Row], object], why_not: str
+) -> list[Row]:
+    """The wanted rows. The table notes the others."""
+    unwanted = {id(row.record) for row in rows if not is_wanted(row)}
+    table.keep(lambda record: id(record) not in unwanted, why_not)
+    return [row for row in rows if id(row.record) not in unwanted]
 
 
 def to_number(table: Table, row: Row) -> float:
     try:
-        if math.isfinite(float(row.label)):
-            return float(row.label)
+        number = float(_plain_digits(row.label))
     except ValueError:
-        pass
+        number = math.nan
+    if math.isfinite(number):
+        return number
     raise UserError(
         f"{table.path}, line {row.line}: the label {row.label!r:.40} is no number. Write it like "
         "3.5, or leave it empty."
@@ -208,8 +217,15 @@ def to_number(table: Table, row: Row) -> float:
 
 def whole(label: str) -> str:
     """A whole number without its plus sign or zero decimals. Any other label is left as it is."""
-    return re.sub(r"^\+?(-?\d+)(\.0*)?$", r"\1", label)
+    number = re.fullmatch(r"\+?(-?\d+)(\.0*)?", _plain_digits(label))
+    return number[1] if number else label
 
 
-def _folded(label: str) -> str:
+def _plain_digits(label: str) -> str:
+    """Full-width digits and the typographic minus sign, as ASCII has them."""
+    return unicodedata.normalize("NFKC", label).replace("\u2212", "-")
+
+
+def folded(label: str) -> str:
+    """A label without its case, width and last full stop."""
     return unicodedata.normalize("NFKC", label).casefold().rstrip(".")

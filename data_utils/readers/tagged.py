@@ -167,12 +167,15 @@ def _name_columns(
     cells = list(zip(*(row for line, row in rows if line > header_line), strict=True))
     others = [at for at in range(columns.width) if at not in tags]
     counted = [at for at in others if sum(map(str.isdecimal, cells[at])) > 0.9 * len(cells[at]) - 1]
-    # Where no blank line ends a sentence, a column of ids does, or one that counts words anew.
-    has_blanks = not all(map(columns.cells, lines[rows[bool(header)][0] : rows[-1][0]]))
-    can_mark = others if len(others) > 1 and not has_blanks else []
-    ids = [at for at in can_mark if _comes_in_runs(cells[at])]
+    # Where blank lines do not end the sentences, a column of ids or of word numbers may.
+    are_filled = (bool(columns.cells(line)) for line in lines[header_line:])
+    blocks = sum(is_filled for is_filled, _ in groupby(are_filled))
+    can_mark = others if len(others) > 1 else []
+    ids = [at for at in can_mark if _runs(cells[at]) > blocks]
     counters = [
-        at for at in can_mark if at in counted and cells[at][:2] in (("0", "1"), ("1", "2"))
+        at
+        for at in can_mark
+        if at in counted and blocks == 1 and cells[at][:2] in (("0", "1"), ("1", "2"))
     ]
     wordy = [at for at in others if at not in counted + ids]
     # CoNLL-2003 has a column of noun and verb phrases beside its entities.
@@ -189,10 +192,10 @@ def _name_columns(
     )
 
 
-def _comes_in_runs(cells: Sequence[str]) -> bool:
-    """Whether each value fills a run of several rows, and never comes back."""
+def _runs(cells: Sequence[str]) -> int:
+    """The number of values, if each fills a run of several rows and never comes back. Else 0."""
     runs = [value for value, _ in groupby(filter(None, cells))]
-    return 1 < len(runs) == len(set(runs)) <= len(cells) / 2
+    return len(runs) if len(runs) == len(set(runs)) <= len(cells) / 2 else 0
 
 
 def sentences(file: InputFile, columns: Columns) -> Iterator[Sentence]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from data_utils.readers.labelled import plain
+from data_utils.readers.labels import folded
 from data_utils.readers.tagged import TAG
 
 Scheme = Literal["IOB1", "IOB2", "BIOES", "BMES", "BILOU"]
@@ -24,7 +25,7 @@ def spell_tag(tag: str, types: dict[str, str]) -> str | None:
     parts = TAG.fullmatch(tag)
     if not parts or not parts["type"]:
         return tag.upper() if parts else None
-    spelling = types.setdefault(plain(parts["type"]), parts["type"])
+    spelling = types.setdefault(plain(folded(parts["type"])), parts["type"])
     return f"{parts['place'].upper()}-{spelling}"
 
 

@@ -121,7 +121,7 @@ def _flagged(table: Table, rows: Sequence[Row], flags: Sequence[str]) -> list[Na
     writes_no = not (NO - {""}).isdisjoint(chain(*marks))
     names: list[Names] = []
     for row, own in zip(rows, marks, strict=True):
-        if set(own) == {"-1"} or (writes_no and not any(own)):
+        if set(own) == {"-1"} or not row.has_text or (writes_no and not any(own)):
             names.append(None)
             continue
         for key, mark in zip(keys, own, strict=True):
@@ -230,9 +230,12 @@ def _split(
     """The labelled rows, or all the rows of a test file that has no labels."""
     if role == "test" and not any(names):
         return Split([table.path], [row.texts for row in rows], [], table.skipped)
-    unlabelled = {id(row.record) for row, own in zip(rows, names, strict=True) if own is None}
-    table.keep(lambda record: id(record) not in unlabelled, "with no label")
-    kept = [(row, own) for row, own in zip(rows, names, strict=True) if own is not None]
+    by_record = {
+        id(row.record): own for row, own in zip(rows, names, strict=True) if own is not None
+    }
+    rows = labels.keep_rows(table, rows, lambda row: id(row.record) in by_record, "with no label")
+    rows = labels.keep_rows(table, rows, lambda row: row.has_text, "with no text")
+    kept = [(row, by_record[id(row.record)]) for row in rows]
     numbers = [sorted({classes.number(name, table, row.line) for name in own}) for row, own in kept]
-    texts, records = [row.texts for row, _ in kept], [row.record for row, _ in kept]
+    texts, records = [row.texts for row in rows], [row.record for row in rows]
     return Split([table.path], texts, numbers, table.skipped, records=records)

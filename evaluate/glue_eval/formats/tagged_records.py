@@ -109,6 +109,8 @@ def _tags(cell: Any, fields: Fields) -> list[str]:
 
 
 def _from_tokens(tokens: Any, cell: Any, fields: Fields) -> tuple[list[str], list[str]]:
+    if isinstance(tokens, str) and tokens.startswith(("['", '["')):
+        raise ValueError(f"the list in '{fields.words}' is cut off or broken")
     words = tokens if isinstance(tokens, list) else spelt(tokens).split()
     tags = _tags(cell, fields)
     if len(words) != len(tags):

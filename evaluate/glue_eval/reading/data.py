@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from data_utils.readers.labelled import LABEL_KEYS, TEXT_KEYS, Row, Table
-from data_utils.readers.labels import drop_unlabelled, to_number, whole
+from data_utils.readers.labels import keep_rows, to_number, whole
 from data_utils.readers.reading import InputFile
 from data_utils.readers.tables import read_records
 from data_utils.support.errors import UserError
@@ -144,7 +144,7 @@ def _read_split(
             rows = [
                 row._replace(label=whole(row.label)) for row in table.rows(text_keys, label_key)
             ]
-            rows = drop_unlabelled(table, rows, UNLABELLED)
+            rows = keep_rows(table, rows, lambda row: row.label not in UNLABELLED, "with no label")
             labels += _labels(data, table, rows, settings.file_labels.get(task.name))
             for note in table.notes:
                 data.note(note)

@@ -99,6 +99,7 @@ def test_dates_and_long_names_of_classes_are_no_second_text(read):
         ([-1, 1, "+1"], ["-1", "1", "1"]),
         ([-1, 0, 1], ["-1", "0", "1"]),
         ([-2, -1, 2], ["-2", "-1", "2"]),
+        (["\u22121", "\uff10", "1", "#DIV/0!"], ["-1", "0", "1"]),
         (["+", "-"], ["+", "-"]),
         (["racism", "none"], ["racism", "none"]),
         ([["a"], ["b"], [], [0]], ["a", "b", "0"]),
@@ -129,6 +130,7 @@ def test_a_columns_name_can_make_it_plain(read):
         (["EU", "ASIA", "NA"], "unlabelled", [(["NA"], 2), ([], 3)]),
         ([0, 1, 2, -1.0], "unlabelled", [(["-1"], 3), ([], 4)]),
         ([0, 1] * 20 + [-1], "unlabelled", [(["-1"], 2), ([], 3)]),
+        ([0, 1] * 20 + ["unsure"], "unlabelled", [(["unsure"], 2), ([], 3)]),
         ([401.9, 250.01, 428.0] * 3, "regression", [(True, 0), (False, 3)]),
         (list(range(20, 80, 3)), "regression", [(True, 0), (False, 20)]),
     ],
@@ -140,6 +142,11 @@ def test_labels_with_two_sound_readings_are_refused_until_a_setting_says(
         read(with_labels(*written))
     for value, classes in readings:
         assert len(read(with_labels(*written), **{setting: value}).classes or []) == classes
+
+
+def test_a_spreadsheets_total_is_no_example(read):
+    rows = "text,price\nred car,1200.5\nblue car,900.5\n,2101\nTotal,2101\n"
+    assert read(rows).targets == [1200.5, 900.5]
 
 
 def test_a_rejected_label_is_never_learnt(read):
@@ -157,6 +164,7 @@ def test_a_rejected_label_is_never_learnt(read):
     [
         (with_labels(0.5, 1.5, "high"), "line 3: the label 'high' is no number"),
         (with_labels("0,5", "1,5"), "line 1: the label '0,5' is no number"),
+        (with_labels("1 200", "$35", "7%"), "line 1: the label '1 200' is no number"),
         (with_labels("a", ["a", "b"]), "line 2.*one class or number"),
         ([{"text": "", "label": "a"}], "'text' is empty in every row"),
         (with_labels(-1, -1), "only rows with no label"),

@@ -83,7 +83,7 @@ FORMS = {
     "sentence numbers and no header": "".join(
         f"{n}\t{word}\t{tag}\n" for n, one in enumerate(SENTENCES, 1) for word, tag in one
     ),
-    "sentence names and no header": spreadsheet(NUMBERED),
+    "sentence names and no header": spreadsheet([*NUMBERED[:2], (), *NUMBERED[2:]]),
     "counted with no blank line": conll("{n} {word} {tag}", between=""),
 }
 
