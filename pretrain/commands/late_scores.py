@@ -80,6 +80,7 @@ def _log_scores(
     monitor = Monitor(metrics, run.plan, progress, listeners or [])
     # A labelled task has held-out rows of its own, which are in the log already.
     validator.sets = [one for one in validator.sets if one.name in data.valid | data.test]
-    for scores in validator.run(with_test=True, at_start=not progress.step):
+    new_heads = None if progress.step else engine.model.new_heads
+    for scores in validator.run(with_test=True, new_heads=new_heads):
         if engine.world.is_rank_zero:
             monitor.log_scores(scores.split, scores.name, scores.losses, scores.metrics)

@@ -182,6 +182,8 @@ def _pretrain(
     engine = run.engine(world)
     if resumed:
         _restore(engine, resumed)
+    else:
+        progress.new_heads = sorted(engine.model.new_heads)
     with ExitStack() as stack:
         stack.enter_context(stopper.listening())
         world.on_rank_zero(begin)

@@ -53,6 +53,7 @@ class Progress:
     stale_validations: int = 0  # since the best
     ended_early: bool = False  # by `patience`
     blend: float | None = None  # the share of the trained weights, if this step ended in a blend
+    new_heads: list[str] = field(default_factory=list)  # the tasks whose heads were new at step 0
     skipped_in_a_row: int = 0
     metrics_bytes: int = 0  # the length of metrics.jsonl
     unlogged: dict[str, float] = field(default_factory=dict)  # sums since the last log line

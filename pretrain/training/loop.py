@@ -294,9 +294,8 @@ class Trainer:
             self._blend(Hooks(stop_if_asked=hooks.stop_if_asked))
         if self.monitor:
             self.monitor.begin_validation(self.validator.tokens(with_test=with_test))
-        all_scores = self.validator.run(
-            with_test=with_test, at_start=not progress.step, hooks=hooks
-        )
+        new_heads = None if progress.step else progress.new_heads
+        all_scores = self.validator.run(with_test=with_test, new_heads=new_heads, hooks=hooks)
         if self.monitor:
             self.monitor.end_validation()
         for scores in all_scores:

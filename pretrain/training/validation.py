@@ -9,6 +9,7 @@ import json
 import logging
 import math
 import zlib
+from collections.abc import Collection
 from dataclasses import asdict, astuple, dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -123,13 +124,14 @@ class Validator:
         )
 
     def run(
-        self, *, with_test: bool, at_start: bool = False, hooks: Hooks = NO_HOOKS
+        self, *, with_test: bool, new_heads: Collection[str] | None = None, hooks: Hooks = NO_HOOKS
     ) -> list[Scores]:
-        """Return the scores of each set, on all ranks. `at_start`, they say which heads are new."""
+        """Return the scores of each set, on all ranks. At step 0, give the `new_heads`."""
         all_scores = [self._score_set(held_out, hooks) for held_out in self._sets(with_test)]
-        for scores in all_scores if at_start else []:
+        for scores in all_scores:
             for task, metric in scores.metrics.items():
-                metric["new_head"] = task in self.engine.model.new_heads
+                if new_heads is not None:
+                    metric["new_head"] = task in new_heads
         return all_scores
 
     def loss(self, name: str, task: str, hooks: Hooks = NO_HOOKS) -> float:
