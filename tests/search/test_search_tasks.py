@@ -209,7 +209,7 @@ def test_a_step_makes_a_gpu_wait_for_nothing(toy, encoder, embedder, triplets, h
     assert not h100.waits and not result.not_finite
 
 
-def test_a_search_run_is_scored_on_a_gpu(toy, embedder, collection, tmp_path, t4):
+def test_a_search_run_is_scored_on_a_gpu(toy, embedder, collection, tmp_path, any_gpu):
     run = kit.train(tmp_path / "run", **toy, init=str(embedder), score_on=str(collection))
     assert results(run)["test"]["score"] > 0 and results(run)["seeds"][0]["device"] != "cpu"
 
