@@ -5,7 +5,7 @@ init: sentence-transformers/all-MiniLM-L6-v2
 # A trained embedder stays as it is, and a dense layer after it learns the corpus.
 for_embedder: {modes: project, batch_size: 64, seq_length: 128, lr: 1e-3}
 # Any other encoder is given word vectors that are fitted to the corpus.
-for_encoder: {modes: words, train_tokens: 12M, batch_size: 128, seq_length: 128, lr: 2e-3}
+for_encoder: {modes: words, train_tokens: 8M, batch_size: 128, seq_length: 128, lr: 2e-3}
 
 # These apply if you name the tasks, as in --modes pairs. An encoder that is no embedder yet needs
 # a higher rate: --lr auto.
