@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from data_utils.readers.labelled import BOOKKEEPING, PROSE, plain
+from data_utils.readers.labelled import BOOKKEEPING, LABEL_KEYS, PROSE, match_keys, plain
 from data_utils.readers.reading import ReadSettings, Record
 from data_utils.readers.tables import read_records
 from data_utils.readers.text_pairs import (
@@ -111,16 +111,18 @@ def is_search_table(path: Path, options: ExtraTask) -> bool:
         records = [record for _, record in islice(read_records(path, options.reading), SAMPLE_ROWS)]
     except UserError:
         return False  # It may be a file of tags. If it is nothing, the other kinds say so.
-    present = list(dict.fromkeys(key for record in records for key in record))
+    filled = (key for record in records for key, cell in record.items() if cell not in ("", None))
+    present = list(dict.fromkeys(filled))
     keys = pair_keys(present)
-    if not keys:
+    if not keys or match_keys(present, LABEL_KEYS):
         return False
-    others = {plain(key) for key in present if key not in keys and not BOOKKEEPING.fullmatch(key)}
+    query, passage = map(plain, keys[:2])
     # An answer of a word or two, such as yes or no, is a class.
-    are_classes = plain(keys[1]) == "answer" and not any(
-        PROSE.search(str(record.get(keys[1]))) for record in records
-    )
-    return others <= {"grade", "relevance"} and not are_classes
+    if passage == "answer" and not any(PROSE.search(str(one.get(keys[1]))) for one in records):
+        return False
+    # Beside a title and a text, say, any further column may be the label.
+    others = {plain(key) for key in present if key not in keys and not BOOKKEEPING.fullmatch(key)}
+    return others <= {"grade", "relevance"} or (query, passage) == ("query", "document")
 
 
 def read_beir(folder: Path, paths: Mapping[str, Path], reading: ReadSettings) -> Found:
