@@ -14,7 +14,7 @@ from data_utils.tokenizing.stock import stock_tokenizer
 from glue_eval.serving.finding import ONNX_FILE
 
 LIBRARIES = ("onnxruntime", "onnx", "onnxscript")
-INSTALL = "pip install 'continual-pretrain[onnx]'"
+INSTALL = "pip install onnx onnxruntime onnxscript"
 
 
 def has_onnx() -> bool:
