@@ -61,7 +61,7 @@ def write_onnx(source: Predictor, folder: Path, texts: Sequence[str]) -> Predict
     names = ["input_ids", "attention_mask"]
     if isinstance(source, TaskPredictor):
         tokenization = source.tokenization
-        names += ["token_type_ids"] if tokenization.segments else []
+        names += ["token_type_ids"] if tokenization.segments and not source.takes_words else []
         task = source.description | {"max_length": tokenization.max_length}
         task |= {"windows": tokenization.windows, "labels": task["labels"] and source.kind.labels}
         task.pop("scores", None)  # They are those of the model in torch.
@@ -76,7 +76,7 @@ def write_onnx(source: Predictor, folder: Path, texts: Sequence[str]) -> Predict
                 (folder / name).write_bytes(content)
         embedder.tokenizer.model_max_length = embedder.max_length
         embedder.tokenizer.save_pretrained(folder)
-        _write_graph(embedder.network, names, "embedding", folder / ONNX_FILE)
+        _write_graph(embedder.network, names, "sentence_embedding", folder / ONNX_FILE)
     return _checked(source, folder, texts, "fp32")
 
 
