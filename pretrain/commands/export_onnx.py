@@ -8,29 +8,30 @@ from pathlib import Path
 from data_utils.readers.builtin import python_docs
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
+from data_utils.support.options import read_config, validate
 from glue_eval.config import load_settings
 from glue_eval.reading.data import load_data
 from glue_eval.scoring import cards
 from glue_eval.scoring.outputs import MODELS
 from glue_eval.serving import comparison, onnx_export
 from glue_eval.serving.finding import ONNX_FILE, find_served
-from glue_eval.serving.predictor import predictor_for
+from glue_eval.serving.predictor import Predictor, predictor_for
 from glue_eval.splits import TaskData
-from pretrain.commands import arguments
 from pretrain.commands.finetune import glue_block, glue_settings
+from pretrain.planning.settings import Settings
 from pretrain.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+TASK_SETTINGS = {"score_on", "glue", "encoding", "skip_bad_records", "cache_dir"}
 
 
 def export_onnx(model: str | Path, to: Path, *, int8: bool, score_on: str | Path | None) -> str:
     """Write the export, and return the table that compares it with the model in torch."""
     folder = find_served(model)
     onnx_export.check_exportable(folder, to)
-    data = _given_task(folder, score_on) if score_on else _task_of_its_run(folder)
     source = predictor_for(folder, "cpu")
-    if data:
-        comparison.answering_kind(source, data)
+    data = _given_task(source, score_on) if score_on else _task_of_its_run(source)
     texts = [text for _, text in islice(python_docs(), comparison.SAMPLE_ROWS)]
     card_name = cards.free_name(to)
 
@@ -51,30 +52,33 @@ def export_onnx(model: str | Path, to: Path, *, int8: bool, score_on: str | Path
     return table
 
 
-def _given_task(folder: Path, task: str | Path) -> TaskData:
+def _given_task(source: Predictor, task: str | Path) -> TaskData:
     """A task in one file is split as it was for the model, where that split is still there."""
-    save = folder.parent.parent if folder.parent.name == MODELS else None
+    parent = source.folder.parent
+    save = parent.parent if parent.name == MODELS else None
     [data] = load_data(load_settings(tasks=[], extra_tasks=[task], save=save)).values()
+    comparison.answering_kind(source, data)
     return data
 
 
-def _task_of_its_run(folder: Path) -> TaskData | None:
+def _task_of_its_run(source: Predictor) -> TaskData | None:
     """The task that the model's run scored it on, if it lies in a run and the files are there."""
+    folder = source.folder.absolute()
     is_kept = folder.parent.name == MODELS
-    run = RunFolder(folder.absolute().parents[2] if is_kept else folder.parent)
+    run = RunFolder(folder.parent.parent.parent if is_kept else folder.parent)
     if not run.has_begun or not run.config.is_file():
         return None
     try:
-        settings = arguments.load_settings(run.config)
+        # The other settings are left unread, since `task_modules` would import the run's code.
+        stored = read_config(run.config)
+        settings = validate(Settings, {key: stored[key] for key in stored.keys() & TASK_SETTINGS})
         block = glue_block(settings)
         if not block:
             return None
         _, glue = glue_settings(block, settings)
         tasks = load_data(glue.model_copy(update={"save": str(run.glue)}))
-        if is_kept:
-            return tasks.get(folder.name)
-        data = next(iter(tasks.values()))
-        comparison.answering_kind(predictor_for(folder, "cpu"), data)
+        data = tasks.get(folder.name) or next(iter(tasks.values()))
+        comparison.answering_kind(source, data)
     except UserError as error:
         log.info("The run's task cannot be scored: %s", error)
         return None

@@ -12,7 +12,9 @@ from pretrain.reporting.runs import ShownRun, one_line
 from pretrain.reporting.verdict import judge
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.exporting import Choice
+from pretrain.storage.student import task_pipeline
 from pretrain.tasks import MLM
+from pretrain.tasks.distil import Distillation
 
 # An underscore within a word means nothing in Markdown, so it needs no escape.
 MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
@@ -39,12 +41,13 @@ def model_card(
         altered.append(f"They are a blend: {blend:g} x the run's, and the rest from its start's.")
     if task not in (None, MLM):
         altered.append(f"They hold the vector of the task {task}.")
+    tag = task_pipeline(model) if Distillation.name in saved.spec.tasks else None
     config = model.config
     size = f"{config.num_hidden_layers} layers x {config.hidden_size}"
     is_embedder = MODULES in model.side_files
     library = "sentence-transformers" if is_embedder else "transformers"
     blocks = [
-        f"---\nlibrary_name: {library}\npipeline_tag: {pipeline_tag(model)}\n---",
+        f"---\nlibrary_name: {library}\npipeline_tag: {tag or pipeline_tag(model)}\n---",
         f"# A {config.model_type} encoder of {size}",
         *_verdict(saved, altered),
         "## Training",

@@ -14,6 +14,10 @@ from pretrain.tasks.distil import STUDENT_FILE, TASK_FILE
 
 TASK_HEAD = "distil.head.student.model."
 PROJECTION = "distil.head.projection.weight"
+PIPELINES = {
+    "AutoModelForSequenceClassification": "text-classification",
+    "AutoModelForTokenClassification": "token-classification",
+}
 
 
 def finish_student(
@@ -37,6 +41,12 @@ def finish_student(
     if student["token_ids"]:
         config |= _keep_tokens(folder, student["token_ids"], config)
     (folder / "config.json").write_bytes(json_text(config).encode())
+
+
+def task_pipeline(model: Any) -> str | None:
+    """What a student is good for, in the words of a model card, if its teacher was fine-tuned."""
+    auto_class = json.loads(model.side_files.get(STUDENT_FILE, "{}")).get("auto_class")
+    return PIPELINES.get(auto_class)
 
 
 def _add_head(folder: Path, model: Any, head: dict[str, Any], student: dict[str, Any]) -> None:

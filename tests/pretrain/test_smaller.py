@@ -120,9 +120,13 @@ def test_a_runs_own_model_is_judged_by_agreement_and_then_by_fine_tuning(
 
 
 @pytest.mark.slow
-def test_the_student_in_int8_is_left_ready_to_serve(shrink, classifier, task, tmp_path):
+def test_the_student_in_int8_is_left_ready_to_serve(command, shrink, classifier, task, tmp_path):
     pytest.importorskip("onnxruntime")
     _, out, _ = shrink(classifier, "--score-on", task, "--distil-drop-unused-tokens")
     assert table_in(out)["student in int8"][0] == pytest.approx(table_in(out)["student"][0], abs=5)
     [answer] = pretrain.load_predictor(tmp_path / "run/smaller/int8")(["Rome" + " ant bee" * 3])
     assert answer["prediction"] == "Rome"
+
+    # An export of a run's model is scored on the run's task, unasked.
+    _, out, _ = command("export", tmp_path / "run", "--to", tmp_path / "served", "--format", "onnx")
+    assert "test rows of cities" in out

@@ -103,6 +103,8 @@ def test_a_student_comes_closer_to_its_teacher(make_teacher, values, documents, 
     config = transformers.AutoConfig.from_pretrained(run / "model")
     assert (config.num_hidden_layers, config.hidden_dropout_prob) == (2, 0.1)
     assert kind not in LABELS or list(config.id2label.values()) == LABELS[kind]
+    card = (run / "model/README.md").read_text(encoding="utf-8")
+    assert ("-classification" in card) == (kind in LABELS)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +157,10 @@ def test_a_resume_knows_its_teacher_by_the_weights(make_teacher, values, tmp_pat
     assert kit.metrics(kit.train(tmp_path / "run", **values, teacher=moved))[-1]["step"] == 2
 
 
-@pytest.mark.parametrize("kind", ["masked", "embedder", "classifier"])
+@pytest.mark.parametrize(
+    "kind",
+    ["embedder", *(pytest.param(one, marks=pytest.mark.slow) for one in ("masked", "classifier"))],
+)
 def test_a_narrower_student_gives_outputs_like_the_teachers(
     make_teacher, values, documents, tmp_path, kind
 ):
