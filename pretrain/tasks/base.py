@@ -242,6 +242,10 @@ class Task:
         """Returns a digest of any data of the task's own, so that a resume notices a change."""
         return None
 
+    def difficulty(self) -> tuple[int, ...]:
+        """Returns what, besides its options, must be equal for two scores to be compared."""
+        return ()
+
     def on_export(self, folder: Path) -> None:
         """Writes into an empty folder any files that the exported model is to come with.
 

@@ -66,6 +66,10 @@ class RankingTask(SearchTask):
         has_teacher = "teacher" in self.weights
         self.teacher_hash = weights_hash(context.model_folder("teacher")) if has_teacher else None
 
+    def difficulty(self) -> tuple[int, ...]:
+        """An extension adds passages to rank, and a lower score is then no sign of forgetting."""
+        return (len(self.index.passages),)
+
     def identity(self) -> str | None:
         return self.teacher_hash
 

@@ -20,7 +20,7 @@ from backbones.embedder import CachingEmbedder
 from backbones.reranker import Reranker, is_reranker
 from data_utils.lexical import LexicalIndex
 from data_utils.support.files import build_once, cache_root
-from data_utils.tokenizing.tokenizer import Tokenizer
+from data_utils.tokenizing.tokenizer import WORDPIECE, Tokenizer
 from pretrain.tasks.search.index import Index, Spans
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,9 @@ class Teachers:
     def _examples(self, embedder: CachingEmbedder, spans: Spans, piece: slice, role: str) -> list:
         """The stored ids serve a model with our vocabulary. Any other reads the decoded text."""
         numbers = range(len(spans))[piece]
-        if embedder.vocabulary != self.tokenizer.vocab():
+        # Where tokens hold their spaces, a prompt changes the text's first token.
+        joins = self.tokenizer.kind != WORDPIECE and embedder.config.prompt(role)
+        if joins or embedder.vocabulary != self.tokenizer.vocab():
             return embedder.tokenize(self._texts(spans, numbers), role)
         (*opening, closing), *_ = embedder.tokenize([""], role)
         room = embedder.max_length - len(opening) - 1
