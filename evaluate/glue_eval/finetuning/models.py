@@ -80,7 +80,7 @@ class Candidate:
             raise UserError(
                 f"{folder} holds no tokenizer with a padding token. Save the model's own there."
             )
-        rows = model.get_input_embeddings().num_embeddings
+        rows = len(model.get_input_embeddings().weight)
         if len(tokenizer) > rows:
             raise UserError(
                 f"the tokenizer in {folder} has {len(tokenizer):,} tokens, but the model only "
