@@ -36,7 +36,8 @@ def write_default_model(tokenizer):
     """A folder of the hub model's name takes its place, so that nothing is downloaded."""
     tokenizer = AutoTokenizer.from_pretrained(tokenizer)
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
-    config = BertConfig(len(tokenizer), num_hidden_layers=1, initializer_range=0.1, **sizes)
+    config = BertConfig(num_hidden_layers=1, initializer_range=0.1, **sizes)
+    config.vocab_size = len(tokenizer)
     config.pad_token_id = tokenizer.pad_token_id
     torch.manual_seed(0)
     for part in (BertForMaskedLM(config), tokenizer):
