@@ -14,7 +14,7 @@ micro_batch_size: 32
 warmup: 0.06
 
 # The result is blended with the start, so that it forgets less, for at most a tenth of its gain.
-blend_cost: 0.1
+blend_cost: auto
 
 # These apply if you give --task-data, or general text as --replay-data.
 task_passes: 10

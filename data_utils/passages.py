@@ -1,4 +1,4 @@
-"""Keeping the texts on which a model will be scored out of the text that it is pretrained on."""
+"""Stores with some text left out: that which a model will be scored on, or has read already."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -40,7 +40,32 @@ def without_passages(
             "scored, so none is left to train on. Give other text, such as the task's training "
             "file."
         )
-    key = digest([FORMAT_VERSION, _key(store, distinct)])
+    return _store_without(store, passages, _key(store, distinct), cache_dir), len(passages)
+
+
+def without_documents(
+    store: Store, others: Iterable[Store], cache_dir: str | Path | None = None
+) -> Store:
+    """The store without the documents that `others` hold; or itself, if they hold none or all."""
+    is_known = np.zeros(len(store.hashes), bool)
+    for other in others:
+        firsts, stops = (
+            other.hashes.searchsorted(store.hashes, side) for side in ("left", "right")
+        )
+        is_known |= firsts < stops
+    if is_known.all() or not is_known.any():
+        return store
+    bounds = np.column_stack([store.starts, store.starts + np.diff(store.offsets)])[is_known]
+    passages = bounds[bounds[:, 0].argsort()]
+    return _store_without(store, passages, digest([store.key, passages.tolist()]), cache_dir)
+
+
+def _store_without(
+    store: Store, passages: np.ndarray, content_key: str, cache_dir: str | Path | None
+) -> Store:
+    """`passages` holds the first and the end of each run of tokens to leave out, in order."""
+    facts = store.manifest
+    key = digest([FORMAT_VERSION, content_key])
 
     def build(folder: Path) -> None:
         (folder / PARTS).mkdir()
@@ -57,7 +82,7 @@ def without_passages(
     target = cache_root(cache_dir) / "stores" / key
     if not cached_store(target):
         build_once(target, build)
-    return Store(target), len(passages)
+    return Store(target)
 
 
 def found_in(store: Store, texts: Sequence[str], cache_dir: str | Path | None = None) -> set[int]:

@@ -129,7 +129,7 @@ def test_the_public_api_and_the_tasks_are_documented():
         documented = set(re.findall(rf"`{package.__name__}\.(\w+)", page("api.md")))
         assert documented == set(package.__all__)
     built_in = [name for name, task in REGISTRY.items() if task.__module__.startswith("pretrain.")]
-    assert [name for name in built_in if f"`{name}`" not in page("extend.md")] == []
+    assert [name for name in built_in if f"`{name}`" not in page("pretraining-tasks.md")] == []
 
 
 def test_the_design_page_names_each_folder_and_nothing_that_is_gone():

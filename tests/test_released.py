@@ -195,6 +195,19 @@ def test_a_finished_run_is_not_done_again_and_can_be_trained_on(unpack, succeed)
     assert "add-cap" in Path("adapted/report.html").read_text("utf-8")
 
 
+def test_a_finished_run_is_extended_though_its_text_has_been_overwritten(unpack, succeed):
+    unpack("release-2")
+    before = stored_log("adapted")
+    papers = Path("text/papers.txt")
+    lines = papers.read_text("utf-8").splitlines()
+    papers.write_text("\n".join(" ".join(line.split()[::-1]) for line in lines), "utf-8")
+    out = succeed("extend", "adapted", "--train-data", papers, "--passes", 1, "--glue", "null")
+    assert_log_kept("adapted", before)
+    assert (
+        "gain kept" in out and "papers.txt" in read_json("adapted/run.json")["stages"][-1]["rows"]
+    )
+
+
 @pytest.mark.parametrize(
     ("fixture", "store"),
     [("format-1", "store"), ("release-2", "cache/stores/317726de43d1a2e6a6bd7112b5859e5f")],

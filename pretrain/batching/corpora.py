@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from data_utils.building.corpus_files import READERS_VERSION
+from data_utils.passages import without_documents
 from data_utils.prepare import find_store, prepare
 from data_utils.readers.paths import find_files
 from data_utils.store import Store, is_store
@@ -19,6 +20,7 @@ from pretrain.planning.sources import (
     Source,
     all_sources,
     corpus_names,
+    extension_sources,
     named_sets,
     own_splits,
     split_shares,
@@ -49,7 +51,7 @@ class Corpora:
 
 def check_paths(settings: Settings, known: DataSpec | None = None) -> None:
     """Name a missing corpus before any long work. A run that has begun may have its store still."""
-    recorded = _recorded(settings, known)
+    recorded = recorded_corpora(settings, known)
     for source in all_sources(settings):
         if any(map(is_store, source)):
             continue
@@ -68,9 +70,10 @@ def open_corpora(
     """Prepare what is not yet cached, and split it.
 
     The corpora that are `known` to the run keep their names, their stores and their way of
-    splitting. A new one is trained on `without_scored` passages.
+    splitting. A new one is trained on `without_scored` passages and, if its stage replays the
+    earlier corpora, without the documents that those hold.
     """
-    recorded = _recorded(settings, known)
+    recorded = recorded_corpora(settings, known)
     earlier = known.train if known else {}
     stores: dict[Source, Store] = {}
     refs: dict[Source, CorpusRef] = {}
@@ -88,7 +91,10 @@ def open_corpora(
             name = _known_name(store, ref, unnamed)
             if name:
                 names[source] = name
-            store = _as_trained_on(store, earlier.get(name or ""), settings, without_scored)
+            kept = _as_trained_on(store, earlier.get(name or ""), settings)
+            store = kept or (without_scored(store) if without_scored else store)
+            if not kept and source in extension_sources(settings):
+                store = without_documents(store, stores.values(), settings.cache_dir)
         stores[source] = store
         refs[source] = CorpusRef(
             key=store.key,
@@ -122,7 +128,7 @@ def _absolute_paths(source: Source) -> list[str]:
     return [path if path.startswith("builtin:") else absolute(path) for path in source]
 
 
-def _recorded(settings: Settings, known: DataSpec | None) -> dict[Source, CorpusRef]:
+def recorded_corpora(settings: Settings, known: DataSpec | None) -> dict[Source, CorpusRef]:
     """What the run has recorded of each corpus that the settings name in the same place."""
     if not known:
         return {}
@@ -182,18 +188,15 @@ def _known_name(store: Store, ref: CorpusRef | None, known: Mapping[str, CorpusR
 
 
 def is_store_of(store: Store, ref: CorpusRef) -> bool:
-    """Whether it holds that corpus's text, with or without a task's scored passages."""
+    """Whether it holds that corpus's text, whole or as the run trains on it."""
     return store.key[:KEY_DIGITS] in (ref.key[:KEY_DIGITS], (ref.whole_key or "")[:KEY_DIGITS])
 
 
-def _as_trained_on(
-    store: Store, ref: CorpusRef | None, settings: Settings, without_scored: StoreFilter | None
-) -> Store:
+def _as_trained_on(store: Store, ref: CorpusRef | None, settings: Settings) -> Store | None:
     """A corpus that the run has begun on stays as it was, whatever is scored now."""
     if ref and store.key.startswith(ref.key):
         return store
-    kept = recorded_store(ref, settings) if ref and is_store_of(store, ref) else None
-    return kept or (without_scored(store) if without_scored else store)
+    return recorded_store(ref, settings) if ref and is_store_of(store, ref) else None
 
 
 def _refuse_within(source: Source, name: str, folder: str | None) -> None:

@@ -2,11 +2,13 @@
 
 import logging
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from pydantic import create_model
 
+from data_utils.passages import without_documents
 from data_utils.prepare import prepare
 from data_utils.readers.reading import ReadSettings
 from data_utils.store import Store
@@ -14,7 +16,7 @@ from data_utils.support.errors import UserError
 from data_utils.support.options import Paths, Section, setting, validate
 from data_utils.support.ranks import rank
 from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
-from pretrain.batching.corpora import is_store_of, recorded_store
+from pretrain.batching.corpora import is_store_of, recorded_corpora, recorded_store
 from pretrain.commands.arguments import Values, command_parser, read_file
 from pretrain.commands.train import print_outcome, train
 from pretrain.planning.fitting import budget_for
@@ -22,7 +24,7 @@ from pretrain.planning.request import Request, resolve
 from pretrain.planning.schedule import TASK_STAGE
 from pretrain.planning.settings import Budgets, Positive, RunSettings, Settings, StageSettings
 from pretrain.planning.sharing import apportion
-from pretrain.planning.sources import DEFAULT_SPLIT, named_sets, unused_name
+from pretrain.planning.sources import DEFAULT_SPLIT, named_sets
 from pretrain.planning.spec import RunSpec
 from pretrain.storage import checkpoint
 from pretrain.storage.run_folder import RunFolder
@@ -114,7 +116,10 @@ def _request(run: str | Path, **flags: Any) -> Request:
     if name:
         stage = stages.pop()
     else:
-        stage = _like_the_last(stages) | {"name": _new_name(new, stages), "replay": new.replay}
+        stage = _like_the_last(stages) | {
+            "name": _new_name(new, stages, spec),
+            "replay": new.replay,
+        }
     stage |= {"train_data": new.train_data, **shape}
     if "replay" in new.model_fields_set:
         stage["replay"] = new.replay
@@ -124,7 +129,14 @@ def _request(run: str | Path, **flags: Any) -> Request:
     if not name and (new.valid_data or not spec.data.split[1]):
         stage["split"] = [1] if new.valid_data else DEFAULT_SPLIT
     if not name or new.passes or new.train_tokens or new.tasks:
-        stage["tasks"] = new.tasks or _budgets(new, validate(StageSettings, stage), settings, store)
+        earlier = [
+            recorded_store(spec.data.train[corpus], settings)
+            for corpus in spec.data.train.keys() - {name}
+        ]
+        unread = without_documents(store, filter(None, earlier), settings.cache_dir)
+        stage["tasks"] = new.tasks or _budgets(
+            new, validate(StageSettings, stage), settings, unread
+        )
     return resolve(values | {"stages": [*stages, stage]})
 
 
@@ -142,11 +154,14 @@ def _like_the_last(stages: list[Values]) -> Values:
     return {key: value for key, value in last.items() if key != "split"} | {"rewarm": True}
 
 
-def _new_name(new: NewStage, stages: list[Values]) -> str:
-    taken = [stage["name"] for stage in stages]
+def _new_name(new: NewStage, stages: list[Values], spec: RunSpec) -> str:
+    """The stage shares its name with its text and its held-out set, so all three must be free."""
+    taken = {*(stage["name"] for stage in stages), *spec.data.train, *spec.data.valid}
     if new.name in taken:
-        raise UserError(f"the run has a stage '{new.name}', on other text. Give another --name.")
-    return new.name or unused_name(Path(new.train_data[0]).name.partition(".")[0] or "new", taken)
+        raise UserError(f"the run has a stage or a text '{new.name}'. Give another --name.")
+    stem = new.name or Path(new.train_data[0]).name.partition(".")[0] or "new"
+    names = chain([stem], (f"{stem}-{number}" for number in count(2)))
+    return next(name for name in names if name not in taken)
 
 
 def _budgets(
@@ -167,14 +182,14 @@ def _with_stores_of_changed_text(
 ) -> Values:
     """An earlier corpus whose files have changed or grown is read from its store, as it was."""
     stores: dict[tuple[str, ...], str] = {}
-    for corpus in (*spec.data.train.values(), *spec.data.valid.values(), *spec.data.test.values()):
+    for source, corpus in recorded_corpora(settings, spec.data).items():
         recorded = recorded_store(corpus, settings)
-        if recorded and corpus.paths:
+        if recorded:
             with suppress(UserError):  # Its files may be gone, or need other read settings.
-                now, _ = prepare(tuple(corpus.paths), tokenizer, settings, settings.cache_dir)
+                now, _ = prepare(source, tokenizer, settings, settings.cache_dir)
                 if is_store_of(now, corpus):
                     continue
-            stores[tuple(corpus.paths)] = str(recorded.path)
+            stores[source] = str(recorded.path)
 
     def replaced(given: Any) -> Any:
         if isinstance(given, list):

@@ -107,7 +107,7 @@ class FineTuning:
             # A search task has no training rows, and its documents are meant to be in the corpus.
             if data.train and not data.scores_training_rows:
                 scored = [one for one in (*data.dev.values(), *data.test.values()) if one.labels]
-                texts += [text for one in scored for row in one.texts for text in _passages(row)]
+                texts += [text for one in scored for row in _passages(one.texts) for text in row]
         kept, count = without_passages(store, texts, self.settings.cache_dir)
         if count:
             log.info(f"{count:,} passage(s) of the corpus hold rows to be scored, and are left out")
@@ -115,13 +115,14 @@ class FineTuning:
 
     def pretrained_on(self, rows: Texts) -> set[int]:
         """The rows that the run's corpora hold, as they may if scoring was asked for late."""
-        texts = [text for row in rows for text in _passages(row)]
+        rows = _passages(rows)
+        texts = [text for row in rows for text in row]
         found: set[str] = set()
         for corpus in self.folder.spec().data.train.values():
             store = recorded_store(corpus, self.settings)
             if store:
                 found |= {texts[at] for at in found_in(store, texts, self.settings.cache_dir)}
-        return {number for number, row in enumerate(rows) if found.issuperset(_passages(row))}
+        return {number for number, row in enumerate(rows) if found.issuperset(row)}
 
     def tasks_less_pretrained(self) -> dict[str, TaskData]:
         """The tasks, with the rows that the run has read left out of the scores."""
@@ -196,9 +197,10 @@ class FineTuning:
             return None
 
 
-def _passages(row: tuple[str, ...]) -> tuple[str, ...]:
-    """A row holds one text, a pair of them, or the words of a tagged sentence."""
-    return row if len(row) == 2 else (" ".join(row),)
+def _passages(rows: Texts) -> Texts:
+    """Pairs stay pairs. In any other set, a row is one text or the words of a tagged sentence."""
+    are_pairs = all(len(row) == 2 for row in rows)
+    return rows if are_pairs else [(" ".join(row),) for row in rows]
 
 
 def untouched_model(

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from pretrain.training.step import Engine
 
 T = TypeVar("T")
-TASK_FILES = {"data", "valid_data"}  # These options are known by their content, not their place.
+TASK_FILES = {"data", "valid_data"}  # A task that has a digest may move these.
 
 
 class OneProcess:
@@ -178,8 +178,9 @@ def _teacher(settings: Request, past: Past | None) -> dict[str, str]:
 
 
 def _task_spec(task: Task) -> TaskSpec:
-    options = task.options.model_dump(mode="json", exclude=TASK_FILES)
-    return TaskSpec(options=options, digest=task.identity())
+    digest = task.identity()
+    options = task.options.model_dump(mode="json", exclude=TASK_FILES if digest else None)
+    return TaskSpec(options=options, digest=digest)
 
 
 def _check_same_text(spec: RunSpec, corpora: Corpora, tasks: Mapping[str, Task]) -> None:

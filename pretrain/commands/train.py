@@ -163,17 +163,17 @@ def _pretrain(
             "Give valid_data or a split."
         )
     resumed = run.start.checkpoint if run.start.resumes else None
-    branches = past is not None and past.is_parent
-    if branches and resumed and run.spec.parent:
+    is_branch = past is not None and past.is_parent
+    if is_branch and resumed and run.spec.parent:
         changes = "; ".join(run.spec.parent.changes) or "nothing is changed"
         log.info("Branching from %s: %s", resumed.path, changes)
-    progress = _progress(run, resumed, branches=branches)
-    own = None if branches else resumed
+    progress = _progress(run, resumed, is_branch=is_branch)
+    own_checkpoint = None if is_branch else resumed
 
     def begin() -> None:
         folder.begin(run.spec, to_yaml(settings, plan.tasks), resumed)
 
-    if own and progress.step == plan.steps and not progress.unscored:
+    if own_checkpoint and progress.step == plan.steps and not progress.unscored:
         log.info("This run is finished. To train on, use `extend` or --add-tasks.")
         world.on_rank_zero(begin)
         return
@@ -202,28 +202,30 @@ def _pretrain(
             workers=run.workers(world),
             engine=engine,
             validator=Validator.of_plan(plan, data, engine, settings.eval_rows),
-            saver=Saver(folder, run.spec, engine, data.tokenizer, settings.keep_checkpoints, own),
+            saver=Saver(
+                folder, run.spec, engine, data.tokenizer, settings.keep_checkpoints, own_checkpoint
+            ),
             stopper=stopper,
             monitor=monitor,
             progress=progress,
         )
-        trainer.run(save_first=branches)  # A branch then needs its parent no more.
+        trainer.run(save_first=is_branch)  # A branch then needs its parent no more.
     if progress.ended_early and data.test:
         test_the_best(run, folder, world, [on_log] if on_log else [])
 
 
-def _progress(run: ReadyRun, resumed: Checkpoint | None, *, branches: bool) -> Progress:
+def _progress(run: ReadyRun, resumed: Checkpoint | None, *, is_branch: bool) -> Progress:
     if not resumed:
         return Progress(stage=run.plan.stages[0].name)
     progress = replace(resumed.progress)
-    if branches and progress.step:
+    if is_branch and progress.step:
         # Under the branch's budgets, this step may end a stage that it did not end before, or the
         # other way round. The parent's best checkpoint is not in the branch's folder.
         ends_stage = run.plan.ends_stage_at(progress.step)
         progress.unscored |= ends_stage and not progress.ends_stage
         progress.ends_stage = ends_stage
         progress.best_loss = progress.valid_loss
-    if branches or len(run.spec.asked_stages) > len(resumed.spec.asked_stages):
+    if is_branch or len(run.spec.asked_stages) > len(resumed.spec.asked_stages):
         progress.stale_validations = 0
     progress.ended_early = progress.out_of_patience(run.settings.patience, run.plan.steps)
     return progress

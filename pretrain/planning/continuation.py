@@ -52,17 +52,17 @@ class NeedsBranch(UserError):
 
 
 def continue_from(
-    past: Past, asked: RunSpec, compiler: StageCompiler, *, counts_passes: bool = False
+    past: Past, requested: RunSpec, compiler: StageCompiler, *, counts_passes: bool = False
 ) -> RunSpec:
     """The spec with which the run goes on. Refuses what it cannot go on with.
 
-    `compiler` made the stages of `asked`. It shares out what is left of a branch's budgets.
+    `compiler` made the stages of `requested`. It shares out what is left of a branch's budgets.
     """
-    before = past.spec
-    stages = _with_appended_marked(before.asked_stages, asked.stages)
-    asked = asked.replace(stages=stages)
-    differences = list(_differences(past, asked, PASSES_TOLERANCE if counts_passes else 0))
-    spec = asked.replace(start=before.start, automatic=before.automatic | asked.automatic)
+    stored = past.spec
+    stages = _with_appended_marked(stored.asked_stages, requested.stages)
+    requested = requested.replace(stages=stages)
+    differences = list(_differences(past, requested, PASSES_TOLERANCE if counts_passes else 0))
+    spec = requested.replace(start=stored.start, automatic=stored.automatic | requested.automatic)
 
     fixed = [one for one in differences if not one.fits_a_branch]
     where = f"{past.checkpoint} cannot go on" if past.is_parent else "this is a different run"
@@ -78,9 +78,9 @@ def continue_from(
         spec = _extended(past, spec)
 
     if not (past.is_parent and past.checkpoint):
-        return spec.replace(id=before.id, parent=before.parent)
+        return spec.replace(id=stored.id, parent=stored.parent)
     parent = Parent(
-        id=before.id,
+        id=stored.id,
         name=past.checkpoint.parents[1].name,
         step=past.step,
         tokens=past.tokens,
@@ -89,25 +89,25 @@ def continue_from(
     return spec.replace(parent=parent)
 
 
-def _with_appended_marked(before: list[StageSpec], asked: list[StageSpec]) -> list[StageSpec]:
+def _with_appended_marked(stored: list[StageSpec], requested: list[StageSpec]) -> list[StageSpec]:
     """The first stage that a command appends warms up again, and stays so in later commands."""
-    appended = {index for index, stage in enumerate(before) if stage.appended} | {len(before)}
+    appended = {index for index, stage in enumerate(stored) if stage.appended} | {len(stored)}
     return [
         stage.replace(rewarm=True, appended=True) if index in appended else stage
-        for index, stage in enumerate(asked)
+        for index, stage in enumerate(requested)
     ]
 
 
 def _extended(past: Past, spec: RunSpec) -> RunSpec:
     """The stored stages, then any new ones. What `patience` has ended stays ended."""
-    before = past.spec
-    added = spec.stages[len(before.asked_stages) :]
+    stored = past.spec
+    added = spec.stages[len(stored.asked_stages) :]
     if added and past.ended_early:
-        done = first_steps(before.stages, past.step)
-        before = before.replace(stages=done, asked=before.asked_stages)
+        done = first_steps(stored.stages, past.step)
+        stored = stored.replace(stages=done, asked=stored.asked_stages)
     limits = {stage.name: stage.micro_batch_size for stage in spec.stages}
-    stages = [stage.replace(micro_batch_size=limits[stage.name]) for stage in before.stages]
-    asked = [*before.asked, *added] if before.asked else None
+    stages = [stage.replace(micro_batch_size=limits[stage.name]) for stage in stored.stages]
+    asked = [*stored.asked, *added] if stored.asked else None
     return spec.replace(stages=[*stages, *added], asked=asked)
 
 
@@ -134,24 +134,24 @@ def _same_steps(one: StageSpec, other: StageSpec) -> bool:
     return steps(one) == steps(other)
 
 
-def _differences(past: Past, asked: RunSpec, tolerance: float) -> Iterator[Difference]:
-    before = past.spec
+def _differences(past: Past, requested: RunSpec, tolerance: float) -> Iterator[Difference]:
+    stored = past.spec
     for section in ("model", "vocabulary", "optimizer"):
-        for name, rule, old, new in _changed(getattr(before, section), getattr(asked, section)):
-            if not (rule is MayChange.BY_MOVING and _only_moved(name, old, new, before, asked)):
+        for name, rule, old, new in _changed(getattr(stored, section), getattr(requested, section)):
+            if not (rule is MayChange.BY_MOVING and _only_moved(name, old, new, stored, requested)):
                 yield _difference(name, old, new, rule is MayChange.IN_A_BRANCH)
     for name, fits in (("eval_rows", False), ("no_aux", True), ("final_mask_rate", True)):
-        if getattr(before, name) != getattr(asked, name):
-            yield _difference(name, getattr(before, name), getattr(asked, name), fits)
-    yield from _data_differences(before, asked)
-    yield from _task_differences(before, asked)
-    begun = {stage.name for stage in first_steps(before.stages, past.step)}
-    for number, old in enumerate(before.asked_stages, 1):
-        if number > len(asked.stages):
+        if getattr(stored, name) != getattr(requested, name):
+            yield _difference(name, getattr(stored, name), getattr(requested, name), fits)
+    yield from _data_differences(stored, requested)
+    yield from _task_differences(stored, requested)
+    begun = {stage.name for stage in first_steps(stored.stages, past.step)}
+    for number, old in enumerate(stored.asked_stages, 1):
+        if number > len(requested.stages):
             yield _difference(f"stage {number}", old.name, "absent", old.name not in begun)
             continue
-        new = asked.stages[number - 1]
-        for name, was, now, fits in _stage_differences(old, new, before, asked, tolerance):
+        new = requested.stages[number - 1]
+        for name, was, now, fits in _stage_differences(old, new, stored, requested, tolerance):
             yield _difference(f"{name} in stage {number}", was, now, fits or old.name not in begun)
 
 
@@ -164,37 +164,37 @@ def _changed(old: BaseModel, new: BaseModel) -> Iterator[tuple[str, MayChange, o
             yield name, rule, getattr(old, name), getattr(new, name)
 
 
-def _only_moved(name: str, old: object, new: object, before: RunSpec, asked: RunSpec) -> bool:
+def _only_moved(name: str, old: object, new: object, stored: RunSpec, requested: RunSpec) -> bool:
     """A resume reads none of these files, so they may have moved, changed or gone."""
-    digest = asked.start.digests.get(name)
-    if digest and digest == before.start.digests.get(name):
+    digest = requested.start.digests.get(name)
+    if digest and digest == stored.start.digests.get(name):
         return True
     return new is not None and old == absolute(str(new))  # A path that is gone stays relative.
 
 
-def _data_differences(before: RunSpec, asked: RunSpec) -> Iterator[Difference]:
+def _data_differences(stored: RunSpec, requested: RunSpec) -> Iterator[Difference]:
     old, new = (
         [round(share / sum(spec.data.split), 12) for share in spec.data.split]
-        for spec in (before, asked)
+        for spec in (stored, requested)
     )
     if old != new:
         yield _difference("split", old, new, fits_a_branch=False)
-    for name in before.data.train.keys() & asked.data.train.keys():
-        was, now = (spec.data.train[name].split for spec in (before, asked))
+    for name in stored.data.train.keys() & requested.data.train.keys():
+        was, now = (spec.data.train[name].split for spec in (stored, requested))
         if was != now:
             yield _difference(f"the split of {name}", was, now, fits_a_branch=False)
     for kind in ("valid", "test"):
         # Sets are known by their content, so they may move or be renamed, and more may be added.
-        keys = {corpus.key[:KEY_DIGITS] for corpus in getattr(asked.data, kind).values()}
-        for name, corpus in getattr(before.data, kind).items():
+        keys = {corpus.key[:KEY_DIGITS] for corpus in getattr(requested.data, kind).values()}
+        for name, corpus in getattr(stored.data, kind).items():
             if corpus.key[:KEY_DIGITS] not in keys:
                 yield Difference(f"the set '{name}' of {kind}_data has changed or is gone", True)
 
 
-def _task_differences(before: RunSpec, asked: RunSpec) -> Iterator[Difference]:
+def _task_differences(stored: RunSpec, requested: RunSpec) -> Iterator[Difference]:
     """A task that has come or gone shows in the stages."""
-    for name in before.tasks.keys() & asked.tasks.keys():
-        old, new = before.tasks[name], asked.tasks[name]
+    for name in stored.tasks.keys() & requested.tasks.keys():
+        old, new = stored.tasks[name], requested.tasks[name]
         for option in sorted(old.options.keys() & new.options.keys()):
             if old.options[option] != new.options[option]:
                 values = old.options[option], new.options[option]
@@ -204,7 +204,7 @@ def _task_differences(before: RunSpec, asked: RunSpec) -> Iterator[Difference]:
 
 
 def _stage_differences(
-    old: StageSpec, new: StageSpec, before: RunSpec, asked: RunSpec, tolerance: float
+    old: StageSpec, new: StageSpec, stored: RunSpec, requested: RunSpec, tolerance: float
 ) -> Iterator[tuple[str, object, object, bool]]:
     """Each as its name, its two values, and whether a branch of the begun stage can take it."""
     for name, rule, was, now in _changed(old, new):
@@ -214,7 +214,7 @@ def _stage_differences(
     def texts(stage: StageSpec, spec: RunSpec) -> list[str]:
         return [f"{name} ({spec.data.train[name].key[:KEY_DIGITS]})" for name in stage.rows]
 
-    old_texts, new_texts = texts(old, before), texts(new, asked)
+    old_texts, new_texts = texts(old, stored), texts(new, requested)
     slack = 1 + tolerance * old.step_count if tolerance else 0
     if old_texts != new_texts:
         only_adds = new_texts[: len(old_texts)] == old_texts

@@ -46,6 +46,7 @@ def fit(
     size = model_size() if lacking else ModelSize(TINY_WIDTH, request.seq_length)
     rows, length = SMALL_SHAPE if size.width <= SMALL_WIDTH else LARGE_SHAPE
     choose("lr", float(f"{TINY_LR * min(TINY_WIDTH / size.width, 1) ** LR_EXPONENT:.1e}"))
+    choose("blend_cost", request.blend_cost)
     choose("seq_length", min(length, size.positions))
     request = request.replace(seq_length=chosen.get("seq_length", request.seq_length))
 
@@ -65,7 +66,7 @@ def fit(
     while rows > FEWEST_ROWS and tokens < FEWEST_STEPS * rows * request.seq_length:
         rows //= 2
     choose("batch_size", max(rows, 2 * ranks))
-    shape = {name: chosen[name] for name in ("lr", "batch_size") if name in chosen}
+    shape = {name: chosen[name] for name in ("lr", "batch_size", "blend_cost") if name in chosen}
     return request.replace(**shape), chosen
 
 

@@ -1,5 +1,6 @@
 """From raw values to a request: checked settings, with one form for each thing that has several."""
 
+import re
 from collections.abc import Hashable
 from functools import lru_cache
 from pathlib import Path
@@ -18,7 +19,13 @@ from pretrain.tasks.labelled import LabelledTask
 
 AUTO = "auto"
 # What stands in for each setting that may be `auto`, until the model and the corpus are known.
-STAND_INS = {"lr": 5e-5, "batch_size": 64, "seq_length": 256, "train_tokens": 30_000_000}
+STAND_INS = {
+    "lr": 5e-5,
+    "batch_size": 64,
+    "seq_length": 256,
+    "train_tokens": 30_000_000,
+    "blend_cost": 0.1,
+}
 SYNONYMS = ("pretrained_bert", "tokenizer_model_type", "lazy_loader", "loose_json")
 BY_START = ("for_encoder", "for_embedder")
 PATH_ENDINGS = ("data", "_file", "_dir")  # The options of users' tasks have no type for paths.
@@ -88,7 +95,7 @@ def merged(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
 
 
 def _not_overridden(block: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """What is left of a `for_embedder` block or the like. All of it is meant for its own tasks."""
+    """A `for_embedder` block or the like, less the overrides. Naming other tasks drops it whole."""
     for name in ("stages", *INSTEAD_OF_STAGES):
         if overrides.get(name) and split_commas(overrides[name]) != split_commas(block.get(name)):
             return {}
@@ -107,9 +114,9 @@ def resolve(values: dict[str, Any], *, needs_budget: bool = True) -> Request:
             "split leaves nothing to train on. Its first number is the training share, as in 99,1."
         )
     known = make_tasks(given)
-    spent = (*SHORTHANDS, *SYNONYMS, *BY_START)
+    expanded = (*SHORTHANDS, *SYNONYMS, *BY_START)
     request = given.replace(
-        **{name: Settings.model_fields[name].default for name in spent},
+        **{name: Settings.model_fields[name].default for name in expanded},
         **_start_and_tokenizer(given),
         **_with_absolute_paths(given),
         loss_weights={
@@ -173,7 +180,7 @@ def _with_absolute_paths(given: Settings) -> dict[str, Any]:
 
 def _anchored_glue_block(block: dict[str, Any]) -> dict[str, Any]:
     """Its types are the harness's, which only the commands import."""
-    block = _anchored_keys(block, "config", "data_dir", "cache_dir", "baseline")
+    block = _anchored_keys(block, "config", "data_dir", "cache_dir", "baseline", "split_from")
     if "extra_tasks" in block:
         block["extra_tasks"] = _anchored_tasks(block["extra_tasks"])
     return block
@@ -182,7 +189,8 @@ def _anchored_glue_block(block: dict[str, Any]) -> dict[str, Any]:
 def _anchored_tasks(tasks: Any) -> Any:
     """Tasks in any of the forms that the harness's `extra_tasks` takes."""
     if isinstance(tasks, str | Path):
-        return anchored(str(tasks))
+        name, path = split_task_name(str(tasks))
+        return name + anchored(path)
     if isinstance(tasks, list):
         return [_anchored_tasks(task) for task in tasks]
     if isinstance(tasks, dict):
@@ -193,6 +201,13 @@ def _anchored_tasks(tasks: Any) -> Any:
             for name, task in tasks.items()
         }
     return tasks
+
+
+def split_task_name(task: str) -> tuple[str, str]:
+    """From `name=PATH`, its `name=` and its path. A bare path has an empty name."""
+    name = re.match(r"[\w.-]+=|", task)
+    assert name
+    return name[0], task[name.end() :]
 
 
 def _anchored_keys(values: dict[str, Any], *keys: str) -> dict[str, Any]:
@@ -259,8 +274,8 @@ def make_tasks(settings: Settings) -> dict[str, Task]:
 def to_yaml(settings: Settings, tasks: dict[str, Task]) -> str:
     """A config that repeats the run. It has no shorthands, and only these tasks' options."""
     options = {f"{name}_{key}" for name, task in tasks.items() for key, _ in task.options}
-    spent = {*SHORTHANDS, *SYNONYMS, "passes", "task_data", "task_passes", "load", "local_rank"}
-    spent |= {*BY_START}
-    values = settings.model_dump(include={*Settings.model_fields, *options} - spent)
+    expanded = {*SHORTHANDS, *SYNONYMS, "passes", "task_data", "task_passes", "load", "local_rank"}
+    expanded |= {*BY_START}
+    values = settings.model_dump(include={*Settings.model_fields, *options} - expanded)
     values["stages"] = [stage.model_dump(exclude_defaults=True) for stage in settings.stages or []]
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)

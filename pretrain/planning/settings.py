@@ -35,7 +35,7 @@ class MayChange(Enum):
 
     NEVER = "never"
     IN_A_BRANCH = "in a branch"
-    ANY_TIME = "any time"  # The weights do not depend on it.
+    ANY_TIME = "any time"  # The weights do not depend on it, or it is checked in another form.
     BY_MOVING = "by moving"  # It names a file or a folder, which is known by its content.
 
 
@@ -289,6 +289,12 @@ class OptimiserSettings(Section):
     cooldown: Annotated[float, IN_A_BRANCH] = setting(
         0.2, "with wsd, the last share of a cycle, in which the rate falls", gt=0, le=1
     )
+    blend_cost: Annotated[float, IN_A_BRANCH] = setting(
+        0,
+        "blend each cycle with its start, for at most this share of its gain; or `auto`",
+        ge=0,
+        lt=1,
+    )
     weight_decay: Annotated[float, IN_A_BRANCH] = setting(
         0.01, "decoupled; biases and norms have none", ge=0
     )
@@ -326,9 +332,6 @@ class RunSettings(Section):
     )
     patience: Positive | None = setting(
         None, "end the run after so many validations with no new best"
-    )
-    blend_cost: Annotated[float, Field(ge=0, lt=1)] = setting(
-        0, "blend each learning-rate cycle with its start, for at most this share of its gain"
     )
     max_skipped_steps: Positive = setting(20, "stop after this many non-finite steps in a row")
     log_interval: Positive | None = setting(

@@ -100,13 +100,21 @@ def _three(shares: list[float]) -> list[float]:
     return [*shares, 0.0, 0.0][:3]
 
 
-def corpus_names(settings: Settings, known: Mapping[Source, str] = {}) -> dict[Source, str]:
-    """The name of each training corpus. The text of a stage that replays has the stage's name."""
-    names = dict(known)
+def extension_sources(settings: Settings) -> dict[Source, str]:
+    """The new text of each stage that sets `replay`, with the stage's name."""
+    found = {}
     for stage in settings.stages or []:
         own, *others = _own_weights(settings, stage)
         if stage.replay is not None and not others and own not in _earlier_weights(settings, stage):
-            names.setdefault(own, unused_name(str(stage.name), names.values()))
+            found[own] = str(stage.name)
+    return found
+
+
+def corpus_names(settings: Settings, known: Mapping[Source, str] = {}) -> dict[Source, str]:
+    """The name of each training corpus. An extension's text has the name of its stage."""
+    names = dict(known)
+    for source, stage in extension_sources(settings).items():
+        names.setdefault(source, unused_name(stage, names.values()))
     return name_sources(training_sources(settings), names)
 
 

@@ -77,7 +77,7 @@ class CorpusRef(Record):
     paths: list[str] = []  # of its text
     store: str | None = None  # where its store last lay
     readers_version: int = 0
-    # The key of all its text, where `key` is that of the text without a task's scored passages.
+    # The key of all its text, where `key` leaves out scored passages or earlier documents.
     whole_key: str | None = None
     split: list[float] | None = None  # where it is not the run's
 

@@ -14,6 +14,7 @@ import yaml
 from data_utils.support import files, ownership
 from data_utils.support.errors import UserError
 from data_utils.support.options import format_count, read_config
+from pretrain.planning.request import split_task_name
 from pretrain.planning.sources import name_sources
 from pretrain.planning.spec import without_folders
 from pretrain.reporting import charts, smaller
@@ -112,7 +113,10 @@ def _settings_to_share(run: ShownRun) -> str:
             return {shared(key): shared(inner) for key, inner in value.items()}
         if isinstance(value, list):
             return list(map(shared, value))
-        return without_folders(value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        name, path = split_task_name(value)
+        return name + without_folders(path)
 
     values = shared(read_config(run.folder.config))
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)

@@ -1,12 +1,13 @@
 """What a run that goes on to new text has gained on it, and kept of what it had gained before."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from pretrain.planning.schedule import TASK_STAGE
 from pretrain.planning.stages import watched_set
 from pretrain.reporting import findings
-from pretrain.reporting.findings import BY_SIGN, Finding, Heading, change_in_words
+from pretrain.reporting.findings import BY_SIGN, Entry, Finding, Heading, change_in_words
 from pretrain.reporting.measures import Measure, validated_at
 from pretrain.reporting.runs import ShownRun, one_line
 from pretrain.storage.metrics import START, entries
@@ -98,16 +99,14 @@ class Retention:
     @property
     def of_tasks(self) -> list[Series]:
         """The fine-tuned scores, x 100. Each is the mean over the seeds, as in the verdict."""
-        results = [entries(self.run.results_at(period.last_step)) for period in self.periods]
+        ends = [0, *(period.last_step for period in self.periods)]
+        *earlier, latest = (entries(self.run.results_within(*steps)) for steps in pairwise(ends))
         rows = []
-        for name, entry in results[-1].items():
-            part, judged = findings.judged_part(entry)
-            gains = [
-                findings.judged_part(each[name])[1].get("gain") if name in each else None
-                for each in results
-            ]
-            if "gain" in judged:
-                scores = [judged["gain"]["baseline"], *(gain and gain["model"] for gain in gains)]
+        for name, whole in latest.items():
+            part, entry = findings.judged_part(whole)
+            if "gain" in entry:
+                before = [_score_on_same_rows(each.get(name), entry) for each in earlier]
+                scores = [entry["gain"]["baseline"], *before, entry["gain"]["model"]]
                 values = [None if score is None else 100 * score for score in scores]
                 rows.append(Series(one_line(name), f"{part} score", values, False, 1))
         return rows
@@ -156,6 +155,13 @@ class Retention:
         if name == self.periods[-1].own_set or not self._measures[name][0]:
             return Finding(BY_SIGN[change.sign], f"'{name}'", text)
         return None
+
+
+def _score_on_same_rows(earlier: Entry | None, now: Entry) -> float | None:
+    """None, if the task's training or scored rows have changed since."""
+    entry = findings.judged_part(earlier)[1] if earlier else {}
+    is_alike = all(entry.get(key) == now.get(key) for key in ("data", "rows"))
+    return entry["gain"]["model"] if is_alike and "gain" in entry else None
 
 
 def _cell(value: float | None, form: str) -> str:

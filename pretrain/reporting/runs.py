@@ -106,6 +106,18 @@ class ShownRun:
         is_final = step == self.exported_step
         return read_results(self.folder.glue if is_final else self.folder.results_folder(step))
 
+    def results_within(self, after: int, until: int) -> Results:
+        """The results of the last weights that were scored between two steps.
+
+        They are not a stage's last if `patience` or dev queries chose earlier ones.
+        """
+        kept = [
+            int(one.name.removeprefix("step-"))
+            for one in self.folder.glue.glob("step-" + 8 * "[0-9]")
+        ]
+        steps = [step for step in (*kept, self.exported_step or 0) if after < step <= until]
+        return self.results_at(max(steps)) if steps else {}
+
     def _results_by_stage(self) -> dict[str, Results]:
         """The results that there are, by the stage at whose end they were scored."""
         folders = {name: self.folder.results_folder(end) for name, end in self.stage_ends.items()}

@@ -17,6 +17,12 @@ from pretrain.tasks import MLM
 from pretrain.tasks.distil import Distillation
 
 NOT_MEASURED = "The gain on a task of yours has not been measured."
+# A student's or an embedder's training task says nothing of the model's worth, for good or ill.
+OF_A_PROXY = {
+    Heading.BETTER: Heading.LEARNT,
+    Heading.WORSE: Heading.NOT_LEARNT,
+    Heading.FORGOTTEN: Heading.NOT_LEARNT,
+}
 
 
 @dataclass
@@ -136,8 +142,8 @@ def judge(run: ShownRun, step: int | None = None) -> Verdict:
             finding = verdict.retention.finding(name) or finding
         # A task with the user's own pairs is scored on a set of its own name.
         is_proxy = (verdict.is_embedder and name != task) or task == Distillation.name
-        if is_proxy and finding.heading == Heading.BETTER:
-            finding = replace(finding, heading=Heading.LEARNT)
+        if is_proxy and finding.heading in OF_A_PROXY:
+            finding = replace(finding, heading=OF_A_PROXY[finding.heading])
         if task in speaking:
             verdict.held_out.append(finding)
         elif task not in told or finding.heading == Heading.WORSE:  # The table has the other sets.

@@ -1,6 +1,6 @@
 """The pretraining tasks, and the rules for putting several in one step.
 
-Only this package knows any task by name.
+Outside this package, only `mlm` and `distil` are known by name.
 """
 
 import importlib

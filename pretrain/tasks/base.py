@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from backbones.backbone import Backbone
 
 REGISTRY: dict[str, type["Task"]] = {}
-Layout = tuple[Sequence[Segment], float]  # an example's segments and its label
+Arrangement = tuple[Sequence[Segment], float]  # an example's segments and its label
 ROLES = ("start", "previous", "teacher")  # the models that a run may know by their role
 
 
@@ -158,7 +158,8 @@ class Task:
     # These three concern a task that defines `views`.
     rows_per_group: int = 1  # the rows over which a group's examples are dealt out, in turn
     groups_per_row: int | None = None  # the most that are packed into those rows
-    needs: ClassVar[str] = "documents of at least two sentences"  # if a corpus gives no examples
+    # The error says that the corpus lacks this, if it gives no examples.
+    needs: ClassVar[str] = "documents of at least two sentences"
 
     class Options(Section):
         """Each field `x` becomes the setting `<name>_x`."""
@@ -275,9 +276,9 @@ class SentenceTask(Task):
     class_names: Sequence[str] = ()
     # If set, `arrange` gets runs of whole sentences, whose outer ends are trimmed afterwards.
     keeps_junction: bool = False
-    spare_runs: ClassVar[int] = 0  # that it then gets beyond those that the example shows
+    spare_runs: ClassVar[int] = 0  # the extra runs of sentences that `arrange` then gets
 
-    def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
+    def arrange(self, segments: list[Segment], sampler: Sampler) -> Arrangement | None:
         """Returns an example made of consecutive segments, or None if they will not do."""
         raise NotImplementedError(f"{type(self).__name__} needs an arrange method")
 
@@ -289,14 +290,14 @@ class SentenceTask(Task):
             views += self.labelled_example(source, segments, label)
         return views if len(views) == len(source.rooms) else []
 
-    def _cut_first(self, source: TextSource) -> Iterator[Layout | None]:
+    def _cut_first(self, source: TextSource) -> Iterator[Arrangement | None]:
         size = self.segments
         lengths = [length for room in source.rooms for length in source.sampler.lengths(room, size)]
         segments = source.sampler.consecutive(source.anchor, lengths)
         for first in range(0, len(segments), size):
             yield self.arrange(segments[first : first + size], source.sampler)
 
-    def _trimmed_after(self, source: TextSource) -> Iterator[Layout | None]:
+    def _trimmed_after(self, source: TextSource) -> Iterator[Arrangement | None]:
         size = self.segments
         cut = SentenceRuns(source.sampler, source.anchor, source.rooms, size, self.spare_runs)
         for row in range(len(source.rooms) if cut.runs else 0):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from data_utils.support.options import Section, setting
-from pretrain.tasks.base import Layout, Outcome, Score, SentenceTask, Task
+from pretrain.tasks.base import Arrangement, Outcome, Score, SentenceTask, Task
 from pretrain.text.documents import Segment
 from pretrain.text.example import Example
 from pretrain.text.junction import SentenceRuns
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pretrain.tasks.heads import Backbone, Head
 
 
-def one_of(choices: list[list[Segment]], sampler: Sampler) -> Layout:
+def one_of(choices: list[list[Segment]], sampler: Sampler) -> Arrangement:
     """Returns one of the arrangements at random, with its number as the label."""
     label = sampler.choose(len(choices))
     return choices[label], label
@@ -35,7 +35,7 @@ class SentenceOrder(SentenceTask):
     classes = 2
     keeps_junction = True
 
-    def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
+    def arrange(self, segments: list[Segment], sampler: Sampler) -> Arrangement | None:
         return one_of([segments, segments[::-1]], sampler)
 
 
@@ -48,7 +48,7 @@ class NextSentence(SentenceTask):
     keeps_junction = True
     needs = "at least two documents, of at least two sentences"
 
-    def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
+    def arrange(self, segments: list[Segment], sampler: Sampler) -> Arrangement | None:
         a, b = segments
         other = sampler.unrelated(b)
         return one_of([[a, b], [a, other]], sampler) if other else None
@@ -69,7 +69,7 @@ class PreviousSentence(SentenceTask):
     keeps_junction = True
     needs = NextSentence.needs
 
-    def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
+    def arrange(self, segments: list[Segment], sampler: Sampler) -> Arrangement | None:
         # Either segment may open the third class, so the first one tells nothing of the label.
         a, b = segments[::-1] if sampler.choose(2) else segments
         other = sampler.unrelated(b)
@@ -87,7 +87,7 @@ class SentenceDistance(SentenceTask):
     spare_runs = 1  # so that a distant one is sure to exist
     needs = "at least two documents, of at least three sentences"
 
-    def arrange(self, segments: list[Segment], sampler: Sampler) -> Layout | None:
+    def arrange(self, segments: list[Segment], sampler: Sampler) -> Arrangement | None:
         assert isinstance(sampler, SentenceRuns)
         a, b, after = segments
         other = sampler.unrelated(b)

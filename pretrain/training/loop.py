@@ -186,7 +186,7 @@ class Trainer:
         has_new_rows = self.plan.spec.start.new_vocabulary and not stage.first_step
         if has_new_rows or MLM_HEAD in untrained_heads(stock):
             self.engine.optimizer.first_weights = {}
-        elif self.settings.blend_cost and self.plan.cycle_begins_at(stage.first_step):
+        elif self.plan.spec.optimizer.blend_cost and self.plan.cycle_begins_at(stage.first_step):
             self.engine.optimizer.first_weights = blending.encoder_weights(self.engine.model)
 
     def _prepare_ahead(self, steps: Iterator[tuple[Step, list[Batch]]]) -> Iterator[PreparedStep]:
@@ -318,11 +318,14 @@ class Trainer:
         sets = [one for one in self.validator.sets if one.split == "valid" and MLM in one.tasks]
         name = self._watched([one.name for one in sets])
         optimizer = self.engine.optimizer
-        if name and self.settings.blend_cost:
+        if name and self.plan.spec.optimizer.blend_cost:
             log.info("Choosing a blend with the earlier weights, on %s", name)
             loss = partial(self.validator.loss, name, MLM, hooks)
             self.progress.blend = blending.blend_back(
-                self.engine.model, optimizer.first_weights, self.settings.blend_cost, loss
+                self.engine.model,
+                optimizer.first_weights,
+                self.plan.spec.optimizer.blend_cost,
+                loss,
             )
             log.info(
                 "The model is %g x the trained weights, and the rest the earlier",

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import kit
 import pretrain
+from data_utils.store import Store
 from kit import STEP
 
 LANGUAGES = {"january": kit.WORDS[:5], "february": kit.WORDS[5:10], "march": kit.WORDS[10:]}
@@ -200,3 +201,17 @@ def test_a_blend_keeps_most_of_the_gain_and_is_what_is_scored_and_exported(
         shutil.rmtree(path)
     pretrain.train(pretrain.load_settings(resumed / "config.yaml"))
     kit.assert_same_run(resumed, blended)
+
+
+def test_of_a_folder_that_has_grown_only_the_new_documents_are_new(first, tmp_path, command):
+    folder = tmp_path / "docs"
+    folder.mkdir()
+    write_month(folder / "a.txt", "january")
+    run = kit.train(tmp_path / "run", **first | {"train_data": str(folder)})
+    write_month(folder / "b.txt", "march")
+    status, out, err = command("extend", run, "--train-data", folder, "--train-tokens", BUDGET)
+    assert status == 0 and "got better on the held-out text 'docs-2'" in " ".join(out.split()), err
+    store = Store(json.loads((run / "run.json").read_bytes())["data"]["train"]["docs-2"]["store"])
+    assert set(map(store.tokenizer.piece, store.tokens.tolist())) == {*LANGUAGES["march"], "."}
+    assert store.manifest.documents == 40
+    assert command("extend", run, "--train-data", folder, "--train-tokens", BUDGET)[1] == out

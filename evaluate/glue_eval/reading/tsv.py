@@ -1,6 +1,7 @@
 """GLUE's original tab-separated files, in which a quotation mark is an ordinary character.
 
-The corpus reader will not do for them: CoLA has no header, and some editions have short rows, which must be counted.
+The corpus reader will not do for them: CoLA has no header, and some editions have short rows, which
+must be counted.
 """
 
 import logging
@@ -25,9 +26,9 @@ FOLLOWS_CSV_RULES = re.compile(r'(?:(?:"(?:[^"]|"")*+"|[^"\t\n]*+)[\t\n])*+')
 def read_tsv(
     path: Path, reading: ReadSettings, text_keys: Sequence[Sequence[str]], headerless: Sequence[str]
 ) -> tuple[list[tuple[int, dict[str, Any]]], list[int]]:
-    """The records with their line numbers, and the lines skipped for having too few or too many columns.
+    """The records with their line numbers, and the lines that have too few or too many columns.
 
-    The header is the row that holds one of the choices of `text_keys`. If there is none, `headerless` stands in.
+    The header is the row that holds one of the choices of `text_keys`, or else `headerless`.
     """
     rows = _rows(list(read_lines(path, reading)))
     start = next(
@@ -38,17 +39,19 @@ def read_tsv(
         header, rows = _trimmed(rows[start][1], 0), rows[start + 1 :]
     elif any(len(_trimmed(cells, len(headerless))) == len(headerless) > 0 for _, cells in rows):
         header = list(headerless)
-    else:  # perhaps saved again with another separator
+    else:  # It may have been saved again with another separator.
         return list(read_records(path, reading)), []
 
     records, ragged = [], []
     for number, cells in rows:
-        if len(cells := _trimmed(cells, len(header))) == len(header):
-            records.append((number, dict(zip(header, cells, strict=True))))
+        trimmed = _trimmed(cells, len(header))
+        if len(trimmed) == len(header):
+            records.append((number, dict(zip(header, trimmed, strict=True))))
         else:
             ragged.append(number)
     if ragged:
-        problem = f"{path}, line {ragged[0]}: {len(ragged):,} row(s) from here on do not have {len(header)} columns."
+        count = f"{len(ragged):,} row(s) from here on"
+        problem = f"{path}, line {ragged[0]}: {count} do not have {len(header)} columns."
         if len(ragged) > len(records):
             raise UserError(
                 f"{problem} Check that the header is whole and that tabs separate the columns."
@@ -58,7 +61,7 @@ def read_tsv(
 
 
 def _rows(lines: Sequence[tuple[int, str]]) -> Rows:
-    """The cells of each row. A spreadsheet adds CSV's quoting, which most quotation marks in the originals break."""
+    """The cells of each row. A spreadsheet adds CSV's quoting, which the originals do not obey."""
     plain = [(number, line.split("\t")) for number, line in lines if line.strip()]
     ended = [line + "\n" for _, line in lines]
     if not any('"' in line for line in ended) or not FOLLOWS_CSV_RULES.fullmatch("".join(ended)):

@@ -17,7 +17,7 @@ from kit import Rig
 from pretrain import MaskingTask, Score, Targets
 from pretrain.tasks import REGISTRY
 
-PAGE = (Path(__file__).parents[3] / "docs" / "extend.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[3] / "docs" / "pretraining-tasks.md").read_text(encoding="utf-8")
 CELL = next(
     block for block in re.findall("```python\n(.*?)```", PAGE, re.DOTALL) if "class Depth" in block
 )
