@@ -96,7 +96,7 @@ def _files_beside(folder: Path, config: Any) -> dict[str, bytes]:
 def _read_tensors(files: Iterable[Path]) -> dict[str, Any]:
     from transformers.modeling_utils import load_state_dict
 
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for file in files:
         try:
             tensors |= load_state_dict(str(file), weights_only=True)
@@ -111,8 +111,8 @@ def _read_tensors(files: Iterable[Path]) -> dict[str, Any]:
 def _without_other_layers(tensors: dict[str, Any], depth: int, kept: list[int]) -> dict[str, Any]:
     """The kept layers are numbered anew. A model that shares one layer, as ALBERT, loses none."""
     numbers = defaultdict(set)
-    for match in filter(None, map(NUMBERED.fullmatch, tensors)):
-        numbers[match[1]].add(int(match[2]))
+    for numbered in filter(None, map(NUMBERED.fullmatch, tensors)):
+        numbers[numbered[1]].add(int(numbered[2]))
     remaining = {}
     for name, tensor in tensors.items():
         match = NUMBERED.fullmatch(name)

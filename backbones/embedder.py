@@ -221,7 +221,7 @@ def weights_digest(model: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, weight in model.named_parameters():
         if "pooler" not in name:
-            digest.update(weight.detach().cpu().numpy())
+            digest.update(weight.detach().cpu().numpy().data)
     return digest.hexdigest()
 
 

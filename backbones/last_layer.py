@@ -21,7 +21,7 @@ def skip_unread(model: Any, keep: Keep | None = None) -> bool:
     family = FAMILIES.get(model.config.model_type)
     if not family or not family.has_bert_layers:
         return False
-    block = layers_of(model)[-1].attention
+    block: Any = layers_of(model)[-1].attention
     block.forward = partial(_attend, block, keep=keep)
     return True
 

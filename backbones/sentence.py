@@ -49,7 +49,8 @@ class SentenceConfig:
         """`files` are as `embedder_files` returns them."""
         if MODULES not in files:
             return cls()
-        _, pooling, *later = [*json.loads(files[MODULES]), {"path": ""}]
+        modules: list[dict[str, str]] = [*json.loads(files[MODULES]), {"path": ""}]
+        _, pooling, *later = modules
         pooling_config = json.loads(files.get(f"{pooling['path']}/config.json", "{}"))
         general = json.loads(files.get(GENERAL, "{}"))
         transformer = json.loads(files.get(TRANSFORMER, "{}"))

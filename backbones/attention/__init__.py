@@ -46,7 +46,7 @@ class Attention:
         if not self.family.has_relative_positions:
             model.set_attn_implementation(NAME)
             for module in layers_of(model)[-1].modules():
-                module.runs_last = not self.family.shares_layers
+                vars(module)["runs_last"] = not self.family.shares_layers
         elif setting == "unpadded":
             raise UserError(
                 f"attention is unpadded, but {config.model_type} adds relative positions to its "

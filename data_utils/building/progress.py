@@ -11,9 +11,14 @@ log = logging.getLogger(__name__)
 LOG_EVERY_S = 30
 
 
+def _log_line(line: str) -> None:
+    if line.strip():
+        log.info("%s", line.strip())
+
+
 def progress(activity: str, total_bytes: int) -> tqdm:
     """Quick work shows nothing."""
-    as_log = SimpleNamespace(write=lambda line: line.strip() and log.info("%s", line.strip()))
+    as_log = SimpleNamespace(write=_log_line)
     on_terminal = sys.stderr.isatty()
     return tqdm(
         desc=activity,

@@ -232,7 +232,7 @@ def _blocks(
         is_renumbered = (
             fits and columns.sentence is not None and row[columns.sentence] not in ("", number)
         )
-        counts_anew = columns.first_count in enumerate(row)
+        counts_anew = columns.first_count in list(enumerate(row))
         is_blank = not row and columns.sentence is None
         if rows and (is_marker or is_renumbered or counts_anew or is_blank):
             yield starts_document, rows

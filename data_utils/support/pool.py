@@ -60,7 +60,7 @@ def ordered_map(
     items: Iterable[Item],
     workers: int,
     ahead: int = 2,
-    on_progress: Callable[[float], None] | None = None,
+    on_progress: Callable[[float], object] | None = None,
 ) -> Generator[Result]:
     """`map` over so many worker processes, or in this one if `workers` is 0.
 
@@ -126,7 +126,7 @@ class _Worker:
             start_new_session=True,
         )
 
-    def run(self, item: Any, on_progress: Callable[[float], None] | None) -> Any:
+    def run(self, item: Any, on_progress: Callable[[float], object] | None) -> Any:
         assert self.process.stdin and self.process.stdout
         self._unsent.append(cloudpickle.dumps(item))
         try:

@@ -111,7 +111,7 @@ def _learn_unigram(words: WordCounts, size: int, controls: list[str]) -> list[li
             f"no tokenizer of this vocab_size can be trained on the corpus. Raise it. ({error})"
         ) from None
     trained = sentencepiece.SentencePieceProcessor(model_proto=stored.getvalue())
-    entries = ([trained.id_to_piece(id_), trained.get_score(id_)] for id_ in range(1, len(trained)))
+    entries = ((trained.id_to_piece(id_), trained.get_score(id_)) for id_ in range(1, len(trained)))
     return [
         [piece, score]
         for piece, score in entries

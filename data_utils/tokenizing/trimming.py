@@ -57,7 +57,7 @@ def write_trimmed(tokenizer: Tokenizer, ids: Sequence[int], folder: Path) -> Non
 
 def _with_their_parts(entries: set[str], merges: Sequence[Sequence[str]]) -> set[str]:
     """BPE reaches an entry only by joining two shorter ones."""
-    parts = defaultdict(list)
+    parts: dict[str, list[str]] = defaultdict(list)
     for pair in merges:
         parts["".join(pair)] += pair
     found = set(entries)

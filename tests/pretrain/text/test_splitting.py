@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+import pretrain
 from data_utils.prepare import prepare, train_tokenizer
 from data_utils.readers.reading import ReadSettings
+from pretrain.batching.corpora import open_corpora
 from pretrain.text.documents import Corpus
 from pretrain.text.splitting import split
 
@@ -77,3 +79,17 @@ def test_near_copies_of_another_corpus_are_left_out(store_of):
     trained = Corpus(store_of(map(original, range(10))))
     held_out = Corpus(store_of([text for number in range(5, 15) for text in versions(number, 1)]))
     assert originals(held_out.without([trained], near_copies=True)) == set(map(str, range(10, 15)))
+
+
+def test_a_new_run_keeps_near_copies_together_and_an_earlier_one_keeps_its_split(store_of):
+    store = store_of([text for number in range(40) for text in versions(number, 3)])
+    settings = pretrain.load_settings(train_data=[str(store.path)], split="8,2", train_tokens="1M")
+
+    def on_both_sides(corpora):
+        [train], [valid] = corpora.train.values(), corpora.valid.values()
+        return originals(train) & originals(valid)
+
+    new = open_corpora(settings, store.tokenizer)
+    assert not on_both_sides(new)
+    earlier = new.spec.replace(groups_near_copies=False)
+    assert on_both_sides(open_corpora(settings, store.tokenizer, earlier))
