@@ -14,7 +14,7 @@ from glue_eval.reading.data import load_data
 from glue_eval.scoring import cards
 from glue_eval.scoring.outputs import MODELS
 from glue_eval.serving import comparison, onnx_export
-from glue_eval.serving.finding import ONNX_FILE, find_served
+from glue_eval.serving.finding import ONNX_FILE, find_served, read_as_for
 from glue_eval.serving.predictor import Predictor, predictor_for
 from glue_eval.splits import TaskData
 from pretrain.commands.finetune import glue_block, glue_settings
@@ -23,7 +23,7 @@ from pretrain.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-TASK_SETTINGS = {"score_on", "glue", "encoding", "skip_bad_records", "cache_dir"}
+TASK_SETTINGS = {"score_on", "teacher", "glue", "encoding", "skip_bad_records", "cache_dir"}
 
 
 def export_onnx(model: str | Path, to: Path, *, int8: bool, score_on: str | Path | None) -> str:
@@ -53,10 +53,8 @@ def export_onnx(model: str | Path, to: Path, *, int8: bool, score_on: str | Path
 
 
 def _given_task(source: Predictor, task: str | Path) -> TaskData:
-    """A task in one file is split as it was for the model, where that split is still there."""
-    parent = source.folder.parent
-    save = parent.parent if parent.name == MODELS else None
-    [data] = load_data(load_settings(tasks=[], extra_tasks=[task], save=save)).values()
+    settings = read_as_for(source.folder, load_settings(tasks=[], extra_tasks=[task]))
+    [data] = load_data(settings).values()
     comparison.answering_kind(source, data)
     return data
 

@@ -16,6 +16,7 @@ from data_utils.tokenizing.tokenizer import load_tokenizer
 from glue_eval import harness
 from glue_eval.config import GlueSettings, load_settings
 from glue_eval.reading.seen import leave_out_pretrained
+from glue_eval.serving.finding import read_as_for
 from glue_eval.splits import TaskData, Texts
 from pretrain.batching.corpora import recorded_store
 from pretrain.planning.settings import Settings
@@ -76,7 +77,8 @@ def glue_settings(block: dict[str, Any], settings: Settings) -> tuple[GlueOption
             theirs.setdefault(
                 "extra_tasks", {"reference-or-docstring": {"train": train, "dev": dev}}
             )
-        return options, load_settings(options.config, **theirs)
+        glue = load_settings(options.config, **theirs)
+        return options, read_as_for(Path(settings.teacher), glue) if settings.teacher else glue
     except UserError as error:
         raise UserError(f"glue: {error}") from None
 

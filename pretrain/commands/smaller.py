@@ -103,7 +103,9 @@ class StudentScoring:
         forms = {name: predictor_for(one, self.settings.device) for name, one in folders.items()}
         to = self.folder.path / smaller.FOLDER / "-".join(filter(None, [tuned_for, "int8"]))
         in_int8 = _in_int8(folders[STUDENT], to, texts)
-        found = comparison.compare(forms | ({INT8: in_int8} if in_int8 else {}), data, texts)
+        if in_int8:
+            forms[INT8] = in_int8
+        found = comparison.compare(forms, data, texts, with_references=True)
         table = comparison.format_comparison(found)
         if in_int8:
             card = onnx_export.onnx_card(in_int8, table)

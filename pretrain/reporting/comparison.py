@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from data_utils.support.console import table
+from pretrain.reporting import smaller
 from pretrain.reporting.measures import LEAST_CHANGE, Track, tracks
 from pretrain.reporting.runs import FINAL, ShownRun, one_line
 from pretrain.storage.metrics import Results, entries
@@ -60,6 +61,11 @@ def collect(variants: dict[str, Variant], start_results: Results) -> Samples:
                 _add(samples[name], column, entry["score"])
                 if "majority" in entry.get("references", {}):
                     samples[GUESS].setdefault(column, [entry["references"]["majority"]])
+            # A student that does its task already is not fine-tuned, and has no such results.
+            for forms in [] if run.results else smaller.comparisons_of(run):
+                column = f"{forms['task']} {'test score' if forms['part'] == 'test' else 'score'}"
+                scores = {form["name"]: form["score"] for form in forms["forms"]}
+                _add(samples[name], column, scores[smaller.STUDENT] if forms["task"] else None)
     for column, entry in _scored(start_results).items():
         for seed in entry["seeds"]:
             _add(samples[START], column, seed["score"])

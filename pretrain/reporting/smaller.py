@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from data_utils.support import ownership
 from data_utils.support.files import read_versioned
+from pretrain.reporting.findings import REFERENCES, listed
 from pretrain.reporting.runs import ShownRun, as_typed, one_line
 from pretrain.storage.run_folder import RunFolder
 
@@ -14,7 +15,6 @@ FORMAT_VERSION = 1
 FILE = "smaller.json"
 FOLDER = "smaller"  # It holds the forms of the model that were made only to be compared.
 TEACHER, CUT, STUDENT, INT8 = "teacher", "teacher, cut", "student", "student in int8"
-FEWEST_ROWS = 20
 
 Comparison = dict[str, Any]  # As the harness's `compare` gives it, with its `table` as text.
 
@@ -40,13 +40,22 @@ def answer(comparisons: list[Comparison]) -> str:
     for comparison in comparisons:
         forms = {form["name"]: form for form in comparison["forms"]}
         where = f"On {one_line(comparison['task'])}" if comparison["task"] else "On held-out text"
-        if comparison["rows"] < FEWEST_ROWS:
-            sentences.append(f"{where} that cannot be told: there are {comparison['rows']} rows.")
+        if comparison["unsound"]:
+            reason = comparison["unsound"].replace("the first row's model", "the teacher")
+            sentences.append(f"{where} that cannot be told: {reason}.")
             continue
         for opening, name in ((f"{where} the student", STUDENT), ("In int8 it", INT8)):
             if name in forms:
                 quality = _quality(forms[name], forms[TEACHER], bool(comparison["task"]))
                 sentences.append(f"{opening} {quality}, {_savings(forms[name], forms[TEACHER])}.")
+        # A fusion with BM25 is the teacher's own, and so no simple method.
+        better = [
+            REFERENCES.get(method, method)
+            for method, score in comparison["references"].items()
+            if score > forms[STUDENT]["score"] and method != "fused"
+        ]
+        if better:
+            sentences.append(f"The student scores below {listed(better)}.")
     if not any(comparison["task"] for comparison in comparisons):
         sentences.append("The student's score on a task of yours has not been measured.")
     return " ".join(sentences)

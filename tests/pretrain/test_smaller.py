@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 
 import pytest
 import transformers
@@ -78,7 +79,10 @@ def stock_score(model, file):
 
 @pytest.mark.usefixtures("without_onnx")
 def test_a_classifiers_student_is_scored_as_it_is(shrink, classifier, task, tmp_path):
-    status, out, _ = shrink(classifier, "--score-on", task, "--glue", "{score_seen_rows: true}")
+    # Under another name and in another order, the file must still give the teacher's test rows.
+    lines = task.read_text(encoding="utf-8").splitlines(keepends=True)
+    (tmp_path / "sorted.jsonl").write_text("".join(sorted(lines)), encoding="utf-8")
+    status, out, _ = shrink(classifier, "--score-on", tmp_path / "sorted.jsonl")
     assert status == 0 and "the student keeps" in out
     table, run = table_in(out), tmp_path / "run"
     assert list(table) == ["teacher", "teacher, cut", "student"]
@@ -86,6 +90,11 @@ def test_a_classifiers_student_is_scored_as_it_is(shrink, classifier, task, tmp_
 
     test = classifier.parents[1] / "splits/cities/test.jsonl"
     [stored] = json.loads((run / "smaller.json").read_bytes())["comparisons"]
+    assert f"{len(test.read_bytes().splitlines())} test rows of cities" in stored["measure"]
+    scores = {form["name"]: form["score"] for form in stored["forms"]}
+    assert ("below TF-IDF" in " ".join(out.split())) == (
+        stored["references"]["tfidf"] > scores["student"]
+    )
     for form, model in zip(stored["forms"][::2], (classifier, run / "model"), strict=True):
         assert table[form["name"]][0] == pytest.approx(stock_score(model, test), abs=0.06)
         assert form["megabytes"] == (model / "model.safetensors").stat().st_size / 1e6
@@ -93,6 +102,15 @@ def test_a_classifiers_student_is_scored_as_it_is(shrink, classifier, task, tmp_
     assert "Score, speed and size" in (run / "report.html").read_text(encoding="utf-8")
     assert pretrain.load_predictor(run)(["Rome" + " ant bee" * 3])[0]["prediction"] == "Rome"
     assert "scores" not in json.loads((run / "model/task.json").read_bytes())
+
+
+@pytest.mark.usefixtures("without_onnx")
+def test_to_match_a_teacher_that_only_guesses_is_no_success(shrink, classifier, task, tmp_path):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(classifier)
+    model.classifier.weight.data.zero_()
+    model.save_pretrained(shutil.copytree(classifier, tmp_path / "constant"))
+    status, out, _ = shrink(tmp_path / "constant", "--score-on", task, "--train-tokens", STEP)
+    assert status == 0 and "cannot be told" in out and "keeps" not in out
 
 
 def test_a_task_that_the_teacher_does_not_do_is_refused(shrink, classifier, task, tmp_path):
@@ -129,4 +147,4 @@ def test_the_student_in_int8_is_left_ready_to_serve(command, shrink, classifier,
 
     # An export of a run's model is scored on the run's task, unasked.
     _, out, _ = command("export", tmp_path / "run", "--to", tmp_path / "served", "--format", "onnx")
-    assert "test rows of cities" in out
+    assert "test rows of cities" in " ".join(out.split())

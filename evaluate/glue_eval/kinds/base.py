@@ -50,6 +50,10 @@ class Kind:
     fine_tunes: ClassVar[bool] = True  # If not, `answerer` replaces all from `head` to `decode`.
     auto_class: ClassVar[str] = "AutoModelForSequenceClassification"
     problem_type: ClassVar[str | None] = None  # As transformers' configs name it.
+    takes_words: ClassVar[bool] = False  # Whether a row's text may be given as a list of words.
+    # How a kept model's card calls it with transformers' `pipeline`.
+    pipeline: ClassVar[str] = "text-classification"
+    pipeline_options: ClassVar[str] = "truncation=True"
 
     task: ScoredTask
     # What `calibrate` chose on the dev set, such as thresholds. It is kept in task.json.

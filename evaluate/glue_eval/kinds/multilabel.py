@@ -41,6 +41,7 @@ class Multilabel(Kind):
     name = "multilabel"
     reported = ("micro_f1", "macro_f1")
     problem_type = "multi_label_classification"
+    pipeline_options = "truncation=True, top_k=None"
 
     @classmethod
     def read(

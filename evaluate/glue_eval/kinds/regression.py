@@ -22,6 +22,7 @@ class Regression(Kind):
     name = "regression"
     reported = ("pearson", "spearman")
     problem_type = "regression"
+    pipeline_options = 'truncation=True, function_to_apply="none"'
 
     @classmethod
     def read(

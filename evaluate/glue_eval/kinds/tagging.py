@@ -43,6 +43,9 @@ class Tagging(Kind):
     reported = ("f1", "precision", "recall")
     uncounted = ("precision", "recall")
     auto_class = "AutoModelForTokenClassification"
+    takes_words = True
+    pipeline = "token-classification"
+    pipeline_options = 'aggregation_strategy="first"'
 
     @classmethod
     def read(

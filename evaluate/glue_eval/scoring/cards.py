@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from data_utils.support import ownership
+from glue_eval.kinds import kind_named
 from glue_eval.scoring.choosing import Outcome, scored_sets
 from glue_eval.scoring.tables import percent
 
@@ -53,7 +54,7 @@ def free_name(folder: Path) -> str:
 
 def task_card(task: Description, usage: str, library: str = "transformers") -> str:
     blocks = [
-        f"---\nlibrary_name: {library}\npipeline_tag: {_pipeline(task)}\n---",
+        f"---\nlibrary_name: {library}\npipeline_tag: {kind_named(task['kind']).pipeline}\n---",
         f"# {task['name']}: a {task['kind']} model",
         "## Use",
         usage,
@@ -77,16 +78,12 @@ def task_card(task: Description, usage: str, library: str = "transformers") -> s
 def pipeline_usage(task: Description) -> str:
     """Three lines that call the model with stock transformers."""
     text = '{"text": "A text", "text_pair": "Another"}' if len(task["columns"]) == 2 else '"A text"'
-    options = {
-        "tagging": 'aggregation_strategy="first"',
-        "regression": 'truncation=True, function_to_apply="none"',
-        "multilabel": "truncation=True, top_k=None",
-    }.get(task["kind"], "truncation=True")
+    kind = kind_named(task["kind"])
     lines = [
         "```python",
         "from transformers import pipeline",
-        f'model = pipeline("{_pipeline(task)}", "THIS_FOLDER")',
-        f"print(model({text}, {options}))",
+        f'model = pipeline("{kind.pipeline}", "THIS_FOLDER")',
+        f"print(model({text}, {kind.pipeline_options}))",
         "```",
     ]
     return "\n".join(lines)
@@ -98,10 +95,6 @@ def _calibration(task: Description) -> list[str]:
         divisor = f"{fitted['temperature']:.3f}"
         return [f"For calibrated probabilities, divide the logits by {divisor} before the softmax."]
     return ["`fitted` in task.json has the thresholds that were chosen on dev."] if fitted else []
-
-
-def _pipeline(task: Description) -> str:
-    return "token-classification" if task["kind"] == "tagging" else "text-classification"
 
 
 def _score_line(score: Mapping[str, Any]) -> str:

@@ -3,6 +3,7 @@
 With no labelled rows, a form's score is its agreement with the first.
 """
 
+import textwrap
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ from glue_eval.kinds import Kind, kind_of
 from glue_eval.kinds.base import Answers
 from glue_eval.scoring.stats import gain, scores_without_rows
 from glue_eval.scoring.tables import percent
+from glue_eval.scoring.verdict import FEWEST_GROUPS, FEWEST_ROWS
 from glue_eval.serving.predictor import Predictor, TaskPredictor, VectorPredictor
 from glue_eval.splits import Split, TaskData, Texts
 
@@ -31,28 +33,42 @@ Comparison = dict[str, Any]  # It is stored as JSON.
 
 
 def compare(
-    forms: Mapping[str, Predictor], data: TaskData | None, texts: Sequence[str]
+    forms: Mapping[str, Predictor],
+    data: TaskData | None,
+    texts: Sequence[str],
+    *,
+    with_references: bool = False,
 ) -> Comparison:
-    """Score on the task's test set, or else its dev set. `texts` stand in for a task's rows."""
+    """Score on the task's test set, or else its dev set. `texts` stand in for a task's rows.
+
+    The result's `unsound` says why the forms cannot be judged against the first, if they cannot.
+    """
     first = next(iter(forms.values()))
     split = data and (data.scored_test or data.dev[data.task.name]).scored
     has_rows = split and isinstance(first, TaskPredictor)
     sample = _sample(split.texts if split and has_rows else as_rows(first, texts))
     timed = {name: _timed(form, sample) for name, form in forms.items()}
 
+    part = "test" if data and data.scored_test else "dev"
+    references: dict[str, float] = {}
     if data and split:
         kind = kind_of(data.task)
         metrics = [name for name in data.task.metrics if name not in kind.uncounted]
-        part = "test" if data.scored_test else "dev"
         score = f"the mean of {' and '.join(metrics)}" if metrics[1:] else metrics[0]
         measure = f"{score} on {len(split.texts):,} {part} rows of {data.task.name}"
+        answers = {name: answers_of(form, data, split) for name, form in forms.items()}
         scores = {
-            name: scores_without_rows(kind, split.labels, answers_of(form, data, split))
-            for name, form in forms.items()
+            name: scores_without_rows(kind, split.labels, own, groups=split.groups)
+            for name, own in answers.items()
         }
+        firsts, *_ = answers.values()
+        for name, method in kind.references(data).items() if with_references else ():
+            references[name] = kind.rate(split, method(split, firsts))
+        unsound = _why_unsound(data, split, firsts, references)
     else:
         what = "answers" if isinstance(first, TaskPredictor) else "nearest neighbours"
         measure = f"the share of the first row's {what} that it gives, on {len(sample):,} texts"
+        unsound = f"there are only {len(sample)} texts" if len(sample) < FEWEST_ROWS else None
         (wanted, _), *_ = timed.values()
         scores = {
             name: _means_without_rows(_agreement(first, sample, outputs, wanted))
@@ -80,10 +96,28 @@ def compare(
     return {
         "task": data and data.task.name,
         "measure": measure,
-        "rows": len(split.texts if split else sample),
+        "part": part,
+        "unsound": unsound,
+        "references": references,
         "characters_per_row": round(characters),
         "forms": rows,
     }
+
+
+def _why_unsound(
+    data: TaskData, split: Split, answers: Answers, references: Mapping[str, float]
+) -> str | None:
+    """`answers` are the first form's. To keep the score of one that only guesses means nothing."""
+    kind = kind_of(data.task)
+    if len(split.texts) < FEWEST_ROWS or 0 < len(set(split.groups)) < FEWEST_GROUPS:
+        return "too few rows, or groups of rows, are scored"
+    if data.scores_training_rows:
+        return "the training file is also scored"
+    if None in answers or kind.is_constant(answers):
+        return "the first row's model gives no answers, or always the same"
+    if kind.rate(split, answers) <= references.get("majority", 0):
+        return "the first row's model does no better than a guess"
+    return None
 
 
 def format_comparison(comparison: Comparison) -> str:
@@ -102,7 +136,9 @@ def format_comparison(comparison: Comparison) -> str:
         f"The score is {comparison['measure']}, x 100. The timed rows have "
         f"{comparison['characters_per_row']:,} characters on average."
     )
-    return f"{table(header, rows)}\n{note}"
+    if comparison["unsound"]:
+        note += f" The comparison is unsound: {comparison['unsound']}."
+    return f"{table(header, rows)}\n{textwrap.fill(note, 100)}"
 
 
 def as_rows(form: Predictor, texts: Sequence[str]) -> Texts:
@@ -121,9 +157,16 @@ def answering_kind(form: Predictor, data: TaskData) -> Kind:
             f"{data.task.name} is a {kind.name} task, but the model in {form.folder} is for {own}. "
             "Give --score-on a task that it does."
         )
-    if isinstance(form, TaskPredictor):
+    if not isinstance(form, TaskPredictor):
+        return kind
+    try:
         return replace(kind, fitted=form.kind.fitted).for_finished_model(form.kind.labels)
-    return kind
+    except UserError:
+        raise UserError(
+            f"the model in {form.folder} has the classes {', '.join(form.kind.labels):.200}, and "
+            f"{data.task.name} has {', '.join(kind.labels):.200}. Give --score-on rows of the "
+            "model's own classes, or fine-tune it again."
+        ) from None
 
 
 def answers_of(form: Predictor, data: TaskData, split: Split) -> Answers:

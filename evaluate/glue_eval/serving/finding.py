@@ -8,10 +8,13 @@ from backbones.folders import MODULES, has_config
 from data_utils.support import hub
 from data_utils.support.errors import UserError
 from data_utils.support.files import read_versioned
+from data_utils.support.options import validate
 from glue_eval import upgrade
+from glue_eval.config import ExtraTask, GlueSettings, TaskReading
 from glue_eval.kinds import TASK_FILE, kind_named
 from glue_eval.kinds.base import FORMAT_VERSION
-from glue_eval.scoring.outputs import MODELS
+from glue_eval.reading.splitting import SPLITS
+from glue_eval.scoring.outputs import MODELS, RESULTS
 
 ONNX_FILE = "model.onnx"
 
@@ -40,6 +43,30 @@ def description_of(folder: Path) -> dict[str, Any] | None:
     if not has_config(folder):
         return None
     return upgrade.kept_description(folder) or _from_config(folder)
+
+
+def read_as_for(model: Path, settings: GlueSettings) -> GlueSettings:
+    """The settings, with a task's file read and split as it was when this model was kept.
+
+    A new split of a file that has changed since would test the model on its own training rows.
+    """
+    model = model.resolve()
+    save, name = model.parent.parent, model.name
+    tasks = dict(settings.extra_tasks)
+    given = name if name in tasks or len(tasks) != 1 else next(iter(tasks))
+    if model.parent.name != MODELS or given not in tasks or not (save / RESULTS).is_file():
+        return settings
+    earlier = json.loads((save / RESULTS).read_bytes())["settings"]
+    asked = settings.model_fields_set | tasks[given].model_fields_set
+    values = tasks.pop(given).model_dump(exclude_unset=True)
+    for key in TaskReading.model_fields.keys() - asked - {"split_from"}:
+        default = TaskReading.model_fields[key].default
+        for block in (earlier, earlier["extra_tasks"].get(name, {})):
+            if block.get(key, default) != default:
+                values[key] = block[key]
+    if (save / SPLITS / name).is_dir() and "split_from" not in asked:
+        values["split_from"] = str(save)
+    return settings.model_copy(update={"extra_tasks": tasks | {name: validate(ExtraTask, values)}})
 
 
 def _answers(folder: Path) -> bool:

@@ -17,6 +17,7 @@ from data_utils.readers.reading import DataFormat, ReadSettings, Record
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
 from data_utils.support.options import CommaList, setting, validate
+from glue_eval.kinds import kind_named
 from glue_eval.serving.finding import description_of, find_served
 from glue_eval.serving.inputs import InputTable
 from glue_eval.serving.outputs import writer_for
@@ -94,7 +95,7 @@ def _open(
     source: Path, task: Mapping[str, Any] | None, settings: PredictSettings
 ) -> tuple[InputTable, list[str]]:
     """The file, and its columns of text. An embedder has no `task`."""
-    tags = task is not None and task["kind"] == "tagging"
+    tags = task is not None and kind_named(task["kind"]).takes_words
     choices: list[Sequence[str]]
     if task is None:
         choices = [("title", "text"), ("text",), ("sentence",), ("query",)]

@@ -79,7 +79,7 @@ class TaskPredictor(Predictor):
         super().__init__(folder, device)
         self.description = description
         self.kind = kind_from(description)
-        self.takes_words = self.kind.auto_class == "AutoModelForTokenClassification"
+        self.takes_words = self.kind.takes_words
         self.text_count = 1 if self.takes_words else len(self.kind.task.text_keys) or None
         length = description["max_length"]
         if self.is_onnx:
