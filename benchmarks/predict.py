@@ -11,7 +11,9 @@ in its half precision.
 
 import argparse
 import json
+import math
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -115,10 +117,10 @@ def make_up_model(folder: Path, layers: int, width: int) -> Path:
 
 def make_up_rows(file: Path, count: int) -> Path:
     """Their lengths are spread as those of support tickets are."""
-    rng = np.random.default_rng(0)
+    rng = random.Random(0)
     with file.open("w", encoding="utf-8") as stream:
-        for length in np.ceil(rng.lognormal(2.4, 0.5, count)).astype(int):
-            text = " ".join(WORDS[at] for at in rng.integers(len(WORDS), size=length))
+        for _ in range(count):
+            text = " ".join(rng.choices(WORDS, k=math.ceil(rng.lognormvariate(2.4, 0.5))))
             print(json.dumps({"text": text, "label": "LABEL_0"}), file=stream)
     return file
 

@@ -79,13 +79,14 @@ class StudentScoring:
             return
         log.info("Scoring and timing the teacher and the student")
         comparisons = []
-        for name, data in (tasks or {"": None}).items():
+        for name in tasks or [""]:
             forms = folders | {STUDENT: self.folder.model}
-            if name in self.tuned:
+            tuned_for = name if name in self.tuned else ""
+            if tuned_for:
                 in_saves = saves | {STUDENT: self.folder.glue}
                 forms = {form: save / MODELS / name for form, save in in_saves.items()}
             if all(map(Path.exists, forms.values())):  # They do not without keep_models.
-                comparisons.append(self._compare(forms, data, name if name in self.tuned else ""))
+                comparisons.append(self._compare(forms, tasks.get(name), tuned_for))
         smaller.store(self.folder, stamp | {"comparisons": comparisons})
         self._rewrite_card(comparisons)
 
