@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+import kit
 from data_utils.support.errors import UserError
 from glue_eval import load_settings
 from glue_eval.harness import check
@@ -149,3 +150,19 @@ def test_files_of_each_kind_are_scored_and_their_written_splits_read_the_same(sc
         assert record["prediction"] == [{"text": cue, "type": "HUE", "start": 0, "end": len(cue)}]
     tagged = (tmp_path / "out/predictions/words-test.conll").read_text().strip().split("\n\n")
     assert [tuple(one.split()[::3]) for one in tagged] == checked["words"].scored_test.texts
+
+
+def test_a_run_keeps_out_of_pretraining_the_very_rows_that_it_scores(tiny, tmp_path, caplog):
+    dice = random.Random(0)
+    texts = [" ".join(dice.choices(kit.WORDS, k=12)) + "." for _ in range(60)]
+    rows = [{"text": text, "queue": "ab"[n % 2], "user": n // 2} for n, text in enumerate(texts)]
+    task = put(tmp_path / "tickets.csv", rows)
+    (tmp_path / "notes.txt").write_text("\n\n".join(texts))
+    values = tiny | {"train_data": [str(tmp_path / "notes.txt")], "train_tokens": kit.STEP}
+    glue = {"label_key": "queue", "lr": 1e-3, "max_epochs": 1, "seeds": [1], "baseline": None}
+    caplog.set_level("INFO")
+    kit.train(tmp_path / "run", **values, score_on=str(task), glue=glue)
+    entry = json.loads((tmp_path / "run/glue/results.json").read_bytes())["extra_tasks"]["tickets"]
+    assert entry["left_out"] == entry["test"]["left_out"] == 0
+    assert f"{entry['rows'] + entry['test']['rows']} passage(s) of the corpus" in caplog.text
+    assert (tmp_path / "run/glue/splits/tickets/test.jsonl").is_file()
