@@ -186,7 +186,9 @@ def _queries(
         raise UserError(f"{path} marks no document of {of.file} as relevant. Check the ids.")
     if named - ids:
         notes.append(f"{len(named - ids):,} document(s) of {path.name} are not in the corpus.")
-    kept = [(text,) for text, one in zip(texts, relevant, strict=True) if one]
+    kept: list[tuple[str, ...]] = [
+        (text,) for text, one in zip(texts, relevant, strict=True) if one
+    ]
     skipped = len(texts) - len(kept)
     if skipped:
         notes.append(f"skipped {skipped:,} queries of {path.name} with no relevant document.")

@@ -11,7 +11,8 @@ from data_utils.readers.tagged import TAG
 Scheme = Literal["IOB1", "IOB2", "BIOES", "BMES", "BILOU"]
 JOINER = "\t"  # A sentence's tags are kept as one string, so that it is one answer like any other.
 FIRST, LAST = "BSU", "ESLU"  # the places that always begin an entity, and those that always end one
-PLACES = {"BIOES": "IES", "BMES": "MES", "BILOU": "ILU"}  # Inside, at the end, and alone.
+# The letter of a word inside an entity, at its end, and alone.
+PLACES = {"BIOES": ("I", "E", "S"), "BMES": ("M", "E", "S"), "BILOU": ("I", "L", "U")}
 
 
 class Entity(NamedTuple):

@@ -44,10 +44,9 @@ def read_label_sets(paths: Mapping[str, Path], options: ExtraTask) -> TaskFiles:
     classes = labels.Classes(tables[0], known + flags)
     if len(classes.names) < 2:
         raise UserError(f"{tables[0].path} has fewer than two labels. Check label_key and kind.")
-    splits = {
-        role: _split(role, table, own_rows, own_names, classes)
-        for role, table, own_rows, own_names in zip(paths, tables, rows, names, strict=True)
-    }
+    splits = {}
+    for at, role in enumerate(paths):
+        splits[role] = _split(role, tables[at], rows[at], names[at], classes, keys[at][1])
     notes = [note for table in tables for note in table.notes]
     return TaskFiles(splits, classes.names, keys[0][0], notes)
 
@@ -225,7 +224,12 @@ def _separator(table: Table, cells: Sequence[Any], is_told: bool) -> str | None:
 
 
 def _split(
-    role: str, table: Table, rows: Sequence[Row], names: Sequence[Names], classes: labels.Classes
+    role: str,
+    table: Table,
+    rows: Sequence[Row],
+    names: Sequence[Names],
+    classes: labels.Classes,
+    key: str | None,
 ) -> Split:
     """The labelled rows, or all the rows of a test file that has no labels."""
     if role == "test" and not any(names):
@@ -237,5 +241,7 @@ def _split(
     rows = labels.keep_rows(table, rows, lambda row: row.has_text, "with no text")
     kept = [(row, by_record[id(row.record)]) for row in rows]
     numbers = [sorted({classes.number(name, table, row.line) for name in own}) for row, own in kept]
-    texts, records = [row.texts for row in rows], [row.record for row in rows]
+    texts = [row.texts for row in rows]
+    # A column of labels is written out as lists of names, which need no setting to be read again.
+    records = [row.record | {key: own} if key else row.record for row, own in kept]
     return Split([table.path], texts, numbers, table.skipped, records=records)

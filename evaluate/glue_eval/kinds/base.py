@@ -274,6 +274,24 @@ def worst_errors(
     ]
 
 
+def scores_by_class(classes: Sequence[str], sums: np.ndarray) -> dict[str, dict[str, Any]]:
+    """Each class's medians over the seeds.
+
+    `sums` has a row for each seed: each class's true rows, then those found, then those both.
+    """
+    true, found, right = np.split(sums, 3, axis=1)
+    scores = {
+        "f1": np.median(ratio(2 * right, true + found), axis=0),
+        "precision": np.median(ratio(right, found), axis=0),
+        "recall": np.median(ratio(right, true), axis=0),
+        "rows": true[0],
+    }
+    return {
+        name: {key: values[number].item() for key, values in scores.items()}
+        for number, name in enumerate(classes)
+    }
+
+
 def confusions(pairs: Iterable[tuple[str, str | None]]) -> list[dict[str, Any]]:
     """The commonest of these pairs of a label and an answer, among those that differ."""
     counts = Counter((label, answer) for label, answer in pairs if answer not in (label, None))

@@ -18,6 +18,7 @@ from glue_eval.kinds.base import (
     Reference,
     confusions,
     ratio,
+    scores_by_class,
     where_finite,
     worst_errors,
 )
@@ -141,20 +142,10 @@ class Classification(Kind):
     ) -> dict[str, Any]:
         """`by_class` has medians over the seeds. The confusions and errors are the best seed's."""
         sums = np.array([self.row_stats(split.labels, answers).sum(0) for answers in seeds])
-        true, found, right = np.split(sums, 3, axis=1)
-        scores = {
-            "f1": np.median(ratio(2 * right, true + found), axis=0),
-            "precision": np.median(ratio(right, found), axis=0),
-            "recall": np.median(ratio(right, true), axis=0),
-            "rows": true[0],
-        }
         gold = [self.spell(label) for label in split.labels]
         badness = confidence or [0.0] * len(gold)
         return {
-            "by_class": {
-                name: {key: values[number].item() for key, values in scores.items()}
-                for number, name in enumerate(self.classes)
-            },
+            "by_class": scores_by_class(self.classes, sums),
             "confusions": confusions(zip(gold, seeds[0], strict=True)),
             "worst_errors": worst_errors(split, gold, seeds[0], badness, bool(confidence)),
         }

@@ -24,6 +24,7 @@ from glue_eval.kinds.base import (
     Reference,
     confusions,
     ratio,
+    scores_by_class,
     where_finite,
     worst_errors,
 )
@@ -167,13 +168,6 @@ class Multilabel(Kind):
     ) -> dict[str, Any]:
         """`by_class` has medians over the seeds. The confusions and errors are the best seed's."""
         sums = np.array([self.row_stats(split.labels, one).sum(0, dtype=int) for one in seeds])
-        true, found, right = np.split(sums[:, :-1], 3, axis=1)
-        scores = {
-            "f1": np.median(ratio(2 * right, true + found), axis=0),
-            "precision": np.median(ratio(right, found), axis=0),
-            "recall": np.median(ratio(right, true), axis=0),
-            "rows": true[0],
-        }
         gold = list(map(self.spell, split.labels))
         answers = [answer or [] for answer in seeds[0]]
         # A label that was missed is paired with each that was given in error, or else with none.
@@ -187,10 +181,7 @@ class Multilabel(Kind):
         listed = [[", ".join(sorted(one)) or NO_LABEL for one in side] for side in (gold, answers)]
         badness = confidence or [0.0] * len(gold)
         return {
-            "by_class": {
-                name: {key: values[number].item() for key, values in scores.items()}
-                for number, name in enumerate(self.classes)
-            },
+            "by_class": scores_by_class(self.classes, sums[:, :-1]),
             "confusions": confusions(pairs),
             "worst_errors": worst_errors(split, listed[0], listed[1], badness, bool(confidence)),
         }

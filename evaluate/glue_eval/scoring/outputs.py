@@ -17,6 +17,7 @@ from glue_eval import upgrade
 from glue_eval.config import GlueSettings
 from glue_eval.kinds import TASK_FILE, kind_of
 from glue_eval.kinds.base import Answers
+from glue_eval.reading.splitting import SPLITS
 from glue_eval.scoring import cards
 from glue_eval.scoring.choosing import Outcome
 from glue_eval.scoring.trials import Trials
@@ -50,6 +51,8 @@ def require_room(save: Path, settings: GlueSettings, tasks: Iterable[TaskData]) 
     if settings.submission:
         paths.append(save / SUBMISSION)
     for data in tasks:
+        if data.split_record:
+            paths += save.glob(f"{SPLITS}/{data.task.name}/[!.]*.json*")
         if settings.keep_models:
             paths.append(save / MODELS / data.task.name)
         for role, names in (("dev", data.dev), ("test", data.test)):
