@@ -69,7 +69,8 @@ def test_defaults_find_a_rate_train_to_convergence_and_read_long_rows_whole(run,
     assert "100.0% of the dev set's rows were cut" in format_results(results)
 
 
-def test_the_search_runs_after_a_transfer_and_for_each_batch_size(score, done):
+def test_the_search_runs_after_a_transfer_and_for_each_batch_size(score, done, monkeypatch):
+    monkeypatch.setattr("glue_eval.scoring.tuning.FEWEST_STEPS", 2)
     results = score(lr="auto", transfer_from="wnli", task_settings={"rte": {"batch_size": [8, 16]}})
     entry = results["tasks"]["rte"]
     assert (entry["score"], entry["transfer_from"], len(entry["grid"])) == (1, ["wnli"], 2)
