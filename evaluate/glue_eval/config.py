@@ -196,7 +196,7 @@ class GlueSettings(TaskReading, Training):
     baseline: Location | None = setting(
         None, "A second model, put through the same; adds the gain over it"
     )
-    save: Location | None = setting(None, "The folder for results, predictions and finished runs")
+    save: Location | None = setting(None, "The folder for results, predictions and finished trials")
     data_dir: Location | None = setting(
         None, "The GLUE files; without it they come from the hub's nyu-mll/glue"
     )

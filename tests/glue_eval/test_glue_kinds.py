@@ -10,6 +10,7 @@ import transformers
 from data_utils.support.errors import UserError
 from glue_eval.finetuning import worker
 from glue_eval.kinds import Kind, read_kind
+from glue_eval.kinds.base import where_finite
 from glue_eval.splits import Split, TaskData
 
 
@@ -35,7 +36,8 @@ class Counting(Kind):
         return Counting(self.task, {"most": max(labels)})
 
     def decode(self, outputs, texts):
-        return np.exp(outputs[:, 0]).round().clip(max=self.fitted["most"]).tolist()
+        counts = np.exp(outputs[:, 0]).round().clip(max=self.fitted.get("most", np.inf))
+        return where_finite(outputs, counts.tolist())
 
     def row_stats(self, gold, answers):
         return np.array([(1, label == answer) for label, answer in zip(gold, answers, strict=True)])
@@ -73,6 +75,10 @@ def test_a_new_kind_gets_scores_an_interval_predictions_and_a_kept_model(
     stock = transformers.pipeline("text-classification", str(kept), function_to_apply="none")
     [output] = stock("red red red cat dog sat ran the")
     assert kind.decode(np.array([[output["score"]]]), []) == [3]
+
+    own = {"reds": {"folder": tmp_path, "kind": "counting"}}
+    [seed] = score(tasks=[], extra_tasks=own, lr=1e30, max_epochs=1)["extra_tasks"]["reds"]["seeds"]
+    assert (seed["diverged"], seed["score"]) == (True, None)
 
 
 def test_an_unknown_kind_is_named(score, tmp_path):

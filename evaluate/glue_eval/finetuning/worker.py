@@ -16,7 +16,6 @@ import numpy as np
 import torch
 
 import backbones
-import glue_eval
 from backbones.device import choose_device, choose_precision, device_name, is_out_of_memory
 from data_utils.support.errors import UserError
 from data_utils.support.ranks import local_rank
@@ -57,8 +56,8 @@ class Worker:
     def identity(self) -> str:
         """A hash of what a trial depends on besides its inputs: our code, libraries and device."""
         digest = hashlib.sha256(json.dumps([versions(), device_name(self.device)]).encode())
-        for package in (glue_eval, backbones):
-            for file in sorted(Path(package.__path__[0]).rglob("*.py")):
+        for package in (Path(__file__).parents[1], Path(backbones.__file__).parent):
+            for file in sorted(package.rglob("*.py")):
                 digest.update(file.read_bytes())
         return digest.hexdigest()[:16]
 

@@ -155,7 +155,11 @@ class Kind:
         return self
 
     def decode(self, outputs: np.ndarray, texts: Texts) -> Answers:
-        """An answer for each of the texts, from outputs of shape (answers, labels)."""
+        """An answer for each of the texts, from outputs of shape (answers, labels).
+
+        After a trial that diverged, they may not be finite and `fitted` is empty: `where_finite`
+        gives such rows the answer None.
+        """
         raise NotImplementedError
 
     def confidence(self, outputs: np.ndarray, texts: Texts) -> list[float] | None:
@@ -183,7 +187,10 @@ class Kind:
         raise NotImplementedError
 
     def metrics(self, sums: np.ndarray) -> dict[str, np.ndarray]:
-        """From sums of shape (..., k), each metric with shape (...). NaN means undefined."""
+        """From sums of shape (..., k), each metric with shape (...). NaN means undefined.
+
+        A metric is a fraction, which tables print x 100, and higher is better.
+        """
         raise NotImplementedError
 
     def measure(self, gold: Sequence[Any], answers: Answers, part: str = "") -> Metrics:

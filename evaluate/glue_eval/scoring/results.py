@@ -10,7 +10,7 @@ from glue_eval.kinds.base import Reference
 from glue_eval.scoring.averages import CONVENTIONS, average
 from glue_eval.scoring.choosing import Finished, Outcome, ScoredSet, median_score, scored_sets
 from glue_eval.scoring.stats import median, sort_key, spread
-from glue_eval.scoring.verdict import has_converged, has_learnt, judge
+from glue_eval.scoring.verdict import has_converged, has_learnt, measure_gain
 from glue_eval.splits import TaskData
 from glue_eval.tasks import TASKS, TITLES
 
@@ -63,7 +63,7 @@ def _entries(ours: Outcome, theirs: Outcome | None, notes: list[str]) -> dict[st
                 bars = _scores_of(references, theirs, scored)
             entry["baseline"] = _entry(theirs, scored, bars)
             learnt = [entry["learnt"], entry["baseline"]["learnt"]]
-            entry["gain"] = judge(ours, theirs, scored, learnt)._asdict()
+            entry["gain"] = measure_gain(ours, theirs, scored, learnt)._asdict()
             notes += _failures(f"{TITLES.get(name, name)}, baseline", entry["baseline"])
         if role == "dev":
             entries[name] = entry
@@ -168,7 +168,7 @@ def _choices(settings: GlueSettings, outcomes: Sequence[Outcome]) -> list[str]:
     ]
     if titles:
         notes.append(
-            f"{', '.join(titles)}: each run's weights are those of its best validation on the "
+            f"{', '.join(titles)}: each trial's weights are those of its best validation on the "
             "dev set."
         )
     return notes

@@ -33,7 +33,7 @@ def take_part(jobs: Sequence[Job]) -> None:
     """Do this rank's share of the jobs, and then those that no rank has begun."""
     finished = sum(trials.folder(trial).exists() for trials, trial in jobs)
     if finished:
-        log.info("%d of %d runs are already finished in %s", finished, len(jobs), jobs[0][0].root)
+        log.info("%d of %d trials are already finished in %s", finished, len(jobs), jobs[0][0].root)
     ordered = sorted(jobs, key=lambda job: _urgency(job[1]))  # Every rank sees the same order.
     turns = [*ordered[rank() :: world_size()], *reversed(ordered)]
 

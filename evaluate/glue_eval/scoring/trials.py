@@ -142,7 +142,7 @@ class Trials:
     def with_weights(self, trial: Trial) -> Trial:
         """The trial, or else a repeat of it, that has both its weights and the test sets' answers.
 
-        A repeat on other threads or on a GPU ends with other weights, so both must be of one run.
+        A repeat on other threads or on a GPU ends with other weights, so both must be of one trial.
         """
         if not _has_weights(self.folder(trial)):
             trial = replace(trial, keeps_weights=True)
@@ -214,7 +214,7 @@ class Trials:
             return
         with ExitStack() as stack:
             try:
-                stack.enter_context(files.locked(folder, busy="another rank has this run"))
+                stack.enter_context(files.locked(folder, busy="another process has this trial"))
             except UserError:
                 return
             if not folder.exists():

@@ -16,7 +16,9 @@ SHUFFLES = 10
 STILL_RISING = 0.005  # A gain of the dev score over the last quarter of a run.
 
 
-def judge(ours: Outcome, theirs: Outcome, scored: ScoredSet, learnt: Sequence[bool | None]) -> Gain:
+def measure_gain(
+    ours: Outcome, theirs: Outcome, scored: ScoredSet, learnt: Sequence[bool | None]
+) -> Gain:
     """The gain of `ours` over `theirs` on one set. `learnt` has each one's `has_learnt`."""
     seeds = sum(one.trial.seed is not None for one in ours.chosen)
     found = Gain(seeds)
