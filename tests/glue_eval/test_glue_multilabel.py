@@ -83,9 +83,9 @@ def test_a_task_is_learnt_and_its_kept_model_gives_the_same_answers(t4, score, t
     ]
     again = score(
         model=save / "models/tags",
-        tasks=[],
-        extra_tasks=[save / "splits/tags"],
+        **task,
         max_epochs=0,
         save=tmp_path / "again",
     )
-    assert again["extra_tasks"]["tags"]["test"]["metrics"] == entry["metrics"]
+    # Of the whole file, only the rows that neither trained nor chose the model are scored.
+    assert again["extra_tasks"]["tags"]["metrics"] == entry["metrics"]

@@ -16,7 +16,7 @@ from glue_eval.formats.tagged import conll_columns
 from glue_eval.formats.tagged_records import fields_of
 from glue_eval.kinds import kind_named
 from glue_eval.reading import sources
-from glue_eval.reading.splitting import split_task
+from glue_eval.reading.splitting import leave_out_earlier, split_task
 from glue_eval.splits import TaskData
 
 log = logging.getLogger(__name__)
@@ -30,13 +30,11 @@ def load_own(name: str, settings: GlueSettings) -> TaskData:
     paths = paths or _paths(name, options, trains)
     kind = kind or kind_named(options.kind or _kind_in(paths, options))
     data = kind.read(name, paths, options, trains)
+    is_one_file = kind.fine_tunes and not options.dev and not options.folder
     if not data.dev:
         split_task(data, options, settings.save)
-    elif kind.fine_tunes and not options.dev and not options.folder:
-        data.note(
-            f"all of {paths['dev'].name} is scored. If the model was fine-tuned on that file, give "
-            f"the folder splits/{name} of those results instead."
-        )
+    elif is_one_file and settings.model and not settings.score_seen_rows:
+        leave_out_earlier(data, Path(settings.model).expanduser())
     if data.test and not data.scored_test:
         data.note(f"{data.test[name].files[0].name} has no labels, so it is only predicted.")
     # These are said before the long work too, since one may show that a file is misread.

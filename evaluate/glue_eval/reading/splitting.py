@@ -11,6 +11,7 @@ import json
 import random
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,26 @@ def split_task(data: TaskData, options: ExtraTask, save: str | None) -> None:
     data.split_record = {"format_version": FORMAT_VERSION, "recipe": recipe, "rows": by_role}
     sizes = ", ".join(f"{len(own):,} {role}" for role, own in rows.items())
     data.note(f"{everything.files[0].name} is split into {sizes} rows, as in {SPLITS}/{name}.")
+
+
+def leave_out_earlier(data: TaskData, model: Path) -> None:
+    """Where a kept model is scored on one whole file, mark the rows that trained or chose it."""
+    kept = model.resolve()
+    record = kept.parent.parent / SPLITS / kept.name / RECORD
+    if not record.is_file():
+        return
+    stored = files.read_versioned(record, FORMAT_VERSION)["rows"]
+    used = {*stored["train"], *stored["dev"]}
+    split = data.dev[data.task.name]
+    rows = frozenset(row for row, texts in enumerate(split.texts) if _digest(texts) in used)
+    if len(rows) == len(split.texts):
+        raise UserError(
+            f"every row of {split.files[0]} trained or chose this model, so none is left to score. "
+            "Give other rows, or set score_seen_rows to score these."
+        )
+    if rows:
+        data.dev[data.task.name] = replace(split, left_out=rows)
+        data.note(f"{len(rows):,} row(s) trained or chose this model, and are not scored.")
 
 
 def write_split(save: Path, data: TaskData) -> list[Path]:
