@@ -74,8 +74,10 @@ def _corpus_in(folder: Path) -> list[Path]:
         # It was saved by `datasets`.
         return [one for one in children if one.match("*.arrow") and not one.match("cache-*")]
     names = {child.name for child in children}
-    if {"corpus.jsonl", "queries.jsonl"} <= names:
-        return [folder / "corpus.jsonl"]  # It is a search collection in BEIR's layout.
+    stems = {child.name.lower().partition(".")[0]: child for child in children}
+    if "corpus" in stems and stems.keys() & {"queries", "qrels", *SCORED_NAMES}:
+        _say_once(f"{folder} holds rows to be scored, so only {stems['corpus'].name} is read")
+        return [stems["corpus"]]
     children = [child for child in children if not _belongs_to_another(child.name, names)]
     training = _training_files(folder, children)
     if training:

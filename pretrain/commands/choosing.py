@@ -21,6 +21,7 @@ from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.exporting import Choice, export_checkpoint, read_choice
 from pretrain.storage.run_folder import RunFolder
+from pretrain.tasks.distil import Distillation
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,9 @@ def choose(
     """Only a task that has a test set too may choose, or its one score would be flattered."""
     final = checkpoint.final(run.path)
     tasks = [data for data in tasks if data.task.kind == "search" and data.scored_test]
-    if not tasks or not (final.encoder / MODULES).exists():
+    # A student's vectors must stay its teacher's, which those of a blend would not.
+    is_student = Distillation.name in final.spec.tasks
+    if not tasks or is_student or not (final.encoder / MODULES).exists():
         return None
     devs = [(kind_of(data.task), data.dev[data.task.name]) for data in tasks]
     digest = hashlib.sha256("".join(dev.digest for _, dev in devs).encode()).hexdigest()

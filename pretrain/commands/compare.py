@@ -24,7 +24,7 @@ from pretrain.commands.arguments import PACKAGED, command_parser, load_settings,
 from pretrain.commands.evaluate import engine_alone, scoring_stage, whole_corpus
 from pretrain.commands.finetune import glue_block, glue_settings, untouched_model
 from pretrain.commands.plan import compile_stages
-from pretrain.commands.setup import set_up
+from pretrain.commands.setup import OneProcess, set_up
 from pretrain.commands.train import train_until
 from pretrain.planning.request import Request, merged, resolve
 from pretrain.planning.sources import Source, named_sets, split_shares, training_sources
@@ -260,7 +260,7 @@ def _scored_again(
     """Validations of the start, the stage ends and the final model, as lines of the run's log."""
     from pretrain.training.validation import Validator
 
-    run = set_up(load_settings(shown.folder.config), shown.folder.find_past(None))
+    run = set_up(load_settings(shown.folder.config), shown.folder.find_past(None), OneProcess())
     if len(set(map(_training_text, variants))) > 1:
         run.data.valid, run.data.test = _unseen_by_all(variants, run.data.tokenizer)
     last = shown.exported_step or 0

@@ -9,11 +9,13 @@ from pretrain.commands.arguments import command_parser
 from pretrain.reporting.card import model_card
 from pretrain.storage import checkpoint
 from pretrain.storage.exporting import (
+    ORIGIN,
     Choice,
     export_checkpoint,
     exported_step,
     is_export_of,
     read_choice,
+    read_origin,
 )
 from pretrain.storage.metrics import RESULTS
 from pretrain.storage.run_folder import RunFolder
@@ -51,6 +53,8 @@ def export(
 ) -> Path:
     """Write a checkpoint, or a run's newest, `best` or that of a `stage`, as a stock model.
 
+    Where dev queries have chosen a run's weights, those stand in for its newest.
+
     With task embeddings, the vector of `task` (MLM's by default) is folded into the model, which
     then needs no task id. With `blend`, each weight is that share of the checkpoint's, and the
     rest of the starting model's.
@@ -76,31 +80,46 @@ def export(
     if best and stage:
         raise UserError("best and stage both choose the checkpoint. Give one of them.")
     saved = checkpoint.of_stage(source, stage) if stage else checkpoint.find(source, best=best)
+    choice = None
+    if not (task or best or stage) and blend is None:
+        choice = _standing_choice(RunFolder(source))
     run = RunFolder(to.resolve().parent)
     if run.has_begun and to.resolve() == run.model:
         # The run's scores and its report speak of this folder.
         is_final = checkpoint.final(run.path).path.resolve() == saved.path.resolve()
-        if task or blend is not None or not is_final:
+        if task or blend is not None or not is_final or choice != _standing_choice(run):
             raise UserError(f"{to} is for the run's own final model. Give another folder.")
-        _keep_earlier_results(run, saved.progress.step)
+        _keep_earlier_results(run, choice.step if choice else saved.progress.step)
+    if choice:
+        return _export_choice(RunFolder(source), choice, to)
     return export_checkpoint(saved, to, partial(model_card, task=task, blend=blend), task, blend)
 
 
 def export_final(run: RunFolder, choice: Choice | None = None) -> None:
     """Bring the run's own export up to date. A choice of weights stands until the run goes on."""
     final = checkpoint.final(run.path)
-    earlier = read_choice(run.model)
-    if earlier and earlier.last_step == final.progress.step and choice in (None, earlier):
+    earlier = _standing_choice(run)
+    if earlier and choice in (None, earlier):
         return
     if choice:
-        saved = checkpoint.whole(run.checkpoints)
-        chosen = next(one for one in saved if one.progress.step == choice.step)
         _keep_earlier_results(run, choice.step)
-        card = partial(model_card, choice=choice)
-        export_checkpoint(chosen, run.model, card, blend=choice.blend, choice=choice)
+        _export_choice(run, choice, run.model)
     elif not is_export_of(run.model, final):
         _keep_earlier_results(run, final.progress.step)
         export_checkpoint(final, run.model, model_card)
+
+
+def _standing_choice(run: RunFolder) -> Choice | None:
+    choice = read_choice(run.model)
+    stands = choice and choice.last_step == checkpoint.final(run.path).progress.step
+    return choice if stands else None
+
+
+def _export_choice(run: RunFolder, choice: Choice, to: Path) -> Path:
+    saved = checkpoint.whole(run.checkpoints)
+    chosen = next(one for one in saved if one.progress.step == choice.step)
+    card = partial(model_card, choice=choice)
+    return export_checkpoint(chosen, to, card, blend=choice.blend, choice=choice)
 
 
 def _keep_earlier_results(run: RunFolder, new_step: int) -> None:
@@ -113,3 +132,5 @@ def _keep_earlier_results(run: RunFolder, new_step: int) -> None:
         kept.mkdir(exist_ok=True)
         results.replace(kept / RESULTS)
         ownership.adopt(kept, [RESULTS])
+        if read_choice(run.model):  # The record says which blend these results are of.
+            ownership.write_json(kept / ORIGIN, read_origin(run.model))

@@ -1,6 +1,7 @@
 """Hands a run's model to the fine-tuning harness, as its `glue` block or `score_on` asks."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,8 @@ from data_utils.support.ranks import rank
 from data_utils.tokenizing.tokenizer import load_tokenizer
 from glue_eval import harness
 from glue_eval.config import GlueSettings, load_settings
-from glue_eval.reading.seen import leave_out_pretrained
+from glue_eval.reading.seen import are_copies, leave_out_pretrained
+from glue_eval.scoring.choosing import scored_sets
 from glue_eval.serving.finding import read_as_for
 from glue_eval.splits import TaskData, Texts
 from pretrain.batching.corpora import recorded_store
@@ -34,6 +36,7 @@ from pretrain.storage.exporting import (
 from pretrain.storage.metrics import START
 from pretrain.storage.origin import starting_model
 from pretrain.storage.run_folder import RunFolder
+from pretrain.tasks.base import Task
 from pretrain.training.vocabulary import has_tokenizer
 
 if TYPE_CHECKING:
@@ -114,6 +117,20 @@ class FineTuning:
         if count:
             log.info(f"{count:,} passage(s) of the corpus hold rows to be scored, and are left out")
         return kept
+
+    def refuse_trained_rows(self, trained: Mapping[str, Task]) -> None:
+        """A pretraining task with a file of its own must not train on rows that are scored."""
+        names = [] if self.glue.score_seen_rows else self.glue.extra_tasks
+        scored = [one.split for name in names for one in scored_sets(self.tasks[name])]
+        for name, task in trained.items():
+            texts = task.training_texts() if scored else []
+            for split in scored if texts else []:
+                count = sum(are_copies(split.texts, texts))
+                if count:
+                    raise UserError(
+                        f"the task {name} trains on {count:,} of the rows of {split.files[0]} that "
+                        "are to be scored. Take those out of its file, or score on other rows."
+                    )
 
     def pretrained_on(self, rows: Texts) -> set[int]:
         """The rows that the run's corpora hold, as they may if scoring was asked for late."""

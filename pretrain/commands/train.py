@@ -119,6 +119,8 @@ def _scoring(
     run: ReadyRun, folder: RunFolder, fine_tuning: FineTuning | None
 ) -> "FineTuning | StudentScoring | None":
     """What scores the final model. A student is held against its teacher."""
+    if fine_tuning:
+        fine_tuning.refuse_trained_rows(run.plan.tasks)
     task = run.plan.tasks.get(Distillation.name)
     if not isinstance(task, Distillation):
         return fine_tuning

@@ -49,7 +49,7 @@ def model_card(
     blocks = [
         f"---\nlibrary_name: {library}\npipeline_tag: {tag or pipeline_tag(model)}\n---",
         f"# A {config.model_type} encoder of {size}",
-        *_verdict(saved, altered),
+        *_verdict(saved, altered, choice),
         "## Training",
         _origin(saved) + _chosen(choice),
         _stages(summarise(saved.spec.stages), saved.progress.tokens),
@@ -58,8 +58,11 @@ def model_card(
     return "\n\n".join(blocks) + "\n"
 
 
-def _verdict(saved: Checkpoint, altered: list[str]) -> list[str]:
+def _verdict(saved: Checkpoint, altered: list[str], choice: Choice | None) -> list[str]:
     run = ShownRun.around(saved)
+    scored = run.choice_at(saved.progress.step) if run and not choice else None
+    if scored and scored.blend is not None:
+        altered = altered or ["Their run scored a blend of them with its start."]
     if altered or not run:
         reasons = _text(" ".join(altered or ["Their run's log was not at hand."]))
         return [

@@ -10,7 +10,7 @@ from pretrain.planning.spec import StageSummary, summarise
 from pretrain.reporting.measures import stage_table
 from pretrain.storage import checkpoint, upgrade
 from pretrain.storage.checkpoint import Checkpoint
-from pretrain.storage.exporting import exported_step
+from pretrain.storage.exporting import Choice, exported_step, read_choice
 from pretrain.storage.metrics import Results, read_metrics, read_results
 from pretrain.storage.run_folder import RunFolder
 
@@ -117,6 +117,11 @@ class ShownRun:
         ]
         steps = [step for step in (*kept, self.exported_step or 0) if after < step <= until]
         return self.results_at(max(steps)) if steps else {}
+
+    def choice_at(self, step: int) -> Choice | None:
+        """What dev queries chose, if the results of that step are of their choice."""
+        is_final = step == self.exported_step
+        return read_choice(self.folder.model if is_final else self.folder.results_folder(step))
 
     def _results_by_stage(self) -> dict[str, Results]:
         """The results that there are, by the stage at whose end they were scored."""

@@ -243,6 +243,10 @@ class Task:
         """Returns a digest of any data of the task's own, so that a resume notices a change."""
         return None
 
+    def training_texts(self) -> Sequence[tuple[str, ...]]:
+        """Returns the texts of each row of its own data, none of which may then be scored."""
+        return []
+
     def difficulty(self) -> tuple[int, ...]:
         """Returns what, besides its options, must be equal for two scores to be compared."""
         return ()

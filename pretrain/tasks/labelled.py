@@ -113,6 +113,10 @@ class LabelledTask(SentenceTask):
         labels = self.labels[self.train_rows]
         return heads.Regressor(encoder, float(labels.std()) or 1.0, centre=float(labels.mean()))
 
+    def training_texts(self) -> list[tuple[str, ...]]:
+        table = read_table(Path(str(self.options.data)), self.options)
+        return [row.texts for row in read_labelled_sets([table], self.options)[0].rows]
+
     def identity(self) -> str:
         arrays = (self.tokens, self.bounds, self.labels)
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()

@@ -22,6 +22,7 @@ from pretrain.storage.exporting import fold_task_vector
 from pretrain.storage.origin import content_digest, starting_model, weights_digest
 from pretrain.tasks import MLM
 from pretrain.tasks.base import Task
+from pretrain.tasks.search.base import SearchTask
 from pretrain.training.vocabulary import has_tokenizer, model_tokenizers, scratch_tokenizer
 
 if TYPE_CHECKING:
@@ -170,8 +171,9 @@ class Start:
 
         config = self.config(settings)
         torch.manual_seed(settings.seed)
-        # A student gets its teacher's kind of head, so the heads that it lacks are no news.
-        quiet = bool(settings.teacher)
+        # A student gets its teacher's kind of head, and search needs none.
+        is_for_search = all(isinstance(task, SearchTask) for task in tasks.values())
+        quiet = bool(settings.teacher) or is_for_search
         stock = load_model(self.folder, config, quiet=quiet) if self.folder else new_model(config)
         if self.trained_with:
             fit_vocabulary(stock, self.trained_with, self.tokenizer)

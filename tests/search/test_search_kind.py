@@ -9,6 +9,7 @@ import pytest
 import pytrec_eval
 
 import glue_eval
+from data_utils.readers.paths import find_files
 from data_utils.support.errors import UserError
 from glue_eval import harness
 from glue_eval.formats import collection as collections
@@ -112,6 +113,7 @@ def test_a_table_names_its_documents_by_their_text_or_by_their_id(collection, tm
     dev = read(tmp_path).dev["task"]
     assert (dev.texts, dev.labels, dev.skipped) == ([("a",)], [{"d0": 2, "d5": 1}], 1)
     assert len(dev.source.ids) == 72
+    assert find_files([str(tmp_path)]) == [tmp_path / "corpus.jsonl"]
     with pytest.raises(UserError, match="corpus"):
         read(tmp_path / "test.csv")
 

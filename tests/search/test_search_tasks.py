@@ -162,7 +162,24 @@ def test_dev_queries_keep_the_start_where_training_harms(toy, encoder, collectio
     assert results(run)["test"]["gain"]["mean"] == 0
     kit.train(run, **harmful)
     assert (Embedder(run / "model").encode(TEXTS) == Embedder(good).encode(TEXTS)).all()
-    assert "nothing better" in (run / "model" / "README.md").read_text(encoding="utf-8")
+    again = pretrain.export(run, tmp_path / "again")
+    assert (Embedder(again).encode(TEXTS) == Embedder(good).encode(TEXTS)).all()
+    assert "nothing better" in (again / "README.md").read_text(encoding="utf-8")
+    unblended = pretrain.export(kit.checkpoints(run)[-1], tmp_path / "unblended")
+    assert "No scores" in (unblended / "README.md").read_text(encoding="utf-8")
+    with pytest.raises(UserError, match="final model"):
+        pretrain.export(kit.checkpoints(run)[-1], run / "model")
+
+
+@pytest.mark.parametrize("task", ["pairs", "ir"])
+def test_a_tasks_own_file_may_not_hold_scored_rows(toy, encoder, tmp_path, task):
+    header = "query,document" if task == "pairs" else "text,label"
+    rows = [f"w{n}a w{n}b ant,{kit.WORDS[n % 2]}" for n in range(60)]
+    file = tmp_path / "rows.csv"
+    file.write_text("\n".join([header, *rows]), encoding="utf-8")
+    options = {"modes": task, f"{task}_data": str(file), "score_on": str(file)}
+    with pytest.raises(UserError, match="to be scored"):
+        kit.train(tmp_path / "run", **toy, init=str(encoder), **options)
 
 
 def test_a_blend_reaches_the_dense_layer(toy, embedder, tmp_path):
@@ -187,7 +204,7 @@ def test_a_run_resumes_exactly_and_is_extended(toy, start, request, tmp_path):
     assert not np.allclose(Embedder(model).encode(["query passage"]), before, atol=1e-4)
 
 
-@pytest.mark.parametrize("modes", ["ict,rank", "words"])
+@pytest.mark.parametrize("modes", ["ict,rank", pytest.param("words", marks=pytest.mark.slow)])
 def test_two_ranks_give_one_ranks_weights(toy, encoder, tmp_path, modes):
     values = toy | {"init": str(encoder), "modes": modes, "lr": 1e-3, "adam_eps": 1e-3}
     words = [word for key, value in values.items() for word in (f"--{key}", value)]

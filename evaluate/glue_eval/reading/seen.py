@@ -22,7 +22,7 @@ def leave_out_seen(data: TaskData, training: Sequence[Split]) -> None:
                 data.scores_training_rows = True
                 data.note(f"{split.files[0].name} is the training file, so no row is unseen.")
                 continue
-            rows = {row for row, copies in enumerate(_are_copies(split.texts, seen)) if copies}
+            rows = {row for row, copies in enumerate(are_copies(split.texts, seen)) if copies}
             sets[name] = _without(data, split, rows, "copy training rows")
 
 
@@ -55,7 +55,7 @@ def _is_same_file(first: Split, second: Split) -> bool:
     return first.digest == second.digest and first.files[0].samefile(second.files[0])
 
 
-def _are_copies(rows: Texts, among: Texts) -> list[bool]:
+def are_copies(rows: Texts, among: Texts) -> list[bool]:
     """For each row, whether it is a copy or a near copy of one of `among`."""
     both = [*rows, *among]
     if any(len(texts) != 2 for texts in both):

@@ -21,6 +21,7 @@ class SearchTask(Task):
 
     def set_up(self, context: Context) -> None:
         self.files = context.sentence_files()
+        self.new_files = {} if context.starts_from_embedder else self.files
         self.config = SentenceConfig.from_files(self.files)
         self.config.check("the starting model")
         self.prompts: dict[str, list[int]] = {}
@@ -33,7 +34,7 @@ class SearchTask(Task):
             raise UserError(f"seq_length {shortest_row} leaves {self.name} no room. Raise it.")
 
     def on_export(self, folder: Path) -> None:
-        for name, content in self.files.items():
+        for name, content in self.new_files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
 

@@ -172,6 +172,9 @@ class Pairs(ContrastTask):
         """No passage that is listed for a query is one of its negatives."""
         return _hash(views[0].ids)
 
+    def training_texts(self) -> list[tuple[str, ...]]:
+        return [row[:1] for row in read_pairs(Path(str(self.options.data)), self.options)]
+
     def identity(self) -> str:
         return hashlib.sha256(self.tokens.tobytes() + self.bounds.tobytes()).hexdigest()
 

@@ -169,6 +169,8 @@ class LinearRanking(RankingTask):
         super().set_up(context)
         self.query_tokens = list(map(np.array, self.index.queries.tokens()))
         self.query_lengths = np.array(list(map(len, self.query_tokens)))
+        if context.device:
+            self.teachers().ranking()  # This fills the cache, so that a head is quick to make.
 
     def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
         """The encoder never reads the example, so one holds all the queries that fit."""
@@ -222,7 +224,6 @@ class Project(LinearRanking):
     name = "project"
 
     def set_up(self, context: Context) -> None:
-        super().set_up(context)
         log.info(
             "The encoder stays as it is, and a dense layer after it is fitted for search. To "
             "change the encoder itself, as for fine-tuning, name other tasks, as in --modes mlm."
@@ -233,6 +234,7 @@ class Project(LinearRanking):
                 "project leaves the encoder as it is, so it needs init, with its own vocabulary. "
                 "To change the encoder, name other tasks, as in --modes mlm."
             )
+        super().set_up(context)
 
     def start_model(self) -> "CachingEmbedder":
         """Every checkpoint holds the start's encoder, so a resume needs no other folder."""
