@@ -10,7 +10,8 @@ from backbones.folders import sentence_files
 from data_utils.support.files import json_text
 from data_utils.tokenizing.tokenizer import Tokenizer
 from data_utils.tokenizing.trimming import write_trimmed
-from pretrain.tasks.distil import STUDENT_FILE, TASK_FILE
+from pretrain.tasks.distil import STUDENT_FILE
+from pretrain.tasks.teacher import TASK_FILE
 
 TASK_HEAD = "distil.head.student.model."
 PROJECTION = "distil.head.projection.weight"

@@ -2,21 +2,20 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from backbones.cutting import weights_hash
-from backbones.folders import CONFIG_FILES
 from backbones.sentence import SentenceConfig, embedder_files
 from data_utils.support.errors import UserError
 from data_utils.support.options import setting
 from data_utils.tokenizing.trimming import needed_ids
 from pretrain.tasks.base import Context, Outcome, Score, Targets
 from pretrain.tasks.masking import MASKED, MaskingTask
+from pretrain.tasks.teacher import Teacher
 from pretrain.text.documents import FRAME, Segment
 from pretrain.text.example import Example, Rows
 from pretrain.text.sampler import TextSource
@@ -25,51 +24,8 @@ if TYPE_CHECKING:
     from pretrain.tasks.heads import Backbone, Head
 
 STUDENT_FILE = "student.json"  # It tells an export what to make of the student.
-TASK_FILE = "task.json"
-HEAD_KEYS = ("id2label", "label2id", "problem_type", "classifier_pooling")
 TEACHERS_OWN = ("scores", "dev_score", "start")  # The figures and the origin in its task.json.
-QUERIES_ONE_IN = 3  # So many of an embedder's texts, one is read sentence by sentence.
-
-
-@dataclass(frozen=True)
-class Teacher:
-    """A teacher, as its files describe it."""
-
-    folder: Path
-    kind: Literal["masked", "embedder", "classifier", "tagger"]
-    config: dict[str, Any]
-    task: dict[str, Any] | None  # The task.json of a model that the harness kept.
-
-    @classmethod
-    def in_folder(cls, folder: Path) -> Self:
-        file = next(folder / name for name in CONFIG_FILES if (folder / name).is_file())
-        config = json.loads(file.read_bytes())
-        task_file = folder / TASK_FILE
-        task = json.loads(task_file.read_bytes()) if task_file.is_file() else None
-        architecture = "".join(config.get("architectures") or ())
-        if architecture.endswith("ForSequenceClassification"):
-            return cls(folder, "classifier", config, task)
-        if architecture.endswith("ForTokenClassification"):
-            return cls(folder, "tagger", config, task)
-        return cls(folder, "embedder" if embedder_files(folder) else "masked", config, None)
-
-    @property
-    def auto_class(self) -> str | None:
-        """transformers' class for a fine-tuned teacher, and so for its student."""
-        units = {"classifier": "Sequence", "tagger": "Token"}
-        return f"AutoModelFor{units[self.kind]}Classification" if self.kind in units else None
-
-    @property
-    def head(self) -> dict[str, Any]:
-        """The changes to a config that give a model this teacher's outputs."""
-        own = {key: self.config[key] for key in HEAD_KEYS if key in self.config}
-        return {"classifier_pooling": "cls"} | own
-
-    @property
-    def pools(self) -> bool:
-        """Whether it reads a text's pooled vector, and not single tokens' outputs."""
-        takes_mean = self.kind == "classifier" and self.head["classifier_pooling"] == "mean"
-        return takes_mean or self.kind == "embedder"
+QUERIES_ONE_IN = 3  # Of so many of an embedder's texts, one is read sentence by sentence.
 
 
 class Distillation(MaskingTask):
@@ -162,7 +118,10 @@ class Distillation(MaskingTask):
             return students.Vectors(encoder, teacher, embedder_files(self.teacher.folder))
         if self.teacher.kind == "masked":
             return students.MaskedTokens(encoder, teacher, self.options.hidden_weight)
-        return students.Answers(encoder, teacher, self.teacher, self.options)
+        options = self.options
+        return students.Answers(
+            encoder, teacher, self.teacher, options.hidden_weight, options.temperature
+        )
 
     def score(self, outcome: Outcome) -> Score:
         """A head predicts, for each target, how well it agrees and what a constant would get."""

@@ -6,7 +6,6 @@ which is -1 where the agreement is a cosine.
 
 from collections.abc import Mapping
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -24,9 +23,7 @@ from backbones.task_head import TaskHead, with_head
 from data_utils.support.errors import UserError
 from pretrain.tasks.base import Inputs
 from pretrain.tasks.heads import Head, linear
-
-if TYPE_CHECKING:
-    from pretrain.tasks.distil import Distillation, Teacher
+from pretrain.tasks.teacher import Teacher
 
 REMEMBERED_BYTES = 2**30
 BYTES_OF_AN_ENTRY = 1024  # What Python and torch need for a remembered row, beside its numbers.
@@ -133,8 +130,9 @@ class Answers(Student):
         self,
         encoder: Backbone,
         teacher: Backbone,
-        about: "Teacher",
-        options: "Distillation.Options",
+        about: Teacher,
+        hidden_weight: float,
+        temperature: float,
     ) -> None:
         super().__init__(teacher, pools=about.pools)
         auto_class = getattr(transformers, str(about.auto_class))
@@ -143,8 +141,8 @@ class Answers(Student):
         self.student = TaskHead(
             from_config(auto_class, with_head(encoder.model.config, about.head))
         )
-        self.hidden = HiddenStates(encoder.width, teacher.width, options.hidden_weight)
-        self.temperature = options.temperature
+        self.hidden = HiddenStates(encoder.width, teacher.width, hidden_weight)
+        self.temperature = temperature
         self.is_multilabel = theirs.config.problem_type == "multi_label_classification"
         self.is_regression = theirs.config.num_labels == 1 and not self.is_multilabel
 
