@@ -36,7 +36,7 @@ ABOUT = """\
 Add a stage on new text to a run, with its own budget, warm-up and held-out set.
 
 The stage takes its tasks, shape and rate from the last one. The same command again resumes it."""
-REPLAY = 0.4
+REPLAY = 0.3
 OF_THE_STAGE = (
     *("lr", "batch_size", "micro_batch_size", "seq_length", "always_mlm", "loss_weights"),
     *("masking", "mask_rate", "max_preds_per_seq"),

@@ -103,7 +103,7 @@ def test_earlier_months_are_replayed_though_their_file_is_overwritten_or_gone(
     assert status == 0, err
     assert "kept what it had gained on 'latest.txt'" in " ".join(out.split())
     new, *earlier = stages(run)[-1]["rows"].values()
-    assert len(earlier) == 2 and 0.3 < sum(earlier) / (new + sum(earlier)) < 0.6
+    assert len(earlier) == 2 and sum(earlier) / (new + sum(earlier)) == pytest.approx(0.3, abs=0.02)
 
     # The same command adds nothing, and neither does the same text under another name.
     weights = (run / "model/model.safetensors").read_bytes()
