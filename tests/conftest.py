@@ -30,6 +30,15 @@ def private_cache(tmp_path_factory):
     os.environ["PRETRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def charts_rendered_where_marked(request):
+    """Every run ends with a report, and rendering its charts takes longer than a toy run does."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("charts"):
+            patch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def real_gpu_where_marked(request, monkeypatch):
     if request.node.get_closest_marker("gpu"):

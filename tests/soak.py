@@ -57,9 +57,7 @@ def soak(folder, kills):
         )
     kit.run([*kit.torchrun(2), *arguments, "--save", run], folder / "log")
     kit.assert_same_run(run, folder / "unbroken")
-    print(
-        f"{kills} kills, {during_saves} during saves: all its state equals the unbroken run's"
-    )
+    print(f"{kills} kills, {during_saves} during saves: all its state equals the unbroken run's")
 
 
 if __name__ == "__main__":

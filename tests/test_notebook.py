@@ -21,6 +21,7 @@ pretrain.train(again)
 """
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_and_an_interrupt_saves(tiny, tmp_path, monkeypatch):
     start = kit.train(tmp_path / "start", **tiny, train_tokens=4 * kit.STEP) / "model"
     notebook = nbformat.read(NOTEBOOK, 4)

@@ -95,6 +95,8 @@ def assert_same_scores(new, old):
             kept[part] = {key: entry[part][key] for key in ("rows", "metrics", "score")}
         if "gain" in entry:
             kept["gain"] = {key: entry["gain"][key] for key in ("mean", "low", "high")}
+            if entry["rows"] < 30:  # So few rows now get no interval.
+                kept["gain"] |= {"low": None, "high": None, "verdict": "unsound"}
         assert_holds(new["extra_tasks"][name], kept, name)
 
 

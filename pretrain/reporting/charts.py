@@ -121,13 +121,13 @@ def gains_by_stage(columns: Sequence[str], gains: Mapping[str, Sequence[float | 
 
 
 def fine_tuning(scores: Mapping[str, Sequence[Point]]) -> str:
-    """The dev score of each model, by the epochs of its fine-tuning."""
+    """The dev score of each model, by the steps of its fine-tuning."""
 
     def draw(axes: Axes) -> None:
         for number, (name, points) in enumerate(scores.items()):
-            epochs, values = zip(*points, strict=True)
-            axes.plot(epochs, values, color=colour(number), marker="o", markersize=3.5, label=name)
-        axes.set_xlabel("epochs")
+            steps, values = zip(*points, strict=True)
+            axes.plot(steps, values, color=colour(number), marker="o", markersize=3.5, label=name)
+        axes.set_xlabel("steps")
         axes.legend()
 
     return picture(draw)

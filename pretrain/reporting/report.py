@@ -158,7 +158,7 @@ def _tuning_picture(name: str, entry: Entry) -> list[Picture]:
     """None, if the fine-tuning was not validated as it went."""
     sides = {"model": entry, "baseline": entry.get("baseline", {})}
     scores = {
-        side: [(point["epoch"], 100 * (point["score"] or 0)) for point in own["curve"]]
+        side: [(point["step"], 100 * (point["score"] or 0)) for point in own["curve"]]
         for side, own in sides.items()
         if own.get("curve")
     }

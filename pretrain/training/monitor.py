@@ -117,7 +117,7 @@ class Monitor:
             stage = self.plan.step(self.progress.step).stage
             share = self._tokens_done / stage.step_tokens
             where = f"{stage.name}  step {self.progress.step + 1}/{self.plan.steps}"
-            self._show(f"{where}: {share:4.0%}", trained=self._tokens_done)
+            self._show(f"{where} ({share:.0%})" if share < 1 else where, trained=self._tokens_done)
 
     def _show(self, status: str, trained: float) -> None:
         if not self._bar.disable:

@@ -255,7 +255,7 @@ def test_both_give_the_same_tokenizer_every_time(source, tmp_path):
     assert len(made) == 1
 
 
-def test_a_given_vocabulary_is_matched_by_text_and_by_role(corpus, tmp_path):
+def test_a_given_vocabulary_is_matched_by_text_and_by_role(tmp_path):
     source = make_model("bert", tmp_path / "source", tie_word_embeddings=False)
     entries = [
         "<unk>",
@@ -284,7 +284,7 @@ def test_a_given_vocabulary_is_matched_by_text_and_by_role(corpus, tmp_path):
     rig = kit.Rig.of(
         **RUN,
         init=source,
-        train_data=corpus,
+        train_data=kit.write_corpus(tmp_path / "known.txt", [["river nephrology"] * 40] * 5),
         tokenizer=str(tmp_path / "given"),
         transfer_vocabulary=True,
     )

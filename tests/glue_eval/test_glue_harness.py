@@ -182,14 +182,16 @@ def test_transfer_starts_from_the_earlier_model_and_is_disclosed(
     finetune, starts = worker.finetune, {}
 
     def watch(model, *arguments, title, **options):
-        starts[title.split(",")[0]] = model.bert.embeddings.word_embeddings.weight.detach().clone()
+        starts[title.split(",")[0]] = (
+            model.bert.embeddings.position_embeddings.weight.detach().clone()
+        )
         return finetune(model, *arguments, **options)
 
     monkeypatch.setattr(worker, "finetune", watch)
     results = score(tasks="rte,wnli,mnli", transfer_from="mnli", transfer_to="rte")
     assert len(done) == 3
     [kept] = tmp_path.glob("out/runs/mnli-*/model/model.safetensors")
-    assert torch.equal(starts["RTE"], load_file(kept)["bert.embeddings.word_embeddings.weight"])
+    assert torch.equal(starts["RTE"], load_file(kept)["bert.embeddings.position_embeddings.weight"])
     assert torch.equal(starts["WNLI"], starts["MNLI"])
     assert not torch.equal(starts["RTE"], starts["MNLI"])
     assert [results["tasks"][name]["transfer_from"] for name in ("rte", "wnli", "mnli")] == [
@@ -251,7 +253,7 @@ def test_a_run_folder_means_its_model(score, toy_model, tmp_path):
 
 def test_the_users_own_tasks_are_not_called_glue(score, tmp_path):
     tasks = {}
-    for name, labels in {"colour": ["warm", "cool"], "heat": [0.5, -1]}.items():
+    for name, labels in {"colour": ["warm", "cool"], "heat": [0.5, -1.5]}.items():
         rows = [
             {"text": f"{cue} cat", "label": label}
             for cue, label in zip(["red", "blue"], labels, strict=True)

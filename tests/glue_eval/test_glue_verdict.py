@@ -186,7 +186,8 @@ def test_a_folder_must_hold_one_file_for_each_split(own, tmp_path):
     write(tmp_path / "hue/valid.jsonl")
     with pytest.raises(UserError, match=r"dev\.jsonl and valid\.jsonl could both be the dev file"):
         own()
-    (tmp_path / "hue/train.jsonl").unlink()
+    for name in ("train", "valid"):
+        (tmp_path / f"hue/{name}.jsonl").unlink()
     with pytest.raises(UserError, match="has no train file in"):
         own()
 

@@ -163,6 +163,7 @@ def test_mistakes_are_named_and_change_nothing(run, months, tmp_path, command):
     assert (run / "run.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_kill_loses_nothing(run, january, months, tmp_path, command):
     words = ["--train-data", months["february"], "--train-tokens", 2 * BUDGET, "--save-iters", 10]
     with kit.Process([*kit.PRETRAIN, "extend", run, *words], tmp_path / "log") as process:

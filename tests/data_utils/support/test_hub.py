@@ -188,7 +188,7 @@ def test_a_revision_is_pinned_and_its_commit_recorded(tiny, server, served, tmp_
         "cache_dir": str(tmp_path),
     }
     run = kit.train(tmp_path / "run", **tiny | values)
-    assert json.loads((run / "run.json").read_text())["init_commit"] == commit[0]
+    assert json.loads((run / "run.json").read_text())["start"]["commit"] == commit[0]
     assert "mark" in (run / "model/config.json").read_text()
 
 

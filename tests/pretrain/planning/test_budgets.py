@@ -168,7 +168,7 @@ def test_modes_wins_over_model_type():
     ) == ["so"]
 
 
-def test_a_tagged_file_as_task_data_is_warned_of_once(tiny, tmp_path, command):
+def test_a_tagged_file_as_task_data_gives_only_its_words(tiny, tmp_path, command):
     words = Path(tiny["train_data"]).read_text(encoding="utf-8").split()[:2000]
     lines = [
         f"{word}\t{'O' if at % 5 else 'B-X'}\n" + "\n" * (at % 20 == 19)
@@ -182,4 +182,4 @@ def test_a_tagged_file_as_task_data_is_warned_of_once(tiny, tmp_path, command):
         "save": tmp_path / "run",
     }
     status, _, err = command("--config", kit.write_config(tmp_path / "a.yaml", **values))
-    assert status == 0 and err.count("holds tagged words") == 1, err
+    assert status == 0 and err.count("only the words of column 1") == 1, err

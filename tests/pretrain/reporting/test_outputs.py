@@ -24,6 +24,7 @@ from pretrain.reporting.comparison import START, format_comparison
 from pretrain.reporting.measures import stage_table
 from pretrain.reporting.report import write_report
 
+pytestmark = pytest.mark.charts
 HOSTILE = "<script>alert(1)</script> $x^$ größe 阶段"
 
 
@@ -282,7 +283,9 @@ def test_a_terminal_gets_a_progress_bar_and_an_ascii_locale_does_no_harm(tiny, t
             while True:
                 screen += terminal.read(4096)
     assert process.returncode == 0, screen
-    assert re.search(r"größe +\d+%\|.*tokens/s.* left, mlm \d\.\d+ +so \d", screen.decode())
+    assert re.search(
+        r"größe +step \d+/60 +\d+%\|.*tokens/s.* left, mlm \d\.\d+ +so \d", screen.decode()
+    )
 
 
 def test_the_demo_runs_offline_from_any_folder_and_beats_the_unigram_entropy(tmp_path):

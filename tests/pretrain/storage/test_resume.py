@@ -92,14 +92,15 @@ def test_a_stop_during_validation_loses_and_doubles_nothing(
 def test_a_stop_during_the_last_validation_leaves_it_to_the_resume(
     values, unbroken, tmp_path, monkeypatch
 ):
-    validate = Validator.run
+    validate, reasons = Validator.run, [0]
 
     def stop_in_the_last(self, *, with_test, **options):
         if with_test:
-            patch.setattr(Stopper, "reason", lambda _: TIME_LIMIT)
+            reasons.append(TIME_LIMIT)
         return validate(self, with_test=with_test, **options)
 
     with monkeypatch.context() as patch, pytest.raises(pretrain.Stopped):
+        patch.setattr(Stopper, "reason", lambda _: reasons[-1])
         patch.setattr(Validator, "run", stop_in_the_last)
         kit.train(tmp_path, **values | {"save_iters": 99})
     assert checkpoint.find(tmp_path).progress.unscored

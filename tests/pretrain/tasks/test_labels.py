@@ -337,6 +337,7 @@ def test_knowledge_masks_names_mined_phrases_and_listed_phrases_whole(tmp_path):
     values = {
         "train_data": kit.write_corpus(tmp_path / "a.txt", [[line] for line in lines]),
         "text_layout": "blocks",
+        "data_format": "text",
     }
     values["tokenizer"] = kit.save_tokenizer("wordpiece", [lines], tmp_path / "tokenizer")
     rig = Rig.of(**values, masking="knowledge", phrase_file=str(listed))

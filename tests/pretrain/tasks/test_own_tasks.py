@@ -96,9 +96,9 @@ class Distiller(nn.Module):
 
 
 @pytest.fixture
-def distil(tiny):
-    class Distil(MaskingTask):
-        name, weight = "distil", 3.0
+def imitate(tiny):
+    class Imitate(MaskingTask):
+        name, weight = "imitate", 3.0
 
         def targets(self, rows):
             found = super().targets(rows)
@@ -117,25 +117,25 @@ def distil(tiny):
                 True,
             )
 
-    return tiny | NO_DROPOUT | {"modes": "distil", "always_mlm": False, "clip_grad": 0}
+    return tiny | NO_DROPOUT | {"modes": "imitate", "always_mlm": False, "clip_grad": 0}
 
 
 @pytest.mark.parametrize("micro_batch_size", [None, 3])
 def test_a_device_step_alters_the_input_and_each_loss_is_divided_by_its_own_count(
-    distil, micro_batch_size
+    imitate, micro_batch_size
 ):
-    (whole,) = Rig.of(**distil).work(0)[1]
-    rig = Rig.of(**distil, micro_batch_size=micro_batch_size, loss_weights={"distil": 2})
+    (whole,) = Rig.of(**imitate).work(0)[1]
+    rig = Rig.of(**imitate, micro_batch_size=micro_batch_size, loss_weights={"imitate": 2})
     engine = rig.engine()
     head, encoder = (
-        copy.deepcopy(engine.model.parts["distil"].head).eval(),
+        copy.deepcopy(engine.model.parts["imitate"].head).eval(),
         rig.engine().model.encoder,
     )
     result = engine.gradients(*rig.work(0))
 
     at, original = (
-        whole.reads[whole.targets["distil"].reads[:, 0]],
-        torch.tensor(whole.targets["distil"].labels[:, 0]),
+        whole.reads[whole.targets["imitate"].reads[:, 0]],
+        torch.tensor(whole.targets["imitate"].labels[:, 0]),
     )
     ids, even = torch.tensor(whole.ids), original % 2 == 0
     logits = head.guesser(ids.flatten()[at - 1])
@@ -145,11 +145,11 @@ def test_a_device_step_alters_the_input_and_each_loss_is_divided_by_its_own_coun
     (2 * (3 * own + F.cross_entropy(logits[even], original[even]))).backward()
 
     assert result.targets == {
-        "distil": len(at),
-        "distil.guess": even.sum(),
+        "imitate": len(at),
+        "imitate.guess": even.sum(),
     } and 0 < even.sum() < len(at)
-    assert result.losses["distil"] / len(at) == pytest.approx(own.item(), rel=1e-5)
-    ours = engine.model.parts["distil"].head
+    assert result.losses["imitate"] / len(at) == pytest.approx(own.item(), rel=1e-5)
+    ours = engine.model.parts["imitate"].head
     for part in ("guesser", "student"):
         torch.testing.assert_close(getattr(ours, part).weight.grad, getattr(head, part).weight.grad)
     torch.testing.assert_close(
@@ -157,20 +157,20 @@ def test_a_device_step_alters_the_input_and_each_loss_is_divided_by_its_own_coun
     )
 
 
-def test_frozen_and_borrowed_modules_are_not_saved_and_the_run_resumes(distil, tmp_path):
-    values = distil | {
-        "modes": "distil+rg",
+def test_frozen_and_borrowed_modules_are_not_saved_and_the_run_resumes(imitate, tmp_path):
+    values = imitate | {
+        "modes": "imitate+rg",
         "micro_batch_size": 4,
         "train_tokens": 4 * kit.STEP,
         "save_iters": 2,
     }
     stored = kit.tensors(run := kit.train(tmp_path / "a", **values))
-    parts = {re.search(r"distil\.head\.(\w+)", name)[1] for name in stored if "distil" in name}
+    parts = {re.search(r"imitate\.head\.(\w+)", name)[1] for name in stored if "imitate" in name}
     assert (
         parts == {"guesser", "student", "steps"}
-        and stored["tasks.safetensors:distil.head.steps"] == 4
+        and stored["tasks.safetensors:imitate.head.steps"] == 4
     )
-    assert set(kit.metrics(run, "train")[-1]["loss"]) == {"distil", "distil.guess", "rg"}
+    assert set(kit.metrics(run, "train")[-1]["loss"]) == {"imitate", "imitate.guess", "rg"}
     kit.assert_same_run(kit.train(tmp_path / "b", **values, load=str(kit.checkpoints(run)[0])), run)
 
 

@@ -22,6 +22,7 @@ def values(tmp_path):
         "train_data": text,
         "tokenizer": tokenizer,
         "masking": "knowledge",
+        "data_format": "text",
         "cache_dir": str(tmp_path / "cache"),
     }
 

@@ -12,7 +12,8 @@ from pretrain.training.validation import Validator
 
 def validated(**values):
     rig = kit.Rig.of(**values)
-    return Validator(rig.plan, rig.data, rig.engine(), rig.settings.eval_rows).run(with_test=True)
+    validator = Validator.of_plan(rig.plan, rig.data, rig.engine(), rig.settings.eval_rows)
+    return validator.run(with_test=True)
 
 
 @pytest.mark.parametrize("split", ["1", "70,15,15"])
