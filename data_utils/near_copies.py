@@ -18,6 +18,7 @@ import numpy as np
 SIGNATURE_BYTES = 64
 BANDS = 16  # Of four bytes each. A pair that shares 0.7 of its shingles is compared 99% of times.
 ROW_SHINGLE = 3  # Words.
+LONGEST_ROW_SHINGLE = 24
 ROW_SIMILARITY = 0.8  # A word changed in the middle of a row counts from 29 words on.
 DOCUMENT_SHINGLE = 5  # Tokens.
 DOCUMENT_SIMILARITY = 0.6  # About one token in twenty may differ.
@@ -191,11 +192,16 @@ def _listed(bands: Iterator[np.ndarray]) -> set[tuple[int, int]]:
 
 def _are_near(one: str, other: str) -> bool:
     """Signatures only estimate the share, which is too coarse for short rows, so it is counted."""
-    ours, theirs = _shingles(one), _shingles(other)
+    words, size = one.split(" "), ROW_SHINGLE
+    ours = _shingles(words, size)
+    # Long rows with few different words, such as logs, all have the same short shingles.
+    while 2 * len(ours) < len(words) - size and size < LONGEST_ROW_SHINGLE:
+        size *= 2
+        ours = _shingles(words, size)
+    theirs = _shingles(other.split(" "), size)
     return len(ours & theirs) >= ROW_SIMILARITY * len(ours | theirs)
 
 
-def _shingles(row: str) -> set[tuple[str, ...]]:
-    words = row.split(" ")
-    starts = range(max(len(words) - ROW_SHINGLE, 0) + 1)
-    return {tuple(words[start : start + ROW_SHINGLE]) for start in starts}
+def _shingles(words: Sequence[str], size: int) -> set[tuple[str, ...]]:
+    starts = range(max(len(words) - size, 0) + 1)
+    return {tuple(words[start : start + size]) for start in starts}

@@ -85,3 +85,9 @@ def test_a_signature_does_not_depend_on_how_much_is_read_at_once(monkeypatch):
     alone = [document_signatures(ids, bounds[at : at + 2])[0] for at in range(10)]
     monkeypatch.setattr(near_copies, "TOKENS_AT_ONCE", 30)
     assert np.array_equal(document_signatures(ids, bounds), alone)
+
+
+def test_long_rows_of_the_same_few_words_are_no_copies():
+    dice = random.Random(0)
+    logs = [" ".join(dice.choices(["up", "down", "slow", "ok"], k=1000)) for _ in range(3)]
+    assert copy_groups([*logs, logs[2] + " at last"]) == [0, 1, 2, 2]
