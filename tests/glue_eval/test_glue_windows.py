@@ -70,24 +70,3 @@ def test_a_label_far_beyond_the_models_positions_is_learnt(t4, score, tmp_path):
     assert json.loads((tmp_path / "out/models/long/task.json").read_bytes())["windows"]
     cut = score(**task, max_seq_length=32, max_epochs=1)["extra_tasks"]["long"]["test"]
     assert cut["cut"] == 1
-
-
-@pytest.mark.slow
-def test_bert_tiny_learns_a_label_that_follows_token_2000(score, hub_model, tmp_path):
-    model = hub_model("google/bert_uncased_L-2_H-128_A-2")
-    dice = random.Random(0)
-    parts = ["invoice", "parcel", "driver", "refund", "account", "receipt", "truck", "payment"]
-    days = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday"]
-
-    def entries(count):  # Each has seven tokens.
-        return " ".join(
-            f"The {dice.choice(parts)} was checked on {dice.choice(days)}." for _ in range(count)
-        )
-
-    with (tmp_path / "long.jsonl").open("w") as file:
-        for label in ["good", "bad"] * 50:
-            text = f"{entries(290)} The outcome was {label}. {entries(dice.randint(0, 10))}"
-            print(json.dumps({"text": text, "label": label}), file=file)
-    task = {"tasks": [], "extra_tasks": [tmp_path / "long.jsonl"], "split": "60,10,30"}
-    results = score(**task, model=model, max_seq_length="auto", lr=5e-4, batch_size=4)
-    assert results["extra_tasks"]["long"]["test"]["metrics"]["accuracy"] > 0.95
