@@ -284,7 +284,7 @@ def test_a_given_vocabulary_is_matched_by_text_and_by_role(tmp_path):
     rig = kit.Rig.of(
         **RUN,
         init=source,
-        train_data=kit.write_corpus(tmp_path / "known.txt", [["river nephrology"] * 40] * 5),
+        train_data=kit.write_corpus(tmp_path / "known.txt", [["River nephrology"] * 40] * 5),
         tokenizer=str(tmp_path / "given"),
         transfer_vocabulary=True,
     )

@@ -108,7 +108,7 @@ def test_a_slow_cpu_gets_small_passes_and_hears_the_time_during_the_first_valida
 
     status, _, err = command("--config", config, "--save", tmp_path / "a", "--micro-batch-size", 8)
     assert status == 0
-    in_order = ["2 row(s)", "will take about", "valid on", "will take about", "step 1/2:  75%"]
+    in_order = ["2 row(s)", "will take about", "valid on", "will take about", "step 1/2 (75%)"]
     assert re.search(".*".join(map(re.escape, in_order)), err, re.DOTALL), err
 
     monkeypatch.undo()
