@@ -186,7 +186,12 @@ def test_a_finished_run_is_not_done_again_and_can_be_trained_on(unpack, succeed)
     assert "Did it help?" in succeed(*EXPECTED["adapted"]["command"])
     assert len(pretrain.metrics("adapted")) == len(before)
     assert_ends_as_released("adapted", EXPECTED["adapted"])
-    assert trials("adapted/glue") == done
+    # The only new trials are second tries of a seed that had collapsed.
+    new = set(trials("adapted/glue")) - set(done)
+    assert len(trials("adapted/glue")) == len(done) + len(new)
+    assert all(
+        read_json(f"adapted/glue/runs/{one}/result.json")["inputs"]["is_retry"] for one in new
+    )
     assert_same_scores(read_json("adapted/glue/results.json"), scores)
 
     exported = weights("adapted/model")
