@@ -39,7 +39,7 @@ def sample_task(
         random.Random(seed).shuffle(records)
         sample = []
         for record in records:
-            fields = {"label": None} if is_conll else json.loads(record)
+            fields: dict = {"label": None} if is_conll else json.loads(record)
             words = record.splitlines() if is_conll else fields["text"].split()
             if len(words) <= most_words and (role == "train" or fields["label"] in classes):
                 sample.append(record)

@@ -9,6 +9,8 @@ all at once. `remedies` adapts to one domain with each remedy, at equal compute.
 
 import argparse
 import statistics
+import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,7 @@ from pretrain.commands.extend import REPLAY
 from pretrain.tasks.heads import Head
 
 PULL_WEIGHT = 0.25
-PULL_COST = 2.2  # the time of a step with the pull, over that of a plain one
+PULL_COST = 2.2  # about the time of a step with the pull, over that of a plain one
 
 
 class Pull(pretrain.MaskingTask):
@@ -105,13 +107,15 @@ def remedies(options: argparse.Namespace, seed: int) -> dict[str, list[float]]:
         "none": {},
         "replay": {"replay_data": general},
         "pull": pull | {"train_tokens": round(options.tokens / PULL_COST)},
-        "blend": {"blend_cost": 0.1},
+        "blend": {"blend_cost": "auto"},
     }
-    found = {
-        name: gains(train(options, f"{name}-{seed}", **common | own))
-        for name, own in variants.items()
-    }
-    return {name: [sets[0][-1], sets[-1][-1]] for name, sets in found.items()}
+    found = {}
+    for name, own in variants.items():
+        began = time.process_time()
+        sets = gains(train(options, f"{name}-{seed}", **common | own))
+        print(f"{name}: {time.process_time() - began:.0f} CPU seconds", file=sys.stderr)
+        found[name] = [sets[0][-1], sets[-1][-1]]
+    return found
 
 
 def main() -> None:

@@ -37,8 +37,8 @@ ROW = 512  # Both sides cut a text at about this length.
 def train_ours(options: argparse.Namespace) -> tuple[float, int]:
     """Returns the tokens a second, and the mean number of pairs in a step."""
     corpus = str(options.corpus)
-    shape = {"batch_size": options.rows, "seq_length": ROW, "train_tokens": "1M"}
-    task = {"modes": "pairs", "always_mlm": False, "pairs_data": corpus}
+    shape: dict = {"batch_size": options.rows, "seq_length": ROW, "train_tokens": "1M"}
+    task: dict = {"modes": "pairs", "always_mlm": False, "pairs_data": corpus}
     world = World()
     settings = pretrain.load_settings(init=options.model, train_data=corpus, **shape, **task)
     run = set_up(settings, world=world)

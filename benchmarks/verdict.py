@@ -90,7 +90,7 @@ def main(arguments: Sequence[str]) -> None:
         command += ["--train-data", flags.corpus, "--score-on", *tasks, "--save", run]
         ours = timed([*command, *arguments[dashes + 1 :]], run / "model", scratch / "cache")
 
-        work = work_of(run, tasks) | {"model": flags.model, "corpus": str(flags.corpus)}
+        work: dict = work_of(run, tasks) | {"model": flags.model, "corpus": str(flags.corpus)}
         (scratch / "work.json").write_text(json.dumps(work), "utf-8")
         command = [STOCK, scratch / "work.json", scratch / "stock"]
         stock = timed(command, scratch / "stock", scratch / "cache")

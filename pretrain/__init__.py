@@ -11,7 +11,8 @@ from pretrain.commands.extend import extend
 from pretrain.commands.plan import plan
 from pretrain.commands.predict import load_predictor, predict
 from pretrain.commands.train import metrics, train
-from pretrain.tasks.base import Context, Inputs, Outcome, Score, SentenceTask, Targets, TokenTask
+from pretrain.tasks.base import Context, Outcome, Score, SentenceTask, Targets, TokenTask
+from pretrain.tasks.inputs import Inputs
 from pretrain.tasks.masking import MaskingTask
 from pretrain.text.documents import Segment
 from pretrain.text.example import Example, Rows

@@ -86,7 +86,7 @@ def _settings(
 ) -> tuple[Request, DataSpec | None]:
     """The settings of the rows and the text, and the corpora of the run that they come from."""
     run = _first_run(models)
-    given = read_file(config or (run and run.config))
+    given = read_file(config or (run.config if run else None))
     stages = given.get("stages") or [{}]
     values = {name: given[name] for name in OF_ROWS if name in given}
     values |= {name: stages[0][name] for name in OF_A_STAGE if stages[0].get(name)}

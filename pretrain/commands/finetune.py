@@ -60,7 +60,11 @@ def glue_block(settings: Settings) -> dict[str, Any] | None:
     block = settings.glue or {}
     if block.get("extra_tasks"):
         raise UserError("score_on and glue's extra_tasks both name your tasks. Give one of them.")
-    defaults = {"tasks": [], "baseline": START, "keep_models": block.get("max_epochs") != 0}
+    defaults: dict[str, Any] = {
+        "tasks": [],
+        "baseline": START,
+        "keep_models": block.get("max_epochs") != 0,
+    }
     return defaults | block | {"extra_tasks": settings.score_on}
 
 

@@ -82,7 +82,9 @@ def set_up(
     from_embedder = known.starts_from_embedder if known else start.is_embedder
     request = request.suited_to(embedder=from_embedder)
     corpora = ranks.on_every_rank(
-        lambda: open_corpora(request, start.tokenizer, known and known.data, without_scored)
+        lambda: open_corpora(
+            request, start.tokenizer, known.data if known else None, without_scored
+        )
     )
     settings, automatic = fit(
         request,
@@ -109,7 +111,12 @@ def set_up(
         starts_from_embedder=from_embedder,
         sentence_files=partial(start.sentence_files, settings),
     )
-    ranks.on_every_rank(lambda: [task.set_up(context) for task in used.values()])
+
+    def set_up_tasks() -> None:
+        for task in used.values():
+            task.set_up(context)
+
+    ranks.on_every_rank(set_up_tasks)
 
     def agreed_spec() -> RunSpec:
         spec = RunSpec(

@@ -142,7 +142,9 @@ class Distillation(MaskingTask):
 
     def on_export(self, folder: Path) -> None:
         teacher = self.teacher
-        task = {key: teacher.task[key] for key in teacher.task or () if key not in TEACHERS_OWN}
+        task = {
+            key: value for key, value in (teacher.task or {}).items() if key not in TEACHERS_OWN
+        }
         # A student may learn without dropout, but a later fine-tuning should have it.
         dropout = {key: rate for key, rate in teacher.config.items() if "dropout" in key}
         student = {

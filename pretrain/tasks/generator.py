@@ -11,8 +11,8 @@ from transformers import ElectraConfig
 from backbones.backbone import Backbone
 from backbones.vocabulary_loss import compute_dtype, vocabulary_loss
 from data_utils.support.errors import UserError
-from pretrain.tasks.base import Inputs
 from pretrain.tasks.heads import Head, linear
+from pretrain.tasks.inputs import Inputs
 
 HEAD_WIDTH = 64
 LONGEST_ROW = 8192  # of the generator for an encoder that has no limit

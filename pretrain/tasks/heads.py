@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from backbones.backbone import Backbone as Backbone
 from backbones.vocabulary_loss import vocabulary_loss
-from pretrain.tasks.base import Inputs
+from pretrain.tasks.inputs import Inputs
 
 
 class Head(nn.Module):

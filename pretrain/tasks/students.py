@@ -21,8 +21,8 @@ from backbones.loading import MLM_HEAD, load_weights, untrained_heads
 from backbones.pretrained import from_config
 from backbones.task_head import TaskHead, with_head
 from data_utils.support.errors import UserError
-from pretrain.tasks.base import Inputs
 from pretrain.tasks.heads import Head, linear
+from pretrain.tasks.inputs import Inputs
 from pretrain.tasks.teacher import Teacher
 
 REMEMBERED_BYTES = 2**30

@@ -14,8 +14,9 @@ from backbones.backbone import Backbone
 from backbones.folders import files_in
 from backbones.layers import layers_of
 from data_utils.support.errors import UserError
-from pretrain.tasks.base import Inputs, Task
+from pretrain.tasks.base import Task
 from pretrain.tasks.heads import Head
+from pretrain.tasks.inputs import Inputs
 from pretrain.training.transfer import DeviceBatch
 
 
@@ -115,7 +116,7 @@ class Model(nn.Module):
         inputs = Inputs(*rows, batch.reads, torch.empty(0), offsets=batch.offsets)
         for name in scored:
             counts = batch.host.targets[name].counts
-            losses = {}
+            losses: dict[str, Tensor] = {}
             if before := _hook(self.parts[name].head, "before"):
                 inputs.reads = batch.reads[batch.places[name]]
                 inputs.labels = results.labels[name]

@@ -154,7 +154,7 @@ class Monitor:
     def _log_training(self, step: Step) -> None:
         sums = Counter(self.progress.unlogged)
         names = [key.removeprefix("loss/") for key in sums if key.startswith("loss/")]
-        line = self._new_line("train") | {
+        line: Line = self._new_line("train") | {
             "loss": {name: sums[f"loss/{name}"] / sums[f"targets/{name}"] for name in names},
             "lr": step.lr,
             "grad_norm": sums["grad_norm"] / sums["updates"] if sums["updates"] else None,

@@ -159,7 +159,7 @@ class _Optimizer:
         # The fused kernel of mps cannot skip a step by itself, so there the host must look.
         self.kernel_skips = model.device.type != "mps"
         if self.kernel_skips and not is_fp16:
-            self.adam.found_inf = self.has_diverged
+            self.adam.found_inf = self.has_diverged  # type: ignore[attr-defined]
 
     def backward(self, loss: torch.Tensor) -> None:
         self.has_diverged.masked_fill_(~loss.isfinite(), 1)

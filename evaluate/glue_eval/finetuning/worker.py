@@ -113,7 +113,8 @@ class Worker:
             return self._record(data, {key: answer(split) for key, split in splits.items()})
 
         settings = self.settings.of_task(data.task.name)
-        outputs, loss, progress = {}, None, TrialProgress()
+        outputs: dict[str, Any] = {}
+        loss, progress = None, TrialProgress()
         if data.train:
             model, progress = self._finetune(trial, start)
             kind, outputs, loss = self._validate(model, data)

@@ -128,7 +128,8 @@ def best_documents(pieces: Iterable[np.ndarray], ids: Sequence[str]) -> Answers:
     """
     by_id = sorted(range(len(ids)), key=ids.__getitem__, reverse=True)
     places = np.argsort(by_id)
-    scores = best = np.empty((0, 0))
+    scores: np.ndarray = np.empty((0, 0))
+    best: np.ndarray = np.empty((0, 0), int)
     done = 0
     for piece in pieces:
         new = np.broadcast_to(places[done : done + piece.shape[1]], piece.shape)

@@ -29,7 +29,7 @@ def summarise(
     """The scores, with a note on all that a reader must know before comparing them with others."""
     glue: dict[str, Entry] = {}
     own: dict[str, Entry] = {}
-    notes = []
+    notes: list[str] = []
     for number, outcome in enumerate(outcomes):
         trial = outcome.best.trial
         entries = glue if trial.data.task.name in TASKS else own

@@ -6,7 +6,7 @@
 
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 import numpy as np
 from pydantic import Field
@@ -92,7 +92,8 @@ class RankingTask(SearchTask):
             models["teacher"] = load_teacher(context.model_folder("teacher"), str(context.device))
         if "start" in weights:
             models["start"] = self.start_model()
-        return Teachers(self.index, weights, models, context.tokenizer, context.cache_dir)
+        by_name = {str(name): weight for name, weight in weights.items()}
+        return Teachers(self.index, by_name, models, context.tokenizer, context.cache_dir)
 
     def start_model(self) -> "CachingEmbedder":
         from backbones.embedder import CachingEmbedder
@@ -248,7 +249,7 @@ class Project(LinearRanking):
         from pretrain.tasks.search.linear import Projection
 
         teachers = self.teachers()
-        start = teachers.models.get("start") or self.start_model()
+        start = cast("CachingEmbedder", teachers.models.get("start") or self.start_model())
         return Projection(
             encoder,
             teachers.ranking(),
