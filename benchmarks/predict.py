@@ -3,7 +3,7 @@
     python benchmarks/predict.py [MODEL FILE] [--int8 EXPORT] [--repeats 3]
     python benchmarks/predict.py --memory
 
-MODEL is a kept classifier, and FILE has JSON Lines with `text` and `label`. Each side loads the
+MODEL is a kept classifier, and FILE has JSON Lines with `text` and a label. Each side loads the
 model, reads the file and writes its answers. They take turns, and medians are compared. Without a
 model, it makes up rows and a model of MiniLM's size, and needs no network. On a GPU both sides run
 in its half precision.
@@ -78,7 +78,9 @@ def sides(model: Path, int8: Path | None) -> dict[str, Side]:
     return found
 
 
-def race(contenders: dict[str, Side], file: Path, repeats: int, scratch: Path) -> str:
+def race(
+    contenders: dict[str, Side], file: Path, label_key: str, repeats: int, scratch: Path
+) -> str:
     rows = read_rows(file)
     warm_up = scratch / "warm-up.jsonl"
     warm_up.write_text("".join(json.dumps(row) + "\n" for row in rows[:16]), encoding="utf-8")
@@ -95,7 +97,7 @@ def race(contenders: dict[str, Side], file: Path, repeats: int, scratch: Path) -
     first, second, *_ = contenders
     lines = []
     for name, speed in medians.items():
-        right = np.mean(np.equal(answers[name], [str(row["label"]) for row in rows]))
+        right = np.mean(np.equal(answers[name], [str(row[label_key]) for row in rows]))
         same = np.mean(np.equal(answers[name], answers[first]))
         ratios = [f"{speed / medians[peer]:.2f}x" for peer in (first, second)]
         lines.append([name, f"{speed:,.0f}", *ratios, f"{right:.2%}", f"{same:.2%}"])
@@ -108,8 +110,8 @@ def make_up_model(folder: Path, layers: int, width: int) -> Path:
     tokenizer = transformers.BertTokenizer(vocab={word: at for at, word in enumerate(vocab)})
     tokenizer.save_pretrained(folder)
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
-    heads = max(width // 32, 1)
-    config = transformers.BertConfig(len(vocab), num_attention_heads=heads, num_labels=77, **sizes)
+    sizes |= {"vocab_size": len(vocab), "num_attention_heads": max(width // 32, 1)}
+    config = transformers.BertConfig(num_labels=77, **sizes)
     torch.manual_seed(0)
     transformers.BertForSequenceClassification(config).save_pretrained(folder)
     return folder
@@ -148,6 +150,7 @@ def main(scratch: Path) -> None:
     parser.add_argument("model", nargs="?", type=Path)
     parser.add_argument("file", nargs="?", type=Path)
     parser.add_argument("--int8", type=Path, help="the model's export, if it has been made")
+    parser.add_argument("--label-key", default="label")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--memory", action="store_true", help="peak memory, for two sizes of file")
     options = parser.parse_args()
@@ -167,7 +170,7 @@ def main(scratch: Path) -> None:
         f"{choose_precision('auto', DEVICE)}; torch {torch.__version__}; "
         f"transformers {transformers.__version__}; median of {options.repeats}"
     )
-    print(race(sides(model, int8), file, options.repeats, scratch))
+    print(race(sides(model, int8), file, options.label_key, options.repeats, scratch))
 
 
 if __name__ == "__main__":
