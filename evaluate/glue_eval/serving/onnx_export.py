@@ -176,7 +176,8 @@ def _usage(names: Sequence[str], max_length: int, texts: str, output: str) -> st
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     inputs = ", ".join(f'"{name}": [row.{fields[name]}]' for name in names)
     lines = [
-        "It needs only onnxruntime and tokenizers:",
+        # Version 1 of tokenizers has another interface.
+        "It needs only `pip install onnxruntime 'tokenizers<1'`:",
         "",
         "```python",
         "import onnxruntime, tokenizers",
