@@ -38,8 +38,11 @@ def advise(run: ShownRun, verdict: Verdict) -> list[Advice]:
 
     steps = []
     if subjects([*verdict.tuned, *verdict.held_out], Heading.WORSE, Heading.FORGOTTEN):
-        best = checkpoint.best_of(checkpoint.whole(run.folder.checkpoints))
-        if best and best.progress.step != verdict.step:
+        saved = checkpoint.whole(run.folder.checkpoints)
+        best = checkpoint.best_of(saved)
+        # A blend gives up some of that loss on purpose, and forgets less for it.
+        is_blend = any(one.progress.blend for one in saved if one.progress.step == verdict.step)
+        if best and best.progress.step != verdict.step and not is_blend:
             text = "Take the checkpoint with the lowest held-out loss."
             steps.append(Advice(text, export("best", "--best")))
         if run.spec.model.init:
