@@ -24,10 +24,13 @@ def read_columnar(
     row_groups: range | None = None,
 ) -> Iterator[tuple[int, Record]]:
     """Numbered rows, without the columns of times, images and the like."""
+    import pyarrow as pa
+
     for number, rows in read_batches(file, kind, columns, row_groups):
         try:
-            yield from enumerate(rows.to_pylist(), number)
-        except ValueError as error:
+            schema = pa.schema(map(_with_times_as_numbers, rows.schema))
+            yield from enumerate(rows.cast(schema).to_pylist(), number)
+        except (pa.ArrowException, ValueError) as error:
             raise _unreadable(file, kind, number, error) from None
 
 
@@ -53,6 +56,20 @@ def read_batches(
                     number += len(rows)
     except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         raise _unreadable(file, kind, number, error) from None
+
+
+def _with_times_as_numbers(field: Any) -> Any:
+    """Python cannot hold nanoseconds, which a list or a record may have beside its text."""
+    import pyarrow as pa
+
+    kind = field.type
+    if pa.types.is_struct(kind):
+        kind = pa.struct(map(_with_times_as_numbers, kind))
+    elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        kind = pa.large_list(_with_times_as_numbers(kind.value_field))
+    elif getattr(kind, "unit", None) == "ns":
+        kind = pa.int64()
+    return field.with_type(kind)
 
 
 def _unreadable(file: InputFile, kind: DataFormat, number: int, error: Exception) -> UserError:

@@ -67,6 +67,7 @@ def two_nodes(tiny, server, tmp_path):
     return launch
 
 
+@pytest.mark.slow
 def test_four_ranks_download_once_for_each_cache_however_slowly(two_nodes, server, tmp_path):
     server.slow(WEIGHTS, seconds=17, times=1)
     statuses, outputs = two_nodes(2, ["a", "b"], distributed_timeout_s=15)

@@ -259,6 +259,7 @@ def test_only_a_difference_beyond_the_noise_is_marked():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses a pseudo-terminal")
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_an_ascii_locale_does_no_harm(tiny, tmp_path):
     import fcntl
     import pty
@@ -288,6 +289,14 @@ def test_a_terminal_gets_a_progress_bar_and_an_ascii_locale_does_no_harm(tiny, t
     )
 
 
+def test_a_short_demo_goes_through_its_stages_and_its_task(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    status, out, err = command("--config", "stage.yaml", "--train-tokens", "20k", "--eval-rows", 16)
+    assert status == 0, err
+    assert all(words in out for words in ("Did it help?", "topics", "reference-or-docstring"))
+
+
+@pytest.mark.slow
 def test_the_demo_runs_offline_from_any_folder_and_beats_the_unigram_entropy(tmp_path):
     offline = {
         "HF_HUB_OFFLINE": "1",
@@ -297,7 +306,8 @@ def test_the_demo_runs_offline_from_any_folder_and_beats_the_unigram_entropy(tmp
     output = kit.run(
         [*kit.PRETRAIN, "--config", "stage.yaml"], tmp_path / "log", cwd=tmp_path, env=offline
     )
-    (store,) = (tmp_path / "cache" / "stores").glob("[!.]*")
+    (corpus,) = json.loads((tmp_path / "runs/demo/run.json").read_bytes())["data"]["train"].values()
+    store = corpus["store"]
     odds = np.unique(Store(store).tokens, return_counts=True)[1] / len(Store(store).tokens)
     lines = kit.metrics(tmp_path / "runs" / "demo", "valid")
     assert lines[-1]["loss"]["mlm"] < -sum(p * math.log(p) for p in odds) - 0.5

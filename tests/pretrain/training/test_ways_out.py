@@ -221,7 +221,8 @@ def test_a_library_call_leaves_the_callers_generator_and_handlers(values, tmp_pa
     assert torch.get_rng_state().equal(before[0]) and signal.getsignal(signal.SIGINT) == before[1]
 
 
-@pytest.mark.parametrize("documented", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("documented", [True, False])
 def test_slurms_warning_to_torchrun_saves(endless, tmp_path, documented):
     """With the documented flag it is passed on. Without, the ranks notice torchrun's death."""
     page = (Path(kit.__file__).parents[1] / "docs/from-scratch.md").read_text(encoding="utf-8")
