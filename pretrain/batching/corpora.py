@@ -79,6 +79,8 @@ def open_corpora(
     refs: dict[Source, CorpusRef] = {}
     names: dict[Source, str] = {}
     training = training_sources(settings)
+    extensions = extension_sources(settings)
+    splits = own_splits(settings)
     for source in all_sources(settings):
         ref = recorded.get(source)
         store = _store_in_place_of_text(source, ref, settings)
@@ -93,7 +95,7 @@ def open_corpora(
                 names[source] = name
             kept = _as_trained_on(store, earlier.get(name or ""), settings)
             store = kept or (without_scored(store) if without_scored else store)
-            if not kept and source in extension_sources(settings):
+            if not kept and source in extensions:
                 store = without_documents(store, stores.values(), settings.cache_dir)
         stores[source] = store
         refs[source] = CorpusRef(
@@ -102,7 +104,7 @@ def open_corpora(
             store=str(store.path),
             readers_version=same[0].readers_version if same else READERS_VERSION,
             whole_key=None if whole_key == store.key else whole_key,
-            split=own_splits(settings).get(source),
+            split=splits.get(source),
         )
 
     names = corpus_names(settings, names)

@@ -3,11 +3,13 @@
 import argparse
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from data_utils.support.options import Parser, find_config, read_config
+from pydantic import create_model
+
+from data_utils.support.options import Parser, Section, find_config, read_config
 from pretrain.planning.request import (
     Request,
     load_task_modules,
@@ -15,7 +17,7 @@ from pretrain.planning.request import (
     resolve,
     task_options_section,
 )
-from pretrain.planning.settings import SECTIONS
+from pretrain.planning.settings import SECTIONS, Settings
 from pretrain.storage import checkpoint, upgrade
 from pretrain.storage.run_folder import CONFIG, CONFIG_BESIDE_YOURS, RunFolder
 
@@ -93,6 +95,15 @@ def command_parser(command: str, description: str, *, json_flag: bool = False) -
     if json_flag:
         parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
+
+
+def add_flags(parser: Parser, names: Iterable[str], title: str) -> None:
+    """Give a command some of a run's settings as flags."""
+    fields: dict[str, Any] = {
+        name: (Settings.model_fields[name].annotation, Settings.model_fields[name])
+        for name in names
+    }
+    parser.add_settings(create_model("Flags", __base__=Section, **fields), title)
 
 
 def parse(

@@ -4,18 +4,16 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import create_model
-
 from data_utils.prepare import prepare
 from data_utils.readers.reading import ReadSettings
 from data_utils.support.errors import UserError
-from data_utils.support.options import Parser, Section
+from data_utils.support.options import Parser
 from data_utils.support.ranks import rank
 from data_utils.tokenizing.tokenizer import Tokenizer
 from pretrain.batching.batcher import Batcher
 from pretrain.batching.corpora import check_paths, open_corpora
 from pretrain.batching.data import Data
-from pretrain.commands.arguments import print_json, read_file
+from pretrain.commands.arguments import add_flags, print_json, read_file
 from pretrain.planning.plan import Mix, Stage
 from pretrain.planning.request import Request, make_tasks, resolve
 from pretrain.planning.settings import Settings
@@ -56,11 +54,7 @@ def main(words: list[str]) -> None:
     add("models", nargs="+", metavar="MODEL", help="a hub name, model folder, run or checkpoint")
     add("--config", metavar="FILE", help="a run's config")
     add("--json", action="store_true", help="print JSON")
-    fields: dict[str, Any] = {
-        name: (Settings.model_fields[name].annotation, Settings.model_fields[name])
-        for name in FLAGS
-    }
-    parser.add_settings(create_model("Flags", __base__=Section, **fields), "Rows")
+    add_flags(parser, FLAGS, "Rows")
     options = parser.parse_args(words)
     flags = {name: value for name, value in vars(options).items() if name in FLAGS}
     settings, known = _settings(options.models, options.config, flags)

@@ -6,8 +6,6 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from pydantic import create_model
-
 from data_utils.passages import without_documents
 from data_utils.prepare import prepare
 from data_utils.readers.reading import ReadSettings
@@ -17,7 +15,7 @@ from data_utils.support.options import Paths, Section, setting, validate
 from data_utils.support.ranks import rank
 from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from pretrain.batching.corpora import is_store_of, recorded_corpora, recorded_store
-from pretrain.commands.arguments import Values, command_parser, read_file
+from pretrain.commands.arguments import Values, add_flags, command_parser, read_file
 from pretrain.commands.train import print_outcome, train
 from pretrain.planning.fitting import budget_for
 from pretrain.planning.request import Request, resolve
@@ -65,12 +63,8 @@ def main(words: list[str]) -> None:
     parser.usage = "%(prog)s RUN --train-data TEXT [options]"
     parser.add_argument("run", metavar="RUN", help="the run's folder")
     parser.add_settings(NewStage, NewStage.__doc__)
-    for title, names in (("Its shape", OF_THE_STAGE), ("The run", OF_THE_RUN)):
-        fields: dict[str, Any] = {
-            name: (Settings.model_fields[name].annotation, Settings.model_fields[name])
-            for name in names
-        }
-        parser.add_settings(create_model("Flags", __base__=Section, **fields), title)
+    add_flags(parser, OF_THE_STAGE, "Its shape")
+    add_flags(parser, OF_THE_RUN, "The run")
     request = _request(**vars(parser.parse_args(words)))
     _train(request)
     print_outcome(request)

@@ -6,7 +6,6 @@ torch is imported only once the quick checks have passed, so that a mistake is a
 import logging
 import os
 import shlex
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
@@ -23,7 +22,7 @@ from pretrain.batching.data import log_passes
 from pretrain.commands.arguments import USAGE, command_parser, parse
 from pretrain.commands.export import export_final
 from pretrain.commands.finetune import FineTuning
-from pretrain.commands.late_scores import score_new_sets, test_the_best
+from pretrain.commands.late_scores import Listener, score_new_sets, test_the_best
 from pretrain.commands.setup import ReadyRun, set_up
 from pretrain.planning.continuation import NeedsBranch, Past
 from pretrain.planning.plan import format_stages
@@ -43,8 +42,6 @@ if TYPE_CHECKING:
     from pretrain.training.step import Engine
 
 log = logging.getLogger(__name__)
-
-Listener = Callable[[Line], object]
 
 
 def main(words: list[str]) -> None:
