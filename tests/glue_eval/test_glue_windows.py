@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from glue_eval.config import Training
+from glue_eval.encoding import excerpts
 from glue_eval.encoding.rows import Tokenization, encode_texts
 from glue_eval.finetuning.loop import finetune, predict
 from glue_eval.finetuning.models import Candidate
@@ -56,14 +57,32 @@ def test_windows_give_one_result_however_many_are_read_at_once(toy_model, name):
     np.testing.assert_allclose(outputs[1][1:2], alone, atol=1e-5)
 
 
-def test_a_label_far_beyond_the_models_positions_is_learnt(t4, score, tmp_path):
+@pytest.mark.parametrize("name", ["classification", "multilabel", "regression"])
+def test_excerpts_hold_the_word_that_tells_the_label(toy_model, name):
+    dice = random.Random(0)
+    cues = ["red", "blue"] * 20
+    texts = [
+        (" ".join([*dice.choices(FILLER, k=7 * row), cue, *dice.choices(FILLER, k=100)]),)
+        for row, cue in enumerate(cues)
+    ]
+    labels = [[row % 2] if name == "multilabel" else row % 2 for row in range(len(cues))]
+    kind = kind_of(KINDS[name].new_task("toy", None if name == "regression" else "ab"))
+    tokenization = Candidate(toy_model).tokenization
+    short, sources = excerpts.cut(kind.encode(texts, tokenization), kind.targets(labels), seed=0)
+    assert set(sources) == set(range(len(texts)))
+    for row, source in enumerate(sources):
+        telling, _ = short.batch(np.array([row]))["input_ids"]
+        assert cues[source] in tokenization.tokenizer.convert_ids_to_tokens(telling)
+
+
+def test_a_label_after_token_2000_is_learnt(t4, score, tmp_path):
     dice = random.Random(0)
     with (tmp_path / "long.jsonl").open("w") as file:
-        for cue in ["red", "blue"] * 50:
-            words = [*dice.choices(FILLER, k=dice.randint(100, 130)), cue, "the", "cat"]
+        for cue in ["red", "blue"] * 30:
+            words = [*dice.choices(FILLER, k=dice.randint(2000, 2100)), cue, "the", "cat"]
             print(json.dumps({"text": " ".join(words), "label": cue}), file=file)
     task = {"tasks": [], "extra_tasks": [tmp_path / "long.jsonl"], "keep_models": True}
-    whole = score(**task, max_seq_length="auto", max_epochs=8, device="cuda", precision="fp32")
+    whole = score(**task, max_seq_length="auto", max_epochs=1, device="cuda", precision="fp32")
     entry = whole["extra_tasks"]["long"]["test"]
     assert entry["score"] > 0.9
     assert entry["cut"] == 0

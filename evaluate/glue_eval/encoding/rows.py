@@ -34,6 +34,7 @@ class Encoded:
     """
 
     targets_per_row = 1.0
+    windows_per_example = 1.0
     cut_share = 0.0  # The share of the texts that lost tokens.
 
     def __init__(
@@ -88,6 +89,7 @@ class Windowed(Encoded):
         self.windows = windows
         self.takes_mean = takes_mean
         self.counts = np.array(counts)
+        self.windows_per_example = float(self.counts.mean())
         self.firsts = np.cumsum(self.counts) - self.counts
         lengths = np.add.reduceat(windows.lengths, self.firsts)
         super().__init__(windows.fields, lengths.tolist(), windows.pad_id, windows.max_length)

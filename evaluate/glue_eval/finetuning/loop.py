@@ -48,6 +48,8 @@ def finetune(
     `validate` gives the model's dev score and loss, and is called only if something acts on them.
     With `keeps_best`, as with `patience`, the model ends with the weights of its best validation.
     """
+    # A batch of long texts is counted in windows, so that a step costs no more than other tasks'.
+    batch_size = max(round(batch_size / examples.windows_per_example), 1)
     epoch = math.ceil(len(examples) / batch_size)
     if settings.max_epochs == "auto":
         schedule: Schedule = OpenEnded(model, settings, lr, epoch)

@@ -6,7 +6,7 @@ import logging
 import platform
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib import metadata
 from pathlib import Path
 from time import monotonic as clock
@@ -20,7 +20,8 @@ from backbones.device import choose_device, choose_precision, device_name, is_ou
 from data_utils.support.errors import UserError
 from data_utils.support.ranks import local_rank
 from glue_eval.config import GlueSettings
-from glue_eval.encoding.rows import Encoded
+from glue_eval.encoding import excerpts
+from glue_eval.encoding.rows import Encoded, Windowed
 from glue_eval.finetuning.embeddings import only_used_rows
 from glue_eval.finetuning.loop import finetune, predict, predict_with_loss
 from glue_eval.finetuning.models import Candidate
@@ -154,21 +155,24 @@ class Worker:
                 metrics[name] = kind.measure(split.scored.labels, answers, name)
             return task_score(kind, metrics), loss
 
+        train = partial(
+            finetune,
+            model,
+            kind,
+            lr=trial.lr,
+            batch_size=trial.batch_size,
+            seed=seed,
+            validate=validate,
+            title=trial.title,
+        )
         examples = self.encode(kind, data.train)
+        labels = data.train.labels
+        is_pair = len(data.train.texts[0]) == 2
         with only_used_rows(model, examples.fields["input_ids"]):
-            progress = finetune(
-                model,
-                kind,
-                examples,
-                data.train.labels,
-                settings,
-                lr=trial.lr,
-                batch_size=trial.batch_size,
-                seed=seed,
-                validate=validate,
-                keeps_best=bool(data.scored_test),
-                title=trial.title,
-            )
+            if isinstance(examples, Windowed) and not is_pair and excerpts.are_needed(examples):
+                short, sources = excerpts.cut(examples, kind.targets(labels), seed)
+                train(short, [labels[row] for row in sources], settings.lasting(excerpts.STEPS))
+            progress = train(examples, labels, settings, keeps_best=bool(data.scored_test))
         return model, progress
 
     def _validate(
