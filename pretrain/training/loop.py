@@ -183,11 +183,14 @@ class Trainer:
             self.saver.wait()  # The checkpoint of the stage before still has the head.
             mark_untrained(stock, MLM_HEAD)
         # There is nothing to go back to in a new head, or in a new vocabulary's rows.
+        optimizer = self.engine.optimizer
         has_new_rows = self.plan.spec.start.new_vocabulary and not stage.first_step
+        # The weights from before the last cycle may still be waiting for their blend.
+        begins_anew = self.plan.cycle_begins_at(stage.first_step) and not optimizer.first_weights
         if has_new_rows or MLM_HEAD in untrained_heads(stock):
-            self.engine.optimizer.first_weights = {}
-        elif self.plan.spec.optimizer.blend_cost and self.plan.cycle_begins_at(stage.first_step):
-            self.engine.optimizer.first_weights = blending.encoder_weights(self.engine.model)
+            optimizer.first_weights = {}
+        elif self.plan.spec.optimizer.blend_cost and begins_anew:
+            optimizer.first_weights = blending.encoder_weights(self.engine.model)
 
     def _prepare_ahead(self, steps: Iterator[tuple[Step, list[Batch]]]) -> Iterator[PreparedStep]:
         """Yield each step once the next is on its way. If the next fails, this one still trains."""
@@ -290,7 +293,7 @@ class Trainer:
         progress = self.progress
         with_test = progress.step == self.plan.steps
         hooks = self._hooks(self.stopper.reason)
-        if self.engine.optimizer.first_weights and self.plan.cycle_begins_at(progress.step):
+        if self.engine.optimizer.first_weights and self.plan.blends_at(progress.step):
             self._blend(Hooks(stop_if_asked=hooks.stop_if_asked))
         if self.monitor:
             self.monitor.begin_validation(self.validator.tokens(with_test=with_test))

@@ -175,6 +175,10 @@ def test_a_kill_loses_nothing(run, january, months, tmp_path, command):
     kit.assert_same_run(run, unbroken)
 
 
+def share_of_trained_weights(run):
+    return float(re.search(r"it is (0\.\d+) x", (run / "model/README.md").read_text("utf-8"))[1])
+
+
 def test_a_blend_keeps_most_of_the_gain_and_is_what_is_scored_and_exported(
     january, first, months, tmp_path
 ):
@@ -187,9 +191,7 @@ def test_a_blend_keeps_most_of_the_gain_and_is_what_is_scored_and_exported(
     assert 0.7 <= (start - part) / (start - whole) < 1
     assert losses(blended, "old")[30] < losses(plain, "old")[30]
 
-    share = float(
-        re.search(r"it is (0\.\d) x", (blended / "model/README.md").read_text("utf-8"))[1]
-    )
+    share = share_of_trained_weights(blended)
     before, after, ours = (
         load_file(run / "model/model.safetensors") for run in (january, plain, blended)
     )
@@ -202,6 +204,22 @@ def test_a_blend_keeps_most_of_the_gain_and_is_what_is_scored_and_exported(
         shutil.rmtree(path)
     pretrain.train(pretrain.load_settings(resumed / "config.yaml"))
     kit.assert_same_run(resumed, blended)
+
+
+def test_the_stage_on_the_tasks_text_shares_one_blend_with_the_stage_before(
+    january, first, months, tmp_path
+):
+    values = {key: first[key] for key in ("batch_size", "seq_length", "eval_rows", "split", "lr")}
+    values |= {"init": str(january / "model"), "train_data": months["february"]}
+    values |= {"train_tokens": BUDGET, "task_data": months["march"], "task_passes": 1}
+    plain = kit.train(tmp_path / "plain", **values)
+    blended = kit.train(tmp_path / "blended", **values, blend_cost=0.5)
+    share = share_of_trained_weights(blended)
+    before, after, ours = (
+        load_file(run / "model/model.safetensors") for run in (january, plain, blended)
+    )
+    for name, weight in ours.items():
+        torch.testing.assert_close(weight, (1 - share) * before[name] + share * after[name])
 
 
 def test_of_a_folder_that_has_grown_only_the_new_documents_are_new(first, tmp_path, command):
