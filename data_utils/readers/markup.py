@@ -23,7 +23,10 @@ def read_html(file: InputFile) -> list[str]:
 
     content = _content(file)
     page = _decoded(file) if file.reading.encoding else content  # A page names its own encoding.
-    found: Any = trafilatura.bare_extraction(page, include_comments=False, prune_xpath=FOOTNOTES)
+    # Without `favor_recall`, a plain page with no <main> or <article> loses its lists.
+    found: Any = trafilatura.bare_extraction(
+        page, include_comments=False, favor_recall=True, prune_xpath=FOOTNOTES
+    )
     if not found:
         return []
     for block in found.body.iter(*BLOCKS):

@@ -120,6 +120,12 @@ def test_a_web_page_gives_its_article(read, name):
     ]
 
 
+def test_a_plain_web_page_keeps_its_lists(read):
+    paragraphs = "".join(f"<p>{number}. {FIRST} {SECOND}</p>" for number in range(4))
+    page = f"<html><body>{paragraphs}<ul><li>Moor at the quay</li></ul></body></html>"
+    assert read("a.html", page)[0][-1] == "Moor at the quay"
+
+
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 def test_a_markdown_file_is_one_document_of_its_prose(read, ending):
     text = (
