@@ -57,6 +57,8 @@ class TermFrequency(TokenTask):
         return 1.0
 
     def label(self, segment: Segment, example: Example) -> np.ndarray:
+        if not segment.document.is_whole:
+            return np.full(len(segment), np.nan)
         around = surroundings(segment)
         ids = around.tokens.astype(np.intp)
         counts = np.bincount(ids)[ids] * example.vocabulary.is_text[ids]
@@ -93,6 +95,8 @@ class TokenDocumentRelation(TokenTask):
     classes = 2
 
     def label(self, segment: Segment, example: Example) -> np.ndarray:
+        if not segment.document.is_whole:
+            return np.full(len(segment), np.nan)
         around = surroundings(segment)
         outside = np.ones(len(around), bool)
         for shown in example.segments:

@@ -28,6 +28,7 @@ class Document:
     flags: np.ndarray
     store: Store
     key: int  # equal for documents of equal text
+    is_whole: bool = True  # It is False for a passage that has been taken out of its document.
 
     def __len__(self) -> int:
         return len(self.tokens)

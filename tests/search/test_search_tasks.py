@@ -48,6 +48,17 @@ def in_groups(rig):
     return sorted(rig.examples(1), key=lambda example: (example.group, example.view))
 
 
+@pytest.mark.parametrize("task", ["ict", "crop"])
+def test_a_passage_gets_no_label_that_needs_its_document(toy, embedder, task):
+    rig = Rig.of(**toy, init=str(embedder), modes=f"{task},tdr,tf,wlen")
+    passages = [example for example in in_groups(rig) if example.view]
+    assert passages
+    for passage in passages:
+        assert np.isnan([passage.columns["tdr"], passage.columns["tf"]]).all()
+        assert np.isfinite(passage.columns["wlen"]).any()
+    assert rig.engine().gradients(*rig.work(0)).not_finite == []
+
+
 @pytest.mark.parametrize("task", ["ict", "crop", "pairs"])
 def test_every_passage_of_the_step_but_a_querys_own_is_a_negative(toy, embedder, triplets, task):
     options = {"init": str(embedder), "modes": task, "pairs_data": triplets, "clip_grad": 0}

@@ -50,4 +50,5 @@ class SearchTask(Task):
 def picked(document: Document, positions: Sequence[int] | np.ndarray) -> Segment:
     """Returns a segment of the document's tokens at these positions."""
     tokens, flags = document.tokens[positions], document.flags[positions]
-    return Segment(Document(tokens, flags, document.store, document.key), 0, len(tokens))
+    passage = Document(tokens, flags, document.store, document.key, is_whole=False)
+    return Segment(passage, 0, len(tokens))
