@@ -182,8 +182,8 @@ class Trainer:
             # An MLM head is spoilt when the encoder moves on without it, so it leaves the export.
             self.saver.wait()  # The checkpoint of the stage before still has the head.
             mark_untrained(stock, MLM_HEAD)
-        # There is nothing to go back to in a new head, or in a new vocabulary's rows.
         optimizer = self.engine.optimizer
+        # There is nothing to go back to in a new head, or in a new vocabulary's rows.
         has_new_rows = self.plan.spec.start.new_vocabulary and not stage.first_step
         # The weights from before the last cycle may still be waiting for their blend.
         begins_anew = self.plan.cycle_begins_at(stage.first_step) and not optimizer.first_weights
