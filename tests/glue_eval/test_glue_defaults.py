@@ -1,5 +1,6 @@
 """Default settings give a true result: tuning, seen rows, references, and unsound verdicts."""
 
+import itertools
 import json
 import random
 
@@ -67,6 +68,15 @@ def test_defaults_find_a_rate_train_to_convergence_and_read_long_rows_whole(run,
     results, entry = run(train, dev, model=model, max_seq_length=128, **QUICK | {"max_epochs": 1})
     assert (entry["cut"], entry["learnt"], entry["beaten_by"][-1]) == (1, False, "tfidf")
     assert "100.0% of the dev set's rows were cut" in format_results(results)
+
+
+def test_a_slow_trial_logs_its_validations_once_a_minute(run, monkeypatch, caplog):
+    monkeypatch.setattr("glue_eval.finetuning.loop.clock", itertools.count(step=40).__next__)
+    caplog.set_level("INFO", "glue_eval")
+    _, entry = run(rows(32, 0), rows(32, 1), **QUICK, patience=6)
+    lines = [line.split(": ")[1] for line in caplog.messages if "dev score" in line]
+    assert len(lines) == 3
+    assert lines[-1] == f"dev score {100 * entry['curve'][-1]['score']:.1f} after 6.0 epochs"
 
 
 def test_the_search_runs_after_a_transfer_and_for_each_batch_size(score, done, monkeypatch):

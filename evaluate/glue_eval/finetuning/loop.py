@@ -1,8 +1,10 @@
 """The fine-tuning loop, and prediction."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from multiprocessing import parent_process
+from time import monotonic as clock
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,10 @@ from glue_eval.config import Training
 from glue_eval.encoding.rows import Encoded, cut, training_batches
 from glue_eval.finetuning.stopping import OpenEnded, Schedule
 from glue_eval.kinds import Kind
+from glue_eval.scoring.tables import percent
 from glue_eval.scoring.trials import TrialProgress
+
+log = logging.getLogger(__name__)
 
 BETAS = (0.9, 0.999)
 EPSILON = {"adamw": 1e-8, "bert_adam": 1e-6}
@@ -24,6 +29,7 @@ TOKENS_PREDICTED_ON_A_CPU = 1024  # In one pass. So few stay in the cache, and w
 TOKENS_IN_A_PASS = 32 * 512  # A batch with more, padding included, is split.
 TOKENS_IN_A_CPU_PASS = 32 * 128  # On a CPU a larger pass takes more memory, and is no quicker.
 STEPS_BETWEEN_CHECKS = 50  # Each check for divergence makes the host wait for the GPU.
+QUIET_SECONDS = 60  # A trial logs a validation only so often, so short ones log none.
 CPU_BF16_MULTIPLE = 8  # Widths are padded to it, since oneDNN builds kernels for each new shape.
 
 Batches = list[tuple[np.ndarray, torch.Tensor]]  # Rows, with the model's outputs for them.
@@ -65,6 +71,7 @@ def finetune(
     is_first_process = rank() == 0 and not parent_process()
     hide_bar = None if is_first_process else True  # With None, tqdm shows it only on a terminal.
     steps = range(1, schedule.total + 1)
+    last_logged = clock()
     model.train()
     for step in tqdm(steps, desc=title, unit="step", leave=False, disable=hide_bar):
         for rows in _passes(model, examples, next(batches), settings):
@@ -86,6 +93,9 @@ def finetune(
                 progress.validations.append(point | {"score": score, "loss": loss})
                 reason = schedule.observe(step, score, loss)
             model.train()
+            if clock() - last_logged >= QUIET_SECONDS:
+                log.info("%s: dev score %s after %.1f epochs", title, percent(score), step / epoch)
+                last_logged = clock()
             if reason and step < schedule.total:
                 progress.stopped_by = reason
                 break

@@ -101,9 +101,11 @@ class Worker:
         figure = percent(task_score(kind_of(trial.data.task), record.metrics))
         if trial.steps:
             figure = "diverged" if record.loss is None else f"dev loss {record.loss:.3f}"
-        prefix = "Baseline, " if self.is_baseline else ""
-        log.info("%s%s: %s in %.0f s", prefix, trial.title, figure, seconds)
+        log.info("%s: %s in %.0f s", self._title(trial), figure, seconds)
         return replace(record, seconds=round(seconds, 1))
+
+    def _title(self, trial: Trial) -> str:
+        return f"Baseline, {trial.title}" if self.is_baseline else trial.title
 
     def _do(self, trial: Trial, keep_in: Path | None, start: Path | None) -> Record:
         data = trial.data
@@ -163,7 +165,7 @@ class Worker:
             batch_size=trial.batch_size,
             seed=seed,
             validate=validate,
-            title=trial.title,
+            title=self._title(trial),
         )
         examples = self.encode(kind, data.train)
         labels = data.train.labels
