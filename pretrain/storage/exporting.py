@@ -137,7 +137,8 @@ def load_encoder(folder: Path) -> Any:
     from backbones.configs import read_config
     from backbones.loading import load_model
 
-    return load_model(folder, read_config(folder))
+    # Nothing is pretrained from here, so advice on training a new head would mislead.
+    return load_model(folder, read_config(folder), quiet=True)
 
 
 def fold_task_vector(model: Any, task_state: dict[str, Any], task: str | None) -> None:

@@ -201,6 +201,12 @@ def test_a_blend_reaches_the_dense_layer(toy, embedder, tmp_path):
     assert not np.allclose(Embedder(run / "model").encode(TEXTS), start, atol=1e-2)
 
 
+def test_a_blend_gives_no_advice_on_training_an_mlm_head(toy, embedder, tmp_path, caplog):
+    run = kit.train(tmp_path / "run", **toy, init=str(embedder))
+    pretrain.export(run, tmp_path / "half", blend=0.5)
+    assert "no MLM head" not in caplog.text
+
+
 @pytest.mark.parametrize("start", [pytest.param("encoder", marks=pytest.mark.slow), "embedder"])
 def test_a_run_resumes_exactly_and_is_extended(toy, start, request, tmp_path):
     values = toy | {"init": str(request.getfixturevalue(start)), "save_iters": 2}
