@@ -9,7 +9,7 @@ import transformers
 
 from data_utils.support.errors import UserError
 from glue_eval.finetuning import worker
-from glue_eval.kinds import Kind, read_kind
+from glue_eval.kinds import KINDS, Kind, read_kind
 from glue_eval.kinds.base import where_finite
 from glue_eval.splits import Split, TaskData
 
@@ -111,3 +111,27 @@ def test_a_macs_lack_of_memory_names_the_mend(score, monkeypatch):
     monkeypatch.setattr(worker, "finetune", fail)
     with pytest.raises(UserError, match="micro-batch-size"):
         score()
+
+
+@pytest.mark.parametrize("name", ["classification", "multilabel"])
+def test_macro_f1_is_over_the_true_classes_whatever_classes_a_model_has(name):
+    from sklearn.metrics import f1_score
+
+    gold, answers = [0, 0, 1, 1, 2, 2], list("adbbca")
+    wanted = f1_score(list("aabbcc"), answers, labels=list("abc"), average="macro")
+    if name == "multilabel":
+        gold, answers = [[label] for label in gold], [[answer] for answer in answers]
+    for classes in ("abc", "abcd", "abcde"):
+        kind = KINDS[name](KINDS[name].new_task("own", classes))
+        assert kind.measure(gold, answers)["macro_f1"] == pytest.approx(wanted)
+
+
+def test_a_finished_model_may_lack_a_class_but_not_spell_most_of_them_differently():
+    classes = [f"queue{number:02}" for number in range(30)]
+    kind = KINDS["classification"](KINDS["classification"].new_task("own", classes))
+    older = kind.for_finished_model([*classes[:0:-1], "retired"])
+    assert older.missing_classes == ["queue00"]
+    answers = older.decode(np.eye(30)[[28, 28]], [])
+    assert older.measure([0, 1], answers)["accuracy"] == 0.5
+    with pytest.raises(UserError, match=r"queue19 and 10 more\. .*--model-labels"):
+        kind.for_finished_model([f"LABEL_{number}" for number in range(30)])

@@ -26,9 +26,10 @@ def test_the_metrics_equal_scikit_learns():
     for rows in (1, 3, 10, 200):
         true, found = dice.random((2, rows, 5)) < [0.5, 0.3, 0.1, 0.02, 0]
         ours = KIND.measure(listed(true), list(map(KIND.spell, listed(found))))
+        present = np.flatnonzero(true.any(0))
         assert ours == {
-            f"{mean}_f1": pytest.approx(f1_score(true, found, average=mean, zero_division=0))
-            for mean in ("micro", "macro")
+            "micro_f1": pytest.approx(f1_score(true, found, average="micro")),
+            "macro_f1": pytest.approx(f1_score(true, found, average="macro", labels=present)),
         }
 
 

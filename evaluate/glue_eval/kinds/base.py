@@ -11,19 +11,20 @@ These modules are imported before the data is checked, so they import torch only
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from data_utils.readers.messages import list_names
 from data_utils.support.errors import UserError, suggest
 from data_utils.support.files import read_versioned
 from glue_eval.config import ExtraTask, GlueSettings
 from glue_eval.encoding.rows import Encoded, Tokenization, encode_texts
 from glue_eval.formats.tables import write_table
 from glue_eval.splits import Split, TaskData, Texts
-from glue_eval.tasks import ScoredTask
+from glue_eval.tasks import TASKS, ScoredTask
 
 if TYPE_CHECKING:
     import torch
@@ -107,6 +108,10 @@ class Kind:
     # The model
 
     @property
+    def classes(self) -> tuple[str, ...]:
+        return self.task.classes or ()
+
+    @property
     def labels(self) -> tuple[str, ...]:
         """The name of each of the model's outputs."""
         return self.head_labels or self.task.classes or ("score",)
@@ -120,13 +125,37 @@ class Kind:
         }
 
     def for_finished_model(self, outputs: Sequence[str]) -> Self:
-        """This task as it is answered by a head that was trained elsewhere, with these outputs."""
-        if tuple(outputs) != self.labels:
+        """Return this task as answered by an already trained head with these output names.
+
+        The head may have classes that a user's task lacks, and may lack some of the task's. Rows
+        of those count as wrong, and `missing_classes` lists them.
+        """
+        task, classes = self.task, self.classes
+        names = [name.removeprefix("LABEL_") for name in outputs]
+        if task.numbered and sorted(names) == ["0", "1"]:
+            names = [classes[int(name)] for name in names]
+        matches = [task.class_of(name) for name in names]
+        shared = len(set(matches) - {None})
+        lacks_classes, has_others = shared < len(classes), None in matches
+        if task.name in TASKS:
+            fits = not lacks_classes and not has_others
+        else:
+            # With few names in common, the two probably spell the same classes differently.
+            fits = not (lacks_classes and has_others) or 2 * shared > len(classes)
+        if not fits:
             raise UserError(
-                f"the model calls its outputs {', '.join(outputs):.200}, but {self.task.title} "
-                f"needs {', '.join(self.labels):.200}. Give --model-labels in the model's order."
+                f"the model calls its outputs {list_names(outputs)}, but {task.title}'s classes "
+                f"are {list_names(classes)}. Check the task, or give --model-labels with the class "
+                "of each output, in order."
             )
-        return self
+        pairs = zip(names, matches, strict=True)
+        labels = tuple(name if match is None else classes[match] for name, match in pairs)
+        return replace(self, head_labels=labels)
+
+    @property
+    def missing_classes(self) -> list[str]:
+        """The task's classes that the model has no output for."""
+        return [name for name in self.classes if name not in self.labels]
 
     def before_saving(self, output_layer: "torch.nn.Linear") -> None:
         """Change the last layer of a model that is about to be kept."""
@@ -311,6 +340,14 @@ def confusions(pairs: Iterable[tuple[str, str | None]]) -> list[dict[str, Any]]:
 def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     """A quotient that is 0 where there is nothing to divide by."""
     return above / np.where(below > 0, below, np.inf)
+
+
+def macro_f1(true: np.ndarray, found: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Average F1 over the classes that occur among the true labels. Counts are (..., classes).
+
+    These classes do not depend on the answers, so any two models are averaged over the same ones.
+    """
+    return ratio(ratio(2 * right, true + found).sum(-1), (true > 0).sum(-1))
 
 
 def where_finite(outputs: np.ndarray, answers: Sequence[Any]) -> Answers:

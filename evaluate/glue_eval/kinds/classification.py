@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from data_utils.support.errors import UserError
 from glue_eval.calibration import best_temperature, top_probability
 from glue_eval.config import ExtraTask
 from glue_eval.formats.tables import read_tables
@@ -17,6 +16,7 @@ from glue_eval.kinds.base import (
     Kind,
     Reference,
     confusions,
+    macro_f1,
     ratio,
     scores_by_class,
     where_finite,
@@ -24,7 +24,6 @@ from glue_eval.kinds.base import (
 )
 from glue_eval.references import tuned_tfidf
 from glue_eval.splits import Split, TaskData, Texts
-from glue_eval.tasks import TASKS
 
 if TYPE_CHECKING:
     import torch
@@ -43,32 +42,8 @@ class Classification(Kind):
         task = cls.new_task(name, tables.classes, tables.text_keys)
         return TaskData.of_user(task, tables.splits, tables.notes)
 
-    @property
-    def classes(self) -> tuple[str, ...]:
-        return self.task.classes or ()
-
     def spell(self, label: Any) -> str:
         return self.classes[int(label)]
-
-    def for_finished_model(self, outputs: Sequence[str]) -> Self:
-        task = self.task
-        names = [name.removeprefix("LABEL_") for name in outputs]
-        if task.numbered and sorted(names) == ["0", "1"]:
-            names = [self.classes[int(name)] for name in names]
-        matches = [task.class_of(name) for name in names]
-        covers_task = set(matches) >= set(range(len(self.classes)))
-        # A user's dev file may lack some of the model's classes, but GLUE's are all known.
-        if not covers_task or (None in matches and task.name in TASKS):
-            raise UserError(
-                f"the model calls its outputs {', '.join(outputs):.200}, but {task.title}'s "
-                f"classes are {', '.join(self.classes):.200}. Check --tasks, or give "
-                "--model-labels with the class of each output, in order."
-            )
-        spelt = [
-            name if match is None else self.classes[match]
-            for name, match in zip(names, matches, strict=True)
-        ]
-        return replace(self, head_labels=tuple(spelt))
 
     def targets(self, labels: Sequence[Any]) -> np.ndarray:
         return np.array(labels, np.int64)
@@ -109,7 +84,7 @@ class Classification(Kind):
         return {
             "accuracy": ratio(right.sum(-1), rows),
             "f1": f1[..., 1],
-            "macro_f1": ratio(f1.sum(-1), (true + found > 0).sum(-1)),
+            "macro_f1": macro_f1(true, found, right),
             "mcc": ratio(covariance, np.sqrt(variances)),
         }
 

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from data_utils.support.errors import UserError
 from glue_eval.calibration import best_threshold, platt_scaling
 from glue_eval.config import ExtraTask
 from glue_eval.formats.label_sets import read_label_sets
@@ -23,6 +22,7 @@ from glue_eval.kinds.base import (
     Kind,
     Reference,
     confusions,
+    macro_f1,
     ratio,
     scores_by_class,
     where_finite,
@@ -59,10 +59,6 @@ class Multilabel(Kind):
         return TaskData.of_user(task, files.splits, files.notes)
 
     @property
-    def classes(self) -> tuple[str, ...]:
-        return self.task.classes or ()
-
-    @property
     def offset(self) -> float:
         """The log odds of a label. It is added to a new head's outputs, which so start out right.
 
@@ -81,18 +77,6 @@ class Multilabel(Kind):
         if split.labels:
             columns["label"] = list(map(self.spell, split.labels))
         return write_table(stem, columns)
-
-    def for_finished_model(self, outputs: Sequence[str]) -> Self:
-        matches = [self.task.class_of(name.removeprefix("LABEL_")) for name in outputs]
-        if not set(matches) >= set(range(len(self.classes))):
-            raise UserError(
-                f"the model calls its outputs {', '.join(outputs):.200}, but {self.task.title}'s "
-                f"labels are {', '.join(self.classes):.200}. Give --model-labels with the label of "
-                "each output, in order."
-            )
-        pairs = zip(outputs, matches, strict=True)
-        names = tuple(name if match is None else self.classes[match] for name, match in pairs)
-        return replace(self, head_labels=names)
 
     def before_saving(self, output_layer: "torch.nn.Linear") -> None:
         output_layer.bias.detach().add_(self.offset)
@@ -141,7 +125,7 @@ class Multilabel(Kind):
         true, found, right = np.split(sums[..., :-1], 3, axis=-1)
         return {
             "micro_f1": ratio(2 * right.sum(-1), (true + found).sum(-1) + sums[..., -1]),
-            "macro_f1": ratio(2 * right, true + found).mean(-1),
+            "macro_f1": macro_f1(true, found, right),
         }
 
     def references(self, data: TaskData) -> dict[str, Reference]:
@@ -216,7 +200,7 @@ class Multilabel(Kind):
         counts = Counter(number for numbers in labels for number in numbers).most_common()
         true = np.array([count for _, count in counts])
         micro = 2 * true.cumsum() / (true.sum() + len(labels) * np.arange(1, len(true) + 1))
-        macro = (2 * true / (true + len(labels))).cumsum() / len(self.classes)
+        macro = (2 * true / (true + len(labels))).cumsum() / len(true)
         best = counts[: (micro + macro).argmax() + 1]
         return self.spell(sorted(number for number, _ in best))
 

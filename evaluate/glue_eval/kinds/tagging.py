@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from data_utils.readers.messages import list_names
 from data_utils.support.errors import UserError
 from glue_eval.calibration import best_temperature, top_probability
 from glue_eval.config import ExtraTask
@@ -70,7 +71,7 @@ class Tagging(Kind):
         tags = [spell_tag(name, types) for name in [*self.labels, *outputs]][-len(outputs) :]
         if None in tags:
             raise UserError(
-                f"the model calls its outputs {', '.join(outputs):.200}, but {self.task.title} "
+                f"the model calls its outputs {list_names(outputs)}, but {self.task.title} "
                 "needs tags such as O and B-PER. Give a tagging model, or --model-labels with the "
                 "tag of each output, in order."
             )
