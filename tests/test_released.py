@@ -13,6 +13,7 @@ import pretrain
 import released
 
 EXPECTED = json.loads((released.FIXTURES / "release-2/expected.json").read_bytes())
+RELEASE_3 = json.loads((released.FIXTURES / "release-3/expected.json").read_bytes())
 
 
 @pytest.fixture
@@ -110,6 +111,7 @@ def trials(save):
         ("format-1", "run"),
         ("study-1", "study/word/seed-1"),
         *[("release-2", run) for run in EXPECTED],
+        *[("release-3", run) for run in RELEASE_3["runs"]],
     ],
 )
 def test_a_run_opens_reports_and_exports(fixture, run, unpack, succeed):
@@ -271,3 +273,55 @@ def test_a_study_keeps_its_runs_and_takes_another_seed(fixture, unpack, succeed)
     if fixture == "release-2":
         first = after["samples"]["word"]["colour test score"][0]
         assert [first] == pytest.approx(before["samples"]["word"]["colour test score"])
+
+
+def test_a_run_that_awaits_its_blend_ends_with_the_releases_weights(unpack, succeed):
+    unpack("release-3")
+    before = stored_log("adapting")
+    succeed(*RELEASE_3["runs"]["adapting"]["command"])
+    assert_log_kept("adapting", before)
+    assert_ends_as_released("adapting", RELEASE_3["runs"]["adapting"])
+
+
+@pytest.mark.parametrize("run", ["adapted", "extended"])
+def test_a_blended_run_is_not_blended_or_fine_tuned_again(run, unpack, succeed):
+    unpack("release-3")
+    log, done, scores = (
+        stored_log(run),
+        trials(f"{run}/glue"),
+        read_json(f"{run}/glue/results.json"),
+    )
+    split = read_json(f"{run}/glue/splits/tickets/split.json")
+    succeed(*RELEASE_3["runs"][run]["command"])
+    assert stored_log(run) == log
+    assert trials(f"{run}/glue") == done
+    assert_ends_as_released(run, RELEASE_3["runs"][run])
+    assert_same_scores(read_json(f"{run}/glue/results.json"), scores)
+    assert_holds(read_json(f"{run}/glue/splits/tickets/split.json"), split)
+
+
+def test_a_released_run_is_extended_and_keeps_its_split(unpack, succeed):
+    unpack("release-3")
+    log, rows = stored_log("adapted"), Path("adapted/glue/splits/tickets/test.jsonl").read_bytes()
+    succeed("extend", "adapted", "--train-data", "text/february.txt", "--train-tokens", 1024)
+    assert_log_kept("adapted", log)
+    assert Path("adapted/glue/splits/tickets/test.jsonl").read_bytes() == rows
+    assert pretrain.load_predictor("adapted")(["red ant red"])[0]["prediction"] == "warm"
+
+
+def test_released_models_give_the_answers_that_they_gave(unpack):
+    unpack("release-3")
+    for model, expected in RELEASE_3["answers"].items():
+        answers = pretrain.load_predictor(model)(RELEASE_3["texts"])
+        # An int8 model's scale used to depend on the other rows of the batch.
+        tolerance = 0.02 if model.endswith("int8") else 1e-4
+        assert answers == [pytest.approx(answer, abs=tolerance) for answer in expected], model
+
+
+def test_a_released_student_reports_its_stored_comparison(unpack, succeed):
+    unpack("release-3")
+    student = weights("student/model")
+    succeed("report", "student", "--to", "page.html")
+    assert "student in int8" in Path("page.html").read_text("utf-8")
+    assert "student in int8" in succeed(*RELEASE_3["student"])
+    assert weights("student/model") == student
