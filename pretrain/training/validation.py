@@ -149,8 +149,13 @@ class Validator:
             by_part = [item for share in self.engine.world.gather(ours) for item in share]
             scores.losses |= _mean_losses([prediction for _, prediction in by_part])
             if math.isfinite(scores.losses.get(task, math.nan)):
-                yardstick = self._yardstick(task, held_out.batcher.corpora[HELD_OUT])
-                scores.metrics[task] = self._metric(task, by_part) | {"yardstick": yardstick}
+                corpus = held_out.batcher.corpora[HELD_OUT]
+                tokens = sum(step.stage.step_tokens for step in self._steps[task])
+                scores.metrics[task] = self._metric(task, by_part) | {
+                    "yardstick": self._eval_fingerprint(task, corpus),
+                    "targets": sum(prediction.targets[task] for _, prediction in by_part),
+                    "passes": 1 if self._tasks[task].own_data else round(tokens / corpus.tokens, 3),
+                }
         return scores
 
     def _predict(self, batcher: Batcher, step: Step, hooks: Hooks) -> PredictionsByPart:
@@ -198,10 +203,10 @@ class Validator:
             "jackknife": jackknife if all(map(math.isfinite, jackknife)) else [],
         }
 
-    def _yardstick(self, name: str, corpus: Corpus) -> str:
-        """Return a digest of all that makes the task easier or harder, which a branch may change.
+    def _eval_fingerprint(self, name: str, corpus: Corpus) -> str:
+        """Return a digest of the text, the masking and the task's options.
 
-        Two scores are compared only if their digests are equal.
+        Two scores are comparable only if their fingerprints match.
         """
         task = self._tasks[name]
         stage = self._steps[name][0].stage
