@@ -5,13 +5,13 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from data_utils.readers.formats import format_of
-from data_utils.readers.reading import InputFile, ReadSettings, Record
+from data_utils.readers.options import LabelledColumns
+from data_utils.readers.reading import InputFile, Record
 from data_utils.readers.tables import records
 from data_utils.support.errors import UserError
-from data_utils.support.options import CommaList, Section, setting, validate
 
 Choices = Sequence[Sequence[str]]  # Groups of columns, in order of preference.
 
@@ -47,45 +47,6 @@ SAMPLE_ROWS = 1000
 
 class NoSuchColumn(UserError):
     """The file lacks the texts or the labels, and may be of another kind."""
-
-
-class Decoding(Section):
-    """The settings that the readers' messages offer as mends."""
-
-    encoding: str | None = setting(
-        None, "The encoding, such as cp1252, of files that are not UTF-8 and have no BOM"
-    )
-    skip_bad_records: bool = setting(
-        False, "Leave out, with a warning, labelled rows that cannot be decoded or parsed"
-    )
-
-    @property
-    def reading(self) -> ReadSettings:
-        return validate(
-            ReadSettings, {"encoding": self.encoding, "skip_bad_records": self.skip_bad_records}
-        )
-
-
-class LabelledColumns(Decoding):
-    text_keys: Annotated[list[str], CommaList] | None = setting(
-        None,
-        "The one or two columns of text; found unaided where that is plain",
-        min_length=1,
-        max_length=2,
-    )
-    label_key: str | None = setting(None, "The column of labels; found unaided where that is plain")
-    regression: bool | None = setting(
-        None, "Whether labels are amounts to predict, or classes; found unaided where that is plain"
-    )
-    unlabelled: Annotated[list[str], CommaList] | None = setting(
-        None, "Labels that mean no label, such as -1 or N/A; [] makes every label a class"
-    )
-
-    @property
-    def reading(self) -> ReadSettings:
-        """The name of a column of text helps to find a table's header and its sheet."""
-        text_key = self.text_keys[0] if self.text_keys else None
-        return super().reading.model_copy(update={"text_key": text_key})
 
 
 class Row(NamedTuple):

@@ -29,6 +29,7 @@ FORMAT_NAMES = {
     "docx": "Word",
     "html": "HTML",
     "markdown": "Markdown",
+    "email": "e-mail",
 }
 LAYOUT_NAMES = {
     "blocks": "a blank line ends a document",
@@ -63,7 +64,8 @@ def unit_of(kind: DataFormat) -> str:
 def guess_layout(file: InputFile) -> Layout:
     kind = document_format(file.path, file.reading) or document_format_by_content(file)
     if kind:
-        return Layout(kind, f"{FORMAT_NAMES[kind]}, a document per file")
+        document = "message" if kind == "email" else "file"
+        return Layout(kind, f"{FORMAT_NAMES[kind]}, a document per {document}")
     kind = format_of(file)
     may_be_fasttext = kind in ("text", "csv") and file.reading.data_format == "auto"
     if kind == "fasttext" or (may_be_fasttext and plain.is_fasttext(file.head)):

@@ -19,6 +19,7 @@ NOT_CORPUS = re.compile(
     r"\..*|~\$.*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|(README|LICEN[CS]E)(\.md|\.txt|\.rst)?"
     r"|(?i:(.*[._-])?(md5|sha\d+|(md5|sha\d+|check)sums?)(\.txt)?)"
     r"|(?i:.*\.(png|jpe?g|gif|svg|webp|ico|bmp|mp[34]|css|woff2?|ttf))"
+    r"|.*\.msf|table_of_contents|dovecot[.-].*"  # The indexes of mail programs.
 )
 BRAT_SETTINGS = {"annotation.conf", "visual.conf", "tools.conf", "kb_shortcuts.conf"}
 TRAINING_NAMES = {"train", "training"}

@@ -42,6 +42,7 @@ DataFormat = Literal[
     "docx",
     "html",
     "markdown",
+    "email",
 ]
 TextLayout = Literal["auto", "blocks", "wrapped", "lines", "file", "book"]
 Paragraph = tuple[bool, str]  # Whether it opens a document, and its text.
@@ -55,6 +56,9 @@ DOCUMENT_SUFFIXES: dict[str, DataFormat] = {
     ".xhtml": "html",
     ".md": "markdown",
     ".markdown": "markdown",
+    ".eml": "email",
+    ".mbox": "email",
+    ".mbx": "email",
 }
 
 # An undecodable byte becomes a lone surrogate. No real text holds one, so its line can be named.
@@ -67,7 +71,7 @@ class ReadSettings(Section):
     data_format: DataFormat = setting(
         "auto",
         "what the files are: text, doc (WikiExtractor), wikitext, jsonl, json, csv (or TSV), "
-        "xlsx, conll, fasttext, parquet, arrow, pdf, docx, html or markdown",
+        "xlsx, conll, fasttext, parquet, arrow, pdf, docx, html, markdown or email",
     )
     text_layout: TextLayout = setting(
         "auto",
@@ -83,6 +87,7 @@ class ReadSettings(Section):
     delim: str | None = setting(
         None, "the separator of a CSV or TSV file, such as ';' or tab; found by itself"
     )
+    sheet: str | None = setting(None, "the sheet to read, if a workbook has data on several")
     presplit_sentences: bool = setting(
         False, "take each line as one sentence, and look for no others"
     )

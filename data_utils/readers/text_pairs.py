@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from data_utils.readers.labelled import Decoding, match_keys
+from data_utils.readers.labelled import match_keys
+from data_utils.readers.options import Decoding
 from data_utils.readers.reading import ReadSettings
 from data_utils.readers.tables import read_records
 from data_utils.support.errors import UserError

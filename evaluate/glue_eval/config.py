@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from data_utils.readers.labelled import LabelledColumns
+from data_utils.readers.options import ExtraTask, Names, TaskReading
 from data_utils.support.errors import suggest
 from data_utils.support.options import (
     CommaList,
     Count,
+    FilePath,
     Section,
     find_config,
     read_config,
@@ -29,10 +30,6 @@ PACKAGED = _HERE / "config" if (_HERE / "config").is_dir() else _HERE.parent / "
 Distinct = AfterValidator(lambda values: list(dict.fromkeys(values)))
 Auto = Literal["auto"]
 Rates = Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1), CommaList, Distinct]
-Names = Annotated[list[str], CommaList]
-Location = Annotated[
-    str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
-]
 LOCATIONS = {
     "model",
     "baseline",
@@ -48,76 +45,19 @@ LOCATIONS = {
 
 
 def without_folders(model: str) -> str:
-    """What may be shared of a model's name: a hub name whole, and a folder's last name."""
+    """Return a model's name in a form that is safe to share: a hub name, or a folder's name."""
     path = Path(model).expanduser()
     return path.resolve().name if path.exists() or path.is_absolute() else model
 
 
-class TaskReading(LabelledColumns):
-    """What the files of the user's tasks mean. It is set for all of them, or in one's own block."""
-
-    kind: str | None = setting(
-        None,
-        "classification, multilabel, regression, tagging or search; by default as the files show",
-    )
-    label_keys: Names = setting([], "The 0/1 columns of a multi-label task, one for each label")
-    label_separator: str | None = setting(
-        None, "What stands between several labels in a cell; found unaided if plain", min_length=1
-    )
-    blank_labels: Literal["none", "unlabelled"] | None = setting(
-        None, "What a blank cell means in a multi-label task: none (no label applies) or unlabelled"
-    )
-    tag_names: Names = setting(
-        [], "What numbered tags, or numbers in lists of labels, mean, from 0: O,B-PER,I-PER"
-    )
-    group_key: str | None = setting(
-        None, "A column, such as a customer's, whose rows stay in one set when a file is split"
-    )
-    split: Annotated[list[Annotated[float, Field(ge=0)]], CommaList] = setting(
-        [70, 15, 15], "The shares of train, dev and test in a task that has no dev file"
-    )
-    split_seed: int = setting(0, "Another seed gives another split")
-    split_from: Location | None = setting(
-        None, "The folder of earlier results, whose split the rows keep; by default save"
-    )
-
-    @field_validator("split")
-    @classmethod
-    def _three_shares(cls, shares: list[float]) -> list[float]:
-        if len(shares) != 3 or not all(shares[:2]):
-            raise ValueError("should be three shares, such as 70,15,15. Only the last may be 0")
-        return shares
-
-
-class ExtraTask(TaskReading):
-    """A task in the user's own files."""
-
-    folder: Location | None = setting(
-        None, "Where the files that are not named lie, as train.*, dev.* and test.*"
-    )
-    train: Location | None = setting(
-        None, "The training file, which is split if there is no dev file"
-    )
-    dev: Location | None = setting(None, "The file to score, and to choose settings on")
-    test: Location | None = setting(
-        None, "A file that is scored once, after the setting and the epoch are chosen"
-    )
-
-    @model_validator(mode="after")
-    def _has_files(self) -> Self:
-        if not (self.train or self.dev or self.folder):
-            raise ValueError("a file is required: give 'train', 'dev' or 'folder'.")
-        return self
-
-
-def _expand_paths(tasks: object) -> object:
+def expand_task_paths(tasks: object) -> object:
     """Let tasks be written as folders or files: {name: PATH}, or a list of PATH and name=PATH."""
     if isinstance(tasks, str | Path | list | tuple):
         items = list(map(str, tasks if isinstance(tasks, list | tuple) else [tasks]))
         named = [re.fullmatch(r"(?:([\w.-]+)=)?(.*)", item, re.DOTALL) for item in items]
-        tasks = {one[1] or _name_of(Path(one[2]).expanduser()): one[2] for one in named if one}
+        tasks = {item[1] or _name_of(Path(item[2]).expanduser()): item[2] for item in named if item}
         if len(tasks) < len(items):
-            raise ValueError("two of the tasks have one name. Write name=PATH")
+            raise ValueError("two of the tasks have the same name. Write name=PATH")
     if not isinstance(tasks, dict):
         return tasks
     blocks = dict(tasks)
@@ -128,9 +68,10 @@ def _expand_paths(tasks: object) -> object:
 
 
 def _name_of(path: Path) -> str:
-    """A folder's name, or a file's without its endings, with a dash for what no name may hold."""
+    """Name a task after its folder or file. The result is a valid name, and not one of GLUE's."""
     name = path.name.lstrip(".").partition(".")[0] if path.is_file() else path.resolve().name
-    return re.sub(r"[^\w.-]+", "-", name).strip("-")
+    name = re.sub(r"[^\w.-]+", "-", name).lstrip(".-").rstrip("-") or "task"
+    return f"{name}-task" if task_names(name) else name
 
 
 class Training(Section):
@@ -157,7 +98,7 @@ class Training(Section):
         None, "Replaces every dropout rate in the model's config", ge=0, lt=1
     )
     group_by_length: bool = setting(
-        True, "Batch examples of like length together, which saves padding"
+        True, "Batch examples of similar length together, which saves padding"
     )
     micro_batch_size: int | None = setting(
         None, "Examples in one forward pass, if a batch does not fit", ge=1
@@ -190,20 +131,20 @@ PER_TASK = sorted({"lr", "batch_size", *Training.model_fields} - {"max_seq_lengt
 
 
 class GlueSettings(TaskReading, Training):
-    model: Location | None = setting(
+    model: FilePath | None = setting(
         None, "A pretraining run's folder, a transformers folder or a hub name"
     )
-    baseline: Location | None = setting(
+    baseline: Literal["start"] | FilePath | None = setting(
         None, "A second model, put through the same; adds the gain over it"
     )
-    save: Location | None = setting(None, "The folder for results, predictions and finished trials")
-    data_dir: Location | None = setting(
+    save: FilePath | None = setting(None, "The folder for results, predictions and finished trials")
+    data_dir: FilePath | None = setting(
         None, "The GLUE files; without it they come from the hub's nyu-mll/glue"
     )
     tasks: Names = setting(
         list(TASKS), "GLUE tasks, such as rte,sst2; glue means all nine, and [] none"
     )
-    extra_tasks: Annotated[dict[str, ExtraTask], BeforeValidator(_expand_paths)] = setting(
+    extra_tasks: Annotated[dict[str, ExtraTask], BeforeValidator(expand_task_paths)] = setting(
         {},
         "Your own tasks: labelled files, folders of train, dev and test files, or {name: {train: "
         "FILE, dev: FILE}}",
@@ -245,7 +186,7 @@ class GlueSettings(TaskReading, Training):
     device: str = setting(
         "auto", "cpu, cuda, cuda:N, mps, or auto: this rank's GPU if there is one"
     )
-    cache_dir: Location | None = setting(
+    cache_dir: FilePath | None = setting(
         None, "Where hub downloads go; by default Hugging Face's own cache"
     )
 
@@ -305,7 +246,7 @@ class GlueSettings(TaskReading, Training):
         for name, order in orders.items():
             task = TASKS.get("".join(task_names(name)))
             if not task or not task.classes:
-                raise ValueError(f"'{name}' is no GLUE classification task.{suggest(name, TASKS)}")
+                raise ValueError(f"'{name}' is not a GLUE task with classes.{suggest(name, TASKS)}")
             if {task.class_of(label) for label in order} != set(range(len(task.classes))):
                 raise ValueError(
                     f"{name} should list {', '.join(task.classes)}, in the files' order."
@@ -318,8 +259,8 @@ class GlueSettings(TaskReading, Training):
         for name in self.extra_tasks:
             if task_names(name) or not re.fullmatch(r"\w[\w.-]*", name):
                 raise ValueError(
-                    f"rename the extra task '{name}': use letters, digits, - and _, and no GLUE "
-                    "name."
+                    f"rename the extra task '{name}': use letters, digits, - and _. The names "
+                    "of GLUE's tasks, 'glue' and 'all' are reserved."
                 )
         known = [*TASKS, *self.extra_tasks]
         for key in ("tasks", "transfer_from", "transfer_to", "task_settings"):

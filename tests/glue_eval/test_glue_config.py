@@ -46,7 +46,7 @@ def test_overrides_beat_the_file_and_lists_may_be_text():
         ({"max_epochs": 0, "transfer_from": "mnli"}, "needs training"),
         ({"extra_tasks": {"RTE": {"dev": "x"}}}, "rename the extra task"),
         ({"extra_tasks": {"../up": {"dev": "x"}}}, "rename the extra task"),
-        ({"extra_tasks": ["a/ner", "b/ner"]}, "one name. Write name=PATH"),
+        ({"extra_tasks": ["a/ner", "b/ner"]}, "same name. Write name=PATH"),
         ({"extra_tasks": {"a": {"test": "x"}}}, "a file is required"),
         ({"task_settings": {"rte": {"seeds": 1}}}, "'seeds' cannot be set for rte alone"),
         ({"task_settings": {"rte": {"lr": 0}}}, "greater than 0"),

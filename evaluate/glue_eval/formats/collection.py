@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data_utils.readers.labelled import BOOKKEEPING, LABEL_KEYS, PROSE, match_keys, plain
+from data_utils.readers.options import ExtraTask
 from data_utils.readers.reading import ReadSettings, Record
 from data_utils.readers.tables import read_records
 from data_utils.readers.text_pairs import (
@@ -20,7 +21,6 @@ from data_utils.readers.text_pairs import (
     read_judgements,
 )
 from data_utils.support.errors import UserError
-from glue_eval.config import ExtraTask
 from glue_eval.splits import Split
 
 DOCUMENTS_AT_ONCE = 2048

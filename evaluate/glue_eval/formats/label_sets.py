@@ -8,9 +8,9 @@ from typing import Any
 
 from data_utils.readers import labelled, labels
 from data_utils.readers.labelled import NoSuchColumn, Row, Table, spelt
+from data_utils.readers.options import ExtraTask
 from data_utils.readers.reading import Record
 from data_utils.support.errors import UserError
-from glue_eval.config import ExtraTask
 from glue_eval.formats.records import read_table
 from glue_eval.splits import Split, TaskFiles
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.readers.labels import read_labelled_sets
+from data_utils.readers.options import ExtraTask
 from data_utils.support import ownership
-from glue_eval.config import ExtraTask
 from glue_eval.formats.label_sets import flag_columns, flags_of
 from glue_eval.formats.records import read_table
 from glue_eval.splits import Split, TaskFiles

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.readers import tagged
+from data_utils.readers.options import ExtraTask
 from data_utils.readers.reading import InputFile, read_lines
 from data_utils.readers.tagged import DOCUMENT_START, Columns, Sentence
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
-from glue_eval.config import ExtraTask
 from glue_eval.formats.entities import JOINER, Scheme, entities, in_scheme, scheme_of, spell_tag
 from glue_eval.formats.records import read_table, write_records
 from glue_eval.formats.spans import word_spans

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from data_utils.readers import labelled
 from data_utils.readers.labelled import Table, match_keys, spelt
+from data_utils.readers.options import ExtraTask
 from data_utils.readers.reading import Record
 from data_utils.readers.tagged import DOCUMENT_START, TAG, TAG_KEYS, WORD_KEYS, Sentence
 from data_utils.support.errors import UserError
-from glue_eval.config import ExtraTask
 from glue_eval.formats.spans import spans_in, tag_words
 
 

@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from data_utils.readers.messages import list_names
+from data_utils.readers.options import ExtraTask
 from data_utils.support.errors import UserError, suggest
 from data_utils.support.files import read_versioned
-from glue_eval.config import ExtraTask, GlueSettings
 from glue_eval.encoding.rows import Encoded, Tokenization, encode_texts
 from glue_eval.formats.tables import write_table
 from glue_eval.splits import Split, TaskData, Texts
@@ -48,7 +48,7 @@ class Kind:
     name: ClassVar[str]
     reported: ClassVar[tuple[str, ...]]  # The metrics of a user's task.
     uncounted: ClassVar[tuple[str, ...]] = ()  # The score is the mean of the other metrics.
-    fine_tunes: ClassVar[bool] = True  # If not, `answerer` replaces all from `head` to `decode`.
+    fine_tunes: ClassVar[bool] = True  # If not, it implements `load_answerer` and has no head.
     auto_class: ClassVar[str] = "AutoModelForSequenceClassification"
     problem_type: ClassVar[str | None] = None  # As transformers' configs name it.
     takes_words: ClassVar[bool] = False  # Whether a row's text may be given as a list of words.
@@ -160,11 +160,17 @@ class Kind:
     def before_saving(self, output_layer: "torch.nn.Linear") -> None:
         """Change the last layer of a model that is about to be kept."""
 
-    def answerer(
-        self, folder: Path, settings: GlueSettings, device: "torch.device"
+    def load_answerer(
+        self, folder: Path, device: "torch.device", precision: str, max_length: int | str = "auto"
     ) -> Callable[[Split], Answers]:
-        """For a kind that does not fine-tune: how the model in `folder` answers a split."""
+        """For a kind that does not fine-tune, load the model in `folder` to answer splits.
+
+        `max_length` is the most tokens to read at once, or "auto" for the model's own limit.
+        """
         raise NotImplementedError
+
+    def answerer(self, folder: Path, settings: Any, device: "torch.device") -> Any:
+        return self.load_answerer(folder, device, settings.precision, settings.max_seq_length)
 
     # Training and predicting
 

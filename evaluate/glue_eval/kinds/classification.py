@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from data_utils.readers.options import ExtraTask
 from glue_eval.calibration import best_temperature, top_probability
-from glue_eval.config import ExtraTask
 from glue_eval.formats.tables import read_tables
 from glue_eval.kinds.base import (
     Answers,

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from data_utils.readers.options import ExtraTask
 from glue_eval.calibration import best_threshold, platt_scaling
-from glue_eval.config import ExtraTask
 from glue_eval.formats.label_sets import read_label_sets
 from glue_eval.formats.tables import write_table
 from glue_eval.kinds.base import (

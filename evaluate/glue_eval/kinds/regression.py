@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from data_utils.readers.options import ExtraTask
 from data_utils.support.errors import UserError
-from glue_eval.config import ExtraTask
 from glue_eval.formats.tables import read_tables
 from glue_eval.kinds.base import Answers, Kind, Reference, where_finite, worst_errors
 from glue_eval.references import tuned_tfidf

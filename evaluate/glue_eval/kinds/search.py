@@ -13,7 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from backbones.sentence import window_starts
-from glue_eval.config import ExtraTask, GlueSettings
+from data_utils.readers.options import ExtraTask
 from glue_eval.formats.collection import beir_files, read_beir, read_plain
 from glue_eval.formats.tables import write_table
 from glue_eval.kinds.base import Answers, Kind, Reference
@@ -47,14 +47,14 @@ class Search(Kind):
             splits, notes = read_plain(paths, options)
         return TaskData.of_user(cls.new_task(name, None), splits, notes)
 
-    def answerer(
-        self, folder: Path, settings: GlueSettings, device: "torch.device"
+    def load_answerer(
+        self, folder: Path, device: "torch.device", precision: str, max_length: int | str = "auto"
     ) -> Callable[[Split], Answers]:
         from backbones.embedder import CachingEmbedder
 
-        embedder = CachingEmbedder(folder, device, settings.precision)
-        if isinstance(settings.max_seq_length, int):
-            embedder.max_length = min(embedder.max_length, settings.max_seq_length)
+        embedder = CachingEmbedder(folder, device, precision)
+        if isinstance(max_length, int):
+            embedder.max_length = min(embedder.max_length, max_length)
         return partial(self.answer, embedder)
 
     def answer(self, embedder: "Embedder", split: Split) -> Answers:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from data_utils.readers.messages import list_names
+from data_utils.readers.options import ExtraTask
 from data_utils.support.errors import UserError
 from glue_eval.calibration import best_temperature, top_probability
-from glue_eval.config import ExtraTask
 from glue_eval.encoding.rows import IGNORED, Tokenization
 from glue_eval.encoding.words import EncodedWords
 from glue_eval.formats.entities import JOINER, Entity, entities, spell_tag

@@ -20,9 +20,9 @@ import numpy as np
 from data_utils.near_copies import copy_groups
 from data_utils.readers.labelled import match_keys, spelt
 from data_utils.readers.labels import whole
+from data_utils.readers.options import ExtraTask
 from data_utils.support import files, ownership
 from data_utils.support.errors import UserError
-from glue_eval.config import ExtraTask
 from glue_eval.formats.records import write_records
 from glue_eval.kinds import kind_of
 from glue_eval.splits import Split, TaskData

@@ -12,7 +12,7 @@ from pydantic import Field
 from tqdm import tqdm
 
 from data_utils.readers import labelled, tagged
-from data_utils.readers.labelled import Decoding
+from data_utils.readers.options import Decoding
 from data_utils.readers.reading import DataFormat, ReadSettings, Record
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
@@ -57,7 +57,6 @@ class PredictSettings(Decoding):
         "document", "What the texts are, for an embedder that has a prompt for each"
     )
     data_format: DataFormat = setting("auto", "What the file is, if its name does not say")
-    delim: str | None = setting(None, "The separator of a CSV file; found by itself")
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = setting(
         "auto", "cpu, cuda, cuda:N, mps, or a GPU if there is one"
     )
