@@ -21,55 +21,56 @@ log = logging.getLogger(__name__)
 TOKENS_AT_ONCE = 1 << 18
 
 
+def scored_passages(
+    store: Store, texts: Iterable[str], cache_dir: str | Path | None = None
+) -> np.ndarray:
+    """Return the token ranges, (n, 2), of the sentences that hold one of `texts` or a near copy."""
+    passages = _occurrences(store, sorted(set(texts)), cache_dir).passages
+    if np.diff(passages).sum() == store.manifest.tokens:
+        raise UserError(
+            f"all the text of {store.manifest.sources[0].first_file} occurs in the rows that are "
+            "to be scored, so none is left to train on. Give other text, such as the task's "
+            "training file."
+        )
+    return passages
+
+
+def known_documents(store: Store, others: Iterable[Store]) -> np.ndarray:
+    """Return the token ranges, (n, 2), of the documents that `others` have too, unless all are."""
+    is_known = np.zeros(len(store.hashes), bool)
+    for other in others:
+        is_known |= np.isin(store.hashes, other.hashes)
+    bounds = np.column_stack([store.starts, store.starts + np.diff(store.offsets)])
+    bounds = bounds[is_known & ~is_known.all()]
+    return bounds[bounds[:, 0].argsort()]
+
+
 def without_passages(
     store: Store, texts: Iterable[str], cache_dir: str | Path | None = None
 ) -> tuple[Store, int]:
-    """The store without the passages that hold one of `texts` or a near copy, and their number.
-
-    A passage is a run of whole sentences. What is left of a document stays one document. The
-    result is cached by content; if nothing is found, it is `store` itself.
-    """
-    distinct = sorted(set(texts))
-    passages = _occurrences(store, distinct, cache_dir).passages
-    if not len(passages):
-        return store, 0
-    facts = store.manifest
-    if np.diff(passages).sum() == facts.tokens:
-        raise UserError(
-            f"all the text of {facts.sources[0].first_file} stands in the rows that are to be "
-            "scored, so none is left to train on. Give other text, such as the task's training "
-            "file."
-        )
-    return _store_without(store, passages, _key(store, distinct), cache_dir), len(passages)
+    passages = scored_passages(store, texts, cache_dir)
+    return without_ranges(store, passages, cache_dir), len(passages)
 
 
 def without_documents(
     store: Store, others: Iterable[Store], cache_dir: str | Path | None = None
 ) -> Store:
-    """The store without the documents that `others` hold; or itself, if they hold none or all."""
-    is_known = np.zeros(len(store.hashes), bool)
-    for other in others:
-        firsts, stops = (
-            other.hashes.searchsorted(store.hashes, side) for side in ("left", "right")
-        )
-        is_known |= firsts < stops
-    if is_known.all() or not is_known.any():
+    return without_ranges(store, known_documents(store, others), cache_dir)
+
+
+def without_ranges(store: Store, ranges: np.ndarray, cache_dir: str | Path | None = None) -> Store:
+    """Return a cached copy of the store without these sorted (start, end) token ranges.
+
+    What is left of a document stays one document. With no ranges, the result is `store` itself.
+    """
+    if not len(ranges):
         return store
-    bounds = np.column_stack([store.starts, store.starts + np.diff(store.offsets)])[is_known]
-    passages = bounds[bounds[:, 0].argsort()]
-    return _store_without(store, passages, digest([store.key, passages.tolist()]), cache_dir)
-
-
-def _store_without(
-    store: Store, passages: np.ndarray, content_key: str, cache_dir: str | Path | None
-) -> Store:
-    """`passages` holds the first and the end of each run of tokens to leave out, in order."""
     facts = store.manifest
-    key = digest([FORMAT_VERSION, content_key])
+    key = digest([FORMAT_VERSION, digest([store.key, ranges.tolist()])])
 
     def build(folder: Path) -> None:
         (folder / PARTS).mkdir()
-        write_tokens(folder / PARTS / key, _remainder(store, passages), facts.vocab_size, [])
+        write_tokens(folder / PARTS / key, _remainder(store, ranges), facts.vocab_size, [])
         write_store(
             folder,
             [key],
@@ -92,10 +93,6 @@ def found_in(store: Store, texts: Sequence[str], cache_dir: str | Path | None = 
     return {number for number, text in enumerate(texts) if text in found}
 
 
-def _key(store: Store, texts: list[str]) -> str:
-    return digest([READERS_VERSION, store.key, texts])
-
-
 def _occurrences(store: Store, texts: list[str], cache_dir: str | Path | None) -> Occurrences:
     if not texts:
         return Occurrences(np.empty((0, 2), np.int64), [])
@@ -105,7 +102,7 @@ def _occurrences(store: Store, texts: list[str], cache_dir: str | Path | None) -
         found = find_occurrences(store, texts)
         np.savez(folder / "found.npz", passages=found.passages, texts=found.texts)
 
-    target = cache_root(cache_dir) / "passages" / _key(store, texts)
+    target = cache_root(cache_dir) / "passages" / digest([READERS_VERSION, store.key, texts])
     build_once(target, search)
     with np.load(target / "found.npz") as found:
         return Occurrences(found["passages"], found["texts"].tolist())

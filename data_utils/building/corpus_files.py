@@ -20,7 +20,7 @@ from data_utils.support.files import cache_root
 from data_utils.support.pool import usable_cores
 
 # Raise it when the same files and settings would give other tokens, so that caches are rebuilt.
-READERS_VERSION = 4
+READERS_VERSION = 5
 GROUP_BYTES = 1 << 18  # Smaller files are read in groups of about this size.
 
 
@@ -112,10 +112,10 @@ class CorpusFiles:
         """For each PDF or the like, where the cache keeps its paragraphs."""
         places = {}
         for file, content in zip(self.files, self._contents, strict=True):
-            kind = document_format(file.path, self.reading)
+            kind, suffix = document_format(file.path, self.reading), suffix_of(file.path)
             if kind:
-                key = digest([READERS_VERSION, content, kind, self.reading.encoding])
-                places[file] = self.cache / "extracted" / key[:2] / f"{key}.json"
+                key = digest([READERS_VERSION, content, kind, suffix, self.reading.encoding])
+                places[file] = self.cache / "extracted" / key[:2] / f"{key}.jsonl"
         return places
 
 

@@ -1,6 +1,6 @@
-"""Extracting the prose of a corpus's PDF, Word, HTML and Markdown files, each once, into the cache.
+"""Extract the text of a corpus's PDF, Word, HTML, Markdown and e-mail files into the cache.
 
-It comes before any tokenising, so that all the files that cannot be read are named at once.
+This runs before tokenising, so that all unreadable files are reported in one error.
 """
 
 from collections.abc import Mapping
@@ -10,21 +10,21 @@ from pathlib import Path
 
 from data_utils.building.hashing import Stamp, check_unchanged
 from data_utils.building.progress import progress
-from data_utils.readers.extraction import document_format, extract
+from data_utils.readers.extraction import document_format, read_documents, to_cache_line
 from data_utils.readers.reading import InputFile, ReadSettings
 from data_utils.support.errors import UserError
-from data_utils.support.files import write_json
+from data_utils.support.files import written_aside
 from data_utils.support.pool import WorkerDied, ordered_map
 from data_utils.support.ranks import rank, world_size
 
 BYTES_WORTH_A_WORKER = 1 << 20
-MOST_NAMED = 100
+MAX_LISTED_FILES = 100
 
 
 def extract_all(targets: Mapping[Stamp, Path], reading: ReadSettings, cores: int) -> None:
-    """Write each file's paragraphs to its target, unless they are there already."""
+    """Write each file's text to its target path, unless that exists already."""
     jobs = [(file, target) for file, target in targets.items() if not target.exists()]
-    # Each rank begins at another file, so that it finds most of them done by the others.
+    # Each rank starts at a different file, so the ranks rarely duplicate work.
     turn = rank() * len(jobs) // world_size()
     jobs = jobs[turn:] + jobs[:turn]
     total = sum(file.size for file, _ in jobs)
@@ -36,28 +36,31 @@ def extract_all(targets: Mapping[Stamp, Path], reading: ReadSettings, cores: int
             try:
                 problem = next(results)
             except WorkerDied as death:
-                raise WorkerDied(f"{death} while it read {file.name}. Leave that out.") from None
+                raise WorkerDied(f"{death} while it read {file.name}. Remove that file.") from None
             problems += [problem] if problem else []
             bar.update(file.size)
-    if problems and not reading.skip_bad_records:
-        lines = sorted(problems)[:MOST_NAMED]
-        lines += [f"and {len(problems) - MOST_NAMED:,} more"] if problems[MOST_NAMED:] else []
+    if problems:
+        lines = sorted(problems)[:MAX_LISTED_FILES]
+        lines += [f"and {len(problems) - len(lines):,} more"] if problems[len(lines) :] else []
         raise UserError(
-            f"{len(problems):,} of {len(targets):,} document(s) cannot be read. Mend them, or set "
+            f"{len(problems):,} of {len(targets):,} document(s) cannot be read. Fix them, or set "
             "skip_bad_records to leave them out.\n  " + "\n  ".join(lines)
         )
 
 
 def _extract(reading: ReadSettings, job: tuple[Stamp, Path]) -> str | None:
-    """Returns why the file cannot be read, if it cannot."""
-    file, target = job
-    kind = document_format(file.path, reading)
+    """Extract one file. Return its first bad record's message, unless those are to be skipped."""
+    stamp, target = job
+    file, kind = InputFile(stamp.path, reading), document_format(stamp.path, reading)
     if not kind or target.exists():
         return None
     try:
-        paragraphs = extract(InputFile(file.path, reading), kind)
+        with written_aside(target) as draft, draft.open("w", encoding="ascii") as out:
+            for item in read_documents(file, kind):
+                if isinstance(item, UserError) and not reading.skip_bad_records:
+                    raise item
+                out.write(to_cache_line(file, item))
+            check_unchanged([stamp])
     except UserError as problem:
         return str(problem)
-    check_unchanged([file])
-    write_json(target, paragraphs)
     return None

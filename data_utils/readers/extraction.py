@@ -1,10 +1,12 @@
-"""The formats in which a file is one document, whose prose has to be extracted."""
+"""Extract plain text from PDF, Word, HTML, Markdown and e-mail files."""
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from data_utils.readers.formats import refuse_lfs_pointer
+from data_utils.readers.mail import MAIL_START, read_mail
 from data_utils.readers.markup import read_html, read_markdown
 from data_utils.readers.pdf import read_pdf
 from data_utils.readers.reading import (
@@ -17,19 +19,27 @@ from data_utils.readers.reading import (
 from data_utils.readers.word import ENCRYPTED_OR_OLD, read_word
 from data_utils.support.errors import UserError
 
-EXTRACTORS = {"pdf": read_pdf, "docx": read_word, "html": read_html, "markdown": read_markdown}
-BEGINNINGS: dict[bytes, DataFormat] = {
+# An extractor yields each document as a list of paragraphs, and a UserError for each page or
+# message that it cannot read. It raises the error if the entire file is unreadable.
+EXTRACTORS = {
+    "pdf": read_pdf,
+    "docx": read_word,
+    "html": read_html,
+    "markdown": read_markdown,
+    "email": read_mail,
+}
+SIGNATURES: dict[bytes, DataFormat] = {
     rb"%PDF-": "pdf",
     rb"(\xef\xbb\xbf)?\s*(?i:<!doctype html|<html)\b": "html",
 }
-# They are taken for documents, so that they are named, or passed over, with the unreadable ones.
-OTHER_OFFICE_SUFFIXES = re.compile(r"\.(do[ct]m|dotx|rtf|od[tp]|pp[ts]x?|pages|epub|msg)")
+# These count as documents, so that they are reported or skipped with the other unreadable ones.
+UNSUPPORTED_SUFFIXES = re.compile(r"\.(do[ct]m|dotx|rtf|od[tp]|pp[ts]x?|pages|epub|msg|pst|emlx)")
 
 
 def document_format(path: Path, reading: ReadSettings) -> DataFormat | None:
-    """By the file's name and the settings. None if it is not in one of these formats."""
+    """Return the document format that the file name and settings imply, or None."""
     suffix = suffix_of(path)
-    is_office = OTHER_OFFICE_SUFFIXES.fullmatch(suffix) or (suffix == ".doc" and _is_binary(path))
+    is_office = UNSUPPORTED_SUFFIXES.fullmatch(suffix) or (suffix == ".doc" and _is_binary(path))
     by_name = "docx" if is_office else DOCUMENT_SUFFIXES.get(suffix)
     if by_name in ("pdf", "docx") or reading.data_format == "auto":
         return by_name
@@ -37,26 +47,64 @@ def document_format(path: Path, reading: ReadSettings) -> DataFormat | None:
 
 
 def _is_binary(path: Path) -> bool:
-    """A file that ends in .doc may be Word's, or may hold WikiExtractor's <doc> elements."""
+    """Tell a Word .doc file from a text file of WikiExtractor's <doc> elements."""
     with path.open("rb") as stream:
         return stream.read(4) in (ENCRYPTED_OR_OLD, b"PK\x03\x04")
 
 
 def document_format_by_content(file: InputFile) -> DataFormat | None:
-    """For a download that has no suffix. With one, a web page is more likely a failed download."""
-    if file.reading.data_format != "auto" or file.suffix.lstrip(".").isalpha():
+    """Recognise e-mail under any name, and a PDF or web page that has no suffix.
+
+    A web page with another format's suffix is probably a failed download, so it is not accepted.
+    """
+    if file.reading.data_format != "auto":
         return None
-    return next(
-        (kind for start, kind in BEGINNINGS.items() if re.match(start, file.head_bytes)), None
-    )
+    if MAIL_START.match(file.head_bytes):
+        return "email"
+    matches = (kind for start, kind in SIGNATURES.items() if re.match(start, file.head_bytes))
+    return None if file.suffix.lstrip(".").isalpha() else next(matches, None)
+
+
+def read_documents(file: InputFile, kind: DataFormat) -> Iterator[str | UserError]:
+    """Yield each document's text, one paragraph per line, and an error for each bad record.
+
+    A bad record is a page, a message or the entire file. Its message starts with the file's path.
+    """
+    try:
+        if UNSUPPORTED_SUFFIXES.fullmatch(file.suffix):
+            raise UserError(f"{file.path} has an unsupported format. Save it as PDF, DOCX or EML.")
+        refuse_lfs_pointer(file)
+        for item in EXTRACTORS[kind](file):
+            yield item if isinstance(item, UserError) else _joined(item)
+    except UserError as problem:
+        yield problem
+
+
+def _joined(paragraphs: list[str]) -> str:
+    return "\n".join(" ".join(text.split()) for text in paragraphs if any(map(str.isalnum, text)))
+
+
+def to_cache_line(file: InputFile, item: str | UserError) -> str:
+    """Encode an document or error as JSON, without the path: the cache is keyed by content."""
+    value = item if isinstance(item, str) else {"error": str(item).removeprefix(str(file.path))}
+    return json.dumps(value) + "\n"
+
+
+def _read_cache(file: InputFile, cached: Path) -> Iterator[str | UserError]:
+    with cached.open("rb") as lines:
+        for value in map(json.loads, lines):
+            yield value if isinstance(value, str) else UserError(f"{file.path}{value['error']}")
+
+
+def extracted_texts(file: InputFile, kind: DataFormat) -> Iterator[str]:
+    """Yield each document's text, from the cache if possible, and report the bad records."""
+    items = _read_cache(file, file.extracted) if file.extracted else read_documents(file, kind)
+    for item in items:
+        if isinstance(item, str):
+            yield item
+        else:
+            file.bad_file(item)
 
 
 def extract(file: InputFile, kind: DataFormat) -> list[str]:
-    """The file's paragraphs. The message of a UserError begins with the file's path."""
-    if file.extracted and file.extracted.exists():
-        return list(json.loads(file.extracted.read_bytes()))
-    if OTHER_OFFICE_SUFFIXES.fullmatch(file.suffix):
-        raise UserError(f"{file.path} is in a format that is not read. Save it as PDF or DOCX.")
-    refuse_lfs_pointer(file)
-    paragraphs = (" ".join(paragraph.split()) for paragraph in EXTRACTORS[kind](file))
-    return [paragraph for paragraph in paragraphs if any(map(str.isalnum, paragraph))]
+    return list(extracted_texts(file, kind))

@@ -1,35 +1,58 @@
-"""The prose of a web page or a Markdown file, without markup, menus or blocks of code."""
+"""Extract the text of HTML and Markdown, without markup, menus or code blocks."""
 
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
+
+import turbohtml
 
 from data_utils.readers.reading import InputFile
 from data_utils.support.errors import UserError
 
 MAX_BYTES = 20_000_000
-BLOCKS = ("p", "head", "item", "cell", "quote", "lb", "div")  # These are trafilatura's tags.
-FOOTNOTES = ["//sup[a[starts-with(@href, '#')]]", "//ol[contains(@class, 'references')]"]
+MAX_DEPTH = 100  # Of the elements that trafilatura is given. Its parser drops text at 256.
 PARAGRAPH_END = "\u2029"
+INVISIBLE = "head, script, style, template, rt, rp"  # The last two are ruby readings.
+BLOCKS = "p, div, li, dt, dd, td, th, br, summary, blockquote, pre, h1, h2, h3, h4, h5, h6"
+FOOTNOTES = "sup:has(> a[href^='#']), ol[class*=references]"
+TRAFILATURA_BLOCKS = ("p", "head", "item", "cell", "quote", "lb", "div")
 
-FRONT_MATTER = re.compile(r"\s*(---|\+\+\+) *\n(?=[\w#\"])(?s:.*?)\n(\1|\.\.\.) *(\n|$)")
-# What site generators add to Markdown: template tags, a heading's anchor and an alert's kind.
+# Text between two rules is front matter only if it starts with a key such as `title:`, and every
+# other line is a key, a comment, a list item, a TOML table or indented.
+FRONT_MATTER = re.compile(
+    r"""\s*(---|\+\+\+) *\n(#.*\n)*["']?(Title|[a-z_][\w.-]*)["']? *[:=].*\n"""
+    r"""((?>[\w "'.-]{1,40}[:=].*|[-#\[\] \t].*|)\n)*?(\1|\.\.\.) *(\n|$)"""
+)
+# Site generators' additions to Markdown: template tags, heading anchors and alert types.
 DIRECTIVE = re.compile(r"\{%[^%]*%\}|\{\{[^{}]*\}\}|\{#[\w-]+\}|\[![A-Z]+\]|\[\^\w+\]:?|^:::.*")
 
 
-def read_html(file: InputFile) -> list[str]:
+def read_html(file: InputFile) -> Iterator[list[str]]:
+    """Decode and parse a page as a browser does, and yield its main text."""
+    content = _content(file)
+    markup = _decoded(file) if file.reading.encoding else content
+    page = turbohtml.parse(markup, detect_encoding=True).remove(f"rt, rp, {FOOTNOTES}")
+    # Unclosed tags nest without end, so the structure no longer says where the main text is.
+    if page.xpath("/*" * MAX_DEPTH):
+        yield html_paragraphs(page.remove("nav, footer, pre"))
+    else:
+        yield _main_text(page)
+
+
+def _main_text(page: turbohtml.Node) -> list[str]:
     with warnings.catch_warnings(action="ignore"):  # Its downloader, which is not used, warns.
         import trafilatura
 
-    content = _content(file)
-    page = _decoded(file) if file.reading.encoding else content  # A page names its own encoding.
+    # trafilatura would join a nested block to the text before it, with no space.
+    for block in page.select("div > div, blockquote > blockquote"):
+        if isinstance(before := block.previous_sibling, turbohtml.Text) and before.text.strip():
+            before.insert_after(turbohtml.Text(" "), turbohtml.Element("br"))
     # Without `favor_recall`, a plain page with no <main> or <article> loses its lists.
-    found: Any = trafilatura.bare_extraction(
-        page, include_comments=False, favor_recall=True, prune_xpath=FOOTNOTES
-    )
+    found: Any = trafilatura.bare_extraction(page.html, include_comments=False, favor_recall=True)
     if not found:
         return []
-    for block in found.body.iter(*BLOCKS):
+    for block in found.body.iter(*TRAFILATURA_BLOCKS):
         block.text = PARAGRAPH_END + (block.text or "")
         block.tail = PARAGRAPH_END + (block.tail or "")
     for code in found.body.iter("code"):
@@ -38,20 +61,20 @@ def read_html(file: InputFile) -> list[str]:
     return "".join(found.body.itertext()).replace("\u200b", "").split(PARAGRAPH_END)
 
 
-def read_markdown(file: InputFile) -> list[str]:
+def read_markdown(file: InputFile) -> Iterator[list[str]]:
     from markdown_it import MarkdownIt
 
-    _content(file)
+    _content(file)  # Checks the size.
     text = _decoded(file)
     front_matter = FRONT_MATTER.match(text)
-    parser = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+    parser = MarkdownIt("js-default", {"html": True})
     paragraphs = []
     for block in parser.parse(text[front_matter.end() if front_matter else 0 :]):
         if block.type == "inline":
             paragraphs.append("".join(map(_inline_text, block.children or [])))
         elif block.type == "html_block":
-            paragraphs += _html_block_text(block.content)
-    return [DIRECTIVE.sub("", paragraph) for paragraph in paragraphs]
+            paragraphs += html_paragraphs(turbohtml.parse(block.content).remove("pre"))
+    yield [DIRECTIVE.sub("", paragraph) for paragraph in paragraphs]
 
 
 def _inline_text(token: Any) -> str:
@@ -61,14 +84,12 @@ def _inline_text(token: Any) -> str:
     return " " if is_break else ""
 
 
-def _html_block_text(markup: str) -> list[str]:
-    from lxml import etree, html
-
-    block = html.fromstring(f"<div>{markup}</div>")
-    etree.strip_elements(block, "script", "style", "pre", with_tail=False)
-    for part in block.iter("p", "li", "td", "th", "br", "summary", "h1", "h2", "h3", "h4"):
-        part.tail = PARAGRAPH_END + (part.tail or "")
-    return block.text_content().split(PARAGRAPH_END)
+def html_paragraphs(page: turbohtml.Node) -> list[str]:
+    """Return all the visible text of parsed HTML, split at block elements."""
+    for block in page.remove(INVISIBLE).select(BLOCKS):
+        block.insert_before(turbohtml.Text(PARAGRAPH_END))
+        block.insert_after(turbohtml.Text(PARAGRAPH_END))
+    return page.text.split(PARAGRAPH_END)
 
 
 def _content(file: InputFile) -> bytes:
