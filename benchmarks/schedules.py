@@ -14,7 +14,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from auto import sample_task
+from sampling import sample_task
 from scipy import stats
 
 from data_utils.support.console import run_command, table

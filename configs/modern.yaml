@@ -1,4 +1,4 @@
-# From scratch on fewer tokens: the winners of the speedrun in docs/results.md, at a size that a CPU can train.
+# From scratch on fewer tokens: the best recipe in docs/results.md, at a size that a CPU can train.
 #   python -m pretrain --config modern.yaml --train-data CORPUS --save runs/modern
 # A wider model needs a lower rate. one-gpu.yaml makes the same choices at base size.
 family: modernbert
