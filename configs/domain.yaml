@@ -13,7 +13,7 @@ seq_length: auto
 micro_batch_size: 32
 warmup: 0.06
 
-# The result is blended with the start, so that it forgets less, for at most a tenth of its gain.
+# The export is averaged with the starting weights to reduce forgetting, for at most 10% of the gain.
 blend_cost: auto
 
 # These apply if you give --task-data, or general text as --replay-data.

@@ -78,7 +78,7 @@ def newest_checkpoint(run):
 def assert_ends_as_released(run, expected):
     last, final = last_validation(run), weights(Path(run, "model"))
     assert (last["step"], last["tokens"]) == (expected["step"], expected["tokens"])
-    (line,) = [
+    *_, line = [  # A blend's scores follow those of the trained weights.
         line
         for line in pretrain.metrics(run)
         if (line["split"], line["step"], line.get("set"))

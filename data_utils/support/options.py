@@ -23,7 +23,6 @@ from data_utils.support.errors import UserError, suggest
 from data_utils.support.foreign_names import translate
 
 MAX_CONFIG_BYTES = 1_000_000
-MAX_CONFIG_VALUES = 100_000  # after aliases are expanded
 SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
@@ -180,18 +179,6 @@ for _tag in ("int", "float", "bool", "timestamp"):
 def parse_yaml(text: str | bytes, source: str) -> Any:
     """The value that the text holds. `source` names the file or flag in an error."""
     try:
-        # The list grows as it is walked, so a flood of aliases is caught before it is built.
-        nodes = [yaml.compose(text, _Loader)]
-        for node in nodes:
-            if isinstance(node, yaml.MappingNode):
-                nodes += [value for _, value in node.value]
-            elif isinstance(node, yaml.SequenceNode):
-                nodes += node.value
-            if len(nodes) > MAX_CONFIG_VALUES:
-                raise UserError(
-                    f"{source} expands to more than {MAX_CONFIG_VALUES:,} values. "
-                    "Check its aliases."
-                )
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

@@ -16,7 +16,6 @@ from pretrain.commands.arguments import command_parser, parse, print_json
 from pretrain.commands.setup import set_up
 from pretrain.planning.plan import format_stages
 from pretrain.planning.request import Request, resolve
-from pretrain.training.monitor import format_duration
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +32,14 @@ class Forecast:
     passes: dict[str, float]  # By corpus.
 
     def __str__(self) -> str:
+        minutes, seconds = divmod(round(self.seconds), 60)
+        hours, minutes = divmod(minutes, 60)
+        duration = f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"
         rows = [
             ["attention", self.attention],
             ["speed", f"{format_count(self.tokens_per_s)} tokens/s"],
             ["peak memory", f"{self.peak_memory_bytes / 1e9:.2f} GB a rank"],
-            ["the whole run", format_duration(self.seconds)],
+            ["the whole run", duration],
         ]
         for name, count in self.passes.items():
             rows.append([f"passes over {name}", f"{count:.3g}" if count < 999 else f"{count:,.0f}"])

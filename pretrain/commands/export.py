@@ -82,12 +82,12 @@ def export(
     saved = checkpoint.of_stage(source, stage) if stage else checkpoint.find(source, best=best)
     choice = None
     if not (task or best or stage) and blend is None:
-        choice = _standing_choice(RunFolder(source))
+        choice = RunFolder(source).current_choice()
     run = RunFolder(to.resolve().parent)
     if run.has_begun and to.resolve() == run.model:
         # The run's scores and its report speak of this folder.
         is_final = checkpoint.final(run.path).path.resolve() == saved.path.resolve()
-        if task or blend is not None or not is_final or choice != _standing_choice(run):
+        if task or blend is not None or not is_final or choice != run.current_choice():
             raise UserError(f"{to} is for the run's own final model. Give another folder.")
         _keep_earlier_results(run, choice.step if choice else saved.progress.step)
     if choice:
@@ -98,7 +98,7 @@ def export(
 def export_final(run: RunFolder, choice: Choice | None = None) -> None:
     """Bring the run's own export up to date. A choice of weights stands until the run goes on."""
     final = checkpoint.final(run.path)
-    earlier = _standing_choice(run)
+    earlier = run.current_choice()
     if earlier and choice in (None, earlier):
         return
     if choice:
@@ -109,17 +109,11 @@ def export_final(run: RunFolder, choice: Choice | None = None) -> None:
         export_checkpoint(final, run.model, model_card)
 
 
-def _standing_choice(run: RunFolder) -> Choice | None:
-    choice = read_choice(run.model)
-    stands = choice and choice.last_step == checkpoint.final(run.path).progress.step
-    return choice if stands else None
-
-
 def _export_choice(run: RunFolder, choice: Choice, to: Path) -> Path:
     saved = checkpoint.whole(run.checkpoints)
     chosen = next(one for one in saved if one.progress.step == choice.step)
     card = partial(model_card, choice=choice)
-    return export_checkpoint(chosen, to, card, blend=choice.blend, choice=choice)
+    return export_checkpoint(chosen, to, card, share=choice.blend, choice=choice)
 
 
 def _keep_earlier_results(run: RunFolder, new_step: int) -> None:

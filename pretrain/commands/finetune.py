@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from backbones.folders import model_folder
 from data_utils.passages import found_in, without_passages
@@ -26,7 +26,6 @@ from pretrain.reporting.card import model_card
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.exporting import (
-    Choice,
     export_checkpoint,
     is_export_of,
     load_encoder,
@@ -38,9 +37,6 @@ from pretrain.storage.origin import starting_model
 from pretrain.storage.run_folder import RunFolder
 from pretrain.tasks.base import Task
 from pretrain.training.vocabulary import has_tokenizer
-
-if TYPE_CHECKING:
-    import torch
 
 log = logging.getLogger(__name__)
 
@@ -153,11 +149,20 @@ class FineTuning:
             leave_out_pretrained(self.tasks[name], self.pretrained_on)
         return self.tasks
 
-    def choose(self, device: "torch.device") -> Choice | None:
-        """The weights that the dev queries of the search tasks choose, if there are any."""
-        from pretrain.commands.choosing import choose
+    @property
+    def own_tasks(self) -> list[TaskData]:
+        return [self.tasks[name] for name in self.glue.extra_tasks]
 
-        return choose(self.folder, self.tasks.values(), self.glue, device)
+    def dev_score(self, model: Path, tasks: list[str]) -> float:
+        """Return the mean dev score of a model on some of the user's tasks."""
+        changes = {
+            "model": str(model),
+            "save": str(self.folder.glue),
+            "baseline": None,
+            "tasks": [],
+            "extra_tasks": {name: self.glue.extra_tasks[name] for name in tasks},
+        }
+        return harness.dev_score(self.glue.model_copy(update=changes), seen=self.pretrained_on)
 
     def export_stages(self) -> list[Path]:
         """With `each_stage`, export each earlier stage's end. Returns their results' folders."""

@@ -1,86 +1,108 @@
-"""The held-out scores that a run logs outside its loop, since they are of other weights or sets."""
+"""Held-out scores that are logged outside the training loop: of other weights, or of new sets."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from data_utils.support.errors import UserError
-from pretrain.batching.data import Data
 from pretrain.commands.setup import ReadyRun
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint, Progress
+from pretrain.storage.exporting import Choice, blend, load_start
 from pretrain.storage.metrics import Line, read_metrics
 from pretrain.storage.run_folder import RunFolder
 from pretrain.training.start import Start
 
 if TYPE_CHECKING:
-    from pretrain.training.distributed import World
     from pretrain.training.step import Engine
+    from pretrain.training.validation import Validator
 
 log = logging.getLogger(__name__)
 
 Listener = Callable[[Line], object]
 
 
+def validator_for(run: ReadyRun, saved: Checkpoint, share: float | None = None) -> "Validator":
+    """Return a validator, on this process alone, of a checkpoint or of its blend with the start."""
+    from pretrain.training.distributed import World
+    from pretrain.training.step import Engine
+    from pretrain.training.validation import Validator
+
+    settings = run.settings.replace(compile=False)
+    model = Start.resuming(saved, settings).model(settings, run.plan.tasks)
+    if share is not None:
+        blend(load_start(saved), model.encoder.model, share)
+        for part in model.parts.values():
+            if part.vector is not None:  # The export folds it into weights that are then blended.
+                part.vector.data *= share
+    engine = Engine(model, settings, World(settings, alone=True))
+    return Validator.of_plan(run.plan, run.data, engine, settings.eval_rows)
+
+
+def score_exported_weights(
+    run: ReadyRun, folder: RunFolder, choice: Choice | None, listeners: Sequence[Listener]
+) -> None:
+    """Log the scores that the exported weights still lack. Call this on rank 0.
+
+    A blend has none yet, and the best checkpoint of a run that stopped early lacks test scores.
+    """
+    from pretrain.training.monitor import Monitor
+
+    final = checkpoint.final(folder.path)
+    step = final.progress.step
+    share = choice.blend if choice else None
+    # An embedder's held-out loss does not depend on the dense layer that its export blends.
+    if choice and (choice.step != step or (share is not None and run.spec.starts_from_embedder)):
+        return
+    lines = [
+        line for line in read_metrics(folder.metrics) if line["step"] == step and "set" in line
+    ]
+    logged = {(line["split"], line["set"]): line.get("blend") for line in lines}
+    missing = {key for key, logged_share in logged.items() if logged_share != share}
+    missing |= {("test", name) for name in run.data.test} - logged.keys()
+    if not missing:
+        return
+
+    validator = validator_for(run, final, share)
+    validator.sets = [each for each in validator.sets if (each.split, each.name) in missing]
+    monitor = Monitor(folder.metrics, run.plan, replace(final.progress, ends_stage=True), listeners)
+    for scores in validator.run(with_test=True):
+        monitor.log_scores(scores, **{"blend": share} if choice else {})
+    if choice:
+        # A resumed or extended run keeps only as much of the log as its checkpoint records.
+        newest = checkpoint.find(folder.path)
+        newest.amend(replace(newest.progress, metrics_bytes=folder.log_length()))
+
+
 def score_new_sets(run: ReadyRun, folder: RunFolder, engine: "Engine", progress: Progress) -> None:
-    """A set that joins a run late is scored on the starting model, and on the weights so far."""
-    if not progress.step:
-        return
-    world = engine.world
-    scored = world.on_rank_zero(lambda: {line.get("set") for line in read_metrics(folder.metrics)})
-    new = {name: corpus for name, corpus in run.data.valid.items() if name not in scored}
-    if not new:
-        return
-    data = replace(run.data, valid=new, test={})
-    at_start = _starting_engine(run, world)
-    if at_start:
-        _log_scores(run, folder.metrics, data, at_start, Progress(stage=run.plan.stages[0].name))
-    if not progress.unscored:
-        _log_scores(run, folder.metrics, data, engine, progress)
-
-
-def test_the_best(
-    run: ReadyRun, folder: RunFolder, world: "World", listeners: list[Listener]
-) -> None:
-    """A run that patience ended hands over its best weights, so the test sets score those."""
-    best = Checkpoint(world.on_rank_zero(lambda: checkpoint.find(folder.path, best=True).path))
-    engine = replace(run, start=Start.resuming(best, run.settings)).engine(world)
-    progress = replace(best.progress, ends_stage=True)
-    _log_scores(run, folder.metrics, replace(run.data, valid={}), engine, progress, listeners)
-
-
-def _starting_engine(run: ReadyRun, world: "World") -> "Engine | None":
-    """None, if the starting model is gone or has another vocabulary."""
-    if run.spec.start.new_vocabulary:
-        return None
-    try:
-        start = world.rank_zero_first(
-            lambda: Start.again(run.spec, run.data.tokenizer, run.settings.cache_dir)
-        )
-        return replace(run, start=start).engine(world)
-    except UserError as error:
-        log.warning("The starting model is not scored on the new text: %s", error)
-        return None
-
-
-def _log_scores(
-    run: ReadyRun,
-    metrics: Path,
-    data: Data,
-    engine: "Engine",
-    progress: Progress,
-    listeners: list[Listener] | None = None,
-) -> None:
+    """Score the validation sets that join a run late, on the starting and the current weights."""
     from pretrain.training.monitor import Monitor
     from pretrain.training.validation import Validator
 
-    validator = Validator.of_plan(run.plan, data, engine, run.settings.eval_rows)
-    monitor = Monitor(metrics, run.plan, progress, listeners or [])
-    # A labelled task has held-out rows of its own, which are in the log already.
-    validator.sets = [one for one in validator.sets if one.name in data.valid | data.test]
-    new_heads = None if progress.step else engine.model.new_heads
-    for scores in validator.run(with_test=True, new_heads=new_heads):
-        if engine.world.is_rank_zero:
-            monitor.log_scores(scores.split, scores.name, scores.losses, scores.metrics)
+    world = engine.world
+    logged = world.on_rank_zero(lambda: {line.get("set") for line in read_metrics(folder.metrics)})
+    new = run.data.valid.keys() - logged
+    if not (progress.step and new):
+        return
+
+    def log_scores(scored: "Engine", at: Progress) -> None:
+        validator = Validator.of_plan(run.plan, run.data, scored, run.settings.eval_rows)
+        validator.sets = [held_out for held_out in validator.sets if held_out.name in new]
+        new_heads = None if at.step else scored.model.new_heads
+        for scores in validator.run(with_test=False, new_heads=new_heads):
+            if world.is_rank_zero:
+                Monitor(folder.metrics, run.plan, at, []).log_scores(scores)
+
+    if not run.spec.start.new_vocabulary:
+        try:
+            start = world.rank_zero_first(
+                lambda: Start.again(run.spec, run.data.tokenizer, run.settings.cache_dir)
+            )
+            log_scores(
+                replace(run, start=start).engine(world), Progress(stage=run.spec.stages[0].name)
+            )
+        except UserError as error:
+            log.warning("The starting model is not scored on the new text: %s", error)
+    if not progress.needs_validation:
+        log_scores(engine, progress)

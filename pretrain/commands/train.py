@@ -20,9 +20,10 @@ from glue_eval.scoring.tables import format_results
 from pretrain.batching.corpora import check_paths
 from pretrain.batching.data import log_passes
 from pretrain.commands.arguments import USAGE, command_parser, parse
+from pretrain.commands.choosing import choose_export
 from pretrain.commands.export import export_final
 from pretrain.commands.finetune import FineTuning
-from pretrain.commands.late_scores import Listener, score_new_sets, test_the_best
+from pretrain.commands.late_scores import Listener, score_exported_weights, score_new_sets
 from pretrain.commands.setup import ReadyRun, set_up
 from pretrain.planning.continuation import NeedsBranch, Past
 from pretrain.planning.plan import format_stages
@@ -98,10 +99,7 @@ def train_until(stopper: Stopper, request: Request, on_log: Listener | None = No
             scoring = world.on_every_rank(lambda: _scoring(run, folder, fine_tuning))
             log.info("%s", format_stages(run.spec.stages))
             _pretrain(run, past, folder, world, stopper, on_log)
-            choice = world.on_rank_zero(
-                lambda: fine_tuning.choose(world.device) if fine_tuning else None
-            )
-            world.on_rank_zero(lambda: export_final(folder, choice))
+            world.on_rank_zero(lambda: _export(run, folder, fine_tuning, on_log))
             stage_folders = world.on_rank_zero(fine_tuning.export_stages) if fine_tuning else []
         try:
             if scoring:
@@ -172,7 +170,7 @@ def _pretrain(
     def begin() -> None:
         folder.begin(run.spec, to_yaml(settings, plan.tasks), resumed)
 
-    if own_checkpoint and progress.step == plan.steps and not progress.unscored:
+    if own_checkpoint and progress.step == plan.steps and not progress.needs_validation:
         log.info("This run is finished. To train on, use `extend` or --add-tasks.")
         world.on_rank_zero(begin)
         return
@@ -193,7 +191,7 @@ def _pretrain(
                 trackers.open_trackers(settings, folder.path, run.spec.id, progress.step)
             )
             monitor = Monitor(folder.metrics, plan, progress, [*listeners, *filter(None, [on_log])])
-            stack.enter_context(monitor.showing())
+            stack.enter_context(monitor.progress_bar())
         trainer = Trainer(
             settings=settings,
             plan=plan,
@@ -209,8 +207,14 @@ def _pretrain(
             progress=progress,
         )
         trainer.run(save_first=is_branch)  # A branch then needs its parent no more.
-    if progress.ended_early and data.test:
-        test_the_best(run, folder, world, [on_log] if on_log else [])
+
+
+def _export(
+    run: ReadyRun, folder: RunFolder, fine_tuning: FineTuning | None, on_log: Listener | None
+) -> None:
+    choice = choose_export(run, folder, fine_tuning)
+    score_exported_weights(run, folder, choice, [on_log] if on_log else [])
+    export_final(folder, choice)
 
 
 def _progress(run: ReadyRun, resumed: Checkpoint | None, *, is_branch: bool) -> Progress:
@@ -221,12 +225,12 @@ def _progress(run: ReadyRun, resumed: Checkpoint | None, *, is_branch: bool) -> 
         # Under the branch's budgets, this step may end a stage that it did not end before, or the
         # other way round. The parent's best checkpoint is not in the branch's folder.
         ends_stage = run.plan.ends_stage_at(progress.step)
-        progress.unscored |= ends_stage and not progress.ends_stage
+        progress.needs_validation |= ends_stage and not progress.ends_stage
         progress.ends_stage = ends_stage
         progress.best_loss = progress.valid_loss
     if is_branch or len(run.spec.asked_stages) > len(resumed.spec.asked_stages):
         progress.stale_validations = 0
-    progress.ended_early = progress.out_of_patience(run.settings.patience, run.plan.steps)
+    progress.ended_early = progress.exceeds_patience(run.settings.patience, run.plan.steps)
     return progress
 
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 
 from data_utils.support.console import table
 from data_utils.support.options import format_count
-from pretrain.planning.schedule import TASK_STAGE
 from pretrain.planning.sharing import interleave
 from pretrain.planning.spec import RunSpec, StageSpec, summarise
 from pretrain.tasks import together
@@ -105,19 +104,6 @@ class Plan:
     def ends_stage_at(self, steps_done: int) -> bool:
         ends = {stage.name: stage.first_step + stage.steps for stage in self.stages}
         return steps_done in ends.values()
-
-    def cycle_begins_at(self, steps_done: int) -> bool:
-        """Whether the learning rate warms up from here, as it would for an appended stage."""
-        firsts = [stage.first_step for stage in self.stages if stage.rewarm]
-        return steps_done in (0, *firsts, self.steps)
-
-    def blends_at(self, steps_done: int) -> bool:
-        """Whether a cycle ends here, and does not go on into the stage on the tasks' text.
-
-        That stage has no held-out text by which to choose a blend, so it shares the one before.
-        """
-        task_text = [stage.first_step for stage in self.stages if stage.name == TASK_STAGE]
-        return self.cycle_begins_at(steps_done) and steps_done not in task_text
 
     @property
     def validation_format(self) -> RowFormat:

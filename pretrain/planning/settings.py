@@ -291,7 +291,8 @@ class OptimiserSettings(Section):
     )
     blend_cost: Annotated[float, IN_A_BRANCH] = setting(
         0,
-        "blend each cycle with its start, for at most this share of its gain; or `auto`",
+        "average the final and initial weights at export, giving up at most this fraction of the "
+        "validation gain; or `auto`",
         ge=0,
         lt=1,
     )

@@ -31,7 +31,7 @@ from pretrain.storage import upgrade
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 ENCODER = "encoder"
 TASKS = "tasks.safetensors"
@@ -40,26 +40,27 @@ OPTIMIZER = "optimizer.safetensors"
 
 @dataclass
 class Progress:
-    """All of a run's state that is no tensor. Data order and dropout follow from `step`."""
+    """The state of a run other than its tensors. Data order and dropout follow from `step`."""
 
-    step: int = 0  # steps done
+    step: int = 0  # The number of completed steps.
     tokens: int = 0
     stage: str = ""
     ends_stage: bool = False
-    unscored: bool = True  # A validation is due at this step.
-    watched: str = ""  # the held-out set of the next three, where it is not the first
-    valid_loss: float | None = None  # at this step
+    needs_validation: bool = True
+    early_stopping_set: str = ""  # "" means the first validation set.
+    valid_loss: float | None = None  # On that set, if it was validated at this step.
     best_loss: float | None = None
-    stale_validations: int = 0  # since the best
-    ended_early: bool = False  # by `patience`
-    blend: float | None = None  # the share of the trained weights, if this step ended in a blend
-    new_heads: list[str] = field(default_factory=list)  # the tasks whose heads were new at step 0
+    stale_validations: int = 0  # The validations since the best loss.
+    ended_early: bool = False  # Whether `patience` stopped the run.
+    blend: float | None = None  # The trained weights' share, if the stored weights are a blend.
+    new_heads: list[str] = field(default_factory=list)  # The tasks with untrained heads at step 0.
     skipped_in_a_row: int = 0
-    metrics_bytes: int = 0  # the length of metrics.jsonl
-    unlogged: dict[str, float] = field(default_factory=dict)  # sums since the last log line
+    metrics_bytes: int = 0  # The length of metrics.jsonl.
+    unlogged: dict[str, float] = field(default_factory=dict)  # Sums since the last log line.
     scaler: dict[str, Any] = field(default_factory=dict)
 
-    def out_of_patience(self, patience: int | None, planned_steps: int) -> bool:
+    def exceeds_patience(self, patience: int | None, planned_steps: int) -> bool:
+        """Return whether early stopping should end the run now."""
         if patience is None:
             return False
         return self.stale_validations >= patience and self.step < planned_steps
@@ -72,7 +73,7 @@ class Checkpoint:
         self.encoder = path / ENCODER
         self.manifest = read_versioned(path / MANIFEST, FORMAT_VERSION)
         try:
-            self.progress = Progress(**self.manifest["progress"])
+            self.progress = Progress(**upgrade.progress(self.manifest["progress"]))
             files = self.manifest["files"]
         except (KeyError, TypeError) as error:
             raise Damaged(f"{path / MANIFEST} is damaged ({error}).") from None
@@ -128,8 +129,9 @@ class Checkpoint:
                 path.rename(path.with_name(f"replaced-{path.name}-{secrets.token_hex(4)}"))
 
     def amend(self, progress: Progress) -> None:
-        """Record a validation that came after the save."""
-        write_json(self.path / MANIFEST, self.manifest | {"progress": asdict(progress)})
+        """Update the stored progress, as after a validation that followed the save."""
+        record = {"format_version": FORMAT_VERSION, "progress": asdict(progress)}
+        write_json(self.path / MANIFEST, self.manifest | record)
 
 
 def read_spec(stored: dict[str, Any], run: Path) -> RunSpec:
@@ -234,14 +236,14 @@ def _file_names(folder: Path) -> list[str]:
 def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
     """The one with the lowest loss on the held-out set that was watched last."""
     scored = [one for one in checkpoints if one.progress.valid_loss is not None]
-    return _best_by_set(scored)[scored[-1].progress.watched] if scored else None
+    return _best_by_set(scored)[scored[-1].progress.early_stopping_set] if scored else None
 
 
 def _best_by_set(checkpoints: list[Checkpoint]) -> dict[str, Checkpoint]:
     scored = [one for one in checkpoints if one.progress.valid_loss is not None]
     best: dict[str, Checkpoint] = {}
     for one in sorted(scored, key=lambda one: one.progress.valid_loss or 0):
-        best.setdefault(one.progress.watched, one)
+        best.setdefault(one.progress.early_stopping_set, one)
     return best
 
 

@@ -27,12 +27,12 @@ CARD_BESIDE_YOURS = "TRAINING.md"
 
 
 class Choice(NamedTuple):
-    """The weights that dev queries have chosen as a run's model."""
+    """The weights that were chosen as a run's model."""
 
     step: int
-    blend: float | None
-    last_step: int  # that of the run when the choice was made
-    dev: str  # a digest of those queries
+    blend: float | None  # The checkpoint's share in a blend with the starting model.
+    last_step: int  # The run's final step when the choice was made.
+    dev: str  # A digest of the dev sets that chose, or "" if the held-out MLM loss did.
 
 
 def export_checkpoint(
@@ -40,13 +40,13 @@ def export_checkpoint(
     to: Path,
     card: Callable[[Checkpoint, Any], str],
     task: str | None = None,
-    blend: float | None = None,
+    share: float | None = None,
     choice: Choice | None = None,
 ) -> Path:
     """`card` gets the checkpoint and the model, and returns the text of the model card."""
-    if blend is not None and not 0 <= blend <= 1:
+    if share is not None and not 0 <= share <= 1:
         raise UserError(
-            f"blend is {blend:g}, but should be from 0 (the starting model) to 1 (the run's)."
+            f"blend is {share:g}, but should be from 0 (the starting model) to 1 (the run's)."
         )
     check_destination(to, saved.spec.id)
 
@@ -58,15 +58,15 @@ def export_checkpoint(
     with torch.random.fork_rng([]):
         model = load_encoder(saved.encoder)
         fold_task_vector(model, saved.tensors(checkpoint.TASKS), task)
-        if blend is not None:
-            _blend(model, saved, blend)
+        if share is not None:
+            blend(load_start(saved), model, share)
     origin = {
         "format_version": FORMAT_VERSION,
         "run": saved.spec.id,
         "step": saved.progress.step,
         "tokens": saved.progress.tokens,
         "task": task,
-        "blend": blend,
+        "blend": share,
     }
     if choice:
         origin["choice"] = choice._asdict()
@@ -155,8 +155,28 @@ def fold_task_vector(model: Any, task_state: dict[str, Any], task: str | None) -
         model.base_model.embeddings.token_type_embeddings.weight.data += vectors[task or MLM]
 
 
-def _blend(model: Any, saved: Checkpoint, share: float) -> None:
-    """Average the weights with the start's (WiSE-FT). A head that the start lacked stays."""
+class StartingWeights(NamedTuple):
+    parameters: dict[str, Any]  # Without any head that the starting model lacked.
+    projection: np.ndarray | None  # An embedder's dense layer.
+
+
+def blend(start: StartingWeights, model: Any, share: float) -> None:
+    """Set the model's weights to `share` x themselves + (1 - `share`) x the starting weights."""
+    matrix = projection_in(model.side_files)
+    if matrix is not None:
+        first = start.projection
+        if first is None:
+            first = np.eye(len(matrix), dtype=matrix.dtype)
+        model.side_files = with_projection(model.side_files, first + share * (matrix - first))
+    for name, parameter in model.named_parameters():
+        if name in start.parameters:
+            initial = start.parameters[name].data
+            rows = len(initial)  # Tokens that were added since have no initial value.
+            parameter.data[:rows] = initial.lerp(parameter.data[:rows], share)
+
+
+def load_start(saved: Checkpoint) -> StartingWeights:
+    """Load the weights that the checkpoint's run started from, in the run's vocabulary."""
     from backbones.loading import load_weights
     from backbones.vocabulary import fit_vocabulary
 
@@ -174,13 +194,5 @@ def _blend(model: Any, saved: Checkpoint, share: float) -> None:
         fold_task_vector(start, Checkpoint(folder.parent).tensors(checkpoint.TASKS), None)
     if saved.spec.start.new_vocabulary:
         fit_vocabulary(start, load_tokenizer(folder, cache_dir), Tokenizer(saved.encoder))
-    matrix = projection_in(model.side_files)
-    if matrix is not None:
-        first = projection_in(start.side_files)
-        first = np.eye(len(matrix), dtype=matrix.dtype) if first is None else first
-        model.side_files = with_projection(model.side_files, first + share * (matrix - first))
-    theirs = dict(start.named_parameters())
-    for name, ours in model.named_parameters():
-        if name in theirs and name not in absent:
-            rows = len(theirs[name])  # Tokens that were added since have no earlier value.
-            ours.data[:rows] = theirs[name].data.lerp(ours.data[:rows], share)
+    parameters = {name: value for name, value in start.named_parameters() if name not in absent}
+    return StartingWeights(parameters, projection_in(start.side_files))

@@ -13,7 +13,7 @@ from pretrain.planning.continuation import Past
 from pretrain.planning.spec import FORMAT_VERSION, RunSpec
 from pretrain.storage import checkpoint, upgrade
 from pretrain.storage.checkpoint import Checkpoint, Progress
-from pretrain.storage.exporting import check_destination, read_origin
+from pretrain.storage.exporting import Choice, check_destination, read_choice, read_origin
 from pretrain.storage.metrics import read_metrics
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ class RunFolder:
         self.model = self.path / "model"
         self.glue = self.path / "glue"
         self.report = self.path / "report.html"
+        self.verdict = self.path / "verdict.json"
 
     @property
     def config(self) -> Path:
@@ -50,6 +51,12 @@ class RunFolder:
     def results_folder(self, step: int) -> Path:
         """Where the fine-tuning of the model at the end of an earlier stage goes."""
         return self.glue / f"step-{step:08d}"
+
+    def current_choice(self) -> Choice | None:
+        """Return the choice behind the run's export, unless the run has trained on since."""
+        choice = read_choice(self.model)
+        is_current = choice and choice.last_step == checkpoint.final(self.path).progress.step
+        return choice if is_current else None
 
     def find_past(self, load: str | None) -> Past | None:
         """What a command for this folder goes on from: its own run, or the one to `load`.
@@ -110,14 +117,15 @@ class RunFolder:
         length = 0
         for text in self.metrics.read_bytes().split(b"\n")[:-1]:
             line = json.loads(text)
-            is_due_again = line["step"] == up_to.step and "set" in line and up_to.unscored
+            is_due_again = line["step"] == up_to.step and "set" in line and up_to.needs_validation
             if line["step"] <= up_to.step and not is_due_again:
                 length += len(text) + 1
         return length
 
     def _spec_if_begun(self) -> RunSpec | None:
         if not self.has_begun:
-            for path in (self.config, self.metrics, self.checkpoints, self.model, self.report):
+            outputs = (self.metrics, self.checkpoints, self.model, self.report, self.verdict)
+            for path in (self.config, *outputs):
                 if os.path.lexists(path):
                     raise UserError(
                         f"{self.path} is no run's folder, but holds a {path.name}. "
@@ -126,7 +134,7 @@ class RunFolder:
             return None
         spec = self.spec()
         upgrade.adopt_run(self.path)
-        ownership.require_ours(self.report, self.path / CONFIG_BESIDE_YOURS)
+        ownership.require_ours(self.report, self.verdict, self.path / CONFIG_BESIDE_YOURS)
         check_destination(self.model, spec.id)
         return spec
 

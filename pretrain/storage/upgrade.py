@@ -20,6 +20,7 @@ Stored = dict[str, Any]
 
 RETIRED_SETTINGS = ("task_edition",)
 RENAMED_TENSORS = {"fs.head.summary.": "fs.head.projection."}
+RENAMED_PROGRESS = {"unscored": "needs_validation", "watched": "early_stopping_set"}
 FIRST_YARDSTICK = "first release"
 WITH_CONTENT = " with content "
 STAGE_FIELDS = ("name", "seq_length", "batch_size", "lr", "rewarm")
@@ -91,11 +92,17 @@ def announce(stored: Stored) -> None:
         )
 
 
+def progress(stored: Stored) -> Stored:
+    """Upgrade the progress in a checkpoint's manifest."""
+    return {RENAMED_PROGRESS.get(key, key): value for key, value in stored.items()}
+
+
 def tensors(stored: Stored) -> Stored:
     """The tensors of a checkpoint's heads, or of its optimiser."""
     for old, new in RENAMED_TENSORS.items():
         stored = {name.replace(old, new): tensor for name, tensor in stored.items()}
-    return stored
+    # Release 0.2.0 kept the starting weights with the optimiser, to blend during training.
+    return {name: tensor for name, tensor in stored.items() if not name.endswith("/first")}
 
 
 def log_lines(stored: list[Stored], *, is_branch: bool) -> list[Stored]:

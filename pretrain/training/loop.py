@@ -10,9 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
-from backbones.loading import MLM_HEAD, mark_untrained, untrained_heads
+from backbones.loading import MLM_HEAD, mark_untrained
 from data_utils.support.errors import UserError
 from data_utils.support.options import format_count
 from pretrain.batching.batcher import Batch, Batcher
@@ -22,10 +21,9 @@ from pretrain.planning.settings import RunSettings
 from pretrain.planning.stages import watched_set
 from pretrain.storage.checkpoint import Progress
 from pretrain.tasks import MLM
-from pretrain.training import blending
 from pretrain.training.monitor import Monitor
 from pretrain.training.saving import Saver
-from pretrain.training.step import Engine, Hooks, PreparedStep, StepResult, fetch
+from pretrain.training.step import Engine, PreparedStep, StepResult, fetch
 from pretrain.training.stopping import TIME_LIMIT, Diverged, Stopped, Stopper
 from pretrain.training.validation import Scores, Validator
 
@@ -37,7 +35,7 @@ LOG_LINES_PER_STAGE = 20
 
 
 class _StopRequested(Exception):
-    """Carries the ranks' agreed reason to stop out of a step or a validation."""
+    """Raised on all ranks at the same point, once any of them has been asked to stop."""
 
     def __init__(self, reason: int) -> None:
         self.reason = reason
@@ -89,12 +87,14 @@ class Trainer:
         self._queued: list[_QueuedStep] = []
         self._diverged: Diverged | None = None
         self._last_vote: Callable[[], int] = lambda: 0
-        # While this lags behind the optimiser's count, the weights are ahead of `progress`.
+        # While this is below the optimiser's count, the weights are ahead of `progress`.
         self._updates_recorded = self.engine.optimizer.steps_begun
 
     def run(self, *, save_first: bool = False) -> None:
-        """Train to the end of the plan. Whatever ends the run sooner, sound weights are saved."""
-        self._announce()
+        """Train to the end of the plan. If the run ends early, the last step is saved."""
+        parameters = self.engine.model.trained_parameters().values()
+        size = format_count(sum(parameter.numel() for parameter in parameters))
+        log.info("Training %s parameters in %s", size, self.engine.precision)
         first_step = self.progress.step
         try:
             self._train_or_stop(save_first)
@@ -102,23 +102,10 @@ class Trainer:
             raise
         except BaseException as error:
             if self.progress.step > first_step:
-                # If the rescue fails too, the first error is still the one to report.
+                # If this save fails too, the original error is the one to report.
                 with suppress(UserError, OSError, RuntimeError):
-                    self._rescue(error)
+                    self._save_after_error(error)
             raise
-
-    def _announce(self) -> None:
-        trained = self.engine.model.trained_parameters().values()
-        size = format_count(sum(parameter.numel() for parameter in trained))
-        log.info("Training %s parameters in %s", size, self.engine.precision)
-        step = self.plan.step(min(self.progress.step, self.plan.steps - 1))
-        passes = self.batcher.micro_batches(step, self._world.size)[0]
-        unlimited = replace(self.batcher, max_pass_tokens=None)
-        if passes != unlimited.micro_batches(step, self._world.size)[0]:
-            log.info(
-                "On this CPU a step is cut into passes of %d row(s), so that it can stop promptly",
-                max(map(len, passes)),
-            )
 
     def _train_or_stop(self, save_first: bool) -> None:
         try:
@@ -137,8 +124,8 @@ class Trainer:
         finally:
             self.saver.wait()
 
-    def _rescue(self, error: BaseException) -> None:
-        """Save the last finished step, and add a note to the error that says how that went."""
+    def _save_after_error(self, error: BaseException) -> None:
+        """Save the last finished step, and add a note about it to the error."""
         if self._updates_recorded != self.engine.optimizer.steps_begun:
             return
         if not self._world.device_answers():
@@ -149,14 +136,13 @@ class Trainer:
             return
         self._read_results()
         self._raise_if_diverged()
-        self.saver.rescue(self.progress)
+        self.saver.save_after_error(self.progress)
         error.add_note(
             f"The run is saved at step {self.progress.step}. The same command resumes it."
         )
 
     def _train(self) -> None:
         world = self._world
-        hooks = self._hooks(self.stopper.urgent_reason)
         steps = load_steps(
             self.batcher, self.plan, self.progress.step, world.rank, world.size, self.workers
         )
@@ -164,10 +150,10 @@ class Trainer:
             began = time.perf_counter()
             for prepared in self._prepare_ahead(steps):
                 data_wait_s = time.perf_counter() - began
-                self._stop_if_any_rank_asks(self.stopper.reason())
+                self._stop_if_requested()
                 if prepared.step.done_in_stage == 1:
                     self._begin_stage(prepared.step.stage)
-                result = self.engine.update(prepared, hooks)
+                result = self.engine.update(prepared)
                 seconds = time.perf_counter() - began
                 self._queued.append(_QueuedStep(prepared.step, result, seconds, data_wait_s))
                 self._after_step(prepared.step)
@@ -176,24 +162,14 @@ class Trainer:
                 began = time.perf_counter()
 
     def _begin_stage(self, stage: Stage) -> None:
-        stock = self.engine.model.encoder.model
+        """Mark the MLM head as stale if this stage trains the encoder without it."""
         steps = [step for step in self.plan.kinds_of_step() if step.stage.name == stage.name]
         if not any(MLM in step.trained for step in steps):
-            # An MLM head is spoilt when the encoder moves on without it, so it leaves the export.
-            self.saver.wait()  # The checkpoint of the stage before still has the head.
-            mark_untrained(stock, MLM_HEAD)
-        optimizer = self.engine.optimizer
-        # There is nothing to go back to in a new head, or in a new vocabulary's rows.
-        has_new_rows = self.plan.spec.start.new_vocabulary and not stage.first_step
-        # The weights from before the last cycle may still be waiting for their blend.
-        begins_anew = self.plan.cycle_begins_at(stage.first_step) and not optimizer.first_weights
-        if has_new_rows or MLM_HEAD in untrained_heads(stock):
-            optimizer.first_weights = {}
-        elif self.plan.spec.optimizer.blend_cost and begins_anew:
-            optimizer.first_weights = blending.encoder_weights(self.engine.model)
+            self.saver.wait()  # The previous stage's checkpoint must be written with its head.
+            mark_untrained(self.engine.model.encoder.model, MLM_HEAD)
 
     def _prepare_ahead(self, steps: Iterator[tuple[Step, list[Batch]]]) -> Iterator[PreparedStep]:
-        """Yield each step once the next is on its way. If the next fails, this one still trains."""
+        """Prefetch one step to the device. If a step fails to load, the one before still trains."""
         ready: list[PreparedStep] = []
         try:
             for step, batches in steps:
@@ -214,13 +190,15 @@ class Trainer:
         progress.ends_stage = step.ends_stage
         progress.valid_loss = None
         progress.blend = None
-        progress.unscored = _is_due(step, self.settings.eval_tokens, STEPS_BETWEEN_VALIDATIONS)
+        progress.needs_validation = _is_due(
+            step, self.settings.eval_tokens, STEPS_BETWEEN_VALIDATIONS
+        )
         self._updates_recorded = self.engine.optimizer.steps_begun
 
         log_steps = min(step.stage.steps // LOG_LINES_PER_STAGE + 1, MOST_STEPS_BETWEEN_LOGS)
         log_is_due = _is_due(step, self.settings.log_interval, log_steps)
         save_is_due = progress.step % self.settings.save_iters == 0
-        if log_is_due or save_is_due or progress.unscored:
+        if log_is_due or save_is_due or progress.needs_validation:
             self._read_results()
         if self.monitor:
             self.monitor.after_step(step, write_line=log_is_due)
@@ -259,9 +237,9 @@ class Trainer:
             raise self._diverged
 
     def _validate_and_save(self, *, save: bool) -> None:
-        """Validate if that is due. Save if told to, or if these weights should be kept."""
+        """Validate if that is due. Save if `save` is set, or at a best score or a stage's end."""
         progress = self.progress
-        if progress.unscored:
+        if progress.needs_validation:
             self._validate()
             is_best = progress.valid_loss is not None and progress.valid_loss == progress.best_loss
             if progress.step and (is_best or progress.ends_stage or progress.ended_early):
@@ -276,12 +254,9 @@ class Trainer:
         """All ranks wait for this save, since torchrun ends the others once one has exited."""
         self._world.on_rank_zero(lambda: self.saver.save(self.progress, background=False))
 
-    def _hooks(self, reason_to_stop: Callable[[], int]) -> Hooks:
-        hooks = Hooks(stop_if_asked=lambda: self._stop_if_any_rank_asks(reason_to_stop()))
-        return replace(hooks, after_pass=self.monitor.after_pass) if self.monitor else hooks
-
-    def _stop_if_any_rank_asks(self, reason: int) -> None:
-        """Several ranks act on their previous vote, which has arrived by now, so none waits."""
+    def _stop_if_requested(self) -> None:
+        """Raise if any rank wants to stop. Ranks act on the previous vote, so that none waits."""
+        reason = self.stopper.reason()
         if self._world.size > 1:
             vote = self._world.start_all_reduce_max(reason)
             reason = self._last_vote()
@@ -291,69 +266,41 @@ class Trainer:
 
     def _validate(self) -> None:
         progress = self.progress
-        with_test = progress.step == self.plan.steps
-        hooks = self._hooks(self.stopper.reason)
-        if self.engine.optimizer.first_weights and self.plan.blends_at(progress.step):
-            self._blend(Hooks(stop_if_asked=hooks.stop_if_asked))
-        if self.monitor:
-            self.monitor.begin_validation(self.validator.tokens(with_test=with_test))
-        new_heads = None if progress.step else progress.new_heads
-        all_scores = self.validator.run(with_test=with_test, new_heads=new_heads, hooks=hooks)
-        if self.monitor:
-            self.monitor.end_validation()
+        log.info("Validating at step %d", progress.step)
+        all_scores = self.validator.run(
+            with_test=progress.step == self.plan.steps,
+            new_heads=None if progress.step else progress.new_heads,
+            before_batch=self._stop_if_requested,
+        )
         for scores in all_scores:
             for task, loss in scores.losses.items():
                 if not math.isfinite(loss):
                     raise Diverged(f"the held-out {task} loss is not finite", progress.step)
             if self.monitor:
-                self.monitor.log_scores(scores.split, scores.name, scores.losses, scores.metrics)
-        progress.unscored = False
+                self.monitor.log_scores(scores)
+        progress.needs_validation = False
         valid = {scores.name: scores for scores in all_scores if scores.split == "valid"}
         if progress.step and valid:
             self._track_best(valid)
 
-    def _watched(self, sets: list[str]) -> str | None:
-        stage = self.plan.step(self.progress.step - 1).stage
-        return watched_set(stage.name, stage.mix.corpora[0], sets)
-
-    def _blend(self, hooks: Hooks) -> None:
-        """End a cycle of the learning rate, so that the blend is what is scored and saved."""
-        sets = [one for one in self.validator.sets if one.split == "valid" and MLM in one.tasks]
-        name = self._watched([one.name for one in sets])
-        optimizer = self.engine.optimizer
-        if name and self.plan.spec.optimizer.blend_cost:
-            log.info("Choosing a blend with the earlier weights, on %s", name)
-            loss = partial(self.validator.loss, name, MLM, hooks)
-            self.progress.blend = blending.blend_back(
-                self.engine.model,
-                optimizer.first_weights,
-                self.plan.spec.optimizer.blend_cost,
-                loss,
-            )
-            log.info(
-                "The model is %g x the trained weights, and the rest the earlier",
-                self.progress.blend,
-            )
-        optimizer.first_weights = {}
-        self.saver.resumed = None  # A checkpoint of this step would hold other weights.
-
     def _track_best(self, valid: dict[str, Scores]) -> None:
-        """Each stage competes on its own held-out set, by MLM's loss or else the sum of all."""
+        """Update the best loss and the patience, from the current stage's validation set."""
         progress = self.progress
-        name = str(self._watched(list(valid)))
+        stage = self.plan.step(progress.step - 1).stage
+        name = str(watched_set(stage.name, stage.mix.corpora[0], list(valid)))
         losses = valid[name].losses
         if not losses:
             return
-        watched = "" if name == next(iter(valid)) else name
-        if watched != progress.watched:
-            progress.watched = watched
+        early_stopping_set = "" if name == next(iter(valid)) else name
+        if early_stopping_set != progress.early_stopping_set:
+            progress.early_stopping_set = early_stopping_set
             progress.best_loss = None
         loss = losses.get(MLM, sum(losses.values()))
         best = progress.best_loss or math.inf
         progress.valid_loss = loss
         progress.best_loss = min(loss, best)
         progress.stale_validations = 0 if loss < best else progress.stale_validations + 1
-        progress.ended_early = progress.out_of_patience(self.settings.patience, self.plan.steps)
+        progress.ended_early = progress.exceeds_patience(self.settings.patience, self.plan.steps)
         if progress.ended_early:
             log.info("No new best in %d validations, so the run ends", progress.stale_validations)
 

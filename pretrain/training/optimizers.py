@@ -1,7 +1,7 @@
 """The optimisers. State is kept by parameter name, so that heads can come and go between runs.
 
-Only the device knows whether a step counts. So each optimiser here takes `found_inf`, as torch's
-fused AdamW does: if that tensor is 1, the step changes nothing, and the host has not waited.
+Each optimiser takes a `found_inf` tensor, as torch's fused AdamW does. If it is 1 the step changes
+nothing, so a non-finite step is skipped without a host synchronisation.
 """
 
 import math
@@ -27,13 +27,11 @@ NEWTON_SCHULZ_ROUNDS = 5
 
 
 class Optimizer:
-    """Updates the parameters that have a gradient. An idle head gets no step, decay or count."""
+    """Updates the parameters that have a gradient. Inactive heads are left unchanged."""
 
     def __init__(self, model: Model, settings: OptimiserSettings, precision: str) -> None:
         self.parameters = model.trained_parameters()
         self.steps_begun = 0
-        # The encoder's weights when this cycle of the learning rate began, if it ends in a blend.
-        self.first_weights: dict[str, Tensor] = {}
         self._for_muon = model.layer_matrices() if settings.optimizer == "muon" else set()
         is_apex = settings.optimizer.startswith("apex")
         # Neither apex's kernels nor those for mps take `found_inf`.
@@ -43,7 +41,7 @@ class Optimizer:
         trunk = model.trunk()
         for name, parameter in self.parameters.items():
             if is_apex and name not in trunk:
-                key = name  # apex counts steps by group, so what can be idle alone is a group.
+                key = name  # apex counts steps per group, so each head's tensor needs its own.
             elif name in self._for_muon:
                 key = MUON_GROUP
             else:
@@ -51,7 +49,7 @@ class Optimizer:
             decay = settings.weight_decay if parameter.ndim > 1 else 0.0
             group = groups.setdefault(key, {"name": key, "params": [], "weight_decay": decay})
             group["params"].append(parameter)
-        self.param_groups = list(groups.values())  # A GradScaler needs nothing else of us.
+        self.param_groups = list(groups.values())  # GradScaler reads only this attribute.
 
         self._optimizers: list[Any] = []
         if MUON_GROUP in groups:
@@ -89,17 +87,15 @@ class Optimizer:
         for group in self.param_groups:
             if "step" in group:
                 state[f"{group['name']}/group_step"] = torch.as_tensor(group["step"])
-        return state | {f"{name}/first": value for name, value in self.first_weights.items()}
+        return state
 
     def load_state(self, state: dict[str, Tensor]) -> None:
-        """Take what `state` holds for our parameters, and ignore the rest."""
+        """Load the state of the trained parameters, and ignore any other entries."""
         groups = {group["name"]: group for group in self.param_groups}
         for full_name, value in state.items():
             name, key = full_name.rsplit("/", 1)
             if key == "group_step" and name in groups:
                 groups[name]["step"] = int(value)
-            elif key == "first":
-                self.first_weights[name] = value
             elif name in self.parameters:
                 parameter = self.parameters[name]
                 own_state = self._optimizer_of(name).state[parameter]
@@ -158,7 +154,7 @@ class Lamb(torch.optim.Optimizer):
             torch._foreach_sub_(weights, updates, alpha=group["lr"])
 
     def _adam_directions(self, weights: list[Any], group: ParameterGroup) -> list[Tensor]:
-        """Return Adam's directions, which are what its fused step at a rate of -1 adds to zeros."""
+        """Return Adam's update directions, by applying its fused step to zeros at a rate of -1."""
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight] = {

@@ -35,12 +35,12 @@ class Saver:
     engine: Engine
     tokenizer: Tokenizer
     keep: int
-    resumed: Checkpoint | None  # The checkpoint that the run went on from, if it is in `folder`.
+    resumed: Checkpoint | None  # The checkpoint that the run resumed from, if it is in `folder`.
 
     def __post_init__(self) -> None:
         self._writing: Future[None] | None = None
         self._last_saved: Progress | None = None
-        # These are kept between saves, because fresh memory is slow to fill.
+        # The buffers are reused between saves, because newly allocated memory is slow to fill.
         self._host_copies: dict[tuple[str, str], Tensor] = {}
 
     def save(self, progress: Progress, *, background: bool) -> None:
@@ -65,16 +65,16 @@ class Saver:
             writing, self._writing = self._writing, None
             writing.result()
 
-    def rescue(self, progress: Progress) -> None:
-        """Save with no word to the other ranks, which may be gone.
+    def save_after_error(self, progress: Progress) -> None:
+        """Save without coordinating with the other ranks, which may have exited.
 
         All ranks hold the same state, so the first one to get here writes it.
         """
         # This raises on a node that cannot see the run's folder, which must not start another.
         self.folder.spec()
         with locked(self.folder.checkpoints):
-            saved_steps = [one.progress.step for one in checkpoint.whole(self.folder.checkpoints)]
-            if progress.step not in saved_steps:
+            saved = checkpoint.whole(self.folder.checkpoints)
+            if all(other.progress.step != progress.step for other in saved):
                 progress.metrics_bytes = self.folder.log_length(up_to=progress)
                 progress.scaler = self.engine.scaler.state_dict()
                 self._write(progress, self._state())
@@ -121,7 +121,7 @@ class Saver:
         except (OSError, SafetensorError) as error:
             raise UserError(
                 f"the checkpoint of step {progress.step} could not be written: {error}\n"
-                f"The earlier ones are untouched. Make room in {self.folder.path}, "
+                f"The earlier ones are untouched. Free some space in {self.folder.path}, "
                 "and run the same command again."
             ) from None
         checkpoint.prune(self.folder.checkpoints, progress.step, self.keep)

@@ -4,7 +4,7 @@ Each loss is a sum divided by its number of targets in the whole step, so every 
 same gradient. Dropout is seeded by step and row, so a resumed run needs no saved random state.
 
 A training step never waits for the device. The gradient is clipped there, a bad step is skipped
-there, and the step's figures stay there until someone reads them.
+there, and the step's statistics stay there until they are logged.
 """
 
 import math
@@ -29,24 +29,10 @@ from pretrain.training.optimizers import Optimizer
 from pretrain.training.parallel import Parallel
 from pretrain.training.transfer import DeviceBatch, to_device
 
-# A forward and backward pass costs six operations for each weight and token. One thread of a slow
-# CPU needs a few seconds for so many.
+# The work that one CPU thread gets in a forward and backward pass, which takes it a few seconds.
 CPU_OPERATIONS_PER_THREAD = 150e9
 
 Shares = list[list[range]]  # For each rank, the rows of each of its micro-batches.
-
-
-@dataclass(frozen=True)
-class Hooks:
-    """What a caller does while a step is under way."""
-
-    # All ranks call this at the same points between two passes, so it may raise to end the step.
-    stop_if_asked: Callable[[], None] = lambda: None
-    # This is given the tokens of each pass, scaled up to stand for those of all ranks.
-    after_pass: Callable[[float], None] = lambda tokens: None
-
-
-NO_HOOKS = Hooks()
 
 
 class OutOfMemory(UserError):
@@ -64,30 +50,30 @@ class PreparedStep:
     step: Step
     batches: list[DeviceBatch]
     shares: Shares
-    # This returns sums over all ranks: the tokens that are not padding, then each loss's targets.
+    # Returns the sums over all ranks: the non-padding tokens, then the targets of each loss.
     totals: Callable[[], list[int]]
 
 
 @dataclass
 class StepResult:
-    """Reading any property waits for the device, unless `fetch` has brought the figures over."""
+    """Reading any property waits for the device, unless `fetch` has been called."""
 
     targets: dict[str, int]  # By the name of the loss.
     real_tokens: int
-    figures: Tensor  # Each loss, then the gradient's norm, then fp16's loss scale.
+    statistics: Tensor  # Each loss, then the gradient's norm, then fp16's loss scale.
 
     @property
     def losses(self) -> dict[str, float]:
         """Each loss, summed over the step's targets."""
-        return dict(zip(self.targets, self.figures[:-2].tolist(), strict=True))
+        return dict(zip(self.targets, self.statistics[:-2].tolist(), strict=True))
 
     @property
     def grad_norm(self) -> float:
-        return self.figures[-2].item()
+        return self.statistics[-2].item()
 
     @property
     def not_finite(self) -> list[str]:
-        """What made the step be skipped, in words for a message. It is empty for a good step."""
+        """The values that caused the step to be skipped, as text. Empty for a normal step."""
         losses = [name for name, loss in self.losses.items() if not math.isfinite(loss)]
         if losses or math.isfinite(self.grad_norm):
             return [f"the {name} loss" for name in losses]
@@ -96,22 +82,22 @@ class StepResult:
     @property
     def lowered_loss_scale(self) -> bool:
         """Whether only the scaled gradient overflowed, which is how fp16 finds its loss scale."""
-        return self.not_finite == ["the gradient"] and self.figures[-1].item() > 1
+        return self.not_finite == ["the gradient"] and self.statistics[-1].item() > 1
 
 
 def fetch(results: Sequence[StepResult]) -> None:
-    """Bring the figures of one or more steps to the host, in one wait."""
-    sizes = [len(result.figures) for result in results]
-    figures = torch.cat([result.figures for result in results]).cpu()
-    for result, own in zip(results, figures.split(sizes), strict=True):
-        result.figures = own
+    """Copy the statistics of several steps to the host, with a single synchronisation."""
+    sizes = [len(result.statistics) for result in results]
+    statistics = torch.cat([result.statistics for result in results]).cpu()
+    for result, own in zip(results, statistics.split(sizes), strict=True):
+        result.statistics = own
 
 
 @dataclass
 class Prediction:
-    """What one task makes of one micro-batch.
+    """The predictions and summed losses of one task on one micro-batch.
 
-    Its own loss is under its name, and any further one under `task.name`. Losses are sums.
+    The main loss is stored under the task's name, and an auxiliary loss under `task.name`.
     """
 
     losses: dict[str, float]
@@ -146,22 +132,20 @@ class Engine:
 
     def gradients(self, step: Step, batches: list[Batch], shares: Shares) -> StepResult:
         """Leave the step's clipped gradient on the parameters, and update nothing."""
-        return self._gradients(self.prepare(step, batches, shares), NO_HOOKS)
+        return self._gradients(self.prepare(step, batches, shares))
 
-    def update(self, prepared: PreparedStep, hooks: Hooks = NO_HOOKS) -> StepResult:
+    def update(self, prepared: PreparedStep) -> StepResult:
         """Update the weights, unless a loss or the gradient is not finite on some rank."""
-        has_several_passes = len(prepared.batches) > 1
-        with _buffers_restored_on_error(self.model) if has_several_passes else nullcontext():
-            result = self._gradients(prepared, hooks)
+        result = self._gradients(prepared)
         if result.targets:
-            skip = ~result.figures.isfinite().all()
+            skip = ~result.statistics.isfinite().all()
             self.optimizer.step(prepared.step.lr, skip)
             self.model.after_step(prepared.step.trained, skip)
             self.scaler.update()
         self.model.zero_grad(set_to_none=True)
         return result
 
-    def _gradients(self, prepared: PreparedStep, hooks: Hooks) -> StepResult:
+    def _gradients(self, prepared: PreparedStep) -> StepResult:
         real_tokens, *totals = prepared.totals()
         counted = zip(prepared.batches[0].host.counts, totals, strict=True)
         targets = {name: total for name, total in counted if total}
@@ -170,14 +154,14 @@ class Engine:
 
         self.model.train()
         with _explaining_out_of_memory(prepared.batches):
-            losses = self._accumulate(prepared, targets, hooks)
+            losses = self._accumulate(prepared, targets)
         self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
         self.world.all_reduce_sum(losses)
         norm = self._clip_gradient()
         loss_scale = self.scaler.scale(torch.ones_like(norm))
         return StepResult(targets, real_tokens, torch.cat([losses, norm[None], loss_scale[None]]))
 
-    def _accumulate(self, prepared: PreparedStep, targets: dict[str, int], hooks: Hooks) -> Tensor:
+    def _accumulate(self, prepared: PreparedStep, targets: dict[str, int]) -> Tensor:
         """Run all forward and backward passes, and return this rank's sum of each loss."""
         step, batches, shares = prepared.step, prepared.batches, prepared.shares
         parallel = self.parallel
@@ -190,8 +174,8 @@ class Engine:
         kind = (step.trained, *targets) if self.model.has_only_our_heads(scored) else None
         sums = torch.zeros(len(targets), device=self.world.device)
         with parallel.step(kind) if parallel else nullcontext():
-            self._connect_groups(step, step.trained, scored, batches, shares, hooks)
-            for batch in _stoppable(batches, shares, hooks):
+            self._connect_groups(step, step.trained, scored, batches, shares)
+            for batch in batches:
                 is_last = batch is batches[-1]
                 with parallel.no_sync() if parallel and not is_last else nullcontext():
                     with self._forward_pass(step, batch):
@@ -199,13 +183,12 @@ class Engine:
                     weighted = torch.stack([losses[name] * factors[name] for name in targets])
                     self.scaler.scale(weighted.sum()).backward()
                 sums += torch.stack([losses[name] for name in targets]).detach()
-                hooks.after_pass(step.stage.step_tokens / len(batches))
         return sums
 
     def _loss_weight(self, step: Step, loss: str) -> float:
         """A task's own `weight` applies to its main loss. The user's applies to all its losses."""
-        task, _, further = loss.partition(".")
-        own_weight = 1 if further else self.model.tasks[task].weight
+        task, _, auxiliary = loss.partition(".")
+        own_weight = 1 if auxiliary else self.model.tasks[task].weight
         return step.stage.loss_weights.get(task, 1) * own_weight
 
     def _clip_gradient(self) -> Tensor:
@@ -224,7 +207,6 @@ class Engine:
         active: tuple[str, ...],
         batches: list[Batch],
         shares: Shares,
-        hooks: Hooks = NO_HOOKS,
     ) -> list[Prediction]:
         """Return a prediction for each micro-batch of a step that has one task."""
         self.model.eval()
@@ -232,8 +214,8 @@ class Engine:
         moved = to_device(batches, self.world.device)
         predictions = []
         with _explaining_out_of_memory(moved):
-            self._connect_groups(step, active, [task], moved, shares, hooks)
-            for batch in _stoppable(moved, shares, hooks):
+            self._connect_groups(step, active, [task], moved, shares)
+            for batch in moved:
                 with self._forward_pass(step, batch):
                     results = self.model(batch, active, [task])
                 prediction = Prediction(
@@ -243,7 +225,6 @@ class Engine:
                     labels=_to_numpy(results.labels[task]),
                 )
                 predictions.append(prediction)
-                hooks.after_pass(step.stage.step_tokens / len(moved))
         return predictions
 
     @contextmanager
@@ -260,12 +241,11 @@ class Engine:
         scored: Sequence[str],
         batches: list[DeviceBatch],
         shares: Shares,
-        hooks: Hooks,
     ) -> None:
-        """Prepare the heads that compare their rows with those of other micro-batches."""
+        """Give contrastive heads the embeddings of the other micro-batches, as negatives."""
 
         def first_pass(visit: groups.Visit) -> None:
-            for batch in _stoppable(batches, shares, hooks):
+            for batch in batches:
                 with torch.no_grad(), self._forward_pass(step, batch):
                     outputs, results = self.model.read(batch, active, scored)
                     for name in scored:
@@ -276,10 +256,11 @@ class Engine:
 
 
 def _max_pass_tokens(model: Model, world: World) -> int | None:
-    """Return how many tokens a CPU gets through in a few seconds, or None on a GPU.
+    """Return the most tokens in a micro-batch on a CPU, or None on a GPU.
 
-    A signal is answered between passes. The limit follows from the model's size, and not from a
-    timing, because dropout's draws depend on the micro-batches and a resume must repeat them.
+    A large model would otherwise need many gigabytes for its activations. The limit depends on the
+    model's size, not on a measurement, because dropout is seeded per micro-batch and a resumed run
+    must draw the same masks.
     """
     if world.device.type != "cpu" or not model.runs_encoder:
         return None
@@ -294,32 +275,8 @@ def _max_pass_tokens(model: Model, world: World) -> int | None:
         for config in configs.values()
     )
     threads = world.all_reduce_max(torch.get_num_threads())
+    # A forward and backward pass costs six operations per weight and token.
     return math.ceil(threads * CPU_OPERATIONS_PER_THREAD / (6 * weights))
-
-
-def _stoppable(batches: list[DeviceBatch], shares: Shares, hooks: Hooks) -> Iterator[DeviceBatch]:
-    """Yield the batches, with a chance to stop wherever every rank is between two passes."""
-    fewest_passes = min(map(len, shares))
-    for index, batch in enumerate(batches):
-        if 0 < index < fewest_passes:
-            hooks.stop_if_asked()
-        yield batch
-
-
-@contextmanager
-def _buffers_restored_on_error(model: nn.Module) -> Iterator[None]:
-    """A head may keep running statistics, in which an abandoned step must leave no trace."""
-    before = [
-        (module, name, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    try:
-        yield
-    except BaseException:
-        for module, name, buffer in before:
-            setattr(module, name, buffer)
-        raise
 
 
 @contextmanager

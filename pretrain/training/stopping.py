@@ -1,9 +1,9 @@
 """Requests to stop: signals, the time limit and the launcher's death.
 
-They only raise a flag. The trainer reads it where it is safe to stop: between two steps, and
-between two passes of a long step or of a validation.
+They only set a flag, which the trainer reads between training steps and validation batches.
 """
 
+import logging
 import math
 import os
 import signal
@@ -14,13 +14,13 @@ from contextlib import contextmanager
 
 from data_utils.support.errors import UserError
 
+log = logging.getLogger(__name__)
+
 SIGNAL_NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 # A reason to stop is a signal's number or one of these, so that ranks can agree on the highest.
 TIME_LIMIT = 1000
 ORPHANED = 1001
 CAUSES = {TIME_LIMIT: "the time limit", ORPHANED: "the launcher's death"}
-# After a signal, the step under way has so long to finish before it is abandoned.
-GRACE_S = 0.5
 
 
 class Stopped(Exception):
@@ -31,7 +31,7 @@ class Stopped(Exception):
         super().__init__(
             f"Stopped by {cause} and saved at step {step}. The same command resumes the run."
         )
-        # The time limit is no failure, or torchrun's --max-restarts would start the clock again.
+        # Reaching the time limit exits with 0, or torchrun's --max-restarts would restart the run.
         self.exit_status = {TIME_LIMIT: 0, ORPHANED: 1}.get(reason, 128 + reason)
 
 
@@ -45,11 +45,12 @@ class Diverged(UserError):
 
 
 class Stopper:
+    """Tracks whether this process has been asked to stop."""
+
     def __init__(self, time_limit_s: float | None) -> None:
         self._deadline = time.monotonic() + (time_limit_s or math.inf)
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._signal = 0
-        self._grace_ends = math.inf
 
     def reason(self) -> int:
         """Return why this process wants to stop, or 0."""
@@ -59,22 +60,21 @@ class Stopper:
             return self._signal
         return TIME_LIMIT if time.monotonic() > self._deadline else 0
 
-    def urgent_reason(self) -> int:
-        """Return the signal that has waited too long for the step to end, or 0."""
-        return self._signal if time.monotonic() >= self._grace_ends else 0
-
     @contextmanager
     def listening(self) -> Iterator[None]:
-        previous = {number: signal.signal(number, self._note) for number in _signals_to_catch()}
+        """Catch the signals within this block, and restore the earlier handlers after it."""
+        previous = {
+            number: signal.signal(number, self._handle_signal) for number in _signals_to_catch()
+        }
         try:
             yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def _note(self, number: int, frame: object) -> None:
+    def _handle_signal(self, number: int, frame: object) -> None:
         self._signal = number
-        self._grace_ends = min(self._grace_ends, time.monotonic() + GRACE_S)
+        log.info("Stopping after the current step")
 
 
 def _signals_to_catch() -> list[signal.Signals]:

@@ -1,15 +1,14 @@
 """Scores every task of the plan on held-out text: each alone, on the same rows and masks each time.
 
-The rows fall into parts that do not depend on the ranks or the micro-batches. A metric is also
-computed without each part in turn (the jackknife), so that a reader of two validations can tell a
-change from the noise.
+The rows are divided into parts that do not depend on the ranks or the micro-batches. Each metric is
+also computed with one part left out at a time (the jackknife), which gives its standard error.
 """
 
 import json
 import logging
 import math
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import asdict, astuple, dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -21,7 +20,7 @@ from pretrain.batching.data import Data
 from pretrain.planning.plan import Mix, Plan, Stage, Step
 from pretrain.tasks.base import Outcome, Score
 from pretrain.text.documents import Corpus
-from pretrain.training.step import NO_HOOKS, Engine, Hooks, Prediction
+from pretrain.training.step import Engine, Prediction
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +58,10 @@ class Validator:
         shapes: dict[str, Stage],
         active: dict[str, tuple[str, ...]],
     ) -> None:
-        """Each task has the format and batch size of its `shapes`, and its `active` vectors."""
+        """For each task, `shapes` gives the row format and the batch size to score with.
+
+        `active` names the task embeddings that are added to its input.
+        """
         self.engine = engine
         self._tasks = data.batcher.tasks
         self._active = active
@@ -73,7 +75,7 @@ class Validator:
         on_text = [name for name, task in self._tasks.items() if not task.own_data]
         with_own_data = [name for name, task in self._tasks.items() if task.own_data]
         sets = [self._open("valid", name, corpus, on_text) for name, corpus in data.valid.items()]
-        # A task with its own data reads no corpus, so any one will do.
+        # A task with its own data ignores the corpus, so the first serves as a placeholder.
         sets += [self._open("valid", name, first_corpus, [name]) for name in with_own_data]
         sets += [self._open("test", name, corpus, on_text) for name, corpus in data.test.items()]
         self.sets = [held_out for held_out in sets if held_out.tasks]
@@ -99,7 +101,7 @@ class Validator:
         return cls(data, engine, rows, shapes, active)
 
     def _open(self, split: str, name: str, corpus: Corpus, tasks: list[str]) -> HeldOutSet:
-        """Return the set, with those of the tasks that its text is enough for."""
+        """Return the held-out set, with the tasks for which it has enough text."""
         batcher = replace(self._batcher, corpora={HELD_OUT: corpus})
         held_out = HeldOutSet(split, name, batcher, tasks=[])
         for task in tasks:
@@ -124,28 +126,31 @@ class Validator:
         )
 
     def run(
-        self, *, with_test: bool, new_heads: Collection[str] | None = None, hooks: Hooks = NO_HOOKS
+        self,
+        *,
+        with_test: bool,
+        new_heads: Collection[str] | None = None,
+        before_batch: Callable[[], None] = lambda: None,
     ) -> list[Scores]:
-        """Return the scores of each set, on all ranks. At step 0, give the `new_heads`."""
-        all_scores = [self._score_set(held_out, hooks) for held_out in self._sets(with_test)]
+        """Return the scores of each set, on all ranks.
+
+        At step 0, `new_heads` names the tasks whose heads are untrained. All ranks call
+        `before_batch` at the same points, so it may raise to stop the validation.
+        """
+        all_scores = [self._score_set(held_out, before_batch) for held_out in self._sets(with_test)]
         for scores in all_scores:
             for task, metric in scores.metrics.items():
                 if new_heads is not None:
                     metric["new_head"] = task in new_heads
         return all_scores
 
-    def loss(self, name: str, task: str, hooks: Hooks = NO_HOOKS) -> float:
-        """Return one task's loss on one validation set; NaN if it has no targets there."""
-        held_out = next(one for one in self._sets(with_test=False) if one.name == name)
-        return self._score_set(replace(held_out, tasks=[task]), hooks).losses.get(task, math.nan)
-
-    def _score_set(self, held_out: HeldOutSet, hooks: Hooks) -> Scores:
+    def _score_set(self, held_out: HeldOutSet, before_batch: Callable[[], None]) -> Scores:
         scores = Scores(held_out.split, held_out.name)
         for task in held_out.tasks:
             ours = []
             for step in self._steps[task]:
-                hooks.stop_if_asked()
-                ours += self._predict(held_out.batcher, step, hooks)
+                before_batch()
+                ours += self._predict(held_out.batcher, step)
             by_part = [item for share in self.engine.world.gather(ours) for item in share]
             scores.losses |= _mean_losses([prediction for _, prediction in by_part])
             if math.isfinite(scores.losses.get(task, math.nan)):
@@ -158,8 +163,8 @@ class Validator:
                 }
         return scores
 
-    def _predict(self, batcher: Batcher, step: Step, hooks: Hooks) -> PredictionsByPart:
-        """Return this rank's predictions. No forward pass reaches across two parts."""
+    def _predict(self, batcher: Batcher, step: Step) -> PredictionsByPart:
+        """Return this rank's predictions. No micro-batch spans two jackknife parts."""
         world = self.engine.world
         first_row = step.number * step.stage.batch_size
         # A part has an even number of rows, because some tasks take them in pairs.
@@ -175,7 +180,7 @@ class Validator:
         ]
         batches = [batcher.batch(step, rows) for rows in shares[world.rank]]
         active = self._active[step.tasks[0]]
-        predictions = self.engine.score(step, active, batches, shares, hooks)
+        predictions = self.engine.score(step, active, batches, shares)
         parts = [(first_row + rows.start) // part_rows for rows in shares[world.rank]]
         return list(zip(parts, predictions, strict=True))
 

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 import kit
 import pretrain
 from data_utils.store import Store
+from glue_eval import harness
 from kit import STEP
 
 LANGUAGES = {"january": kit.WORDS[:5], "february": kit.WORDS[5:10], "march": kit.WORDS[10:]}
@@ -49,7 +50,8 @@ def run(january, tmp_path):
 
 def losses(run, name):
     lines = [line for line in kit.metrics(run, "valid") if line["set"] == name]
-    return dict(sorted((line["step"], line["loss"]["mlm"]) for line in lines))
+    lines.sort(key=lambda line: line["step"])
+    return {line["step"]: line["loss"]["mlm"] for line in lines}
 
 
 def stages(run):
@@ -176,7 +178,7 @@ def test_a_kill_loses_nothing(run, january, months, tmp_path, command):
 
 
 def share_of_trained_weights(run):
-    return float(re.search(r"it is (0\.\d+) x", (run / "model/README.md").read_text("utf-8"))[1])
+    return json.loads((run / "model/pretraining.json").read_bytes())["blend"]
 
 
 def test_a_blend_keeps_most_of_the_gain_and_is_what_is_scored_and_exported(
@@ -198,12 +200,50 @@ def test_a_blend_keeps_most_of_the_gain_and_is_what_is_scored_and_exported(
     for name, weight in ours.items():
         torch.testing.assert_close(weight, (1 - share) * before[name] + share * after[name])
 
-    # The first weights travel in the checkpoints, so a resume does without the starting model.
-    resumed = shutil.copytree(blended, tmp_path / "resumed")
-    for path in (resumed / "model", kit.checkpoints(resumed)[-1]):
-        shutil.rmtree(path)
-    pretrain.train(pretrain.load_settings(resumed / "config.yaml"))
-    kit.assert_same_run(resumed, blended)
+    # The checkpoint keeps the trained weights, and the same command adds nothing to the log.
+    trained, saved = kit.tensors(plain), kit.tensors(blended)
+    assert all(saved[name].equal(trained[name]) for name in trained)
+    log = kit.metrics(blended)
+    assert [line.get("blend") for line in log[-4:]] == [None, None, share, share]
+    pretrain.train(pretrain.load_settings(blended / "config.yaml"))
+    assert kit.metrics(blended) == log
+    exported = load_file(pretrain.export(blended, tmp_path / "again") / "model.safetensors")
+    assert all(exported[name].equal(ours[name]) for name in ours)
+
+
+@pytest.mark.parametrize("winner", [0, 1], ids=["the blend", "the trained weights"])
+def test_the_dev_set_of_a_task_chooses_between_the_blend_and_the_trained_weights(
+    january, first, months, tmp_path, monkeypatch, winner
+):
+    rng = random.Random(0)
+    rows = {" ".join(rng.choices(LANGUAGES[month], k=6)): month for month in 60 * list(LANGUAGES)}
+    task = tmp_path / "months.csv"
+    task.write_text("text,label\n" + "".join(f"{a},{b}\n" for a, b in rows.items()), "utf-8")
+    scored = []
+
+    def dev_score(settings, **options):
+        """The real trials, with a bonus that decides the winner."""
+        score = real_dev_score(settings, **options)
+        scored.append(load_file(Path(settings.model, "model.safetensors")))
+        return score + 2 * (len(scored) - 1 == winner)
+
+    real_dev_score = harness.dev_score
+    monkeypatch.setattr(harness, "dev_score", dev_score)
+    values = {key: first[key] for key in ("batch_size", "seq_length", "eval_rows", "split", "lr")}
+    values |= {"init": str(january / "model"), "train_data": months["february"], "blend_cost": 0.3}
+    values |= {"score_on": str(task), "glue": {"lr": 1e-3, "max_epochs": 1, "seeds": [1]}}
+    run = kit.train(tmp_path / "run", **values, train_tokens=BUDGET)
+
+    exported = load_file(run / "model/model.safetensors")
+    assert [all(exported[name].equal(each[name]) for name in each) for each in scored] == [
+        winner == 0,
+        winner == 1,
+    ]
+    assert kit.metrics(run)[-1].get("blend") == share_of_trained_weights(run)
+    # Two candidates and the starting model: the winner is not fine-tuned a second time.
+    assert len(list(run.glob("glue/runs/*/result.json"))) == 3
+    pretrain.train(pretrain.load_settings(run / "config.yaml"))
+    assert len(scored) == 2
 
 
 def test_the_stage_on_the_tasks_text_shares_one_blend_with_the_stage_before(

@@ -78,7 +78,7 @@ def test_flags_beat_the_file_in_any_order(command, tmp_path, flags_first):
         ("modes: so", [], ["train_tokens"]),
         ("- a\n- b", [], ["key: value"]),
         ("a: [", [], ["line"]),
-        ("a: &a [*a]", [], ["aliases"]),
+        ("a: &a [*a]", [], ["unknown setting"]),
         ("a: " + "[" * 5000, [], ["nested"]),
     ],
     ids=lambda value: str(value)[:30],

@@ -85,7 +85,7 @@ def test_a_stop_during_validation_loses_and_doubles_nothing(
     with monkeypatch.context() as patch, pytest.raises(pretrain.Stopped):
         patch.setattr(Stopper, "reason", lambda _: next(answers, TIME_LIMIT))
         kit.train(tmp_path, **values | {"save_iters": 99})
-    assert checkpoint.find(tmp_path).progress.unscored
+    assert checkpoint.find(tmp_path).progress.needs_validation
     kit.assert_same_run(kit.train(tmp_path, **values), unbroken)
 
 
@@ -103,7 +103,7 @@ def test_a_stop_during_the_last_validation_leaves_it_to_the_resume(
         patch.setattr(Stopper, "reason", lambda _: reasons[-1])
         patch.setattr(Validator, "run", stop_in_the_last)
         kit.train(tmp_path, **values | {"save_iters": 99})
-    assert checkpoint.find(tmp_path).progress.unscored
+    assert checkpoint.find(tmp_path).progress.needs_validation
     kit.assert_same_run(kit.train(tmp_path, **values), unbroken)
 
 

@@ -60,7 +60,7 @@ def test_the_first_lines_say_where_and_why(h100, flags, command, tmp_path):
     status, _, err = command(*flags, "--save", tmp_path / "auto")
     assert status == 0
     assert h100.card.name in "".join(err.splitlines()[:3])
-    assert "will take about" in err
+    assert " left" in err
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])

@@ -1,4 +1,4 @@
-"""A step that takes minutes is cut into passes, between which a run reports and can stop."""
+"""Steps of several micro-batches: how they are cut, how they stop, and the time that is left."""
 
 import re
 import signal
@@ -17,7 +17,6 @@ SIGNALLING = """
 import os, signal
 import torch
 from pretrain import TokenTask
-from pretrain.training import stopping
 
 class Signalling(TokenTask):
     name = "signalling"
@@ -38,7 +37,6 @@ class Signalling(TokenTask):
         self.counts[kind] += 1
         here = f"{kind} pass {self.counts[kind]} on {os.environ.get('RANK', 0)}"
         if os.environ.get("SIGNAL_AT") == here:
-            stopping.GRACE_S = float(os.environ.get("GRACE_S", 0))
             signal.raise_signal(signal.SIGTERM)
         print(here, flush=True)
 """
@@ -71,22 +69,21 @@ def unbroken(arguments, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "signal_at", "grace_s", "last_pass", "saved_at"),
+    ("ranks", "signal_at", "last_pass", "saved_at"),
     [
-        (1, "training pass 12 on 0", 0, "training pass 12 on 0", 1),
-        (1, "training pass 12 on 0", 600, "training pass 18 on 0", 2),
-        (1, "scoring pass 3 on 0", 600, "scoring pass 3 on 0", 0),
-        # The ranks act on a vote one pass after it.
-        (2, "training pass 6 on 1", 0, "training pass 7 on 1", 1),
+        (1, "training pass 12 on 0", "training pass 18 on 0", 2),
+        (1, "scoring pass 3 on 0", "scoring pass 9 on 0", 0),
+        # The ranks act on a vote one step after it.
+        (2, "training pass 2 on 1", "training pass 10 on 1", 2),
     ],
-    ids=["a long step", "a short step", "a validation", "two ranks"],
+    ids=["a step", "a validation", "two ranks"],
 )
-def test_a_signal_is_answered_at_once_and_the_resume_is_exact(
-    arguments, unbroken, tmp_path, ranks, signal_at, grace_s, last_pass, saved_at
+def test_a_signal_stops_the_run_after_its_step_and_the_resume_is_exact(
+    arguments, unbroken, tmp_path, ranks, signal_at, last_pass, saved_at
 ):
     run = tmp_path / "run"
     arguments = [*arguments, "--save", run]
-    env = {"SIGNAL_AT": signal_at, "GRACE_S": str(grace_s)}
+    env = {"SIGNAL_AT": signal_at}
     with Forked(arguments, tmp_path / "log", ranks=ranks, env=env) as job:
         assert job.wait() == [STOPPED] * ranks, job.output
     assert re.findall(rf"\w+ pass \d+ on {ranks - 1}", job.output)[-1] == last_pass
@@ -95,28 +92,20 @@ def test_a_signal_is_answered_at_once_and_the_resume_is_exact(
     kit.assert_same_run(run, unbroken[ranks])
 
 
-def test_a_slow_cpu_gets_small_passes_and_hears_the_time_during_the_first_validation(
-    tiny, tmp_path, command, monkeypatch
-):
+def test_a_slow_cpu_gets_small_micro_batches(tiny, tmp_path, command, monkeypatch):
     layer_weights = 12 * tiny["num_layers"] * tiny["hidden_size"] ** 2
     two_rows = 6 * layer_weights * 2 * tiny["seq_length"]
     monkeypatch.setattr("torch.get_num_threads", lambda: 1)
     monkeypatch.setattr("pretrain.training.step.CPU_OPERATIONS_PER_THREAD", two_rows)
-    monkeypatch.setattr("pretrain.training.monitor.FORECAST_AFTER_S", 0)
-    monkeypatch.setattr("pretrain.training.monitor.LONGEST_SILENCE_S", 0)
     config = kit.write_config(tmp_path / "a.yaml", **tiny, train_tokens=2 * STEP)
 
-    status, _, err = command("--config", config, "--save", tmp_path / "a", "--micro-batch-size", 8)
-    assert status == 0
-    in_order = ["2 row(s)", "will take about", "valid on", "will take about", "step 1/2 (75%)"]
-    assert re.search(".*".join(map(re.escape, in_order)), err, re.DOTALL), err
-
+    assert command("--config", config, "--save", tmp_path / "a", "--micro-batch-size", 8)[0] == 0
     monkeypatch.undo()
     assert command("--config", config, "--save", tmp_path / "b", "--micro-batch-size", 2)[0] == 0
     kit.assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
-def test_the_foretold_time_is_the_time_that_training_then_takes(tiny, tmp_path, command):
+def test_a_slow_run_logs_the_time_left_after_each_step(tiny, tmp_path, command):
     """On a clock that only the passes move: 10 s to score one and 30 s to train one."""
 
     now = [0.0]
@@ -132,5 +121,6 @@ def test_the_foretold_time_is_the_time_that_training_then_takes(tiny, tmp_path, 
     ):
         patch.setattr(monitor, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
         _, _, err = command("--config", config, "--save", tmp_path / "run", "--micro-batch-size", 2)
-    # Of the validation's four passes two are left, and then of training's 124 all, or all but two.
-    assert re.findall("will take about (.*)", err) == ["1 h 2 min", "1 h 1 min"]
+    # A step is four passes, and the first step is not timed.
+    left = dict(re.findall(r"step (\d+)/31 .*?([\d:]+) left", err))
+    assert (left["2"], left["3"], left["30"], "1" in left) == ("58:00", "56:00", "02:00", False)
