@@ -32,8 +32,8 @@ import pretrain
 from backbones.device import autocast, choose_precision
 from backbones.products import product
 from data_utils.support.console import table
-from pretrain.commands.setup import set_up
 from pretrain.planning.plan import Plan
+from pretrain.training.setup import set_up
 
 TOKENIZER, VOCABULARY = "google-bert/bert-base-uncased", 30522
 GPU = torch.cuda.is_available()

@@ -5,12 +5,12 @@ The names below are the public API. Every module is private, and may change betw
 
 from data_utils.support.errors import UserError
 from data_utils.support.options import setting
-from pretrain.commands.arguments import load_settings
 from pretrain.commands.export import export
 from pretrain.commands.extend import extend
 from pretrain.commands.plan import plan
 from pretrain.commands.predict import load_predictor, predict
 from pretrain.commands.train import metrics, train
+from pretrain.storage.config import load_settings
 from pretrain.tasks.base import Context, Outcome, Score, SentenceTask, Targets, TokenTask
 from pretrain.tasks.inputs import Inputs
 from pretrain.tasks.masking import MaskingTask

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import psutil
 
 import pretrain
-from pretrain.commands.setup import OneProcess, set_up
+from pretrain.training.setup import OneProcess, set_up
 
 CORPUS_TASKS = [
     *("mlm", "sbo", "cap", "wlen", "tf", "tf_idf", "tdr", "tgs", "tc"),

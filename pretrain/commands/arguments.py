@@ -2,26 +2,19 @@
 
 import argparse
 import json
-import logging
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from pydantic import create_model
 
-from data_utils.support.options import Parser, Section, find_config, read_config
+from data_utils.support.options import Parser, Section
 from pretrain.planning.request import (
-    Request,
     load_task_modules,
     merged,
-    resolve,
     task_options_section,
 )
 from pretrain.planning.settings import SECTIONS, Settings
-from pretrain.storage import checkpoint, upgrade
-from pretrain.storage.run_folder import CONFIG, CONFIG_BESIDE_YOURS, RunFolder
-
-log = logging.getLogger(__name__)
+from pretrain.storage.config import PACKAGED, Values, load_settings, read_file  # noqa: F401
 
 USAGE = """\
 Continual multi-task pretraining for BERT-style encoders.
@@ -42,12 +35,6 @@ Continual multi-task pretraining for BERT-style encoders.
 Settings come from the defaults, then the file, then flags.
 Try the demo: python -m pretrain --config stage.yaml"""
 
-# The recipes lie inside the package in a wheel, and beside it in a checkout.
-PACKAGE = Path(__file__).parents[1]
-PACKAGED = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
-
-Values = dict[str, Any]
-
 
 class Parsed(NamedTuple):
     options: argparse.Namespace  # the command's own
@@ -57,36 +44,6 @@ class Parsed(NamedTuple):
     @property
     def values(self) -> Values:
         return merged(self.file, self.flags)
-
-
-def load_settings(config: str | Path | None = None, **overrides: Any) -> Request:
-    """The defaults, then a YAML file, then `overrides`, with the schedule written as `stages`."""
-    return resolve(merged(read_file(config, overrides), overrides))
-
-
-def read_file(config: str | Path | None, overrides: Mapping[str, Any] = {}) -> Values:
-    """A config's raw settings. With no config, a branch in `overrides` takes its parent's."""
-    config = config or _config_of_branch(overrides)
-    if config is None:
-        return {}
-    path = find_config(config, PACKAGED)
-    log.info("Reading settings from %s", path)
-    values = upgrade.settings(read_config(path))
-    if path.name in (CONFIG, CONFIG_BESIDE_YOURS) and RunFolder(path.parent).has_begun:
-        # A run's own config means that run, wherever it has been moved or copied to.
-        values["save"] = str(path.parent)
-    return values
-
-
-def _config_of_branch(overrides: Mapping[str, Any]) -> Path | None:
-    """A branch that names no corpus of its own takes all but its changes from its parent."""
-    if not overrides.get("load") or overrides.get("train_data") or overrides.get("stages"):
-        return None
-    parent = Path(overrides["load"]).expanduser().absolute()
-    if parent.parent.name == "checkpoints" or (parent / checkpoint.MANIFEST).exists():
-        parent = parent.parents[1]
-    configs = [RunFolder(run).config for run in (parent, overrides.get("save")) if run]
-    return next(filter(Path.is_file, configs), None)
 
 
 def command_parser(command: str, description: str, *, json_flag: bool = False) -> Parser:

@@ -13,9 +13,9 @@ from data_utils.support.ranks import rank
 from pretrain.batching.corpora import check_paths
 from pretrain.batching.data import log_passes, passes_over
 from pretrain.commands.arguments import command_parser, parse, print_json
-from pretrain.commands.setup import set_up
 from pretrain.planning.plan import format_stages
 from pretrain.planning.request import Request, resolve
+from pretrain.training.setup import set_up
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from data_utils.support.options import Paths, Section, setting, validate
 from data_utils.support.ranks import rank
 from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from pretrain.batching.corpora import is_store_of, recorded_corpora, recorded_store
-from pretrain.commands.arguments import Values, add_flags, command_parser, read_file
+from pretrain.commands.arguments import add_flags, command_parser
 from pretrain.commands.train import print_outcome, train
 from pretrain.planning.fitting import budget_for
 from pretrain.planning.request import Request, resolve
@@ -25,6 +25,7 @@ from pretrain.planning.sharing import apportion
 from pretrain.planning.sources import DEFAULT_SPLIT, named_sets
 from pretrain.planning.spec import RunSpec
 from pretrain.storage import checkpoint
+from pretrain.storage.config import Values, read_file
 from pretrain.storage.run_folder import RunFolder
 from pretrain.text.documents import Corpus
 

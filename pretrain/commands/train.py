@@ -20,14 +20,12 @@ from glue_eval.scoring.tables import format_results
 from pretrain.batching.corpora import check_paths
 from pretrain.batching.data import log_passes
 from pretrain.commands.arguments import USAGE, command_parser, parse
-from pretrain.commands.choosing import choose_export
 from pretrain.commands.export import export_final
-from pretrain.commands.finetune import FineTuning
-from pretrain.commands.late_scores import Listener, score_exported_weights, score_new_sets
-from pretrain.commands.setup import ReadyRun, set_up
 from pretrain.planning.continuation import NeedsBranch, Past
 from pretrain.planning.plan import format_stages
 from pretrain.planning.request import Request, resolve, to_yaml
+from pretrain.reporting.choosing import choose_export
+from pretrain.reporting.finetune import FineTuning
 from pretrain.reporting.outcome import format_outcome
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint, Progress
@@ -35,6 +33,8 @@ from pretrain.storage.metrics import Line, read_metrics
 from pretrain.storage.run_folder import RunFolder
 from pretrain.tasks.distil import Distillation
 from pretrain.training import trackers
+from pretrain.training.late_scores import Listener, score_exported_weights, score_new_sets
+from pretrain.training.setup import ReadyRun, set_up
 from pretrain.training.stopping import Stopper
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from data_utils.support.errors import UserError
-from pretrain.commands.setup import ReadyRun
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint, Progress
 from pretrain.storage.exporting import Choice, blend, load_start
 from pretrain.storage.metrics import Line, read_metrics
 from pretrain.storage.run_folder import RunFolder
+from pretrain.training.setup import ReadyRun
 from pretrain.training.start import Start
 
 if TYPE_CHECKING:

@@ -16,16 +16,16 @@ from typing import NamedTuple
 
 from backbones.folders import MODULES
 from data_utils.support.errors import UserError
-from pretrain.commands.finetune import FineTuning
-from pretrain.commands.late_scores import validator_for
-from pretrain.commands.setup import ReadyRun
 from pretrain.planning.stages import watched_set
+from pretrain.reporting.finetune import FineTuning
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.exporting import Choice, export_checkpoint
 from pretrain.storage.run_folder import RunFolder
 from pretrain.tasks import MLM
 from pretrain.tasks.distil import Distillation
+from pretrain.training.late_scores import validator_for
+from pretrain.training.setup import ReadyRun
 
 log = logging.getLogger(__name__)
 

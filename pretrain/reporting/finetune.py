@@ -1,0 +1,266 @@
+"""Hands a run's model to the fine-tuning harness, as its `glue` block or `score_on` asks."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from backbones.folders import model_folder
+from data_utils.passages import found_in, without_passages
+from data_utils.readers.demo_task import write_demo_task
+from data_utils.store import Store
+from data_utils.support.errors import UserError
+from data_utils.support.files import build_once, cache_root
+from data_utils.support.options import Section, validate
+from data_utils.support.ranks import rank
+from data_utils.tokenizing.tokenizer import load_tokenizer
+from glue_eval import harness
+from glue_eval.config import GlueSettings, load_settings
+from glue_eval.reading.seen import are_copies, leave_out_pretrained
+from glue_eval.scoring.choosing import scored_sets
+from glue_eval.serving.finding import read_as_for
+from glue_eval.splits import TaskData, Texts
+from pretrain.batching.corpora import recorded_store
+from pretrain.planning.settings import Settings
+from pretrain.reporting.card import model_card
+from pretrain.storage import checkpoint
+from pretrain.storage.checkpoint import Checkpoint
+from pretrain.storage.exporting import (
+    export_checkpoint,
+    is_export_of,
+    load_encoder,
+    read_choice,
+    rewrite_card,
+)
+from pretrain.storage.metrics import START
+from pretrain.storage.origin import starting_model
+from pretrain.storage.run_folder import RunFolder
+from pretrain.tasks.base import Task
+from pretrain.training.vocabulary import has_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class GlueOptions(Section):
+    """The keys of the `glue` block that are the trainer's. The others are the harness's."""
+
+    config: str | None = None
+    each_stage: bool = False
+    demo_task: bool = False  # Score a small task drawn from the built-in corpus, in place of GLUE.
+
+
+def glue_block(settings: Settings) -> dict[str, Any] | None:
+    """The `glue` block, with what `score_on` is short for."""
+    if not settings.score_on:
+        return settings.glue
+    block = settings.glue or {}
+    if block.get("extra_tasks"):
+        raise UserError("score_on and glue's extra_tasks both name your tasks. Give one of them.")
+    defaults: dict[str, Any] = {
+        "tasks": [],
+        "baseline": START,
+        "keep_models": block.get("max_epochs") != 0,
+    }
+    return defaults | block | {"extra_tasks": settings.score_on}
+
+
+def glue_settings(block: dict[str, Any], settings: Settings) -> tuple[GlueOptions, GlueSettings]:
+    ours = {key: value for key, value in block.items() if key in GlueOptions.model_fields}
+    theirs = {key: value for key, value in block.items() if key not in ours}
+    for name in ("cache_dir", "device", "encoding", "skip_bad_records"):
+        if getattr(settings, name) != Settings.model_fields[name].default:
+            theirs.setdefault(name, getattr(settings, name))
+    try:
+        options = validate(GlueOptions, ours)
+        for name in theirs.keys() & {"model", "save"}:
+            raise UserError(f"{name} is set by the run. Leave it out.")
+        if options.demo_task:
+            train, dev = write_demo_task(cache_root(settings.cache_dir))
+            theirs.setdefault("tasks", [])
+            theirs.setdefault(
+                "extra_tasks", {"reference-or-docstring": {"train": train, "dev": dev}}
+            )
+        glue = load_settings(options.config, **theirs)
+        return options, read_as_for(Path(settings.teacher), glue) if settings.teacher else glue
+    except UserError as error:
+        raise UserError(f"glue: {error}") from None
+
+
+class FineTuning:
+    def __init__(self, block: dict[str, Any], settings: Settings, folder: RunFolder) -> None:
+        """Refuses at once what the harness would refuse after the pretraining."""
+        self.options, self.glue = glue_settings(block, settings)
+        self.settings = settings
+        self.folder = folder
+        baseline = None if self.glue.baseline == START else self.glue.baseline
+        # A new run's start stands in for the model that is yet to be trained.
+        is_like_start = not (settings.load or settings.tokenizer or settings.transfer_vocabulary)
+        stand_in = settings.init if is_like_start and not folder.has_begun else None
+        changes = {"model": stand_in, "baseline": baseline, "save": str(folder.glue)}
+        self.tasks = harness.check(self.glue.model_copy(update=changes))
+
+    @classmethod
+    def asked_by(cls, settings: Settings, folder: RunFolder) -> "FineTuning | None":
+        block = glue_block(settings)
+        return None if block is None else cls(block, settings, folder)
+
+    def without_scored(self, store: Store) -> Store:
+        """A corpus without the passages of the user's dev and test rows."""
+        texts: list[str] = []
+        for name in self.glue.extra_tasks:
+            data = self.tasks[name]
+            # A search task has no training rows, and its documents are meant to be in the corpus.
+            if data.train and not data.scores_training_rows:
+                scored = [one for one in (*data.dev.values(), *data.test.values()) if one.labels]
+                texts += [text for one in scored for row in _passages(one.texts) for text in row]
+        kept, count = without_passages(store, texts, self.settings.cache_dir)
+        if count:
+            log.info(f"{count:,} passage(s) of the corpus hold rows to be scored, and are left out")
+        return kept
+
+    def refuse_trained_rows(self, trained: Mapping[str, Task]) -> None:
+        """A pretraining task with a file of its own must not train on rows that are scored."""
+        names = [] if self.glue.score_seen_rows else self.glue.extra_tasks
+        scored = [one.split for name in names for one in scored_sets(self.tasks[name])]
+        for name, task in trained.items():
+            texts = task.training_texts() if scored else []
+            for split in scored if texts else []:
+                count = sum(are_copies(split.texts, texts))
+                if count:
+                    raise UserError(
+                        f"the task {name} trains on {count:,} of the rows of {split.files[0]} that "
+                        "are to be scored. Take those out of its file, or score on other rows."
+                    )
+
+    def pretrained_on(self, rows: Texts) -> set[int]:
+        """The rows that the run's corpora hold, as they may if scoring was asked for late."""
+        rows = _passages(rows)
+        texts = [text for row in rows for text in row]
+        found: set[str] = set()
+        for corpus in self.folder.spec().data.train.values():
+            store = recorded_store(corpus, self.settings)
+            if store:
+                found |= {texts[at] for at in found_in(store, texts, self.settings.cache_dir)}
+        return {number for number, row in enumerate(rows) if found.issuperset(row)}
+
+    def tasks_less_pretrained(self) -> dict[str, TaskData]:
+        """The tasks, with the rows that the run has read left out of the scores."""
+        for name in () if self.glue.score_seen_rows else self.glue.extra_tasks:
+            leave_out_pretrained(self.tasks[name], self.pretrained_on)
+        return self.tasks
+
+    @property
+    def own_tasks(self) -> list[TaskData]:
+        return [self.tasks[name] for name in self.glue.extra_tasks]
+
+    def dev_score(self, model: Path, tasks: list[str]) -> float:
+        """Return the mean dev score of a model on some of the user's tasks."""
+        changes = {
+            "model": str(model),
+            "save": str(self.folder.glue),
+            "baseline": None,
+            "tasks": [],
+            "extra_tasks": {name: self.glue.extra_tasks[name] for name in tasks},
+        }
+        return harness.dev_score(self.glue.model_copy(update=changes), seen=self.pretrained_on)
+
+    def export_stages(self) -> list[Path]:
+        """With `each_stage`, export each earlier stage's end. Returns their results' folders."""
+        folders = []
+        for saved in checkpoint.whole(self.folder.checkpoints):
+            is_wanted = self.options.each_stage and saved.progress.ends_stage
+            if is_wanted and not is_export_of(self.folder.model, saved):
+                folder = self.folder.results_folder(saved.progress.step)
+                if not is_export_of(folder / "model", saved):
+                    export_checkpoint(saved, folder / "model", model_card)
+                folders.append(folder)
+        return folders
+
+    def run(self, stage_folders: list[Path]) -> None:
+        """Every rank takes a share of the trials. They use no process group, so none times out."""
+        models = {folder: folder / "model" for folder in stage_folders}
+        for save, model in (models | {self.folder.glue: self.folder.model}).items():
+            if rank() and not model.exists():  # This node cannot see rank 0's disk.
+                continue
+            try:
+                self._score(model, save)
+            except UserError as error:
+                raise UserError(
+                    f"{error}\nThe model is safe in {model}; the same command scores it again."
+                ) from None
+
+    def _score(self, model: Path, save: Path) -> None:
+        # Only the final model is held against a baseline.
+        is_final = model == self.folder.model
+        start = self._start() if is_final else None
+        baseline = (start or self.glue.baseline) if is_final else None
+        log.info(f"Fine-tuning and scoring {model}" + (", and the starting model" if start else ""))
+        changes = {"model": str(model), "save": str(save), "baseline": baseline and str(baseline)}
+        glue = self.glue.model_copy(update=changes)
+        harness.evaluate(glue, baseline_name=START if start else None, seen=self.pretrained_on)
+        if rank():
+            return
+        for saved in checkpoint.whole(self.folder.checkpoints):
+            if is_export_of(model, saved):
+                card = model_card(saved, load_encoder(saved.encoder), choice=read_choice(model))
+                rewrite_card(model, card)
+
+    def _start(self) -> Path | None:
+        """The starting model, if it is the baseline.
+
+        It is by default where a pretrained model was adapted and only the user's own tasks are
+        scored. That doubles the fine-tuning, which for GLUE can mean hours.
+        """
+        glue = self.glue
+        spare = self.folder.glue / START
+        if glue.baseline == START:
+            return untouched_model(self.folder, self.settings.cache_dir, spare)
+        own_tasks_only = glue.trains and not glue.tasks and not self.options.demo_task
+        if "baseline" in glue.model_fields_set or not own_tasks_only or not self.settings.init:
+            return None
+        try:
+            return untouched_model(self.folder, self.settings.cache_dir, spare)
+        except UserError as error:
+            log.warning("The gain over the starting model cannot be measured: %s", error)
+            return None
+
+
+def _passages(rows: Texts) -> Texts:
+    """Pairs stay pairs. In any other set, a row is one text or the words of a tagged sentence."""
+    are_pairs = all(len(row) == 2 for row in rows)
+    return rows if are_pairs else [(" ".join(row),) for row in rows]
+
+
+def untouched_model(
+    run: RunFolder, cache_dir: str | None, spare: Path, *, copy: bool = False
+) -> Path:
+    """The folder of the model that a run began from, with its own tokenizer.
+
+    It is written to `spare` if a `copy` is wanted, or if there is no such folder, as for a run
+    from scratch or from a checkpoint.
+    """
+    if spare.exists():
+        return spare
+    spec = run.spec()
+    source = starting_model(spec, cache_dir)
+    if source and source.name == checkpoint.ENCODER and checkpoint.is_ours(source.parent):
+        saved = Checkpoint(source.parent)
+        build_once(spare, lambda draft: export_checkpoint(saved, draft, model_card))
+        return spare
+    source = source and model_folder(source)
+    with_tokenizer = source if source and has_tokenizer(source) else None
+    if with_tokenizer and not copy:
+        return with_tokenizer
+
+    def save(draft: Path) -> None:
+        import torch
+
+        from backbones.configs import read_config
+        from backbones.loading import new_model, save_model
+
+        torch.manual_seed(spec.optimizer.seed)
+        model = load_encoder(source) if source else new_model(read_config(run.model))
+        save_model(model, load_tokenizer(with_tokenizer or run.model, cache_dir), draft)
+
+    build_once(spare, save)
+    return spare

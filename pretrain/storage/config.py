@@ -1,0 +1,49 @@
+"""Reads a run's settings from a YAML file: the user's own, a packaged recipe, or a run's."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from data_utils.support.options import find_config, read_config
+from pretrain.planning.request import Request, merged, resolve
+from pretrain.storage import checkpoint, upgrade
+from pretrain.storage.run_folder import CONFIG, CONFIG_BESIDE_YOURS, RunFolder
+
+log = logging.getLogger(__name__)
+
+# The recipes lie inside the package in a wheel, and beside it in a checkout.
+PACKAGE = Path(__file__).parents[1]
+PACKAGED = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
+
+Values = dict[str, Any]
+
+
+def load_settings(config: str | Path | None = None, **overrides: Any) -> Request:
+    """The defaults, then a YAML file, then `overrides`, with the schedule written as `stages`."""
+    return resolve(merged(read_file(config, overrides), overrides))
+
+
+def read_file(config: str | Path | None, overrides: Mapping[str, Any] = {}) -> Values:
+    """A config's raw settings. With no config, a branch in `overrides` takes its parent's."""
+    config = config or _config_of_branch(overrides)
+    if config is None:
+        return {}
+    path = find_config(config, PACKAGED)
+    log.info("Reading settings from %s", path)
+    values = upgrade.settings(read_config(path))
+    if path.name in (CONFIG, CONFIG_BESIDE_YOURS) and RunFolder(path.parent).has_begun:
+        # A run's own config means that run, wherever it has been moved or copied to.
+        values["save"] = str(path.parent)
+    return values
+
+
+def _config_of_branch(overrides: Mapping[str, Any]) -> Path | None:
+    """A branch that names no corpus of its own takes all but its changes from its parent."""
+    if not overrides.get("load") or overrides.get("train_data") or overrides.get("stages"):
+        return None
+    parent = Path(overrides["load"]).expanduser().absolute()
+    if parent.parent.name == "checkpoints" or (parent / checkpoint.MANIFEST).exists():
+        parent = parent.parents[1]
+    configs = [RunFolder(run).config for run in (parent, overrides.get("save")) if run]
+    return next(filter(Path.is_file, configs), None)
