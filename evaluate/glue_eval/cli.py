@@ -1,4 +1,4 @@
-"""The command line: flags in, a table out."""
+"""The harness's command line."""
 
 import argparse
 import logging
@@ -16,7 +16,7 @@ DESCRIPTION = """Fine-tune and score a transformers encoder on GLUE, or on your 
   python -m glue_eval --config glue-quick.yaml --model runs/wiki --save runs/wiki-glue
   python -m glue_eval --model runs/bio --baseline START --extra-tasks data/ner --save runs/ner
 
-Finished trials are kept in --save, so the same command goes on where it stopped.
+Finished trials are kept in --save, so the same command resumes where it stopped.
 torchrun shares them among its ranks."""
 
 

@@ -1,4 +1,4 @@
-"""From settings to results: read the data, do the trials not yet kept, and write what they show.
+"""Runs an evaluation: reads the data, runs the unfinished trials, and writes the results.
 
 The modules of `finetuning` are imported late, so that a mistake in the settings or the data is
 reported without the seconds that torch takes to load.
@@ -17,9 +17,12 @@ from glue_eval.config import GlueSettings, without_folders
 from glue_eval.reading.data import load_data
 from glue_eval.reading.seen import Seen, leave_out_pretrained
 from glue_eval.reading.splitting import write_split
-from glue_eval.scoring import outputs, results
-from glue_eval.scoring.choosing import Outcome, choose
-from glue_eval.scoring.sharing import take_part
+from glue_eval.scoring import outputs
+from glue_eval.scoring.choosing import Selection, choose, median_score
+from glue_eval.scoring.results import FORMAT_VERSION, RESULTS
+from glue_eval.scoring.sharing import run_trials
+from glue_eval.scoring.stats import mean, sort_key
+from glue_eval.scoring.summary import summarise
 from glue_eval.scoring.trials import BASE_WIDTH, Trial, Trials
 from glue_eval.scoring.tuning import find_rates
 from glue_eval.splits import TaskData
@@ -32,17 +35,17 @@ if TYPE_CHECKING:
 class Side(NamedTuple):
     """The model or the baseline, ready for its trials."""
 
-    folder: Path
     data: dict[str, TaskData]
     trials: Trials
     about: dict[str, str]  # As in results.json.
+    missing_classes: dict[str, list[str]]  # For each task, those that the model has no output for.
 
 
-class Plan(NamedTuple):
+class TrialPlan(NamedTuple):
     """The trials of one side."""
 
     scored: list[list[Trial]]  # For each task.
-    unscored: list[Trial]  # Those that are done only for others to start from.
+    unscored: list[Trial]  # Those that run only for others to start from.
 
 
 def check(settings: GlueSettings) -> dict[str, TaskData]:
@@ -69,13 +72,20 @@ def evaluate(
     *,
     baseline_name: str | None = None,
     seen: Seen | None = None,
+    stage: str | None = None,
 ) -> dict[str, Any]:
     """Fine-tune and score `settings.model`. Returns what is written to results.json in `save`.
 
     Under torchrun every rank calls this. They need no process group, and ranks other than 0 return
-    an empty dict. Several evaluations share their finished trials if they are given one folder as
-    `trials_in`. `baseline_name` is what the results call the baseline. Given the texts of a dev or
-    test set, `seen` returns the rows that pretraining saw, and neither side is scored on those.
+    an empty dict.
+
+    Args:
+        settings: The result of `load_settings`.
+        trials_in: A folder for the trials, through which several evaluations can share them.
+        baseline_name: The baseline's name in the results.
+        seen: Given the texts of a dev or test set, returns the rows that pretraining saw. Neither
+            model is scored on those.
+        stage: The pretraining stage that produced the model. A kept model is archived under it.
     """
     if not settings.model:
         raise UserError("give --model: a pretraining run, a transformers folder or a hub name.")
@@ -86,54 +96,74 @@ def evaluate(
             "baseline: start is for a run's glue block. Here, give the model that it started from."
         )
     save = Path(settings.save).expanduser()
-    data = _checked_data(settings)
-    if seen and not settings.score_seen_rows:
-        for name in settings.extra_tasks:
-            leave_out_pretrained(data[name], seen)
-    splits = [folder for one in data.values() if rank() == 0 for folder in write_split(save, one)]
+    data = _checked_data(settings, seen)
+    splits = [path for task in data.values() if rank() == 0 for path in write_split(save, task)]
 
     root = trials_in or save / outputs.TRIALS
     sides = {"model": _side(settings, data, root)}
     if settings.baseline:
         sides["baseline"] = _side(_of_baseline(settings), data, root, is_baseline=True)
-    plans = {role: _plan(side) for role, side in sides.items()}
-    take_part(
-        [
-            (sides[role].trials, trial)
-            for role, plan in plans.items()
-            for trial in chain(plan.unscored, *plan.scored)
-        ]
-    )
+    selections = _run_and_select(*sides.values())
     if rank() != 0:
         return {}
 
     from glue_eval.finetuning.worker import versions
 
-    outcomes = {
-        role: [choose(side.trials, of_task) for of_task in plans[role].scored]
-        for role, side in sides.items()
+    model, baseline = selections[0], selections[1] if settings.baseline else []
+    new_classes = {
+        task: {name for side in sides.values() for name in side.missing_classes[task]}
+        for task in data
     }
-    summary = results.summarise(settings, outcomes["model"], outcomes.get("baseline", []))
-    summary |= {role: side.about for role, side in sides.items()}
+    results = summarise(settings, model, baseline, new_classes)
+    written = _write_files(save, sides["model"].trials, model, results.notes, stage)
+    outputs.remove_stale_predictions(save, sides["model"].about["sha256"], written)
+    content: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        **results.model_dump(exclude_unset=True),
+        **{role: side.about for role, side in sides.items()},
+        "settings": settings.to_share(),
+        "versions": versions(),
+        "files": [path.relative_to(save).as_posix() for path in written + splits],
+    }
     if baseline_name and settings.baseline:
-        summary["baseline"]["name"] = baseline_name
-    summary |= {"settings": settings.to_share(), "versions": versions()}
-    written = _write_files(save, sides["model"].trials, outcomes["model"], summary["notes"])
-    summary["files"] = [path.relative_to(save).as_posix() for path in written + splits]
-    in_use = [*written, *(side.folder for side in sides.values())]
-    outputs.remove_stale(save, sides["model"].about["sha256"], outcomes["model"], in_use)
-    ownership.write_json(save / outputs.RESULTS, summary)
-    return summary
+        content["baseline"]["name"] = baseline_name
+    ownership.write_json(save / RESULTS, content)
+    return content
 
 
-def _checked_data(settings: GlueSettings) -> dict[str, TaskData]:
-    """The tasks' data, once it is known that `save` can take what will be written of them."""
+def dev_score(settings: GlueSettings, *, seen: Seen | None = None) -> float:
+    """Return the mean dev score of `settings.model` over the tasks, or -inf if it is undefined.
+
+    Call it on rank 0. It stores only the trials' records, which a later `evaluate` reuses.
+    """
+    settings = settings.model_copy(update={"keep_models": False})
+    root = Path(str(settings.save)).expanduser() / outputs.TRIALS
+    [selections] = _run_and_select(_side(settings, _checked_data(settings, seen), root))
+    return sort_key(mean(median_score(selection.chosen) for selection in selections))
+
+
+def _run_and_select(*sides: Side) -> list[list[Selection]]:
+    """Run all trials. Rank 0 returns each side's selection for each task."""
+    plans = [(side.trials, _plan(side)) for side in sides]
+    run_trials(
+        [(trials, trial) for trials, plan in plans for trial in chain(plan.unscored, *plan.scored)]
+    )
+    if rank() != 0:
+        return []
+    return [[choose(trials, of_task) for of_task in plan.scored] for trials, plan in plans]
+
+
+def _checked_data(settings: GlueSettings, seen: Seen | None = None) -> dict[str, TaskData]:
+    """Read the tasks, and check that their outputs can be written to `save`."""
     save = Path(settings.save).expanduser() if settings.save else None
     if save:
         outputs.require_folder(save)
     data = load_data(settings)
     if save and rank() == 0:
         outputs.require_room(save, settings, data.values())
+    if seen and not settings.score_seen_rows:
+        for name in settings.extra_tasks:
+            leave_out_pretrained(data[name], seen)
     return data
 
 
@@ -143,14 +173,14 @@ def _of_baseline(settings: GlueSettings) -> GlueSettings:
 
 def _checked_worker(
     settings: GlueSettings, data: dict[str, TaskData], is_baseline: bool = False
-) -> "Worker":
+) -> "tuple[Worker, dict[str, list[str]]]":
+    """Return the model's worker and each task's missing classes. Refuses an unsuitable model."""
     from glue_eval.finetuning.models import find_model
     from glue_eval.finetuning.worker import Worker
 
     worker = Worker(settings, find_model(str(settings.model), settings.cache_dir), is_baseline)
-    for of_task in data.values():
-        worker.check(of_task)
-    return worker
+    kinds = {name: worker.check(task) for name, task in data.items()}
+    return worker, {name: kind.missing_classes if kind else [] for name, kind in kinds.items()}
 
 
 def _side(
@@ -159,7 +189,7 @@ def _side(
     from backbones.configs import read_config
     from glue_eval.finetuning.models import fingerprint
 
-    worker = _checked_worker(settings, data, is_baseline)
+    worker, missing_classes = _checked_worker(settings, data, is_baseline)
     config = read_config(worker.folder)
     about = {
         "name": without_folders(str(settings.model)),
@@ -170,34 +200,34 @@ def _side(
     # Many runs begin from one model, so a baseline's trials are worth keeping for them all.
     cache = cache_root(settings.cache_dir) / "trials" / worker.identity() if is_baseline else None
     trials = Trials(worker.settings, about["sha256"], worker.do, root, width, cache)
-    return Side(worker.folder, data, trials, about)
+    return Side(data, trials, about, missing_classes)
 
 
 def _write_files(
-    save: Path, trials: Trials, outcomes: list[Outcome], notes: list[str]
+    save: Path, trials: Trials, selections: list[Selection], notes: list[str], stage: str | None
 ) -> list[Path]:
     """Write the predictions, the submission and the kept models. Returns their paths."""
     settings = trials.settings
     written = []
-    for outcome in outcomes:
-        written += outputs.write_predictions(save, settings, outcome)
+    for selection in selections:
+        written += outputs.write_predictions(save, settings, selection)
     if settings.submission:
         tests = {
             name: record.test[split.digest]
-            for trial, record in (outcome.best for outcome in outcomes)
+            for trial, record in (selection.best for selection in selections)
             for name, split in trial.data.test.items()
             if trial.data.task.name in TASKS
         }
         written.append(save / outputs.SUBMISSION)
         notes += outputs.write_submission(written[-1], tests)
-    for outcome in outcomes:
-        if settings.keep_models and outcome.best.trial.data.train:
-            written.append(outputs.keep_model(save, trials, outcome))
+    for selection in selections:
+        if settings.keep_models and selection.best.trial.data.train:
+            written.append(outputs.keep_model(save, trials, selection, stage))
     return written
 
 
-def _plan(side: Side) -> Plan:
-    """A model's trials. To know their rates, this rank takes part in the searches for those."""
+def _plan(side: Side) -> TrialPlan:
+    """List a model's trials. This runs the search for any learning rate that is `auto`."""
     settings = side.trials.settings
     earlier: dict[str, list[Trial]] = {}
     last = None
@@ -212,11 +242,11 @@ def _plan(side: Side) -> Plan:
     starts = {name: last if name in targets else None for name in scored if name not in earlier}
     grids = earlier | dict(zip(starts, _grids(side, starts), strict=True))
     unscored = [trials[0] for name, trials in earlier.items() if name not in scored]
-    return Plan([grids[name] for name in scored], unscored)
+    return TrialPlan([grids[name] for name in scored], unscored)
 
 
 def _grids(side: Side, starts: dict[str, Trial | None]) -> list[list[Trial]]:
-    """For each task, given the trial that it starts from, a trial for each setting and seed."""
+    """Return each task's trial for each setting and seed. `starts` has what it transfers from."""
     settings = side.trials.settings
     untuned = [
         Trial(side.data[name], batch_size=size, after=after)

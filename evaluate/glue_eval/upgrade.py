@@ -23,7 +23,7 @@ MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_
 
 
 def trial_record(stored: dict[str, Any]) -> dict[str, Any]:
-    """A trial's record in today's format. Version 1 had its inputs among its other fields."""
+    """Convert a trial's record to today's format. Version 1 had its inputs at the top level."""
     if stored["format_version"] > 1:
         return stored
     inputs = {name: stored[name] for name in VERSION_1_INPUTS}
@@ -44,7 +44,7 @@ def adopt_outputs(save: Path) -> None:
     for model in save.glob("models/*"):
         is_listed = f"models/{model.name}" in names
         # A model that an earlier command kept is not listed, but its trial has the same weights.
-        if is_listed or any(_have_same_weights(model, other) for other in trial_models):
+        if is_listed or any(have_same_weights(model, other) for other in trial_models):
             ownership.adopt(model, MODEL_FILES)
         if is_listed and model.is_dir() and not (model / TASK_FILE).exists():
             ownership.write_json(model / TASK_FILE, _describe(model.name, results))
@@ -57,7 +57,7 @@ def adopt_outputs(save: Path) -> None:
 
 
 def kept_description(model: Path) -> dict[str, Any] | None:
-    """What task.json would say of a model that lies where an earlier release kept it."""
+    """Return the missing task.json of a model that is still where an earlier release kept it."""
     folder = model.resolve()
     results = _results_in(folder.parent.parent)
     is_listed = results and f"{folder.parent.name}/{folder.name}" in results["files"]
@@ -65,7 +65,7 @@ def kept_description(model: Path) -> dict[str, Any] | None:
 
 
 def _results_in(save: Path) -> dict[str, Any]:
-    """The harness's results in a folder, or nothing."""
+    """Return the harness's results in a folder, or an empty dict."""
     try:
         results = files.read_versioned(save / "results.json", 1)
     except files.Damaged:
@@ -73,19 +73,17 @@ def _results_in(save: Path) -> dict[str, Any]:
     return results if results.keys() >= {"tasks", "extra_tasks", "files"} else {}
 
 
-def _have_same_weights(first: Path, second: Path) -> bool:
+def have_same_weights(first: Path, second: Path) -> bool:
     same, _, _ = filecmp.cmpfiles(first, second, ["model.safetensors"], shallow=False)
     return bool(same)
 
 
 def _describe(name: str, results: dict[str, Any]) -> dict[str, Any]:
-    """The task.json of a model that was kept without one."""
+    """Build the task.json of a model that was kept without one."""
     entry = (results["tasks"] | results["extra_tasks"])[name]
     kind_name = "classification" if entry["classes"] else "regression"
     kind = kind_named("tagging" if "by_type" in entry else kind_name)
     settings = results["settings"]
     columns = settings["extra_tasks"].get(name, {}).get("text_keys") or []
     task = kind.new_task(name, entry["classes"], columns)
-    best = next(seed for seed in entry["seeds"] if seed["seed"] == entry["best_seed"])
-    origin = {"start": results["model"]["sha256"], "dev_score": best["score"]}
-    return kind(task).describe(settings["max_seq_length"]) | origin
+    return kind(task).describe(settings["max_seq_length"])

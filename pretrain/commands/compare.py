@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from data_utils.support import ownership
+from data_utils.support import markdown, ownership
 from data_utils.support.errors import UserError
 from data_utils.support.options import (
     CommaList,
@@ -19,6 +19,7 @@ from data_utils.support.options import (
 from data_utils.support.ranks import rank
 from data_utils.tokenizing.tokenizer import Tokenizer
 from glue_eval import harness
+from glue_eval.scoring.results import Results
 from pretrain.batching.corpora import check_paths
 from pretrain.commands.arguments import PACKAGED, command_parser, load_settings, parse, read_file
 from pretrain.commands.evaluate import engine_alone, scoring_stage, whole_corpus
@@ -29,10 +30,10 @@ from pretrain.commands.train import train_until
 from pretrain.planning.request import Request, merged, resolve
 from pretrain.planning.sources import Source, named_sets, split_shares, training_sources
 from pretrain.planning.spec import RunSpec
-from pretrain.reporting import comparison
-from pretrain.reporting.runs import ShownRun
+from pretrain.reporting.runs import RunView
+from pretrain.reporting.study import Variant, collect, study_markdown
 from pretrain.storage import checkpoint, upgrade
-from pretrain.storage.metrics import START, Line, Results
+from pretrain.storage.metrics import START, Line
 from pretrain.storage.run_folder import RunFolder
 from pretrain.text.documents import Corpus
 from pretrain.text.example import RowFormat
@@ -124,13 +125,13 @@ def compare(study: Study, flags: dict[str, Any]) -> str | None:
     from pretrain.reporting.report import write_report
 
     variants, how_scored = _scored_alike(runs)
-    samples = comparison.collect(variants, start_scores)
+    samples = collect(variants, start_scores)
     record = {"format_version": 1, "seeds": seeds, "samples": samples}
     ownership.write_json(folder / "comparison.json", record)
-    text = comparison.format_comparison(samples, how_scored)
+    text = study_markdown(samples, how_scored)
     first_seeds = [variant.runs[0].folder.path for variant in variants.values()]
     write_report(first_seeds, folder / "report.html", text)
-    return text
+    return markdown.to_text(text)
 
 
 def _request(values: dict[str, Any], name: str, seed: int, folder: Path) -> Request:
@@ -212,14 +213,14 @@ def _unseen_by_all(variants: list[Request], tokenizer: Tokenizer) -> list[dict[s
     ]
 
 
-def _scored_alike(runs: dict[str, list[Request]]) -> tuple[dict[str, comparison.Variant], str]:
+def _scored_alike(runs: dict[str, list[Request]]) -> tuple[dict[str, Variant], str]:
     """The runs, with new validations if their own differ, and a note that says so.
 
     A model's loss under whole-word masking, say, is higher than the same model's under token
     masking, so such scores would tell variants apart that are the same.
     """
     variants = {
-        name: comparison.Variant([ShownRun(str(request.save)) for request in requests])
+        name: Variant([RunView(str(request.save)) for request in requests])
         for name, requests in runs.items()
     }
     firsts = [requests[0] for requests in runs.values()]
@@ -241,7 +242,7 @@ def _scored_alike(runs: dict[str, list[Request]]) -> tuple[dict[str, comparison.
     )
 
 
-def _mark_tasks_apart(variants: dict[str, comparison.Variant]) -> None:
+def _mark_tasks_apart(variants: dict[str, Variant]) -> None:
     """Scores of a task under another tokenizer, or with other options, get their own column."""
     first_to_use: dict[str, dict[object, str]] = {}  # for each task, by the way of measuring it
     for name, variant in variants.items():
@@ -255,7 +256,7 @@ def _mark_tasks_apart(variants: dict[str, comparison.Variant]) -> None:
 
 
 def _scored_again(
-    shown: ShownRun, variants: list[Request], rows: int, style: RowFormat
+    shown: RunView, variants: list[Request], rows: int, style: RowFormat
 ) -> Iterator[Line]:
     """Validations of the start, the stage ends and the final model, as lines of the run's log."""
     from pretrain.training.validation import Validator
@@ -291,9 +292,10 @@ def _score_start(
     """The fine-tuning results of the model that the first run started from."""
     run = RunFolder(str(request.save))
     if block is None or (rank() and not run.model.exists()):  # A node may not see rank 0's disk.
-        return {}
+        return Results()
     log.info("\n== the starting model")
     model = untouched_model(run, request.cache_dir, study / START / "model", copy=True)
     _, glue = glue_settings({"seeds": seeds} | block | {"baseline": None}, request)
     save = study / START / "glue"
-    return harness.evaluate(glue.model_copy(update={"model": str(model), "save": str(save)}))
+    glue = glue.model_copy(update={"model": str(model), "save": str(save)})
+    return Results.model_validate(harness.evaluate(glue))

@@ -142,7 +142,7 @@ def _score(name: str, settings: Request, known: DataSpec | None) -> ModelLosses:
                 "its loss is not finite" if scores.losses else "nothing was masked. Give more text"
             )
             raise UserError(f"{name} cannot be scored on '{scores.name}': {why}.")
-        by_set[scores.name] = Measure(**scores.metrics[MLM])
+        by_set[scores.name] = Measure.model_validate(scores.metrics[MLM])
     return ModelLosses(start.tokenizer.key, by_set)
 
 

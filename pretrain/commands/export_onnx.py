@@ -1,20 +1,16 @@
-"""`export --format onnx`: a model for onnxruntime, with what that costs and saves."""
+"""`export --format onnx`: finds the model and the task to score it on, and exports it."""
 
 import logging
-import tempfile
-from itertools import islice
 from pathlib import Path
 
-from data_utils.readers.builtin import python_docs
-from data_utils.support import ownership
+from data_utils.support import markdown
 from data_utils.support.errors import UserError
 from data_utils.support.options import read_config, validate
 from glue_eval.config import load_settings
 from glue_eval.reading.data import load_data
-from glue_eval.scoring import cards
 from glue_eval.scoring.outputs import MODELS
 from glue_eval.serving import comparison, onnx_export
-from glue_eval.serving.finding import ONNX_FILE, find_served, read_as_for
+from glue_eval.serving.finding import find_served, read_as_for
 from glue_eval.serving.predictor import Predictor, predictor_for
 from glue_eval.splits import TaskData
 from pretrain.commands.finetune import glue_block, glue_settings
@@ -32,21 +28,7 @@ def export_onnx(model: str | Path, to: Path, *, int8: bool, score_on: str | Path
     onnx_export.check_exportable(folder, to)
     source = predictor_for(folder, "cpu")
     data = _given_task(source, score_on) if score_on else _task_of_its_run(source)
-    texts = [text for _, text in islice(python_docs(), comparison.SAMPLE_ROWS)]
-    card_name = cards.free_name(to)
-
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        ownership.writing_folder(to, last=ONNX_FILE) as draft,
-    ):
-        fp32 = Path(scratch) if int8 else draft
-        export = onnx_export.write_onnx(source, fp32, texts)
-        forms = {"torch": source, "ONNX": export}
-        if int8:
-            export = forms["ONNX in int8"] = onnx_export.write_int8(source, fp32, draft, texts)
-        log.info("Scoring and timing each form")
-        table = comparison.format_comparison(comparison.compare(forms, data, texts))
-        (draft / card_name).write_bytes(onnx_export.onnx_card(export, table).encode())
+    table = markdown.to_text(onnx_export.export_onnx(source, to, data, int8=int8).to_markdown())
     if not data:
         table += "\nThose texts are built in. To score on your own labelled rows, give --score-on."
     return table
@@ -60,7 +42,7 @@ def _given_task(source: Predictor, task: str | Path) -> TaskData:
 
 
 def _task_of_its_run(source: Predictor) -> TaskData | None:
-    """The task that the model's run scored it on, if it lies in a run and the files are there."""
+    """Return the task that the model's run scored it on, if it has a run and the files exist."""
     folder = source.folder.absolute()
     is_kept = folder.parent.name == MODELS
     run = RunFolder(folder.parent.parent.parent if is_kept else folder.parent)

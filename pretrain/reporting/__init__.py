@@ -1,1 +1,1 @@
-"""What people read: the report and its charts, the comparison table, and examples."""
+"""What people read: the verdict, the model card, the report, and the tables of a study."""

@@ -1,4 +1,4 @@
-"""The report's pictures, drawn by matplotlib. Each is returned as a data URL of an SVG."""
+"""The report's charts. Each function returns an SVG from matplotlib, as a data URL."""
 
 import base64
 import io
@@ -14,17 +14,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator
 
+from data_utils.support.markdown import one_line
+from glue_eval.serving.forms import Form
 from pretrain.planning.spec import PlanSummary
-from pretrain.reporting.runs import one_line
 
 COLOURS = ["#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2", "#db2777", "#57534e"]
 GREY = "#6b7280"
-MOST_POINTS = 400
-LONGEST_LABEL = 16
+MAX_POINTS = 400
+MAX_LABEL_LENGTH = 16
 Point = tuple[float, float]
 STYLE: Any = {
     "font.size": 9,
-    "svg.fonttype": "none",  # The browser sets the text, in any script.
+    "svg.fonttype": "none",  # The browser renders the text, in any script.
     "text.parse_math": False,  # A $ in a user's name is a $.
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -35,17 +36,17 @@ STYLE: Any = {
 
 @dataclass(frozen=True)
 class Curve:
-    points: Sequence[Point]  # tokens and value
+    points: Sequence[Point]  # (tokens, value)
     colour: str
     held_out: bool = False
-    fork: int | None = None  # the tokens at which its run branched off
+    fork: int | None = None  # The token count at which its run branched off.
 
 
 def colour(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
-def picture(draw: Callable[[Axes], None], height: float = 2.5) -> str:
+def _render(draw: Callable[[Axes], None], height: float = 2.5) -> str:
     # matplotlib warns of the glyphs that its fonts lack, though the browser draws them.
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):
         figure = Figure(figsize=(4.4, height), layout="constrained")
@@ -56,7 +57,7 @@ def picture(draw: Callable[[Axes], None], height: float = 2.5) -> str:
 
 
 def curves(lines: Sequence[Curve], plan: PlanSummary, guess: float | None = None) -> str:
-    """Values over a run's tokens, with a dashed line at a trivial guess's."""
+    """Plot values against tokens, with a dashed line at the score of a trivial guess."""
 
     def draw(axes: Axes) -> None:
         _lay_out_tokens(axes, plan)
@@ -72,11 +73,11 @@ def curves(lines: Sequence[Curve], plan: PlanSummary, guess: float | None = None
             axes.axhline(guess, color=GREY, linestyle="--", linewidth=0.9)
         axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
 
-    return picture(draw)
+    return _render(draw)
 
 
 def stage_plan(plan: PlanSummary) -> str:
-    """A lane for each task. A bar's thickness is the task's share of the stage's steps."""
+    """Draw a lane for each task. A bar's thickness is the task's share of the stage's steps."""
     stages = plan["stages"]
     entries = [entry for stage in stages for entry in (*stage["always"], *stage["tasks"])]
     tasks = list(dict.fromkeys("+".join(entries).split("+")))
@@ -101,11 +102,11 @@ def stage_plan(plan: PlanSummary) -> str:
         top.set_xticks(middles, names, rotation=0 if len(stages) < 5 else 90)
         top.tick_params(length=0)
 
-    return picture(draw, height=1.1 + 0.32 * len(tasks))
+    return _render(draw, height=1.1 + 0.32 * len(tasks))
 
 
 def gains_by_stage(columns: Sequence[str], gains: Mapping[str, Sequence[float | None]]) -> str:
-    """A line for each set or task, of its gain over the start after each stage."""
+    """Plot each set's or task's gain over the start, after each stage."""
 
     def draw(axes: Axes) -> None:
         lines = []
@@ -117,11 +118,11 @@ def gains_by_stage(columns: Sequence[str], gains: Mapping[str, Sequence[float | 
         axes.set_xticks(range(len(columns)), list(map(_label, columns)))
         axes.legend(lines, list(map(_label, gains)))
 
-    return picture(draw)
+    return _render(draw)
 
 
 def fine_tuning(scores: Mapping[str, Sequence[Point]]) -> str:
-    """The dev score of each model, by the steps of its fine-tuning."""
+    """Plot each model's dev score against its fine-tuning steps."""
 
     def draw(axes: Axes) -> None:
         for number, (name, points) in enumerate(scores.items()):
@@ -130,15 +131,35 @@ def fine_tuning(scores: Mapping[str, Sequence[Point]]) -> str:
         axes.set_xlabel("steps")
         axes.legend()
 
-    return picture(draw)
+    return _render(draw)
+
+
+def score_against_speed(forms: Sequence[Form]) -> str:
+    """Plot each form of a model as a dot whose area shows its size."""
+    largest = max(form.megabytes for form in forms)
+
+    def draw(axes: Axes) -> None:
+        for number, form in enumerate(forms):
+            style: dict[str, Any] = {
+                "alpha": 0.7,
+                "label": f"{form.name}: {form.megabytes:,.1f} MB",
+            }
+            area = 120 * form.megabytes / largest
+            axes.scatter(form.rows_per_s, 100 * form.score, area, colour(number), **style)
+            axes.vlines(form.rows_per_s, 100 * form.low, 100 * form.high, colour(number))
+        axes.set(xlabel="rows a second", ylabel="score, with its 95% interval")
+        axes.set_xlim(0, 1.1 * max(form.rows_per_s for form in forms))
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+
+    return _render(draw, height=3)
 
 
 def _label(name: str) -> str:
-    return one_line(name)[:LONGEST_LABEL]
+    return one_line(name)[:MAX_LABEL_LENGTH]
 
 
 def _lay_out_tokens(axes: Axes, plan: PlanSummary) -> None:
-    """An axis of the run's tokens, with a band for every other stage."""
+    """Label the x axis in tokens, and shade every other stage."""
     start = 0
     for number, stage in enumerate(plan["stages"]):
         end = start + stage["tokens"]
@@ -151,8 +172,8 @@ def _lay_out_tokens(axes: Axes, plan: PlanSummary) -> None:
 
 
 def _thinned(points: Sequence[Point]) -> Sequence[Point]:
-    """Both ends, and the lowest and highest point of each stretch, so that every spike stays."""
-    size = 2 * len(points) // MOST_POINTS + 1
+    """Downsample to the ends and each stretch's minimum and maximum, so that spikes remain."""
+    size = 2 * len(points) // MAX_POINTS + 1
     stretches = [points[start : start + size] for start in range(0, len(points), size)]
     lows = [min(stretch, key=itemgetter(1)) for stretch in stretches]
     highs = [max(stretch, key=itemgetter(1)) for stretch in stretches]

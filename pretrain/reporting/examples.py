@@ -1,4 +1,4 @@
-"""Real examples as the model gets them, with each task's labels."""
+"""Shows real training examples as the model receives them, with each task's labels."""
 
 import textwrap
 from dataclasses import replace
@@ -10,22 +10,21 @@ from pretrain.batching.batcher import Batcher
 from pretrain.planning.plan import Plan, Step
 from pretrain.text.example import Example, Rows
 
-Shown = dict[str, Any]  # an example, as `examples --json` prints it
+ExampleRecord = dict[str, Any]  # An example, as `examples --json` prints it.
 LEGEND = (
-    "Labels stand in {braces} after their token; "
-    "* marks a token that was masked, corrupted or moved."
+    "Labels are in {braces} after their token; * marks a token that was masked, corrupted or moved."
 )
 
 
-def by_task(plan: Plan, batcher: Batcher, count: int) -> dict[str, list[Shown]]:
-    """For each task, `count` examples or groups from the first kind of step that trains it."""
+def by_task(plan: Plan, batcher: Batcher, count: int) -> dict[str, list[ExampleRecord]]:
+    """Return `count` examples or groups for each task, from the first step that trains it."""
     firsts = {name: step for step in reversed(plan.kinds_of_step()) for name in step.tasks}
     trained = [name for name in plan.tasks if name in firsts]
     return {name: _of_task(name, firsts[name], batcher, count) for name in trained}
 
 
-def _of_task(name: str, step: Step, batcher: Batcher, count: int) -> list[Shown]:
-    """The first example of each row."""
+def _of_task(name: str, step: Step, batcher: Batcher, count: int) -> list[ExampleRecord]:
+    """Return the first example of each row."""
     task = batcher.tasks[name]
     tokenizer = batcher.vocabulary.tokenizer
     length = step.stage.style.seq_length
@@ -58,7 +57,7 @@ def _first_rows(step: Step, batcher: Batcher, count: int) -> list[list[Example]]
     return built[:count]
 
 
-def format_examples(plan: Plan, shown: dict[str, list[Shown]]) -> str:
+def format_examples(plan: Plan, shown: dict[str, list[ExampleRecord]]) -> str:
     wrapper = textwrap.TextWrapper(
         110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
     )
@@ -66,11 +65,11 @@ def format_examples(plan: Plan, shown: dict[str, list[Shown]]) -> str:
     for name, found in shown.items():
         summary = (type(plan.tasks[name]).__doc__ or "").strip().split("\n")[0]
         blocks.append(f"== {name}: {summary} (in a step of {', '.join(found[0]['step_tasks'])})")
-        blocks += [wrapper.fill(f"row {one['row']}: {_marked(one)}") for one in found]
+        blocks += [wrapper.fill(f"row {example['row']}: {_marked(example)}") for example in found]
     return "\n\n".join(blocks)
 
 
-def _marked(example: Shown) -> str:
+def _marked(example: ExampleRecord) -> str:
     words = list(example["tokens"])
     for at in example["altered"]:
         words[at] += "*"

@@ -1,134 +1,91 @@
-"""The evidence of a verdict: a sentence on each fine-tuned task, and on each held-out score."""
+"""Puts comparisons into words: a `Finding` for each fine-tuned task and each held-out score."""
 
-from dataclasses import dataclass
-from enum import StrEnum
-from typing import Any
+from collections.abc import Iterable
 
-from pretrain.reporting.measures import Measure
-from pretrain.reporting.runs import one_line
+from glue_eval.scoring.gain import Gain
+from glue_eval.scoring.results import SetResult
+from glue_eval.scoring.tables import interval, percent
+from pretrain.reporting.measures import Measure, noise
+from pretrain.reporting.verdict import Finding, Heading
 from pretrain.tasks import MLM
 
-Entry = dict[str, Any]  # one task's part of results.json
-REFERENCES = {
+METHODS = {
     "majority": "the commonest answer",
     "tfidf": "TF-IDF",
     "dictionary": "a dictionary of the training entities",
     "bm25": "BM25",
     "fused": "its fusion with BM25",
 }
+HEADINGS = {"better": Heading.BETTER, "worse": Heading.WORSE, "unclear": Heading.NOISE}
 
 
-class Heading(StrEnum):
-    BETTER = "Better"
-    WORSE = "Worse"
-    FORGOTTEN = "Forgotten"
-    KEPT = "Kept"
-    NOISE = "Within the noise"
-    UNSOUND = "Unsound"
-    LEARNT = "Learnt"
-    NOT_LEARNT = "Not learnt"
-    NOT_COMPARED = "Not compared"
-
-
-BY_SIGN = {1: Heading.BETTER, -1: Heading.WORSE, 0: Heading.NOISE}
-BY_VERDICT = {"better": Heading.BETTER, "worse": Heading.WORSE}
-
-
-@dataclass(frozen=True)
-class Finding:
-    heading: Heading
-    subject: str  # a fine-tuned task, or a held-out set
-    text: str
-    beaten_by: tuple[str, ...] = ()  # the simple methods that score higher on that task
-
-
-def subjects(findings: list[Finding], *headings: Heading) -> str:
-    """Those of the findings under these headings, as a phrase."""
-    return listed([finding.subject for finding in findings if finding.heading in headings])
-
-
-def listed(names: list[str]) -> str:
-    """As in "a, b and c"."""
-    distinct = list(dict.fromkeys(map(one_line, names)))
+def listed(names: Iterable[str]) -> str:
+    """Join distinct names as in "a, b and c"."""
+    distinct = list(dict.fromkeys(names))
     return " and ".join(filter(None, [", ".join(distinct[:-1]), *distinct[-1:]]))
 
 
-def judged_part(entry: Entry) -> tuple[str, Entry]:
-    """A task is judged on its test set if it has one, since nothing was chosen on that."""
-    return ("test", entry["test"]) if "test" in entry else ("dev", entry)
+def from_gain(subject: str, text: str, gain: Gain) -> Finding:
+    """Return a finding whose heading is the gain's verdict."""
+    heading = HEADINGS.get(gain.verdict or "", Heading.UNSOUND)
+    return Finding(heading=heading, subject=subject, text=text, gain=gain)
 
 
-def of_fine_tuning(name: str, whole: Entry, baseline: str) -> Finding:
-    part, entry = judged_part(whole)
-    opening = f"{name}, {part} {_name_of_score(entry)}"
-    gain = entry.get("gain")
-    if gain and gain.get("reason"):
-        return Finding(Heading.UNSOUND, name, f"{opening}: {gain['reason']}")
-    if entry["score"] is None or (gain and gain["mean"] is None):
-        text = f"{opening}: undefined, since fine-tuning diverged or gave one answer only"
-        return Finding(Heading.UNSOUND, name, text)
-
-    if gain:
-        heading = BY_VERDICT.get(gain["verdict"], Heading.NOISE)
-        text = f"{opening}: {_against(gain, baseline)}"
-    else:
-        heading = Heading.NOT_COMPARED
-        text = f"{opening}: {100 * entry['score']:.1f}, with no baseline"
-    for method, score in entry.get("references", {}).items():
-        text += f"; {REFERENCES.get(method, method)} scores {100 * score:.1f}"
-    beaten_by = [REFERENCES.get(method, method) for method in entry.get("beaten_by", [])]
-    return Finding(heading, name, text, tuple(beaten_by))
-
-
-def _name_of_score(entry: Entry) -> str:
-    metrics = list(entry["metrics"])
-    if "recall" in metrics:
-        return "F1"
-    return metrics[0] if len(metrics) == 1 or entry.get("kind") == "search" else "score"
-
-
-def _against(gain: dict[str, Any], baseline: str) -> str:
-    ours, theirs, mean, low, high = (
-        100 * gain[key] for key in ("model", "baseline", "mean", "low", "high")
+def of_task(name: str, dev: SetResult, baseline: str) -> Finding:
+    """Describe the harness's result on a task. `baseline` names the other model in words."""
+    role, entry = dev.judged
+    metrics = list(entry.metrics)
+    metric = metrics[0] if len(metrics) == 1 or entry.kind == "search" else "score"
+    opening = f"{name}, {role} {'F1' if 'recall' in metrics else metric}"
+    references = "".join(
+        f"; {METHODS.get(method, method)} scores {percent(score)}"
+        for method, score in entry.references.items()
     )
-    interval = f"95% interval {low:+.1f} to {high:+.1f}"
-    if gain["seeds"] == 1:
-        interval += "; one seed, so without the noise of fine-tuning"
-    elif gain["seeds"]:
-        interval += f"; {gain['seeds']} seeds"
-    return f"{ours:.1f} against {theirs:.1f} for {baseline}, {mean:+.1f} ({interval})"
+    gain = entry.gain
+    if not gain:
+        text = f"{opening}: {percent(entry.score)}, with no baseline{references}"
+        return Finding(heading=Heading.NOT_COMPARED, subject=name, text=text)
+    if gain.reason or gain.mean is None:
+        return from_gain(name, f"{opening}: {gain.reason or 'undefined'}", gain)
+    seeds = {0: "", 1: "; one seed, so without the noise of fine-tuning"}
+    text = (
+        f"{opening}: {percent(gain.model)} against {percent(gain.baseline)} for {baseline}, "
+        f"{100 * gain.mean:+.1f} (95% interval {interval(gain)}"
+        f"{seeds.get(gain.seeds, f'; {gain.seeds} seeds')}){references}"
+    )
+    return from_gain(name, text, gain)
 
 
-def change_in_words(now: Measure, earlier: Measure | None) -> str:
-    change = now.over(earlier) if earlier else now.over_guess()
+def of_change(name: str, opening: str, now: Measure, earlier: Measure | None) -> Finding:
+    """Compare a score on the set `name` with an earlier one, or else with a trivial guess."""
+    gain = now.gain_over(earlier)
     origin = f"from {earlier.value:.3f} to " if earlier else ""
-    noise = "noise not measured" if change.noise is None else f"noise ±{change.noise:.3f}"
-    return f"{origin}{now.value:.3f} ({noise})"
+    evidence = gain.reason or f"noise ±{noise(gain)}"
+    return from_gain(name, f"{opening}: {origin}{now.value:.3f} ({evidence})", gain)
 
 
 def of_held_out(
     name: str, task: str, now: Measure, start: Measure | None, *, from_scratch: bool
 ) -> Finding:
-    """`start` is the same measure before training, if the two can be compared."""
-    text = f"{task} {now.metric} on {name}: {change_in_words(now, start)}"
+    """Describe a task's score on a held-out set. `start` is the comparable score at step 0."""
+    finding = of_change(name, f"{task} {now.metric} on {name}", now, start)
+    if finding.heading == Heading.UNSOUND:
+        return finding
     if now.note:
-        text += f", {now.note}"
+        finding.text += f", {now.note}"
     guess = "guessing by frequency" if task == MLM else "a trivial guess"
-    beats_guess = now.over_guess().sign > 0
+    beats_guess = now.gain_over().verdict == "better"
     if not beats_guess:
-        text += f", no better than {guess} ({now.baseline:.3f})"
-    elif start and start.over_guess().sign < 0:
-        text += f"; {guess} gives {now.baseline:.3f}"
+        finding.text += f", no better than {guess} ({now.baseline:.3f})"
+    elif start and start.gain_over().verdict == "worse":
+        finding.text += f"; {guess} gives {now.baseline:.3f}"
 
-    if start and now.over(start).sign < 0:
-        heading = Heading.WORSE
-    elif start and not start.new_head and (beats_guess or task == MLM):
-        heading = BY_SIGN[now.over(start).sign]
-    elif not beats_guess:
-        heading = Heading.NOT_LEARNT
-    elif from_scratch and task == MLM:
-        heading = Heading.BETTER
-    else:
+    had_head = start is not None and not start.new_head
+    if (start and finding.heading == Heading.WORSE) or (had_head and (beats_guess or task == MLM)):
+        return finding
+    if not beats_guess:
+        finding.heading = Heading.NOT_LEARNT
+    elif finding.heading == Heading.BETTER and not (from_scratch and task == MLM):
         # A new head improves on its random start whether or not the encoder learns anything.
-        heading = Heading.LEARNT
-    return Finding(heading, f"'{name}'", text)
+        finding.heading = Heading.LEARNT
+    return finding

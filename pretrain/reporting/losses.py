@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 
-from data_utils.support.console import table
+from data_utils.support import markdown
+from glue_eval.scoring.tables import verdict_in_words
 from pretrain.planning.settings import Settings
-from pretrain.reporting.measures import Measure
-from pretrain.reporting.runs import one_line
-
-BY_SIGN = {1: "better", -1: "worse", 0: "within the noise"}
+from pretrain.reporting.measures import Measure, noise
 
 
 @dataclass
@@ -17,6 +15,7 @@ class ModelLosses:
 
 
 def notes_on(models: dict[str, ModelLosses]) -> list[str]:
+    """Say which of the models cannot be compared by their losses."""
     notes = [
         f"{name} has no trained MLM head, so it has no MLM loss. "
         "Compare it by fine-tuning, with python -m glue_eval."
@@ -33,18 +32,18 @@ def notes_on(models: dict[str, ModelLosses]) -> list[str]:
 
 
 def format_losses(models: dict[str, ModelLosses], settings: Settings) -> str:
-    """A loss is compared with the first one in its column that has the same tokenizer."""
+    """Return the table. A loss is compared with the first in its column with the same tokenizer."""
     tokenizers = list(dict.fromkeys(model.tokenizer_key for model in models.values()))
     sets = list(dict.fromkeys(name for model in models.values() for name in model.by_set))
     compares = len(models) > len(tokenizers)
     header = ["model", "tokenizer"] if len(tokenizers) > 1 else ["model"]
     for name in sets:
-        header += [one_line(name), "against the first"] if compares else [one_line(name)]
+        header += [name, "against the first"] if compares else [name]
 
     firsts: dict[tuple[str, str], Measure] = {}
     rows = []
     for model_name, model in models.items():
-        row = [one_line(model_name)]
+        row = [model_name]
         if len(tokenizers) > 1:
             row.append(str(tokenizers.index(model.tokenizer_key) + 1))
         for name in sets:
@@ -59,10 +58,12 @@ def format_losses(models: dict[str, ModelLosses], settings: Settings) -> str:
         f"{settings.mask_rate:.0%} masked ({settings.masking} masking). Lower is better"
     )
     method += "; ± is a 95% interval." if compares else "."
-    return "\n\n".join([table(header, rows), method, *notes_on(models)])
+    notes = map(markdown.escape, [method, *notes_on(models)])
+    return markdown.to_text(markdown.join(markdown.table(header, rows), *notes))
 
 
 def _against(first: Measure, loss: Measure) -> str:
-    change = loss.over(first)
-    noise = "" if change.noise is None else f" ± {change.noise:.3f}"
-    return f"{-change.gain:+.3f}{noise}, {BY_SIGN[change.sign]}"
+    gain, change = loss.gain_over(first), f"{loss.value - first.value:+.3f}"
+    if gain.reason:
+        return f"{change}, too little text to tell"
+    return f"{change} ± {noise(gain)}, {verdict_in_words(gain)}"

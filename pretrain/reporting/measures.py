@@ -1,77 +1,71 @@
-"""A run's held-out scores, laid out by stage and task, and the noise of their differences."""
+"""A run's held-out scores, read from its log and arranged by stage and task."""
 
 import math
-import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from itertools import dropwhile
 
+import numpy as np
+from pydantic import Field
+
+from data_utils.support import markdown
+from glue_eval.scoring.gain import Gain, Scores, compare
+from glue_eval.scoring.results import Stored
 from pretrain.planning.spec import PlanSummary, StageSummary
 from pretrain.storage.metrics import Line
 from pretrain.tasks import MLM
 
-LEAST_CHANGE = 0.0005  # Scores are shown to three decimals.
 
-
-@dataclass(frozen=True)
-class Change:
-    gain: float  # It is positive for the better.
-    noise: float | None  # half of its 95% interval, where that was measured
-
-    @property
-    def sign(self) -> int:
-        """1 for better, -1 for worse, and 0 within the noise."""
-        if abs(self.gain) <= max(self.noise or 0, LEAST_CHANGE):
-            return 0
-        return 1 if self.gain > 0 else -1
-
-
-@dataclass(frozen=True)
-class Measure:
+class Measure(Stored):
     """One task's entry in the `metrics` of a validation."""
 
     metric: str
     value: float
-    baseline: float  # what a trivial guess scores
+    baseline: float  # The score of a trivial guess.
     lower_is_better: bool
     note: str
-    jackknife: list[float] = field(default_factory=list)  # the value without each part of the rows
-    yardstick: str = ""  # It is equal where the text, the masking and the task were.
-    new_head: bool = False  # The task's head was untrained.
+    jackknife: list[float] = []  # The value without each part of the rows.
+    eval_fingerprint: str = Field("", alias="yardstick")  # Scores are comparable if this matches.
+    new_head: bool = False  # Whether the task's head was untrained.
+    targets: int | None = None
+    passes: float = 1  # How many times the validation read the held-out text.
 
-    def is_like(self, other: "Measure") -> bool:
-        """Whether the two were measured in one way, and so can be compared."""
-        return (self.metric, self.yardstick) == (other.metric, other.yardstick)
+    def is_comparable(self, other: "Measure") -> bool:
+        return (self.metric, self.eval_fingerprint) == (other.metric, other.eval_fingerprint)
 
-    def over(self, earlier: "Measure") -> Change:
-        """Both saw the same rows and masks, so the noise is that of their paired differences."""
-        fall = earlier.value - self.value
-        gain = fall if self.lower_is_better else -fall
-        parts = len(self.jackknife)
-        if parts < 2 or parts != len(earlier.jackknife):
-            return Change(gain, None)
+    def gain_over(self, other: "Measure | None" = None) -> Gain:
+        """Compare with a measure of the same rows and masks, or by default with a trivial guess.
 
-        from scipy.special import stdtrit
+        The gain is positive if this one is better, also for a loss.
+        """
+        ours = np.array([self.value, *self.jackknife])
+        theirs = np.full_like(ours, self.baseline)
+        if other:
+            theirs = np.array([other.value, *other.jackknife])
+        both = np.array([ours, theirs] if len(ours) == len(theirs) else [ours[:1], theirs[:1]])
+        # A short text is read several times, so the jackknife's parts overlap and vary too little.
+        repeats = max(self.passes, 1)
+        both[:, 1:] = both[:, :1] + (both[:, 1:] - both[:, :1]) * math.sqrt(repeats)
+        count = self.targets and round(self.targets / repeats)
+        sign = -1 if self.lower_is_better else 1
+        return compare(*(Scores(sign * side[None], count, unit="targets") for side in both))
 
-        pairs = zip(self.jackknife, earlier.jackknife, strict=True)
-        variance = (parts - 1) * statistics.pvariance(ours - theirs for ours, theirs in pairs)
-        return Change(gain, float(stdtrit(parts - 1, 0.975)) * math.sqrt(variance))
 
-    def over_guess(self) -> Change:
-        jackknife = [self.baseline] * len(self.jackknife)
-        return self.over(replace(self, value=self.baseline, jackknife=jackknife))
+def noise(gain: Gain) -> str:
+    """Format half the width of a sound gain's interval. It is rounded up, and is never zero."""
+    assert gain.high is not None and gain.mean is not None
+    return f"{max(math.ceil(1000 * (gain.high - gain.mean)), 1) / 1000:.3f}"
 
 
 def measures(lines: list[Line]) -> Iterator[tuple[Line, str, Measure]]:
-    """Each task's measure in each of these validations."""
-    known = {one.name for one in fields(Measure)}
+    """Yield the line, the task and the measure for each task of each validation."""
     for line in lines:
         for task, score in line.get("metrics", {}).items():
-            yield line, task, Measure(**{key: score[key] for key in score.keys() & known})
+            yield line, task, Measure.model_validate(score)
 
 
 def validated_at(lines: list[Line], step: int) -> dict[tuple[str, str], Measure]:
-    """The measures of one step's validation, by held-out set and task."""
+    """Return a step's measures by held-out set and task. A later line replaces an earlier one."""
     own = [line for line in lines if line["split"] == "valid" and line["step"] == step]
     return {(line["set"], task): measure for line, task, measure in measures(own)}
 
@@ -88,29 +82,27 @@ class Track:
     task: str
     latest: Measure
     start: Measure | None = None
-    ends: dict[str, float] = field(default_factory=dict)  # by stage
+    ends: dict[str, float] = field(default_factory=dict)  # By stage.
 
     def forgotten(self, plan: PlanSummary, pretrained: bool) -> float | None:
-        """How much worse the last stage's end is than the best one since the task was trained."""
-        if pretrained and self.start and self._start_knew_it(self.start):
-            values = [self.start.value, *self.ends.values()]
+        """Return how much worse the last stage's end is than the best since the task was trained.
+
+        A pretrained start counts for MLM, and for any task at which it beats a trivial guess.
+        """
+        start = self.start if pretrained else None
+        if start and (self.task == MLM or start.gain_over().verdict == "better"):
+            values = [start.value, *self.ends.values()]
         else:
             since = dropwhile(lambda stage: self.task not in tasks_in(stage), plan["stages"])
             values = [self.ends[stage["name"]] for stage in since if stage["name"] in self.ends]
         if len(values) < 2:
             return None
-        *earlier, last = values
-        if self.latest.lower_is_better:
-            return max(last - min(earlier), 0)
-        return max(max(earlier) - last, 0)
-
-    def _start_knew_it(self, start: Measure) -> bool:
-        """A pretrained model knows MLM, and any task at which it clearly beats a trivial guess."""
-        return self.task == MLM or (bool(start.jackknife) and start.over_guess().sign > 0)
+        best = min(values) if self.latest.lower_is_better else max(values)
+        return abs(values[-1] - best)
 
 
 def tracks(lines: list[Line], kept_step: int | None = None) -> list[Track]:
-    """`kept_step` is that of the model of a run that ended early. No later step counts."""
+    """Return the tracks, grouped by set. If a run ended early, they end at its `kept_step`."""
     found: dict[tuple[str, str], Track] = {}
     counted = [line for line in lines if line["step"] <= (kept_step or math.inf)]
     for line, task, measure in measures(counted):
@@ -118,7 +110,7 @@ def tracks(lines: list[Line], kept_step: int | None = None) -> list[Track]:
             continue
         held_out = line["set"] if line["split"] == "valid" else f"{line['set']} (test)"
         track = found.setdefault((held_out, task), Track(held_out, task, measure))
-        if not track.latest.is_like(measure):
+        if not track.latest.is_comparable(measure):
             track.start = None
             track.ends = {}
         track.latest = measure
@@ -132,8 +124,8 @@ def tracks(lines: list[Line], kept_step: int | None = None) -> list[Track]:
 
 def stage_table(
     lines: list[Line], plan: PlanSummary, pretrained: bool = False, kept_step: int | None = None
-) -> tuple[list[str], list[list[str]]]:
-    """The header and rows of the table that shows what each task learnt, and forgot again."""
+) -> str:
+    """Return a Markdown table of what each task learnt in each stage, and forgot again."""
     found = tracks(lines, kept_step)
     scored = {name for track in found for name in track.ends}
     names = [stage["name"] for stage in plan["stages"] if stage["name"] in scored]
@@ -148,4 +140,4 @@ def stage_table(
         cells = ["-" if value is None else f"{value:.3f}" for value in values]
         metric = f"{latest.metric} ({latest.note})" if latest.note else latest.metric
         rows.append([track.held_out, track.task, metric, *cells])
-    return [*header, "forgot"] if can_forget else header, rows
+    return markdown.table([*header, "forgot"] if can_forget else header, rows, left=3)

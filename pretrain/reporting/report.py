@@ -1,6 +1,6 @@
 """One self-contained HTML page about a run, or several overlaid.
 
-It only reads, so it works while a run is going. It is made to be shared, so it holds no local path.
+The page can be written while a run is training. It is made to be shared, so it holds no local path.
 """
 
 import shlex
@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import jinja2
 import yaml
 
-from data_utils.support import files, ownership
+from data_utils.support import files, markdown, ownership
 from data_utils.support.errors import UserError
 from data_utils.support.options import format_count, read_config
+from glue_eval.scoring.results import SetResult
+from glue_eval.scoring.tables import class_table, percent, results_markdown
 from pretrain.planning.request import split_task_name
 from pretrain.planning.sources import name_sources
 from pretrain.planning.spec import without_folders
-from pretrain.reporting import charts, smaller
-from pretrain.reporting.advice import advise
-from pretrain.reporting.findings import REFERENCES, Entry, judged_part
-from pretrain.reporting.retention import Retention
-from pretrain.reporting.runs import ShownRun
-from pretrain.reporting.verdict import judge
+from pretrain.reporting import charts
+from pretrain.reporting.judging import judge
+from pretrain.reporting.runs import RunView
+from pretrain.reporting.verdict import Verdict
 from pretrain.storage import upgrade
 from pretrain.storage.metrics import Line
 
@@ -36,10 +36,13 @@ class Picture(NamedTuple):
 
 
 def write_report(paths: Sequence[Path], to: Path | None = None, comparison: str = "") -> Path:
-    """`comparison` is the table of the study that the runs belong to."""
+    """Write the page to `to`, by default the first run's report.html, and return its path.
+
+    `comparison` is the Markdown of the study that the runs belong to, if any.
+    """
     paths = [path.expanduser().resolve() for path in paths]
     names = name_sources([(str(path),) for path in paths])
-    runs = [ShownRun(path, names[str(path),]) for path in paths]
+    runs = [RunView(path, names[str(path),]) for path in paths]
     own = runs[0].folder.report
     to = _destination(to.expanduser(), own.name) if to else own
     page = _page(runs, comparison)
@@ -53,19 +56,19 @@ def write_report(paths: Sequence[Path], to: Path | None = None, comparison: str 
         command = f"python -m pretrain report {shlex.join(map(str, paths))} --to FILE.html"
         raise UserError(
             f"the report could not be written to {to}: {error.strerror}. "
-            f"The run is whole; `{command}` writes it elsewhere."
+            f"The run is intact; `{command}` writes it elsewhere."
         ) from None
     return to
 
 
 def _destination(to: Path, name: str) -> Path:
-    """A report replaces only an earlier report."""
+    """Return the file to write. Refuses to replace anything but an earlier report."""
     file = to / name if to.is_dir() else to
     if file.is_file() and file.stat().st_size:
         with file.open("rb") as stream:
             if HEADING not in stream.read(1 << 14):
                 raise UserError(
-                    f"{file} exists and is no earlier report, so it is not replaced. "
+                    f"{file} exists and is not an earlier report, so it is not replaced. "
                     "Give a new .html file."
                 )
     elif file.suffix.lower() not in (".html", ".htm"):
@@ -76,23 +79,22 @@ def _destination(to: Path, name: str) -> Path:
     return file
 
 
-def _page(runs: list[ShownRun], comparison: str) -> str:
+def _page(runs: list[RunView], comparison: str) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
     pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    pages.filters["markdown"] = markdown.to_html
     pages.globals |= {
         "count": format_count,
         "colour": charts.colour,
-        "advise": advise,
+        "judge": judge,
+        "verdict_pictures": _verdict_pictures,
+        "results_markdown": results_markdown,
+        "error_analysis": _error_analysis,
+        "tuning_pictures": _tuning_pictures,
         "settings_of": _settings_to_share,
-        "judged_part": judged_part,
-        "tuning_picture": _tuning_picture,
-        "retention_pictures": _retention_pictures,
-        "smaller": smaller,
-        "REFERENCES": REFERENCES,
     }
     return pages.get_template("report.html.jinja").render(
         runs=runs,
-        verdicts=[judge(run) for run in runs],
         comparison=comparison,
         plans=_plan_pictures(runs),
         pace=[Picture(title, _chart(runs, [None], [key])) for title, key in PACE.items()],
@@ -107,7 +109,39 @@ def _page(runs: list[ShownRun], comparison: str) -> str:
     )
 
 
-def _settings_to_share(run: ShownRun) -> str:
+def _error_analysis(dev: SetResult) -> str:
+    """Return Markdown on where a task's model goes wrong."""
+    _, entry = dev.judged
+    blocks = []
+    if entry.left_out:
+        blocks.append(f"{entry.left_out} row(s) are not scored, because training saw them.")
+    for side, result in (("model", dev), ("baseline", dev.baseline)):
+        if result and result.converged is not None:
+            state = "had stopped rising" if result.converged else "was still rising"
+            blocks.append(f"The {side}'s dev score {state} when fine-tuning ended.")
+    confusions = [[item["label"], item["prediction"], item["rows"]] for item in entry.confusions]
+    errors = [
+        [item["text"], item["label"], item["prediction"], percent(item["confidence"], "-")]
+        for item in entry.worst_errors
+    ]
+    tables = {
+        "The classes, weakest first. Precision is the share of a class's answers that are right, "
+        "recall the share of its labels that are found, and F1 their harmonic mean.": class_table(
+            "class", entry
+        ),
+        "The commonest confusions.": markdown.table(
+            ["label", "answer", "rows"], confusions, left=2
+        ),
+        "The worst errors. The most confident ones are often wrong labels.": markdown.table(
+            ["text", "label", "answer", "confidence"], errors, left=3
+        ),
+    }
+    return markdown.join(*blocks, *(f"{key}\n\n{table}" for key, table in tables.items() if table))
+
+
+def _settings_to_share(run: RunView) -> str:
+    """Return the run's config as YAML, with each path cut to its last part."""
+
     def shared(value: Any) -> Any:
         if isinstance(value, dict):
             return {shared(key): shared(inner) for key, inner in value.items()}
@@ -122,15 +156,15 @@ def _settings_to_share(run: ShownRun) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)
 
 
-def _plan_pictures(runs: list[ShownRun]) -> list[Picture]:
-    """Runs that have one plan share a picture."""
+def _plan_pictures(runs: list[RunView]) -> list[Picture]:
+    """Draw each distinct plan once."""
     plans = [run.plan for run in runs]
     firsts = [run for number, run in enumerate(runs) if plans.index(run.plan) == number]
     return [Picture(run.name, charts.stage_plan(run.plan)) for run in firsts]
 
 
-def _loss_pictures(runs: list[ShownRun]) -> list[Picture]:
-    """Each loss in training, and on the first held-out set that its task is scored on."""
+def _loss_pictures(runs: list[RunView]) -> list[Picture]:
+    """Plot each loss in training, and on the first held-out set that its task is scored on."""
     first_sets = {task: name for name, task in reversed(_latest_scores(runs))}
     pictures = []
     for loss in dict.fromkeys(
@@ -142,35 +176,35 @@ def _loss_pictures(runs: list[ShownRun]) -> list[Picture]:
     return pictures
 
 
-def _retention_pictures(retention: Retention) -> list[Picture]:
-    groups = {"held-out text": retention.of_sets, "your tasks": retention.of_tasks}
-    return [
-        Picture(
-            f"gain over the start on {title}",
-            charts.gains_by_stage(retention.columns, {row.name: row.gains for row in rows}),
-        )
-        for title, rows in groups.items()
-        if rows
+def _verdict_pictures(verdict: Verdict) -> list[Picture]:
+    pictures = [
+        Picture("Score, speed and size", charts.score_against_speed(comparison.forms))
+        for comparison in verdict.students
     ]
+    if retention := verdict.retention:
+        for title, rows in (("held-out text", retention.sets), ("your tasks", retention.tasks)):
+            if gains := {row.name: row.gains for row in rows}:
+                chart = charts.gains_by_stage(retention.columns, gains)
+                pictures.append(Picture(f"gain over the start on {title}", chart))
+    return pictures
 
 
-def _tuning_picture(name: str, entry: Entry) -> list[Picture]:
-    """None, if the fine-tuning was not validated as it went."""
-    sides = {"model": entry, "baseline": entry.get("baseline", {})}
+def _tuning_pictures(name: str, entry: SetResult) -> list[Picture]:
+    """Plot the dev scores during fine-tuning, if they were tracked."""
     scores = {
-        side: [(point["step"], 100 * (point["score"] or 0)) for point in own["curve"]]
-        for side, own in sides.items()
-        if own.get("curve")
+        side: [(point["step"], 100 * (point["score"] or 0)) for point in result.curve]
+        for side, result in (("model", entry), ("baseline", entry.baseline))
+        if result and result.curve
     }
     return [Picture(f"{name}, dev score", charts.fine_tuning(scores))] if scores else []
 
 
-def _lines(run: ShownRun) -> list[Line]:
+def _lines(run: RunView) -> list[Line]:
     return [line for line in run.lines if line["split"] != "test"]
 
 
-def _latest_scores(runs: list[ShownRun]) -> dict[tuple[str, str], dict[str, Any]]:
-    """By held-out set and task."""
+def _latest_scores(runs: list[RunView]) -> dict[tuple[str, str], dict[str, Any]]:
+    """Return the last score of each task on each held-out set."""
     return {
         (line["set"], task): score
         for run in runs
@@ -180,9 +214,9 @@ def _latest_scores(runs: list[ShownRun]) -> dict[tuple[str, str], dict[str, Any]
 
 
 def _chart(
-    runs: list[ShownRun], sets: Sequence[str | None], keys: list[str], guess: float | None = None
+    runs: list[RunView], sets: Sequence[str | None], keys: list[str], guess: float | None = None
 ) -> str:
-    """The value under `keys` in the lines of each validation set. The set None is training."""
+    """Plot the value at the path `keys` of each set's log lines. The set None means training."""
     curves = []
     for number, run in enumerate(runs):
         fork = run.parent.tokens if run.parent else None

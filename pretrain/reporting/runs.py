@@ -1,35 +1,38 @@
-"""A run as it is shown to people: all that its folder says, read once."""
+"""Reads everything that a run's folder records about its scores."""
 
-import shlex
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from backbones.folders import MODULES
 from data_utils.support.errors import UserError
+from data_utils.support.files import read_versioned
+from glue_eval.scoring.results import Results
+from glue_eval.serving.forms import FormComparison
 from pretrain.planning.spec import StageSummary, summarise
 from pretrain.reporting.measures import stage_table
 from pretrain.storage import checkpoint, upgrade
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.exporting import Choice, exported_step, read_choice
-from pretrain.storage.metrics import Results, read_metrics, read_results
+from pretrain.storage.metrics import read_metrics
 from pretrain.storage.run_folder import RunFolder
 
 FINAL = "the final model"
 UNFINISHED = "unfinished"
+STUDENT_RESULTS = "smaller.json"
+STUDENT_RESULTS_VERSION = 2  # Version 1 also held each table as text, and opens unchanged.
+TEACHER, CUT, STUDENT, INT8 = "teacher", "teacher, cut", "student", "student in int8"
 
 
-def one_line(text: str) -> str:
-    """A user's name, without the line breaks and control codes that would break a table."""
-    return "".join(character if character.isprintable() else " " for character in text)
+def read_student_results(folder: RunFolder) -> dict[str, Any]:
+    """Return the content of a run's smaller.json, or an empty dict if it has none."""
+    file = folder.path / STUDENT_RESULTS
+    return read_versioned(file, STUDENT_RESULTS_VERSION) if file.is_file() else {}
 
 
-def as_typed(path: Path) -> str:
-    """A path as one types it in a shell here."""
-    here = Path.cwd()
-    return shlex.quote(str(path.relative_to(here) if path.is_relative_to(here) else path))
+class RunView:
+    """A read-only view of a run, which may still be training. `name` labels it in a report."""
 
-
-class ShownRun:
     def __init__(self, path: str | Path, name: str = "") -> None:
         self.folder = RunFolder(path)
         self.name = name
@@ -45,17 +48,17 @@ class ShownRun:
         self.lines = sorted(lines, key=lambda line: line["step"])
         self.tokens: int = max((line["tokens"] for line in self.lines), default=0)
         self.exported_step = exported_step(self.folder.model)
-        saved = checkpoint.whole(self.folder.checkpoints)
-        self._ended_early = bool(saved) and saved[-1].progress.ended_early
+        self.checkpoints = checkpoint.whole(self.folder.checkpoints)
+        self._ended_early = bool(self.checkpoints) and self.checkpoints[-1].progress.ended_early
         self.kept_step = self.exported_step if self._ended_early else None
         self.results = self._results_by_stage()
 
     @classmethod
-    def around(cls, saved: Checkpoint) -> "ShownRun | None":
-        """The run in whose folder a checkpoint lies, if it still does and the run can be read."""
+    def around(cls, saved: Checkpoint) -> "RunView | None":
+        """Return the run whose folder holds a checkpoint, or None if it is gone or unreadable."""
         try:
             run = cls(saved.path.resolve().parent.parent)
-        except UserError:  # A checkpoint must export whatever has become of the rest.
+        except UserError:  # A checkpoint can be exported even if the rest of its run is damaged.
             return None
         return run if run.spec.id == saved.spec.id else None
 
@@ -67,7 +70,7 @@ class ShownRun:
 
     @property
     def judged_step(self) -> int:
-        """That of the final model or, while the run is going, of its latest validation."""
+        """The step of the final model or, during training, of the latest validation."""
         if self.state != UNFINISHED and self.exported_step:
             return self.exported_step
         return max((line["step"] for line in self.lines if line["split"] == "valid"), default=0)
@@ -84,17 +87,21 @@ class ShownRun:
 
     @property
     def is_embedder(self) -> bool:
-        """Whether its model is exported for its vectors, as sentence-transformers loads them."""
+        """Whether the model is exported in the format of sentence-transformers."""
         folders = [self.folder.model, *self.folder.checkpoints.glob(f"*/{checkpoint.ENCODER}")]
         return any((folder / MODULES).exists() for folder in folders)
 
-    @property
-    def table(self) -> tuple[list[str], list[list[str]]]:
-        header, rows = stage_table(self.lines, self.plan, self.pretrained, self.kept_step)
-        return list(map(one_line, header)), [list(map(one_line, row)) for row in rows]
+    def stage_table(self) -> str:
+        return stage_table(self.lines, self.plan, self.pretrained, self.kept_step)
+
+    def student_comparisons(self, step: int | None) -> list[FormComparison]:
+        """Return each task's comparison of a student with its teacher, if they are of `step`."""
+        stored = read_student_results(self.folder)
+        comparisons = stored["comparisons"] if stored and stored["step"] == step else []
+        return list(map(FormComparison.model_validate, comparisons))
 
     def stages_until(self, step: int) -> list[StageSummary]:
-        """The stages that had begun by that step."""
+        """Return the stages that had started by `step`."""
         return [
             stage
             for stage in self.plan["stages"]
@@ -102,30 +109,30 @@ class ShownRun:
         ]
 
     def results_at(self, step: int) -> Results:
-        """The fine-tuning results of the weights of that step."""
+        """Return the fine-tuning results of the weights of `step`."""
         is_final = step == self.exported_step
-        return read_results(self.folder.glue if is_final else self.folder.results_folder(step))
+        return Results.read(self.folder.glue if is_final else self.folder.results_folder(step))
 
     def results_within(self, after: int, until: int) -> Results:
-        """The results of the last weights that were scored between two steps.
+        """Return the results of the last weights that were scored between two steps.
 
-        They are not a stage's last if `patience` or dev queries chose earlier ones.
+        They are not a stage's last if `patience` or a dev set chose earlier ones.
         """
         kept = [
-            int(one.name.removeprefix("step-"))
-            for one in self.folder.glue.glob("step-" + 8 * "[0-9]")
+            int(folder.name.removeprefix("step-"))
+            for folder in self.folder.glue.glob("step-" + 8 * "[0-9]")
         ]
         steps = [step for step in (*kept, self.exported_step or 0) if after < step <= until]
-        return self.results_at(max(steps)) if steps else {}
+        return self.results_at(max(steps)) if steps else Results()
 
     def choice_at(self, step: int) -> Choice | None:
-        """What dev queries chose, if the results of that step are of their choice."""
+        """Return the checkpoint and blend that the results of `step` are of, if chosen."""
         is_final = step == self.exported_step
         return read_choice(self.folder.model if is_final else self.folder.results_folder(step))
 
     def _results_by_stage(self) -> dict[str, Results]:
-        """The results that there are, by the stage at whose end they were scored."""
+        """Return the results by the stage at whose end they were scored."""
         folders = {name: self.folder.results_folder(end) for name, end in self.stage_ends.items()}
-        found = {name: read_results(folder) for name, folder in folders.items()}
-        found[FINAL] = read_results(self.folder.glue)
-        return {name: results for name, results in found.items() if results}
+        found = {name: Results.read(folder) for name, folder in folders.items()}
+        found[FINAL] = Results.read(self.folder.glue)
+        return {name: results for name, results in found.items() if results.entries}

@@ -1,179 +1,124 @@
-"""Did it help? The answer in plain words, and the findings behind it.
+"""The `Verdict` on a model, which is stored as verdict.json, and its Markdown.
 
-Fine-tuning against a baseline gives the answer where there is any, and otherwise the held-out
-scores do. Whatever got worse in the exported model is part of the answer in both cases.
+The terminal, the model card and the report all show that Markdown. `judging.py` makes a verdict.
 """
 
-from dataclasses import dataclass, field, replace
+from enum import StrEnum
 
-from pretrain.planning.spec import without_folders
-from pretrain.reporting import findings, smaller
-from pretrain.reporting.findings import Finding, Heading, listed, subjects
-from pretrain.reporting.measures import Measure, tasks_in, validated_at
-from pretrain.reporting.retention import Retention
-from pretrain.reporting.runs import ShownRun, one_line
-from pretrain.storage.metrics import START, entries
-from pretrain.tasks import MLM
-from pretrain.tasks.distil import Distillation
+from data_utils.support import markdown
+from glue_eval.scoring.gain import Gain
+from glue_eval.scoring.results import Stored
+from glue_eval.serving.forms import FormComparison
 
-NOT_MEASURED = "The gain on a task of yours has not been measured."
-# A student's or an embedder's training task says nothing of the model's worth, for good or ill.
-OF_A_PROXY = {
-    Heading.BETTER: Heading.LEARNT,
-    Heading.WORSE: Heading.NOT_LEARNT,
-    Heading.FORGOTTEN: Heading.NOT_LEARNT,
-}
+FORMAT_VERSION = 1
+PRETRAIN = "python -m pretrain"
 
 
-@dataclass
-class Verdict:
-    step: int
-    baseline: str  # the model that ours was compared with, in words
-    is_embedder: bool  # Its held-out scores show only that it has learnt its training tasks.
-    tuned: list[Finding] = field(default_factory=list)
-    held_out: list[Finding] = field(default_factory=list)  # of the task that speaks for the model
-    others: list[Finding] = field(default_factory=list)
+class Heading(StrEnum):
+    BETTER = "Better"
+    WORSE = "Worse"
+    FORGOTTEN = "Forgotten"
+    KEPT = "Kept"
+    NOISE = "Within the noise"
+    UNSOUND = "Unsound"
+    LEARNT = "Learnt"
+    NOT_LEARNT = "Not learnt"
+    NOT_COMPARED = "Not compared"
+
+
+class Finding(Stored):
+    """One piece of evidence: a comparison on a fine-tuned task, or on a held-out set."""
+
+    heading: Heading
+    subject: str  # The name of the task or the set.
+    text: str
+    gain: Gain | None = None
+
+
+class NextStep(Stored):
+    text: str
+    arguments: str  # Those of `python -m pretrain`. RUN stands for the run's folder.
+
+
+class Series(Stored):
+    """The score on a held-out set or a task, at the start and after each new text."""
+
+    name: str
+    metric: str
+    values: list[float | None]
+    lower_is_better: bool = False
+    has_earlier_gain: bool = True
+
+    @property
+    def gains(self) -> list[float | None]:
+        """Each value's gain over the first."""
+        start, sign = self.values[0], -1 if self.lower_is_better else 1
+        return [
+            None if start is None or value is None else sign * (value - start)
+            for value in self.values
+        ]
+
+    @property
+    def kept(self) -> float | None:
+        """The last gain as a fraction of the largest earlier one."""
+        *earlier, last = self.gains
+        best = max(filter(None, earlier), default=0)
+        return last / best if self.has_earlier_gain and last is not None and best > 0 else None
+
+    def cells(self, digits: int) -> list[str]:
+        """Return this series as a row of `Retention`'s table."""
+        start, *_, previous, now = self.values
+        changes = [None if now is None or old is None else now - old for old in (previous, start)]
+        figures = [(value, f".{digits}f") for value in self.values]
+        figures += [*((change, f"+.{digits}f") for change in changes), (self.kept, ".0%")]
+        texts = ("-" if figure is None else format(figure, form) for figure, form in figures)
+        return [self.name, self.metric, *texts]
+
+
+class Retention(Stored):
+    """What a run gained on each new text, and how much of that it has kept."""
+
+    columns: list[str]  # "start", and then each stage that brought new text.
+    sets: list[Series]
+    tasks: list[Series]  # Mean fine-tuned scores, x 100.
+
+    def to_markdown(self) -> str:
+        header = ["set or task", "metric", *self.columns, "on previous", "on start", "gain kept"]
+        rows = [series.cells(3) for series in self.sets]
+        rows += [series.cells(1) for series in self.tasks]
+        return markdown.join(
+            'The scores at the start and after each new text. "Gain kept" is the present gain over '
+            "the start, as a share of the largest earlier one:",
+            markdown.table(header, rows, left=2),
+        )
+
+
+class Verdict(Stored):
+    """Did the run help? It holds no local path, so it can be shared."""
+
+    format_version: int = FORMAT_VERSION
+    step: int  # The step of the weights that are judged.
+    answer: str
+    notes: list[str] = []
+    findings: list[Finding] = []
+    next_steps: list[NextStep] = []
+    students: list[FormComparison] = []  # After a distillation, one for each task.
     retention: Retention | None = None
-    of_student: str = ""  # The whole answer, for a model that learnt from a teacher.
 
-    @property
-    def findings(self) -> dict[Heading, list[str]]:
-        every = [*self.tuned, *self.held_out, *self.others]
-        headings = [one for one in Heading if any(finding.heading == one for finding in every)]
-        return {
-            heading: [one_line(finding.text) for finding in every if finding.heading == heading]
-            for heading in headings
-        }
-
-    @property
-    def answer(self) -> str:
-        if self.of_student:
-            return self.of_student
-        unsound = subjects(self.tuned, Heading.UNSOUND)
-        if subjects(self.tuned, Heading.BETTER, Heading.WORSE, Heading.NOISE):
-            sentences = [self._answer_of_tasks(), self._harm()]
-            if unsound:
-                sentences.append(f"The comparison on {unsound} is unsound.")
-        elif unsound:
-            sentences = [f"That cannot be told: the comparison on {unsound} is unsound."]
-            sentences.append(self._harm())
-        else:
-            sentences = [self._answer_of_held_out_text()]
-        for finding in self.tuned:
-            if finding.beaten_by:
-                methods = listed(list(finding.beaten_by))
-                sentences.append(f"On {one_line(finding.subject)} it scores below {methods}.")
-        return " ".join(filter(None, sentences))
-
-    def _answer_of_tasks(self) -> str:
-        better = subjects(self.tuned, Heading.BETTER)
-        worse = subjects(self.tuned, Heading.WORSE)
-        level = subjects(self.tuned, Heading.NOISE)
-        clauses = []
-        if better:
-            clauses.append(f"beats {self.baseline} on {better}")
-        if worse:
-            than = "" if clauses else f"than {self.baseline} "
-            clauses.append(f"is worse {than}on {worse}")
-        if level:
-            over = "" if clauses else f"over {self.baseline} "
-            clauses.append(f"shows no gain {over}beyond the noise on {level}")
-        is_whole = not (worse or level or self._harm() or subjects(self.tuned, Heading.UNSOUND))
-        word = "No" if not better else "Yes" if is_whole else "In part"
-        return f"{word}: on your tasks, it {', and '.join(clauses)}."
-
-    def _harm(self) -> str:
-        """A sentence on what the exported model does worse on held-out text, if anything."""
-        worse = subjects(self.held_out, Heading.WORSE)
-        forgotten = subjects(self.held_out, Heading.FORGOTTEN)
-        sentences = [f"It got worse on the held-out text {worse}."] if worse else []
-        if forgotten:
-            sentences.append(f"It forgot much of what it had gained on {forgotten}.")
-        return " ".join(sentences)
-
-    def _answer_of_held_out_text(self) -> str:
-        better = subjects(self.held_out, Heading.BETTER)
-        kept = subjects(self.held_out, Heading.KEPT)
-        gain = f"got better on the held-out text {better}"
-        if kept:
-            gain += f", and kept what it had gained on {kept}"
-        harm = self._harm()
-        if better:
-            return f"In part: it {gain}. {harm}" if harm else f"It {gain}. {NOT_MEASURED}"
-        if harm:
-            return f"No. {harm}"
-        if self.is_embedder:
-            return "That is not known: an embedder is judged by its vectors, on a task of yours."
-        if subjects(self.held_out, Heading.LEARNT):
-            return (
-                "That cannot be told from the held-out scores, since a new head improves whether "
-                f"or not the encoder does. {NOT_MEASURED}"
-            )
-        level = subjects(self.held_out, Heading.NOISE, Heading.NOT_LEARNT)
-        if level:
-            return f"No: on the held-out text {level} there is no gain beyond the noise."
-        if self.held_out:
-            return "That cannot be told from the held-out scores."
-        return f"That is not known: no held-out text was scored at step {self.step:,}."
-
-
-def judge(run: ShownRun, step: int | None = None) -> Verdict:
-    """The verdict on the weights of a step, by default the run's `judged_step`."""
-    step = run.judged_step if step is None else step
-    results = run.results_at(step)
-    baseline = _baseline_in_words(run, results.get("baseline", {}).get("name", START))
-    verdict = Verdict(step, baseline, run.is_embedder)
-    for name, entry in entries(results).items():
-        verdict.tuned.append(findings.of_fine_tuning(name, entry, verdict.baseline))
-    if not step:
-        return verdict
-    if Distillation.name in run.spec.tasks:
-        verdict.of_student = smaller.answer(smaller.comparisons_of(run, step))
-
-    now = validated_at(run.lines, step)
-    before = validated_at(run.lines, 0)
-    speaking = _tasks_that_speak(run, step, now)
-    if speaking:
-        verdict.retention = Retention.of(run, step, speaking[0])
-    told: set[str] = set()
-    for (name, task), measure in now.items():
-        finding = _against_start(run, name, task, measure, before.get((name, task)))
-        if verdict.retention and task == verdict.retention.task:
-            finding = verdict.retention.finding(name) or finding
-        # A task with the user's own pairs is scored on a set of its own name.
-        is_proxy = (verdict.is_embedder and name != task) or task == Distillation.name
-        if is_proxy and finding.heading in OF_A_PROXY:
-            finding = replace(finding, heading=OF_A_PROXY[finding.heading])
-        if task in speaking:
-            verdict.held_out.append(finding)
-        elif task not in told or finding.heading == Heading.WORSE:  # The table has the other sets.
-            verdict.others.append(finding)
-        told.add(task)
-    return verdict
-
-
-def _baseline_in_words(run: ShownRun, name: str) -> str:
-    if name != START:
-        return without_folders(name)
-    return "the starting model" if run.spec.model.init else "the untrained model"
-
-
-def _tasks_that_speak(run: ShownRun, step: int, now: dict[tuple[str, str], Measure]) -> list[str]:
-    """MLM, where the export has its head. Otherwise, the tasks of the stage that the step is in."""
-    trained = tasks_in(run.stages_until(step)[-1])
-    scored = list(dict.fromkeys(task for _, task in now if task in trained))
-    return [MLM] if MLM in scored else scored
-
-
-def _against_start(
-    run: ShownRun, name: str, task: str, now: Measure, start: Measure | None
-) -> Finding:
-    if start and not start.is_like(now):
-        start = None
-    if task != MLM or (start and run.has_own_start):
-        return findings.of_held_out(name, task, now, start, from_scratch=not run.spec.model.init)
-    why = "the start was not scored in this way"
-    if not run.has_own_start:
-        why = "the starting model has another vocabulary"
-    text = f"{task} {now.metric} on {name}: {now.value:.3f}; {why}"
-    return Finding(Heading.NOT_COMPARED, f"'{name}'", text)
+    def to_markdown(self, run: str = "RUN") -> str:
+        """`run` is the run's folder as it is typed in a shell, for the suggested commands."""
+        blocks = [f"**Did it help? {markdown.escape(self.answer)}**"]
+        blocks += map(markdown.escape, self.notes)
+        for heading in Heading:
+            texts = [finding.text for finding in self.findings if finding.heading == heading]
+            blocks += [f"{heading}:", markdown.bullets(texts)] if texts else []
+        blocks += [comparison.to_markdown() for comparison in self.students]
+        if self.retention:
+            blocks.append(self.retention.to_markdown())
+        if self.next_steps:
+            lines = [
+                f"# {step.text}\n{PRETRAIN} {step.arguments.replace('RUN', run)}"
+                for step in self.next_steps
+            ]
+            blocks += ["To try next:", markdown.code("\n".join(lines), "sh")]
+        return markdown.join(*blocks)

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+import pretrain
 import released
 from data_utils.support.errors import UserError
 from glue_eval import evaluate, load_settings
@@ -34,12 +35,23 @@ def test_another_models_results_replace_ours_and_leave_the_users_files(score, ma
     folders = [save, *(path for path in save.rglob("*") if path.is_dir())]
     theirs = [put(folder / "notes.txt") for folder in folders]
     score(max_epochs=1)
-    assert len(list(save.glob("models/*/model.safetensors"))) == 2  # They are still this model's.
     score(keep_models=True, seeds=[1, 2, 3], max_epochs=1)
     score(model=make_model(seed=1), max_epochs=1)
-    assert [file.name for file in save.glob("models/*/[!.]*")] == ["notes.txt"] * 2
+    assert len(list(save.glob("models/*/model.safetensors"))) == 2
     assert not (save / "predictions/wnli-dev.tsv").exists()
     assert {file.read_text("utf-8") for file in theirs} == {"precious"}
+
+
+def test_a_kept_model_that_is_replaced_stays_under_a_number(score, make_model, tmp_path):
+    save, weights = tmp_path / "out", []
+    for seed in (1, 1, 2, 3):
+        score(model=make_model(seed=seed), keep_models=True, max_epochs=1)
+        weights.append((save / "models/rte/model.safetensors").read_bytes())
+    earlier = sorted(save.glob("earlier-models/*"))
+    assert [folder.name for folder in earlier] == ["rte-1", "rte-2"]
+    assert [(folder / "model.safetensors").read_bytes() for folder in earlier] == weights[1:3]
+    assert len(set(weights)) == 3
+    assert pretrain.load_predictor(earlier[0])([("red cat", "a dog")])[0]["prediction"]
 
 
 def test_a_kept_model_outlives_being_scored_in_its_own_folder(score, tmp_path):
@@ -81,4 +93,5 @@ def test_a_released_folder_is_adopted_but_not_the_users_files_in_it(tmp_path, mo
     assert kinds == {"colour": "classification", "heat": "regression", "names": "tagging"}
     settings = load_settings("harness.yaml", keep_models=False)
     evaluate(settings.model_copy(update={"model": settings.baseline, "baseline": None}))
-    assert list(save.glob("models/*/[!.]*")) == [notes]
+    assert notes.read_text("utf-8") == "precious"
+    assert len(list(save.glob("models/*/model.safetensors"))) == 3

@@ -16,7 +16,7 @@ from data_utils.support import files
 from glue_eval import load_settings
 from glue_eval.finetuning.worker import Worker
 from glue_eval.reading.data import load_data
-from glue_eval.scoring.sharing import take_part
+from glue_eval.scoring.sharing import run_trials
 from glue_eval.scoring.trials import Record, Trial, TrialProgress, Trials
 
 # A second rank that begins its first run and never ends it.
@@ -25,7 +25,7 @@ import os, sys
 from pathlib import Path
 from glue_eval import load_settings
 from glue_eval.reading.data import load_data
-from glue_eval.scoring.sharing import take_part
+from glue_eval.scoring.sharing import run_trials
 from glue_eval.scoring.trials import Trial, Trials
 
 def work(run, *folders):
@@ -36,7 +36,7 @@ os.environ.update(RANK="1", WORLD_SIZE="2")
 settings = load_settings(data_dir=sys.argv[1], save=sys.argv[2], tasks="rte")
 data = load_data(settings)["rte"]
 trials = Trials(settings, "model", work, Path(sys.argv[2], "runs"))
-take_part([(trials, Trial(data, 0.1, 8, seed)) for seed in range(4)])
+run_trials([(trials, Trial(data, 0.1, 8, seed)) for seed in range(4)])
 """
 
 
@@ -58,7 +58,7 @@ def test_rank_0_does_the_free_runs_then_takes_over_from_a_dead_rank(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as other:
         assert other.stdout.readline() == "1\n"
-        take_part([(runs, trial) for trial in planned])
+        run_trials([(runs, trial) for trial in planned])
         assert done == [0, 2, 3]
         monkeypatch.setattr(
             files.log, "info", lambda *_: other.kill() or other.wait()

@@ -74,7 +74,10 @@ def stock_score(model, file):
         [row["text"] for row in rows]
     )
     gold, found = ([one["label"] for one in some] for some in (rows, answers))
-    return 50 * (accuracy_score(gold, found) + f1_score(gold, found, average="macro"))
+    return 50 * (
+        accuracy_score(gold, found)
+        + f1_score(gold, found, labels=sorted(set(gold)), average="macro")
+    )
 
 
 @pytest.mark.usefixtures("without_onnx")
@@ -98,7 +101,8 @@ def test_a_classifiers_student_is_scored_as_it_is(shrink, classifier, task, tmp_
     for form, model in zip(stored["forms"][::2], (classifier, run / "model"), strict=True):
         assert table[form["name"]][0] == pytest.approx(stock_score(model, test), abs=0.06)
         assert form["megabytes"] == (model / "model.safetensors").stat().st_size / 1e6
-    assert stored["table"] in (run / "model/README.md").read_text(encoding="utf-8")
+    card = (run / "model/README.md").read_text(encoding="utf-8")
+    assert all(f"| {name} | {cells[0]:.1f} |" in card for name, cells in table.items())
     assert "Score, speed and size" in (run / "report.html").read_text(encoding="utf-8")
     assert pretrain.load_predictor(run)(["Rome" + " ant bee" * 3])[0]["prediction"] == "Rome"
     assert "scores" not in json.loads((run / "model/task.json").read_bytes())
@@ -115,7 +119,7 @@ def test_to_match_a_teacher_that_only_guesses_is_no_success(shrink, classifier, 
 
 def test_a_task_that_the_teacher_does_not_do_is_refused(shrink, classifier, task, tmp_path):
     other = tmp_path / "other.jsonl"
-    other.write_text(task.read_text(encoding="utf-8").replace('"Rome"', '"x"'), encoding="utf-8")
+    other.write_text(task.read_text("utf-8").replace('"label": "', '"label": "x'), encoding="utf-8")
     status, _, error = shrink(classifier, "--score-on", other)
     assert status == 2 and "classes" in error
     assert not kit.checkpoints(tmp_path / "run")

@@ -26,7 +26,7 @@ import glue_eval
 import kit
 import pretrain
 from data_utils.store import Store
-from pretrain.reporting.comparison import START
+from pretrain.reporting.study import START
 from pretrain.training.step import Engine
 
 ROWS = {"batch_size": 8, "seq_length": 48, "eval_rows": 32}
@@ -216,8 +216,8 @@ def test_the_start_is_the_default_baseline_and_a_model_that_stood_still_gains_no
     )
 
     card.write_text("my own words")
-    assert command(*advised(out)[0])[0] == 0
-    assert card.read_text("utf-8") == "my own words" and "5 seeds" in card.with_name(
+    assert command("--config", config, "--glue", json.dumps(glue | {"seeds": [1, 2, 3]}))[0] == 0
+    assert card.read_text("utf-8") == "my own words" and "3 seeds" in card.with_name(
         "TRAINING.md"
     ).read_text("utf-8")
     out = command("--config", config, "--glue", json.dumps(glue | {"baseline": None}))[1]

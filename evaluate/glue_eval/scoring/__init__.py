@@ -1,1 +1,1 @@
-"""Metrics, kept trials, and the results and predictions that are drawn from them."""
+"""Trials, the selection among them, comparisons, and the files that report the results."""

@@ -28,7 +28,7 @@ CONVENTIONS = {
 
 
 def average(convention: str, scores: Mapping[str, Metrics]) -> dict[str, Any]:
-    """The mean of those of a convention's columns that `scores`, by dev set, covers in full."""
+    """Average the convention's columns for which `scores`, keyed by dev set, has every set."""
     columns = {
         name: mean(scores[part][metric] for part, metric in pairs)
         for name, pairs in CONVENTIONS[convention].items()

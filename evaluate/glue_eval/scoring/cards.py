@@ -1,37 +1,71 @@
-"""The card of a model that does a task: its labels, its scores, and how to call it."""
+"""Model cards. Every model folder that we write gets its README.md from `write_card`."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from data_utils.support import ownership
+from backbones.folders import MODULES
+from data_utils.support import markdown, ownership
 from glue_eval.kinds import kind_named
-from glue_eval.scoring.choosing import Outcome, scored_sets
+from glue_eval.scoring.choosing import Selection, scored_sets
 from glue_eval.scoring.tables import percent
 
-CARD = "README.md"
-CARD_BESIDE_YOURS = "TRAINING.md"
 CALIBRATION_BINS = 15
+ENCODER_USAGE = "Load it with transformers' `AutoTokenizer` and `AutoModel`, or any task's class."
+EMBEDDER_USAGE = (
+    "Load it with sentence-transformers' `SentenceTransformer`, and call `encode_query` and "
+    "`encode_document`. `AutoModel` alone lacks its pooling and any dense layer."
+)
 
-Description = Mapping[str, Any]  # The content of a task.json.
+
+def write_card(
+    folder: Path, task: Mapping[str, Any] | None, body: str = "", onnx_usage: str = ""
+) -> None:
+    """Write the card of the model in `folder`. If the user has edited it, write TRAINING.md.
+
+    Args:
+        folder: A model folder that is complete except for its card.
+        task: The content of its task.json, or None for an encoder or an embedder.
+        body: Markdown to put first, such as a verdict.
+        onnx_usage: For an ONNX export, Markdown that shows how to call it.
+    """
+    config = json.loads((folder / "config.json").read_bytes())
+    title, library, details = f"A {config['model_type']} encoder", "transformers", ""
+    if task:
+        title = f"{task['name']}: a {task['kind']} model"
+        tag, usage = kind_named(task["kind"]).pipeline, _pipeline_usage(task)
+        details = _task_details(task)
+    elif (folder / MODULES).is_file():
+        title, library = f"A {config['model_type']} embedder", "sentence-transformers"
+        tag, usage = "sentence-similarity", EMBEDDER_USAGE
+    else:
+        tag, usage = "fill-mask" if _has_mlm_head(config) else "feature-extraction", ENCODER_USAGE
+    card = markdown.join(
+        f"---\nlibrary_name: {'onnx' if onnx_usage else library}\npipeline_tag: {tag}\n---",
+        f"# {markdown.escape(title)}",
+        body,
+        "## Use",
+        onnx_usage or usage,
+        details,
+    )
+    ownership.write_text(folder / "README.md", card + "\n", if_edited="TRAINING.md")
 
 
-def scores_of(outcome: Outcome) -> list[dict[str, Any]]:
-    """The figures of the very model that is kept, on each of its dev and test sets."""
-    trial, record = outcome.best
+def kept_model_scores(selection: Selection) -> list[dict[str, Any]]:
+    """Return the metrics of the model that is kept, on each dev and test set, for its task.json."""
+    trial, record = selection.best
     scores = []
     for scored in scored_sets(trial.data):
         kind, gold, answers = scored.kind, scored.split.labels, scored.answers(record)
         metrics = kind.measure(gold, answers, scored.name)
-        confidence = record.confidence.get(scored.whole.digest)
+        confidence = record.confidence.get(scored.unfiltered.digest)
         if confidence:
             pairs = zip(gold, answers, strict=True)
             is_right = [kind.spell(label) == answer for label, answer in pairs]
-            error = calibration_error(scored.whole.of_scored(confidence), is_right)
+            error = calibration_error(scored.unfiltered.of_scored(confidence), is_right)
             metrics["calibration_error"] = error
         title = scored.role if scored.name == kind.task.name else scored.name
         scores.append({"set": title, "rows": len(gold), "metrics": metrics})
@@ -39,29 +73,43 @@ def scores_of(outcome: Outcome) -> list[dict[str, Any]]:
 
 
 def calibration_error(confidence: Sequence[float], is_right: Sequence[bool]) -> float:
-    """The mean distance of the confidence from the accuracy, over bins of equal width (ECE)."""
+    """Return the expected calibration error (ECE), over bins of equal width."""
     gaps, _ = np.histogram(
         confidence, CALIBRATION_BINS, (0, 1), weights=np.subtract(confidence, is_right)
     )
     return float(abs(gaps).sum() / len(confidence))
 
 
-def free_name(folder: Path) -> str:
-    """A card that the user has edited stays, and ours goes beside it."""
-    is_yours = os.path.lexists(folder / CARD) and not ownership.is_ours(folder / CARD)
-    return CARD_BESIDE_YOURS if is_yours else CARD
+def _has_mlm_head(config: Mapping[str, Any]) -> bool:
+    [architecture] = config["architectures"]
+    is_discriminator = architecture == "ElectraForPreTraining"
+    return (
+        architecture.endswith(("MaskedLM", "PreTraining", "LMHeadModel")) and not is_discriminator
+    )
 
 
-def task_card(task: Description, usage: str, library: str = "transformers") -> str:
-    blocks = [
-        f"---\nlibrary_name: {library}\npipeline_tag: {kind_named(task['kind']).pipeline}\n---",
-        f"# {task['name']}: a {task['kind']} model",
-        "## Use",
-        usage,
-        *_calibration(task),
-        "`python -m pretrain predict THIS_FOLDER FILE --to OUT` labels a file as the model was "
-        "scored: with what was chosen on dev, and with long texts read in the same way.",
+def _pipeline_usage(task: Mapping[str, Any]) -> str:
+    text = '{"text": "A text", "text_pair": "Another"}' if len(task["columns"]) == 2 else '"A text"'
+    kind = kind_named(task["kind"])
+    lines = [
+        "from transformers import pipeline",
+        f'model = pipeline("{kind.pipeline}", "THIS_FOLDER")',
+        f"print(model({text}, {kind.pipeline_options}))",
     ]
+    return markdown.code("\n".join(lines), "python")
+
+
+def _task_details(task: Mapping[str, Any]) -> str:
+    """Return the calibration, the scores and the labels of a task model."""
+    blocks = [
+        "`python -m pretrain predict THIS_FOLDER FILE --to OUT` labels a file exactly as the model "
+        "was scored, with the same calibration and the same handling of long texts."
+    ]
+    if "temperature" in task["fitted"]:
+        divisor = f"{task['fitted']['temperature']:.3f}"
+        blocks += [f"For calibrated probabilities, divide the logits by {divisor} before softmax."]
+    elif task["fitted"]:
+        blocks += ["`fitted` in task.json has the thresholds that were chosen on dev."]
     if task.get("scores"):
         blocks += [
             "## Scores",
@@ -69,32 +117,9 @@ def task_card(task: Description, usage: str, library: str = "transformers") -> s
             "\n".join(map(_score_line, task["scores"])),
         ]
     if task["labels"]:
-        # JSON shows any name as it is, where Markdown would read its marks.
         labels = json.dumps(task["labels"], ensure_ascii=False, indent=0)
-        blocks += ["## Labels, in the order of the outputs", f"```json\n{labels}\n```"]
-    return "\n\n".join(blocks) + "\n"
-
-
-def pipeline_usage(task: Description) -> str:
-    """Three lines that call the model with stock transformers."""
-    text = '{"text": "A text", "text_pair": "Another"}' if len(task["columns"]) == 2 else '"A text"'
-    kind = kind_named(task["kind"])
-    lines = [
-        "```python",
-        "from transformers import pipeline",
-        f'model = pipeline("{kind.pipeline}", "THIS_FOLDER")',
-        f"print(model({text}, {kind.pipeline_options}))",
-        "```",
-    ]
-    return "\n".join(lines)
-
-
-def _calibration(task: Description) -> list[str]:
-    fitted = task["fitted"]
-    if "temperature" in fitted:
-        divisor = f"{fitted['temperature']:.3f}"
-        return [f"For calibrated probabilities, divide the logits by {divisor} before the softmax."]
-    return ["`fitted` in task.json has the thresholds that were chosen on dev."] if fitted else []
+        blocks += ["## Labels, in the order of the outputs", markdown.code(labels, "json")]
+    return markdown.join(*blocks)
 
 
 def _score_line(score: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""From a task's trials to the seeds that are reported. Every choice is made on the dev set."""
+"""Selects the setting and the seed to report for a task, on its dev set only."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from glue_eval.kinds import Kind, kind_of
 from glue_eval.kinds.base import Answers
-from glue_eval.scoring.stats import median, sort_key, task_score
+from glue_eval.scoring.stats import median, sort_key
 from glue_eval.scoring.trials import Record, Trial, Trials
 from glue_eval.splits import Split, TaskData
 
@@ -17,23 +17,25 @@ class ScoredSet(NamedTuple):
     kind: Kind
     name: str
     role: str  # dev or test
-    whole: Split
+    unfiltered: Split  # It includes the rows that are left out of the score.
 
     @property
     def split(self) -> Split:
         """The rows that are scored."""
-        return self.whole.scored
+        return self.unfiltered.scored
 
     def answers(self, record: Record) -> Answers:
-        """A trial's answers to the rows that are scored."""
-        answers = record.dev[self.name] if self.role == "dev" else record.test[self.whole.digest]
-        return self.whole.of_scored(answers)
+        """Return a trial's answers to the rows that are scored."""
+        answers = (
+            record.dev[self.name] if self.role == "dev" else record.test[self.unfiltered.digest]
+        )
+        return self.unfiltered.of_scored(answers)
 
     def score(self, answers: Answers) -> float | None:
         return self.kind.score(self.kind.measure(self.split.labels, answers, self.name))
 
     def has_collapsed(self, record: Record) -> bool:
-        """Whether a trial gave one answer throughout, although the labels differ."""
+        """Return whether a trial gave every row the same answer, although the labels differ."""
         answers = self.answers(record)
         is_constant = None not in answers and self.kind.is_constant(answers)
         return is_constant and not self.kind.is_constant(self.split.labels)
@@ -43,7 +45,7 @@ class ScoredSet(NamedTuple):
 
 
 def scored_sets(data: TaskData) -> list[ScoredSet]:
-    """A task's sets. The first is its main dev set."""
+    """Return a task's labelled sets. The first is its main dev set."""
     kind = kind_of(data.task)
     sets = [ScoredSet(kind, name, "dev", split) for name, split in data.dev.items()]
     if data.scored_test:
@@ -52,25 +54,27 @@ def scored_sets(data: TaskData) -> list[ScoredSet]:
 
 
 class Finished(NamedTuple):
+    """A trial with its record."""
+
     trial: Trial
     record: Record
 
     @property
     def score(self) -> float | None:
-        return task_score(kind_of(self.trial.data.task), self.record.metrics)
+        return self.trial.dev_score(self.record)
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """One model's trials of one task."""
+class Selection:
+    """One model's trials of one task, and those that were selected from them."""
 
     grid: list[list[Finished]]  # A list of seeds for each setting.
     chosen: list[Finished]  # The setting with the best median on the dev set.
     best: Finished  # Its best seed, whose predictions are written and whose model is kept.
 
 
-def choose(trials: Trials, of_task: Sequence[Trial]) -> Outcome:
-    """The best setting and its best seed. Only then are answers to the test sets looked at."""
+def choose(trials: Trials, of_task: Sequence[Trial]) -> Selection:
+    """Select the best setting and its best seed on dev, and then get their test answers."""
     by_setting: dict[object, list[Finished]] = {}
     for trial in of_task:
         finished = Finished(trial, trials.record(trial))
@@ -86,7 +90,7 @@ def choose(trials: Trials, of_task: Sequence[Trial]) -> Outcome:
         if number == best or trial.data.scored_test:
             record = trials.with_tests(trial)
         chosen.append(Finished(trial, record))
-    return Outcome(list(by_setting.values()), chosen, chosen[best])
+    return Selection(list(by_setting.values()), chosen, chosen[best])
 
 
 def median_score(seeds: Sequence[Finished]) -> float | None:
@@ -94,9 +98,9 @@ def median_score(seeds: Sequence[Finished]) -> float | None:
 
 
 def _retried_if_failed(trials: Trials, first: Finished) -> Finished:
-    """A seed that collapsed or diverged gets a second attempt, with other random numbers.
+    """Retry a seed that collapsed or diverged with other random numbers, and keep the better.
 
-    With a set rate and length and no baseline, it does not: published protocols count such seeds.
+    With a fixed rate and length and no baseline there is no retry, as in published protocols.
     """
     trial, record = first
     settings = trials.settings.of_task(trial.data.task.name)

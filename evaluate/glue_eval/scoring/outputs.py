@@ -1,13 +1,14 @@
-"""The files in `save` beside the trials: results, predictions, kept models and a submission."""
+"""Writes the predictions, the kept models and the submission into the `save` folder."""
 
 import json
 import logging
-import math
 import os
+import re
 import shutil
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,17 +20,18 @@ from glue_eval.kinds import TASK_FILE, kind_of
 from glue_eval.kinds.base import Answers
 from glue_eval.reading.splitting import SPLITS
 from glue_eval.scoring import cards
-from glue_eval.scoring.choosing import Outcome
+from glue_eval.scoring.choosing import Selection
+from glue_eval.scoring.results import RESULTS
 from glue_eval.scoring.trials import Trials
 from glue_eval.splits import TaskData
 from glue_eval.tasks import STSB_RANGE, TASKS, ScoredTask
 
 log = logging.getLogger(__name__)
 
-RESULTS = "results.json"
 SUBMISSION = "submission.zip"
 PREDICTIONS = "predictions"
 MODELS = "models"
+EARLIER_MODELS = "earlier-models"
 TRIALS = "runs"
 TASK_OF_TEST = {part.name: task for task in TASKS.values() for part in task.test}
 
@@ -45,7 +47,7 @@ def require_folder(save: Path) -> None:
 
 
 def require_room(save: Path, settings: GlueSettings, tasks: Iterable[TaskData]) -> None:
-    """Refuse, before any training, a file of the user's that is where we would write."""
+    """Refuse, before any training, to overwrite a file of the user's."""
     upgrade.adopt_outputs(save)
     paths = [save / RESULTS]
     if settings.submission:
@@ -61,9 +63,9 @@ def require_room(save: Path, settings: GlueSettings, tasks: Iterable[TaskData]) 
     ownership.require_ours(*paths)
 
 
-def write_predictions(save: Path, settings: GlueSettings, outcome: Outcome) -> list[Path]:
+def write_predictions(save: Path, settings: GlueSettings, selection: Selection) -> list[Path]:
     """Write the best seed's answers to the sets that the settings ask for. Returns the files."""
-    trial, record = outcome.best
+    trial, record = selection.best
     data = trial.data
     kind = kind_of(data.task)
     if not data.train:  # A finished model's answers are written as it gave them.
@@ -79,67 +81,59 @@ def write_predictions(save: Path, settings: GlueSettings, outcome: Outcome) -> l
     return written
 
 
-def keep_model(save: Path, trials: Trials, outcome: Outcome) -> Path:
-    """Copy a task's best model into models/, and free the disk of the others' weights."""
-    best = outcome.best.trial
+def keep_model(save: Path, trials: Trials, selection: Selection, stage: str | None) -> Path:
+    """Copy a task's best model into models/, and delete the weights of its other trials.
+
+    `stage` names the pretraining stage that the encoder comes from, if it comes from a run.
+    """
+    best = selection.best.trial
     weights = trials.weights(best)
     folder = save / MODELS / best.data.task.name
     # The weights of an earlier release have no task.json beside them.
     description = kind_of(best.data.task).describe(cast(int, trials.settings.max_seq_length))
+    description |= _read_json(weights / TASK_FILE)
+    description |= {"stage": stage, "scores": cards.kept_model_scores(selection)}
+    _archive(folder, weights, save / EARLIER_MODELS)
     with ownership.writing_folder(folder, last="config.json") as draft:
         for file in filter(ownership.is_ours, weights.iterdir()):
             shutil.copyfile(file, draft / file.name)
-        description |= _read_json(weights / TASK_FILE) | _origin(trials.model_hash, outcome)
-        description["scores"] = cards.scores_of(outcome)
         files.write_json(draft / TASK_FILE, description)
-        card = cards.task_card(description, cards.pipeline_usage(description))
-        (draft / cards.free_name(folder)).write_bytes(card.encode())
-    tried = [one.trial for seeds in [*outcome.grid, outcome.chosen] for one in seeds]
+    cards.write_card(folder, description)
+    tried = [seed.trial for seeds in [*selection.grid, selection.chosen] for seed in seeds]
     trials.drop_weights(trial for trial in tried if trial != best)
     return folder
 
 
-def remove_stale(
-    save: Path, model_hash: str, outcomes: Sequence[Outcome], in_use: Sequence[Path]
-) -> None:
-    """Delete what we wrote in earlier commands that would pass for the present results' own.
+def _archive(model: Path, replacement: Path, archive: Path) -> None:
+    """Copy a kept model into `archive`, unless its replacement or a copy has the same weights."""
+    if not (model / "config.json").is_file():  # There is none, or its replacement was interrupted.
+        return
+    if any(upgrade.have_same_weights(model, other) for other in [replacement, *archive.glob("*")]):
+        return
+    stage = re.sub(r"[^\w.-]+", "-", _read_json(model / TASK_FILE).get("stage") or "")[:80]
+    stem = f"{model.name}-{stage}" if stage else model.name
+    names = chain([stem] if stage else [], (f"{stem}-{n}" for n in count(2 if stage else 1)))
+    copy = next(archive / name for name in names if not os.path.lexists(archive / name))
+    with ownership.writing_folder(copy) as draft:
+        for file in filter(ownership.was_written, model.iterdir()):
+            shutil.copyfile(file, draft / file.name)
+    log.info("%s gets a new model. The earlier one is now in %s", model, copy)
 
-    `in_use` are the files of these results, and the models that were scored.
-    """
-    used = {path.resolve() for path in in_use}
-    scored = {outcome.best.trial.data.task.name: outcome for outcome in outcomes}
-    stale = []
+
+def remove_stale_predictions(save: Path, model_hash: str, current: Sequence[Path]) -> None:
+    """Delete the predictions that another model made, which could be mistaken for this one's."""
     if _read_json(save / RESULTS).get("model", {}).get("sha256") != model_hash:
-        stale += [save / SUBMISSION, *save.glob(f"{PREDICTIONS}/*")]
-    for model in save.glob(f"{MODELS}/*"):
-        description = _read_json(model / TASK_FILE)
-        is_current = description.get("start") == model_hash
-        if is_current and model.name in scored:
-            now = _origin(model_hash, scored[model.name])["dev_score"]
-            is_current = math.isclose(description["dev_score"] or 0, now or 0)
-        if not is_current:
-            stale.append(model)
-    for path in stale:
-        if path.resolve() not in used:
-            if ownership.is_ours(path / "config.json"):
-                log.info("%s is of other results, and is removed. Its trial keeps a copy.", path)
+        for path in {save / SUBMISSION, *save.glob(f"{PREDICTIONS}/*")}.difference(current):
             ownership.remove(path)
 
 
-def _origin(model_hash: str, outcome: Outcome) -> dict[str, Any]:
-    """What tells the best model of these results from that of any others."""
-    trial, record = outcome.best
-    task = trial.data.task
-    return {"start": model_hash, "dev_score": kind_of(task).score(record.metrics[task.name])}
-
-
 def _read_json(file: Path) -> dict[str, Any]:
-    """The content of a file of ours, or nothing if there is none."""
+    """Read a file that we wrote. Returns an empty dict if there is none."""
     return json.loads(file.read_bytes()) if ownership.is_ours(file) else {}
 
 
 def write_submission(target: Path, tests: Mapping[str, Answers]) -> list[str]:
-    """Write the leaderboard's zip. Returns a note if it lacks a set: no answer is ever made up."""
+    """Write the leaderboard's zip. Returns a note if a set is missing from it."""
     answered = {name: answers for name, answers in tests.items() if None not in answers}
     with (
         ownership.writing_file(target) as draft,

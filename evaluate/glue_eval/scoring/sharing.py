@@ -1,8 +1,8 @@
-"""Shares trials out among torchrun's ranks, and among the cores of a CPU.
+"""Distributes trials over torchrun's ranks, and over the cores of a CPU.
 
-Processes meet only in the trials' folders. Each does its own share and then whatever nobody has
-begun, and rank 0 finally waits on the locks of the rest. A lock dies with its holder, so rank 0
-takes over the trial of a process that failed, and never waits for ever.
+Processes communicate only through the trials' folders. Each runs its own share and then any trial
+that is not started, and rank 0 finally waits on the locks of the rest. A lock is released when its
+process dies, so rank 0 takes over a failed process's trial and never waits indefinitely.
 """
 
 import logging
@@ -24,38 +24,39 @@ Job = tuple[Trials, Trial]  # A model, and one of its trials.
 
 # A narrow model's matrices are too small to keep several threads busy, so on a CPU its trials run
 # side by side, with one thread each. The bounds keep their memory near a base model's.
-ONE_THREADS_WIDTH = 128  # The threads that a model can use grow with the square of its width.
-WIDEST = 512
-MOST_WIDTH_IN_ALL = 1536
+WIDTH_PER_THREAD = 128  # The threads that a model can use grow with the square of its width.
+MAX_WIDTH = 512
+MAX_TOTAL_WIDTH = 1536
 
 
-def take_part(jobs: Sequence[Job]) -> None:
-    """Do this rank's share of the jobs, and then those that no rank has begun."""
+def run_trials(jobs: Sequence[Job]) -> None:
+    """Run this rank's share of the jobs, and then those that no rank has started."""
     finished = sum(trials.folder(trial).exists() for trials, trial in jobs)
     if finished:
         log.info("%d of %d trials are already finished in %s", finished, len(jobs), jobs[0][0].root)
-    ordered = sorted(jobs, key=lambda job: _urgency(job[1]))  # Every rank sees the same order.
+    ordered = sorted(jobs, key=lambda job: _priority(job[1]))  # Every rank sees the same order.
     turns = [*ordered[rank() :: world_size()], *reversed(ordered)]
 
-    def do(some: Sequence[Job]) -> None:
-        for trials, trial in some:
-            trials.do_if_free(trial)
-            trials.drop_weights_of_worse_seeds(trial, [one for of, one in jobs if of is trials])
+    def run(share: Sequence[Job]) -> None:
+        for trials, trial in share:
+            trials.run_if_unclaimed(trial)
+            of_model = [other for owner, other in jobs if owner is trials]
+            trials.drop_weights_of_worse_seeds(trial, of_model)
 
     training = [(trials, trial) for trials, trial in turns if trial.lr]
-    processes = _count_processes({job for job in training if not job[0].is_kept(job[1])})
+    processes = _count_processes({job for job in training if not job[0].is_finished(job[1])})
     if processes > 1:
-        _in_processes(lambda: do(training), processes)
-    do(turns)
+        _in_processes(lambda: run(training), processes)
+    run(turns)
 
 
-def _urgency(trial: Trial) -> tuple[int, bool, int]:
+def _priority(trial: Trial) -> tuple[int, bool, int]:
     """Trials that others start from go first. Then come the long ones, so that all end together."""
     return len(trial.earlier), not trial.keeps_weights, -trial.data.train_rows
 
 
 def _count_processes(waiting: set[Job]) -> int:
-    """How many of these trials should run at once."""
+    """Return how many of these trials should run at once."""
     if sys.platform != "linux" or multiprocessing.current_process().daemon:
         return 1
     if len(waiting) < 2:
@@ -66,10 +67,10 @@ def _count_processes(waiting: set[Job]) -> int:
     if torch.cuda.device_count():
         return 1
     threads = min(torch.get_num_threads(), usable_cores())
-    width = max(ONE_THREADS_WIDTH, *(trials.width for trials, _ in waiting))
-    count = min(len(waiting), threads, MOST_WIDTH_IN_ALL // width)
-    busy_with_one_trial = min(threads, (width / ONE_THREADS_WIDTH) ** 2)
-    return count if width <= WIDEST and count >= busy_with_one_trial else 1
+    width = max(WIDTH_PER_THREAD, *(trials.width for trials, _ in waiting))
+    count = min(len(waiting), threads, MAX_TOTAL_WIDTH // width)
+    busy_with_one_trial = min(threads, (width / WIDTH_PER_THREAD) ** 2)
+    return count if width <= MAX_WIDTH and count >= busy_with_one_trial else 1
 
 
 def _in_processes(work: Callable[[], None], count: int) -> None:

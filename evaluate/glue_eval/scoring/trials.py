@@ -1,6 +1,6 @@
-"""Trials: what defines one, and where a finished one is kept.
+"""Trials (one fine-tuning each), and the folders in which finished ones are stored.
 
-A trial's folder appears whole, and its record holds all that its outcome depends on.
+A trial's folder is written atomically, and its record holds every input that its result depends on.
 """
 
 import hashlib
@@ -30,7 +30,7 @@ FORMAT_VERSION = 2
 RECORD = "result.json"
 WEIGHTS = "model"
 BASE_WIDTH = 768  # Assumed of a model whose config does not say.
-Inputs = dict[str, Any]  # All that a trial's outcome depends on, as JSON.
+Inputs = dict[str, Any]  # Everything that a trial's result depends on, as JSON.
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ class Trial:
     seed: int | None = None
     after: "Trial | None" = None  # The trial whose weights this one starts from.
     keeps_weights: bool = False
-    for_tests: bool = False  # It repeats a kept trial that lacks answers to the test sets.
+    for_tests: bool = False  # It repeats a stored trial that lacks answers to the test sets.
     steps: int | None = None  # The length of a short trial in the search for a rate.
-    is_retry: bool = False  # It stands in for a trial that collapsed or diverged.
+    is_retry: bool = False  # It replaces a trial that collapsed or diverged.
 
     @property
     def title(self) -> str:
@@ -61,10 +61,22 @@ class Trial:
         """The tasks on which its model was fine-tuned first, in order."""
         return [*self.after.earlier, self.after.data] if self.after else []
 
+    def dev_score(self, record: "Record") -> float | None:
+        """Return the score by which trials are selected.
+
+        It is computed from the answers, since stored metrics may follow an earlier definition.
+        """
+        kind = kind_of(self.data.task)
+        metrics = {
+            name: kind.measure(split.scored.labels, split.of_scored(record.dev[name]), name)
+            for name, split in self.data.dev.items()
+        }
+        return task_score(kind, metrics)
+
 
 @dataclass
 class TrialProgress:
-    """How a fine-tuning went."""
+    """The length and the validations of a fine-tuning."""
 
     steps: int = 0
     kept_step: int = 0
@@ -74,7 +86,7 @@ class TrialProgress:
 
 @dataclass(frozen=True)
 class Record:
-    """What a finished trial keeps."""
+    """The stored result of a finished trial."""
 
     metrics: dict[str, Metrics]  # By the name of a dev set.
     progress: TrialProgress
@@ -89,7 +101,7 @@ class Record:
     loss: float | None = None  # On the dev set.
 
 
-# Does a trial, given where to keep the weights and where to find those that it starts from.
+# Runs a trial, given the folder to save its weights in and the folder of its initial weights.
 Work = Callable[[Trial, Path | None, Path | None], Record]
 
 
@@ -118,21 +130,16 @@ class Trials:
         self._folders: dict[Trial, Path] = {}
 
     def record(self, trial: Trial) -> Record:
-        """A trial's record. If it is not finished, wait for the rank that has it, or else do it."""
+        """Return a trial's record, after running it or waiting for the rank that is running it."""
         folder = self.folder(trial)
-        files.build_once(folder, lambda draft: self._do(trial, draft))
+        files.build_once(folder, lambda draft: self._run(trial, draft))
         stored = _read(folder)
         stored["progress"] = TrialProgress(**stored["progress"])
-        return Record(
-            **{one.name: stored[one.name] for one in fields(Record) if one.name in stored}
-        )
-
-    def score(self, trial: Trial) -> float | None:
-        """The score on the dev sets, by which everything is chosen."""
-        return task_score(kind_of(trial.data.task), self.record(trial).metrics)
+        names = {item.name for item in fields(Record)} & stored.keys()
+        return Record(**{name: stored[name] for name in names})
 
     def with_tests(self, trial: Trial) -> Record:
-        """A trial's record, with answers to the test sets. A trial that gave none is repeated."""
+        """Return a trial's record with answers to the test sets. Repeats a trial that has none."""
         record = self.record(trial)
         if self._answers_tests(trial):
             return record
@@ -140,9 +147,9 @@ class Trials:
         return replace(record, test=again.test, confidence=again.confidence, cut=again.cut)
 
     def with_weights(self, trial: Trial) -> Trial:
-        """The trial, or else a repeat of it, that has both its weights and the test sets' answers.
+        """Return the trial, or a repeat of it, that has both weights and test answers.
 
-        A repeat on other threads or on a GPU ends with other weights, so both must be of one trial.
+        A repeat on other threads or on a GPU ends with other weights, so both must share a trial.
         """
         if not _has_weights(self.folder(trial)):
             trial = replace(trial, keeps_weights=True)
@@ -151,33 +158,33 @@ class Trials:
         return replace(trial, keeps_weights=True, for_tests=True)
 
     def weights(self, trial: Trial) -> Path:
-        """The folder of the model of a trial that kept its weights."""
+        """Return the model folder of a trial that kept its weights."""
         self.record(trial)
         return self.folder(trial) / WEIGHTS
 
     def drop_weights(self, trials: Iterable[Trial]) -> None:
-        """Free the disk of weights that were kept only in case they proved the best."""
+        """Delete the weights that were saved only in case they turned out to be the best."""
         for trial in trials:
             if _has_weights(self.folder(trial)) and not trial.keeps_weights:
                 with files.locked(self.folder(trial)):
                     ownership.remove(self.folder(trial) / WEIGHTS)
 
     def drop_weights_of_worse_seeds(self, trial: Trial, among: Sequence[Trial]) -> None:
-        """Of the finished seeds of this trial's setting, only the best may become a kept model."""
+        """Delete the weights of all but the best finished seed of this trial's setting."""
         if not self.settings.keep_models:
             return
-        seeds = [one for one in among if replace(one, seed=trial.seed) == trial]
-        held = [one for one in seeds if _has_weights(self.folder(one))]
+        seeds = [other for other in among if replace(other, seed=trial.seed) == trial]
+        held = [seed for seed in seeds if _has_weights(self.folder(seed))]
         if len(held) > 1:
-            held.remove(max(held, key=lambda one: sort_key(self.score(one))))
+            held.remove(max(held, key=lambda seed: sort_key(seed.dev_score(self.record(seed)))))
             self.drop_weights(held)
 
-    def is_kept(self, trial: Trial) -> bool:
-        """Whether a trial needs no work, since it is finished here or in the cache."""
+    def is_finished(self, trial: Trial) -> bool:
+        """Return whether a trial is finished, here or in the cache."""
         return self.folder(trial).exists() or self._cached(trial) is not None
 
     def folder(self, trial: Trial) -> Path:
-        """Where a trial with these inputs is kept or, if none is, where it will be."""
+        """Return the folder in which a trial with these inputs is or will be stored."""
         if trial not in self._folders:
             self._folders[trial] = self._find(trial)
         return self._folders[trial]
@@ -189,26 +196,26 @@ class Trials:
     def _find(self, trial: Trial) -> Path:
         key = _key(self._inputs(trial))
 
-        def is_whole(folder: Path) -> bool:
+        def is_usable(folder: Path) -> bool:
             return _key_in(folder) == key and (_has_weights(folder) or not trial.keeps_weights)
 
         for folder, stored_key in self._stored.items():
-            if stored_key == key and is_whole(folder):
+            if stored_key == key and is_usable(folder):
                 return folder
-        # Every rank arrives at the same name. A damaged folder is passed over, and never deleted.
+        # Every rank arrives at the same name. A damaged folder is skipped, and never deleted.
         name = trial.data.task.name
         if trial.seed is not None:
             name += f"-lr{trial.lr:g}-batch{trial.batch_size}-seed{trial.seed}"
         folders = (self.root / f"{name}-{key[:16]}-{number}" for number in count(1))
-        return next(folder for folder in folders if not folder.exists() or is_whole(folder))
+        return next(folder for folder in folders if not folder.exists() or is_usable(folder))
 
     @cached_property
     def _stored(self) -> dict[Path, str | None]:
         """The key of each trial that was finished when this command began."""
         return {file.parent: _key_in(file.parent) for file in sorted(self.root.glob(f"*/{RECORD}"))}
 
-    def do_if_free(self, trial: Trial) -> None:
-        """Do a trial, unless it is finished or another process has begun it."""
+    def run_if_unclaimed(self, trial: Trial) -> None:
+        """Run a trial, unless it is finished or another process has started it."""
         folder = self.folder(trial)
         if folder.exists():
             return
@@ -220,9 +227,9 @@ class Trials:
             if not folder.exists():
                 with files.written_aside(folder, replace=False) as draft:
                     draft.mkdir()
-                    self._do(trial, draft)
+                    self._run(trial, draft)
 
-    def _do(self, trial: Trial, draft: Path) -> None:
+    def _run(self, trial: Trial, draft: Path) -> None:
         cached = self._cached(trial)
         if cached:
             log.info("%s: taken from an earlier command", trial.title)
@@ -240,7 +247,7 @@ class Trials:
                 files.write_json(self.cache / _key(stored["inputs"]) / RECORD, stored)
 
     def _cached(self, trial: Trial) -> Path | None:
-        """The folder in the cache that holds a trial's record, if one does."""
+        """Return the folder in the cache that holds a trial's record, if one does."""
         if not self.cache or trial.keeps_weights:
             return None
         key = _key(self._inputs(trial))
@@ -283,7 +290,7 @@ def _read(folder: Path) -> dict[str, Any]:
 
 
 def _key(inputs: Inputs) -> str:
-    """A hash of the inputs. Those that are unset are left out, so a new one orphans no trial."""
+    """Hash the inputs. Unset ones are skipped, so that a new setting invalidates no trial."""
 
     def only_set(values: Inputs) -> Inputs:
         return {name: value for name, value in values.items() if value is not None}
@@ -293,7 +300,7 @@ def _key(inputs: Inputs) -> str:
 
 
 def _key_in(folder: Path) -> str | None:
-    """The key of the trial in a folder; None if its record is damaged, or is none of ours."""
+    """Return the key of the trial in a folder, or None if it has no valid record."""
     try:
         return _key(_read(folder)["inputs"])
     except (files.Damaged, KeyError):

@@ -10,32 +10,35 @@ from dataclasses import replace
 
 import numpy as np
 
-from glue_eval.scoring.sharing import take_part
+from glue_eval.scoring.sharing import run_trials
 from glue_eval.scoring.trials import Trial, Trials
 from glue_eval.splits import TaskData
 
-LADDER = (3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
+RATES = (3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
 RATES_TRIED = 3
 RATE_TIMES_WIDTH = 0.5  # Adam's best rate falls with a model's width, and is below this bound.
-FEWEST_STEPS, MOST_STEPS = 20, 150  # Of the first round, which otherwise takes a third of an epoch.
+MIN_STEPS, MAX_STEPS = 20, 150  # Of the first round, which otherwise takes a third of an epoch.
 DEV_ROWS = 1000
 # A run until dev stops improving is longer than these trials, and its rate does not decay.
 SHARE_FOR_LONG_RUNS = 0.3
 
 
 def find_rates(trials: Trials, untuned: Sequence[Trial]) -> list[float]:
-    """The rate for each of these trials, which lack only that."""
-    rates = [rate for rate in LADDER if rate * trials.width <= RATE_TIMES_WIDTH][-RATES_TRIED:]
+    """Return a learning rate for each of the `untuned` trials."""
+    rates = [rate for rate in RATES if rate * trials.width <= RATE_TIMES_WIDTH][-RATES_TRIED:]
     searches = []
     for trial in untuned:
         assert trial.batch_size
         third = math.ceil(trial.data.train_rows / trial.batch_size / 3)
-        steps = min(max(third, FEWEST_STEPS), MOST_STEPS)
+        steps = min(max(third, MIN_STEPS), MAX_STEPS)
         short = replace(trial, data=_with_sampled_dev(trial.data), seed=0, steps=steps)
         searches.append([replace(short, lr=rate) for rate in rates])
 
     searches = _ranked(trials, searches)
-    longer = [[replace(one, steps=3 * (one.steps or 0)) for one in two[:2]] for two in searches]
+    longer = [
+        [replace(trial, steps=3 * (trial.steps or 0)) for trial in search[:2]]
+        for search in searches
+    ]
     found = []
     for best, *_ in _ranked(trials, longer):
         is_long = trials.settings.of_task(best.data.task.name).max_epochs == "auto"
@@ -45,14 +48,14 @@ def find_rates(trials: Trials, untuned: Sequence[Trial]) -> list[float]:
 
 
 def _ranked(trials: Trials, searches: list[list[Trial]]) -> list[list[Trial]]:
-    """Do a round of all searches, shared among the ranks. Returns each one's trials, best first."""
+    """Run a round of every search on all ranks, and return each search's trials, best first."""
 
     def loss(trial: Trial) -> float:
         record = trials.record(trial)
         has_failed = record.loss is None or record.progress.stopped_by == "divergence"
         return math.inf if has_failed else record.loss or 0.0
 
-    take_part([(trials, trial) for search in searches for trial in search])
+    run_trials([(trials, trial) for search in searches for trial in search])
     return [sorted(search, key=loss) for search in searches]
 
 

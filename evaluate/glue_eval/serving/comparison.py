@@ -1,9 +1,8 @@
-"""Several forms of a model side by side: the score of each with its interval, its speed, its size.
+"""Compares forms of a model, such as torch and int8, by score, speed and size.
 
-With no labelled rows, a form's score is its agreement with the first.
+Without labelled rows, a form's score is its agreement with the first form.
 """
 
-import textwrap
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,13 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from data_utils.support.console import table
+from data_utils.readers.messages import list_names
 from data_utils.support.errors import UserError
 from glue_eval.kinds import Kind, kind_of
 from glue_eval.kinds.base import Answers
-from glue_eval.scoring.stats import gain, scores_without_rows
-from glue_eval.scoring.tables import percent
-from glue_eval.scoring.verdict import FEWEST_GROUPS, FEWEST_ROWS
+from glue_eval.scoring.gain import Scores, chance_score, compare, margin_of_error, score_answers
+from glue_eval.serving.forms import Form, FormComparison
 from glue_eval.serving.predictor import Predictor, TaskPredictor, VectorPredictor
 from glue_eval.splits import Split, TaskData, Texts
 
@@ -29,24 +27,26 @@ WARM_UP_ROWS = 8
 NEIGHBOURS = 10
 WEIGHTS = ("*.safetensors", "*.bin", "*.onnx", "[0-9]*/*.safetensors")
 
-Comparison = dict[str, Any]  # It is stored as JSON.
 
-
-def compare(
+def compare_forms(
     forms: Mapping[str, Predictor],
     data: TaskData | None,
     texts: Sequence[str],
     *,
     with_references: bool = False,
-) -> Comparison:
-    """Score on the task's test set, or else its dev set. `texts` stand in for a task's rows.
+) -> FormComparison:
+    """Score, time and weigh each form, and compare it with the first.
 
-    The result's `unsound` says why the forms cannot be judged against the first, if they cannot.
+    Args:
+        forms: The predictors by name.
+        data: The task. Its test set is scored, or its dev set if it has none.
+        texts: Unlabelled text, which is used if there is no task, and to time an embedder.
+        with_references: Whether to score the simple methods too, such as TF-IDF.
     """
-    first = next(iter(forms.values()))
+    first_name, first = next(iter(forms.items()))
     split = data and (data.scored_test or data.dev[data.task.name]).scored
     has_rows = split and isinstance(first, TaskPredictor)
-    sample = _sample(split.texts if split and has_rows else as_rows(first, texts))
+    sample = _sample(split.texts if split and has_rows else as_rows(first, [*dict.fromkeys(texts)]))
     timed = {name: _timed(form, sample) for name, form in forms.items()}
 
     part = "test" if data and data.scored_test else "dev"
@@ -54,102 +54,62 @@ def compare(
     if data and split:
         kind = kind_of(data.task)
         metrics = [name for name in data.task.metrics if name not in kind.uncounted]
-        score = f"the mean of {' and '.join(metrics)}" if metrics[1:] else metrics[0]
-        measure = f"{score} on {len(split.texts):,} {part} rows of {data.task.name}"
-        answers = {name: answers_of(form, data, split) for name, form in forms.items()}
-        scores = {
-            name: scores_without_rows(kind, split.labels, own, groups=split.groups)
-            for name, own in answers.items()
-        }
-        firsts, *_ = answers.values()
+        metric = f"the mean of {' and '.join(metrics)}" if metrics[1:] else metrics[0]
+        measure = f"{metric} on {len(split.texts):,} {part} rows of {data.task.name}"
+        if missing := answering_kind(first, data).missing_classes:
+            measure += f" (the model lacks the classes {list_names(missing)}, and gets those wrong)"
+        answers = {name: _answers(form, data, split) for name, form in forms.items()}
+        scores = {name: score_answers(kind, data, split, [own]) for name, own in answers.items()}
         for name, method in kind.references(data).items() if with_references else ():
-            references[name] = kind.rate(split, method(split, firsts))
-        unsound = _why_unsound(data, split, firsts, references)
+            references[name] = kind.rate(split, method(split, answers[first_name]))
+        guess = max(chance_score(kind, split, answers[first_name]), references.get("majority", 0))
+        if not scores[first_name].flaw and kind.rate(split, answers[first_name]) <= guess + 1e-9:
+            flaw = f"the {first_name} model does no better than a guess"
+            scores[first_name] = replace(scores[first_name], flaw=flaw)
     else:
         what = "answers" if isinstance(first, TaskPredictor) else "nearest neighbours"
-        measure = f"the share of the first row's {what} that it gives, on {len(sample):,} texts"
-        unsound = f"there are only {len(sample)} texts" if len(sample) < FEWEST_ROWS else None
-        (wanted, _), *_ = timed.values()
+        measure = f"the agreement with the {first_name} model's {what}, on {len(sample):,} texts"
         scores = {
-            name: _means_without_rows(_agreement(first, sample, outputs, wanted))
+            name: _mean_scores(_agreement(first, sample, outputs, timed[first_name][0]))
             for name, (outputs, _) in timed.items()
         }
 
-    first_scores = next(iter(scores.values()))[None]
     rows = []
     for name, form in forms.items():
-        own = gain(scores[name][None], np.zeros_like(first_scores), 1)
-        change = gain(scores[name][None], first_scores, 1)
+        values = np.nan_to_num(scores[name].values)  # An undefined score is shown as 0.
+        score, margin = values[0, 0], margin_of_error(values)
         rows.append(
-            {
-                "name": name,
-                "score": own.mean,
-                "low": own.low,
-                "high": min(own.high or 0, 1),
-                "change": {"mean": change.mean, "low": change.low, "high": change.high},
-                "rows_per_s": len(sample) / timed[name][1],
-                "device": form.device.type,
-                "megabytes": megabytes(form.folder),
-            }
+            Form(
+                name=name,
+                score=score,
+                low=score - margin,
+                high=min(score + margin, 1),
+                change=compare(scores[name], scores[first_name]),
+                rows_per_s=len(sample) / timed[name][1],
+                device=form.device.type,
+                megabytes=megabytes(form.folder),
+            )
         )
-    characters = sum(len(" ".join(row)) for row in sample) / len(sample)
-    return {
-        "task": data and data.task.name,
-        "measure": measure,
-        "part": part,
-        "unsound": unsound,
-        "references": references,
-        "characters_per_row": round(characters),
-        "forms": rows,
-    }
-
-
-def _why_unsound(
-    data: TaskData, split: Split, answers: Answers, references: Mapping[str, float]
-) -> str | None:
-    """`answers` are the first form's. To keep the score of one that only guesses means nothing."""
-    kind = kind_of(data.task)
-    if len(split.texts) < FEWEST_ROWS or 0 < len(set(split.groups)) < FEWEST_GROUPS:
-        return "too few rows, or groups of rows, are scored"
-    if data.scores_training_rows:
-        return "the training file is also scored"
-    if None in answers or kind.is_constant(answers):
-        return "the first row's model gives no answers, or always the same"
-    if kind.rate(split, answers) <= references.get("majority", 0):
-        return "the first row's model does no better than a guess"
-    return None
-
-
-def format_comparison(comparison: Comparison) -> str:
-    header = ["form", "score", "95% interval", "rows/s", "MB"]
-    rows = [
-        [
-            form["name"] if form["device"] == "cpu" else f"{form['name']}, on {form['device']}",
-            percent(form["score"]),
-            f"{percent(form['low'])} to {percent(form['high'])}",
-            f"{form['rows_per_s']:,.0f}",
-            f"{form['megabytes']:,.1f}",
-        ]
-        for form in comparison["forms"]
-    ]
-    note = (
-        f"The score is {comparison['measure']}, x 100. The timed rows have "
-        f"{comparison['characters_per_row']:,} characters on average."
+    return FormComparison(
+        task=data.task.name if data else None,
+        measure=measure,
+        part=part,
+        unsound=next((row.change.reason for row in rows if row.change.reason), None),
+        references=references,
+        characters_per_row=round(sum(len(" ".join(row)) for row in sample) / len(sample)),
+        forms=rows,
     )
-    if comparison["unsound"]:
-        note += f" The comparison is unsound: {comparison['unsound']}."
-    return f"{table(header, rows)}\n{textwrap.fill(note, 100)}"
 
 
 def as_rows(form: Predictor, texts: Sequence[str]) -> Texts:
-    """Texts as a model takes them. One that reads pairs gets each text with the next."""
+    """Turn texts into a model's input rows. A model of pairs gets each text with the next."""
     return form.texts_of(
-        list(pairwise(texts)) if form.text_count == 2 else [[one] for one in texts]
+        list(pairwise(texts)) if form.text_count == 2 else [[text] for text in texts]
     )
 
 
 def answering_kind(form: Predictor, data: TaskData) -> Kind:
-    """The task as this model answers it. Refuses a model that does another."""
+    """Return the task with this model's labels and calibration. Refuses a model of another task."""
     kind = kind_of(replace(data.task, scale=None))  # A kept model's outputs have their own scale.
     own = form.kind.name if isinstance(form, TaskPredictor) else "search"
     if own != kind.name:
@@ -163,13 +123,13 @@ def answering_kind(form: Predictor, data: TaskData) -> Kind:
         return replace(kind, fitted=form.kind.fitted).for_finished_model(form.kind.labels)
     except UserError:
         raise UserError(
-            f"the model in {form.folder} has the classes {', '.join(form.kind.labels):.200}, and "
-            f"{data.task.name} has {', '.join(kind.labels):.200}. Give --score-on rows of the "
+            f"the model in {form.folder} has the classes {list_names(form.kind.labels)}, and "
+            f"{data.task.name} has {list_names(kind.labels)}. Give --score-on rows of the "
             "model's own classes, or fine-tune it again."
         ) from None
 
 
-def answers_of(form: Predictor, data: TaskData, split: Split) -> Answers:
+def _answers(form: Predictor, data: TaskData, split: Split) -> Answers:
     kind: Any = answering_kind(form, data)
     if isinstance(form, VectorPredictor):
         return kind.answer(form.embedder, split)
@@ -177,14 +137,14 @@ def answers_of(form: Predictor, data: TaskData, split: Split) -> Answers:
 
 
 def megabytes(folder: Path) -> float:
-    """The size of the weights. A folder may hold them in two formats, and then one counts."""
+    """Return the size of the weights. If a folder has them in two formats, only one counts."""
     sizes = [sum(file.stat().st_size for file in folder.glob(pattern)) for pattern in WEIGHTS]
     *formats, modules = sizes
     return (next(filter(None, formats), 0) + modules) / 1e6
 
 
 def _sample(texts: Texts) -> Texts:
-    """Rows from all over the set, as many as take a few seconds."""
+    """Sample as many rows as a model can answer in a few seconds."""
     rows = np.random.default_rng(0).permutation(len(texts))[:SAMPLE_ROWS]
     sizes = accumulate(len(" ".join(texts[row])) for row in rows)
     count = sum(size <= SAMPLE_CHARACTERS for size in sizes)
@@ -192,7 +152,7 @@ def _sample(texts: Texts) -> Texts:
 
 
 def _timed(form: Predictor, sample: Texts) -> tuple[np.ndarray, float]:
-    """The outputs, and the seconds from the texts to them."""
+    """Return the outputs and the seconds that they took, including tokenisation."""
     form.outputs(sample[:WARM_UP_ROWS])
     began = time.perf_counter()
     outputs = form.outputs(sample)
@@ -202,13 +162,13 @@ def _timed(form: Predictor, sample: Texts) -> tuple[np.ndarray, float]:
 def _agreement(
     first: Predictor, texts: Texts, outputs: np.ndarray, wanted: np.ndarray
 ) -> np.ndarray:
-    """For each text, from 0 to 1. Neighbours can be compared even between vectors of two widths."""
+    """Return each text's agreement, from 0 to 1. Vectors of any width agree by their neighbours."""
     if not isinstance(first, TaskPredictor):
         ours, theirs = _neighbours(outputs), _neighbours(wanted)
         return (ours[:, :, None] == theirs[:, None]).any(2).mean(1)
     if not first.kind.task.classes:  # Two numbers agree within a tenth of the deviation.
         return abs(outputs - wanted)[:, 0] <= 0.1 * wanted.std()
-    answers = (first.kind.decode(one, texts) for one in (outputs, wanted))
+    answers = (first.kind.decode(side, texts) for side in (outputs, wanted))
     return np.array([ours == theirs for ours, theirs in zip(*answers, strict=True)])
 
 
@@ -218,6 +178,7 @@ def _neighbours(vectors: np.ndarray) -> np.ndarray:
     return distances.argsort(1, kind="stable")[:, : np.clip(len(units) // 4, 1, NEIGHBOURS)]
 
 
-def _means_without_rows(values: np.ndarray) -> np.ndarray:
-    """As `scores_without_rows` gives them: the mean, and then the mean without each value."""
-    return np.append(values.mean(), (values.sum() - values) / max(len(values) - 1, 1))
+def _mean_scores(values: np.ndarray) -> Scores:
+    """Return the mean of a value for each row, with its jackknife."""
+    left_out = (values.sum() - values) / max(len(values) - 1, 1)
+    return Scores(np.append(values.mean(), left_out)[None], len(values))

@@ -1,12 +1,14 @@
-"""A task model or an embedder as one ONNX graph, in fp32 or with its weights in int8."""
+"""Exports a task model or an embedder as one ONNX graph, in fp32 or with int8 weights."""
 
 import json
 import logging
 import os
 import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,42 +21,82 @@ from backbones.folders import model_folder
 from backbones.last_layer import first_token, skip_unread
 from backbones.loading import load_weights
 from backbones.sentence import embedder_files
-from data_utils.support import files, ownership
+from data_utils.readers.builtin import python_docs
+from data_utils.support import files, markdown, ownership
 from data_utils.support.errors import UserError
 from glue_eval.kinds import TASK_FILE
-from glue_eval.scoring import cards
-from glue_eval.serving.comparison import as_rows, megabytes
-from glue_eval.serving.finding import ONNX_FILE
+from glue_eval.scoring.cards import write_card
+from glue_eval.scoring.tables import interval, percent
+from glue_eval.serving.comparison import SAMPLE_ROWS, as_rows, compare_forms, megabytes
+from glue_eval.serving.finding import ONNX_FILE, description_of
+from glue_eval.serving.forms import FormComparison
 from glue_eval.serving.predictor import Predictor, TaskPredictor, VectorPredictor, predictor_for
 from glue_eval.serving.runtime import INSTALL, has_onnx
+from glue_eval.splits import TaskData
 
 log = logging.getLogger(__name__)
 
-MOST_MEGABYTES = 2000  # An ONNX file is one protobuf message, which holds 2 GiB.
+MAX_MEGABYTES = 2000  # An ONNX file is one protobuf message, which holds 2 GiB.
 CHECKED_TEXTS = 24
 # The most that the outputs may differ from torch's, as a share of their spread.
 TOLERANCE = {"fp32": 1e-3, "int8": 0.5}
 
 
 def check_exportable(folder: Path, to: Path) -> None:
-    """Refuse what cannot be exported, and a folder that holds anything but an earlier export."""
+    """Refuse a model that cannot be exported, and a `to` that is not empty or an earlier export."""
     if not has_onnx():
         raise UserError(f"an ONNX export needs three more libraries: {INSTALL}")
     if (folder / ONNX_FILE).is_file():
         raise UserError(f"{folder} is an ONNX export already. Give the model that it came from.")
-    if megabytes(model_folder(folder)) > MOST_MEGABYTES:
+    if megabytes(model_folder(folder)) > MAX_MEGABYTES:
         raise UserError(
-            f"the model is larger than the {MOST_MEGABYTES:,} MB that an ONNX file holds. "
+            f"the model is larger than the {MAX_MEGABYTES:,} MB that an ONNX file holds. "
             "Make it smaller first, with smaller.yaml."
         )
     is_empty = to.is_dir() and not any(to.glob("[!.]*"))
     if os.path.lexists(to) and not is_empty and not ownership.was_written(to / ONNX_FILE):
         raise UserError(
-            f"{to} exists and is no earlier ONNX export, so it is not replaced. Give a new folder."
+            f"{to} is not an earlier ONNX export, so it is not replaced. Give a new folder."
         )
 
 
-def write_onnx(source: Predictor, folder: Path, texts: Sequence[str]) -> Predictor:
+def export_onnx(
+    source: Predictor, to: Path, data: TaskData | None, texts: Sequence[str] = (), *, int8: bool
+) -> FormComparison:
+    """Export `source` to the folder `to`, and compare the export with it.
+
+    Nothing is written if its outputs are wrong, or if int8 loses score beyond the noise.
+
+    Args:
+        source: The model, on the CPU. Call `check_exportable` first.
+        data: The task to score. Without one, the score is the agreement with `source`.
+        texts: Unlabelled text to check the export on. By default it is built-in text.
+    """
+    texts = texts or [text for _, text in islice(python_docs(), SAMPLE_ROWS)]
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ownership.writing_folder(to, last=ONNX_FILE) as draft,
+    ):
+        fp32 = Path(scratch) if int8 else draft
+        export = _write_fp32(source, fp32, texts)
+        forms = {"torch": source, "ONNX": export}
+        if int8:
+            forms["ONNX in int8"] = _write_int8(source, fp32, draft, texts)
+        log.info("Scoring and timing each form")
+        comparison = compare_forms(forms, data, texts)
+        change = comparison.forms[-1].change
+        if int8 and data and change.verdict == "worse":
+            raise UserError(
+                f"in int8 the score on {data.task.name} falls from {percent(change.baseline)} to "
+                f"{percent(change.model)} (95% interval {interval(change)}), so nothing is "
+                "exported. Leave --int8 out."
+            )
+    body = markdown.join("## Compared with the model in torch", comparison.to_markdown())
+    write_card(to, description_of(to), body, _usage(export))
+    return comparison
+
+
+def _write_fp32(source: Predictor, folder: Path, texts: Sequence[str]) -> Predictor:
     """Fill a new folder with the fp32 graph, and check it against `source` on some `texts`."""
     folder.mkdir(exist_ok=True)
     read_config(model_folder(source.folder)).to_json_file(folder / "config.json")
@@ -80,8 +122,8 @@ def write_onnx(source: Predictor, folder: Path, texts: Sequence[str]) -> Predict
     return _checked(source, folder, texts, "fp32")
 
 
-def write_int8(source: Predictor, fp32: Path, folder: Path, texts: Sequence[str]) -> Predictor:
-    """As `write_onnx`, from the folder that it filled. Activations are scaled as they come."""
+def _write_int8(source: Predictor, fp32: Path, folder: Path, texts: Sequence[str]) -> Predictor:
+    """Fill `folder` with the export in `fp32`, dynamically quantised, and check it."""
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
     shutil.copytree(fp32, folder, ignore=shutil.ignore_patterns(ONNX_FILE), dirs_exist_ok=True)
@@ -92,29 +134,8 @@ def write_int8(source: Predictor, fp32: Path, folder: Path, texts: Sequence[str]
     return _checked(source, folder, texts, "int8")
 
 
-def onnx_card(export: Predictor, table: str) -> str:
-    """`table` compares the export with the model that it came from."""
-    figures = f"## Against the model in torch\n\n```\n{table}\n```"
-    if isinstance(export, TaskPredictor):
-        texts = '"A text", "Another"' if export.text_count == 2 else '"A text"'
-        usage = _usage(export.model.input_names, export.tokenization.max_length, texts, "logits")
-        return f"{cards.task_card(export.description, usage, 'onnx')}\n{figures}\n"
-    assert isinstance(export, VectorPredictor)
-    embedder = export.embedder
-    text = json.dumps(f"{embedder.config.prompt('document')}A text")
-    text += ".lower()" if embedder.config.lowercases else ""
-    blocks = [
-        "---\nlibrary_name: onnx\npipeline_tag: sentence-similarity\n---",
-        "# An embedder",
-        _usage(["input_ids", "attention_mask"], embedder.max_length, text, "vectors"),
-    ]
-    if embedder.config.prompt("query"):
-        blocks.append(f"A query begins with `{json.dumps(embedder.config.prompt('query'))}`.")
-    return "\n\n".join([*blocks, figures]) + "\n"
-
-
 class _Logits(torch.nn.Module):
-    """The stock model, since our own attention takes paths that a graph cannot hold."""
+    """The stock model's logits. Our own attention has branches that cannot be traced."""
 
     def __init__(self, source: TaskPredictor) -> None:
         super().__init__()
@@ -157,46 +178,55 @@ def _write_graph(network: Any, names: list[str], output: str, file: Path) -> Non
 
 
 def _checked(source: Predictor, folder: Path, texts: Sequence[str], precision: str) -> Predictor:
+    """Load the export in `folder`. Refuses it if its outputs differ too much from the source's."""
     export = predictor_for(folder, "cpu")
     rows = as_rows(source, texts[:CHECKED_TEXTS])
     wanted = source.outputs(rows)
     spread = max(wanted.std(), 0.01 * abs(wanted).mean())
     error = np.sqrt(np.square(export.outputs(rows) - wanted).mean()) / spread
     if not error <= TOLERANCE[precision]:
-        mend = "Leave --int8 out." if precision == "int8" else "Serve it with torch."
+        fix = "Leave --int8 out." if precision == "int8" else "Serve it with torch."
         raise UserError(
             f"in ONNX and {precision} the model's outputs differ from torch's by {error:.1%} of "
-            f"their spread, so nothing is exported. {mend}"
+            f"their spread, so nothing is exported. {fix}"
         )
     log.info("In %s, the outputs differ from torch's by %.2g of their spread", precision, error)
     return export
 
 
-def _usage(names: Sequence[str], max_length: int, texts: str, output: str) -> str:
+def _usage(export: Predictor) -> str:
+    """Return Markdown with the lines that call an export without any code of ours."""
+    names, note = ["input_ids", "attention_mask"], ""
+    if isinstance(export, TaskPredictor):
+        names, length, output = export.model.input_names, export.tokenization.max_length, "logits"
+        texts = '"A text", "Another"' if export.text_count == 2 else '"A text"'
+    else:
+        assert isinstance(export, VectorPredictor)
+        config, length, output = export.embedder.config, export.embedder.max_length, "vectors"
+        texts = json.dumps(f"{config.prompt('document')}A text") + ".lower()" * config.lowercases
+        if config.prompt("query"):
+            note = f"A query begins with `{json.dumps(config.prompt('query'))}`."
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     inputs = ", ".join(f'"{name}": [row.{fields[name]}]' for name in names)
     lines = [
-        # Version 1 of tokenizers has another interface.
-        "It needs only `pip install onnxruntime 'tokenizers<1'`:",
-        "",
-        "```python",
         "import onnxruntime, tokenizers",
         'tokenizer = tokenizers.Tokenizer.from_file("THIS_FOLDER/tokenizer.json")',
-        f"tokenizer.enable_truncation({max_length})",
+        f"tokenizer.enable_truncation({length})",
         f'session = onnxruntime.InferenceSession("THIS_FOLDER/{ONNX_FILE}")',
         f"row = tokenizer.encode({texts})",
         f"[{output}] = session.run(None, {{{inputs}}})",
-        "```",
     ]
-    return "\n".join(lines)
+    # Version 1 of tokenizers has another interface.
+    needs = "It needs only `pip install onnxruntime 'tokenizers<1'`:"
+    return markdown.join(needs, markdown.code("\n".join(lines), "python"), note)
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter and the quantiser warn of matters that no user can act on."""
+    """Silence the exporter's and the quantiser's warnings, which users cannot act on."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
-    # Logging through the root, as the quantiser does, would give it a handler for good.
+    # Logging through the root, as the quantiser does, would add a permanent handler.
     handler = logging.NullHandler()
     logging.root.addHandler(handler)
     try:

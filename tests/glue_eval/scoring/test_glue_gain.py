@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from glue_eval.kinds import KINDS, kind_of
-from glue_eval.scoring.stats import gain, scores_without_rows
+from glue_eval.scoring.gain import Scores, compare, jackknife
 from glue_eval.tasks import TASKS
 
 OWN = KINDS["classification"].new_task("own", ("a", "b", "c", "d"))
@@ -32,7 +33,7 @@ def test_leaving_a_row_out_gives_the_score_of_the_rest(task):
     ]
     kind = kind_of(task)
     expected = [kind.score(kind.measure(*subset)) for subset in subsets]
-    found = scores_without_rows(kind, gold, answers)
+    found = jackknife(kind, gold, answers)
     assert found[0] == pytest.approx(expected[0])
     assert found[:6] == pytest.approx(
         expected, abs=1e-9 if task.classes else 0.01
@@ -43,8 +44,8 @@ def test_rows_of_one_group_count_as_one_draw():
     """Twenty copies of each row, in one group, tell no more than the row alone."""
     kind, random = kind_of(OWN), np.random.default_rng(0)
     gold, answers = list(random.integers(4, size=30)), list(random.choice(OWN.classes, 30))
-    copied = scores_without_rows(kind, gold * 20, answers * 20, groups=[*range(30)] * 20)
-    assert copied == pytest.approx(scores_without_rows(kind, gold, answers))
+    copied = jackknife(kind, gold * 20, answers * 20, groups=[*range(30)] * 20)
+    assert copied == pytest.approx(jackknife(kind, gold, answers))
 
 
 def share_outside(seeds, rows, seed_noise, own_taste, trials, edge=0.0):
@@ -67,7 +68,7 @@ def share_outside(seeds, rows, seed_noise, own_taste, trials, edge=0.0):
             )
             total = right.sum(1, keepdims=True)
             sides.append(np.hstack([total / rows, (total - right) / (rows - 1)]))
-        outside += gain(*sides, seeds).verdict != "unclear"
+        outside += compare(*(Scores(side, rows) for side in sides)).verdict != "unclear"
     return outside / trials
 
 
@@ -95,3 +96,25 @@ def test_one_seed_says_nothing_of_other_seeds():
 
 def test_a_real_gain_is_found():
     assert share_outside(5, 1000, 0.05, 0.2, trials=100, edge=0.25) > 0.9
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 8])
+def test_with_seeds_alone_the_interval_is_that_of_a_paired_t_test(seeds):
+    ours, theirs = np.random.default_rng(seeds).normal(size=(2, seeds))
+    gain = compare(Scores(ours[:, None]), Scores(theirs[:, None]))
+    assert (gain.low, gain.high) == pytest.approx(
+        stats.ttest_rel(ours, theirs).confidence_interval()
+    )
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "rows"),
+    [
+        ([0.8], [0.6], None),  # no estimate of the noise
+        ([0.8] * 5, [0.6] * 5, None),  # every part of the rows is a copy of the others
+        ([0.8, 0.79, 0.81, 0.8], [0.6] * 4, 29),
+    ],
+)
+def test_too_little_evidence_gives_no_claim(ours, theirs, rows):
+    gain = compare(Scores(np.array([ours]), rows), Scores(np.array([theirs]), rows))
+    assert (gain.verdict, gain.low, gain.mean) == ("unsound", None, pytest.approx(0.2))

@@ -45,7 +45,7 @@ def test_classification_metrics_equal_scikit_learns(seed):
     assert kind.measure(gold, list(map(str, answers))) == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(gold, answers),
-            "macro_f1": metrics.f1_score(gold, answers, average="macro"),
+            "macro_f1": metrics.f1_score(gold, answers, labels=np.unique(gold), average="macro"),
         }
     )
     gold, answers = gold % 2, answers % 2

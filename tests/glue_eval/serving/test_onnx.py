@@ -2,15 +2,18 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import pretrain
 from backbones.families import FAMILIES
+from glue_eval.serving import onnx_export
 
 pytest.importorskip("onnxruntime")
 
@@ -43,12 +46,32 @@ def test_a_classifier_in_int8(kept, command, tmp_path):
     assert ours == [
         one | {"confidence": pytest.approx(one["confidence"], abs=0.05)} for one in theirs
     ]
+    predict = pretrain.load_predictor(to)
+    assert ours == [predict([text])[0] for text in TEXTS]  # whatever else is in the batch
     temperature = json.loads((to / "task.json").read_bytes())["fitted"]["temperature"]
     shares = np.exp(run_card(to, "logits") / temperature)
     assert shares.max() / shares.sum() == pytest.approx(theirs[0]["confidence"], abs=0.05)
     for file in to.iterdir():
         for path in (sys.prefix, tmp_path.parent, Path(pretrain.__file__).parents[1]):
             assert str(path).encode() not in file.read_bytes()
+
+
+def test_an_int8_export_that_loses_score_leaves_nothing(kept, command, tmp_path):
+    model, task = kept("classification")
+    model = shutil.copytree(model, tmp_path / "fragile")
+    weights = load_file(model / "model.safetensors")
+    # One huge unused row makes the embeddings' int8 step so coarse that every word becomes zero.
+    name = next(name for name in weights if "word_embeddings" in name)
+    weights[name][
+        json.loads((model / "tokenizer.json").read_bytes())["model"]["vocab"]["[MASK]"]
+    ] = 1e3
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    flags = ["--format", "onnx", "--int8", "--score-on", task]
+    with pytest.MonkeyPatch.context() as patch:  # as if the built-in text had shown no difference
+        patch.setitem(onnx_export.TOLERANCE, "int8", np.inf)
+        status, _, error = command("export", model, "--to", tmp_path / "served", *flags)
+    assert status == 2 and "in int8 the score on classification falls" in error
+    assert [path.name for path in tmp_path.iterdir()] == ["fragile"]
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,13 @@ import pytest
 
 import kit
 from data_utils.store import Store
+from data_utils.support.markdown import to_text
 from glue_eval import harness
 from kit import STEP
 from pretrain import UserError
-from pretrain.reporting.comparison import START, format_comparison
 from pretrain.reporting.measures import stage_table
 from pretrain.reporting.report import write_report
+from pretrain.reporting.study import START, study_markdown
 
 pytestmark = pytest.mark.charts
 HOSTILE = "<script>alert(1)</script> $x^$ größe 阶段"
@@ -166,11 +167,17 @@ def test_forgetting_counts_from_when_a_task_is_first_trained():
     ]
     lines = [line(0, "x", so=0.5, tf=9, rg=0.9), line(1, "x", so=0.8, tf=1, rg=0.9)]
     lines += [line(2, "y", so=0.7, tf=2, rg=0.9), line(3, "z", so=0.6, tf=5, rg=0.1)]
-    header, rows = stage_table(lines, {"stages": stages, "always": []})
+
+    def table(stages):
+        return [
+            line.split() for line in to_text(stage_table(lines, {"stages": stages})).split("\n")
+        ]
+
+    header, _, *rows = table(stages)
     assert header[-5:] == ["start", "x", "y", "z", "forgot"]
     assert [(row[1], row[-1]) for row in rows] == [("so", "0.200"), ("tf", "3.000"), ("rg", "-")]
     stages = [stage | {"always": ["rg"]} for stage in stages]
-    assert stage_table(lines, {"stages": stages, "always": ["rg"]})[1][2][-1] == "0.800"
+    assert table(stages)[-1][-1] == "0.800"
 
 
 def test_tensorboard_gets_the_logged_losses(run):
@@ -248,14 +255,14 @@ def test_only_a_difference_beyond_the_noise_is_marked():
     samples = {
         START: {},
         "a": {"x": [1, 2, 3], "y": [1.0, 1.1, 0.9]},
-        "b": {"x": [2, 3, 4], "y": [2.0, 2.1, 1.9]},
+        "b": {"x": [3, 2, 4], "y": [2.1, 2.0, 1.9]},
     }
-    text = format_comparison(samples)
+    text = to_text(study_markdown(samples))
     assert (
         re.search(r"b +3\.000 ± 1\.000 +2\.000 ± 0\.100\*", text)
         and "b: within the noise on x." in text
     )
-    assert "noise is unknown" in format_comparison({START: {}, "a": {"x": [1]}, "b": {"x": [9]}})
+    assert "noise is unknown" in study_markdown({START: {}, "a": {"x": [1]}, "b": {"x": [9]}})
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses a pseudo-terminal")
