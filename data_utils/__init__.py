@@ -1,1 +1,1 @@
-"""Text in, token store out, and the plumbing that both command lines share. Imports no torch."""
+"""Read text into token stores, with utilities that both command lines share. Imports no torch."""

@@ -1,4 +1,4 @@
-"""Search by words alone: BM25, and latent semantic analysis (LSA) of the same stems."""
+"""Lexical search: BM25, and latent semantic analysis (LSA) over the same stems."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +11,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
-K1, B = 1.5, 0.75  # BM25's saturation of a word's count, and its allowance for a text's length.
+K1, B = 1.5, 0.75  # BM25's term frequency saturation and length normalisation.
 LSA_WIDTH = 128
 STEMMER = Stemmer.Stemmer("english")
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
@@ -25,7 +25,7 @@ STOP_WORDS = re.compile(
 
 
 class LexicalIndex:
-    """Scores queries against documents that it holds."""
+    """Score queries against a fixed set of documents."""
 
     def __init__(self, documents: Iterable[str]) -> None:
         self._counter = CountVectorizer(analyzer=stems, dtype=np.float32)
@@ -35,15 +35,15 @@ class LexicalIndex:
         self._weights = _bm25_weights(self._counts, lengths / lengths.mean(), idf).T.tocsr()
 
     def count(self, queries: Iterable[str]) -> sparse.csr_matrix:
-        """Returns (queries, stems), which `bm25` and `lsa` take."""
+        """Return the stem counts, (queries, stems), that `bm25` and `lsa` take."""
         return self._counter.transform(queries)
 
     def bm25(self, queries: sparse.csr_matrix) -> np.ndarray:
-        """Returns the scores, (queries, documents)."""
+        """Return the BM25 scores, (queries, documents)."""
         return (queries @ self._weights).toarray()
 
     def lsa(self, queries: sparse.csr_matrix) -> np.ndarray:
-        """Returns the cosines, (queries, documents)."""
+        """Return the cosine similarities, (queries, documents)."""
         words, documents = self._lsa_vectors
         return normalize(queries.log1p() @ words) @ documents.T
 
@@ -54,7 +54,7 @@ class LexicalIndex:
 
 
 def stems(text: str) -> list[str]:
-    """The stems are English. Other languages' words mostly stay whole."""
+    """Return a text's English stems. Words of other languages mostly stay unchanged."""
     words = [word for word in WORD.findall(text.lower()) if not STOP_WORDS.fullmatch(word)]
     return list(STEMMER.stemWords(words)) or [""]  # A vocabulary may not be empty.
 
@@ -62,10 +62,10 @@ def stems(text: str) -> list[str]:
 def bm25_in_pieces(
     queries: list[str], pieces: Callable[[], Iterable[list[str]]]
 ) -> Iterator[np.ndarray]:
-    """Yields each piece's scores, (queries, documents). The pieces are read twice."""
+    """Yield BM25 scores, (queries, documents), for each chunk. `pieces` is iterated twice."""
     counter = CountVectorizer(analyzer=list, dtype=np.float32)
-    asked = counter.fit_transform(map(stems, queries))
-    frequencies = np.zeros(asked.shape[1])
+    query_counts = counter.fit_transform(map(stems, queries))
+    frequencies = np.zeros(query_counts.shape[1])
     documents = words = 0
     for texts in pieces():
         piece = list(map(stems, texts))
@@ -76,16 +76,16 @@ def bm25_in_pieces(
     for texts in pieces():
         piece = list(map(stems, texts))
         lengths = np.array(list(map(len, piece))) * documents / words
-        yield (asked @ _bm25_weights(counter.transform(piece), lengths, idf).T).toarray()
+        yield (query_counts @ _bm25_weights(counter.transform(piece), lengths, idf).T).toarray()
 
 
 def inverse_document_frequency(counts: sparse.csr_matrix) -> np.ndarray:
-    """Returns a weight for each word, given the counts as (documents, words)."""
+    """Return each word's IDF, given counts of shape (documents, words)."""
     return _idf(counts.getnnz(0), counts.shape[0])
 
 
 def lsa_word_vectors(counts: sparse.csr_matrix, width: int) -> np.ndarray:
-    """Returns (words, width): vectors whose sum places a text among the documents' topics."""
+    """Return word vectors, (words, width), whose sum over a text is its LSA embedding."""
     idf = inverse_document_frequency(counts)
     weighted = normalize(counts.log1p() @ sparse.diags(idf))
     _, _, topics = randomized_svd(weighted, width, n_iter=3, random_state=0)

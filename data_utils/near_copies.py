@@ -1,11 +1,11 @@
-"""Finding copies and near copies, among a task's rows or a store's documents.
+"""Find duplicates and near duplicates among a task's rows or a store's documents.
 
-Two texts are near copies if they share most of their *shingles*, the runs of a few words or tokens.
-The share is Jaccard's: the shingles that both have, of those that either has. A text's MinHash
-*signature* agrees with another's in about that share of its places. Only texts whose signatures
-agree in a whole *band* of places are compared, so the work grows with the texts, not their pairs.
+Two texts are near duplicates if their sets of shingles (n-grams of words or tokens) have a high
+Jaccard similarity. The fraction of equal bytes in two MinHash signatures estimates that similarity.
+Locality-sensitive hashing keeps the cost linear: only texts whose signatures match in an entire
+band are compared.
 
-It is written in NumPy since MinHash libraries take a Python string for each shingle.
+This uses NumPy directly, because MinHash libraries need a Python string for each shingle.
 """
 
 import re
@@ -16,16 +16,16 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 SIGNATURE_BYTES = 64
-BANDS = 16  # Of four bytes each. A pair that shares 0.7 of its shingles is compared 99% of times.
+BANDS = 16  # Four bytes each. A pair with similarity 0.7 is compared 99% of the time.
 ROW_SHINGLE = 3  # Words.
-LONGEST_ROW_SHINGLE = 24
-ROW_SIMILARITY = 0.8  # A word changed in the middle of a row counts from 29 words on.
+MAX_ROW_SHINGLE = 24
+ROW_SIMILARITY = 0.8  # Rows of 29 or more words still match if one word in the middle differs.
 DOCUMENT_SHINGLE = 5  # Tokens.
 DOCUMENT_SIMILARITY = 0.6  # About one token in twenty may differ.
-ROWS_AT_ONCE = 1 << 12
-TOKENS_AT_ONCE = 1 << 16  # Their hashes stay in the processor's cache.
+CHUNK_ROWS = 1 << 12
+CHUNK_TOKENS = 1 << 16  # Small enough for the hashes to stay in the CPU cache.
 
-# Each multiplier shuffles the 32-bit numbers in its own way. Stored signatures depend on them.
+# Each multiplier is a permutation of the 32-bit integers. Stored signatures depend on them.
 MULTIPLIERS = np.array(
     [pow(0x9E3779B1, 2 * place + 1, 2**32) for place in range(SIGNATURE_BYTES)], np.uint32
 )
@@ -35,39 +35,39 @@ WORD = re.compile(f"[{UNSPACED}]|(?:[^\\W{UNSPACED}]|[\u0300-\u036f\u0900-\u0dff
 
 
 def copies_among(texts: Sequence[str], among: Sequence[str]) -> list[bool]:
-    """For each of `texts`, whether it is a copy or a near copy of one of `among`.
+    """Return, for each of `texts`, whether `among` has a duplicate or near duplicate of it.
 
-    Case, punctuation and spacing do not count.
+    Case, punctuation and spacing are ignored.
     """
     ours, theirs = list(map(_words, texts)), list(dict.fromkeys(map(_words, among)))
     known = set(theirs)
     found = [words in known for words in ours]
-    for row, other in _listed(similar_pairs(_row_signatures(ours), _row_signatures(theirs))):
-        found[row] = found[row] or _are_near(ours[row], theirs[other])
+    for row, other in _pair_set(similar_pairs(_row_signatures(ours), _row_signatures(theirs))):
+        found[row] = found[row] or _is_near_copy(ours[row], theirs[other])
     return found
 
 
 def copy_groups(texts: Sequence[str]) -> list[int]:
-    """For each text, the index of the first that is its copy, its near copy, or one of theirs."""
+    """Return, for each text, the lowest index in its cluster of duplicates and near duplicates."""
     rows = list(map(_words, texts))
     first = {words: row for row, words in reversed(list(enumerate(rows)))}
     signatures = _row_signatures(rows)
     pairs = [(row, first[words]) for row, words in enumerate(rows)]
-    candidates = _listed(similar_pairs(signatures))
-    pairs += [(row, other) for row, other in candidates if _are_near(rows[row], rows[other])]
-    return _first_of_groups(np.arange(len(rows)), np.array(pairs, np.int64).reshape(-1, 2)).tolist()
+    candidates = _pair_set(similar_pairs(signatures))
+    pairs += [(row, other) for row, other in candidates if _is_near_copy(rows[row], rows[other])]
+    return _merge_groups(np.arange(len(rows)), np.array(pairs, np.int64).reshape(-1, 2)).tolist()
 
 
 def signatures_of(ids: np.ndarray, starts: np.ndarray, shingle: int) -> np.ndarray:
-    """The signatures, (texts, SIGNATURE_BYTES), of the texts that begin at `starts` in `ids`.
+    """Return the signatures, (texts, SIGNATURE_BYTES), of the texts that begin at `starts`.
 
-    No text may be empty. One that is shorter than `shingle` is its own one shingle.
+    No text may be empty. A text shorter than `shingle` counts as a single shingle.
     """
-    return _to_bytes(_least_hashes(ids, starts, shingle))
+    return _to_bytes(_min_hashes(ids, starts, shingle))
 
 
 def document_signatures(tokens: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """The signature of the tokens between each two neighbouring `bounds`, in level memory.
+    """Return the signature of the tokens between each two `bounds`, using constant memory.
 
     An empty document gets zeros.
     """
@@ -75,20 +75,20 @@ def document_signatures(tokens: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     first = 0
     while first < len(signatures):
         start = bounds[first]
-        stop = max(int(bounds.searchsorted(start + TOKENS_AT_ONCE, "right")) - 1, first + 1)
+        stop = max(int(bounds.searchsorted(start + CHUNK_TOKENS, "right")) - 1, first + 1)
         end = bounds[stop]
-        if end - start > TOKENS_AT_ONCE:
+        if end - start > CHUNK_TOKENS:
             signatures[first] = _long_signature(tokens[start:end])
         elif end > start:
-            filled = first + np.flatnonzero(np.diff(bounds[first : stop + 1]))
+            nonempty = first + np.flatnonzero(np.diff(bounds[first : stop + 1]))
             ids = np.asarray(tokens[start:end])
-            signatures[filled] = signatures_of(ids, bounds[filled] - start, DOCUMENT_SHINGLE)
+            signatures[nonempty] = signatures_of(ids, bounds[nonempty] - start, DOCUMENT_SHINGLE)
         first = stop
     return signatures
 
 
-def hash_runs(columns: Iterable[np.ndarray]) -> np.ndarray:
-    """A 32-bit hash of each run of numbers, given all their first numbers, then the second ones."""
+def hash_ngrams(columns: Iterable[np.ndarray]) -> np.ndarray:
+    """Return a 32-bit hash of each n-gram. `columns` has an array for each position in it."""
     hashes = np.zeros(1, np.uint32)
     for column in columns:
         hashes = hashes + column + np.uint32(1)
@@ -98,10 +98,10 @@ def hash_runs(columns: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def similar_pairs(ours: np.ndarray, theirs: np.ndarray | None = None) -> Iterator[np.ndarray]:
-    """For each band, pairs (n, 2) of an index in `ours` and one in `theirs` that are alike.
+    """Yield, for each band, the (n, 2) index pairs of similar signatures in `ours` and `theirs`.
 
-    A text is compared with one other for each band, which keeps a million copies of one text
-    linear. With no `theirs`, that is the one before it of those that agree in the band.
+    A text is compared with only one other per band, so a million duplicates take linear time.
+    Without `theirs`, it is compared with the previous text in `ours` that matches in the band.
     """
     others = ours if theirs is None else theirs
     for band in range(BANDS if len(ours) and len(others) else 0):
@@ -114,50 +114,50 @@ def similar_pairs(ours: np.ndarray, theirs: np.ndarray | None = None) -> Iterato
             places = keys[order].searchsorted(ours.view("<u4")[:, band])
             partners = order[np.minimum(places, len(order) - 1)]
         pairs = np.stack([rows, partners], axis=1)[ours.view("<u4")[rows, band] == keys[partners]]
-        shares = [
-            (ours[some[:, 0]] == others[some[:, 1]]).mean(axis=1)
-            for some in np.split(pairs, range(ROWS_AT_ONCE, len(pairs), ROWS_AT_ONCE))
+        similarities = [
+            (ours[chunk[:, 0]] == others[chunk[:, 1]]).mean(axis=1)
+            for chunk in np.split(pairs, range(CHUNK_ROWS, len(pairs), CHUNK_ROWS))
         ]
-        yield pairs[np.concatenate(shares) >= DOCUMENT_SIMILARITY]
+        yield pairs[np.concatenate(similarities) >= DOCUMENT_SIMILARITY]
 
 
 def document_groups(signatures: np.ndarray) -> np.ndarray:
-    """For each signature, the lowest index among those that are alike, directly or by a chain."""
+    """Return, for each signature, the lowest index in its connected component of similar ones."""
     groups = np.arange(len(signatures))
     for pairs in similar_pairs(signatures):
-        groups = _first_of_groups(groups, pairs)
+        groups = _merge_groups(groups, pairs)
     return groups
 
 
-def _least_hashes(ids: np.ndarray, starts: np.ndarray, shingle: int) -> np.ndarray:
-    """For each text and each multiplier, the least hash of the text's shingles."""
+def _min_hashes(ids: np.ndarray, starts: np.ndarray, shingle: int) -> np.ndarray:
+    """Return the minimum shingle hash for each text and each multiplier."""
     lengths = np.diff(starts, append=len(ids))
     padded = np.append(ids, np.zeros(shingle, ids.dtype))
-    hashes = hash_runs(padded[offset : offset + len(ids)] for offset in range(shingle))
+    hashes = hash_ngrams(padded[offset : offset + len(ids)] for offset in range(shingle))
     # A shingle that would run over its text's end is replaced by the text's first.
-    firsts = hash_runs(ids[starts + np.minimum(offset, lengths - 1)] for offset in range(shingle))
+    firsts = hash_ngrams(ids[starts + np.minimum(offset, lengths - 1)] for offset in range(shingle))
     for back in range(1, shingle):
         hashes[starts + np.maximum(lengths - back, 0)] = firsts
-    least = [np.minimum.reduceat(hashes * multiplier, starts) for multiplier in MULTIPLIERS]
-    return np.stack(least, axis=1)
+    minima = [np.minimum.reduceat(hashes * multiplier, starts) for multiplier in MULTIPLIERS]
+    return np.stack(minima, axis=1)
 
 
 def _long_signature(tokens: np.ndarray) -> np.ndarray:
-    least = np.full(SIGNATURE_BYTES, 2**32 - 1, np.uint32)
+    minima = np.full(SIGNATURE_BYTES, 2**32 - 1, np.uint32)
     overlap = DOCUMENT_SHINGLE - 1
-    for start in range(0, len(tokens) - overlap, TOKENS_AT_ONCE):
-        ids = np.asarray(tokens[start : start + TOKENS_AT_ONCE + overlap])
-        least = np.minimum(least, _least_hashes(ids, np.array([0]), DOCUMENT_SHINGLE)[0])
-    return _to_bytes(least)
+    for start in range(0, len(tokens) - overlap, CHUNK_TOKENS):
+        ids = np.asarray(tokens[start : start + CHUNK_TOKENS + overlap])
+        minima = np.minimum(minima, _min_hashes(ids, np.array([0]), DOCUMENT_SHINGLE)[0])
+    return _to_bytes(minima)
 
 
-def _to_bytes(least: np.ndarray) -> np.ndarray:
-    """The high bits of a minimum are mostly zero, so all its bits are mixed into one byte."""
-    return (least * np.uint32(0x2545F491) >> 24).astype(np.uint8)
+def _to_bytes(minima: np.ndarray) -> np.ndarray:
+    """Mix each minimum into one byte. Its own high bits are mostly zero."""
+    return (minima * np.uint32(0x2545F491) >> 24).astype(np.uint8)
 
 
-def _first_of_groups(groups: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """`groups`, in which each text names the first of its group, with each pair's groups joined."""
+def _merge_groups(groups: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Merge the groups of each pair (union-find). `groups` maps a text to its group's first."""
     while True:
         firsts = groups[pairs]
         apart = firsts[:, 0] != firsts[:, 1]
@@ -170,32 +170,32 @@ def _first_of_groups(groups: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 
 
 def _words(text: str) -> str:
-    """The text's words with a space between them. A text of marks alone is kept as it is."""
+    """Return the normalised words, joined by spaces. A text of only punctuation is kept."""
     folded = unicodedata.normalize("NFKC", text).casefold()
     return " ".join(WORD.findall(folded) or folded.split())
 
 
 def _row_signatures(rows: Sequence[str]) -> np.ndarray:
     signatures = [np.empty((0, SIGNATURE_BYTES), np.uint8)]
-    for start in range(0, len(rows), ROWS_AT_ONCE):
-        some = rows[start : start + ROWS_AT_ONCE]
-        split = [row.encode(errors="replace").split(b" ") for row in some]
+    for start in range(0, len(rows), CHUNK_ROWS):
+        chunk = rows[start : start + CHUNK_ROWS]
+        split = [row.encode(errors="replace").split(b" ") for row in chunk]
         ids = np.array([zlib.crc32(word) for words in split for word in words], np.uint32)
         starts = np.cumsum([0, *map(len, split[:-1])])
         signatures.append(signatures_of(ids, starts, ROW_SHINGLE))
     return np.concatenate(signatures)
 
 
-def _listed(bands: Iterator[np.ndarray]) -> set[tuple[int, int]]:
+def _pair_set(bands: Iterator[np.ndarray]) -> set[tuple[int, int]]:
     return {(row, other) for pairs in bands for row, other in pairs.tolist()}
 
 
-def _are_near(one: str, other: str) -> bool:
-    """Signatures only estimate the share, which is too coarse for short rows, so it is counted."""
-    words, size = one.split(" "), ROW_SHINGLE
+def _is_near_copy(text: str, other: str) -> bool:
+    """Compute the exact Jaccard similarity, since MinHash is too coarse for short rows."""
+    words, size = text.split(" "), ROW_SHINGLE
     ours = _shingles(words, size)
     # Long rows with few different words, such as logs, all have the same short shingles.
-    while 2 * len(ours) < len(words) - size and size < LONGEST_ROW_SHINGLE:
+    while 2 * len(ours) < len(words) - size and size < MAX_ROW_SHINGLE:
         size *= 2
         ours = _shingles(words, size)
     theirs = _shingles(other.split(" "), size)

@@ -1,4 +1,4 @@
-"""Stores with some text left out: that which a model will be scored on, or has read already."""
+"""Filter a store: remove text that will be used for evaluation, or that was already trained on."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,17 +8,16 @@ import numpy as np
 
 from data_utils.building.assembly import write_store
 from data_utils.building.corpus_files import READERS_VERSION
-from data_utils.building.hashing import digest
 from data_utils.building.parts import Batch, write_tokens
 from data_utils.occurrences import Occurrences, find_occurrences
 from data_utils.prepare import cached_store
 from data_utils.store import FORMAT_VERSION, PARTS, Store
 from data_utils.support.errors import UserError
-from data_utils.support.files import build_once, cache_root
+from data_utils.support.files import build_once, cache_root, digest
 
 log = logging.getLogger(__name__)
 
-TOKENS_AT_ONCE = 1 << 18
+CHUNK_TOKENS = 1 << 18
 
 
 def scored_passages(
@@ -65,19 +64,19 @@ def without_ranges(store: Store, ranges: np.ndarray, cache_dir: str | Path | Non
     """
     if not len(ranges):
         return store
-    facts = store.manifest
+    manifest = store.manifest
     key = digest([FORMAT_VERSION, digest([store.key, ranges.tolist()])])
 
     def build(folder: Path) -> None:
         (folder / PARTS).mkdir()
-        write_tokens(folder / PARTS / key, _remainder(store, ranges), facts.vocab_size, [])
+        write_tokens(folder / PARTS / key, _remainder(store, ranges), manifest.vocab_size, [])
         write_store(
             folder,
             [key],
             store.tokenizer,
-            warnings=facts.warnings,
-            sources=facts.sources,
-            skipped_records=facts.skipped_records,
+            warnings=manifest.warnings,
+            sources=manifest.sources,
+            skipped_records=manifest.skipped_records,
         )
 
     target = cache_root(cache_dir) / "stores" / key
@@ -87,7 +86,7 @@ def without_ranges(store: Store, ranges: np.ndarray, cache_dir: str | Path | Non
 
 
 def found_in(store: Store, texts: Sequence[str], cache_dir: str | Path | None = None) -> set[int]:
-    """The indices of the texts that the store holds, whole or nearly so."""
+    """Return the indices of the texts that occur in the store, exactly or nearly."""
     distinct = sorted(set(texts))
     found = {distinct[number] for number in _occurrences(store, distinct, cache_dir).texts}
     return {number for number, text in enumerate(texts) if text in found}
@@ -109,11 +108,11 @@ def _occurrences(store: Store, texts: list[str], cache_dir: str | Path | None) -
 
 
 def _remainder(store: Store, passages: np.ndarray) -> Iterator[Batch]:
-    """The store's tokens outside the passages. A document of which none is left opens empty."""
+    """Yield the tokens outside the passages. A fully removed document becomes an empty one."""
     edges = passages.ravel()
     starts = store.bounds_in_file_order()[:-1]
-    for start in range(0, len(store.tokens), TOKENS_AT_ONCE):
-        stop = min(start + TOKENS_AT_ONCE, len(store.tokens))
+    for start in range(0, len(store.tokens), CHUNK_TOKENS):
+        stop = min(start + CHUNK_TOKENS, len(store.tokens))
         # A token lies outside the passages if an even number of their edges come before it.
         kept = np.flatnonzero(edges.searchsorted(np.arange(start, stop), "right") % 2 == 0)
         openings = starts[starts.searchsorted(start) : starts.searchsorted(stop)] - start

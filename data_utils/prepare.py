@@ -1,4 +1,4 @@
-"""From a corpus's paths to its token store or its own tokenizer, each built once and cached."""
+"""Build a corpus's token store or train a tokenizer on it. Both results are cached."""
 
 import logging
 import re
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from data_utils.building.assembly import assemble
-from data_utils.building.corpus_files import READERS_VERSION, CorpusFiles
+from data_utils.building.corpus_files import CorpusFiles
 from data_utils.building.hashing import check_unchanged
 from data_utils.building.parts import PartCache
 from data_utils.building.workers import make_parts
@@ -28,13 +28,11 @@ from data_utils.support.ranks import world_size
 from data_utils.tokenizing.tokenizer import Tokenizer
 from data_utils.tokenizing.wordpiece import train_wordpiece
 
-__all__ = ["READERS_VERSION", "check_paths", "find_store", "prepare", "train_tokenizer"]
-
 log = logging.getLogger(__name__)
 
 TOKENIZER_SAMPLE_CHARS = 200_000_000
-MANY_UNKNOWN_TOKENS = 0.05
-TOO_MANY_UNKNOWN_TOKENS = 1 / 3  # Then guessing "unknown" is most of what a model learns.
+WARN_UNKNOWN_FRACTION = 0.05
+MAX_UNKNOWN_FRACTION = 1 / 3  # Above this, a model mostly learns to predict [UNK].
 STORE_FILE = re.compile(
     r"store\.json|tokenizer/tokenizer(_config)?\.json|parts/[0-9a-f]{32}"
     r"|(parts|hashes|starts|offsets|token_counts|document_frequency|signatures|groups)\.bin"
@@ -42,7 +40,7 @@ STORE_FILE = re.compile(
 
 
 def check_paths(paths: Sequence[str]) -> None:
-    """Refuse paths that stand for no corpus. This is quick, since it reads no text."""
+    """Raise UserError if the paths match no corpus. No text is read."""
     if not given_store(paths):
         find_files(paths)
 
@@ -54,26 +52,28 @@ def prepare(
     cache_dir: str | Path | None = None,
     workers: int | None = None,
 ) -> tuple[Store, bool]:
-    """The store of some files, folders and globs, and whether it was built now.
+    """Return the store for these files, folders and globs, and whether this call built it.
 
-    A store's folder is opened as it is. Processes that call this together share the work.
+    A path to an existing store is opened as it is. Concurrent processes share the work.
     """
     store, built = given_store(paths), False
     if not store:
-        store, built = _found_or_built(paths, tokenizer, reading, cache_dir, workers)
+        store, built = _find_or_build(paths, tokenizer, reading, cache_dir, workers)
     elif store.tokenizer_key != tokenizer.key:
         raise UserError(
             f"the store {store.path} was prepared with another tokenizer. Set tokenizer to "
             f"{store.tokenizer.path}, or prepare the text again with this one."
         )
     unknown = store.manifest.unknown_tokens / store.manifest.tokens
-    problem = f"{unknown:.0%} of the tokens of {_named(paths)} are unknown to the tokenizer."
-    if unknown > TOO_MANY_UNKNOWN_TOKENS:
+    problem = (
+        f"{unknown:.0%} of the tokens of {_describe_paths(paths)} are unknown to the tokenizer."
+    )
+    if unknown > MAX_UNKNOWN_FRACTION:
         raise UserError(
             f"{problem} Set transfer_vocabulary to train one on this text, or start from a model "
             "that knows its script, such as FacebookAI/xlm-roberta-base."
         )
-    if unknown > MANY_UNKNOWN_TOKENS:
+    if unknown > WARN_UNKNOWN_FRACTION:
         log.warning("%s Another may suit it better.", problem)
     for warning in store.manifest.warnings:
         log.warning("%s", warning)
@@ -81,9 +81,9 @@ def prepare(
 
 
 def find_store(key_prefix: str, cache_dir: str | Path | None = None) -> Store | None:
-    """A whole store in the cache whose `key` begins so, of any format version. No text is read."""
+    """Return an intact cached store, of any format version, whose `key` has this prefix."""
     for manifest in sorted(cache_root(cache_dir).glob(f"stores/[!.]*/{MANIFEST}")):
-        # A store that is damaged, or of a later release, is not the one that a run began with.
+        # Skip stores that are damaged or were written by a later release.
         with suppress(UserError):
             if read_versioned(manifest, FORMAT_VERSION).get("key", "").startswith(key_prefix):
                 return Store(manifest.parent).checked()
@@ -96,7 +96,10 @@ def train_tokenizer(
     vocab_size: int,
     cache_dir: str | Path | None = None,
 ) -> Tokenizer:
-    """An uncased WordPiece tokenizer of at most `vocab_size` tokens. A store gives its own."""
+    """Train an uncased WordPiece tokenizer of at most `vocab_size` tokens.
+
+    If `paths` names a store, return that store's tokenizer.
+    """
     store = given_store(paths)
     if store:
         return store.tokenizer
@@ -104,7 +107,7 @@ def train_tokenizer(
     target = corpus.cache / "tokenizers" / corpus.key(vocab_size)
 
     def build(folder: Path) -> None:
-        log.info("Training a tokenizer on %s", _named(paths))
+        log.info("Training a tokenizer on %s", _describe_paths(paths))
         text = partial(corpus.paragraphs, "Counting words", TOKENIZER_SAMPLE_CHARS)
         train_wordpiece(text, vocab_size, folder)
         check_unchanged(corpus.files)
@@ -114,17 +117,17 @@ def train_tokenizer(
 
 
 def given_store(paths: Sequence[str]) -> Store | None:
-    """The store that the paths name, if they name one in place of text."""
+    """Return the store that the paths name, or None if they name text files."""
     stores = list(filter(is_store, paths))
     if stores and len(paths) > 1:
         raise UserError(
-            f"{stores[0]} is a prepared store, and cannot be joined to other paths. Give it by "
+            f"{stores[0]} is a prepared store, and cannot be combined with other paths. Give it by "
             "itself."
         )
     return Store(stores[0]).checked() if stores else None
 
 
-def _found_or_built(
+def _find_or_build(
     paths: Sequence[str],
     tokenizer: Tokenizer,
     reading: ReadSettings,
@@ -136,25 +139,27 @@ def _found_or_built(
     found = cached_store(target)
     if found:
         return found, False
-    log.info("Preparing %s", _named(paths))
-    made = make_parts(corpus, tokenizer, workers)
+    log.info("Preparing %s", _describe_paths(paths))
+    group_keys = make_parts(corpus, tokenizer, workers)
     check_unchanged(corpus.files)
     parts = PartCache(corpus.cache)
-    built = build_once(target, lambda folder: assemble(folder, made, parts, tokenizer, reading))
-    parts.drop_loose(key for _, keys in made for key in keys)
-    # The ranks of a job build as one, whichever of them takes the last step.
+    built = build_once(
+        target, lambda folder: assemble(folder, group_keys, parts, tokenizer, reading)
+    )
+    parts.drop_loose(key for _, keys in group_keys for key in keys)
+    # All ranks of a job share the build, whichever of them finishes it.
     return Store(target), built or world_size() > 1
 
 
 def cached_store(target: Path) -> Store | None:
-    """The store at a place in the cache. A damaged one is removed, so that it can be rebuilt."""
+    """Open a cached store, if there is one. A damaged store is removed, to be rebuilt."""
     if not target.exists():
         return None
     with suppress(Damaged):
         return Store(target).checked()
     with locked(target):
         try:
-            return Store(target).checked()  # Another process may have mended it by now.
+            return Store(target).checked()  # Another process may have rebuilt it by now.
         except Damaged as damage:
             cause = str(damage)
         # Windows cannot delete a mapped file, and the exception held the maps until here.
@@ -167,5 +172,5 @@ def cached_store(target: Path) -> Store | None:
     return None
 
 
-def _named(paths: Sequence[str]) -> str:
+def _describe_paths(paths: Sequence[str]) -> str:
     return f"{paths[0]} and {len(paths) - 1:,} more" if len(paths) > 1 else str(paths[0])

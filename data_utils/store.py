@@ -1,7 +1,7 @@
-"""The token store: a corpus as arrays on disk, which any number of processes read with no lock.
+"""The token store: a tokenised corpus as memory-mapped arrays, which are read without locks.
 
-`tokens` and `flags` are in the order of the files. The arrays about documents are in the order of
-the documents' hashes, so a document's side of a split does not depend on where it stands.
+`tokens` and `flags` are in file order. The per-document arrays are sorted by document hash, so the
+split that a document falls in does not depend on its position in the corpus.
 """
 
 import mmap
@@ -18,7 +18,7 @@ from data_utils.support.files import Damaged, read_versioned
 from data_utils.support.joined import Joined
 from data_utils.tokenizing.coder import CAPITAL, SENTENCE_START, WORD_START
 from data_utils.tokenizing.tokenizer import Tokenizer
-from data_utils.upgrade import whole_arrays
+from data_utils.upgrade import unsharded_arrays
 
 __all__ = ["CAPITAL", "FORMAT_VERSION", "SENTENCE_START", "WORD_START", "Store", "is_store"]
 
@@ -26,7 +26,7 @@ FORMAT_VERSION = 2
 MANIFEST = "store.json"
 PARTS = "parts"  # The folder of parts, in a store and in the cache.
 PART_LIST = np.dtype([("name", "S32"), ("bytes", "<i8"), ("tokens", "<i8")])
-OPEN_PARTS = 128  # In a process, of all its stores together. Each holds a file descriptor.
+MAX_OPEN_PARTS = 128  # Per process, over all stores. Each open part holds a file descriptor.
 COUNTS = {
     "documents",
     "sentences",
@@ -40,7 +40,7 @@ SAMPLE_TOKENS = 400
 
 
 class ReadAs(BaseModel):
-    """What some files were taken to be."""
+    """The format that was detected for a group of files."""
 
     first_file: str
     files: int
@@ -62,7 +62,7 @@ class Manifest(BaseModel):
     sources: list[ReadAs]
     warnings: list[str] = []
     has_signatures: bool = False  # Whether `signatures` and `groups` are stored.
-    sample: list[tuple[int, int]]  # The bounds of the first documents.
+    sample: list[tuple[int, int]]  # The token ranges of the first documents.
 
 
 def is_store(path: str | Path) -> bool:
@@ -76,37 +76,37 @@ def token_type(vocab_size: int) -> np.dtype:
 
 
 class Store:
-    """It opens without reading its tokens, and is pickled as its path."""
+    """A token store on disk. Opening it reads no tokens, and it is pickled as its path."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         try:
-            facts = Manifest.model_validate(read_versioned(self.path / MANIFEST, FORMAT_VERSION))
+            manifest = Manifest.model_validate(read_versioned(self.path / MANIFEST, FORMAT_VERSION))
         except ValidationError as error:
-            lacking = error.errors()[0]["loc"][0]
-            raise Damaged(f"{self.path / MANIFEST} is damaged (it has no '{lacking}').") from None
-        self.manifest = facts
-        self.key = facts.key
-        self.tokenizer_key = facts.tokenizer_key
+            missing = error.errors()[0]["loc"][0]
+            raise Damaged(f"{self.path / MANIFEST} is damaged (it has no '{missing}').") from None
+        self.manifest = manifest
+        self.key = manifest.key
+        self.tokenizer_key = manifest.tokenizer_key
         self._parts = np.empty(0, PART_LIST)
-        arrays = whole_arrays(facts.format_version, token_type(facts.vocab_size))
+        arrays = unsharded_arrays(manifest.format_version, token_type(manifest.vocab_size))
         if arrays:
-            self.tokens, self.flags = (self._map(*array, facts.tokens) for array in arrays)
+            self.tokens, self.flags = (self._map(*array, manifest.tokens) for array in arrays)
         else:
-            self._parts = self._map("parts", PART_LIST, facts.parts)
+            self._parts = self._map("parts", PART_LIST, manifest.parts)
             self.tokens, self.flags = (
-                next(joined.views()) if facts.parts == 1 else cast(np.ndarray, joined)
-                for joined in join_parts(self.path, self._parts, facts.vocab_size)
+                next(joined.views()) if manifest.parts == 1 else cast(np.ndarray, joined)
+                for joined in join_parts(self.path, self._parts, manifest.vocab_size)
             )
-        self.hashes = self._map("hashes", "<u8", facts.documents)
-        self.starts = self._map("starts", "<i8", facts.documents)
-        self.offsets = self._map("offsets", "<i8", facts.documents + 1)
-        self.token_counts = self._map("token_counts", "<i8", facts.vocab_size)
-        self.document_frequency = self._map("document_frequency", "<i8", facts.vocab_size)
-        if facts.has_signatures:
-            signatures = self._map("signatures", "u1", facts.documents * SIGNATURE_BYTES)
+        self.hashes = self._map("hashes", "<u8", manifest.documents)
+        self.starts = self._map("starts", "<i8", manifest.documents)
+        self.offsets = self._map("offsets", "<i8", manifest.documents + 1)
+        self.token_counts = self._map("token_counts", "<i8", manifest.vocab_size)
+        self.document_frequency = self._map("document_frequency", "<i8", manifest.vocab_size)
+        if manifest.has_signatures:
+            signatures = self._map("signatures", "u1", manifest.documents * SIGNATURE_BYTES)
             self.signatures = signatures.reshape(-1, SIGNATURE_BYTES)
-            self.groups = self._map("groups", "<i8", facts.documents)
+            self.groups = self._map("groups", "<i8", manifest.documents)
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Store, (self.path,)
@@ -117,49 +117,52 @@ class Store:
 
     @cached_property
     def signatures(self) -> np.ndarray:
-        """Each document's MinHash signature. They are computed here if they are not stored."""
+        """Each document's MinHash signature, computed on first use if the store has none."""
         bounds = self.bounds_in_file_order()
         return document_signatures(self.tokens, bounds)[bounds.searchsorted(self.starts)]
 
     @cached_property
     def groups(self) -> np.ndarray:
-        """For each document, the lowest index among its copies and near copies, and theirs."""
+        """For each document, the lowest index in its cluster of duplicates and near duplicates."""
         return document_groups(self.signatures)
 
     def bounds_in_file_order(self) -> np.ndarray:
-        """Where each document begins in `tokens`, in ascending order, and where the last ends."""
+        """Return the sorted start of each document in `tokens`, followed by the end of the last."""
         return np.append(np.sort(self.starts), len(self.tokens))
 
     def checked(self) -> "Store":
-        """The store, if every part is whole. Opening leaves that until a part is read."""
+        """Check the size of every part, which opening does not do, and return the store."""
         for name, size in zip(self._parts["name"], self._parts["bytes"], strict=True):
             _check_size(self.path / PARTS / name.decode(), size)
         return self
 
     def summary(self) -> dict[str, Any]:
-        """What `prepare --json` prints."""
+        """Return the statistics that `prepare --json` prints."""
         size = sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
-        facts = self.manifest.model_dump(include={*COUNTS, "sources", "warnings"})
-        return facts | {"bytes": size, "path": str(self.path)}
+        manifest = self.manifest.model_dump(include={*COUNTS, "sources", "warnings"})
+        return manifest | {"bytes": size, "path": str(self.path)}
 
     def describe(self) -> str:
-        """What the files were taken to be, with counts and a sample, so a wrong guess is seen."""
-        facts = self.manifest
+        """Describe the detected formats, counts and a sample, so the user can spot a misread."""
+        manifest = self.manifest
         lines = []
-        for source in facts.sources:
+        for source in manifest.sources:
             others = f" and {source.files - 1:,} more" if source.files > 1 else ""
             lines.append(f"{source.first_file}{others}: {source.read_as}")
         lines.append(
-            f"{facts.documents:,} documents, {facts.sentences:,} sentences, {facts.tokens:,} tokens"
+            f"{manifest.documents:,} documents, {manifest.sentences:,} sentences, "
+            f"{manifest.tokens:,} tokens"
         )
-        if facts.unknown_tokens:
-            lines[-1] += f" ({facts.unknown_tokens / facts.tokens:.2%} unknown to the tokenizer)"
-        if facts.empty_documents or facts.skipped_records:
-            lines.append(
-                f"Left out: {facts.empty_documents:,} empty documents, "
-                f"{facts.skipped_records:,} bad records"
+        if manifest.unknown_tokens:
+            lines[-1] += (
+                f" ({manifest.unknown_tokens / manifest.tokens:.2%} unknown to the tokenizer)"
             )
-        for number, (start, end) in enumerate(facts.sample, 1):
+        if manifest.empty_documents or manifest.skipped_records:
+            lines.append(
+                f"Left out: {manifest.empty_documents:,} empty documents, "
+                f"{manifest.skipped_records:,} bad records"
+            )
+        for number, (start, end) in enumerate(manifest.sample, 1):
             lines.append(f"Document {number} ({end - start:,} tokens), a sentence a line:")
             end = min(end, start + SAMPLE_TOKENS)
             bounds = [*(start + np.flatnonzero(self.flags[start:end] & SENTENCE_START)), end]
@@ -176,7 +179,7 @@ class Store:
 def join_parts(
     store: Path, part_list: np.ndarray, vocab_size: int, *, keep_open: bool = True
 ) -> tuple[Joined, Joined]:
-    """A store's tokens and flags. What is read of an open part stays resident in memory."""
+    """Return a store's tokens and flags. With `keep_open`, parts stay mapped between reads."""
     dtype = token_type(vocab_size)
 
     def map_part(number: int) -> tuple[np.ndarray, np.ndarray]:
@@ -187,8 +190,8 @@ def join_parts(
 
     read = partial(_kept_open, map_part) if keep_open else map_part
     if keep_open:
-        # They are opened now, so that they outlast the clearing of a cache.
-        for number in range(min(len(part_list), OPEN_PARTS)):
+        # Open the parts now, so that they stay readable if the cache is cleared.
+        for number in range(min(len(part_list), MAX_OPEN_PARTS)):
             read(number)
     bounds = [0, *np.cumsum(part_list["tokens"]).tolist()]
     return (
@@ -197,9 +200,9 @@ def join_parts(
     )
 
 
-@lru_cache(OPEN_PARTS)
+@lru_cache(MAX_OPEN_PARTS)
 def _kept_open(map_part: Any, number: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each opening of a store has its own `map_part`, so a rebuilt one shares no old maps."""
+    """Cache mapped parts by `map_part`, so that a rebuilt store does not reuse old mappings."""
     return map_part(number)
 
 

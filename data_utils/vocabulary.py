@@ -1,4 +1,4 @@
-"""A model's tokenizer made to fit a corpus, with new words or a new vocabulary. Each is cached."""
+"""Adapt a model's tokenizer to a corpus, by adding words or retraining it. Results are cached."""
 
 import json
 import logging
@@ -21,20 +21,20 @@ from data_utils.tokenizing.words import MIN_DOCUMENTS, Text
 
 log = logging.getLogger(__name__)
 
-LENGTHS = "lengths.json"  # The tokens of a sample of the corpus, before and after.
+LENGTHS = "lengths.json"  # The token counts of a corpus sample, before and after.
 MEASURED_CHARS = 2_000_000
 
 
 @dataclass(frozen=True)
 class VocabularySource:
-    """The corpus that new entries come from. A store has no text, and gives its own tokenizer."""
+    """The corpus to learn new tokens from. A store has no text, so its own tokenizer is used."""
 
     paths: Sequence[str]
     reading: ReadSettings
     cache_dir: str | Path | None = None
 
     def new_words(self, old: Tokenizer, count: int) -> Tokenizer:
-        """`old` with up to `count` more entries."""
+        """Return `old` with up to `count` more tokens."""
         new = self._fit(old, "new_words", count, lambda text, to: add_words(old, text, count, to))
         if not old.vocab().items() <= new.vocab().items():
             raise UserError(
@@ -54,7 +54,7 @@ class VocabularySource:
     def transfer(
         self, old: Tokenizer, given: Tokenizer | None, vocab_size: int | None
     ) -> Tokenizer:
-        """What replaces `old`: the given tokenizer, or one like `old` trained on the corpus."""
+        """Return the replacement for `old`: `given`, or a tokenizer of its kind trained anew."""
         setting, size = "transfer_vocabulary", vocab_size or old.size
         new = given or self._fit(
             old, setting, size, lambda text, to: train_like(old, text, size, to)
@@ -67,14 +67,14 @@ class VocabularySource:
                 "the model's kind, or leave tokenizer out and one is trained on the corpus."
             )
         if given and not given_store(self.paths):
-            # This only measures it, to tell the user what it does to the corpus.
+            # Only to log how the given tokenizer changes the length of the corpus.
             self._fit(old, setting, given.key, lambda _, to: given.copy_to(to))
         return new
 
     def _fit(
         self, old: Tokenizer, setting: str, value: object, write: Callable[[Text, Path], None]
     ) -> Tokenizer:
-        """The tokenizer that `write` puts into a folder, for this value of the setting."""
+        """Return the tokenizer that `write` saves, cached by corpus, setting and value."""
         _check_kind(old, setting)
         store = given_store(self.paths)
         if store and store.tokenizer_key == old.key:
@@ -92,7 +92,8 @@ class VocabularySource:
             with tempfile.TemporaryDirectory() as draft:
                 text = partial(corpus.paragraphs, "Counting words", TOKENIZER_SAMPLE_CHARS)
                 write(text, Path(draft))
-                # It is kept as transformers reads it, so that an export gives the ids trained on.
+                # Round-trip through transformers, so that an export gives the ids that were trained
+                # on.
                 load_tokenizer(draft, Path(draft, "cache")).copy_to(folder)
             sample = [text for _, text in corpus.paragraphs("Measuring", MEASURED_CHARS)]
             lengths = [

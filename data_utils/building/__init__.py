@@ -1,1 +1,1 @@
-"""Building a token store: hashing the files, sharing them among workers, and joining the parts."""
+"""Build a token store: hash the files, tokenise them in parallel, and join the parts."""

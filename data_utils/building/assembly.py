@@ -1,4 +1,4 @@
-"""Making a store of finished parts: the one step of `prepare` that a single process does alone."""
+"""Assemble a store from tokenised parts. This is the only serial step of `prepare`."""
 
 import hashlib
 from collections import Counter
@@ -20,29 +20,29 @@ from data_utils.support.joined import Joined
 from data_utils.tokenizing.coder import FLAG_BITS
 from data_utils.tokenizing.tokenizer import Tokenizer
 
-TOKENS_AT_ONCE = 1 << 16
+CHUNK_TOKENS = 1 << 16
 SAMPLE_DOCUMENTS = 2
-MOST_SKIPPED = 0.75  # Of the records. With more, the files are not what they were taken for.
-MOST_NOT_PROSE = 0.1  # Of the characters.
+MAX_SKIPPED_FRACTION = 0.75  # Above this, the format was probably misdetected.
+MAX_NOT_PROSE_FRACTION = 0.1  # Counted in characters.
 
 FileReports = list[tuple[str, Report]]  # A large file has one for each of its pieces.
 
 
 def assemble(
     folder: Path,
-    made: list[tuple[FileGroup, list[str]]],
+    group_keys: list[tuple[FileGroup, list[str]]],
     cache: PartCache,
     tokenizer: Tokenizer,
     reading: ReadSettings,
 ) -> None:
     """Fill `folder` from the parts of each group of files."""
     (folder / PARTS).mkdir()
-    for key in dict.fromkeys(key for _, keys in made for key in keys):
+    for key in dict.fromkeys(key for _, keys in group_keys for key in keys):
         cache.link(key, folder / PARTS / key)
 
     reports: FileReports = []
     tokens = 0
-    for group, keys in made:
+    for group, keys in group_keys:
         names = [file.name for file in group.files] or [PYTHON_DOCS]
         for key in keys:
             index = read_index(folder / PARTS / key)
@@ -50,9 +50,9 @@ def assemble(
             tokens += index.tokens
     write_store(
         folder,
-        [key for _, keys in made for key in keys],
+        [key for _, keys in group_keys for key in keys],
         tokenizer,
-        warnings=_judge(reports, tokens, reading),
+        warnings=_check_reports(reports, tokens, reading),
         sources=_sources(reports),
         skipped_records=sum(report.skipped for _, report in reports),
     )
@@ -67,44 +67,44 @@ def write_store(
     sources: list[ReadAs],
     skipped_records: int,
 ) -> None:
-    """Write the rest of a store, given the parts that lie in `folder` under these `keys`."""
-    listed, starts, hashes, signed = [], [], [], []
-    run_on = set()  # The documents that go on in a later part.
+    """Write a store's index files and manifest, given the parts in `folder` named by `keys`."""
+    part_rows, starts, hashes, part_signatures = [], [], [], []
+    spanning = set()  # The documents that continue in a later part.
     counts, frequency = np.zeros((2, tokenizer.size), np.int64)
-    total = sentences = opened = 0
+    total = sentences = documents = 0
     for key in keys:
         index = read_index(folder / PARTS / key)
         if index.starts[0] if len(index.starts) else index.tokens:
-            run_on.add(opened - 1)
-        listed.append((key, index.size, index.tokens))
+            spanning.add(documents - 1)
+        part_rows.append((key, index.size, index.tokens))
         starts.append(index.starts + total)
         hashes.append(index.hashes)
-        signed.append(index.signatures)
+        part_signatures.append(index.signatures)
         counts += index.token_counts
         frequency += index.document_frequency
         total += index.tokens
         sentences += index.sentences
-        opened += len(index.starts)
+        documents += len(index.starts)
 
-    part_list = np.array(listed, PART_LIST)
+    part_list = np.array(part_rows, PART_LIST)
     tokens, flags = join_parts(folder, part_list, tokenizer.size, keep_open=False)
     bounds = np.concatenate([*starts, [total]])
-    by_file = np.concatenate(hashes)
-    signatures = np.concatenate(signed)
-    del signed
-    for number in run_on:
+    document_hashes = np.concatenate(hashes)
+    signatures = np.concatenate(part_signatures)
+    del part_signatures
+    for number in spanning:
         span = bounds[number : number + 2]
-        by_file[number] = _mend_run_on(tokens.between(*span), frequency)
+        document_hashes[number] = _hash_spanning_document(tokens.between(*span), frequency)
         signatures[number] = document_signatures(cast(np.ndarray, tokens), span)[0]
     has_tokens = np.diff(bounds) > 0
     bounds = bounds[np.append(has_tokens, True)].astype("<i8")
-    by_file = by_file[has_tokens]
-    order = np.argsort(by_file, kind="stable")
+    document_hashes = document_hashes[has_tokens]
+    order = np.argsort(document_hashes, kind="stable")
     signatures = signatures[np.flatnonzero(has_tokens)[order]]
 
     arrays = {
         "parts": part_list,
-        "hashes": by_file[order],
+        "hashes": document_hashes[order],
         "starts": bounds[order],
         "offsets": np.append(0, np.cumsum(np.diff(bounds)[order])).astype("<i8"),
         "token_counts": counts.astype("<i8"),
@@ -119,12 +119,12 @@ def write_store(
         key=_content_key(tokenizer, tokens, flags, bounds),
         tokenizer_key=tokenizer.key,
         vocab_size=tokenizer.size,
-        parts=len(listed),
+        parts=len(part_rows),
         documents=len(order),
         sentences=sentences,
         tokens=total,
         unknown_tokens=0 if tokenizer.unk_id is None else int(counts[tokenizer.unk_id]),
-        empty_documents=opened - len(order),
+        empty_documents=documents - len(order),
         skipped_records=skipped_records,
         sources=sources,
         warnings=warnings,
@@ -135,7 +135,7 @@ def write_store(
 
 
 def _sources(reports: FileReports) -> list[ReadAs]:
-    """What the files were taken to be, with like files together."""
+    """Summarise the detected formats, with one entry per format."""
     read_as = {name: report.read_as for name, report in reports}
     first_files = {how: name for name, how in reversed(read_as.items())}
     return [
@@ -144,34 +144,34 @@ def _sources(reports: FileReports) -> list[ReadAs]:
     ]
 
 
-def _judge(reports: FileReports, tokens: int, reading: ReadSettings) -> list[str]:
-    """The warnings about a corpus. One that was mostly left out, or is not prose, is refused."""
+def _check_reports(reports: FileReports, tokens: int, reading: ReadSettings) -> list[str]:
+    """Return warnings about a corpus. Refuse it if it is mostly unreadable or is not prose."""
     warnings = []
     skips = [f"{name}, {report.first_skipped}" for name, report in reports if report.skipped]
     guessed = [(name, report) for name, report in reports if not report.is_extracted]
     skipped = sum(report.skipped for _, report in guessed)
     records = skipped + sum(report.records for _, report in guessed)
-    if skipped > MOST_SKIPPED * records:
-        first = next(f"{name}, {one.first_skipped}" for name, one in guessed if one.skipped)
+    if skipped > MAX_SKIPPED_FRACTION * records:
+        first = next(f"{name}, {bad.first_skipped}" for name, bad in guessed if bad.skipped)
         raise UserError(
             f"{skipped:,} of the corpus's {records:,} records cannot be read, which is too many to "
-            f"skip. Mend them, or set data_format, text_key or encoding. The first: {first}"
+            f"skip. Fix them, or set data_format, text_key or encoding. The first: {first}"
         )
     if not tokens and skips:
         raise UserError(f"nothing of the corpus can be read. The first: {skips[0]}")
     if not tokens:
-        read = [f"{one.first_file} was read as {one.read_as}" for one in _sources(reports)]
+        read = [f"{files.first_file} was read as {files.read_as}" for files in _sources(reports)]
         raise UserError(f"the corpus holds no text: {'; '.join(read)}.")
     if skips:
         skipped = sum(report.skipped for _, report in reports)
         warnings.append(f"Skipped {skipped:,} bad record(s). The first: {skips[0]}")
 
-    odd = [(name, report) for name, report in reports if report.not_prose]
-    if odd and reading.data_format == "auto" and not reading.text_key:
-        name, largest = max(odd, key=lambda pair: pair[1].chars)
+    not_prose = [(name, report) for name, report in reports if report.not_prose]
+    if not_prose and reading.data_format == "auto" and not reading.text_key:
+        name, largest = max(not_prose, key=lambda pair: pair[1].chars)
         problem = f"{name} does not look like prose: {largest.not_prose}."
-        total = sum(one.chars for _, one in reports)
-        if sum(one.chars for _, one in odd) > MOST_NOT_PROSE * total:
+        total = sum(report.chars for _, report in reports)
+        if sum(report.chars for _, report in not_prose) > MAX_NOT_PROSE_FRACTION * total:
             raise UserError(
                 f"{problem} Leave it out, set text_key to the field or column that holds the text "
                 "or, to train on it as it is, set data_format (text, for plain text)."
@@ -180,8 +180,8 @@ def _judge(reports: FileReports, tokens: int, reading: ReadSettings) -> list[str
     return warnings
 
 
-def _mend_run_on(document: Joined, frequency: np.ndarray) -> int:
-    """The hash of a document in several parts. Each part counted it, so its counts are mended."""
+def _hash_spanning_document(document: Joined, frequency: np.ndarray) -> int:
+    """Return the hash of a document that spans parts, and count it only once in `frequency`."""
     anywhere = np.zeros(len(frequency), bool)
     digest = hashlib.sha256()
     for ids in document.views():
@@ -193,11 +193,11 @@ def _mend_run_on(document: Joined, frequency: np.ndarray) -> int:
 
 
 def _content_key(tokenizer: Tokenizer, tokens: Joined, flags: Joined, bounds: np.ndarray) -> str:
-    """A run's record holds this, so it depends on the text alone, in every format version."""
+    """Hash the content. Runs record this key, so it must not change between format versions."""
     digest = hashlib.sha256(tokenizer.key.encode())
     for ids, bits in zip(tokens.views(), flags.views(), strict=True):
-        for start in range(0, len(ids), TOKENS_AT_ONCE):
-            some = slice(start, start + TOKENS_AT_ONCE)
-            digest.update((ids[some].astype("<u4") << FLAG_BITS | bits[some]).data)
+        for start in range(0, len(ids), CHUNK_TOKENS):
+            chunk = slice(start, start + CHUNK_TOKENS)
+            digest.update((ids[chunk].astype("<u4") << FLAG_BITS | bits[chunk]).data)
     digest.update(bounds.data)
     return digest.hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""The files of one corpus: their key in the cache, and the groups in which they are read."""
+"""A corpus's files: their cache key, and the groups in which they are tokenised."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from data_utils.building import pieces
 from data_utils.building.extracting import extract_all
-from data_utils.building.hashing import Stamp, digest, hash_files, remembered
+from data_utils.building.hashing import Stamp, cached_hash, hash_files
 from data_utils.building.progress import progress
 from data_utils.readers.builtin import PYTHON_DOCS, python_docs
 from data_utils.readers.documents import read_paragraphs
@@ -16,20 +16,20 @@ from data_utils.readers.extraction import document_format
 from data_utils.readers.paths import find_files
 from data_utils.readers.reading import InputFile, Paragraph, ReadSettings, suffix_of
 from data_utils.readers.reports import Report, read_reported
-from data_utils.support.files import cache_root
+from data_utils.support.files import cache_root, digest
 from data_utils.support.pool import usable_cores
 
-# Raise it when the same files and settings would give other tokens, so that caches are rebuilt.
+# Increase this when the same files and settings would give different tokens, to invalidate caches.
 READERS_VERSION = 5
 GROUP_BYTES = 1 << 18  # Smaller files are read in groups of about this size.
 
 
 @dataclass(frozen=True)
 class FileGroup:
-    """Neighbouring small files, or one file. With no files, it is the built-in corpus."""
+    """Consecutive small files, or one large file. An empty group is the built-in corpus."""
 
     files: list[Stamp]
-    content: str  # A hash.
+    content: str  # A hash of the files' contents.
     extracted: dict[Stamp, Path] = field(default_factory=dict)  # As in `CorpusFiles`.
 
     @property
@@ -38,7 +38,7 @@ class FileGroup:
 
     @property
     def is_large(self) -> bool:
-        """Whether it is one file that is cut into pieces."""
+        """Whether this is a single file that is large enough to split into pieces."""
         return len(self.files) == 1 and not self.extracted and self.size > pieces.PIECE_BYTES // 2
 
     def read(self, reading: ReadSettings, reports: list[Report]) -> Iterator[Paragraph]:
@@ -46,29 +46,29 @@ class FileGroup:
             yield from python_docs()
             reports.append(Report(read_as="Python's language reference and library docstrings"))
         for file in self.files:
-            yield from read_reported(_opened(file, reading, self.extracted), reports)
+            yield from read_reported(_open_input(file, reading, self.extracted), reports)
 
 
 class CorpusFiles:
     def __init__(
         self, paths: Sequence[str], reading: ReadSettings, cache_dir: str | Path | None = None
     ) -> None:
-        # A worker need not know the rest of a run's settings.
+        # Drop the run's other settings, which would be sent to workers and enter the cache key.
         self.reading = ReadSettings(**reading.model_dump(include=set(ReadSettings.model_fields)))
         self.files = list(map(Stamp.of, find_files(paths)))
         self.builtin = PYTHON_DOCS in paths
         self.cache = cache_root(cache_dir)
 
     def key(self, *also: object) -> str:
-        """A hash of the content, the settings and `also`, and not of where the files lie."""
-        content = remembered(self.cache, self.files, lambda: digest(self._contents), "corpus")
+        """Return a hash of the contents, the read settings and `also`. Paths do not affect it."""
+        content = cached_hash(self.cache, self.files, lambda: digest(self._contents), "corpus")
         suffixes = [suffix_of(file.path) for file in self.files]
         builtin = self.builtin and sys.version
         settings = self.reading.model_dump()
         return digest([READERS_VERSION, content, suffixes, builtin, settings, *also])
 
     def groups(self) -> list[FileGroup]:
-        """A small file's own hash says if it ends a group, so a new file changes only its own."""
+        """Group files at content-defined boundaries, so that a new file changes only one group."""
         runs: list[dict[Stamp, tuple[str, str]]] = [{}]
         for file, content in zip(self.files, self._contents, strict=True):
             if file.size >= GROUP_BYTES:
@@ -83,20 +83,21 @@ class CorpusFiles:
         return [FileGroup([], sys.version), *groups] if self.builtin else groups
 
     def paragraphs(self, activity: str, max_chars: int) -> Iterator[Paragraph]:
-        """The beginning of each file, up to its share of so many characters."""
+        """Yield about `max_chars` of text from the files' beginnings, in proportion to size."""
         if self.builtin:
             yield from python_docs()
         extract_all(self._extracted, self.reading, usable_cores())
-        # What is extracted is much smaller than its file.
-        sizes = {file: file.size for file in self.files}
-        sizes |= {
-            file: path.stat().st_size for file, path in self._extracted.items() if path.exists()
+        # Extracted text is much smaller than the file that it comes from.
+        sizes = {file: file.size for file in self.files} | {
+            file: path.stat().st_size for file, path in self._extracted.items()
         }
         total = sum(sizes.values())
         with progress(activity, min(total, max_chars)) as bar:
             for file in self.files:
                 chars = 0
-                for opens, text in read_paragraphs(_opened(file, self.reading, self._extracted)):
+                for opens, text in read_paragraphs(
+                    _open_input(file, self.reading, self._extracted)
+                ):
                     yield opens, text
                     bar.update(len(text))
                     chars += len(text)
@@ -109,17 +110,17 @@ class CorpusFiles:
 
     @cached_property
     def _extracted(self) -> dict[Stamp, Path]:
-        """For each PDF or the like, where the cache keeps its paragraphs."""
-        places = {}
+        """The cache path of the extracted text of each PDF, Word, markup or e-mail file."""
+        paths_by_file = {}
         for file, content in zip(self.files, self._contents, strict=True):
             kind, suffix = document_format(file.path, self.reading), suffix_of(file.path)
             if kind:
                 key = digest([READERS_VERSION, content, kind, suffix, self.reading.encoding])
-                places[file] = self.cache / "extracted" / key[:2] / f"{key}.jsonl"
-        return places
+                paths_by_file[file] = self.cache / "extracted" / key[:2] / f"{key}.jsonl"
+        return paths_by_file
 
 
-def _opened(file: Stamp, reading: ReadSettings, extracted: dict[Stamp, Path]) -> InputFile:
+def _open_input(file: Stamp, reading: ReadSettings, extracted: dict[Stamp, Path]) -> InputFile:
     opened = InputFile(file.path, reading)
     opened.extracted = extracted.get(file)
     return opened

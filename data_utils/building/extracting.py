@@ -15,7 +15,7 @@ from data_utils.readers.reading import InputFile, ReadSettings
 from data_utils.support.errors import UserError
 from data_utils.support.files import written_aside
 from data_utils.support.pool import WorkerDied, ordered_map
-from data_utils.support.ranks import rank, world_size
+from data_utils.support.ranks import rotate_by_rank
 
 BYTES_WORTH_A_WORKER = 1 << 20
 MAX_LISTED_FILES = 100
@@ -23,10 +23,7 @@ MAX_LISTED_FILES = 100
 
 def extract_all(targets: Mapping[Stamp, Path], reading: ReadSettings, cores: int) -> None:
     """Write each file's text to its target path, unless that exists already."""
-    jobs = [(file, target) for file, target in targets.items() if not target.exists()]
-    # Each rank starts at a different file, so the ranks rarely duplicate work.
-    turn = rank() * len(jobs) // world_size()
-    jobs = jobs[turn:] + jobs[:turn]
+    jobs = rotate_by_rank([job for job in targets.items() if not job[1].exists()])
     total = sum(file.size for file, _ in jobs)
     workers = min(cores, len(jobs), total // BYTES_WORTH_A_WORKER)
     results = ordered_map(partial(_extract, reading), jobs, workers if workers > 1 else 0, ahead=64)

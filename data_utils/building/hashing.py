@@ -1,7 +1,5 @@
-"""Hashes of files, which the cache remembers for as long as a file is as it was found."""
+"""Hash files, and cache each hash for as long as the file's metadata is unchanged."""
 
-import hashlib
-import json
 import os
 import sys
 from collections.abc import Callable
@@ -12,15 +10,15 @@ from typing import NamedTuple
 
 from data_utils.building.progress import progress
 from data_utils.support.errors import UserError
-from data_utils.support.files import written_aside
+from data_utils.support.files import digest, file_sha256, written_aside
 from data_utils.support.pool import usable_cores
-from data_utils.support.ranks import rank, world_size
+from data_utils.support.ranks import rotate_by_rank
 
-REMEMBERED_BYTES = 1 << 24  # A larger file has its hash remembered by itself.
+CACHED_HASH_BYTES = 1 << 24  # Larger files have their hashes cached individually.
 
 
 class Stamp(NamedTuple):
-    """A file as it was found. An edit can restore the time of modification, but not of change."""
+    """A file's metadata. An edit can restore the modification time, but not the change time."""
 
     path: Path
     size: int
@@ -38,55 +36,50 @@ class Stamp(NamedTuple):
 
 
 def check_unchanged(files: list[Stamp]) -> None:
-    """What was read is about to be cached under a hash that was taken before."""
+    """Refuse files that changed after they were hashed, so no text is cached under a stale key."""
     for file in files:
         if file != Stamp.of(file.path):
-            raise UserError(f"{file.path} changed while it was read. Run again when it is whole.")
+            raise UserError(
+                f"{file.path} changed while it was read. Run again when it is complete."
+            )
 
 
 def hash_files(files: list[Stamp], cache: Path) -> list[str]:
-    """The SHA-256 of each file."""
+    """Return the SHA-256 of each file."""
 
-    def hash_one(file: Stamp) -> str:
-        is_large = file.size > REMEMBERED_BYTES
-        content = remembered(cache, [file], lambda: _sha256(file)) if is_large else _sha256(file)
+    def hash_file(file: Stamp) -> str:
+        def compute() -> str:
+            content = file_sha256(file.path)
+            check_unchanged([file])
+            return content
+
+        content = (
+            cached_hash(cache, [file], compute) if file.size > CACHED_HASH_BYTES else compute()
+        )
         bar.update(file.size)
         return content
 
-    # Each rank begins at another file, so that it finds most hashes remembered by the others.
-    turn = rank() * len(files) // world_size()
-    order = files[turn:] + files[:turn]
+    order = rotate_by_rank(files)
     with (
         progress("Hashing", sum(file.size for file in files)) as bar,
         ThreadPoolExecutor(min(usable_cores(), 8)) as threads,
     ):
-        hashes = dict(zip(order, threads.map(hash_one, order), strict=True))
+        hashes = dict(zip(order, threads.map(hash_file, order), strict=True))
     return [hashes[file] for file in files]
 
 
-def _sha256(file: Stamp) -> str:
-    with file.path.open("rb") as stream:
-        content = hashlib.file_digest(stream, "sha256").hexdigest()
-    check_unchanged([file])
-    return content
-
-
-def remembered(cache: Path, files: list[Stamp], compute: Callable[[], str], kind: str = "") -> str:
-    """The hash that `compute` gave when the files last had these stamps, or else gives now."""
+def cached_hash(cache: Path, files: list[Stamp], compute: Callable[[], str], kind: str = "") -> str:
+    """Return the hash cached for these file stamps, or call `compute` and cache its result."""
     stamps = [(str(file.path.resolve()), *file[1:]) for file in files]
     memo = cache / "hashes" / digest([kind, stamps])
-    # On Windows ctime is the time of creation, so no stamp shows every edit.
+    # On Windows ctime is the creation time, so stamps can miss an edit.
     if sys.platform != "win32":
         with suppress(OSError, ValueError):
             known = memo.read_text(encoding="ascii")
             if len(known) in (32, 64):
                 return known
     content = compute()
-    # A cache that is read-only may hold the store all the same.
+    # A read-only cache may still hold the store.
     with suppress(OSError), written_aside(memo) as draft:
         draft.write_text(content, encoding="ascii")
     return content
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,7 +1,8 @@
-"""A part: the tokens of some small files, of one file or of a piece of one, named by its input.
+"""Parts: the tokenised shards of a store, each named by a hash of its input.
 
-It lies loose in the cache until a store takes it in. Later stores link to it there, so it is on the
-disk only once.
+A part holds several small files, one file, or a piece of a large file. It is "loose" (in the
+cache's `parts` folder) until a store includes it. Later stores hard-link to it, so it is on disk
+only once.
 """
 
 import hashlib
@@ -31,21 +32,21 @@ from data_utils.tokenizing.tokenizer import Tokenizer
 
 BATCH_CHARS = 1 << 18
 FLAGS_IN_MEMORY = 1 << 22
-# The file's size, where its index begins, and its numbers of tokens and of sentences.
+# File size, index offset, token count and sentence count.
 FOOTER = struct.Struct("<4Q")
 REPORTS = TypeAdapter(list[Report])
 
-# Token ids, their flags, and where among them documents open.
+# Token ids, their flags, and the positions at which documents start.
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-class Index(NamedTuple):
-    """What a store needs of a part. Tokens before its first document continue the part before."""
+class PartIndex(NamedTuple):
+    """A part's statistics. Tokens before its first document continue the previous part's last."""
 
     size: int
     tokens: int
     sentences: int
-    starts: np.ndarray  # Of the documents that it opens, the empty ones too.
+    starts: np.ndarray  # Of the documents that start in this part, including empty ones.
     hashes: np.ndarray
     token_counts: np.ndarray
     document_frequency: np.ndarray
@@ -54,7 +55,7 @@ class Index(NamedTuple):
 
 
 def write_part(path: Path, read: Read, tokenizer: Tokenizer, presplit: bool) -> None:
-    """Tokenise what `read` gives, and write it as a part."""
+    """Tokenise the paragraphs that `read` yields, and write them as a part."""
     reports: list[Report] = []
 
     def batches() -> Iterator[Batch]:
@@ -73,7 +74,7 @@ def write_tokens(
 
     `reports` is read after the last batch.
     """
-    tally = _Tally(vocab_size)
+    statistics = _PartStatistics(vocab_size)
     with (
         path.open("wb") as file,
         tempfile.SpooledTemporaryFile(FLAGS_IN_MEMORY, dir=str(path.parent)) as all_flags,
@@ -81,22 +82,22 @@ def write_tokens(
         for ids, flags, openings in batches:
             file.write(ids.data)
             all_flags.write(flags.data)
-            tally.add(ids, flags, openings)
+            statistics.add(ids, flags, openings)
         all_flags.seek(0)
         shutil.copyfileobj(all_flags, file)
         file.flush()
         index_start = file.tell()
-        arrays = tally.arrays(_mapped_ids(path, token_type(vocab_size), tally.tokens))
+        arrays = statistics.arrays(_mapped_ids(path, token_type(vocab_size), statistics.tokens))
         file.write(zlib.compress(arrays + REPORTS.dump_json(reports), 1))
         size = file.tell() + FOOTER.size
-        file.write(FOOTER.pack(size, index_start, tally.tokens, tally.sentences))
+        file.write(FOOTER.pack(size, index_start, statistics.tokens, statistics.sentences))
 
 
 def _mapped_ids(path: Path, dtype: np.dtype, count: int) -> np.ndarray:
     return np.memmap(path, dtype, "r", shape=count) if count else np.empty(0, dtype)
 
 
-def read_index(path: Path) -> Index:
+def read_index(path: Path) -> PartIndex:
     try:
         with path.open("rb") as file:
             file.seek(-FOOTER.size, os.SEEK_END)
@@ -106,12 +107,14 @@ def read_index(path: Path) -> Index:
         starts, hashes, counts, frequency, signatures = (np.load(packed) for _ in range(5))
         reports = REPORTS.validate_json(packed.read())
     except (zlib.error, ValueError) as error:
-        raise Damaged(f"{path} is damaged ({error}). Delete it, and it is made again.") from None
-    return Index(size, tokens, sentences, starts, hashes, counts, frequency, signatures, reports)
+        raise Damaged(f"{path} is damaged ({error}). Delete it, and it is rebuilt.") from None
+    return PartIndex(
+        size, tokens, sentences, starts, hashes, counts, frequency, signatures, reports
+    )
 
 
 class PartCache:
-    """The finished parts of a cache, wherever in it they lie."""
+    """Find finished parts in a cache, either loose or inside a store."""
 
     def __init__(self, cache: Path) -> None:
         self._cache = cache
@@ -130,11 +133,11 @@ class PartCache:
         return None
 
     def link(self, key: str, target: Path) -> None:
-        """Where the file system has no hard links, the part is copied."""
+        """Hard-link a part to `target`, or copy it if the file system has no hard links."""
         try:
             os.link(self.find(key) or self.loose(key), target)
         except OSError:
-            # It is looked for again, since another store may have just taken it in.
+            # Search again, since another process may have just moved it into a store.
             shutil.copyfile(self.find(key) or self.loose(key), target)
 
     def drop_loose(self, keys: Iterable[str]) -> None:
@@ -144,13 +147,13 @@ class PartCache:
                 path.with_name(f".{path.name}.lock").unlink()
 
     def _folders(self, key: str) -> Iterator[Path]:
-        """A part is in a store before it is gone from the loose ones, so this order misses none."""
+        """Yield the folders to search. A part joins a store before its loose copy is deleted."""
         yield from [*self._last, self.loose(key).parent]
         yield from (store / PARTS for store in (self._cache / "stores").glob("[!.]*"))
 
 
-class _Tally:
-    """Counts the batches of one part, in which a document may run on from one to the next."""
+class _PartStatistics:
+    """Accumulate a part's statistics. A document may continue from one batch to the next."""
 
     def __init__(self, vocab_size: int) -> None:
         self.tokens = self.sentences = 0
@@ -173,7 +176,7 @@ class _Tally:
         self.sentences += int(np.count_nonzero(flags & SENTENCE_START))
 
     def _count_documents(self, ids: np.ndarray, openings: np.ndarray) -> None:
-        """Each pair of a document and a token becomes one number, so that a sort finds repeats."""
+        """Update document frequencies, by sorting (document, token) pairs encoded as integers."""
         size, opened = len(self._counts), len(self._starts)
         lengths = np.diff(openings, prepend=0, append=len(ids))
         dtype = np.int32 if len(lengths) * size < 2**31 else np.int64
@@ -184,7 +187,7 @@ class _Tally:
         self._last_seen_in[tokens[documents == len(openings)]] = opened + len(openings)
 
     def arrays(self, tokens: np.ndarray) -> bytes:
-        """Those of an `Index`, in NumPy's format, given all the part's tokens."""
+        """Serialise the arrays of a `PartIndex`, given all the part's tokens."""
         starts = np.array(self._starts, np.int64)
         signatures = document_signatures(tokens, np.append(starts, self.tokens))
         hashes = np.frombuffer(self._hashes + self._hash.digest()[:8], "<u8")[1:]

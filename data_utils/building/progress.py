@@ -1,4 +1,4 @@
-"""Progress through a corpus's bytes: a bar on a terminal, and elsewhere a log line now and then."""
+"""Report progress in bytes: a bar on a terminal, and periodic log lines elsewhere."""
 
 import logging
 import sys
@@ -17,7 +17,7 @@ def _log_line(line: str) -> None:
 
 
 def progress(activity: str, total_bytes: int) -> tqdm:
-    """Quick work shows nothing."""
+    """Return a progress bar that appears only if the work is slow."""
     as_log = SimpleNamespace(write=_log_line)
     on_terminal = sys.stderr.isatty()
     return tqdm(

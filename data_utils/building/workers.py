@@ -1,9 +1,8 @@
-"""Making a corpus's missing parts, with all the processes that want them.
+"""Tokenise a corpus's missing parts, sharing the work with any other process that needs them.
 
-A worker reads its own files, and takes a part's lock while it makes it. Whoever finds a lock taken
-goes on to the next part, and comes back at the end: by then the part is there, or its maker has
-died and the lock is free. So the workers of one process, the ranks of a job and unrelated jobs all
-share work in one way, and need no word with each other.
+A worker reads its own files, and holds a part's lock while building it. A worker that finds a part
+locked skips it and checks again at the end: by then the part exists, or its builder has died and
+released the lock. Pool workers, ranks and unrelated jobs all coordinate through these locks alone.
 """
 
 import json
@@ -20,33 +19,33 @@ from filelock import FileLock, Timeout
 from data_utils.building import pieces
 from data_utils.building.corpus_files import READERS_VERSION, CorpusFiles, FileGroup
 from data_utils.building.extracting import extract_all
-from data_utils.building.hashing import check_unchanged, digest
+from data_utils.building.hashing import check_unchanged
 from data_utils.building.parts import PartCache, write_part
 from data_utils.building.progress import progress
 from data_utils.readers.reading import InputFile, Paragraph, ReadSettings
 from data_utils.readers.reports import Report
 from data_utils.support import files
 from data_utils.support.pool import WorkerDied, ordered_map, usable_cores
-from data_utils.support.ranks import rank, world_size
+from data_utils.support.ranks import rotate_by_rank
 from data_utils.tokenizing.tokenizer import Tokenizer
 
-BYTES_WORTH_A_WORKER = 1 << 19  # Less than this is done before a worker has started.
+BYTES_WORTH_A_WORKER = 1 << 19  # Less text than this is tokenised before a worker has started.
 
-# Some files, and which share of how many is this job's. It takes every so many of their pieces.
+# (group, shard, shard count): the job builds the pieces whose number % shard count == shard.
 Job = tuple[FileGroup, int, int]
 
 
 @dataclass(frozen=True)
 class PartBuilder:
-    """Each worker gets a copy, and calls it on its jobs."""
+    """Build the parts of a job. Each worker gets a copy."""
 
     tokenizer: Tokenizer
     reading: ReadSettings
     cache: PartCache
-    salt: str  # All that a part depends on, apart from its text.
+    salt: str  # A hash of everything but the text that a part depends on.
 
     def keys(self, group: FileGroup) -> list[str]:
-        """Those of its parts, made or not. A large file has none until it has been cut."""
+        """Return the keys of a group's parts. A large file has none until it has been split."""
         if not group.is_large:
             return [self._key(group.content)]
         with suppress(OSError, ValueError):
@@ -58,7 +57,7 @@ class PartBuilder:
         return bool(keys) and all(map(self.cache.find, keys))
 
     def __call__(self, job: Job, advance: Callable[[float], None]) -> None:
-        group, share, shares = job
+        group, shard, shards = job
         reached = 0
         if not group.is_large:
             self._make(self._key(group.content), partial(group.read, self.reading), group)
@@ -67,16 +66,16 @@ class PartBuilder:
             keys = []
             for number, (content, read) in enumerate(pieces.pieces_of(file, group.content)):
                 keys.append(self._key(content))
-                if number % shares == share:
+                if number % shards == shard:
                     self._make(keys[-1], read, group)
-                    advance((file.position - reached) / shares)
+                    advance((file.position - reached) / shards)
                     reached = file.position
             check_unchanged(group.files)
             files.write_json(self._list_of(group), keys)
-        advance((group.size - reached) / shares)
+        advance((group.size - reached) / shards)
 
     def _make(self, key: str, read: pieces.Read, group: FileGroup) -> None:
-        """Make a part, unless it is there or another process is making it."""
+        """Build a part, unless it exists or another process is building it."""
 
         def checked(reports: list[Report]) -> Iterator[Paragraph]:
             yield from read(reports)
@@ -98,7 +97,7 @@ class PartBuilder:
                     write_part(draft, checked, self.tokenizer, self.reading.presplit_sentences)
 
     def _key(self, content: str) -> str:
-        return digest([self.salt, content])
+        return files.digest([self.salt, content])
 
     def _list_of(self, group: FileGroup) -> Path:
         return self.cache.loose(self._key(group.content)).with_suffix(".json")
@@ -107,21 +106,21 @@ class PartBuilder:
 def make_parts(
     corpus: CorpusFiles, tokenizer: Tokenizer, workers: int | None
 ) -> list[tuple[FileGroup, list[str]]]:
-    """The corpus's groups in order, each with the keys of its parts, once all are in the cache."""
+    """Build all missing parts. Return the groups in order, each with the keys of its parts."""
     if workers is None:
         workers = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    salt = digest([READERS_VERSION, corpus.reading.model_dump(), tokenizer.key])
+    salt = files.digest([READERS_VERSION, corpus.reading.model_dump(), tokenizer.key])
     builder = PartBuilder(tokenizer, corpus.reading, PartCache(corpus.cache), salt)
     groups = corpus.groups()
     missing = {group.content: group for group in groups if not builder.is_done(group)}
-    extracted = {file: path for one in missing.values() for file, path in one.extracted.items()}
+    extracted = {file: path for group in missing.values() for file, path in group.extracted.items()}
     extract_all(extracted, corpus.reading, workers)
     while missing:
         _run(builder, list(missing.values()), workers)
         for key in (key for group in missing.values() for key in builder.keys(group)):
             if not builder.cache.find(key):
                 with files.locked(builder.cache.loose(key)):
-                    pass  # Its maker has finished, or has died.
+                    pass  # Wait until its builder has finished or died.
         missing = {key: group for key, group in missing.items() if not builder.is_done(group)}
     return [(group, builder.keys(group)) for group in groups]
 
@@ -129,13 +128,12 @@ def make_parts(
 def _run(builder: PartBuilder, groups: list[FileGroup], cores: int) -> None:
     total = sum(group.size for group in groups)
     cores = max(cores, 1)
-    # Ranks begin far apart, in case their locks do not reach each other.
-    turn = rank() * len(groups) // world_size()
     jobs = []
-    for group in groups[turn:] + groups[:turn]:
-        # A file with more than half of a worker's due is shared, so none is left to finish alone.
-        shares = min(math.ceil(2 * cores * group.size / total), cores) if group.is_large else 1
-        jobs += [(group, share, shares) for share in range(shares)]
+    for group in rotate_by_rank(groups):
+        # Shard a file that exceeds half of a worker's load, so no worker finishes long after the
+        # rest.
+        shards = min(math.ceil(2 * cores * group.size / total), cores) if group.is_large else 1
+        jobs += [(group, shard, shards) for shard in range(shards)]
     workers = min(cores, len(jobs), total // BYTES_WORTH_A_WORKER)
     if workers > 1:
         jobs.sort(key=lambda job: -(job[0].size // job[2]).bit_length())

@@ -14,7 +14,7 @@ from data_utils.readers.reading import Paragraph
 PYTHON_DOCS = "builtin:python-docs"
 DOCUMENT_CHARS = 2000  # This leaves enough documents to hold some out.
 MIN_DOCUMENT_CHARS = 300
-LEFT_OUT = re.compile(
+SKIPPED_FOLDERS = re.compile(
     r"tests?|(site|dist)-packages|idlelib|turtledemo|lib2to3|encodings|pydoc_data|config-.*|_.*"
 )
 DOCSTRING = re.compile(r'"""(.*?)"""', re.DOTALL)
@@ -22,7 +22,8 @@ CODE = re.compile(r">>>|::=|[=*~-]{3}|\\|[{}|]|\w = |%s")
 
 
 def python_docs() -> Iterator[Paragraph]:
-    # Topics quote each other, and a repeat could land on both sides of a split.
+    # Topics quote each other, and a duplicate could end up in both the training and validation
+    # sets.
     seen: set[str] = set()
     for source in _sources():
         document: list[str] = []
@@ -50,7 +51,7 @@ def _modules(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.suffix == ".py":
             yield path
-        elif path.is_dir() and not LEFT_OUT.fullmatch(path.name):
+        elif path.is_dir() and not SKIPPED_FOLDERS.fullmatch(path.name):
             yield from _modules(path)
 
 

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from email.message import Message
 from typing import IO, Any
 
-import turbohtml.detect  # Registers the "whatwg-" codecs, which decode as browsers do.
-
 from data_utils.readers.markup import html_paragraphs
 from data_utils.readers.pdf import join_lines
 from data_utils.readers.reading import InputFile
@@ -52,6 +50,8 @@ def _split_messages(stream: IO[bytes]) -> Iterator[bytearray]:
 
 def _body(part: Message) -> list[str]:
     """Return the paragraphs of a MIME part. Of alternative versions, plain text is preferred."""
+    import turbohtml
+
     kind = part.get_content_type()
     if kind == "multipart/encrypted" or kind.endswith("pkcs7-mime"):
         raise ValueError("it is encrypted")
@@ -80,6 +80,8 @@ def _body(part: Message) -> list[str]:
 
 def _decode(part: Message) -> str:
     """Decode a text part. Mail programs mislabel character sets in the same ways as web pages."""
+    import turbohtml.detect  # Registers the "whatwg-" codecs, which decode as browsers do.
+
     content: Any = part.get_payload(decode=True)
     charset = part.get_content_charset("us-ascii")
     try:

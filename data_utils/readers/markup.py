@@ -5,8 +5,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import turbohtml
-
 from data_utils.readers.reading import InputFile
 from data_utils.support.errors import UserError
 
@@ -30,6 +28,8 @@ DIRECTIVE = re.compile(r"\{%[^%]*%\}|\{\{[^{}]*\}\}|\{#[\w-]+\}|\[![A-Z]+\]|\[\^
 
 def read_html(file: InputFile) -> Iterator[list[str]]:
     """Decode and parse a page as a browser does, and yield its main text."""
+    import turbohtml
+
     content = _content(file)
     markup = _decoded(file) if file.reading.encoding else content
     page = turbohtml.parse(markup, detect_encoding=True).remove(f"rt, rp, {FOOTNOTES}")
@@ -40,9 +40,10 @@ def read_html(file: InputFile) -> Iterator[list[str]]:
         yield _main_text(page)
 
 
-def _main_text(page: turbohtml.Node) -> list[str]:
+def _main_text(page: Any) -> list[str]:
     with warnings.catch_warnings(action="ignore"):  # Its downloader, which is not used, warns.
         import trafilatura
+    import turbohtml
 
     # trafilatura would join a nested block to the text before it, with no space.
     for block in page.select("div > div, blockquote > blockquote"):
@@ -62,6 +63,7 @@ def _main_text(page: turbohtml.Node) -> list[str]:
 
 
 def read_markdown(file: InputFile) -> Iterator[list[str]]:
+    import turbohtml
     from markdown_it import MarkdownIt
 
     _content(file)  # Checks the size.
@@ -84,8 +86,10 @@ def _inline_text(token: Any) -> str:
     return " " if is_break else ""
 
 
-def html_paragraphs(page: turbohtml.Node) -> list[str]:
+def html_paragraphs(page: Any) -> list[str]:
     """Return all the visible text of parsed HTML, split at block elements."""
+    import turbohtml
+
     for block in page.remove(INVISIBLE).select(BLOCKS):
         block.insert_before(turbohtml.Text(PARAGRAPH_END))
         block.insert_after(turbohtml.Text(PARAGRAPH_END))

@@ -1,12 +1,12 @@
-"""Where sentences end, and where an endless paragraph is best cut."""
+"""Split paragraphs into sentences, and very long paragraphs into chunks."""
 
 import re
 
 MAX_PARAGRAPH_CHARS = 1 << 14
 
-_ENDINGS = tuple(" 。｡．！？」』）")  # A space, or a mark of the scripts that have none.
+_ENDINGS = tuple(" 。｡．！？」』）")  # A space, or final punctuation in unspaced scripts.
 
-# Greedy, so each finds its last place. In order of preference: a sentence's end, a space, a mark.
+# Each pattern finds its last match. In order of preference: sentence end, space, punctuation.
 _CUTS = [
     re.compile(pattern, re.DOTALL)
     for pattern in (
@@ -19,7 +19,7 @@ _CUTS = [
 
 
 def split_sentences(paragraph: str) -> list[str]:
-    """A paragraph's sentences, each with the space after it. Runs of white space become one."""
+    """Split a paragraph into sentences that keep their trailing space. Whitespace is collapsed."""
     import sentencex
 
     if "  " in paragraph or not paragraph.isprintable():
@@ -28,7 +28,7 @@ def split_sentences(paragraph: str) -> list[str]:
     sentences: list[str] = []
     for part in sentencex.segment("en", paragraph):
         if sentences and not (part.startswith(" ") or sentences[-1].endswith(_ENDINGS)):
-            # An end inside a word, as in "Yahoo!News", would change that word's tokens.
+            # Splitting inside a word, as in "Yahoo!News", would change that word's tokens.
             sentences[-1] += part
         elif part:
             sentences.append(part)
@@ -36,7 +36,7 @@ def split_sentences(paragraph: str) -> list[str]:
 
 
 def cut_paragraph(text: str) -> list[str]:
-    """Parts of bounded length, so that memory stays flat and one long line can be shared out."""
+    """Split text into chunks of at most MAX_PARAGRAPH_CHARS, to bound memory use."""
     parts, start = [], 0
     while len(text) - start > MAX_PARAGRAPH_CHARS:
         end = start + MAX_PARAGRAPH_CHARS

@@ -6,8 +6,6 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from lxml import etree
-
 from data_utils.readers.columnar import seekable
 from data_utils.readers.reading import InputFile
 from data_utils.support.errors import UserError
@@ -39,12 +37,14 @@ def read_word(file: InputFile) -> Iterator[list[str]]:
             hidden = _hidden_styles(archive.open(parts["styles"])) if "styles" in parts else set()
             paragraphs = _elements(archive.open(parts["document"]), "{*}p")
             yield [_visible_text(paragraph, hidden) for paragraph in paragraphs]
-    except (zipfile.BadZipFile, zlib.error, etree.LxmlError, KeyError, EOFError, RuntimeError):
+    except (zipfile.BadZipFile, zlib.error, SyntaxError, KeyError, EOFError, RuntimeError):
         raise UserError(f"{file.path} is cut off or is not a Word file. Save it again.") from None
 
 
 def _elements(xml: IO[bytes], tag: str) -> Iterator[Any]:
     """Stream the elements with this tag. Each is emptied after use, which bounds the memory."""
+    from lxml import etree
+
     for _, element in etree.iterparse(xml, tag=tag, huge_tree=True, resolve_entities=False):
         yield element
         element.clear()
@@ -63,7 +63,7 @@ def _is_hidden(element: Any, inherited: bool) -> bool:
 
 def _hidden_styles(xml: IO[bytes]) -> set[str | None]:
     """Return the ids of the styles that hide text, directly or through the style they extend."""
-    root = etree.parse(xml, etree.XMLParser(resolve_entities=False))
+    root = next(_elements(xml, "{*}styles"))
     styles = {_attribute(style, ".", "styleId"): style for style in root.iter("{*}style")}
 
     def hides(style: Any) -> bool:

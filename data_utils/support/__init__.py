@@ -1,1 +1,1 @@
-"""Plumbing: errors, the console, atomic files, options and the hub."""
+"""Utilities: errors, console output, atomic files, options, worker processes and the hub."""

@@ -1,4 +1,4 @@
-"""What both command lines share: UTF-8 output, logs, tables, and errors with no traceback."""
+"""Shared by both command lines: UTF-8 output, logging, tables, and errors without tracebacks."""
 
 import atexit
 import errno
@@ -18,6 +18,7 @@ from data_utils.support.errors import UserError
 from data_utils.support.ranks import rank
 
 PACKAGES = ("pretrain", "glue_eval", "data_utils")
+owns_process = False  # True if a command line runs as the program itself, and not inside a host.
 
 
 def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[str] | None) -> int:
@@ -25,13 +26,15 @@ def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[
 
     That is 2 for a user's mistake, 1 for a failure of the system, and 130 after Ctrl-C.
     """
+    global owns_process
     is_ascii = sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1"
     if arguments is None and is_ascii:
         # Under LC_ALL=C with UTF-8 mode off, Python could name no file whose path is not ASCII.
         command_line = [sys.executable, *sys.orig_argv[1:]]
         os.execve(sys.executable, command_line, os.environ | {"PYTHONUTF8": "1"})
     if arguments is None:
-        # With torch loaded, the collections at exit take over a second, which a stopped run
+        owns_process = True
+        # With torch loaded, garbage collection at exit takes over a second, which a preempted run
         # cannot spare.
         atexit.register(gc.freeze)
     if sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__:
@@ -52,7 +55,7 @@ def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[
         print("interrupted", file=sys.stderr)
         return 130
     except (UserError, OSError) as error:
-        # With an errno, it is a full disk or a missing permission, and the message says it all.
+        # An errno means a full disk, a missing permission or the like, and the message is enough.
         if isinstance(error, OSError) and error.errno is None:
             raise
         print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
@@ -60,7 +63,7 @@ def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: int = 1) -> str:
-    """Aligned columns: the first `left` of them flush left, the rest flush right."""
+    """Format a table. The first `left` columns are left-aligned, and the rest right-aligned."""
     align = ["left" if column < left else "right" for column in range(len(header))]
     return tabulate(
         [[str(cell) for cell in row] for row in rows],
@@ -72,7 +75,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: int 
 
 
 class _Output(io.FileIO):
-    """A standard stream that outlives its reader: a closed pipe or terminal ends no work."""
+    """A standard stream that ignores a closed pipe or terminal, so that the work continues."""
 
     @classmethod
     def replacing(cls, stream: TextIO | None, number: int) -> TextIO:
@@ -86,22 +89,22 @@ class _Output(io.FileIO):
             return super().write(data)
         except OSError as error:
             if self.fileno() == 1 and error.errno not in (errno.EPIPE, errno.EIO):
-                raise  # The user must hear of results that a full disk has lost.
+                raise  # Report results that were lost to a full disk.
             return len(data)
 
 
 class _Handler(logging.Handler):
-    """Writes above any progress bar, and warns only once about a file that is read many times."""
+    """Log above any progress bar, and show each warning about an input file only once."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._about_files: set[str] = set()
+        self._seen_warnings: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         text, is_warning = self.format(record), record.levelno >= logging.WARNING
         if is_warning and record.name.startswith("data_utils"):
-            if text in self._about_files:
+            if text in self._seen_warnings:
                 return
-            self._about_files.add(text)
+            self._seen_warnings.add(text)
         with suppress(OSError):
             tqdm.write(f"warning: {text}" if is_warning else text, file=sys.stderr)

@@ -1,15 +1,15 @@
-"""The error for a user's mistake, and help with wording it."""
+"""The exception for a user's mistake, and a helper for its message."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """A mistake in settings or input, shown with no traceback. It names the cause and the mend."""
+    """A mistake in settings or input, shown without a traceback. It names the cause and a fix."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A space and a sentence that offers the nearest valid spelling, or lists a few choices."""
+    """Return a sentence, with a leading space, that suggests the closest choice or lists them."""
     choices = list(choices)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
     if nearest:

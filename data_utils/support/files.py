@@ -1,13 +1,14 @@
-"""Files and folders that appear whole or not at all.
+"""Write files and folders atomically.
 
-Everything shared is written aside and renamed into place. The lock in `build_once` only saves
-duplicate work: on file systems where locks fail or exclude nobody, the rename still lets exactly
-one complete copy win. Readers take no lock.
+Everything is written to a temporary draft and renamed into place. The lock in `build_once` only
+avoids duplicate work: where locks do not work, the rename still lets exactly one complete copy win.
+Readers take no lock.
 
-These functions replace whatever is there, so they are for our cache and our own records.
-`ownership` writes to the folders that may hold a user's files.
+These functions overwrite their target, so they are for the cache and internal records. Use
+`ownership` for folders that may hold a user's files.
 """
 
+import hashlib
 import json
 import logging
 import os
@@ -27,23 +28,33 @@ from data_utils.support.errors import UserError
 log = logging.getLogger(__name__)
 
 DRAFT_PREFIX = ".partial@"
-ABANDONED_AFTER_S = 24 * 3600  # We cannot ask another host whether its writer still lives.
+ABANDONED_AFTER_S = 24 * 3600  # For drafts from another host, whose process cannot be probed.
 
 
 class Damaged(UserError):
-    """Something that we stored is no longer as we wrote it."""
+    """A stored file is missing or corrupt."""
 
 
 def cache_root(cache_dir: str | Path | None = None) -> Path:
-    """Where token stores and trained tokenizers live."""
+    """Return the folder that caches token stores and tokenizers."""
     chosen = cache_dir or os.environ.get("PRETRAIN_CACHE")
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "continual-pretrain"
     return Path(chosen or default).expanduser().absolute()
 
 
+def digest(value: object) -> str:
+    """Return a 32-character hash of a JSON value, for use as a cache key."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 @contextmanager
 def written_aside(target: Path, *, replace: bool = True) -> Iterator[Path]:
-    """Yield a path at which to make a file or folder, which becomes `target` if all goes well.
+    """Yield a draft path for a file or folder, and rename it to `target` on success.
 
     With `replace=False`, a folder that appeared in the meantime is kept and our copy is dropped.
     """
@@ -63,7 +74,7 @@ def written_aside(target: Path, *, replace: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def naming(target: Path) -> Iterator[None]:
-    """A failed write names no file, or only our draft. Have it name the one that the user knows."""
+    """Make an OSError that names no file, or only a draft, name `target` instead."""
     try:
         yield
     except OSError as error:
@@ -73,7 +84,7 @@ def naming(target: Path) -> Iterator[None]:
 
 
 def build_once(target: Path, build: Callable[[Path], object]) -> bool:
-    """Have `build` fill an empty folder that becomes `target`. False if that existed already."""
+    """Call `build` on an empty folder that becomes `target`. Return False if it already exists."""
     if target.exists():
         return False
     with locked(target):
@@ -111,13 +122,13 @@ def locked(target: Path, *, busy: str | None = None) -> Iterator[None]:
 
 
 def remove_whole(target: Path) -> None:
-    """Delete a folder so that no reader ever sees a part of it."""
+    """Delete a folder atomically, by renaming it first."""
     with _scratch(target.parent) as scratch:
         target.rename(scratch / target.name)
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Delete what killed writers left in `folder`."""
+    """Delete the drafts that killed processes left in `folder`."""
     for scratch in folder.glob(f"{DRAFT_PREFIX}*@*@*"):
         _, host, pid, _ = scratch.name.split("@")
         with suppress(OSError):  # Another process may be removing it too.
@@ -131,7 +142,7 @@ def remove_leftovers(folder: Path) -> None:
 
 
 def write_text(target: Path, text: str) -> None:
-    """The bytes are the same on every system, since some records count them."""
+    """Write UTF-8 atomically, without newline translation: some records store file sizes."""
     with written_aside(target) as draft:
         draft.write_bytes(text.encode())
 
@@ -161,7 +172,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """An empty hidden folder in `parent`, which is deleted with all that it still holds."""
+    """Yield an empty hidden folder in `parent`, and delete it with its contents afterwards."""
     parent.mkdir(parents=True, exist_ok=True)
     remove_leftovers(parent)
     with _scratch(parent) as scratch:
@@ -169,7 +180,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 
 def flush(scratch: Path) -> None:
-    """Put the drafts on the disk, so that a power cut after a rename cannot leave them hollow."""
+    """Sync the drafts to disk, so that a power cut after the rename cannot leave empty files."""
     file_mode = scratch.stat().st_mode & 0o666
     for path in scratch.rglob("*"):
         if path.is_file():
@@ -190,7 +201,7 @@ def _scratch(parent: Path) -> Iterator[Path]:
 
 def _alive(pid: int) -> bool:
     if os.name != "posix":
-        return True  # Elsewhere os.kill is no probe.
+        return True  # On Windows, os.kill(pid, 0) is not a harmless probe.
     try:
         os.kill(pid, 0)
     except OSError as error:

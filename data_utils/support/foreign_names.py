@@ -1,8 +1,8 @@
-"""Our settings for the names that people know from transformers' example scripts."""
+"""Map the argument names of transformers' example scripts to this project's settings."""
 
 from collections.abc import Container
 
-# Their names, then ours in the trainer or the harness, then what differs.
+# (transformers' names, our names in the trainer or the harness, a note on any difference)
 TABLE = [
     ("learning_rate", "lr", ""),
     ("output_dir", "save", ""),
@@ -56,7 +56,7 @@ TABLE = [
     ("ddp_backend", "distributed_backend", ""),
     ("data_seed", "seed seeds", ""),
 ]
-NEEDLESS = (
+UNNEEDED = (
     "do_train",
     "do_eval",
     "pad_to_max_length",
@@ -67,11 +67,11 @@ NEEDLESS = (
 
 
 def translate(word: str, valid: Container[str]) -> str:
-    """A space and a sentence that gives our flag or key for one of theirs, if it is `valid`."""
+    """Return a hint, with a leading space, that names our equivalent of `word` if it is `valid`."""
     name = word.lstrip("-").replace("-", "_")
     for theirs, ours, difference in TABLE:
         for key in ours.split():
             spelling = "--" + key.replace("_", "-") if word.startswith("-") else key
             if name in theirs.split() and spelling in valid:
                 return f" Here it is '{spelling}'{difference}."
-    return " It is not needed here; leave it out." if name in NEEDLESS else ""
+    return " It is not needed here; leave it out." if name in UNNEEDED else ""

@@ -1,9 +1,9 @@
-"""Files from the Hugging Face hub, through its client. The cache is the client's; we only read it.
+"""Download files from the Hugging Face hub with its client, and verify them.
 
-The client accepts wrong bytes of the right length, so each file is checked once, when it arrives.
-A receipt in our own cache records that, and a warm start then makes no request and reads no
-weights. No code is ever fetched or run. The client is slow to import, and a local folder needs
-none of it, so it is imported where it is used.
+The client accepts corrupt files of the right length, so each file's hash is checked once after
+download. A receipt in our cache records the check, so a warm start makes no request and reads no
+weights. Remote code is never fetched or run. The client is slow to import, so it is imported
+lazily.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_utils.support.errors import UserError
-from data_utils.support.files import cache_root, locked, write_json
+from data_utils.support.files import cache_root, digest, locked, write_json
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +51,8 @@ WEIGHT_FILES = (
 )
 LOG_IN = "if it is gated or private, log in with `hf auth login`"
 
-# From the names of a repository's files, those to fetch; none if it lacks what is wanted.
-Choice = Callable[[list[str]], list[str]]
+# Selects the files to download from a repository's file names. Empty if none is suitable.
+FileSelector = Callable[[list[str]], list[str]]
 
 
 class Fetched(NamedTuple):
@@ -61,32 +61,33 @@ class Fetched(NamedTuple):
 
 
 def fetch(name: str, cache_dir: str | Path | None = None, *, weights: bool = True) -> Path:
-    """The folder of a model, downloaded if need be; without `weights`, its config and tokenizer."""
+    """Return a model's folder, downloading it if needed.
+
+    With `weights=False`, only the config and the tokenizer are downloaded.
+    """
     return fetch_model(name, cache_dir, weights=weights).folder
 
 
 def fetch_model(name: str, cache_dir: str | Path | None = None, *, weights: bool = True) -> Fetched:
-    """As `fetch`, with the commit. `name` is a path, or a hub name with an optional @revision."""
+    """Like `fetch`, but also return the commit. `name` is a path or `hub/name[@revision]`."""
     path = Path(name).expanduser()
     if path.exists():
         return Fetched(path)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", name):
         raise UserError(f"there is no folder '{name}'.")
-    if weights:
-        return fetch_files(name, "model", "PyTorch weights", _model_files, cache_dir)
-    return fetch_files(name, "model", "tokenizer", _small_files, cache_dir)
+    what, choose = ("PyTorch weights", _model_files) if weights else ("tokenizer", _small_files)
+    return fetch_files(name, "model", what, choose, cache_dir)
 
 
 def fetch_files(
-    name: str, kind: str, what: str, choose: Choice, cache_dir: str | Path | None
+    name: str, kind: str, what: str, choose: FileSelector, cache_dir: str | Path | None
 ) -> Fetched:
-    """The chosen files of a repository of that `kind`, model or dataset. `what` names them."""
+    """Download the chosen files of a "model" or "dataset" repository. `what` is for messages."""
     from huggingface_hub import constants
 
     cache = Path(cache_dir, "hub") if cache_dir else Path(constants.HF_HUB_CACHE)
     cache = cache.expanduser().absolute()
-    key = hashlib.sha256(json.dumps([kind, name, what, str(cache)]).encode()).hexdigest()[:32]
-    receipt = cache_root(cache_dir) / "downloads" / key
+    receipt = cache_root(cache_dir) / "downloads" / digest([kind, name, what, str(cache)])
     if found := _read_receipt(receipt):
         return found
 
@@ -121,7 +122,7 @@ def _matching(names: Iterable[str], patterns: list[str]) -> list[str]:
 
 
 def _read_receipt(receipt: Path) -> Fetched | None:
-    """What was fetched and checked before, if it is all still there."""
+    """Return an earlier verified download, if all its files still exist."""
     with suppress(OSError, ValueError):
         folder, commit, files = json.loads(receipt.read_bytes())
         if all(Path(folder, file).is_file() for file in files):
@@ -130,19 +131,19 @@ def _read_receipt(receipt: Path) -> Fetched | None:
 
 
 def _download(
-    source: dict[str, Any], cache: Path, what: str, choose: Choice, receipt: Path
+    source: dict[str, Any], cache: Path, what: str, choose: FileSelector, receipt: Path
 ) -> Fetched:
     from huggingface_hub import errors, list_repo_tree, repo_info
 
     try:
-        # The client repeats a listing for 23 s, which gets past a busy hub. This request it makes
-        # only once, so that a machine with no network does not wait so long.
+        # The client retries a listing for 23 s, which helps with a busy hub. It does not retry
+        # `repo_info`, so a machine with no network fails here at once.
         with suppress(errors.HfHubHTTPError):
             repo_info(**source)
         listed = {entry.path: entry for entry in list_repo_tree(**source, recursive=True)}
     except Exception:
-        # Without the hub, what another program fetched will do. A receipt that is not filled in
-        # marks a download of ours that never passed its check.
+        # Offline, accept files that another program downloaded. An empty receipt marks one of our
+        # own downloads that was never verified.
         found = None if receipt.exists() else _find_in_cache(source, cache, choose)
         if not found:
             raise
@@ -163,7 +164,7 @@ def _download(
     return Fetched(folder, folder.name)
 
 
-def _find_in_cache(source: dict[str, Any], cache: Path, choose: Choice) -> Fetched | None:
+def _find_in_cache(source: dict[str, Any], cache: Path, choose: FileSelector) -> Fetched | None:
     from huggingface_hub import snapshot_download
 
     with suppress(OSError):
@@ -179,16 +180,16 @@ def _find_in_cache(source: dict[str, Any], cache: Path, choose: Choice) -> Fetch
 def _download_file(source: dict[str, Any], cache: Path, entry: Any) -> Path:
     from huggingface_hub import hf_hub_download
 
-    for again in (False, True):
-        path = hf_hub_download(**source, filename=entry.path, cache_dir=cache, force_download=again)
-        if _is_whole(Path(path), entry):
+    for retry in (False, True):
+        path = hf_hub_download(**source, filename=entry.path, cache_dir=cache, force_download=retry)
+        if _matches_hash(Path(path), entry):
             return Path(path)
     raise ValueError(f"{entry.path} was downloaded twice, and does not match its hash.")
 
 
-def _is_whole(file: Path, entry: Any) -> bool:
-    """The hub lists a large file's SHA-256, and git's SHA-1 for a small one."""
-    digest = hashlib.sha256() if entry.lfs else hashlib.sha1(b"blob %d\0" % entry.size)
+def _matches_hash(file: Path, entry: Any) -> bool:
+    """Check a file against the hub's hash: SHA-256 for LFS files, and git's SHA-1 otherwise."""
+    hasher = hashlib.sha256() if entry.lfs else hashlib.sha1(b"blob %d\0" % entry.size)
     with file.open("rb") as stream:
-        hashlib.file_digest(stream, lambda: digest)
-    return digest.hexdigest() == (entry.lfs.sha256 if entry.lfs else entry.blob_id)
+        hashlib.file_digest(stream, lambda: hasher)
+    return hasher.hexdigest() == (entry.lfs.sha256 if entry.lfs else entry.blob_id)

@@ -1,4 +1,4 @@
-"""Many arrays as one, without copying them."""
+"""A lazy concatenation of arrays."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +11,10 @@ LONGEST_COPY = 1 << 15
 
 
 class Joined(NDArrayOperatorsMixin):
-    """A read-only array whose part `n`, from `bounds[n]` to `bounds[n + 1]`, is `part(n)`.
+    """A read-only array in which `part(n)` holds the range from `bounds[n]` to `bounds[n + 1]`.
 
-    A short slice is a copy, so that it holds no file open, and a long one is another `Joined`.
-    An array of indices copies the stretch that they span, and any other use copies all of it.
+    A short slice is a copy, so that it holds no file open, and a long slice is another `Joined`.
+    Indexing with an array copies the range that it spans. Any other use copies everything.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class Joined(NDArrayOperatorsMixin):
         return Joined(self._part, self._bounds, self.dtype, self._span[start:stop])
 
     def views(self) -> Iterator[np.ndarray]:
-        """The whole, as a view into each part."""
+        """Yield a view of each part, in order."""
         return self._views(self._span)
 
     def _views(self, span: range) -> Iterator[np.ndarray]:
@@ -79,8 +79,8 @@ class Joined(NDArrayOperatorsMixin):
 
     def _copy(self, span: range) -> np.ndarray:
         # One part at a time, since joining them all at once would hold every file open.
-        whole, at = np.empty(len(span), self.dtype), 0
+        result, at = np.empty(len(span), self.dtype), 0
         for view in self._views(span):
-            whole[at : at + len(view)] = view
+            result[at : at + len(view)] = view
             at += len(view)
-        return whole
+        return result

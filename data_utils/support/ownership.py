@@ -1,11 +1,10 @@
-"""The one rule for the folders that users see: we replace or delete only what we wrote.
+"""Write to user-visible folders, replacing or deleting only files that this program wrote.
 
-Each folder that we write to has a hidden record of our files in it, with their digests. A file that
-is not in the record, or whose content has changed since, is the user's, and so is any link.
-One process at a time may write to a folder in this way.
+Each such folder has a hidden record of our files and their digests. A file that is not in the
+record, a file that has changed since, and any link belong to the user. Only one process at a time
+may write to a folder through this module.
 """
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -19,12 +18,12 @@ from data_utils.support.errors import UserError
 RECORD = ".written.json"
 FORMAT_VERSION = 1
 
-# A file has two digests while it is being replaced, so that it is ours wherever a kill comes.
+# A file has two digests while it is being replaced, so it stays ours if the process is killed.
 Digests = dict[str, list[str]]
 
 
 class NotOurs(UserError):
-    """Something of the user's is where we would write."""
+    """A user's file is at a path that would be overwritten."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(
@@ -34,20 +33,20 @@ class NotOurs(UserError):
 
 
 def is_ours(file: Path) -> bool:
-    """Whether this is a file that we wrote, as we wrote it."""
+    """Return whether we wrote this file and it is unchanged."""
     if file.is_symlink() or not file.is_file():
         return False
     digests = _read_record(file.parent).get(file.name)
-    return digests is not None and _digest(file) in digests
+    return digests is not None and files.file_sha256(file) in digests
 
 
 def was_written(file: Path) -> bool:
-    """Whether we once wrote this file, whatever has become of it."""
+    """Return whether we ever wrote this file, even if it was edited or deleted since."""
     return file.name in _read_record(file.parent)
 
 
 def require_ours(*paths: Path) -> None:
-    """Refuse, before any long work, a file or a folder of the user's that we would write over."""
+    """Raise NotOurs if writing to these paths would overwrite a user's file. Call it early."""
     for path in paths:
         if (path / RECORD).is_file():
             continue
@@ -58,7 +57,7 @@ def require_ours(*paths: Path) -> None:
 
 
 def write_text(path: Path, text: str, if_edited: str | None = None) -> None:
-    """Write a file. If the user's own is there, write the one named `if_edited` beside it."""
+    """Write a file. If the user's file is in the way, use the name `if_edited` instead."""
     if if_edited and os.path.lexists(path) and not is_ours(path):
         path = path.with_name(if_edited)
     with writing_file(path) as draft:
@@ -71,7 +70,7 @@ def write_json(path: Path, value: Any) -> None:
 
 @contextmanager
 def writing_file(path: Path) -> Iterator[Path]:
-    """Yield a path at which to make a file, which becomes `path` if the block ends well."""
+    """Yield a draft path for a file, and move it to `path` on success."""
     with files.naming(path), files.scratch_folder(path.parent) as scratch:
         yield scratch / path.name
         files.flush(scratch)
@@ -82,7 +81,7 @@ def writing_file(path: Path) -> Iterator[Path]:
 def writing_folder(path: Path, last: str | None = None) -> Iterator[Path]:
     """Yield an empty folder to fill, whose files replace our earlier ones in `path`.
 
-    A new folder appears whole. In one that exists, the user's files stay as they are, and ours are
+    A new folder appears atomically. In an existing folder, the user's files are kept and ours are
     replaced one by one. The file named `last` is absent until all the others are in place.
     """
     path = path.resolve()
@@ -127,17 +126,20 @@ def adopt(folder: Path, names: Iterable[str]) -> None:
     by_folder: dict[Path, Digests] = {}
     for file in (folder / name for name in names):
         if file.is_file() and not file.is_symlink():
-            by_folder.setdefault(file.parent, {})[file.name] = [_digest(file)]
+            by_folder.setdefault(file.parent, {})[file.name] = [files.file_sha256(file)]
     for parent, digests in by_folder.items():
         _update_record(parent, digests)
 
 
 def _may_replace(draft: Path, target: Path) -> bool:
-    """False where the user's file can stay, as we have nothing new for it. Raises where we do."""
+    """Return whether `target` is ours to replace.
+
+    If it is the user's, return False when the draft has nothing new, and raise NotOurs otherwise.
+    """
     if not os.path.lexists(target) or is_ours(target):
         return True
     known = _read_record(target.parent).get(target.name, [])
-    if target.is_file() and _digest(draft) in [*known, _digest(target)]:
+    if target.is_file() and files.file_sha256(draft) in [*known, files.file_sha256(target)]:
         return False
     raise NotOurs(target)
 
@@ -145,7 +147,7 @@ def _may_replace(draft: Path, target: Path) -> bool:
 def _install(draft: Path, target: Path) -> None:
     if not _may_replace(draft, target):
         return
-    digest = _digest(draft)
+    digest = files.file_sha256(draft)
     earlier = _read_record(target.parent).get(target.name, [])
     _update_record(target.parent, {target.name: [*earlier, digest]})
     with suppress(OSError):  # The file may be new, and some mounts have no modes.
@@ -155,7 +157,7 @@ def _install(draft: Path, target: Path) -> None:
 
 
 def _children(folder: Path) -> list[Path]:
-    """What a folder holds, less our record and our drafts."""
+    """List a folder, without our record and drafts."""
     return [
         child
         for child in folder.iterdir()
@@ -164,7 +166,7 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """The files and links under a folder. Links are not followed."""
+    """List the files and links under a folder, recursively. Links are not followed."""
     found = []
     for child in _children(folder):
         if child.is_dir() and not child.is_symlink():
@@ -183,8 +185,3 @@ def _read_record(folder: Path) -> Digests:
 def _update_record(folder: Path, digests: Digests) -> None:
     record = {"format_version": FORMAT_VERSION, "files": _read_record(folder) | digests}
     files.write_json(folder / RECORD, record)
-
-
-def _digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

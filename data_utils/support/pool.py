@@ -41,11 +41,11 @@ _serve()
 
 
 class WorkerDied(UserError):
-    """A worker ended before it answered. Its caller knows the mend."""
+    """A worker exited before it answered. The caller adds advice to the message."""
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, or its container's quota if that is less."""
+    """Return the number of usable cores, given CPU affinity and the container's quota."""
     cores = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = len(os.sched_getaffinity(0))
@@ -62,12 +62,12 @@ def ordered_map(
     ahead: int = 2,
     on_progress: Callable[[float], object] | None = None,
 ) -> Generator[Result]:
-    """`map` over so many worker processes, or in this one if `workers` is 0.
+    """Like `map`, but in `workers` processes, or in this process if `workers` is 0.
 
-    At most `ahead` items for each worker are done before the caller asks for them. Each worker
-    keeps its own copy of `function`, which may come from a script or a notebook. A UserError or
-    OSError there is raised here, in its item's turn. With `on_progress`, `function` gets a second
-    argument, through which it calls that in this process, on another thread.
+    Each worker runs at most `ahead` items ahead of the caller, and keeps its own copy of
+    `function`, which may come from a script or a notebook. A UserError or OSError in a worker is
+    raised here when its item is reached. If `on_progress` is given, `function` gets a callback as
+    its second argument, which calls `on_progress` on a thread of this process.
     """
     if not workers:
         for item in items:
@@ -105,9 +105,9 @@ def ordered_map(
 
 
 class _Worker:
-    """The caller's end of a worker. It sends pickled items, and gets pickled (result, error) pairs.
+    """A handle on a worker. It sends pickled items and receives pickled (result, error) pairs.
 
-    A number in place of such bytes is a report of progress.
+    A number in place of a pickled pair is a progress report.
     """
 
     def __init__(self, function: bytes) -> None:
@@ -146,7 +146,7 @@ class _Worker:
 
 
 def _serve() -> None:
-    """A worker's whole life. A thread reads the pipe, so that its closing ends a long item too."""
+    """Run a worker. A thread reads the pipe, so closing the pipe also interrupts a long item."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A task's own prints must not reach the pipe.
     messages: SimpleQueue[bytes] = SimpleQueue()

@@ -1,7 +1,7 @@
-"""Gives a token each to the words and stems that cost a corpus the most.
+"""Extend a vocabulary with the words and stems that save the most tokens on a corpus.
 
-An entry joins the first pieces of a word. It goes into the tokenizer's own model, and matches only
-where a word starts. transformers' `add_tokens` would cut it out of the middle of other words too.
+A new entry joins the first pieces of a word. It is added to the tokenizer's model, so it matches
+only at the start of a word. transformers' `add_tokens` would also match inside other words.
 """
 
 import heapq
@@ -25,17 +25,19 @@ from data_utils.tokenizing.tokenizer import (
 )
 from data_utils.tokenizing.words import Text, Usage, WordCounts, split_words
 
-SPACES = {WORDPIECE: "", BYTE_BPE: "Ġ", SENTENCEPIECE: "▁"}  # What a word begins with.
+WORD_MARKERS = {WORDPIECE: "", BYTE_BPE: "Ġ", SENTENCEPIECE: "▁"}  # The marker that starts a word.
 MIN_STEM_CHARS = 5  # Shorter stems begin too many ordinary words.
 MAX_CHARS = 64  # Longer words are runs of a script without spaces, addresses and the like.
-EDGE = 1e-6  # A new Unigram entry beats its old pieces by this much log-probability a character.
+SCORE_MARGIN = (
+    1e-6  # A new Unigram entry beats its old pieces by this much log-probability a character.
+)
 
 
 @dataclass
-class Candidate:
+class NewEntry:
     pieces: list[str]  # The old pieces that it joins.
-    words: list[str] = field(default_factory=list)  # Of the corpus, that begin with those.
-    usage: Usage = field(default_factory=Usage)  # Of those words together.
+    words: list[str] = field(default_factory=list)  # The corpus words that start with those pieces.
+    usage: Usage = field(default_factory=Usage)  # Summed over those words.
 
 
 def add_words(old: Tokenizer, text: Text, count: int, folder: Path) -> None:
@@ -43,24 +45,24 @@ def add_words(old: Tokenizer, text: Text, count: int, folder: Path) -> None:
     usage = WordCounts(text, partial(_words_of, old)).usage
     weights = {word: used.weight for word, used in usage.items()}
     candidates = _candidates(old, usage)
-    spec, vocab = json.loads(old.backend.to_str()), old.vocab()
+    spec, vocab = old.spec(), old.vocab()
     model = spec["model"]
     if old.kind == BYTE_BPE:
         merges = dict(islice(_merges(candidates), count))
         entries = list(merges)
-        # They follow all the old merges, so they move no old boundary.
+        # New merges rank after all the old ones, so they only join old tokens.
         model["merges"] += merges.values()
     else:
         entries = list(islice(_best_first(old, candidates, weights), count))
-    # Added tokens are numbered on from the model's last entry. They join the model here, since the
-    # new entries would move them otherwise.
+    # Added tokens are numbered after the model's last entry. Move them into the model, or the new
+    # entries would shift their ids.
     if old.kind == SENTENCEPIECE:
         scores = dict(model["vocab"])
         model["vocab"] += [[old.piece(id_), 0.0] for id_ in range(len(model["vocab"]), old.size)]
         for entry in entries:
             # It barely beats its old pieces, so it wins only where they stood together before.
             score = sum(scores[piece] for piece in candidates[entry].pieces)
-            model["vocab"].append([entry, score + EDGE * len(entry)])
+            model["vocab"].append([entry, score + SCORE_MARGIN * len(entry)])
     else:
         model["vocab"] = vocab | {entry: id_ for id_, entry in enumerate(entries, old.size)}
     write_tokenizer(json.dumps(spec), old.config(), folder)
@@ -69,23 +71,23 @@ def add_words(old: Tokenizer, text: Text, count: int, folder: Path) -> None:
 def _words_of(old: Tokenizer, run: str) -> list[str]:
     words = split_words(run, old.backend)
     if old.kind == SENTENCEPIECE:
-        # Its words reach to the next space, with their punctuation.
-        words = [word[:1] + "".join(takewhile(_spells, word[1:])) for word in words]
-    space = SPACES[str(old.kind)]
+        # SentencePiece words include trailing punctuation, which is dropped here.
+        words = [word[:1] + "".join(takewhile(_is_word_char, word[1:])) for word in words]
+    space = WORD_MARKERS[str(old.kind)]
     return [word for word in words if word.startswith(space) and len(word) <= MAX_CHARS]
 
 
-def _spells(character: str) -> bool:
+def _is_word_char(character: str) -> bool:
     return unicodedata.category(character)[0] in "LMN"
 
 
-def _candidates(old: Tokenizer, usage: dict[str, Usage]) -> dict[str, Candidate]:
-    """The common beginnings of words that are two or more old pieces, and no token yet."""
+def _candidates(old: Tokenizer, usage: dict[str, Usage]) -> dict[str, NewEntry]:
+    """Return the common word prefixes that consist of two or more old pieces."""
     from tokenizers import decoders
 
     vocab, from_bytes = old.vocab(), decoders.ByteLevel()
     prefix = old.backend.model.continuing_subword_prefix if old.kind == WORDPIECE else ""
-    candidates: dict[str, Candidate] = {}
+    candidates: dict[str, NewEntry] = {}
     for word, used in usage.items():
         tokens = old.backend.model.tokenize(word)
         text = from_bytes.decode([word]) if old.kind == BYTE_BPE else word
@@ -94,15 +96,15 @@ def _candidates(old: Tokenizer, usage: dict[str, Usage]) -> dict[str, Candidate]
         pieces = [token.value.removeprefix(prefix) for token in tokens]
         for length, entry in enumerate(accumulate(pieces), 1):
             if entry not in vocab and word.startswith(entry):
-                candidate = candidates.setdefault(entry, Candidate(pieces[:length]))
+                candidate = candidates.setdefault(entry, NewEntry(pieces[:length]))
                 if candidate.pieces == pieces[:length]:
                     candidate.words.append(word)
                     candidate.usage.add(used.weight, used.documents)
-    return {entry: one for entry, one in candidates.items() if one.usage.is_common}
+    return {entry: found for entry, found in candidates.items() if found.usage.is_common}
 
 
-def _merges(candidates: dict[str, Candidate]) -> Iterator[tuple[str, list[str]]]:
-    """New entries with the two tokens that each joins, the heaviest first.
+def _merges(candidates: dict[str, NewEntry]) -> Iterator[tuple[str, list[str]]]:
+    """Yield each new entry with the two tokens that it merges, most frequent first.
 
     BPE joins two at a time, so an entry saves one token, and must follow the one that it extends.
     """
@@ -116,10 +118,10 @@ def _merges(candidates: dict[str, Candidate]) -> Iterator[tuple[str, list[str]]]
 
 
 def _best_first(
-    old: Tokenizer, candidates: dict[str, Candidate], weights: dict[str, float]
+    old: Tokenizer, candidates: dict[str, NewEntry], weights: dict[str, float]
 ) -> Iterator[str]:
-    """Again and again, the entry that saves the most tokens on top of those before it."""
-    # How many of a word's old pieces its first token covers by now.
+    """Greedily yield the entry that saves the most tokens, given those already chosen."""
+    # For each word, how many old pieces its first token covers so far.
     joined: dict[str, int] = defaultdict(lambda: 1)
     guard = LongestMatch(old, weights) if old.kind == WORDPIECE else None
 
@@ -131,17 +133,17 @@ def _best_first(
         return -saving, -len(entry), entry
 
     # `sem` may be a word of the corpus, but the old tokens show that it begins many others.
-    short = MIN_STEM_CHARS + len(SPACES[str(old.kind)])
-    beginnings = {token[:end] for token in old.vocab() for end in range(short)}
+    short = MIN_STEM_CHARS + len(WORD_MARKERS[str(old.kind)])
+    prefixes = {token[:end] for token in old.vocab() for end in range(short)}
     queue = sorted(
         rank(entry)
         for entry in candidates
-        if len(entry) >= short or (entry in weights and entry not in beginnings)
+        if len(entry) >= short or (entry in weights and entry not in prefixes)
     )
     while queue:
         before = heapq.heappop(queue)
         entry = before[-1]
-        # Savings only fall, so each is worked out afresh when its turn comes.
+        # Lazy greedy selection: savings only decrease, so each is recomputed when it is popped.
         now = rank(entry)
         if now != before:
             heapq.heappush(queue, now)
@@ -152,19 +154,21 @@ def _best_first(
 
 
 class LongestMatch:
-    """WordPiece takes the longest entry that fits, so a new one may cut words at a new place."""
+    """Reject entries that make WordPiece's greedy longest match split a word into more pieces."""
 
     def __init__(self, old: Tokenizer, words: Iterable[str]) -> None:
         self.old, self.words, self.entries = old.vocab(), sorted(words), set(old.vocab())
         self.prefix = old.backend.model.continuing_subword_prefix
 
     def admit(self, entry: str) -> bool:
-        """Take the entry, unless it gives any word of the corpus more pieces."""
-        begun = self.words[
+        """Add the entry and return True, unless it would lengthen any word of the corpus."""
+        affected = self.words[
             bisect_left(self.words, entry) : bisect_left(self.words, f"{entry}\U0010ffff")
         ]
         self.entries.add(entry)
-        if any(self._length(word, self.entries) > self._length(word, self.old) for word in begun):
+        if any(
+            self._length(word, self.entries) > self._length(word, self.old) for word in affected
+        ):
             self.entries.remove(entry)
         return entry in self.entries
 

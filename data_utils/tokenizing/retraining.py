@@ -1,4 +1,4 @@
-"""Trains a tokenizer on other text, with the kind, casing and control tokens of a model's own."""
+"""Train a tokenizer on new text, with the algorithm, casing and special tokens of another."""
 
 import io
 import json
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.support.errors import UserError
-from data_utils.tokenizing.tokenizer import BYTE_BPE, WORDPIECE, Tokenizer, write_tokenizer
+from data_utils.tokenizing.tokenizer import BYTE_BPE, WORDPIECE, Tokenizer, write_renumbered
 from data_utils.tokenizing.wordpiece import MIN_VOCAB_SIZE, check_size, learn_wordpiece
 from data_utils.tokenizing.words import (
     MIN_DOCUMENTS,
@@ -20,16 +20,16 @@ BYTES = 256
 
 
 def train_like(old: Tokenizer, text: Text, vocab_size: int, folder: Path) -> None:
-    """Write a tokenizer of at most `vocab_size` tokens into `folder`; the same one every time."""
+    """Train a tokenizer of at most `vocab_size` tokens, deterministically, into `folder`."""
     import tokenizers
 
-    # Those that came first keep their ids, on which some of transformers' classes rely.
-    controls = list(map(old.piece, old.special_ids))
+    # Special tokens at the start keep their ids, which some transformers classes rely on.
+    specials = list(map(old.piece, old.special_ids))
     check_size(
         vocab_size,
-        len(controls) + BYTES if old.kind == BYTE_BPE else max(MIN_VOCAB_SIZE, 2 * len(controls)),
+        len(specials) + BYTES if old.kind == BYTE_BPE else max(MIN_VOCAB_SIZE, 2 * len(specials)),
     )
-    spec, config = json.loads(old.backend.to_str()), old.config()
+    spec, config = old.spec(), old.config()
     if old.kind == WORDPIECE and "strip_accents" in (spec["normalizer"] or {}):
         # In many languages, accents and vowel signs tell words apart.
         spec["normalizer"]["strip_accents"] = config["strip_accents"] = False
@@ -38,51 +38,47 @@ def train_like(old: Tokenizer, text: Text, vocab_size: int, folder: Path) -> Non
 
     if old.kind == WORDPIECE:
         spec["model"] |= {
-            "vocab": learn_wordpiece(words, vocab_size, controls),
+            "vocab": learn_wordpiece(words, vocab_size, specials),
             "continuing_subword_prefix": "##",
         }
     elif old.kind == BYTE_BPE:
-        spec["model"] |= _learn_byte_bpe(words, vocab_size, controls)
+        spec["model"] |= _learn_byte_bpe(words, vocab_size, specials)
     else:
-        entries = [[control, 0.0] for control in controls] + _learn_unigram(
-            words, vocab_size - len(controls), controls
+        entries = [[special, 0.0] for special in specials] + _learn_unigram(
+            words, vocab_size - len(specials), specials
         )
         unknown = None if old.unk_id is None else old.special_ids.index(old.unk_id)
         spec["model"] |= {"vocab": entries, "unk_id": unknown, "byte_fallback": False}
 
-    ids = {control: id_ for id_, control in enumerate(controls)}
-    kept = (token for token in spec["added_tokens"] if token["content"] in ids)
-    spec["added_tokens"] = [token | {"id": ids[token["content"]]} for token in kept]
-    _renumber(spec["post_processor"] or {}, ids)
-    config.pop("added_tokens_decoder", None)
-    write_tokenizer(json.dumps(spec), config, folder)
+    ids = {special: id_ for id_, special in enumerate(specials)}
+    write_renumbered(spec, config, ids, folder)
 
 
-def _learn_byte_bpe(words: WordCounts, vocab_size: int, controls: list[str]) -> dict[str, Any]:
+def _learn_byte_bpe(words: WordCounts, vocab_size: int, specials: list[str]) -> dict[str, Any]:
     from tokenizers import models, pre_tokenizers, trainers
 
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=MIN_DOCUMENTS,
-        special_tokens=controls,
+        special_tokens=specials,
         initial_alphabet=alphabet,
         show_progress=False,
     )
     trained = train_on_counts(models.BPE(), trainer, words.for_training())
     model = json.loads(trained.to_str())["model"]
-    # The halves of a common entry are common too, so no merge that stays loses its inputs.
+    # Both halves of a common entry are common too, so every kept merge keeps its inputs.
     entries = [
         entry
         for entry in sorted(model["vocab"], key=model["vocab"].get)
-        if len(entry) == 1 or entry in controls or words.is_common(entry)
+        if len(entry) == 1 or entry in specials or words.is_common(entry)
     ]
     vocab = {entry: id_ for id_, entry in enumerate(entries)}
     return {"vocab": vocab, "merges": [pair for pair in model["merges"] if "".join(pair) in vocab]}
 
 
-def _learn_unigram(words: WordCounts, size: int, controls: list[str]) -> list[list[Any]]:
-    """Pieces with their scores. Unlike `tokenizers`, sentencepiece gives the same each time."""
+def _learn_unigram(words: WordCounts, size: int, specials: list[str]) -> list[list[Any]]:
+    """Return [piece, score] pairs. This uses sentencepiece, whose trainer is deterministic."""
     import sentencepiece
 
     stored = io.BytesIO()
@@ -115,15 +111,5 @@ def _learn_unigram(words: WordCounts, size: int, controls: list[str]) -> list[li
     return [
         [piece, score]
         for piece, score in entries
-        if piece not in controls and (len(piece) == 1 or words.is_common(piece))
+        if piece not in specials and (len(piece) == 1 or words.is_common(piece))
     ]
-
-
-def _renumber(processor: dict[str, Any], ids: dict[str, int]) -> None:
-    """The post-processor holds the ids of the tokens that it puts around a text."""
-    for role in processor.keys() & {"cls", "sep"}:
-        processor[role][1] = ids[processor[role][0]]
-    for named in processor.get("special_tokens", {}).values():
-        named["ids"] = [ids[token] for token in named["tokens"]]
-    for inner in processor.get("processors", ()):
-        _renumber(inner, ids)

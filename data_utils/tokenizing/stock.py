@@ -1,4 +1,4 @@
-"""Has transformers load a tokenizer. What its config leaves out is taken from its files."""
+"""Load a tokenizer with transformers, inferring what its config omits from its files."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ VOCABULARY_FILES = {
     "spiece.model",
     SPM,
 }
-LONE_FILES = {".json": "tokenizer.json", ".model": SPM}  # Any other is a vocab.txt.
+SINGLE_FILES = {".json": "tokenizer.json", ".model": SPM}  # Any other suffix means vocab.txt.
 USUAL_NAMES = {
     "pad_token": ("[PAD]", "<pad>"),
     "unk_token": ("[UNK]", "<unk>"),
@@ -32,23 +32,23 @@ USUAL_NAMES = {
     "sep_token": ("[SEP]", "</s>"),
     "mask_token": ("[MASK]", "<mask>"),
 }
-# Of the entries that have letters. SciBERT's uncased vocabulary has about 0.5%.
-STRAY_CAPITALS = 0.02
+# A vocabulary with a smaller fraction of capitalised entries is uncased. SciBERT's has about 0.5%.
+MAX_UNCASED_CAPITALS = 0.02
 NOT_WORDPIECE = re.compile("roberta|camembert|albert|deberta|modernbert", re.IGNORECASE)
 
 
 def stock_tokenizer(folder: Path, **options: Any) -> Any:
-    """transformers' tokenizer of a model's folder. It need not suit pretraining."""
+    """Load a model folder's transformers tokenizer, without checking that it suits pretraining."""
     return TokenizerFiles(folder, str(folder)).load(**options)
 
 
 class TokenizerFiles:
-    """Those of a folder, or one lone file. `name` is what the user called it."""
+    """The tokenizer files of a folder, or a single file. `name` is used in error messages."""
 
     def __init__(self, source: Path, name: str) -> None:
         self.source, self.name = source, name
         if source.is_file():
-            files = {LONE_FILES.get(source.suffix, "vocab.txt"): source}
+            files = {SINGLE_FILES.get(source.suffix, "vocab.txt"): source}
         else:
             files = {file: source / file for file in hub.SMALL_FILES if (source / file).is_file()}
             if not files.keys() & VOCABULARY_FILES and (source / SPM).is_file():
@@ -59,13 +59,13 @@ class TokenizerFiles:
         digests = {
             file: hashlib.sha256(content).hexdigest() for file, content in self.contents.items()
         }
-        with self._blamed():
+        with self._as_user_error():
             return hashlib.sha256(json.dumps(digests | self.overrides()).encode()).hexdigest()[:32]
 
     def load(self, **options: Any) -> Any:
         from transformers import AutoTokenizer
 
-        with self._blamed(), tempfile.TemporaryDirectory() as scratch:
+        with self._as_user_error(), tempfile.TemporaryDirectory() as scratch:
             config, folder = self._full_config(), self.source
             if folder.is_file() or config != self._json("tokenizer_config.json"):
                 folder = Path(scratch)
@@ -76,11 +76,11 @@ class TokenizerFiles:
             stock = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, local_files_only=True, **options
             )
-        # A class that finds no file of its own says nothing.
+        # A tokenizer class that finds none of its files loads an empty vocabulary without an error.
         if set(stock.get_vocab()) <= set(stock.get_added_vocab()):
             raise UserError(
                 f"'{self.name}' holds no tokenizer that {type(stock).__name__} can read: it has "
-                "only control tokens. Save the tokenizer that the model was trained with there."
+                "only special tokens. Save the tokenizer that the model was trained with there."
             )
         return stock
 
@@ -96,7 +96,7 @@ class TokenizerFiles:
                 config = {"tokenizer_class": "PreTrainedTokenizerFast", **roles, **config}
         elif "vocab.txt" in self.contents:
             if "do_lower_case" not in config:
-                config["do_lower_case"] = not self._share_with_capitals()
+                config["do_lower_case"] = not self._capitalised_fraction()
                 if not config["do_lower_case"]:
                     log.info("The vocabulary of %s has capitals, so text keeps its case", self.name)
             if not has_class:
@@ -108,7 +108,7 @@ class TokenizerFiles:
         return config
 
     def overrides(self) -> dict[str, Any]:
-        """Settings for a vocab.txt whose folder, or whose few capitals, would mislead."""
+        """Return config overrides for a vocab.txt with a misleading class or a few capitals."""
         if self.contents.keys() & VOCABULARY_FILES != {"vocab.txt"}:
             return {}
         config, model = self._json("tokenizer_config.json"), self._json("config.json")
@@ -124,15 +124,18 @@ class TokenizerFiles:
                 "tokenizer_class": "BertTokenizer",
                 **_roles(set(self.contents["vocab.txt"].decode().split())),
             }
-        if "do_lower_case" not in config and 0 < self._share_with_capitals() < STRAY_CAPITALS:
+        if (
+            "do_lower_case" not in config
+            and 0 < self._capitalised_fraction() < MAX_UNCASED_CAPITALS
+        ):
             return overrides | {"do_lower_case": True}
         return overrides
 
-    def _share_with_capitals(self) -> float:
+    def _capitalised_fraction(self) -> float:
         entries = [
-            one
-            for one in self.contents["vocab.txt"].decode().split()
-            if not re.fullmatch(r"\[.+\]|<.+>", one)
+            entry
+            for entry in self.contents["vocab.txt"].decode().split()
+            if not re.fullmatch(r"\[.+\]|<.+>", entry)
         ]
         lettered = [entry for entry in entries if entry.lower() != entry.upper()]
         return sum(entry != entry.lower() for entry in lettered) / max(len(lettered), 1)
@@ -141,7 +144,7 @@ class TokenizerFiles:
         return dict(json.loads(self.contents.get(file, "{}")))
 
     @contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _as_user_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # transformers and tokenizers raise every kind.

@@ -1,13 +1,12 @@
-"""A tokenizer as a folder of two files, which stock transformers loads too.
+"""A tokenizer stored as `tokenizer.json` and `tokenizer_config.json`, which transformers loads too.
 
-transformers is asked only once what a hub name or a folder means. Its answer is cached as
-`tokenizer.json` and `tokenizer_config.json`, and from then on the `tokenizers` library is enough.
+transformers is used once, to convert a hub name or a folder into these two files. They are cached,
+and from then on only the `tokenizers` library is needed.
 """
 
-import hashlib
 import json
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -17,18 +16,18 @@ import numpy as np
 
 from data_utils.support import hub
 from data_utils.support.errors import UserError
-from data_utils.support.files import Damaged, build_once, cache_root
+from data_utils.support.files import Damaged, build_once, cache_root, digest
 from data_utils.tokenizing.coder import FLAG_BITS, FLAG_MASK, Coder
 from data_utils.tokenizing.stock import USUAL_NAMES, VOCABULARY_FILES, TokenizerFiles
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
 WORDPIECE, BYTE_BPE, SENTENCEPIECE = "WordPiece", "byte BPE", "SentencePiece"
-NEEDED = ("cls_token", "sep_token", "mask_token", "pad_token")
-TEXTS_AT_ONCE = 1000
+REQUIRED_TOKENS = ("cls_token", "sep_token", "mask_token", "pad_token")
+CHUNK_TEXTS = 1000
 
 
 class Tokenizer:
-    """Opens at once, reads its files when first asked, and is pickled as its path."""
+    """A tokenizer folder. Its files are read lazily, and it is pickled as its path."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).absolute()
@@ -38,13 +37,12 @@ class Tokenizer:
 
     @cached_property
     def key(self) -> str:
-        """A hash of all that decides the ids, and not of how the files happen to be written."""
+        """A hash of everything that determines the ids, independent of the files' formatting."""
         spec = self._read("tokenizer.json")
         added = [
             (token["id"], token["content"], token["special"]) for token in spec["added_tokens"]
         ]
-        parts = [spec["normalizer"], spec["pre_tokenizer"], spec["model"], added, self.roles]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+        return digest([spec["normalizer"], spec["pre_tokenizer"], spec["model"], added, self.roles])
 
     @cached_property
     def size(self) -> int:
@@ -72,7 +70,7 @@ class Tokenizer:
 
     @cached_property
     def special_ids(self) -> list[int]:
-        """Every control id, the unknown token's included."""
+        """The ids of all special tokens, including the unknown token."""
         marked = {
             id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special
         }
@@ -80,12 +78,12 @@ class Tokenizer:
 
     @cached_property
     def pair_separators(self) -> int:
-        """How many separators stand between the segments of a pair: 1 for BERT, 2 for RoBERTa."""
+        """The number of separators between a pair's segments: 1 for BERT, 2 for RoBERTa."""
         return max(1, int(self.backend.encode("", "").ids.count(self.sep_id)) - 1)
 
     @cached_property
     def piece_lengths(self) -> np.ndarray:
-        """The characters of each token, without the marks that join pieces into words."""
+        """Each token's length in characters, without markers such as `##` and `▁`."""
         prefix = getattr(self.backend.model, "continuing_subword_prefix", None) or ""
         decoder = self.backend.decoder
         lengths = np.zeros(self.size, np.int64)
@@ -96,7 +94,7 @@ class Tokenizer:
 
     @cached_property
     def kind(self) -> str | None:
-        """None for a kind that can be trained with, but whose vocabulary we cannot change."""
+        """The tokenisation algorithm, or None if its vocabulary cannot be changed."""
         model, splitter = type(self.backend.model).__name__, str(self.backend.pre_tokenizer)
         if model == "BPE" and "ByteLevel" in splitter:
             return BYTE_BPE
@@ -109,13 +107,17 @@ class Tokenizer:
         """Words from transformers' `add_tokens`, which match inside other words too."""
         tokens = (token for _, token in sorted(self.backend.get_added_tokens_decoder().items()))
         return [
-            one.content
-            for one in tokens
-            if one.content[:1].isalnum() and not (one.special or one.single_word)
+            token.content
+            for token in tokens
+            if token.content[:1].isalnum() and not (token.special or token.single_word)
         ]
 
     def config(self) -> dict[str, Any]:
         return self._read("tokenizer_config.json")
+
+    def spec(self) -> dict[str, Any]:
+        """Return an editable copy of tokenizer.json, in the installed library's format."""
+        return dict(json.loads(self.backend.to_str()))
 
     def vocab(self) -> dict[str, int]:
         return dict(self.backend.get_vocab())
@@ -127,14 +129,14 @@ class Tokenizer:
         return str(self.backend.decode([int(id_) for id_ in ids], skip_special_tokens=False))
 
     def encode(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, with no control tokens, and the flags of a text that is one sentence."""
+        """Return the ids and flags of a text, as one sentence and without special tokens."""
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         encoded = []
-        for at in range(0, len(texts), TEXTS_AT_ONCE):
+        for at in range(0, len(texts), CHUNK_TEXTS):
             codes, starts = self.coder.encode(
-                [(True, text) for text in texts[at : at + TEXTS_AT_ONCE]], True
+                [(True, text) for text in texts[at : at + CHUNK_TEXTS]], True
             )
             ids, flags = (codes >> FLAG_BITS).astype(np.int64), (codes & FLAG_MASK).astype(np.uint8)
             encoded += [
@@ -144,7 +146,7 @@ class Tokenizer:
 
     @cached_property
     def coder(self) -> Coder:
-        return Coder(self.backend.to_str(), map(self.piece, self.special_ids))
+        return Coder(self.spec(), map(self.piece, self.special_ids))
 
     def copy_to(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
@@ -198,8 +200,29 @@ def write_tokenizer(tokenizer_json: str, config: dict[str, Any], folder: Path) -
     (folder / "tokenizer_config.json").write_bytes(json.dumps(config, indent=2).encode())
 
 
+def write_renumbered(
+    spec: dict[str, Any], config: dict[str, Any], ids: Mapping[str, int], folder: Path
+) -> None:
+    """Write a tokenizer whose vocabulary has changed. `ids` maps added tokens to their new ids."""
+    kept = (token for token in spec["added_tokens"] if token["content"] in ids)
+    spec["added_tokens"] = [token | {"id": ids[token["content"]]} for token in kept]
+    _renumber(spec["post_processor"] or {}, ids)
+    config.pop("added_tokens_decoder", None)  # It repeats tokenizer.json, with the old ids.
+    write_tokenizer(json.dumps(spec), config, folder)
+
+
+def _renumber(processor: dict[str, Any], ids: Mapping[str, int]) -> None:
+    """Update the ids of the special tokens that a post-processor puts around a text."""
+    for role in processor.keys() & {"cls", "sep"}:
+        processor[role][1] = ids[processor[role][0]]
+    for named in processor.get("special_tokens", {}).values():
+        named["ids"] = [ids[token] for token in named["tokens"]]
+    for inner in processor.get("processors", ()):
+        _renumber(inner, ids)
+
+
 def load_tokenizer(name_or_folder: str | Path, cache_dir: str | Path | None = None) -> Tokenizer:
-    """The tokenizer of a hub name, a folder, or a lone vocab.txt, tokenizer.json or spm.model."""
+    """Load a tokenizer from a hub name, a folder, or a vocab.txt, tokenizer.json or spm.model."""
     name = str(name_or_folder)
     files = TokenizerFiles(hub.fetch(name, cache_dir, weights=False), name)
     if not files.contents.keys() & VOCABULARY_FILES:
@@ -224,11 +247,11 @@ def _embeds_in_lower_case(folder: Path) -> bool:
 
 
 def _lowercasing(tokenizer: Tokenizer) -> Tokenizer:
-    """The tokenizer itself if it lowercases already, or else one that does so first."""
+    """Return a version of the tokenizer that lowercases its input."""
     normalizer = tokenizer.backend.normalizer
     if normalizer and normalizer.normalize_str("A").endswith("a"):
         return tokenizer
-    spec = json.loads(tokenizer.backend.to_str())
+    spec = tokenizer.spec()
     steps = [{"type": "Lowercase"}, *filter(None, [spec["normalizer"]])]
     spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
     target = tokenizer.path.with_name(f"{tokenizer.path.name}-lower")
@@ -241,7 +264,7 @@ def _convert(name: str, stock: Any, folder: Path) -> None:
     if stock.cls_token is None and stock.sep_token is None and len(frame) == 2:
         # EuroBERT's tokenizer puts two tokens around a text, and gives them no such roles.
         stock.add_special_tokens({"cls_token": frame[0], "sep_token": frame[1]})
-    missing = [role for role in NEEDED if getattr(stock, f"{role}_id") is None]
+    missing = [role for role in REQUIRED_TOKENS if getattr(stock, f"{role}_id") is None]
     if missing:
         raise UserError(
             f"the tokenizer of '{name}' has no {', '.join(missing)}, which masked pretraining "

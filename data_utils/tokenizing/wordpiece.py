@@ -1,4 +1,4 @@
-"""Training a WordPiece vocabulary that is the same every time."""
+"""Train a WordPiece vocabulary deterministically."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -49,32 +49,34 @@ def train_wordpiece(text: Text, vocab_size: int, folder: Path) -> None:
     write_tokenizer(tokenizer.to_str(pretty=True), config, folder)
 
 
-def check_size(vocab_size: int, least: int) -> None:
-    if vocab_size < least:
+def check_size(vocab_size: int, minimum: int) -> None:
+    if vocab_size < minimum:
         raise UserError(
-            f"vocab_size is {vocab_size}, too small for an alphabet. Set it to {least} or more."
+            f"vocab_size is {vocab_size}, too small for an alphabet. Set it to {minimum} or more."
         )
 
 
-def learn_wordpiece(words: WordCounts, vocab_size: int, controls: Sequence[str]) -> dict[str, int]:
-    """The id of each entry: the control tokens, the alphabet, and then the learnt pieces."""
+def learn_wordpiece(words: WordCounts, vocab_size: int, specials: Sequence[str]) -> dict[str, int]:
+    """Return the vocabulary: the special tokens, the alphabet, and then the learnt pieces."""
     from tokenizers import models, trainers
 
     counts = {
         word: count for word, count in words.for_training().items() if len(word) <= MAX_WORD_CHARS
     }
-    # The trainer numbers single characters in the order of a hash table, and breaks ties between
-    # merges by those numbers. Handing it the alphabet as special tokens takes the chance out.
-    alphabet = _alphabet(words, room=(vocab_size - len(controls)) * 3 // 4)
-    given = [*controls, *sorted(alphabet)]
+    # The trainer numbers single characters in hash table order, and breaks ties between merges by
+    # those numbers. Passing the alphabet as special tokens makes it deterministic.
+    alphabet = _alphabet(words, max_size=(vocab_size - len(specials)) * 3 // 4)
+    given = [*specials, *sorted(alphabet)]
     trainer = trainers.WordPieceTrainer(
         vocab_size=vocab_size,
         min_frequency=MIN_DOCUMENTS,
         special_tokens=given,
         show_progress=False,
     )
-    spelt = {word: count for word, count in counts.items() if alphabet.issuperset(_letters(word))}
-    trained = train_on_counts(models.WordPiece(), trainer, spelt).get_vocab()
+    encodable = {
+        word: count for word, count in counts.items() if alphabet.issuperset(_letters(word))
+    }
+    trained = train_on_counts(models.WordPiece(), trainer, encodable).get_vocab()
     learnt = [
         entry
         for entry in sorted(trained, key=trained.get)[len(given) :]
@@ -83,13 +85,13 @@ def learn_wordpiece(words: WordCounts, vocab_size: int, controls: Sequence[str])
     return {entry: id_ for id_, entry in enumerate(given + learnt)}
 
 
-def _alphabet(words: WordCounts, room: int) -> set[str]:
+def _alphabet(words: WordCounts, max_size: int) -> set[str]:
     counts: dict[str, float] = defaultdict(float)
     for word, used in words.usage.items():
         for letter in _letters(word) if len(word) <= MAX_WORD_CHARS else ():
             counts[letter] += used.weight
     # `x` is counted wherever `##x` is, and wins a tie, so no `##x` is kept without it.
-    return set(sorted(counts, key=lambda letter: (-counts[letter], len(letter), letter))[:room])
+    return set(sorted(counts, key=lambda letter: (-counts[letter], len(letter), letter))[:max_size])
 
 
 def _letters(word: str) -> list[str]:

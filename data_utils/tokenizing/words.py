@@ -1,7 +1,7 @@
-"""The words of a corpus as a tokenizer would split them: what each weighs, and who uses it.
+"""Count a corpus's words, as a tokenizer splits them, and the documents that use each.
 
-A vocabulary is published with its model, so it must not spell a name or a password from the text.
-So an entry of several characters is kept only if `MIN_DOCUMENTS` different documents hold it.
+A vocabulary is published with its model, so it must not leak a name or a password from the text. A
+multi-character entry is therefore kept only if it occurs in `MIN_DOCUMENTS` distinct documents.
 """
 
 import math
@@ -17,16 +17,16 @@ from typing import Any
 from data_utils.readers.reading import Paragraph
 from data_utils.support.errors import UserError
 
-Text = Callable[[], Iterable[Paragraph]]  # Each call gives a corpus's paragraphs anew.
+Text = Callable[[], Iterable[Paragraph]]  # Each call iterates over the corpus again.
 
 MIN_DOCUMENTS = 5
-MAX_WORDS = 1_000_000  # Past this many different words, the lighter half is forgotten.
-BURST = 5  # So many repeats within one document count almost in full.
+MAX_WORDS = 1_000_000  # Above this many distinct words, the rarer half is dropped.
+BURST = 5  # Repeats within one document are damped beyond about this count.
 
 
 @dataclass(slots=True)
 class Usage:
-    """How much a word is used. `documents` holds checksums, until it has enough."""
+    """A word's damped count, and checksums of its documents (up to about MIN_DOCUMENTS)."""
 
     weight: float = 0.0
     documents: set[int] = field(default_factory=set)
@@ -42,7 +42,7 @@ class Usage:
 
 
 class WordCounts:
-    """The `usage` of each word that `split` finds in the text between two spaces."""
+    """Word statistics of a corpus. `split` turns a whitespace-delimited string into words."""
 
     def __init__(self, paragraphs: Text, split: Callable[[str], list[str]]) -> None:
         usage: dict[str, Usage] = defaultdict(Usage)
@@ -51,21 +51,21 @@ class WordCounts:
                 usage[word].add(used.weight, used.documents)
         if not usage:
             raise UserError("the corpus holds no text to take a vocabulary from.")
-        # The heaviest come first, so that most searches end early.
+        # Most frequent first, so that most searches in `is_common` end early.
         self.usage = dict(sorted(usage.items(), key=lambda item: (-item[1].weight, item[0])))
         self._words = list(self.usage)
         self._listing = "".join(f"\n{word}" for word in self._words)
         self._starts = list(accumulate((len(word) + 1 for word in self._words), initial=0))
 
     def for_training(self) -> dict[str, int]:
-        """A whole count for each word. A rare word's is too low to earn it an entry by itself."""
+        """Return integer counts for a trainer. A rare word's is too low to get its own token."""
         return {
             word: round(used.weight) if used.is_common else len(used.documents)
             for word, used in self.usage.items()
         }
 
     def is_common(self, text: str, *, begins_word: bool = False) -> bool:
-        """Whether enough documents have a word that holds `text`, or that begins with it."""
+        """Return whether enough documents have a word that contains, or starts with, `text`."""
         wanted = f"\n{text}" if begins_word else text
         found = Usage()
         position = self._listing.find(wanted)
@@ -79,26 +79,26 @@ class WordCounts:
 
 
 def _count_runs(paragraphs: Text) -> dict[str, Usage]:
-    """Runs of text between spaces, counted first so that the slow normaliser sees each only once.
+    """Count whitespace-delimited strings, so that the slow normaliser sees each only once.
 
-    Repeats are damped, since a word that one article dwells on says little about the next.
+    Repeats are damped, since a word that is frequent in one document may be rare elsewhere.
     """
     runs: dict[str, Usage] = defaultdict(Usage)
     for checksum, counts in _documents(paragraphs):
         for run, count in counts.items():
             runs[run].add(BURST * math.log1p(count / BURST), [checksum])
         if len(runs) > MAX_WORDS:
-            heaviest = sorted(runs.items(), key=lambda item: -item[1].weight)
-            runs = defaultdict(Usage, heaviest[: MAX_WORDS // 2])
+            most_frequent = sorted(runs.items(), key=lambda item: -item[1].weight)
+            runs = defaultdict(Usage, most_frequent[: MAX_WORDS // 2])
     return runs
 
 
 def _documents(
     paragraphs: Text,
 ) -> Iterator[tuple[int, Counter[str]]]:
-    """Each document's checksum, which its copies share, and the counts of its runs.
+    """Yield each document's checksum and word counts. Duplicates have the same checksum.
 
-    A corpus of very few documents, such as a file with a sentence a line, is taken by paragraphs.
+    In a corpus of very few documents, each paragraph counts as a document.
     """
     openings = (opens for opens, _ in paragraphs() if opens)
     by_paragraph = sum(islice(openings, 2 * MIN_DOCUMENTS)) < 2 * MIN_DOCUMENTS
@@ -114,7 +114,7 @@ def _documents(
 
 
 def split_words(text: str, tokenizer: Any) -> list[str]:
-    """The words that a `tokenizers.Tokenizer` gives its model, with any `Ġ` or `▁` before them."""
+    """Normalise and pre-tokenise text with a `tokenizers.Tokenizer`, keeping any `Ġ` or `▁`."""
     spaced = f" {text}"
     if tokenizer.normalizer:
         spaced = tokenizer.normalizer.normalize_str(spaced)
@@ -124,7 +124,7 @@ def split_words(text: str, tokenizer: Any) -> list[str]:
 
 
 def train_on_counts(model: Any, trainer: Any, counts: dict[str, int]) -> Any:
-    """A `tokenizers.Tokenizer` around the trained model. The library's trainers take only text."""
+    """Train `model` on word counts. The library takes only text, so each word is repeated."""
     from tokenizers import Tokenizer, pre_tokenizers
 
     learner: Any = Tokenizer(model)

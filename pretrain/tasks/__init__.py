@@ -1,4 +1,4 @@
-"""The pretraining tasks, and the rules for putting several in one step.
+"""The pretraining tasks, and the rules for combining several in one step.
 
 Outside this package, only `mlm` and `distil` are known by name.
 """
@@ -29,7 +29,7 @@ MLM = masking.MaskedLanguageModel.name
 
 
 def load_module(name: str) -> None:
-    """Imports a user's file or module, which registers the tasks that it defines."""
+    """Import a user's file or module, which registers the tasks that it defines."""
     path = Path(name).expanduser().resolve()
     is_file = name.endswith(".py")
     if is_file and not path.is_file():
@@ -48,12 +48,12 @@ def load_module(name: str) -> None:
 
 
 def registered() -> dict[str, type[Task]]:
-    """Returns the task classes by their main names."""
+    """Return the task classes by their main names."""
     return {task.name: task for task in REGISTRY.values()}
 
 
 def canonical(name: str, known: Mapping[str, Task]) -> str:
-    """Returns a task's main name, given any of its spellings."""
+    """Return a task's main name, given any of its spellings."""
     spelling = name.strip().lower()
     main = REGISTRY[spelling].name if spelling in REGISTRY else spelling
     if main not in known:
@@ -62,16 +62,16 @@ def canonical(name: str, known: Mapping[str, Task]) -> str:
 
 
 def together(tasks: Iterable[Task]) -> tuple[str, ...]:
-    """Returns the names of a step's tasks, less those whose work another of them does."""
+    """Return the names of a step's tasks, without those that another of them replaces."""
     by_name = {task.name: task for task in tasks}
-    idle = {name for task in by_name.values() for name in task.replaces}
-    return tuple(name for name in by_name if name not in idle)
+    dropped = {name for task in by_name.values() for name in task.replaces}
+    return tuple(name for name in by_name if name not in dropped)
 
 
 def turns(summed: Iterable[Task]) -> list[tuple[str, ...]]:
-    """Splits a sum of tasks into the steps that take turns, one for each layout.
+    """Split a sum of tasks into alternating steps, one for each example layout.
 
-    The tasks that have no layout of their own run in all of them.
+    Tasks with no layout of their own run in every step.
     """
     layouts = {task.name: task.layout for task in summed}
     # `so` can arrange each of the two passages that `rg` and `fs` compare.

@@ -12,7 +12,7 @@ PROJECTION_WIDTH = 128
 
 
 class Contrast(GroupHead):
-    """Reads the two [CLS] of a pair. It predicts whether it chose right, and the chance of that."""
+    """InfoNCE on a pair's two [CLS] outputs. Predictions are (is correct, chance level)."""
 
     shares_labels = False
 
@@ -28,7 +28,7 @@ class Contrast(GroupHead):
         return self.info_nce(table.vectors)
 
     def info_nce(self, pairs: Tensor) -> tuple[Tensor, Tensor]:
-        """From (slots, 2, width): each first vector is to pick its second one from its block."""
+        """Given (slots, 2, width), classify each first vector's partner within its block."""
         blocks = self.blocks()
         size = len(blocks[0])
         candidates = torch.stack([pairs[block.start : block.stop, 1] for block in blocks])
@@ -42,17 +42,17 @@ class Contrast(GroupHead):
 
 
 class TokenContrast(Contrast):
-    """Reads both rows of a pair, and matches each [CLS] with the other passage's tokens."""
+    """InfoNCE between each [CLS] output and the token outputs of the pair's other passage."""
 
     def __init__(self, encoder: Backbone, candidates: int, temperature: float) -> None:
         super().__init__(encoder, candidates, temperature)
         self.token = linear(encoder.width, PROJECTION_WIDTH)
 
     def vectors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Returns (pairs, 2, 2, width): for each row, its [CLS] and its partner's mean token."""
+        """Return (pairs, 2, 2, width): for each row, its [CLS] and its partner's mean token."""
         rows = outputs.unflatten(1, (2, -1))
         is_token = labels[:, 1:].unflatten(1, (2, -1))[..., None]
-        # With a mean of unit vectors, the product is a mean of cosines.
+        # The dot product with a mean of unit vectors is the mean cosine.
         tokens = F.normalize(self.token(rows).float(), dim=-1) * is_token
         means = tokens.sum(2) / is_token.sum(2).clamp(min=1)
         return torch.stack([super().vectors(rows[:, :, 0], labels), means.flip(1)], 2)

@@ -1,4 +1,4 @@
-"""Tasks that damage the text and ask what happened: corrupted tokens and shuffled trigrams."""
+"""Tasks that corrupt the text and predict how: corrupted tokens and shuffled trigrams."""
 
 from itertools import permutations
 from typing import TYPE_CHECKING
@@ -15,24 +15,24 @@ from pretrain.text.example import Example, Rows
 if TYPE_CHECKING:
     from pretrain.tasks.heads import Backbone, Head
 
-CORRUPTED = "corrupted"  # the column that `tc` and `sc` share
+CORRUPTED = "corrupted"  # The label column that `tc` and `sc` share.
 CORRUPTION_RATE = 0.1
-KEPT, SWAPPED, RANDOM = range(3)  # what has become of a token
+KEPT, SWAPPED, RANDOM = range(3)  # The edits that a token can get.
 
 
 def corrupt(example: Example, rng: np.random.Generator) -> np.ndarray:
-    """Damages half of all examples, once. Returns 1 for each damaged token, and else 0.
+    """Corrupt an example with probability 0.5, at most once. Return 1 for each corrupted token.
 
-    Each insertion is paid for by a replacement in the same segment that takes the place of two
-    tokens. So segments keep their length and their last token, and neither betrays the damage.
+    Each insertion is balanced by replacing two tokens of the same segment with one. Segments keep
+    their length and their last token, so neither leaks the label.
     """
     if CORRUPTED in example.columns:
         return example.columns[CORRUPTED]
-    damaged = np.zeros(len(example), bool)
+    corrupted = np.zeros(len(example), bool)
     if rng.random() < 0.5:
-        order, fates = _plan_damage(example, rng)
-        damaged = fates != KEPT
-        is_random = fates == RANDOM
+        order, edits = _plan_corruption(example, rng)
+        corrupted = edits != KEPT
+        is_random = edits == RANDOM
         example.rearrange(order)
         originals = example.ids.copy()
         while (unchanged := is_random & (example.ids == originals)).any():
@@ -40,13 +40,13 @@ def corrupt(example: Example, rng: np.random.Generator) -> np.ndarray:
         for column in example.columns.values():
             column[is_random] = np.nan
         example.flags[is_random] = WORD_START
-        example.free &= ~damaged
-    example.column(CORRUPTED)[example.text] = damaged[example.text]
+        example.free &= ~corrupted
+    example.column(CORRUPTED)[example.text] = corrupted[example.text]
     return example.columns[CORRUPTED]
 
 
-def _plan_damage(example: Example, rng: np.random.Generator) -> np.ndarray:
-    """Returns (2, tokens): the position that each new token comes from, and its fate."""
+def _plan_corruption(example: Example, rng: np.random.Generator) -> np.ndarray:
+    """Return (2, tokens): each new token's source position, and the edit that it gets."""
     ids = example.ids.tolist()
     free = example.free.tolist()
     # For each segment, the first positions of disjoint pairs of neighbours, in random order.
@@ -54,7 +54,7 @@ def _plan_damage(example: Example, rng: np.random.Generator) -> np.ndarray:
     for place in example.places:
         firsts = np.arange(place.start + int(rng.random() < 0.5), place.stop - 2, 2)
         pairs.append([at for at in rng.permutation(firsts).tolist() if free[at] and free[at + 1]])
-    # The tokens that take the place of each old one.
+    # For each old token, the (source position, edit) of the tokens that replace it.
     successors = [[(at, KEPT)] for at in range(len(example))]
     wanted = max(2, int(CORRUPTION_RATE * sum(free) + rng.random()))
     while wanted > 0 and any(pairs):
@@ -89,7 +89,7 @@ class TokenCorruption(SkewedTask):
         example.columns[self.name] = corrupt(example, rng).copy()
 
     def targets(self, rows: Rows) -> Targets:
-        # Masking puts in random tokens too, which would be taught as sound.
+        # Masking also inserts random tokens, which must not be labelled as uncorrupted.
         rows.column(self.name)[~np.isnan(rows.column(MASKED))] = np.nan
         return super().targets(rows)
 
@@ -103,8 +103,8 @@ class SentenceCorruption(Task):
     phase = Phase.CORRUPT
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
-        damaged = (corrupt(example, rng) == 1).any()
-        example.column(self.name)[0] = damaged
+        corrupted = (corrupt(example, rng) == 1).any()
+        example.column(self.name)[0] = corrupted
 
 
 class TrigramShuffle(Task):
@@ -117,7 +117,7 @@ class TrigramShuffle(Task):
 
     class Options(Task.Options):
         rate: float = setting(
-            0.05, "the share of eligible positions that start a `tgs` trigram", gt=0, le=0.2
+            0.05, "the fraction of eligible positions that start a `tgs` trigram", gt=0, le=0.2
         )
 
     options: Options
@@ -125,7 +125,7 @@ class TrigramShuffle(Task):
     def apply(self, example: Example, rng: np.random.Generator) -> None:
         ids = example.ids
         free = example.free
-        # With a token twice in a trigram, two of its orders would look alike.
+        # If a trigram repeats a token, two of its orders are indistinguishable.
         distinct = (ids[:-2] != ids[1:-1]) & (ids[:-2] != ids[2:]) & (ids[1:-1] != ids[2:])
         eligible = np.flatnonzero(free[:-2] & free[1:-1] & free[2:] & distinct)
         wanted = int(self.options.rate * len(eligible) + rng.random())

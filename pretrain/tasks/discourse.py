@@ -12,19 +12,19 @@ from pretrain.tasks.base import Context, SentenceTask, Task
 from pretrain.tasks.skewed import SkewedTask
 from pretrain.text.documents import Document, Segment, sample_documents
 from pretrain.text.example import Example
-from pretrain.text.sampler import SHORTEST, TextSource
+from pretrain.text.sampler import MIN_SEGMENT_TOKENS, TextSource
 
 MARKERS = (
     "However,Therefore,Thus,Moreover,Furthermore,In addition,Additionally,For example,"
     "For instance,Instead,Nevertheless,Meanwhile,Similarly,In contrast,As a result,Consequently,"
     "Finally,Later,In fact,Also"
 )
-REACH = 8192  # tokens searched on each side of the anchor
-SAMPLE = 2_000_000  # tokens in which the markers are counted
+SEARCH_TOKENS = 8192  # Tokens searched on each side of the anchor.
+SAMPLE_TOKENS = 2_000_000  # Tokens in which markers are counted, to estimate the class priors.
 
 
 class Discourse(SkewedTask, SentenceTask):
-    """Which marker opened B?"""
+    """Which discourse marker was removed from the start of B?"""
 
     name = "discourse"
     needs = "sentences that open with one of discourse_markers and a comma"
@@ -42,22 +42,24 @@ class Discourse(SkewedTask, SentenceTask):
         self.class_names = self.options.markers
         self.classes = len(self.class_names)
         tokenizer = context.tokenizer
-        # A byte-level tokenizer spells a word in another way after a space.
+        # A byte-level tokenizer gives a word different ids after a space.
         lead = len(tokenizer.encode("a")[0])
-        self.spellings: dict[tuple[int, ...], int] = {}
+        self.label_of_ids: dict[tuple[int, ...], int] = {}
         for label, marker in enumerate(self.class_names):
             alone, _ = tokenizer.encode(f"{marker},")
             after_word, _ = tokenizer.encode(f"a {marker},")
             for ids in (alone, after_word[lead:]):
-                if self.spellings.setdefault(tuple(ids.tolist()), label) != label:
+                if self.label_of_ids.setdefault(tuple(ids.tolist()), label) != label:
                     raise UserError(
                         f"discourse_markers: the tokenizer cannot tell '{marker}' from an earlier "
                         "marker."
                     )
-        self.sizes = sorted({len(ids) for ids in self.spellings})
-        self.opens_marker = np.isin(np.arange(tokenizer.size), [ids[0] for ids in self.spellings])
+        self.sizes = sorted({len(ids) for ids in self.label_of_ids})
+        self.starts_marker = np.isin(
+            np.arange(tokenizer.size), [ids[0] for ids in self.label_of_ids]
+        )
         counts = np.ones(self.classes)
-        for document in sample_documents(context.stores[0], SAMPLE):
+        for document in sample_documents(context.stores[0], SAMPLE_TOKENS):
             starts = self._candidates(document, 0, len(document))
             for _, _, label in self._markers(document, starts):
                 counts[label] += 1
@@ -66,10 +68,12 @@ class Discourse(SkewedTask, SentenceTask):
     def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
         document = source.anchor.document
         before, after = source.sampler.lengths(source.rooms[0], 2)
-        if min(before, after) < SHORTEST:
+        if min(before, after) < MIN_SEGMENT_TOKENS:
             return []
-        near = self._candidates(document, source.anchor.start - REACH, source.anchor.start + REACH)
-        # The nearest marker would most often be one that stands alone, so any is taken.
+        near = self._candidates(
+            document, source.anchor.start - SEARCH_TOKENS, source.anchor.start + SEARCH_TOKENS
+        )
+        # Pick a random marker: taking the nearest would favour isolated ones.
         for start, stop, label in self._markers(document, rng.permutation(near)):
             a = Segment(document, max(start - before, 0), start)
             b = Segment(document, stop, min(stop + after, len(document)))
@@ -77,15 +81,15 @@ class Discourse(SkewedTask, SentenceTask):
         return []
 
     def _candidates(self, document: Document, start: int, stop: int) -> np.ndarray:
-        """The sentence starts whose first token is some marker's."""
-        start = max(start, SHORTEST)
+        """Return the sentence starts whose first token could begin a marker."""
+        start = max(start, MIN_SEGMENT_TOKENS)
         starts = start + np.flatnonzero(document.flags[start:stop] & SENTENCE_START)
-        return starts[self.opens_marker[document.tokens[starts]]]
+        return starts[self.starts_marker[document.tokens[starts]]]
 
     def _markers(self, document: Document, starts: np.ndarray) -> Iterator[tuple[int, int, int]]:
-        """The start, stop and label of each marker at these places."""
+        """Yield (start, stop, label) for each marker found at these positions."""
         for at in starts.tolist():
             for size in self.sizes:
-                label = self.spellings.get(tuple(document.tokens[at : at + size].tolist()))
-                if label is not None and at + size + SHORTEST <= len(document):
+                label = self.label_of_ids.get(tuple(document.tokens[at : at + size].tolist()))
+                if label is not None and at + size + MIN_SEGMENT_TOKENS <= len(document):
                     yield at, at + size, label

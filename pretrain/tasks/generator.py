@@ -15,18 +15,18 @@ from pretrain.tasks.heads import Head, linear
 from pretrain.tasks.inputs import Inputs
 
 HEAD_WIDTH = 64
-LONGEST_ROW = 8192  # of the generator for an encoder that has no limit
-BLOCK = 128  # tokens of the vocabulary
-# The masked positions that are sampled at once.
+DEFAULT_MAX_LENGTH = 8192  # The generator's maximum length, if the encoder has no limit.
+BLOCK = 128  # `sample` splits the vocabulary into blocks of this size.
+# The number of masked positions that are sampled at once.
 CPU_CHUNK = 128
 GPU_CHUNK = 4096
 
 
-def narrower(encoder: Backbone, share: float) -> Backbone:
-    """Returns ELECTRA's generator: as deep as the encoder, and with the same embeddings."""
+def narrow_generator(encoder: Backbone, fraction: float) -> Backbone:
+    """Return ELECTRA's generator: as deep as the encoder, and with the same embeddings."""
     config = encoder.model.config
-    heads = max(round(share * encoder.width) // HEAD_WIDTH, 1)
-    width = max(round(share * encoder.width / heads / 8), 1) * 8 * heads
+    heads = max(round(fraction * encoder.width) // HEAD_WIDTH, 1)
+    width = max(round(fraction * encoder.width / heads / 8), 1) * 8 * heads
     generator = encoder.companion(
         ElectraConfig(
             vocab_size=config.vocab_size,
@@ -35,42 +35,42 @@ def narrower(encoder: Backbone, share: float) -> Backbone:
             intermediate_size=4 * width,
             num_attention_heads=heads,
             num_hidden_layers=config.num_hidden_layers,
-            max_position_embeddings=getattr(config, "max_position_embeddings", LONGEST_ROW),
+            max_position_embeddings=getattr(config, "max_position_embeddings", DEFAULT_MAX_LENGTH),
             pad_token_id=getattr(config, "pad_token_id", None),
         )
     )
     embeddings = getattr(encoder.model.base_model, "embeddings", None)
     positions = getattr(embeddings, "position_embeddings", None)
-    # A table with a padding row counts positions from another place, so it is not shared.
-    is_alike = positions is not None and positions.weight.shape[1] == encoder.embedding_width
-    if positions is not None and is_alike and positions.padding_idx is None:
+    # An embedding with a padding row numbers positions from an offset, so it is not shared.
+    same_width = positions is not None and positions.weight.shape[1] == encoder.embedding_width
+    if positions is not None and same_width and positions.padding_idx is None:
         generator.model.base_model.embeddings.position_embeddings = positions
-    return _sharing_words(encoder, generator)
+    return _tie_word_embeddings(encoder, generator)
 
 
-def shallower(encoder: Backbone, share: float) -> Backbone:
-    """Returns DeBERTa-v3's generator: like the encoder, with fewer layers."""
+def shallow_generator(encoder: Backbone, fraction: float) -> Backbone:
+    """Return DeBERTa-v3's generator: like the encoder, with fewer layers."""
     config = copy.deepcopy(encoder.model.config)
-    config.num_hidden_layers = max(round(share * config.num_hidden_layers), 1)
+    config.num_hidden_layers = max(round(fraction * config.num_hidden_layers), 1)
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[: config.num_hidden_layers]
-    return _sharing_words(encoder, encoder.companion(config))
+    return _tie_word_embeddings(encoder, encoder.companion(config))
 
 
-def pretrained(encoder: Backbone, source: str) -> Backbone:
-    """Returns a trained generator, which keeps its own embeddings."""
+def pretrained_generator(encoder: Backbone, source: str) -> Backbone:
+    """Return a trained generator, which keeps its own embeddings."""
     generator = encoder.companion(source)
-    its_size = generator.model.config.vocab_size
-    our_size = encoder.model.config.vocab_size
-    if its_size != our_size:
+    generator_size = generator.model.config.vocab_size
+    encoder_size = encoder.model.config.vocab_size
+    if generator_size != encoder_size:
         raise UserError(
-            f"rtd_generator {source} has {its_size:,} tokens, and the encoder {our_size:,}. "
-            "Give one with the encoder's vocabulary, or leave it out for a new one."
+            f"rtd_generator {source} has {generator_size:,} tokens, and the encoder "
+            f"{encoder_size:,}. Give one with the encoder's vocabulary, or omit it for a new one."
         )
     return generator
 
 
-def _sharing_words(encoder: Backbone, generator: Backbone) -> Backbone:
+def _tie_word_embeddings(encoder: Backbone, generator: Backbone) -> Backbone:
     words = encoder.model.get_input_embeddings()
     generator.model.set_input_embeddings(words)
     generator.model.get_output_embeddings().weight = words.weight
@@ -78,9 +78,12 @@ def _sharing_words(encoder: Backbone, generator: Backbone) -> Backbone:
 
 
 class Detector(Head):
-    """Has the generator fill the masks, and tells from each output whether it was replaced."""
+    """ELECTRA's discriminator head.
 
-    barred: Tensor  # added to the generator's logits, so that special tokens are never sampled
+    It fills the masks with the generator before the encoder runs.
+    """
+
+    logit_mask: Tensor  # Added to the generator's logits: -inf for special tokens, and 0 otherwise.
 
     def __init__(self, encoder: Backbone, generator: Backbone, is_text: np.ndarray) -> None:
         super().__init__()
@@ -88,19 +91,20 @@ class Detector(Head):
         self.layers = encoder.replaced_token_head() or nn.Sequential(
             linear(encoder.width, encoder.width), nn.GELU(), linear(encoder.width, 1)
         )
-        barred = torch.full((generator.model.config.vocab_size,), -torch.inf)
-        barred[np.flatnonzero(is_text)] = 0
-        self.register_buffer("barred", barred, persistent=False)
+        logit_mask = torch.full((generator.model.config.vocab_size,), -torch.inf)
+        logit_mask[np.flatnonzero(is_text)] = 0
+        self.register_buffer("logit_mask", logit_mask, persistent=False)
 
     def before(self, inputs: Inputs) -> dict[str, Tensor]:
         return self.fill(inputs, self.generator.model.get_output_embeddings().weight, None)
 
     def fill(self, inputs: Inputs, table: Tensor, embeddings: Tensor | None) -> dict[str, Tensor]:
-        """Puts samples at the masked positions, labels the replaced ones, and returns MLM's loss.
+        """Sample the masked tokens, label the replaced ones, and return the generator's MLM loss.
 
-        `table` is the generator's output embeddings, and `embeddings` its input, if not its own.
+        `table` is the generator's output embeddings. `embeddings`, if given, replaces its input
+        embeddings.
         """
-        # `nonzero` would make the host wait for a count that it already has.
+        # `nonzero` would force a host sync, although the count is already known.
         unmasked = inputs.labels[:, 0].isnan().int()
         masked = unmasked.argsort(stable=True)[: inputs.counts["generator"]]
         at = inputs.reads[masked, 0]
@@ -108,12 +112,12 @@ class Detector(Head):
         draws = inputs.labels[masked, 1:]
 
         rows = (inputs.ids, inputs.types, inputs.positions, inputs.owners)
-        reads = F.pad(at, (1, 0))  # an encoder cannot run on no positions at all
+        reads = F.pad(at, (1, 0))  # An encoder needs at least one position to read.
         outputs = self.generator(*rows, reads, embeddings=embeddings, offsets=inputs.offsets)
         features = self.generator.mlm_transform(outputs[1:])
         bias = self.generator.model.get_output_embeddings().bias
-        barring_bias = self.barred if bias is None else bias + self.barred
-        samples = sample(features, table, barring_bias, draws)
+        masked_bias = self.logit_mask if bias is None else bias + self.logit_mask
+        samples = sample(features, table, masked_bias, draws)
 
         inputs.ids = inputs.ids.flatten().index_copy(0, at, samples).view_as(inputs.ids)
         replaced = (samples != originals).float()
@@ -126,20 +130,21 @@ class Detector(Head):
 
 
 class Disentangled(Detector):
-    """DeBERTa-v3's sharing: the encoder embeds as the generator does, detached, plus a difference.
+    """DeBERTa-v3's gradient-disentangled embedding sharing.
 
-    The encoder's table always holds that sum, so other tasks, checkpoints and exports need know
-    nothing of this. The generator's table is the encoder's less the difference, and each update to
-    the difference is added to the encoder's.
+    The encoder's embeddings are the generator's, detached, plus a learnt difference. The encoder's
+    table always holds that sum, so other tasks, checkpoints and exports need no special handling.
+    The generator's table is the encoder's minus the difference, and each update to the difference
+    is added to the encoder's table.
     """
 
-    after_skipped_steps = True  # the difference has not moved then, so nothing is added
+    after_skipped_steps = True  # A skipped step leaves the difference unchanged, so it adds zero.
 
     def __init__(self, encoder: Backbone, generator: Backbone, is_text: np.ndarray) -> None:
         super().__init__(encoder, generator, is_text)
         words = encoder.model.get_input_embeddings().weight
         self.difference = nn.Parameter(torch.zeros_like(words), words.requires_grad)
-        self.added: Tensor | None = None  # the difference that the encoder's table holds
+        self.added: Tensor | None = None  # The difference already included in the encoder's table.
 
     def before(self, inputs: Inputs) -> dict[str, Tensor]:
         if self.added is None:
@@ -158,14 +163,14 @@ class Disentangled(Detector):
 
 @torch.no_grad()
 def sample(features: Tensor, table: Tensor, bias: Tensor, draws: Tensor) -> Tensor:
-    """Returns a token for each row of `features`, sampled at temperature 1.
+    """Return a token for each row of `features`, sampled at temperature 1.
 
     Each has two `draws` in (0, 1]: one picks a block of the vocabulary, and one a token within it.
     That costs far less than a running sum over all tokens, and rounding seldom tips a choice.
     """
-    spare = -len(table) % BLOCK
-    table = F.pad(table.to(compute_dtype(features.device)), (0, 0, 0, spare))
-    bias = F.pad(bias, (0, spare), value=-torch.inf)
+    padding = -len(table) % BLOCK
+    table = F.pad(table.to(compute_dtype(features.device)), (0, 0, 0, padding))
+    bias = F.pad(bias, (0, padding), value=-torch.inf)
     size = CPU_CHUNK if features.is_cpu else GPU_CHUNK
     samples = []
     for chunk, drawn in zip(features.split(size), draws.split(size), strict=True):
@@ -177,6 +182,6 @@ def sample(features: Tensor, table: Tensor, bias: Tensor, draws: Tensor) -> Tens
 
 
 def _pick(weights: Tensor, draws: Tensor) -> Tensor:
-    """Weights that are not finite give 0, so that such a step is skipped like any other."""
+    """Sample by inverse CDF. Non-finite weights give index 0, and the step is skipped later."""
     sums = weights.cumsum(1)
     return (sums < draws * sums[:, -1:]).sum(1)

@@ -1,8 +1,9 @@
-"""Heads that compare targets with each other, across the micro-batches and ranks of a step.
+"""Heads with in-batch negatives that span the micro-batches and ranks of a step.
 
-A target's loss needs the vectors of all its candidates. If these lie within its micro-batch, they
-are at hand. If each rank has one micro-batch, they are gathered during the forward pass. Otherwise
-a first pass, with the same dropout and no gradient, collects them (GradCache; Gao et al., 2021).
+A target's loss needs the vectors of all its candidates. If they are all in its micro-batch, nothing
+more is needed. If each rank has one micro-batch, they are gathered during the forward pass.
+Otherwise a first pass, with the same dropout and no gradient, collects them (GradCache; Gao et al.,
+2021).
 """
 
 from collections.abc import Callable, Mapping
@@ -13,12 +14,12 @@ from torch import Tensor, nn
 
 from pretrain.tasks.heads import Head
 
-Visit = Callable[[str, Tensor, Tensor], None]  # is given a task's name, its outputs and its labels
-AllReduce = Callable[[Tensor], Tensor]  # returns the sum over the ranks
+Visit = Callable[[str, Tensor, Tensor], None]  # Called with a task's name, outputs and labels.
+AllReduce = Callable[[Tensor], Tensor]  # Returns the sum over the ranks.
 
 
 class Table(NamedTuple):
-    """A row for each slot of the step. A slot that no target fills holds zeros."""
+    """The vectors and labels of all the step's targets, by slot. Unused slots hold zeros."""
 
     vectors: Tensor  # (slots, ...)
     labels: Tensor | None  # (slots, columns); the first column is 1 where the slot is filled
@@ -29,13 +30,14 @@ class Table(NamedTuple):
 
 
 class GroupHead(Head):
-    """A target's first label is its slot: its number among all that the step has room for.
+    """A head whose loss compares each target with other targets of the step.
 
+    A target's first label is its slot: its index among all the targets that the step can hold.
     Every `rows_per_group` rows have `groups_per_row` slots. A target's candidates are a block of
-    `candidates` slots or, by default, the whole step.
+    `candidates` slots or, by default, the entire step.
     """
 
-    shares_labels = True  # whether `compare` needs the labels of other micro-batches
+    shares_labels = True  # Whether `compare` needs the labels of other micro-batches.
 
     def __init__(
         self, rows_per_group: int, groups_per_row: int, candidates: int | None = None
@@ -50,11 +52,11 @@ class GroupHead(Head):
         self.all_reduce: AllReduce | None = None
 
     def vectors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Returns what is compared of each target, (targets, ...), in fp32."""
+        """Return each target's vectors to compare, (targets, ...), in fp32."""
         return outputs.float()
 
     def compare(self, table: Table) -> tuple[Tensor, Tensor]:
-        """Returns each slot's loss, which must be 0 for an empty one, and its prediction."""
+        """Return each slot's loss, which must be 0 for an empty one, and its prediction."""
         raise NotImplementedError
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,26 +64,26 @@ class GroupHead(Head):
         table = self.cached or self.enter(vectors, labels)
         if self.all_reduce:
             table = table.summed(self.all_reduce)
-        ours = labels[:, 0].long()
-        table = table._replace(vectors=table.vectors.index_copy(0, ours, vectors))
+        own_slots = labels[:, 0].long()
+        table = table._replace(vectors=table.vectors.index_copy(0, own_slots, vectors))
         with torch.autocast(vectors.device.type, enabled=False):
             losses, predictions = self.compare(table)
-        # Our vectors are candidates for other targets too. So the result has the value of our own
-        # targets' losses, and the gradient of all.
+        # Our vectors are also candidates for other targets. Return the value of our own targets'
+        # losses, with the gradient of all the losses.
         total = losses.sum()
-        return losses[ours].sum().detach() + (total - total.detach()), predictions[ours]
+        return losses[own_slots].sum().detach() + (total - total.detach()), predictions[own_slots]
 
     def enter(self, vectors: Tensor, labels: Tensor, table: Table | None = None) -> Table:
-        """Writes these targets into `table`, or into an empty one, without their gradient."""
+        """Write these targets into `table`, or into an empty one, without their gradient."""
         table = table or Table(
             vectors.new_zeros(self.slots, *vectors.shape[1:]),
             labels.new_zeros(self.slots, labels.shape[1]) if self.shares_labels else None,
         )
-        ours = labels[:, 0].long()
-        table.vectors.index_copy_(0, ours, vectors.detach())
+        own_slots = labels[:, 0].long()
+        table.vectors.index_copy_(0, own_slots, vectors.detach())
         if table.labels is not None:
             filled = torch.ones_like(labels[:, :1])
-            table.labels.index_copy_(0, ours, torch.cat([filled, labels[:, 1:]], 1))
+            table.labels.index_copy_(0, own_slots, torch.cat([filled, labels[:, 1:]], 1))
         return table
 
     def slot_range(self, rows: range) -> range:
@@ -89,7 +91,7 @@ class GroupHead(Head):
         return range(start, rows.stop // self.rows_per_group * self.groups_per_row)
 
     def blocks(self) -> list[range]:
-        """Returns the blocks of candidates. The last reaches back, so that all are of one size."""
+        """Return the blocks of candidates. The last overlaps the one before, to keep its size."""
         size = min(self.candidates or self.slots, self.slots)
         starts = [min(first, self.slots - size) for first in range(0, self.slots, size)]
         return [range(start, start + size) for start in starts]
@@ -101,12 +103,12 @@ def connect(
     all_reduce: AllReduce,
     first_pass: Callable[[Visit], None],
 ) -> None:
-    """Before a step, gives each `GroupHead` its way to the targets of other micro-batches.
+    """Before a step, choose how each `GroupHead` gets the targets of other micro-batches.
 
-    `shares` has the rows of each rank's micro-batches. `first_pass` runs this rank's without
-    gradient, and visits each task's outputs.
+    `shares` holds the row ranges of each rank's micro-batches. `first_pass` runs this rank's
+    micro-batches without gradient, and passes each task's outputs to its argument.
     """
-    waiting: dict[str, GroupHead] = {}
+    need_first_pass: dict[str, GroupHead] = {}
     for name, head in heads.items():
         if not isinstance(head, GroupHead):
             continue
@@ -118,17 +120,17 @@ def connect(
         if all(len(share) <= 1 for share in shares):
             head.all_reduce = all_reduce
         else:
-            waiting[name] = head
+            need_first_pass[name] = head
     tables: dict[str, Table] = {}
 
     def collect(name: str, outputs: Tensor, labels: Tensor) -> None:
-        if name in waiting:
-            vectors = waiting[name].vectors(outputs, labels)
-            tables[name] = waiting[name].enter(vectors, labels, tables.get(name))
+        if name in need_first_pass:
+            vectors = need_first_pass[name].vectors(outputs, labels)
+            tables[name] = need_first_pass[name].enter(vectors, labels, tables.get(name))
 
-    if waiting:
+    if need_first_pass:
         first_pass(collect)
-    for name, head in waiting.items():
+    for name, head in need_first_pass.items():
         head.cached = tables[name].summed(all_reduce)
 
 

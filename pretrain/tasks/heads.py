@@ -1,4 +1,4 @@
-"""What a head is, and the heads that most tasks share."""
+"""The interface of a task head, and the heads that most tasks share."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,26 +12,25 @@ from pretrain.tasks.inputs import Inputs
 
 
 class Head(nn.Module):
-    """A task's trained part. Any torch module with such a `forward` will do as well."""
+    """A task's trainable module. Any torch module with the same `forward` also works."""
 
-    # If set, `after_step` also follows an update that was skipped, and the host need not wait for
-    # the device to learn whether it was.
+    # If true, `after_step` also runs after a skipped update, which avoids a host sync.
     after_skipped_steps = False
 
     def before(self, inputs: Inputs) -> dict[str, Tensor]:
-        """Runs before the encoder, and may alter `inputs`. Returns any further summed losses."""
+        """Run before the encoder, optionally changing `inputs`. Return any extra summed losses."""
         return {}
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the summed loss and the predictions, given outputs of (targets, k, width)."""
+        """Return the summed loss and the predictions, given outputs of (targets, k, width)."""
         raise NotImplementedError
 
     def after_step(self) -> None:
-        """Runs without gradient after each update that trained the task."""
+        """Run without gradient after each update that trained the task."""
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
-    """Returns a layer with BERT's initial weights."""
+    """Return a layer with BERT's initial weights."""
     layer = nn.Linear(inputs, outputs)
     nn.init.normal_(layer.weight, std=0.02)
     nn.init.zeros_(layer.bias)
@@ -47,7 +46,7 @@ def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
 
 
 class Classifier(Head):
-    """Predicts a class from `reads` outputs, through a small network or the given `layers`."""
+    """Predict a class from `reads` outputs, through a small network or the given `layers`."""
 
     def __init__(
         self,
@@ -65,7 +64,7 @@ class Classifier(Head):
 
 
 class SkewedClassifier(Head):
-    """Predicts each class's probability, and starts from the classes' shares."""
+    """Predict class probabilities. The bias is initialised to the log of the priors, `shares`."""
 
     def __init__(self, encoder: Backbone, shares: Sequence[float]) -> None:
         super().__init__()
@@ -78,7 +77,7 @@ class SkewedClassifier(Head):
 
 
 class Regressor(Head):
-    """Predicts a number. Its squared error is taken in units of `scale`, around `centre`."""
+    """Predict a number. The loss is the squared error of (label - centre) / scale."""
 
     def __init__(self, encoder: Backbone, scale: float, centre: float = 0.0) -> None:
         super().__init__()
@@ -93,11 +92,11 @@ class Regressor(Head):
 
 
 class MaskedToken(Head):
-    """The encoder's own MLM head, run on the masked positions alone. It keeps no predictions."""
+    """The encoder's own MLM head, run only on the masked positions. It returns no predictions."""
 
     def __init__(self, encoder: Backbone) -> None:
         super().__init__()
-        self.loss = encoder.mlm_loss  # a method, so that the weights stay the encoder's
+        self.loss = encoder.mlm_loss  # A bound method, so the weights are not registered twice.
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         ids = labels[:, 0]
@@ -107,7 +106,7 @@ class MaskedToken(Head):
 class SpanBoundary(Head):
     """SpanBERT's head. Its labels are a token's id, and its offset within its span."""
 
-    OFFSETS = 32  # tokens further into a span share the last vector
+    OFFSETS = 32  # Tokens further into a span share the last embedding.
 
     def __init__(self, encoder: Backbone) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What a head may alter before the encoder runs. It is public, so it imports no torch."""
+"""The batch that a head may modify before the encoder runs. This module does not import torch."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -11,18 +11,18 @@ if TYPE_CHECKING:
 
 @dataclass
 class Inputs:
-    """A micro-batch on the device, as a head's `before` gets it. To alter a field, assign to it."""
+    """A micro-batch on the device, as passed to `Head.before`. Assign to a field to change it."""
 
     # These four are as in `Rows`.
     ids: "Tensor"
     types: "Tensor"
     positions: "Tensor"
     owners: "Tensor"
-    # These two, and `counts`, are the task's `Targets`. A change to `reads` has no effect.
+    # These two and `counts` come from the task's `Targets`. Changing `reads` has no effect.
     reads: "Tensor"
     labels: "Tensor"
-    embeddings: "Tensor | None" = None  # if set, the encoder reads these in place of those of `ids`
+    embeddings: "Tensor | None" = None  # If set, the encoder uses these instead of embedding `ids`.
     counts: dict[str, int] = field(default_factory=dict)
-    offsets: "Tensor | None" = None  # where the examples begin; they spare another encoder a wait
-    # The labels as `Targets` has them. Reading these makes the host wait for no device.
+    offsets: "Tensor | None" = None  # Example boundaries, which save a second encoder a host sync.
+    # A host copy of the labels, which can be read without synchronising with the device.
     host_labels: np.ndarray = field(default_factory=lambda: np.empty(0))

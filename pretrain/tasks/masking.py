@@ -12,13 +12,13 @@ from pretrain.text.example import Example, Rows
 if TYPE_CHECKING:
     from pretrain.tasks.heads import Backbone, Head
 
-MASKED = "masked"  # the column of original ids, which `mlm` and `sbo` share
+MASKED = "masked"  # The label column of original ids, shared by the masking tasks.
 # A span's length in words is geometric with p = 0.2, and at most 10. These are the running sums.
 SPAN_WEIGHTS = np.cumsum((1 - 0.2) ** np.arange(10))
 
 
 class MaskingTask(Task):
-    """Has its input masked as for `mlm`. Its labels are the original ids, (targets, 1)."""
+    """A task whose input is masked as for `mlm`. Its labels are the original ids, (targets, 1)."""
 
     phase = Phase.MASK
 
@@ -28,14 +28,14 @@ class MaskingTask(Task):
         self.phrases = Phrases(context) if wanted else None
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
-        if MASKED in example.columns:  # by another task of the step
+        if MASKED in example.columns:  # Another task of the step has masked it already.
             return
         count = _mask_count(example, rng)
         if example.style.masking == "token":
             where = rng.permutation(np.flatnonzero(example.free))[:count]
             draws = rng.random(len(where))
         else:
-            where, draws = self._whole_units(example, count, rng)
+            where, draws = self._choose_units(example, count, rng)
         example.column(MASKED)[where] = example.ids[where]
         example.free[where] = False
         # As in BERT, 80% become the mask token, 10% stay, and 10% become random tokens.
@@ -43,10 +43,10 @@ class MaskingTask(Task):
         replaced = where[draws >= 0.9]
         example.ids[replaced] = self.vocabulary.random_ids(len(replaced), rng)
 
-    def _whole_units(
+    def _choose_units(
         self, example: Example, count: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """About `count` positions in whole words, spans or phrases, and a draw that each shares."""
+        """Choose about `count` positions in words, spans or phrases, with one draw per unit."""
         starts = (example.flags & WORD_START != 0) | ~example.text
         starts[1:] |= ~example.text[:-1]
         if self.phrases and example.style.masking == "knowledge":
@@ -76,7 +76,7 @@ class MaskingTask(Task):
         return Targets(where[:, None], ids.astype(np.int64)[:, None])
 
     def score(self, outcome: Outcome) -> Score:
-        """The baseline predicts each token by its frequency in the corpus."""
+        """Report the loss, with that of a unigram model as the baseline."""
         counts = outcome.store.token_counts + 0.5
         unigram = float(-np.log(counts[outcome.labels[:, 0]] / counts.sum()).mean())
         return Score("loss", outcome.loss, unigram, lower_is_better=True)
@@ -90,12 +90,12 @@ class MaskingTask(Task):
 
 
 def _mask_count(example: Example, rng: np.random.Generator) -> int:
-    """It is rounded at random, so that the rate is exact on average."""
+    """Return how many tokens to mask. Stochastic rounding makes the rate exact on average."""
     style = example.style
     count = int(style.mask_rate * np.count_nonzero(example.text) + rng.random())
     if not style.max_preds_per_seq:
         return count
-    # The row's limit is shared out among its examples by their lengths.
+    # The row's limit is divided among its examples in proportion to their lengths.
     before = style.max_preds_per_seq * example.offset // style.seq_length
     through = style.max_preds_per_seq * (example.offset + len(example)) // style.seq_length
     return min(count, through - before)

@@ -1,7 +1,7 @@
 """Sentence tasks about order and distance.
 
-Each gathers the segments for all of its classes before it draws the label, so that no class is
-rarer, shorter or differently cut because it was harder to find.
+Each task samples the segments for all of its classes before it draws the label, so that a class
+that is harder to find is not rarer, shorter or trimmed differently.
 """
 
 from itertools import permutations
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def one_of(choices: list[list[Segment]], sampler: Sampler) -> Arrangement:
-    """Returns one of the arrangements at random, with its number as the label."""
+    """Return one of the arrangements at random, with its number as the label."""
     label = sampler.choose(len(choices))
     return choices[label], label
 
@@ -70,7 +70,7 @@ class PreviousSentence(SentenceTask):
     needs = NextSentence.needs
 
     def arrange(self, segments: list[Segment], sampler: Sampler) -> Arrangement | None:
-        # Either segment may open the third class, so the first one tells nothing of the label.
+        # Either segment may come first in the third class, so the first does not leak the label.
         a, b = segments[::-1] if sampler.choose(2) else segments
         other = sampler.unrelated(b)
         return one_of([segments, segments[::-1], [a, other]], sampler) if other else None
@@ -84,7 +84,7 @@ class SentenceDistance(SentenceTask):
     class_names = ("adjacent", "same document", "other document")
     classes = 3
     keeps_junction = True
-    spare_runs = 1  # so that a distant one is sure to exist
+    spare_runs = 1  # Guarantees that a non-adjacent run exists.
     needs = "at least two documents, of at least three sentences"
 
     def arrange(self, segments: list[Segment], sampler: Sampler) -> Arrangement | None:
@@ -102,7 +102,7 @@ class Reorder(SentenceTask):
     name = "reorder"
     needs = (
         "documents of as many sentences as reorder_segments, "
-        "with a seq_length that holds the inner ones whole"
+        "with a seq_length that fits the inner ones untrimmed"
     )
 
     class Options(Task.Options):
@@ -122,7 +122,7 @@ class Reorder(SentenceTask):
     def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
         cuts = [SentenceRuns(source.sampler, source.anchor, source.rooms, n) for n in self.counts]
         label = source.sampler.choose(len(self.orders))
-        # A place must serve every class, or the short orders would be commoner.
+        # Require a location that suits every class, or short orders would be more common.
         if not all(cut.runs for cut in cuts):
             return []
         order = self.orders[label]
@@ -130,7 +130,7 @@ class Reorder(SentenceTask):
         return self.labelled_example(source, cut.trim([cut.runs[i] for i in order]), label)
 
     def score(self, outcome: Outcome) -> Score:
-        # The separators show how many segments there are, so the trivial predictor knows that much.
+        # The separators reveal the number of segments, so the baseline uses it too.
         counts = np.bincount(outcome.labels.astype(int), minlength=len(self.orders))
         sizes = np.array([len(order) for order in self.orders])
         baseline = sum(counts[sizes == size].max() for size in self.counts) / counts.sum()

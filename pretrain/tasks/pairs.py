@@ -1,4 +1,4 @@
-"""Tasks that compare examples which are encoded apart."""
+"""Contrastive tasks, which compare separately encoded examples."""
 
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class EmbeddingTask(Task):
-    """Trains the pooled vectors of whole examples. Subclasses write `views`, `head` and `score`.
+    """Train the pooled vectors of whole examples. Subclasses write `views`, `head` and `score`.
 
     Each group of k views is one target. A `GroupHead` gets its vectors as (k, width), and can
     compare them with those of every other group in the step, on any rank.
@@ -23,11 +23,11 @@ class EmbeddingTask(Task):
     groups_per_row: int = 8
 
     def key(self, views: list[Example]) -> int:
-        """Returns a number that is equal for groups that must not be each other's negatives."""
+        """Return a key. Groups with equal keys are not used as each other's negatives."""
         return views[0].segments[0].document.key
 
     def targets(self, rows: Rows) -> Targets:
-        """A group's labels are its slot within the step, and its key."""
+        """Label each group with its slot within the step, and its key."""
         groups = rows.groups()
         places = [views[0].group for views in groups]
         slots = [unit * self.groups_per_row + number for unit, number in places]
@@ -40,9 +40,9 @@ class EmbeddingTask(Task):
 
 
 class PairTask(Task):
-    """Compares a passage with its continuation, which opens the next row.
+    """Compare a passage with its continuation, which is the first example of the next row.
 
-    Further pairs fill the two rows, and serve only the step's other tasks.
+    The rest of the two rows is filled with more pairs, which only the step's other tasks use.
     """
 
     layout = "consecutive passages"
@@ -63,7 +63,7 @@ class PairTask(Task):
         return [source.example([segment]) for segment in segments]
 
     def slots(self, rows: Rows) -> np.ndarray:
-        """Returns the pairs' numbers within their step, as (pairs, 1)."""
+        """Return the pairs' numbers within their step, as (pairs, 1)."""
         first, _ = rows.examples[0].group
         return first + np.arange(len(rows.ids) // 2)[:, None]
 
@@ -96,12 +96,15 @@ class QuickThoughts(PairTask):
 
 
 class FastSent(PairTask):
-    """Tell the partner's tokens from other passages', by their cosines to this passage's [CLS]."""
+    """Pick the continuation by the mean cosine between its tokens and this passage's [CLS]."""
 
     name = "fs"
 
     def targets(self, rows: Rows) -> Targets:
-        """A pair reads both of its rows. After its slot, the labels mark the passages' tokens."""
+        """Read both rows of a pair.
+
+        The labels are its slot, then a mask of the passages' tokens.
+        """
         shape = (-1, 2 * rows.ids.shape[1])
         is_token = rows.text & (rows.owners == 1)
         labels = np.hstack([self.slots(rows), is_token.reshape(shape)])

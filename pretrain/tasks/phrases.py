@@ -1,9 +1,8 @@
-"""Finds the phrases and names that `knowledge` masking hides whole.
+"""Find the phrases and names that `knowledge` masking masks as a unit.
 
-A phrase is a run of capitalised words, an entry of the user's list, or a frequent n-gram whose
-words occur together far more often than chance: its pointwise mutual information (PMI) is high at
-every place where it could be cut in two. N-grams are mined from a fixed sample of each corpus, kept
-with its store, and matched by a rolling hash of their token ids.
+A phrase is a run of capitalised words, an entry of the user's list, or a frequent n-gram with high
+pointwise mutual information (PMI) at every split point. N-grams are mined from a fixed sample of
+each corpus, cached with its store, and matched by a rolling hash of their token ids.
 """
 
 import hashlib
@@ -22,9 +21,9 @@ from pretrain.text.example import Example, Vocabulary
 
 log = logging.getLogger(__name__)
 
-FILE = "phrases-1.npy"  # a change to the mining needs a new number
+FILE = "phrases-1.npy"  # Increase the number when the mining changes.
 SAMPLE_TOKENS = 4_000_000
-LONGEST_MINED = 4  # words
+MAX_MINED_WORDS = 4  # words
 MIN_COUNT = 5
 MIN_PMI = 5.0  # nats: about 150 times as often as chance
 _TOKEN_FACTOR = np.uint64(0x9E3779B97F4A7C15)
@@ -32,25 +31,25 @@ _WORD_FACTOR = np.uint64(0xD6E8FEB86659FD93)
 
 
 class Phrases:
-    """The hashes of the phrases of each training corpus. `listed` is a digest of the user's."""
+    """The phrase hashes of each training corpus. `listed` is a digest of the user's phrases."""
 
     def __init__(self, context: Context) -> None:
         file = context.phrase_file
         own = _read_list(Path(file), context.vocabulary) if file else []
-        self.longest = max([LONGEST_MINED, *map(len, own)])
+        self.longest = max([MAX_MINED_WORDS, *map(len, own)])
         hashes = np.array([_ngrams(words, len(words))[-1][0] for words in own], np.uint64)
         self.listed = hashlib.sha256(np.sort(hashes).tobytes()).hexdigest()
         self.known = {
-            store.key: np.union1d(hashes, _mined(store, context)) for store in context.stores
+            store.key: np.union1d(hashes, _load_or_mine(store, context)) for store in context.stores
         }
 
     def inside(self, example: Example, starts: np.ndarray) -> np.ndarray:
-        """Returns which of the word starts carry on a phrase that an earlier word began."""
+        """Return a mask of the word starts that continue a phrase."""
         at = np.flatnonzero(starts)
         capital = example.flags[at] & CAPITAL != 0
         opens_sentence = example.flags[at] & SENTENCE_START != 0
         joined = np.append(False, capital[1:] & capital[:-1] & ~opens_sentence[1:])
-        # Held-out files have no phrases of their own, and take the main corpus's.
+        # Held-out files use the main corpus's phrases.
         store = example.segments[0].document.store
         known = self.known.get(store.key, next(iter(self.known.values())))
         for size, grams in enumerate(_ngrams(_word_hashes(example.ids, at), self.longest)[1:], 2):
@@ -62,8 +61,8 @@ class Phrases:
         return inside
 
 
-def _mined(store: Store, context: Context) -> np.ndarray:
-    """A corpus's phrases, kept in its store or else in the cache. A damaged file is made anew."""
+def _load_or_mine(store: Store, context: Context) -> np.ndarray:
+    """Load a corpus's phrases from its store or the cache, and mine them if that fails."""
     places = [store.path / FILE, cache_root(context.cache_dir) / "phrases" / f"{store.key}-{FILE}"]
     for place in places:
         with suppress(OSError, ValueError, EOFError):
@@ -82,7 +81,7 @@ def _mined(store: Store, context: Context) -> np.ndarray:
 
 
 def _mine(store: Store, vocabulary: Vocabulary) -> np.ndarray:
-    """The sorted hashes of the phrases in a sample of the store."""
+    """Return the sorted hashes of the phrases in a sample of the store."""
     is_word = np.zeros(len(vocabulary.is_text), bool)
     for piece, index in vocabulary.tokenizer.vocab().items():
         is_word[index] = vocabulary.is_text[index] and any(map(str.isalnum, piece.lstrip("Ġ▁")))
@@ -93,24 +92,24 @@ def _mine(store: Store, vocabulary: Vocabulary) -> np.ndarray:
     is_word = is_word[ids[at]]
     opens = flags[at] & SENTENCE_START != 0
     found = []
-    counts = []  # for each size, how often the n-gram at each word occurs
-    whole = is_word  # whether that n-gram is all words, within one sentence
-    for size, grams in enumerate(_ngrams(_word_hashes(ids, at), LONGEST_MINED), 1):
+    counts = []  # For each n, the count of the n-gram at each word.
+    is_valid = is_word  # Whether that n-gram has no punctuation and is in one sentence.
+    for size, grams in enumerate(_ngrams(_word_hashes(ids, at), MAX_MINED_WORDS), 1):
         _, inverse, totals = np.unique(grams, return_inverse=True, return_counts=True)
         counts.append(totals[inverse].astype(np.float64))
         if size > 1:
-            whole = whole[:-1] & is_word[size - 1 :] & ~opens[size - 1 :]
-            apart = [
+            is_valid = is_valid[:-1] & is_word[size - 1 :] & ~opens[size - 1 :]
+            independent = [
                 counts[cut - 1][: len(grams)] * counts[size - cut - 1][cut:]
                 for cut in range(1, size)
             ]
-            pmi = np.log(counts[-1] * len(at) / np.max(apart, axis=0))
-            found.append(grams[whole & (counts[-1] >= MIN_COUNT) & (pmi >= MIN_PMI)])
+            pmi = np.log(counts[-1] * len(at) / np.max(independent, axis=0))
+            found.append(grams[is_valid & (counts[-1] >= MIN_COUNT) & (pmi >= MIN_PMI)])
     return np.unique(np.concatenate(found))
 
 
 def _word_hashes(ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """A hash of each word's tokens, given where the words start."""
+    """Return a hash of each word's tokens, given the positions at which words start."""
     offsets = np.arange(len(ids)) - np.repeat(starts, np.diff(starts, append=len(ids)))
     placed = ids.astype(np.uint64) + np.uint64(1) + (offsets.astype(np.uint64) << np.uint64(32))
     mixed = placed * _TOKEN_FACTOR
@@ -118,7 +117,7 @@ def _word_hashes(ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
 
 
 def _ngrams(words: np.ndarray, longest: int) -> list[np.ndarray]:
-    """For n from 1 to `longest`, the hash of the n-gram that starts at each word."""
+    """Return, for n from 1 to `longest`, the hash of the n-gram that starts at each word."""
     grams = [words]
     for size in range(2, longest + 1):
         grams.append(grams[-1][:-1] * _WORD_FACTOR + words[size - 1 :])
@@ -126,7 +125,7 @@ def _ngrams(words: np.ndarray, longest: int) -> list[np.ndarray]:
 
 
 def _read_list(path: Path, vocabulary: Vocabulary) -> list[np.ndarray]:
-    """The hashes of the words of each listed phrase."""
+    """Return the word hashes of each phrase in the user's file."""
     try:
         lines = [
             " ".join(line.split())

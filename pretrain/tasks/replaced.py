@@ -1,4 +1,4 @@
-"""Replaced-token detection (ELECTRA), written against the task interface that users have."""
+"""Replaced-token detection (ELECTRA), implemented with the public task interface."""
 
 from typing import TYPE_CHECKING, Literal
 
@@ -14,7 +14,7 @@ from pretrain.text.example import Example, Rows
 if TYPE_CHECKING:
     from pretrain.tasks.heads import Backbone, Head
 
-# Two columns of random numbers, which settle the generator's sample.
+# Two columns of uniform random numbers, which determine the generator's sample.
 DRAWS = ("rtd block", "rtd token")
 
 
@@ -50,19 +50,19 @@ class ReplacedToken(MaskingTask):
         if self.options.generator and (self.options.style or self.options.size):
             raise UserError(
                 "rtd_style and rtd_size describe a new generator, but rtd_generator names one. "
-                "Drop either."
+                "Remove one of the two."
             )
         self.weight = self.options.weight
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
-        """The numbers are drawn with the row, so that ranks and micro-batches alter no sample."""
+        """Mask, and draw the sampling noise, so it is independent of ranks and micro-batches."""
         super().apply(example, rng)
         masked = np.flatnonzero(~np.isnan(example.column(MASKED)))
         for name in DRAWS:
             example.column(name)[masked] = 1 - rng.random(len(masked), np.float32)
 
     def targets(self, rows: Rows) -> Targets:
-        """Each token of text is one. A masked one has its id and its draws; the others NaN."""
+        """Every text token is a target, labelled (id, draw, draw) if masked and NaN otherwise."""
         where = np.flatnonzero(rows.text)
         labels = np.stack([rows.column(name).ravel()[where] for name in (MASKED, *DRAWS)], 1)
         return Targets(where[:, None], labels, {"generator": len(rows.labelled(MASKED)[0])})
@@ -73,13 +73,13 @@ class ReplacedToken(MaskingTask):
         options = self.options
         is_text = self.vocabulary.is_text
         if options.generator:
-            model = generator.pretrained(encoder, options.generator)
+            model = generator.pretrained_generator(encoder, options.generator)
             return generator.Detector(encoder, model, is_text)
         usual_style = "deberta" if encoder.model.config.model_type == "deberta-v2" else "electra"
         if (options.style or usual_style) == "deberta":
-            model = generator.shallower(encoder, options.size or 0.5)
+            model = generator.shallow_generator(encoder, options.size or 0.5)
             return generator.Disentangled(encoder, model, is_text)
-        model = generator.narrower(encoder, options.size or 0.25)
+        model = generator.narrow_generator(encoder, options.size or 0.25)
         return generator.Detector(encoder, model, is_text)
 
     def score(self, outcome: Outcome) -> Score:

@@ -1,4 +1,4 @@
-"""Tasks with one class so common that a model can learn much and still never predict another."""
+"""Tasks with imbalanced classes, for which accuracy would hide what the model has learnt."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class SkewedTask(Task):
-    """Its head starts from the classes' shares, and it is scored by how it ranks."""
+    """A task whose head is initialised to the class priors, `shares`, and is scored by ROC AUC."""
 
     shares: Sequence[float]
 
@@ -26,14 +26,14 @@ class SkewedTask(Task):
 
 
 def area_under_curve(scores: np.ndarray, labels: np.ndarray) -> float:
-    """Returns the ROC AUC of each class against the rest, weighted by the classes' sizes.
+    """Return the ROC AUC of each class against the rest, weighted by the classes' sizes.
 
     `scores` is (targets, classes). Any answer that ignores the input gets 0.5.
     """
-    from sklearn.metrics import roc_auc_score  # a second's import, which planning does not need
+    from sklearn.metrics import roc_auc_score  # Slow, and not needed for planning.
 
     classes, sizes = np.unique(labels.astype(int), return_counts=True)
     if len(classes) < 2:
         return 0.5
-    areas = [roc_auc_score(labels == each, scores[:, each]) for each in classes]
+    areas = [roc_auc_score(labels == label, scores[:, label]) for label in classes]
     return float(np.average(areas, weights=sizes))

@@ -1,4 +1,4 @@
-"""Token tasks whose labels are read off the text and its document."""
+"""Token tasks whose labels are computed from the text and its document."""
 
 import numpy as np
 
@@ -8,13 +8,13 @@ from pretrain.tasks.base import Context, TokenTask
 from pretrain.text.documents import Segment
 from pretrain.text.example import Example
 
-SPAN = 8192  # tokens of a document that the frequency tasks look at
-SAMPLE = 10_000_000  # tokens of a corpus that are searched for a capital
+CONTEXT_TOKENS = 8192  # The most tokens of a document that the frequency tasks count.
+SAMPLE_TOKENS = 10_000_000  # The tokens of a corpus that are searched for a capital letter.
 
 
 def surroundings(segment: Segment) -> Segment:
-    """Returns the segment's whole document or, in a huge one, the `SPAN` tokens around it."""
-    size = max(SPAN, len(segment))
+    """Return the segment's document or, if that is huge, the CONTEXT_TOKENS around the segment."""
+    size = max(CONTEXT_TOKENS, len(segment))
     start = max(0, min(segment.start - (size - len(segment)) // 2, len(segment.document) - size))
     return Segment(segment.document, start, min(start + size, len(segment.document)))
 
@@ -26,7 +26,7 @@ class Capitalisation(TokenTask):
     classes = 2
 
     def set_up(self, context: Context) -> None:
-        if not any((store.flags[:SAMPLE] & CAPITAL).any() for store in context.stores):
+        if not any((store.flags[:SAMPLE_TOKENS] & CAPITAL).any() for store in context.stores):
             raise UserError(
                 f"{self.name} needs capital letters, and the corpus has none. "
                 "Give cased text, or drop it."
@@ -84,7 +84,7 @@ class TfIdf(TermFrequency):
         }
 
     def weights(self, ids: np.ndarray, segment: Segment) -> np.ndarray:
-        # A held-out file is too small for an idf of its own, so it takes the main corpus's.
+        # A held-out file is too small for its own IDF, so it uses the main corpus's.
         return self.idf.get(segment.document.store.key, next(iter(self.idf.values())))[ids]
 
 

@@ -1,1 +1,1 @@
-"""A store's text as documents, segments, examples and packed rows."""
+"""View a token store as documents, segments, examples and packed rows."""

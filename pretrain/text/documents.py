@@ -1,9 +1,9 @@
-"""A part of a token store, seen as documents and as fixed windows.
+"""A subset of a token store, viewed as documents and as fixed-length windows.
 
-A store lists its documents by hash, so the training, validation and test parts are ranges of one
-stream of tokens, with gaps where a document belongs to another part. Windows tile a part exactly,
-and each pass visits them in its own order. Nothing here keeps a reading position, so any process
-can read any window.
+A store sorts its documents by hash, so the training, validation and test sets are ranges of one
+token stream, with gaps for documents that belong to another set. Windows cover a set exactly, and
+each epoch visits them in a different order. There is no iterator state, so any process can read any
+window.
 """
 
 import hashlib
@@ -16,8 +16,8 @@ import numpy as np
 from data_utils.near_copies import similar_pairs
 from data_utils.store import SENTENCE_START, Store
 
-FRAME = 2  # the [CLS] and [SEP] around an example
-HASHES_AT_ONCE = 2**16
+FRAME = 2  # The [CLS] and [SEP] around an example.
+CHUNK_HASHES = 2**16
 
 
 @dataclass(slots=True)
@@ -27,21 +27,21 @@ class Document:
     tokens: np.ndarray
     flags: np.ndarray
     store: Store
-    key: int  # equal for documents of equal text
-    is_whole: bool = True  # It is False for a passage that has been taken out of its document.
+    key: int  # A hash of the text.
+    is_whole: bool = True  # False for a passage that was cut out of its document.
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def sentence_starts(self, start: int, stop: int) -> list[int]:
-        """Returns the positions from `start` to `stop` at which a sentence begins."""
+        """Return the positions from `start` to `stop` at which a sentence begins."""
         start = max(start, 0)
         return (np.flatnonzero(self.flags[start:stop] & SENTENCE_START) + start).tolist()
 
 
 @dataclass(slots=True)
 class Segment:
-    """A run of one document's tokens."""
+    """A range of one document's tokens."""
 
     document: Document
     start: int
@@ -60,10 +60,10 @@ class Segment:
 
 
 class Corpus:
-    """The tokens from `start` to `stop` of a store, less some documents.
+    """The tokens from `start` to `stop` of a store, without the documents in `gaps`.
 
-    `gaps` holds the store's indices of the documents that are left out, in ascending order.
-    A document's `number` counts only this corpus's documents; its `index` is the store's.
+    `gaps` holds the sorted store indices of the excluded documents. A document's `number` counts
+    only this corpus's documents, and its `index` counts all the store's.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Corpus:
         self.gaps = np.zeros(0, np.int64) if gaps is None else gaps
         self.first = int(offsets.searchsorted(start, "right")) - 1
         spanned = int(offsets.searchsorted(self.stop)) - self.first if self.stop > start else 0
-        # The tokens that the first n gaps leave out, and how much of the corpus precedes each gap.
+        # The tokens in the first n gaps, and the corpus's documents and tokens before each gap.
         self._skipped = np.append(0, np.cumsum(offsets[self.gaps + 1] - offsets[self.gaps]))
         self._documents_before = self.gaps - self.first - np.arange(len(self.gaps))
         self._tokens_before = offsets[self.gaps] - start - self._skipped[:-1]
@@ -85,7 +85,7 @@ class Corpus:
 
     @classmethod
     def of(cls, store: Store, indices: np.ndarray) -> "Corpus":
-        """Returns the store's whole documents of these ascending indices."""
+        """Return the corpus of the store's documents with these sorted indices."""
         if not len(indices):
             return cls(store, 0, 0)
         first, stop = indices[0], indices[-1] + 1
@@ -96,7 +96,7 @@ class Corpus:
         return self.stored(self.first + number + bisect_right(self._documents_before, number))
 
     def stored(self, index: int) -> Document:
-        """Returns what lies within this corpus of the store's document of that index."""
+        """Return the store's document at `index`, clipped to this corpus."""
         store = self.store
         begin, end = store.offsets[index : index + 2].tolist()
         shift = store.starts.item(index) - begin
@@ -104,14 +104,14 @@ class Corpus:
         return Document(store.tokens[part], store.flags[part], store, store.hashes.item(index))
 
     def anywhere(self, rng: np.random.Generator) -> Segment:
-        """Returns a segment of one random token."""
+        """Return a segment of one random token."""
         position = self.stored_position(int(rng.random() * self.tokens))
         index = int(self.store.offsets.searchsorted(position, "right")) - 1
         start = position - max(self.store.offsets.item(index), self.start)
         return Segment(self.stored(index), start, start + 1)
 
     def stored_position(self, position: int) -> int:
-        """Returns where the corpus's token of that position stands among the store's."""
+        """Convert a token position in this corpus to a position in the store."""
         skipped = self._skipped.item(bisect_right(self._tokens_before, position))
         return self.start + position + skipped
 
@@ -119,23 +119,23 @@ class Corpus:
         return -(-(self.tokens + FRAME * (self.documents - 1)) // (seq_length - FRAME))
 
     def window(self, number: int, seq_length: int) -> list[Segment]:
-        """Returns the text of a row, as one segment for each document in it."""
+        """Return the text of a row, as one segment for each document in it."""
         begin = number * (seq_length - FRAME)
         end = begin + seq_length - FRAME
         first = bisect_right(range(self.documents), begin, key=self._framed_offset) - 1
         segments = []
-        for each in range(first, self.documents):
-            offset = self._framed_offset(each)
+        for current in range(first, self.documents):
+            offset = self._framed_offset(current)
             if offset >= end:
                 break
-            document = self.document(each)
+            document = self.document(current)
             segment = Segment(document, max(begin - offset, 0), min(end - offset, len(document)))
             if segment.start < segment.stop:
                 segments.append(segment)
         return segments
 
     def visit(self, position: int, seq_length: int, seed: int) -> list[Segment]:
-        """Returns the window that is read after `position` others."""
+        """Return the window at this position of the shuffled, endlessly repeated corpus."""
         count = self.window_count(seq_length)
         epoch, index = divmod(position, count)
         return self.window(permute(index, count, f"{seed} {epoch}"), seq_length)
@@ -152,7 +152,7 @@ class Corpus:
         return self.first + np.delete(spanned, self.gaps - self.first)
 
     def without(self, others: list["Corpus"], *, near_copies: bool = False) -> "Corpus":
-        """Returns this corpus of whole documents, less those that stand in any of `others`."""
+        """Return this corpus without the documents of `others`. It must not split a document."""
         if near_copies:
             return self._without_near_copies(others)
         ours = self._spanned_hashes()
@@ -161,7 +161,7 @@ class Corpus:
             shared = _intersect(ours, other._spanned_hashes())
             unwanted.append(np.setdiff1d(shared, other.store.hashes[other.gaps]))
         hashes = np.unique(np.concatenate(unwanted))
-        # Copies of a document stand side by side, so each hash names a range of documents.
+        # Duplicates are adjacent, so each hash corresponds to a range of documents.
         firsts = ours.searchsorted(hashes)
         copies = ours.searchsorted(hashes, "right") - firsts
         gaps = np.repeat(firsts - (copies.cumsum() - copies), copies) + np.arange(copies.sum())
@@ -180,35 +180,38 @@ class Corpus:
         return Corpus.of(self.store, indices[~np.isin(groups, groups[found])])
 
     def _framed_offset(self, number: int) -> int:
-        """Where a document begins, if room for a [SEP] and a [CLS] follows each earlier one."""
+        """Return a document's offset, counting a [SEP] and a [CLS] after each earlier one."""
         gaps = bisect_right(self._documents_before, number)
         offset = self.store.offsets.item(self.first + number + gaps) - self._skipped.item(gaps)
         return max(offset - self.start, 0) + FRAME * number
 
     def _spanned_hashes(self) -> np.ndarray:
-        """The hashes of the documents and of the gaps, in ascending order."""
+        """Return the sorted hashes of the documents, including the gaps."""
         return self.store.hashes[self.first : self.first + self.documents + len(self.gaps)]
 
 
 def _intersect(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The values in both sorted arrays. The longer is only searched, so it may stay on disk."""
-    few, many = sorted((first, second), key=len)
-    chunks = np.split(few, range(HASHES_AT_ONCE, len(few), HASHES_AT_ONCE))
+    """Intersect two sorted arrays. The longer one is only searched, so it can stay on disk."""
+    shorter, longer = sorted((first, second), key=len)
+    chunks = np.split(shorter, range(CHUNK_HASHES, len(shorter), CHUNK_HASHES))
     return np.concatenate(
-        [chunk[many.searchsorted(chunk, "right") > many.searchsorted(chunk)] for chunk in chunks]
+        [
+            chunk[longer.searchsorted(chunk, "right") > longer.searchsorted(chunk)]
+            for chunk in chunks
+        ]
     )
 
 
 def sample_documents(store: Store, tokens: int) -> Iterator[Document]:
-    """A fixed sample of about so many tokens: the first documents, in the order of their hashes."""
+    """Yield a deterministic sample of about `tokens` tokens: the first documents by hash."""
     sample = Corpus(store, 0, min(tokens, int(store.offsets[-1])))
     return map(sample.document, range(sample.documents))
 
 
 def permute(index: int, count: int, key: str) -> int:
-    """Returns where a keyed shuffle of range(count) sends `index`.
+    """Return the image of `index` under a pseudorandom permutation of range(count).
 
-    The shuffle is a Feistel network, applied again until its result falls within the range.
+    The permutation is a Feistel network, applied repeatedly until the result is in range.
     """
     half = (max(count - 1, 1).bit_length() + 1) // 2
     mask = (1 << half) - 1

@@ -1,7 +1,7 @@
-"""An example on its way to the model: laid out from segments, then labelled and altered by tasks.
+"""Training examples, which tasks build from segments, label and modify, and their packed rows.
 
-A label is a column with a number for each token, so that it follows its token through every
-alteration. A label for the whole example stands on its first token.
+Labels are stored as per-token columns, so they follow their tokens when a task reorders them. A
+label for the entire example is stored on its first token.
 """
 
 from collections import defaultdict
@@ -19,7 +19,7 @@ Masking = Literal["token", "word", "span", "knowledge"]
 
 @dataclass(frozen=True)
 class RowFormat:
-    """How long a stage's rows are, and how they are masked."""
+    """A stage's sequence length and masking settings."""
 
     seq_length: int
     masking: Masking = "token"
@@ -28,7 +28,7 @@ class RowFormat:
 
 
 class Vocabulary:
-    """What building examples needs to know of the tokenizer."""
+    """A tokenizer, with the ids of its ordinary (non-special) tokens."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -36,21 +36,21 @@ class Vocabulary:
         self.text_ids = np.flatnonzero(self.is_text)
 
     def random_ids(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Returns so many random tokens, none of them special."""
+        """Return `count` random token ids, none of them special."""
         return self.text_ids[(rng.random(count) * len(self.text_ids)).astype(np.intp)]
 
     def frame(self, segments: int) -> int:
-        """Returns the number of special tokens in an example of so many segments."""
+        """Return the number of special tokens in an example with this many segments."""
         return FRAME + (segments - 1) * self.tokenizer.pair_separators
 
 
 class Example:
     """`[CLS] prompt A [SEP] B [SEP]`, for any number of segments. Most have no prompt."""
 
-    offset = 0  # of the first token within its row
-    start = 0  # and within the flattened rows of its micro-batch
-    # Examples that a task's `views` made together share a group, and `view` is the place in it.
-    group = (0, 0)  # the number of its set of rows within the step, and its own among their groups
+    offset = 0  # The position of the first token within its row.
+    start = 0  # The same position within the micro-batch's flattened rows.
+    # Examples from one call of `Task.views` share a `group`, and `view` is the index within it.
+    group = (0, 0)  # (index of its set of rows in the step, index of the group in those rows)
     view = 0
 
     def __init__(
@@ -68,7 +68,7 @@ class Example:
         self.ids = np.full(length, tokenizer.sep_id, np.int64)
         self.flags = np.zeros(length, np.uint8)
         self.types = np.zeros(length, np.int64)
-        self.places: list[slice] = []  # where each segment stands
+        self.places: list[slice] = []  # The positions of each segment.
         text_start = at = 1 + len(prompt)
         self.ids[:at] = [tokenizer.cls_id, *prompt]
         for number, segment in enumerate(segments):
@@ -78,21 +78,21 @@ class Example:
             self.types[at:] = number % 2
             self.places.append(place)
             at = place.stop + tokenizer.pair_separators
-        # Special tokens and the prompt are no text, so they are never targets.
+        # Special tokens and the prompt are never targets.
         self.text = vocabulary.is_text[self.ids]
         self.text[:text_start] = False
-        self.free = self.text.copy()  # text that no task has altered yet
+        self.free = self.text.copy()  # True for text that no task has modified yet.
         self.columns: dict[str, np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def column(self, name: str) -> np.ndarray:
-        """Returns the labels of that name, to read or fill, with NaN where there is none."""
+        """Return the writable label column of that name. NaN means no label."""
         return _column(self.columns, name, self.ids.shape)
 
     def rearrange(self, order: np.ndarray) -> None:
-        """Puts the token at `order[i]` in position i, with all that is known about it."""
+        """Move the token at `order[i]` to position i, with its flags and labels."""
         self.ids = self.ids[order]
         self.flags = self.flags[order]
         self.text = self.text[order]
@@ -141,24 +141,24 @@ class Rows:
         return packed
 
     def column(self, name: str) -> np.ndarray:
-        """Returns the labels of that name, (rows, seq_length), with NaN where there is none."""
+        """Return the label column of that name, (rows, seq_length). NaN means no label."""
         return _column(self.columns, name, self.ids.shape)
 
     def labelled(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the flat positions that carry a label of that name, and those labels."""
+        """Return the flat positions that carry a label of that name, and those labels."""
         column = self.column(name).ravel()
         where = np.flatnonzero(~np.isnan(column))
         return where, column[where]
 
     def groups(self) -> list[list[Example]]:
-        """Returns each group of examples that `Task.views` made, in the order that it gave."""
+        """Return the groups of examples that `Task.views` made, each in its original order."""
         groups = defaultdict(list)
-        for example in sorted(self.examples, key=lambda each: (each.group, each.view)):
+        for example in sorted(self.examples, key=lambda view: (view.group, view.view)):
             groups[example.group].append(example)
         return list(groups.values())
 
 
 def _column(columns: dict[str, np.ndarray], name: str, shape: tuple[int, ...]) -> np.ndarray:
     if name not in columns:
-        columns[name] = np.full(shape, np.nan, np.float32)  # which holds any token id exactly
+        columns[name] = np.full(shape, np.nan, np.float32)  # float32 holds token ids exactly.
     return columns[name]

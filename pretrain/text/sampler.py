@@ -1,8 +1,8 @@
-"""Cuts segments out of a corpus so that their shape says nothing about a label.
+"""Sample segments from a corpus so that their lengths and endings do not leak a label.
 
-Every segment begins at a sentence start and ends at a length that was drawn beforehand, wherever
-that falls. Where a document is too short, the lengths shrink together until they fit. So no segment
-is ever left whole because it was short.
+Every segment starts at a sentence boundary and has a length that was drawn in advance. If a
+document is too short, all the lengths shrink together until they fit, so a segment never ends at a
+sentence boundary just because it was short.
 """
 
 from bisect import bisect_left
@@ -14,15 +14,15 @@ import numpy as np
 from pretrain.text.documents import Corpus, Document, Segment
 from pretrain.text.example import Example, RowFormat, Vocabulary
 
-SHORTEST = 2  # tokens in a segment
-SHRINK = 0.85
-REACH = 1024  # tokens searched for sentence starts, beyond the segments' own length
-TRIES = 8
+MIN_SEGMENT_TOKENS = 2
+SHRINK_FACTOR = 0.85
+SEARCH_TOKENS = 1024  # How far to search for sentence starts, beyond the segments' length.
+MAX_TRIES = 8
 
 
 @dataclass
 class Sampler:
-    """Draws segments from a corpus, with one row's random numbers."""
+    """Sample segments from a corpus, using one row's random generator."""
 
     corpus: Corpus
     vocabulary: Vocabulary
@@ -31,11 +31,11 @@ class Sampler:
     held_out: bool = False
 
     def choose(self, count: int) -> int:
-        """Returns a random number from 0 to count - 1."""
+        """Return a random number from 0 to count - 1."""
         return int(self.rng.random() * count)
 
     def lengths(self, room: int, count: int) -> list[int]:
-        """Returns random lengths, alike in distribution, that fill `room` once they are framed."""
+        """Return `count` random segment lengths that, with special tokens, sum to `room`."""
         total = room - self.vocabulary.frame(count)
         weights = (self.rng.random(count) + 0.5).tolist()
         lengths = [int(total * weight / sum(weights)) for weight in weights]
@@ -45,43 +45,43 @@ class Sampler:
     def consecutive(
         self, anchor: Segment, lengths: list[int], *, shrink: bool = True
     ) -> list[Segment]:
-        """Returns segments near `anchor`, or none if its document is too short.
+        """Return segments of these lengths near `anchor`, or [] if its document is too short.
 
-        Each starts with the first sentence that the one before does not touch.
+        Each segment starts at the first sentence boundary after the previous one.
         """
-        reach = sum(lengths) + REACH
+        reach = sum(lengths) + SEARCH_TOKENS
         starts = anchor.document.sentence_starts(anchor.start - reach, anchor.start + 2 * reach)
         nearest = min(bisect_left(starts, anchor.start), len(starts) - 1)
-        while len(starts) >= len(lengths) and min(lengths) >= SHORTEST:
+        while len(starts) >= len(lengths) and min(lengths) >= MIN_SEGMENT_TOKENS:
             for first in range(nearest, -1, -1):  # back off from the document's end
                 if segments := _cut(anchor.document, starts, first, lengths):
                     return segments
             if not shrink:
                 break
-            lengths = [int(length * SHRINK) for length in lengths]
+            lengths = [int(length * SHRINK_FACTOR) for length in lengths]
         return []
 
     def unrelated(self, like: Segment) -> Segment | None:
-        """Returns a segment such as `like` from another document, if one is soon found."""
-        for _ in range(TRIES):
+        """Return a segment sampled like `like` from another document, or None after a few tries."""
+        for _ in range(MAX_TRIES):
             anchor = self.corpus.anywhere(self.rng)
             if anchor.document.key == like.document.key:
                 continue
-            if found := self._one_like(like, anchor):
+            if found := self._sample_like(like, anchor):
                 return found[0]
         return None
 
-    def _one_like(self, like: Segment, anchor: Segment) -> list[Segment]:
-        """One segment near `anchor` that is cut as `like` was, or none."""
+    def _sample_like(self, like: Segment, anchor: Segment) -> list[Segment]:
+        """Return a list of one segment near `anchor`, sampled like `like`, or []."""
         return self.consecutive(anchor, [len(like)], shrink=False)
 
 
 @dataclass
 class TextSource:
-    """What `Task.views` makes its examples from."""
+    """The input from which `Task.views` builds its examples."""
 
-    anchor: Segment  # a stretch of the row's own window or, once those are used, a random token
-    rooms: list[int]  # the tokens left in each row of the group, special tokens included
+    anchor: Segment  # Part of the row's window or, once that is used up, a random token.
+    rooms: list[int]  # The free positions in each row of the group, including special tokens.
     sampler: Sampler
 
     def example(self, segments: Sequence[Segment], prompt: Sequence[int] = ()) -> Example:
@@ -89,7 +89,7 @@ class TextSource:
 
 
 def _cut(document: Document, starts: list[int], index: int, lengths: list[int]) -> list[Segment]:
-    """Segments of these lengths from the sentence of that index on, or none if they do not fit."""
+    """Return segments of these lengths, from sentence `index` on, or [] if they do not fit."""
     segments = []
     for length in lengths:
         if index == len(starts) or starts[index] + length > len(document):

@@ -83,7 +83,7 @@ def test_a_signature_does_not_depend_on_how_much_is_read_at_once(monkeypatch):
     bounds = np.cumsum([0, 3, 0, 200, 5, 31, 0, 0, 33, 1, 70])
     ids = rng.integers(1000, size=bounds[-1]).astype(np.uint16)
     alone = [document_signatures(ids, bounds[at : at + 2])[0] for at in range(10)]
-    monkeypatch.setattr(near_copies, "TOKENS_AT_ONCE", 30)
+    monkeypatch.setattr(near_copies, "CHUNK_TOKENS", 30)
     assert np.array_equal(document_signatures(ids, bounds), alone)
 
 

@@ -214,7 +214,7 @@ def test_a_store_of_many_parts_keeps_few_files_open(write, build, prose, monkeyp
 
     monkeypatch.setattr(corpus_files, "GROUP_BYTES", 10)
     store = build(
-        *(write(f"{number}.txt", prose(1, number)) for number in range(2 * stores.OPEN_PARTS))
+        *(write(f"{number}.txt", prose(1, number)) for number in range(2 * stores.MAX_OPEN_PARTS))
     )
     before = psutil.Process().num_fds()
     held = [store.tokens[start : start + 3] for start in store.starts]

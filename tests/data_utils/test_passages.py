@@ -27,8 +27,8 @@ def text_of(documents):
 def test_what_is_left_is_the_store_of_the_other_sentences(
     write, build, tmp_path, monkeypatch, tokens_at_once
 ):
-    monkeypatch.setattr(occurrences, "TOKENS_AT_ONCE", tokens_at_once)
-    monkeypatch.setattr(passages, "TOKENS_AT_ONCE", tokens_at_once)
+    monkeypatch.setattr(occurrences, "CHUNK_TOKENS", tokens_at_once)
+    monkeypatch.setattr(passages, "CHUNK_TOKENS", tokens_at_once)
     rng = random.Random(0)
     documents = [[sentence(rng) for _ in range(6)] for _ in range(12)]
     documents[8][1:3] = ["Many thanks!", f"Many thanks to {sentence(rng)}"]

@@ -163,7 +163,7 @@ def test_a_tokenizer_in_use_outlives_its_folder(tokenizer, tmp_path):
 def test_forgetting_words_changes_nothing(tokenizer, monkeypatch):
     texts = ["", *(f"w{number} river {'x' * 60} W{number // 2}" for number in range(50)), " "]
     expected = tokenizer.encode_batch(texts)
-    monkeypatch.setattr(coder, "REMEMBERED_WORDS", 8)
+    monkeypatch.setattr(coder, "MAX_CACHED_WORDS", 8)
     forgetful = Tokenizer(tokenizer.path)
     for text, (ids, flags) in zip(texts, expected, strict=True):
         assert [array.tolist() for array in forgetful.encode(text)] == [
@@ -212,7 +212,7 @@ def test_a_vocab_txt_is_wordpiece_whatever_the_family(write, tmp_path, controls,
 
 def test_a_tokenizer_without_its_vocabulary_is_blamed(write, tmp_path):
     write("config.json", '{"model_type": "bert"}')
-    with pytest.raises(UserError, match="BertTokenizer can read: it has only control tokens"):
+    with pytest.raises(UserError, match="BertTokenizer can read: it has only special tokens"):
         load_tokenizer(write("vocab.json", '{"stone": 0}').parent, tmp_path)
 
 
