@@ -120,9 +120,9 @@ def test_wrong_bytes_are_fetched_again_or_named_and_never_used(
 
 
 def test_a_warm_start_or_a_tokenizer_reads_no_weights(server, tmp_path, monkeypatch):
-    checked, check = [], hub._is_whole
+    checked, check = [], hub._matches_hash
     monkeypatch.setattr(
-        hub, "_is_whole", lambda file, entry: checked.append(file.name) or check(file, entry)
+        hub, "_matches_hash", lambda file, entry: checked.append(file.name) or check(file, entry)
     )
     hub.fetch(NAME, tmp_path)
     assert checked.count(WEIGHTS) == 1
