@@ -17,7 +17,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from auto import sample_task
+from sampling import sample_task
 
 import pretrain
 from data_utils.support.console import run_command, table

@@ -1,6 +1,6 @@
-"""A run from end to end: find its past, set it up, train, export, fine-tune and report.
+"""A run from end to end: set it up or resume it, train, export, fine-tune and report.
 
-torch is imported only once the quick checks have passed, so that a mistake is answered at once.
+torch is imported only once the quick checks have passed, so that a mistake is reported at once.
 """
 
 import logging
@@ -16,17 +16,16 @@ from data_utils.support.errors import UserError
 from data_utils.support.files import locked
 from data_utils.support.options import Parser
 from data_utils.support.ranks import rank, world_size
-from glue_eval.scoring.tables import format_results
 from pretrain.batching.corpora import check_paths
 from pretrain.batching.data import log_passes
 from pretrain.commands.arguments import USAGE, command_parser, parse
-from pretrain.commands.export import export_final
 from pretrain.planning.continuation import NeedsBranch, Past
 from pretrain.planning.plan import format_stages
 from pretrain.planning.request import Request, resolve, to_yaml
 from pretrain.reporting.choosing import choose_export
+from pretrain.reporting.exports import export_final
 from pretrain.reporting.finetune import FineTuning
-from pretrain.reporting.outcome import format_outcome
+from pretrain.reporting.outcome import format_outcome, publish
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint, Progress
 from pretrain.storage.metrics import Line, read_metrics
@@ -38,7 +37,7 @@ from pretrain.training.setup import ReadyRun, set_up
 from pretrain.training.stopping import Stopper
 
 if TYPE_CHECKING:
-    from pretrain.commands.smaller import StudentScoring
+    from pretrain.reporting.students import StudentScoring
     from pretrain.training.distributed import World
     from pretrain.training.step import Engine
 
@@ -59,8 +58,7 @@ def main(words: list[str]) -> None:
 
 def print_outcome(request: Request) -> None:
     if rank() == 0:
-        fine_tunes = request.glue is not None or request.score_on
-        print(format_outcome(Path(str(request.save)), format_results if fine_tunes else None))
+        print(format_outcome(Path(str(request.save))))
 
 
 def train(settings: Request, on_log: Listener | None = None) -> Path:
@@ -73,7 +71,7 @@ def train(settings: Request, on_log: Listener | None = None) -> Path:
 
 
 def metrics(run: str | Path) -> list[Line]:
-    """Every line that a run has logged so far."""
+    """Return every line that a run has logged so far."""
     folder = RunFolder(run)
     folder.spec()
     return read_metrics(folder.metrics)
@@ -84,11 +82,10 @@ def train_until(stopper: Stopper, request: Request, on_log: Listener | None = No
         raise UserError("the run needs a folder. Give save, as in --save runs/first.")
     folder = RunFolder(request.save)
     with ExitStack() as held:
-        # With several ranks the claim waits until they are joined, so that all hear a refusal.
+        # With several ranks the claim waits until they are joined, so all get any refusal.
         is_alone = world_size() == 1
         past = _claim(folder, request, held) if is_alone else None
 
-        from pretrain.reporting.report import write_report
         from pretrain.training.distributed import World
 
         with World(request).joined() as world:
@@ -106,21 +103,21 @@ def train_until(stopper: Stopper, request: Request, on_log: Listener | None = No
                 scoring.run(stage_folders)
         finally:
             if world.is_rank_zero:
-                write_report([folder.path])
+                publish(folder.path)
     return folder.model
 
 
 def _scoring(
     run: ReadyRun, folder: RunFolder, fine_tuning: FineTuning | None
 ) -> "FineTuning | StudentScoring | None":
-    """What scores the final model. A student is held against its teacher."""
+    """Return what scores the final model. A student is compared with its teacher."""
     if fine_tuning:
         fine_tuning.refuse_trained_rows(run.plan.tasks)
     task = run.plan.tasks.get(Distillation.name)
     if not isinstance(task, Distillation):
         return fine_tuning
 
-    from pretrain.commands.smaller import StudentScoring
+    from pretrain.reporting.students import StudentScoring
 
     return StudentScoring(run, task, folder, fine_tuning)
 
@@ -206,7 +203,7 @@ def _pretrain(
             monitor=monitor,
             progress=progress,
         )
-        trainer.run(save_first=is_branch)  # A branch then needs its parent no more.
+        trainer.run(save_first=is_branch)  # A branch then no longer needs its parent.
 
 
 def _export(
@@ -248,7 +245,7 @@ def _restore(engine: "Engine", resumed: Checkpoint) -> None:
 
 
 def _branch_command(words: list[str], source: Path, run: Path) -> str:
-    """The user's own command, as a branch from `source` into a new folder beside the run."""
+    """Rewrite the user's command as a branch from `source` into a new folder beside the run."""
     replaced = Parser("", add_help=False)
     for flag in ("--save", "--load"):
         replaced.add_argument(flag)

@@ -88,8 +88,3 @@ def _stages(saved: Checkpoint) -> str:
         tokens -= trained
     header = ["Stage", "Planned tasks and tokens", "Data", "Rows", "Tokens trained"]
     return markdown.table(header, rows, left=3)
-
-
-def model_card(*_: object, **__: object) -> str:
-    """Until its callers use `write_export_card`."""
-    return ""

@@ -74,7 +74,7 @@ def choose_export(
         assert fine_tuning
         with tempfile.TemporaryDirectory(prefix=".", dir=folder.path) as scratch:
             model = export_checkpoint(
-                weights.checkpoint, Path(scratch, "model"), lambda *_: "", share=weights.blend
+                weights.checkpoint, Path(scratch, "model"), share=weights.blend
             )
             return fine_tuning.dev_score(model, [data.task.name for data in tasks])
 

@@ -1,4 +1,4 @@
-"""Hands a run's model to the fine-tuning harness, as its `glue` block or `score_on` asks."""
+"""Runs the fine-tuning harness on a run's model, as set by its `glue` block or `score_on`."""
 
 import logging
 from collections.abc import Mapping
@@ -22,15 +22,15 @@ from glue_eval.serving.finding import read_as_for
 from glue_eval.splits import TaskData, Texts
 from pretrain.batching.corpora import recorded_store
 from pretrain.planning.settings import Settings
-from pretrain.reporting.card import model_card
+from pretrain.reporting.exports import export_with_card
+from pretrain.reporting.runs import RunView
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.exporting import (
     export_checkpoint,
+    exported_step,
     is_export_of,
     load_encoder,
-    read_choice,
-    rewrite_card,
 )
 from pretrain.storage.metrics import START
 from pretrain.storage.origin import starting_model
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 
 class GlueOptions(Section):
-    """The keys of the `glue` block that are the trainer's. The others are the harness's."""
+    """The keys of the `glue` block that the trainer reads. The harness reads the others."""
 
     config: str | None = None
     each_stage: bool = False
@@ -50,7 +50,7 @@ class GlueOptions(Section):
 
 
 def glue_block(settings: Settings) -> dict[str, Any] | None:
-    """The `glue` block, with what `score_on` is short for."""
+    """Return the `glue` block, with `score_on` expanded into it."""
     if not settings.score_on:
         return settings.glue
     block = settings.glue or {}
@@ -65,6 +65,7 @@ def glue_block(settings: Settings) -> dict[str, Any] | None:
 
 
 def glue_settings(block: dict[str, Any], settings: Settings) -> tuple[GlueOptions, GlueSettings]:
+    """Split a `glue` block into the trainer's options and the harness's settings."""
     ours = {key: value for key, value in block.items() if key in GlueOptions.model_fields}
     theirs = {key: value for key, value in block.items() if key not in ours}
     for name in ("cache_dir", "device", "encoding", "skip_bad_records"):
@@ -87,8 +88,10 @@ def glue_settings(block: dict[str, Any], settings: Settings) -> tuple[GlueOption
 
 
 class FineTuning:
+    """A run's fine-tuning tasks. It keeps their scored rows out of pretraining, and scores them."""
+
     def __init__(self, block: dict[str, Any], settings: Settings, folder: RunFolder) -> None:
-        """Refuses at once what the harness would refuse after the pretraining."""
+        """Read the tasks, so that any mistake is refused before pretraining."""
         self.options, self.glue = glue_settings(block, settings)
         self.settings = settings
         self.folder = folder
@@ -105,23 +108,24 @@ class FineTuning:
         return None if block is None else cls(block, settings, folder)
 
     def without_scored(self, store: Store) -> Store:
-        """A corpus without the passages of the user's dev and test rows."""
+        """Return a corpus without the passages that hold the user's dev and test rows."""
         texts: list[str] = []
         for name in self.glue.extra_tasks:
             data = self.tasks[name]
             # A search task has no training rows, and its documents are meant to be in the corpus.
             if data.train and not data.scores_training_rows:
-                scored = [one for one in (*data.dev.values(), *data.test.values()) if one.labels]
-                texts += [text for one in scored for row in _passages(one.texts) for text in row]
+                splits = [*data.dev.values(), *data.test.values()]
+                rows = [row for split in splits if split.labels for row in _passages(split.texts)]
+                texts += [text for row in rows for text in row]
         kept, count = without_passages(store, texts, self.settings.cache_dir)
         if count:
             log.info(f"{count:,} passage(s) of the corpus hold rows to be scored, and are left out")
         return kept
 
     def refuse_trained_rows(self, trained: Mapping[str, Task]) -> None:
-        """A pretraining task with a file of its own must not train on rows that are scored."""
+        """Refuse a pretraining task whose own file holds rows that are to be scored."""
         names = [] if self.glue.score_seen_rows else self.glue.extra_tasks
-        scored = [one.split for name in names for one in scored_sets(self.tasks[name])]
+        scored = [part.split for name in names for part in scored_sets(self.tasks[name])]
         for name, task in trained.items():
             texts = task.training_texts() if scored else []
             for split in scored if texts else []:
@@ -133,7 +137,7 @@ class FineTuning:
                     )
 
     def pretrained_on(self, rows: Texts) -> set[int]:
-        """The rows that the run's corpora hold, as they may if scoring was asked for late."""
+        """Return the numbers of the rows in the run's corpora, as after a late `score_on`."""
         rows = _passages(rows)
         texts = [text for row in rows for text in row]
         found: set[str] = set()
@@ -144,7 +148,7 @@ class FineTuning:
         return {number for number, row in enumerate(rows) if found.issuperset(row)}
 
     def tasks_less_pretrained(self) -> dict[str, TaskData]:
-        """The tasks, with the rows that the run has read left out of the scores."""
+        """Return the tasks, with the rows that pretraining saw left out of the scores."""
         for name in () if self.glue.score_seen_rows else self.glue.extra_tasks:
             leave_out_pretrained(self.tasks[name], self.pretrained_on)
         return self.tasks
@@ -172,12 +176,12 @@ class FineTuning:
             if is_wanted and not is_export_of(self.folder.model, saved):
                 folder = self.folder.results_folder(saved.progress.step)
                 if not is_export_of(folder / "model", saved):
-                    export_checkpoint(saved, folder / "model", model_card)
+                    export_with_card(saved, folder / "model")
                 folders.append(folder)
         return folders
 
     def run(self, stage_folders: list[Path]) -> None:
-        """Every rank takes a share of the trials. They use no process group, so none times out."""
+        """Score the stage exports and the final model. Every rank takes a share of the trials."""
         models = {folder: folder / "model" for folder in stage_folders}
         for save, model in (models | {self.folder.glue: self.folder.model}).items():
             if rank() and not model.exists():  # This node cannot see rank 0's disk.
@@ -190,26 +194,24 @@ class FineTuning:
                 ) from None
 
     def _score(self, model: Path, save: Path) -> None:
-        # Only the final model is held against a baseline.
+        # Only the final model is compared with a baseline.
         is_final = model == self.folder.model
         start = self._start() if is_final else None
         baseline = (start or self.glue.baseline) if is_final else None
         log.info(f"Fine-tuning and scoring {model}" + (", and the starting model" if start else ""))
         changes = {"model": str(model), "save": str(save), "baseline": baseline and str(baseline)}
         glue = self.glue.model_copy(update=changes)
-        harness.evaluate(glue, baseline_name=START if start else None, seen=self.pretrained_on)
-        if rank():
-            return
-        for saved in checkpoint.whole(self.folder.checkpoints):
-            if is_export_of(model, saved):
-                card = model_card(saved, load_encoder(saved.encoder), choice=read_choice(model))
-                rewrite_card(model, card)
+        stage = None
+        if rank() == 0:
+            stage = RunView(self.folder.path).stages_until(exported_step(model) or 1)[-1]["name"]
+        name = START if start else None
+        harness.evaluate(glue, baseline_name=name, seen=self.pretrained_on, stage=stage)
 
     def _start(self) -> Path | None:
-        """The starting model, if it is the baseline.
+        """Return the starting model's folder, if it is the baseline.
 
-        It is by default where a pretrained model was adapted and only the user's own tasks are
-        scored. That doubles the fine-tuning, which for GLUE can mean hours.
+        That is the default if a pretrained model was adapted and only the user's own tasks are
+        scored. A baseline doubles the fine-tuning, which for GLUE can mean hours.
         """
         glue = self.glue
         spare = self.folder.glue / START
@@ -226,7 +228,7 @@ class FineTuning:
 
 
 def _passages(rows: Texts) -> Texts:
-    """Pairs stay pairs. In any other set, a row is one text or the words of a tagged sentence."""
+    """Join the words of tagged sentences into texts. Pairs and single texts stay as they are."""
     are_pairs = all(len(row) == 2 for row in rows)
     return rows if are_pairs else [(" ".join(row),) for row in rows]
 
@@ -234,7 +236,7 @@ def _passages(rows: Texts) -> Texts:
 def untouched_model(
     run: RunFolder, cache_dir: str | None, spare: Path, *, copy: bool = False
 ) -> Path:
-    """The folder of the model that a run began from, with its own tokenizer.
+    """Return the folder of the model that a run started from, with its own tokenizer.
 
     It is written to `spare` if a `copy` is wanted, or if there is no such folder, as for a run
     from scratch or from a checkpoint.
@@ -245,7 +247,7 @@ def untouched_model(
     source = starting_model(spec, cache_dir)
     if source and source.name == checkpoint.ENCODER and checkpoint.is_ours(source.parent):
         saved = Checkpoint(source.parent)
-        build_once(spare, lambda draft: export_checkpoint(saved, draft, model_card))
+        build_once(spare, lambda draft: export_checkpoint(saved, draft))
         return spare
     source = source and model_folder(source)
     with_tokenizer = source if source and has_tokenizer(source) else None

@@ -1,17 +1,178 @@
-"""The table that `evaluate` prints: several models' MLM losses on the same held-out sets."""
+"""Measures several models' MLM losses on the same held-out rows and masks, for `evaluate`."""
 
+import logging
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from data_utils.prepare import prepare
+from data_utils.readers.reading import ReadSettings
 from data_utils.support import markdown
+from data_utils.support.errors import UserError
+from data_utils.tokenizing.tokenizer import Tokenizer
 from glue_eval.scoring.tables import verdict_in_words
+from pretrain.batching.batcher import Batcher
+from pretrain.batching.corpora import check_paths, open_corpora
+from pretrain.batching.data import Data
+from pretrain.planning.plan import Mix, Stage
+from pretrain.planning.request import Request, make_tasks, resolve
 from pretrain.planning.settings import Settings
+from pretrain.planning.sources import Source, named_sets, training_sources
+from pretrain.planning.spec import DataSpec
 from pretrain.reporting.measures import Measure, noise
+from pretrain.storage import checkpoint
+from pretrain.storage.config import read_file
+from pretrain.storage.run_folder import RunFolder
+from pretrain.tasks import MLM
+from pretrain.tasks.base import Context, Task
+from pretrain.text.documents import Corpus
+from pretrain.text.example import RowFormat, Vocabulary
+from pretrain.training.start import Start
+
+if TYPE_CHECKING:
+    from pretrain.training.step import Engine
+
+log = logging.getLogger(__name__)
+
+ROW_FORMAT = ("seq_length", "masking", "mask_rate", "max_preds_per_seq")
+STAGE_SETTINGS = (*ROW_FORMAT, "batch_size")
+ROW_SETTINGS = (*STAGE_SETTINGS, "eval_rows", "micro_batch_size", "phrase_file", "cache_dir")
+TEXT_SETTINGS = ("train_data", "replay_data", "valid_data", "split")
+STAGE_TEXT_SETTINGS = {"train_data", "split"}
 
 
 @dataclass
 class ModelLosses:
     tokenizer_key: str
-    by_set: dict[str, Measure | None]  # None for a model without a trained MLM head
+    by_set: dict[str, Measure | None]  # None if the model has no trained MLM head.
+
+
+def evaluation_settings(
+    models: list[str], config: str | None, flags: dict[str, Any]
+) -> tuple[Request, DataSpec | None]:
+    """Return the settings of the rows and the text, and the corpora of the run they come from."""
+    run = _first_run(models)
+    given = read_file(config or (run.config if run else None))
+    stages = given.get("stages") or [{}]
+    values = {name: given[name] for name in ROW_SETTINGS if name in given}
+    values |= {name: stages[0][name] for name in STAGE_SETTINGS if stages[0].get(name)}
+    if given.get("final_mask_rate"):
+        values["mask_rate"] = given["final_mask_rate"]
+    if given.get("precision") == "bf16":  # fp16 would need a GPU.
+        values["precision"] = "bf16"
+    if config or "valid_data" not in flags:
+        values |= {name: given[name] for name in ReadSettings.model_fields if name in given}
+    known = None
+    if "valid_data" not in flags:
+        values |= {name: given[name] for name in TEXT_SETTINGS if name in given}
+        # The stages say which corpora the run held text out of. Their tasks do not matter.
+        values["stages"] = [
+            {"tasks": {}} | {key: stage[key] for key in stage.keys() & STAGE_TEXT_SETTINGS}
+            for stage in stages
+        ]
+        owner = RunFolder(given.get("save") or "")
+        known = owner.spec().data if given.get("save") and owner.has_begun else None
+    settings = resolve(values | flags, needs_budget=False)
+    if not settings.valid_data and not _has_training_text(settings):
+        raise UserError("give the text to score, as in --valid-data held-out.txt.")
+    return settings, known
+
+
+def _first_run(models: list[str]) -> RunFolder | None:
+    """Return the first run that is among the models, or holds one of them."""
+    for path in (Path(name).expanduser().absolute() for name in models):
+        for run in map(RunFolder, (path, *path.parents[:2])):
+            if path.exists() and run.has_begun and run.config.is_file():
+                return run
+    return None
+
+
+def _has_training_text(settings: Settings) -> bool:
+    return all(training_sources(settings))
+
+
+def measure_losses(name: str, settings: Request, known: DataSpec | None) -> ModelLosses:
+    """Score one model on each held-out set. The other arguments are `evaluation_settings`'s."""
+    log.info("Scoring %s", name)
+    settings = settings.replace(init=_weights_of(name))
+    start = Start.fetch(settings)
+    tasks = {MLM: make_tasks(settings)[MLM]}
+    style = RowFormat(*(getattr(settings, name) for name in ROW_FORMAT))
+    data = _held_out_text(settings, start.tokenizer, tasks, style, known)
+
+    from backbones.loading import MLM_HEAD, untrained_heads
+    from pretrain.training.validation import Validator
+
+    engine = local_engine(start, settings, tasks)
+    by_set: dict[str, Measure | None] = dict.fromkeys(data.valid)
+    if MLM_HEAD in untrained_heads(engine.model.encoder.model):
+        return ModelLosses(start.tokenizer.key, by_set)
+    rows = scoring_stage(style, settings.batch_size, settings.micro_batch_size)
+    validator = Validator(data, engine, settings.eval_rows, {MLM: rows}, {MLM: (MLM,)})
+    for scores in validator.run(with_test=False):
+        if MLM not in scores.metrics:
+            why = (
+                "its loss is not finite" if scores.losses else "nothing was masked. Give more text"
+            )
+            raise UserError(f"{name} cannot be scored on '{scores.name}': {why}.")
+        by_set[scores.name] = Measure.model_validate(scores.metrics[MLM])
+    return ModelLosses(start.tokenizer.key, by_set)
+
+
+def _weights_of(name: str) -> str:
+    """Resolve a run to its final weights. Any other name is returned as it is."""
+    run = RunFolder(name)
+    if not run.has_begun:
+        return str(run.path) if run.path.exists() else name
+    if run.model.is_dir() and not any(run.checkpoints.glob("step-*")):
+        return str(run.model)
+    return str(checkpoint.final(run.path).path)
+
+
+def _held_out_text(
+    settings: Request,
+    tokenizer: Tokenizer,
+    tasks: dict[str, Task],
+    style: RowFormat,
+    known: DataSpec | None,
+) -> Data:
+    if _has_training_text(settings):
+        check_paths(settings, known)
+        corpora = open_corpora(settings, tokenizer, known)
+        train, valid = corpora.train, corpora.valid
+    else:
+        sets = named_sets(settings.valid_data, "valid")
+        valid = {name: unsplit_corpus(source, tokenizer, settings) for name, source in sets.items()}
+        train = valid
+    if not valid:
+        raise UserError("the run holds no text out. Give some, as in --valid-data held-out.txt.")
+    vocabulary = Vocabulary(tokenizer)
+    stores = [corpus.store for corpus in train.values()]
+    tasks[MLM].set_up(
+        Context(
+            vocabulary=vocabulary, stores=stores, styles=[style], phrase_file=settings.phrase_file
+        )
+    )
+    return Data(Batcher(train, tasks, vocabulary, settings.seed), valid, {})
+
+
+def scoring_stage(style: RowFormat, batch_size: int, micro_batch_size: int | None) -> Stage:
+    """Return the shape of the rows on which a validator scores a task."""
+    return Stage("", 0, 0, {}, style, batch_size, micro_batch_size, Mix((), (), ()))
+
+
+def unsplit_corpus(source: Source, tokenizer: Tokenizer, settings: Settings) -> Corpus:
+    store, _ = prepare(source, tokenizer, settings, settings.cache_dir)
+    return Corpus(store)
+
+
+def local_engine(start: Start, settings: Settings, tasks: dict[str, Task]) -> "Engine":
+    """Load the model on this process's device, whether or not there are other ranks."""
+    from pretrain.training.distributed import World
+    from pretrain.training.step import Engine
+
+    world = World(settings, alone=True)
+    return Engine(start.model(settings.replace(compile=False), tasks), settings, world)
 
 
 def notes_on(models: dict[str, ModelLosses]) -> list[str]:

@@ -8,18 +8,17 @@ from glue_eval.scoring.outputs import MODELS
 from glue_eval.scoring.tables import results_markdown
 from pretrain.reporting.card import write_export_card
 from pretrain.reporting.judging import judge
-from pretrain.reporting.report import write_report
 from pretrain.reporting.runs import FINAL, RunView
 from pretrain.reporting.verdict import PRETRAIN
 from pretrain.storage.exporting import is_export_of
 
-VERDICT = "verdict.json"
-
 
 def publish(path: Path) -> None:
     """Write the verdict, the model cards and the report of the run in `path`."""
+    from pretrain.reporting.report import write_report  # matplotlib is slow to import.
+
     run = RunView(path)
-    ownership.write_json(run.folder.path / VERDICT, judge(run).model_dump(mode="json"))
+    ownership.write_json(run.folder.verdict, judge(run).model_dump(mode="json"))
     for saved in run.checkpoints:
         for export in (run.folder.model, run.folder.results_folder(saved.progress.step) / "model"):
             if is_export_of(export, saved):
@@ -27,7 +26,7 @@ def publish(path: Path) -> None:
     write_report([path])
 
 
-def format_outcome(path: Path, _: object = None) -> str:
+def format_outcome(path: Path) -> str:
     """Return the verdict, the tables behind it and the models' locations, for a terminal."""
     run = RunView(path)
     verdict = judge(run)

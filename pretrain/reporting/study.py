@@ -1,126 +1,299 @@
-"""A study's table: the means over seeds, and which differences are beyond the noise."""
+"""A study: a config's variants, trained over several seeds on equal tokens and scored alike."""
 
-import statistics
-from collections import defaultdict
-from dataclasses import dataclass, field
+import logging
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
 
-import numpy as np
-
-from data_utils.support import markdown
-from glue_eval.scoring.gain import Gain, Scores, compare
-from glue_eval.scoring.results import Results, SetResult
-from pretrain.reporting.measures import tracks
-from pretrain.reporting.runs import FINAL, STUDENT, RunView
-
-START = "(starting model)"
-GUESS = "(trivial guess)"
-APART = " (as in "
-Columns = dict[str, list[float]]  # Each has a value for each seed.
-Samples = dict[str, Columns]  # By variant.
-LAST_COLUMNS = {"forgot": 1, "score": 2}  # By the last word of their names.
-
-LEGEND = (
-    "Means ± standard deviations over seeds. A * marks a difference from the first variant in that "
-    "column whose 95% interval, over the paired seeds, excludes zero; one comparison in "
-    "twenty gets it by chance. The trivial guess is the commonest answer, the mean or, for masked "
-    "tokens, their frequencies."
+from data_utils.support import markdown, ownership
+from data_utils.support.errors import UserError
+from data_utils.support.options import (
+    CommaList,
+    Section,
+    find_config,
+    read_config,
+    setting,
+    validate,
 )
-APART_LEGEND = (
-    f"Columns with{APART}...) were measured with that variant's tokenizer or task options. They "
-    "cannot be compared with the other columns; fine-tuning scores can."
-)
-ONE_SEED = "With one seed the noise is unknown, so no difference can be told from it. Add seeds."
+from data_utils.support.ranks import rank
+from data_utils.tokenizing.tokenizer import Tokenizer
+from glue_eval import harness
+from glue_eval.scoring.results import Results
+from pretrain.batching.corpora import check_paths
+from pretrain.planning.request import Request, merged, resolve
+from pretrain.planning.sources import Source, named_sets, split_shares, training_sources
+from pretrain.planning.spec import RunSpec, StageSpec
+from pretrain.reporting.finetune import glue_block, glue_settings, untouched_model
+from pretrain.reporting.losses import local_engine, scoring_stage, unsplit_corpus
+from pretrain.reporting.runs import RunView
+from pretrain.reporting.study_table import Variant, collect, study_markdown
+from pretrain.storage import checkpoint, upgrade
+from pretrain.storage.config import PACKAGED, load_settings, read_file
+from pretrain.storage.metrics import START, Line
+from pretrain.storage.run_folder import RunFolder
+from pretrain.text.documents import Corpus
+from pretrain.text.example import RowFormat
+from pretrain.training.setup import OneProcess, set_up
+from pretrain.training.start import Start
+from pretrain.training.stopping import Stopper
+
+log = logging.getLogger(__name__)
+
+COMMON_BATCH_SIZE = 32  # The masks depend on it, so all runs that are scored again share one.
+StageSource = Callable[[Request], list[StageSpec]]
 
 
-@dataclass
-class Variant:
-    runs: list[RunView]  # One for each seed, scored in the same way as the other variants.
-    # The tasks that it measures in another way than the reference, and the first variant to do so.
-    apart: dict[str, str] = field(default_factory=dict)
+class Study(Section):
+    """The keys of a study file."""
+
+    base: str | dict[str, Any] = setting({}, "a config's name, or its settings in place")
+    variants: dict[str, dict[str, Any] | None] = setting(
+        ..., "each variant's changes; the first is the reference", min_length=1
+    )
+    seeds: Annotated[list[int], CommaList] = setting(
+        [1, 2, 3], "each variant is run once with each", min_length=1
+    )
+    save: str | None = setting(None, "the study's folder")
+    glue: dict[str, Any] | None = setting(None, "as in a run's config; by default, the base's")
+
+    def base_values(self) -> dict[str, Any]:
+        values = read_file(self.base) if isinstance(self.base, str) else self.base
+        return values | self.model_dump(include={"save", "glue"}, exclude_none=True)
 
 
-def collect(variants: dict[str, Variant], start_results: Results) -> Samples:
-    """Gather each seed's value in each column, for the variants, the start and a trivial guess."""
-    samples: Samples = {name: defaultdict(list) for name in (GUESS, START, *variants)}
-    every = [run for variant in variants.values() for run in variant.runs]
-    sets = {track.held_out for run in every for track in tracks(run.lines, run.kept_step)}
+def read_study(name: str | None) -> Study:
+    if name is None:
+        raise UserError("compare needs a study file, as in --config study.yaml.")
+    path = find_config(name, PACKAGED)
+    study = validate(Study, read_config(path))
+    for variant, changes in study.variants.items():
+        for key in (changes or {}).keys() & {"save", "seed", "glue", "score_on"}:
+            raise UserError(
+                f"the variant {variant} sets {key}, which the study sets for all. Leave it out."
+            )
+        if variant == START or not re.fullmatch(r"\w[\w+.-]*", variant):
+            raise UserError(
+                f"rename the variant '{variant}': it names a folder, "
+                f"and '{START}' is the untouched model's."
+            )
+    if isinstance(study.base, str) and (path.parent / study.base).is_file():
+        return study.model_copy(update={"base": str(path.parent / study.base)})
+    return study
+
+
+def run_study(
+    study: Study,
+    flags: dict[str, Any],
+    compile_stages: StageSource,
+    train: Callable[[Stopper, Request], object],
+) -> str | None:
+    """Run or resume a study. Rank 0 returns its table, and the other ranks None.
+
+    `flags` are settings for all variants, and `train` trains or resumes one run.
+    """
+    if "seed" in flags:
+        raise UserError("a study has several seeds. Set seeds in its file, in place of --seed.")
+    base = merged(study.base_values(), flags)
+    if not base.get("save"):
+        raise UserError("the study needs a folder. Give save, as in --save runs/study.")
+    folder = Path(base["save"]).expanduser().absolute()
+    seeds = list(dict.fromkeys(study.seeds))
+    runs = {
+        name: [
+            _request(merged(merged(base, own or {}), flags), name, seed, folder) for seed in seeds
+        ]
+        for name, own in study.variants.items()
+    }
+    _check_fair({name: requests[0] for name, requests in runs.items()}, compile_stages)
+    upgrade.adopt_run(folder)
+    ownership.require_ours(folder / "comparison.json", folder / "report.html")
+
+    first = next(iter(runs.values()))[0]
+    stopper = Stopper(first.time_limit)
+    for name, requests in runs.items():
+        for request in requests:
+            log.info("\n== %s, seed %d", name, request.seed)
+            train(stopper, request)
+    start_scores = _score_start(first, glue_block(resolve(base, needs_budget=False)), seeds, folder)
+    if rank():
+        return None
+
+    from pretrain.reporting.report import write_report
+
+    variants, how_scored = _scored_alike(runs)
+    samples = collect(variants, start_scores)
+    record = {"format_version": 1, "seeds": seeds, "samples": samples}
+    ownership.write_json(folder / "comparison.json", record)
+    text = study_markdown(samples, how_scored)
+    first_seeds = [variant.runs[0].folder.path for variant in variants.values()]
+    write_report(first_seeds, folder / "report.html", text)
+    return markdown.to_text(text)
+
+
+def _request(values: dict[str, Any], name: str, seed: int, folder: Path) -> Request:
+    try:
+        request = resolve(values | {"seed": seed, "save": str(folder / name / f"seed-{seed}")})
+    except UserError as error:
+        raise UserError(f"the variant {name}: {error}") from None
+    block = glue_block(request)
+    if block is None:
+        return request
+    if block.get("baseline") not in (None, START):
+        raise UserError("glue: a study's baseline is its starting model. Leave baseline out.")
+    # Each run is fine-tuned with its own seed, so that the spread includes fine-tuning's noise.
+    # The starting model is scored once for all runs.
+    return request.replace(glue={"seeds": [seed]} | block | {"baseline": None}, score_on=[])
+
+
+def _check_fair(variants: dict[str, Request], compile_stages: StageSource) -> None:
+    """Refuse variants that differ in their token budget or their held-out text."""
+    reference, first = next(iter(variants.items()))
+    tokens, rounding = {}, {}
+    for name, request in variants.items():
+        check_paths(request)
+        stages = compile_stages(request)
+        tokens[name] = sum(stage.tokens for stage in stages)
+        rounding[name] = sum(stage.step_tokens * len(stage.steps) for stage in stages)
+        if abs(tokens[name] - tokens[reference]) > max(rounding[name], rounding[reference]):
+            raise UserError(
+                f"{name} trains on {tokens[name]:,} tokens and {reference} on "
+                f"{tokens[reference]:,}. Make them equal."
+            )
+        if _named_sets(request) != _named_sets(first):
+            raise UserError(
+                f"{name} and {reference} hold out different text. "
+                "Give valid_data and test_data in base."
+            )
+        if _training_text(request) != _training_text(first) and not first.valid_data:
+            raise UserError(
+                f"{name} and {reference} train on different text, so a split would hold out "
+                "different text for each. Give valid_data in base, for all to be scored on."
+            )
+    if len(set(map(_training_text, variants.values()))) > 1:
+        _unseen_by_all(list(variants.values()), Start.fetch(first, weights=False).tokenizer)
+
+
+def _named_sets(request: Request) -> list[dict[str, Source]]:
+    return [named_sets(request.valid_data, "valid"), named_sets(request.test_data, "test")]
+
+
+def _training_text(request: Request) -> object:
+    return frozenset(training_sources(request)), tuple(split_shares(request))
+
+
+def _validation_key(request: Request, spec: RunSpec) -> object:
+    rows = spec.stages[0].style, spec.final_mask_rate, spec.eval_rows, request.phrase_file
+    sizes = tuple(dict.fromkeys(stage.batch_size for stage in spec.stages))
+    return rows, sizes, _training_text(request)
+
+
+def _unseen_by_all(variants: list[Request], tokenizer: Tokenizer) -> list[dict[str, Corpus]]:
+    """Return the validation and test sets, without the documents that any variant trains on."""
+    trained = [
+        unsplit_corpus(source, tokenizer, request)
+        for request in variants
+        for source in training_sources(request)
+    ]
+
+    def unseen(name: str, source: Source) -> Corpus:
+        corpus = unsplit_corpus(source, tokenizer, variants[0]).without(trained, near_copies=True)
+        if not corpus.tokens:
+            raise UserError(
+                f"the variants train on every document of the held-out set '{name}'. "
+                "Give other text."
+            )
+        return corpus
+
+    return [
+        {name: unseen(name, source) for name, source in sets.items()}
+        for sets in _named_sets(variants[0])
+    ]
+
+
+def _scored_alike(runs: dict[str, list[Request]]) -> tuple[dict[str, Variant], str]:
+    """Return the runs, validated again if their own validations differ, and a note on that.
+
+    A model's loss under whole-word masking, say, is higher than the same model's under token
+    masking, so such scores would tell variants apart that are the same.
+    """
+    variants = {
+        name: Variant([RunView(str(request.save)) for request in requests])
+        for name, requests in runs.items()
+    }
+    firsts = [requests[0] for requests in runs.values()]
+    specs = [variant.runs[0].spec for variant in variants.values()]
+    _mark_tasks_apart(variants)
+    if len(set(map(_validation_key, firsts, specs))) == 1:
+        return variants, ""
+
+    style = RowFormat(min(spec.stages[0].seq_length for spec in specs))
+    rows = max(spec.eval_rows for spec in specs)
     for name, variant in variants.items():
-        # The first variant that has a task provides the starting model's score on it.
-        known_at_start = set(samples[START])
+        log.info("\n== %s, scored as all others", name)
         for run in variant.runs:
-            for track in tracks(run.lines, run.kept_step):
-                task = f"{track.held_out}: {track.task}" if len(sets) > 1 else track.task
-                if track.task in variant.apart:
-                    task += f"{APART}{variant.apart[track.task]})"
-                column = f"{task} {track.latest.metric}"
-                samples[GUESS].setdefault(column, [track.latest.baseline])
-                _add(samples[name], column, next(reversed(track.ends.values()), None))
-                _add(samples[name], f"{task} forgot", track.forgotten(run.plan, run.pretrained))
-                if track.start and run.has_own_start and column not in known_at_start:
-                    _add(samples[START], column, track.start.value)
-            for column, entry in _scored(run.results.get(FINAL, Results())).items():
-                _add(samples[name], column, entry.score)
-                if "majority" in entry.references:
-                    samples[GUESS].setdefault(column, [entry.references["majority"]])
-            # A student that already does its task is not fine-tuned, and has no such results.
-            for found in [] if run.results else run.student_comparisons(run.exported_step):
-                student = next(form for form in found.forms if form.name == STUDENT)
-                score = student.score if found.task else None
-                _add(samples[name], _column(str(found.task), found.part), score)
-    for column, entry in _scored(start_results).items():
-        for seed in entry.seeds:
-            _add(samples[START], column, seed.score)
-    return samples
+            run.lines = list(_scored_again(run, firsts, rows, style))
+    return variants, (
+        f"The variants validate in different ways, so all were scored again on the same text: "
+        f"{rows} rows of {style.seq_length} tokens, with {style.mask_rate:.0%} of the tokens "
+        "masked one by one."
+    )
 
 
-def _column(task: str, role: str) -> str:
-    return f"{task} test score" if role == "test" else f"{task} score"
+def _mark_tasks_apart(variants: dict[str, Variant]) -> None:
+    """Give a task its own column in a variant with another tokenizer or other options."""
+    first_to_use: dict[str, dict[object, str]] = {}  # By task, then by how it is measured.
+    for name, variant in variants.items():
+        run = variant.runs[0]
+        tokenizer = Tokenizer(run.folder.model).key
+        for task, task_spec in run.spec.tasks.items():
+            ways = first_to_use.setdefault(task, {})
+            first = ways.setdefault((tokenizer, str(task_spec.options)), name)
+            if first != next(iter(ways.values())):
+                variant.apart[task] = first
 
 
-def _scored(results: Results) -> dict[str, SetResult]:
-    return {_column(name, role): entry for name, role, entry in results.sets()}
+def _scored_again(
+    view: RunView, variants: list[Request], rows: int, style: RowFormat
+) -> Iterator[Line]:
+    """Validate the start, the stage ends and the final model, and yield them as log lines."""
+    from pretrain.training.validation import Validator
+
+    run = set_up(load_settings(view.folder.config), view.folder.find_past(None), OneProcess())
+    if len(set(map(_training_text, variants))) > 1:
+        run.data.valid, run.data.test = _unseen_by_all(variants, run.data.tokenizer)
+    last = view.exported_step or 0
+    starts = {0: Start.fetch(run.settings)}
+    for saved in checkpoint.whole(view.folder.checkpoints):
+        step = saved.progress.step
+        if step == last or (step < last and saved.progress.ends_stage):
+            starts[step] = Start.resuming(saved, run.settings)
+    first = run.plan.stages[0]
+    stage = scoring_stage(style, COMMON_BATCH_SIZE, first.micro_batch_size or first.batch_size)
+    for step, start in starts.items():
+        engine = local_engine(start, run.settings, run.plan.tasks)
+        validator = Validator.of_plan(run.plan, run.data, engine, rows, stage)
+        for scores in validator.run(with_test=step == last):
+            yield {
+                "split": scores.split,
+                "set": scores.name,
+                "step": step,
+                "stage": run.plan.step(step - 1).stage.name if step else "",
+                "ends_stage": step > 0,
+                "metrics": scores.metrics,
+            }
 
 
-def _add(columns: Columns, column: str, value: float | None) -> None:
-    if value is not None:
-        columns[column].append(value)
-
-
-def _gain(ours: list[float], theirs: list[float]) -> Gain:
-    """Pair the values by seed. The start may have been fine-tuned with more or fewer seeds."""
-    seeds = min(len(ours), len(theirs))
-    return compare(*(Scores(np.array(side[:seeds])[:, None]) for side in (ours, theirs)))
-
-
-def study_markdown(samples: Samples, how_scored: str = "") -> str:
-    """Return the table with its legend. `how_scored` is a note on how the runs were validated."""
-    variants = [name for name in samples if name not in (GUESS, START)]
-    references: dict[str, str] = {}  # The first variant that has each column.
-    for name in variants:
-        references |= {column: name for column in samples[name] if column not in references}
-    columns = sorted(references, key=lambda column: LAST_COLUMNS.get(column.split()[-1], 0))
-
-    rows, notes = [], []
-    for name, own in samples.items():
-        verdicts = {
-            column: _gain(own[column], samples[references[column]][column]).verdict
-            for column in columns
-            if column in own and name not in (GUESS, references[column])
-        }
-        marks = {column: "*" for column in verdicts if verdicts[column] in ("better", "worse")}
-        rows.append([name, *(_cell(own.get(key)) + marks.get(key, "") for key in columns)])
-        if noisy := [column for column in verdicts if column not in marks]:
-            notes.append(f"{name}: within the noise on {', '.join(noisy)}.")
-    if all(len(values) < 2 for name in variants for values in samples[name].values()):
-        notes = [ONE_SEED]
-
-    apart = APART_LEGEND if any(APART in column for column in columns) else ""
-    table = markdown.table(["variant", *columns], rows, left=1 + len(columns))
-    return markdown.join(table, *map(markdown.escape, [LEGEND, how_scored, apart, *notes]))
-
-
-def _cell(values: list[float] | None) -> str:
-    if not values:
-        return "-"
-    mean = f"{statistics.mean(values):.3f}"
-    return f"{mean} ± {statistics.stdev(values):.3f}" if len(values) > 1 else mean
+def _score_start(
+    request: Request, block: dict[str, Any] | None, seeds: list[int], study: Path
+) -> Results:
+    """Fine-tune and score the model that the first run started from."""
+    run = RunFolder(str(request.save))
+    if block is None or (rank() and not run.model.exists()):  # A node may not see rank 0's disk.
+        return Results()
+    log.info("\n== the starting model")
+    model = untouched_model(run, request.cache_dir, study / START / "model", copy=True)
+    _, glue = glue_settings({"seeds": seeds} | block | {"baseline": None}, request)
+    save = study / START / "glue"
+    glue = glue.model_copy(update={"model": str(model), "save": str(save)})
+    return Results.model_validate(harness.evaluate(glue))

@@ -1,7 +1,6 @@
-"""Turns a checkpoint into a folder for stock transformers, with a model card."""
+"""Turns a checkpoint into a folder for stock transformers, optionally blended with the start."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,8 +21,6 @@ from pretrain.tasks.distil import Distillation
 
 FORMAT_VERSION = 1
 ORIGIN = "pretraining.json"
-CARD = "README.md"
-CARD_BESIDE_YOURS = "TRAINING.md"
 
 
 class Choice(NamedTuple):
@@ -38,12 +35,17 @@ class Choice(NamedTuple):
 def export_checkpoint(
     saved: Checkpoint,
     to: Path,
-    card: Callable[[Checkpoint, Any], str],
     task: str | None = None,
     share: float | None = None,
     choice: Choice | None = None,
 ) -> Path:
-    """`card` gets the checkpoint and the model, and returns the text of the model card."""
+    """Write a checkpoint's model to the folder `to`, without a model card, and return `to`.
+
+    Args:
+        task: The task whose embedding is folded into the model. By default it is MLM's.
+        share: The checkpoint's share in a blend with the starting model.
+        choice: How these weights were chosen, if they are the run's own model.
+    """
     if share is not None and not 0 <= share <= 1:
         raise UserError(
             f"blend is {share:g}, but should be from 0 (the starting model) to 1 (the run's)."
@@ -70,7 +72,6 @@ def export_checkpoint(
     }
     if choice:
         origin["choice"] = choice._asdict()
-    card_is_yours = os.path.lexists(to / CARD) and not ownership.is_ours(to / CARD)
     with ownership.writing_folder(to, last=ORIGIN) as draft:
         try:
             export_model(model, Tokenizer(saved.encoder), draft)
@@ -80,34 +81,27 @@ def export_checkpoint(
             raise UserError(
                 f"{to} could not be written: {error}\nMake room, and run the same command again."
             ) from None
-        text = card(saved, model)
-        (draft / (CARD_BESIDE_YOURS if card_is_yours else CARD)).write_bytes(text.encode())
         (draft / ORIGIN).write_bytes(json_text(origin).encode())
     return to
 
 
 def check_destination(to: Path, run_id: str) -> None:
-    """An export replaces only an earlier one of the same run, or one that was cut short."""
+    """Refuse a `to` that is not empty, an export of the same run, or an interrupted export."""
     earlier = read_origin(to)
     if earlier and earlier["run"] == run_id:
         upgrade.adopt_export(to, earlier)
         return
     is_empty = to.is_dir() and not any(to.glob("[!.]*"))
-    was_cut_short = not earlier and ownership.was_written(to / ORIGIN)
-    if os.path.lexists(to) and not is_empty and not was_cut_short:
+    was_interrupted = not earlier and ownership.was_written(to / ORIGIN)
+    if os.path.lexists(to) and not is_empty and not was_interrupted:
         raise UserError(
-            f"{to} exists and is no earlier export of this run, so it is not replaced. "
+            f"{to} exists and is not an earlier export of this run, so it is not replaced. "
             "Give a new folder."
         )
 
 
-def rewrite_card(export: Path, text: str) -> None:
-    """A card that the user has edited stays, and ours goes beside it."""
-    ownership.write_text(export / CARD, text, if_edited=CARD_BESIDE_YOURS)
-
-
 def read_origin(folder: Path) -> dict[str, Any] | None:
-    """The run and the step that an export came from."""
+    """Return an export's pretraining.json, which names its run and step, if it has one."""
     path = folder / ORIGIN
     return read_versioned(path, FORMAT_VERSION) if path.is_file() else None
 
@@ -118,7 +112,7 @@ def read_choice(folder: Path) -> Choice | None:
 
 
 def exported_step(folder: Path) -> int | None:
-    """The step whose weights an export holds, unless they were altered on the way."""
+    """Return the step whose weights an export holds, or None if the export altered them."""
     origin = read_origin(folder)
     if origin and "choice" in origin:  # This blend is the run's own model, which it has scored.
         return origin["step"]
@@ -133,7 +127,7 @@ def is_export_of(folder: Path, saved: Checkpoint) -> bool:
 
 
 def load_encoder(folder: Path) -> Any:
-    """The transformers model in a folder, with its pretraining heads."""
+    """Load the transformers model in a folder, with its pretraining heads."""
     from backbones.configs import read_config
     from backbones.loading import load_model
 
@@ -142,7 +136,7 @@ def load_encoder(folder: Path) -> Any:
 
 
 def fold_task_vector(model: Any, task_state: dict[str, Any], task: str | None) -> None:
-    """Every token gets one token-type row, so a vector added to each row is added to each token."""
+    """Add a task's vector to every token-type embedding, and thereby to every token."""
     vectors = {
         key.removesuffix(".vector"): value
         for key, value in task_state.items()

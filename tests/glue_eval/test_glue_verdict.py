@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -148,6 +149,23 @@ def test_a_kept_model_is_scored_on_a_test_file_with_a_class_that_dev_lacks(own, 
     write(tmp_path / "hue/dev.jsonl", rows=1)
     entry = own(model=tmp_path / "out/models/hue", max_epochs=0)["extra_tasks"]["hue"]
     assert (entry["classes"], entry["score"], entry["test"]["score"]) == (["cool", "warm"], 1, 1)
+
+
+def test_a_class_that_the_baseline_lacks_is_reported_apart_from_the_gain(own, tmp_path):
+    own(keep_models=True, save=tmp_path / "two")
+    for split in ("train", "dev", "test"):
+        file = tmp_path / f"hue/{split}.jsonl"
+        text = {"train": "green a", "dev": "green ran", "test": "green there"}[split]
+        rows = [json.dumps({"text": text + " cat" * n, "label": "fresh"}) for n in range(12)]
+        file.write_text("\n".join([file.read_text("utf-8"), *rows]), "utf-8")
+    own(keep_models=True, save=tmp_path / "three", max_epochs=8)
+    new, old = (tmp_path / save / "models/hue" for save in ("three", "two"))
+    results = own(model=new, baseline=old, max_epochs=0)
+    entry = results["extra_tasks"]["hue"]["test"]
+    assert entry["score"] == 1 > entry["baseline"]["score"]
+    assert (entry["gain"]["mean"], entry["gain"]["verdict"]) == (0, "unclear")
+    assert entry["new_classes"] == ["fresh"]
+    assert re.search(r"^fresh \(new\) +12 +100.0", format_results(results), re.MULTILINE)
 
 
 def test_a_baseline_that_is_no_model_is_refused_before_any_work(own, done, toy_settings, tmp_path):

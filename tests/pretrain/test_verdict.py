@@ -26,7 +26,7 @@ import glue_eval
 import kit
 import pretrain
 from data_utils.store import Store
-from pretrain.reporting.study import START
+from pretrain.reporting.study_table import START
 from pretrain.training.step import Engine
 
 ROWS = {"batch_size": 8, "seq_length": 48, "eval_rows": 32}
@@ -365,6 +365,57 @@ def test_too_few_rows_give_no_verdict(adapting, world, glue, tmp_path, command):
     )
     out = command("--config", config, "--save", tmp_path / "run")[1]
     assert "Did it help? That cannot be told" in out and "too few rows" in section(out, "Unsound")
+
+
+def test_a_short_held_out_text_gives_no_verdict_however_often_it_is_read(
+    adapting, tmp_path, command
+):
+    short = write_language(tmp_path / "short.txt", NEW, 9, count=1)
+    config = kit.write_config(tmp_path / "a.yaml", **adapting | {"valid_data": short})
+    out = command("--config", config, "--save", tmp_path / "run")[1]
+    start, end = losses(tmp_path / "run", "valid")
+    assert end < start - 1 and "Did it help? That cannot be told" in out
+    assert "too few targets" in section(out, "Unsound") and "±" not in out
+
+
+def test_a_new_head_that_did_not_move_is_not_called_learnt(adapting, tmp_path, command):
+    values = adapting | {"modes": "mlm,cap,tf", "lr": 1e-12, "train_tokens": kit.STEP}
+    config = kit.write_config(tmp_path / "a.yaml", **values)
+    out = command("--config", config, "--save", tmp_path / "run")[1]
+    assert not section(out, "Learnt") and "±0.001" in out and "±0.000" not in out
+
+
+def test_the_verdict_is_stored_for_scripts(adapted):
+    text = (adapted / "verdict.json").read_text("utf-8")
+    verdict = json.loads(text)
+    assert (verdict["format_version"], verdict["step"]) == (1, 20)
+    assert verdict["answer"] in (adapted / "model/README.md").read_text("utf-8")
+    assert [finding["heading"] for finding in verdict["findings"]] == ["Better", "Worse"]
+    for finding in verdict["findings"]:
+        before, after = losses(adapted, finding["subject"])
+        gain = finding["gain"]
+        assert gain["low"] < gain["mean"] == pytest.approx(before - after)
+    assert str(adapted.parent) not in text
+
+
+def test_extending_a_run_loses_no_kept_model_and_never_switches_its_task(
+    adapting, world, tmp_path, command
+):
+    values = adapting | {"train_tokens": kit.STEP, "glue": TUNING | {"seeds": 1, "baseline": None}}
+    run = kit.train(tmp_path / "run", **values, score_on=str(world / "task"))
+    kept = run / "glue/models/task/model.safetensors"
+    first = kept.read_bytes()
+    pretrain.extend(run, train_data=world / "old.txt", train_tokens=kit.STEP)
+    second = kept.read_bytes()
+    assert first != second
+    assert (run / "glue/earlier-models/task-stage-1/model.safetensors").read_bytes() == first
+
+    other = shutil.copytree(world / "task", tmp_path / "other")
+    more = write_language(tmp_path / "more.txt", NEW, 7)
+    pretrain.extend(run, train_data=more, train_tokens=kit.STEP, score_on=str(other))
+    assert kept.read_bytes() == second and (run / "glue/models/other").is_dir()
+    status, _, err = command("predict", run, other / "dev.jsonl", "--to", tmp_path / "out.csv")
+    assert status == 2 and "models/task" in err and "models/other" in err
 
 
 def test_a_study_shows_the_trivial_guess(adapting, tmp_path, command):

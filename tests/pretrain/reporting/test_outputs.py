@@ -23,7 +23,7 @@ from kit import STEP
 from pretrain import UserError
 from pretrain.reporting.measures import stage_table
 from pretrain.reporting.report import write_report
-from pretrain.reporting.study import START, study_markdown
+from pretrain.reporting.study_table import START, study_markdown
 
 pytestmark = pytest.mark.charts
 HOSTILE = "<script>alert(1)</script> $x^$ größe 阶段"

@@ -17,13 +17,13 @@ from glue_eval.serving.forms import FormComparison
 from glue_eval.serving.predictor import predictor_for
 from glue_eval.serving.runtime import INSTALL, has_onnx
 from glue_eval.splits import TaskData
-from pretrain.commands.finetune import FineTuning
-from pretrain.commands.setup import ReadyRun
 from pretrain.reporting import runs
+from pretrain.reporting.finetune import FineTuning
 from pretrain.reporting.runs import CUT, INT8, STUDENT, TEACHER
 from pretrain.storage.exporting import exported_step
 from pretrain.storage.run_folder import RunFolder
 from pretrain.tasks.distil import Distillation
+from pretrain.training.setup import ReadyRun
 
 log = logging.getLogger(__name__)
 

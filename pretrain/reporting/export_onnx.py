@@ -1,4 +1,4 @@
-"""`export --format onnx`: finds the model and the task to score it on, and exports it."""
+"""Finds a model and the task to score it on, and exports it to ONNX."""
 
 import logging
 from pathlib import Path
@@ -13,8 +13,8 @@ from glue_eval.serving import comparison, onnx_export
 from glue_eval.serving.finding import find_served, read_as_for
 from glue_eval.serving.predictor import Predictor, predictor_for
 from glue_eval.splits import TaskData
-from pretrain.commands.finetune import glue_block, glue_settings
 from pretrain.planning.settings import Settings
+from pretrain.reporting.finetune import glue_block, glue_settings
 from pretrain.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)

@@ -1,1 +1,0 @@
-from pretrain.training.setup import OneProcess, ReadyRun, set_up  # noqa: F401
