@@ -250,7 +250,7 @@ def test_a_new_vocabulary_is_held_against_the_start_by_fine_tuning_only(
     )[1]
     assert (
         "another vocabulary" in section(out, "Not compared")
-        and " from " not in out.partition("To try")[0]
+        and " from " not in out.partition("Each task")[0]
     )
     assert "forgot" not in out
     alone = glue_eval.evaluate(
