@@ -18,8 +18,8 @@ from backbones.attention import Attention
 from backbones.configs import read_config
 from backbones.families import FAMILIES, GELU, family_of
 from backbones.fast import speed_up
-from backbones.folders import find_model
 from backbones.last_layer import skip_unread
+from backbones.model_folder import ModelFolder
 from backbones.pretrained import quiet_transformers
 from backbones.probing import probe
 from backbones.sentence import SentenceConfig
@@ -157,7 +157,7 @@ class Backbone(nn.Module):
         `source` is a hub name or a folder, or a config for a new model.
         """
         is_new = not isinstance(source, str | Path)
-        folder = None if is_new else find_model(str(source), self.options.cache_dir)
+        folder = None if is_new else ModelFolder.open(source, self.options.cache_dir).path
         config = read_config(folder) if folder else copy.deepcopy(source)
         family_of(config).set_dropout(config, *self.family.dropout(self.model.config))
         model = loading.load_model(folder, config) if folder else loading.new_model(config)
@@ -327,9 +327,3 @@ def make_backbone(model: Any, **options: Any) -> Backbone:
     """Returns the fastest backbone for a transformers model. The options are `BackboneOptions`."""
     backbone = Packed if model.config.model_type in FAMILIES else Stock
     return backbone(model, BackboneOptions(**options))
-
-
-def frozen_backbone(folder: Path) -> Backbone:
-    """Returns the model in `folder` as a teacher: it has no dropout and takes no gradient."""
-    model = loading.load_model(folder, read_config(folder), quiet=True)
-    return make_backbone(model).requires_grad_(False).eval()

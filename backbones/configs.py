@@ -1,6 +1,5 @@
 """A model's transformers config: read from its folder, or made for a new model."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from backbones.families import FAMILIES, family_of
-from backbones.folders import CONFIG_FILES
+from backbones.folders import read_config_values
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer
 
@@ -17,8 +16,7 @@ USUAL_LENGTH = 512
 
 def read_config(folder: Path) -> Any:
     """Returns the config of any model that transformers knows."""
-    name = next((name for name in CONFIG_FILES if (folder / name).is_file()), CONFIG_FILES[0])
-    return _config_of(_read_json(folder / name), folder)
+    return _config_of(read_config_values(folder), folder)
 
 
 def new_config(
@@ -29,7 +27,7 @@ def new_config(
     `sizes` has the keys of BERT's config. Sizes that are not given follow from those that are,
     in the families of our table.
     """
-    values = {"model_type": family} | (_read_json(file) if file else {})
+    values = {"model_type": family} | (read_config_values(file) if file else {})
     kind = family_of(_config_of({"model_type": values["model_type"]}, file))
     if values["model_type"] not in FAMILIES:
         return _config_of(
@@ -57,13 +55,6 @@ def new_config(
         rows = max(longest, USUAL_LENGTH) + kind.first_position(config)
         config.max_position_embeddings = max(rows, base.max_position_embeddings)
     return config
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"{path} should be a transformers model config: {error}") from None
 
 
 def _config_of(values: dict[str, Any], source: Path | None) -> Any:

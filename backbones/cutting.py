@@ -4,16 +4,18 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from backbones.folders import TASK_FILE, TRAINING_ROWS, files_in, write_files
+from backbones.model_folder import ModelFolder
 from backbones.sentence import embedder_files
 from data_utils.support import hub
 from data_utils.support.errors import UserError
 from data_utils.support.files import build_once, cache_root
 
 NUMBERED = re.compile(r"(.*?\.)(\d+)(\..*)")  # as in encoder.layer.3.output.dense.weight
+FILES_TO_COPY = (*hub.SMALL_FILES, "spm.model", TASK_FILE, TRAINING_ROWS)
 NOT_BY_LAYER = ("side_files", "untrained_heads", "pos_att_type")
 
 
@@ -33,24 +35,22 @@ def cut_model(folder: Path, count: int | None, cache_dir: str | None) -> Path:
     if not count:
         return folder
 
-    from backbones.configs import read_config
-
-    config = read_config(folder)
+    model = ModelFolder(folder)
+    config = model.read_config()
     depth = config.num_hidden_layers
     if count > depth:
         raise UserError(f"keep_layers is {count}, but the model has {depth} layers. Lower it.")
     if count == depth:
         return folder
     kept = kept_layers(depth, count)
-    beside = _files_beside(folder, config)
+    names = {*FILES_TO_COPY, *getattr(config, "side_files", ())}
+    beside = files_in(folder, folder, names) | embedder_files(folder)
 
     def write(draft: Path) -> None:
         from safetensors.torch import save_file
 
-        for name, content in beside.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).write_bytes(content)
-        tensors = _without_other_layers(_read_tensors(_weight_files(folder)), depth, kept)
+        write_files(draft, beside)
+        tensors = _without_other_layers(_read_tensors(model), depth, kept)
         save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
         for key, value in config.to_dict().items():
             # Such a list says something of each layer, as which of them attend only nearby.
@@ -59,7 +59,7 @@ def cut_model(folder: Path, count: int | None, cache_dir: str | None) -> Path:
         config.num_hidden_layers = count
         config.to_json_file(draft / "config.json")
 
-    digest = hashlib.sha256(json.dumps([kept, weights_hash(folder)]).encode())
+    digest = hashlib.sha256(json.dumps([kept, model.digest]).encode())
     for content in beside.values():
         digest.update(content)
     target = cache_root(cache_dir) / "cut-models" / digest.hexdigest()[:32]
@@ -67,35 +67,12 @@ def cut_model(folder: Path, count: int | None, cache_dir: str | None) -> Path:
     return target
 
 
-def weights_hash(folder: Path) -> str:
-    """Returns a hash of a model's weights, which is the same wherever they lie."""
-    digest = hashlib.sha256()
-    for file in _weight_files(folder):
-        with file.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    for patterns in hub.WEIGHT_FILES:
-        files = [file for pattern in patterns for file in sorted(folder.glob(pattern))]
-        if files:
-            return [file for file in files if file.suffix != ".json"]
-    raise UserError(f"{folder} holds no weights. Save the model there with save_pretrained.")
-
-
-def _files_beside(folder: Path, config: Any) -> dict[str, bytes]:
-    """The tokenizer, a task's description, an embedder's modules and a checkpoint's side files."""
-    names = {*hub.SMALL_FILES, "spm.model", "task.json", *getattr(config, "side_files", ())}
-    found = [file for file in folder.rglob("*") if file.is_file()]
-    by_name = {file.relative_to(folder).as_posix(): file for file in sorted(found)}
-    own = {name: file.read_bytes() for name, file in by_name.items() if name in names}
-    return own | embedder_files(folder)
-
-
-def _read_tensors(files: Iterable[Path]) -> dict[str, Any]:
+def _read_tensors(model: ModelFolder) -> dict[str, Any]:
     from transformers.modeling_utils import load_state_dict
 
+    files = [file for file in model.weight_files if file.suffix != ".json"]
+    if not files:
+        raise UserError(f"{model.path} holds no weights. Save them there with save_pretrained.")
     tensors: dict[str, Any] = {}
     for file in files:
         try:

@@ -6,6 +6,7 @@ import warnings
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 
 from data_utils.support.errors import UserError
@@ -104,6 +105,14 @@ def choose_precision(setting: str, device: torch.device, *, scales_loss: bool = 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copy an array to the device. The host does not wait for a copy to a CUDA device."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,9 +1,9 @@
-"""Turns texts into vectors with a model's folder, as sentence-transformers would."""
+"""Encode texts as vectors, with the same result as sentence-transformers."""
 
 import hashlib
 import json
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,97 +13,104 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModel
 
-from backbones.configs import read_config
-from backbones.device import autocast
+from backbones import attention
+from backbones.device import choose_precision
 from backbones.fast import speed_up
-from backbones.folders import model_folder
+from backbones.inference import infer
+from backbones.model_folder import ModelFolder
+from backbones.rows import TokenRows, passage_starts
 from backbones.sentence import SentenceConfig, embedder_files
-from backbones.weights import read_weights
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.stock import stock_tokenizer
 
-# The tokens of one forward pass. A CPU is fastest while the activations stay in its cache.
-BATCH_TOKENS = {"cpu": 1024}
-ACCELERATOR_BATCH_TOKENS = 16384
-MOST_CACHED_VECTORS = 50_000
+MAX_CACHED_VECTORS = 50_000
 ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU)}
 
 
 class Embedder:
-    """A sentence-transformers model, or any encoder with its outputs averaged.
+    """A sentence-transformers model, or any other encoder with mean pooling.
 
-    `network` maps `input_ids` and `attention_mask` to the vectors. Another callable that does
-    the same may take its place. Any `files` stand in for the folder's own sentence files.
+    `files` replaces the folder's own sentence-transformers files. `network`, such as an ONNX
+    session, replaces its weights: it maps `input_ids` and `attention_mask` to the vectors.
     """
 
     def __init__(
         self,
         folder: Path,
         device: torch.device | str = "cpu",
-        precision: str = "fp32",
+        precision: str = "auto",
         files: Mapping[str, bytes] | None = None,
+        network: Callable[..., Tensor] | None = None,
     ) -> None:
-        folder = model_folder(folder)
-        files = files or embedder_files(folder)
+        model = ModelFolder.open(folder)
+        files = files or embedder_files(model.path)
         self.config = SentenceConfig.from_files(files)
-        self.device = torch.device(device)
-        self.precision = precision
-        self.tokenizer = stock_tokenizer(folder)
         self.config.check(str(folder))
-        with torch.random.fork_rng([]):
-            encoder = read_weights(AutoModel, folder, read_config(folder)).model
-            network = SentenceNetwork(encoder, self.config.pooling, later_modules(files))
-        speed_up(encoder)
-        self.network: Callable[[Tensor, Tensor], Tensor] = network.eval().to(self.device)
+        self.device = torch.device(device)
+        self.precision = choose_precision(precision, self.device)
+        self.tokenizer = stock_tokenizer(model.path)
         limit = self.config.max_length or self.tokenizer.model_max_length
-        self.max_length: int = min(limit, longest_input(encoder))
+        self.max_length: int = min(limit, model.max_length)
+        self.network = network or self._load_network(model, files)
 
     def encode(self, texts: Sequence[str], role: str | None = None) -> np.ndarray:
-        """Returns (texts, width) in fp32. A `role`, "query" or "document", picks the prompt."""
+        """Return (texts, width) in fp32. The `role`, "query" or "document", selects the prompt."""
         return self.encode_ids(self.tokenize(texts, role))
 
     def tokenize(
         self, texts: Sequence[str], role: str | None = None, *, whole: bool = False
     ) -> list[list[int]]:
-        """Returns each text's ids with its prompt and special tokens: `max_length`, or `whole`."""
+        """Return each text's ids, with its prompt and special tokens, truncated to `max_length`."""
         prompt = self.config.prompt(role)
         texts = [prompt + text for text in texts]
         if self.config.lowercases:
             texts = [text.lower() for text in texts]
         options = {"return_attention_mask": False, "return_token_type_ids": False}
-        cut = {"verbose": False} if whole else {"truncation": True, "max_length": self.max_length}
-        return list(self.tokenizer(texts, **options, **cut)["input_ids"])
+        limit = {"verbose": False} if whole else {"truncation": True, "max_length": self.max_length}
+        return list(self.tokenizer(texts, **options, **limit)["input_ids"])
+
+    def passages(self, documents: Sequence[str]) -> list[list[list[int]]]:
+        """Return the ids of each document's passages. `encode` reads only the first of them."""
+        prefix = len(self.tokenize([""], "document")[0]) - 1
+        width = self.max_length - prefix - 1
+        passages = []
+        for ids in self.tokenize(documents, "document", whole=True):
+            text = ids[prefix:-1]
+            starts = passage_starts(len(text), width)
+            passages.append([[*ids[:prefix], *text[at : at + width], ids[-1]] for at in starts])
+        return passages
 
     def encode_ids(self, examples: Sequence[Any]) -> np.ndarray:
-        """Returns the vectors of one or more lists of ids, which have their special tokens."""
-        return self._run(self.network, examples)
+        """Return the vectors of one or more lists of ids, which include their special tokens."""
+        return self._infer(self.network, examples)
 
     def comparable(self, vectors: np.ndarray) -> np.ndarray:
-        """Returns vectors whose products put documents in the order of the model's similarity."""
+        """Return vectors whose dot products rank documents as the model's similarity does."""
         if self.config.similarity == "dot":
             return vectors
         return F.normalize(torch.from_numpy(vectors)).numpy()
 
-    @torch.inference_mode()
-    def _run(
-        self, network: Callable[[Tensor, Tensor], Tensor], examples: Sequence[Any]
-    ) -> np.ndarray:
-        order, vectors = [], []
-        pad_id = self.tokenizer.pad_token_id or 0
-        for rows, ids, mask in padded_batches(examples, pad_id, self.device):
-            with autocast(self.device, self.precision):
-                vectors.append(network(ids, mask))
-            order += rows
-        return torch.cat(vectors).float().cpu().numpy()[np.argsort(order)]
+    def _load_network(self, model: ModelFolder, files: Mapping[str, bytes]) -> Any:
+        with torch.random.fork_rng([]):
+            encoder = model.load("AutoModel")
+            network = SentenceNetwork(encoder, self.config.pooling, later_modules(files))
+        speed_up(encoder)
+        if self.device.type != "cpu":  # On a CPU the network must stay traceable, for ONNX.
+            attention.install(encoder)
+        return network.eval().to(self.device)
+
+    def _infer(self, network: Callable[..., Tensor], examples: Sequence[Any]) -> np.ndarray:
+        pad_id = self.tokenizer.pad_token_id
+        ids = TokenRows.from_lists({"input_ids": examples}, pad_id, self.max_length)
+        return infer(network, ids, self.device, self.precision)
 
 
 class CachingEmbedder(Embedder):
-    """Shares its pooled vectors with every other in this process that has the same encoder.
+    """An embedder that shares its pooled vectors with all others that have the same encoder.
 
-    A run that fits only a dense layer so encodes its corpus once: for its teacher, for each blend
-    that it tries, and for the scores of the start and the result.
+    A run that fits only a dense layer therefore encodes its corpus once, and reuses the vectors for
+    its teacher, for each blend, and to score both the starting and the final model.
     """
 
     network: "SentenceNetwork"
@@ -111,10 +118,10 @@ class CachingEmbedder(Embedder):
 
     @cached_property
     def identity(self) -> str:
-        """A digest of all that decides the vectors."""
+        """A digest of everything that the vectors depend on."""
         config = self.config
         prompts = [config.prompt("query"), config.prompt("document")]
-        facts = [self._pooling_key, weights_digest(self.network.later), config.later, prompts]
+        facts = [self._pooling_key, _tensors_key(self.network.later), config.later, prompts]
         return hashlib.sha256(json.dumps([facts, self.max_length]).encode()).hexdigest()
 
     @cached_property
@@ -123,9 +130,9 @@ class CachingEmbedder(Embedder):
 
     @cached_property
     def _pooling_key(self) -> str:
-        return f"{weights_digest(self.network.encoder)} {self.config.pooling} {self.precision}"
+        return f"{_tensors_key(self.network.encoder)} {self.config.pooling} {self.precision}"
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def encode_ids(self, examples: Sequence[Any]) -> np.ndarray:
         contents = (
             self._pooling_key.encode() + np.array(ids, np.int32).tobytes() for ids in examples
@@ -133,12 +140,13 @@ class CachingEmbedder(Embedder):
         keys = [hashlib.sha256(content).digest() for content in contents]
         new = {key: ids for key, ids in zip(keys, examples, strict=True) if key not in self.pooled}
         if new:
-            vectors = self._run(self.network.pool, list(new.values()))
+            vectors = self._infer(self.network.pool, list(new.values()))
             self.pooled.update(zip(new, vectors, strict=True))
         pooled = np.stack([self.pooled[key] for key in keys])
-        while len(self.pooled) > MOST_CACHED_VECTORS:
+        while len(self.pooled) > MAX_CACHED_VECTORS:
             self.pooled.popitem(last=False)
-        return self.network.later(torch.from_numpy(pooled).to(self.device)).cpu().numpy()
+        # The cache is on the host, so the small modules that follow the pooling run there too.
+        return self.network.later.cpu()(torch.from_numpy(pooled)).numpy()
 
 
 class SentenceNetwork(nn.Module):
@@ -199,27 +207,13 @@ def later_modules(files: Mapping[str, bytes]) -> nn.Sequential:
     return modules
 
 
-def padded_batches(
-    examples: Sequence[Any], pad_id: int, device: torch.device
-) -> Iterator[tuple[list[int], Tensor, Tensor]]:
-    """Yields the examples' numbers, ids and attention mask, in batches of nearly equal lengths."""
-    order = sorted(range(len(examples)), key=lambda row: -len(examples[row]))
-    first = 0
-    while first < len(order):
-        longest = len(examples[order[first]])
-        count = max(BATCH_TOKENS.get(device.type, ACCELERATOR_BATCH_TOKENS) // longest, 1)
-        rows = order[first : first + count]
-        mask = np.arange(longest) < np.array([len(examples[row]) for row in rows])[:, None]
-        ids = np.full(mask.shape, pad_id)
-        ids[mask] = np.concatenate([examples[row] for row in rows])
-        yield rows, torch.from_numpy(ids).to(device), torch.from_numpy(mask).long().to(device)
-        first += count
+def _tensors_key(module: nn.Module) -> str:
+    """Hash a module's weights, so that folders with equal tensors share their cached vectors.
 
-
-def weights_digest(model: nn.Module) -> str:
-    """Returns a hash of the weights, less a pooler's, which is random where a model lacked one."""
+    A pooler is left out, because it is random if the folder had none.
+    """
     digest = hashlib.sha256()
-    for name, weight in model.named_parameters():
+    for name, weight in module.named_parameters():
         if "pooler" not in name:
             digest.update(weight.detach().cpu().numpy().data)
     return digest.hexdigest()
@@ -227,11 +221,3 @@ def weights_digest(model: nn.Module) -> str:
 
 def _activation(config: Mapping[str, Any]) -> str:
     return str(config.get("activation_function", "Tanh")).rpartition(".")[2]
-
-
-def longest_input(encoder: Any) -> int:
-    """Returns the most tokens that it takes. RoBERTa's positions begin after its padding id."""
-    table = getattr(getattr(encoder, "embeddings", None), "position_embeddings", None)
-    padding = getattr(table, "padding_idx", None)
-    rows = getattr(encoder.config, "max_position_embeddings", 2**31)
-    return int(rows if padding is None else rows - padding - 1)

@@ -63,10 +63,6 @@ class Family:
             return 0
         return (self.fixed_padding_id or config.pad_token_id) + 1
 
-    def longest_row(self, config: Any) -> int:
-        positions = getattr(config, "max_position_embeddings", None)
-        return positions - self.first_position(config) if positions else NO_LIMIT
-
     def token_types(self, config: Any) -> int:
         return config.type_vocab_size if self.has_token_types else 0
 
@@ -136,8 +132,11 @@ LIKE_ROBERTA = {
     "data2vec-text",
     "esm",
     "ibert",
+    "layoutlmv3",
+    "lilt",
     "longformer",
     "luke",
+    "markuplm",
     "roberta-prelayernorm",
     "xlm-roberta-xl",
     "xmod",
@@ -155,6 +154,13 @@ def family_of(config: Any) -> Family:
         source = config.name_or_path or "the model"
         raise UserError(f"{source} ({config.model_type}) {reason}. Give an encoder of text.")
     return FAMILIES.get(config.model_type) or _described_by(config)
+
+
+def max_length(config: Any) -> int:
+    """Return the most tokens that a model takes, or `NO_LIMIT` if its positions set no limit."""
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    family = FAMILIES.get(config.model_type) or _described_by(config)
+    return positions - family.first_position(config) if positions > 0 else NO_LIMIT
 
 
 def _why_refused(config: Any) -> str | None:

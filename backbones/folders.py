@@ -5,23 +5,16 @@ versions kept in a folder of its own. The others, such as the pooling, are carri
 """
 
 import json
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
-from data_utils.support import hub
 from data_utils.support.errors import UserError
 
 CONFIG_FILES = ("config.json", "bert_config.json")  # the second is its name in Google's releases
 MODULES = "modules.json"
-
-
-def find_model(name: str, cache_dir: str | None) -> Path:
-    """Returns the transformers folder behind a hub name, a folder or a finished run."""
-    fetched = hub.fetch(name, cache_dir)
-    for folder in (model_folder(fetched), fetched / "model"):
-        if has_config(folder):
-            return folder
-    raise UserError(f"{name} holds no config.json. Give a model, or a run that has finished.")
+TASK_FILE = "task.json"  # Describes the task of a fine-tuned model.
+TRAINING_ROWS = "training_rows.json"  # Digests of the rows that a model was fine-tuned on.
 
 
 def model_folder(folder: Path) -> Path:
@@ -47,6 +40,17 @@ def has_config(folder: Path) -> bool:
     return any((folder / name).is_file() for name in CONFIG_FILES)
 
 
+def read_config_values(source: Path) -> dict[str, Any]:
+    """Return the content of a config file, or of the config in a model's folder."""
+    if source.is_dir():
+        files = [source / name for name in CONFIG_FILES]
+        source = next(filter(Path.is_file, files), files[0])
+    try:
+        return dict(json.loads(source.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{source} should be a transformers model config: {error}") from None
+
+
 def sentence_files(folder: Path) -> dict[str, bytes]:
     """Returns the files that make the encoder in `folder` a sentence encoder, by relative path."""
     is_inner = folder.name.startswith("0_") and model_folder(folder.parent) == folder
@@ -63,10 +67,18 @@ def sentence_files(folder: Path) -> dict[str, bytes]:
     return files | {MODULES: json.dumps(modules, indent=2).encode()}
 
 
-def files_in(folder: Path, root: Path) -> dict[str, bytes]:
-    """Returns the content of every file under `folder`, by its path from `root`."""
-    files = filter(Path.is_file, folder.rglob("*"))
-    return {file.relative_to(root).as_posix(): file.read_bytes() for file in files}
+def files_in(folder: Path, root: Path, names: Container[str] | None = None) -> dict[str, bytes]:
+    """Read all files under `folder`, or only those in `names`, by their path relative to `root`."""
+    files = {file.relative_to(root).as_posix(): file for file in sorted(folder.rglob("*"))}
+    wanted = [name for name in files if names is None or name in names]
+    return {name: files[name].read_bytes() for name in wanted if files[name].is_file()}
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write files under `folder`, given their content by relative path."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def _modules(folder: Path) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ from transformers import (
 
 from backbones.configs import read_config as read_config
 from backbones.families import family_of
-from backbones.folders import MODULES
+from backbones.folders import MODULES, TRAINING_ROWS, files_in, write_files
 from backbones.pretrained import from_config, save_pretrained
 from backbones.pretrained import quiet_transformers as quiet_transformers
 from backbones.sentence import embedder_files
@@ -76,10 +76,8 @@ def load_model(folder: Path, config: Any, *, quiet: bool = False) -> Any:
     if model.base_model is model:  # transformers has no MLM head for it.
         untrained.add(MLM_HEAD)
     model.config.untrained_heads = sorted(untrained)
-    listed = set(vars(model.config).pop("side_files", ()))
-    found = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if listed}
-    model.side_files = {name: found[name].read_bytes() for name in listed & found.keys()}
-    model.side_files |= embedder_files(folder)
+    listed = [TRAINING_ROWS, *vars(model.config).pop("side_files", ())]
+    model.side_files = files_in(folder, folder, listed) | embedder_files(folder)
     return model
 
 
@@ -102,9 +100,7 @@ def save_model(
     save_pretrained(model, folder, state_dict=state and dict(state), save_original_format=False)
     tokenizer.copy_to(folder)
     side_files = getattr(model, "side_files", {})
-    for name, content in side_files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
+    write_files(folder, side_files)
     _edit_config(folder, side_files=sorted(side_files) or None)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from backbones.folders import MODULES, sentence_files
+from backbones.rows import passage_starts
 from data_utils.support.errors import UserError
 
 GENERAL = "config_sentence_transformers.json"
@@ -166,12 +167,7 @@ def projection_in(files: Mapping[str, bytes]) -> np.ndarray | None:
     return safetensors.numpy.load(weights)["linear.weight"] if weights else None
 
 
-def window_starts(tokens: int, room: int) -> range:
-    """Returns where each passage of a document begins, given the tokens that a passage holds.
-
-    A document is cut, as sentence-transformers cuts it, unless that would lose most of it.
-    """
-    return range(0, tokens if tokens > 2 * room else 1, room)
+window_starts = passage_starts
 
 
 def _projection_path(files: Mapping[str, bytes]) -> str | None:

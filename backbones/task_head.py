@@ -1,18 +1,40 @@
-"""The head of a stock classifier or tagger, apart from its encoder."""
+"""Stock classifiers and taggers: load one, make a new one, or run its head without its encoder."""
 
 import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import transformers
 from torch import Tensor, nn
 
+from backbones import attention
+from backbones.fast import speed_up
+from backbones.last_layer import first_token, skip_unread
+from backbones.model_folder import ModelFolder
+from backbones.pretrained import from_config
 
-def with_head(config: Any, head: Mapping[str, Any]) -> Any:
-    """Returns a copy of an encoder's config with these values, for the keys that it has."""
+
+def load_task_model(folder: ModelFolder, auto_class: str, config: Any = None) -> Any:
+    """Load a classifier or a tagger as `ModelFolder.load` does, and install our faster kernels."""
+    model = folder.load(auto_class, config)
+    speed_up(model)
+    attention.install(model)
+    if auto_class == "AutoModelForSequenceClassification":
+        skip_unread(model, first_token)
+    return model
+
+
+def new_task_model(config: Any, auto_class: str, head: Mapping[str, Any]) -> Any:
+    """Return a randomly initialised model with an encoder's config and a task head.
+
+    `auto_class` names a transformers class. Of the values in `head`, the config takes those that it
+    has a key for.
+    """
     config = copy.deepcopy(config)
     config.update({key: value for key, value in head.items() if hasattr(config, key)})
     config.id2label = {int(number): label for number, label in config.id2label.items()}
-    return config
+    vars(config).pop("untrained_heads", None)
+    return from_config(getattr(transformers, auto_class), config)
 
 
 class TaskHead(nn.Module):

@@ -18,10 +18,11 @@ import torch
 import transformers
 
 from backbones.device import choose_device
+from backbones.model_folder import ModelFolder
 from data_utils.support.console import run_command, table
 from glue_eval.config import GlueSettings, load_settings
 from glue_eval.finetuning.loop import finetune
-from glue_eval.finetuning.models import Candidate, find_model
+from glue_eval.finetuning.models import Candidate
 from glue_eval.kinds import kind_of
 from glue_eval.reading.data import load_data
 from glue_eval.splits import Split
@@ -107,7 +108,7 @@ def main() -> None:
         max_seq_length=128,
         precision="fp32",
     )
-    folder, device = find_model(flags.model, None), choose_device("auto", 0)
+    folder, device = ModelFolder.open(flags.model).path, choose_device("auto", 0)
 
     rows = []
     for data in load_data(settings).values():

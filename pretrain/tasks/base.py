@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from backbones.cutting import cut_model
-from backbones.folders import find_model
+from backbones.model_folder import ModelFolder
 from data_utils.store import Store
 from data_utils.support.errors import UserError
 from data_utils.support.options import Section
@@ -62,7 +62,8 @@ class Context:
     styles: list[RowFormat]
     phrase_file: str | None = None
     cache_dir: str | None = None
-    models: Mapping[str, str] = field(default_factory=dict)  # a folder or hub name for each role
+    # For each role: a folder or a hub name, or a function that finds the folder when it is needed.
+    models: Mapping[str, str | Callable[[], Any]] = field(default_factory=dict)
     keep_layers: int | None = None  # of the start
     folder: Path | None = None  # of the weights that the run goes on from, if it has any
     device: str | None = None  # It is None for a command that trains nothing.
@@ -74,24 +75,29 @@ class Context:
     def tokenizer(self) -> Tokenizer:
         return self.vocabulary.tokenizer
 
-    def model_folder(self, name: str) -> Path:
-        """Returns the transformers folder of a role, a hub name, a folder or a finished run."""
+    def model_folder(self, name: str) -> ModelFolder:
+        """Return the model that a role, a hub name, a folder or a finished run stands for."""
         if name in ROLES and name not in self.models:
             raise UserError(f"a task asks for the run's {name} model, and this run has none.")
-        folder = find_model(self.models.get(name, name), self.cache_dir)
-        return cut_model(folder, self.keep_layers, self.cache_dir) if name == "start" else folder
+        source = self.models.get(name, name)
+        if callable(source):
+            return ModelFolder.open(source(), self.cache_dir)
+        model = ModelFolder.open(source, self.cache_dir)
+        if name == "start":
+            return ModelFolder(cut_model(model.path, self.keep_layers, self.cache_dir))
+        return model
 
     def model(self, name: str) -> "Backbone":
-        """Returns that model, frozen, to run on this run's rows. Call it from `Task.head`."""
-        from backbones.backbone import frozen_backbone
+        """Return that model, frozen, to run on this run's rows. Call it from `Task.head`."""
+        from backbones.backbone import make_backbone
 
         folder = self.model_folder(name)
-        if load_tokenizer(folder, self.cache_dir).vocab() != self.tokenizer.vocab():
+        if load_tokenizer(folder.path, self.cache_dir).vocab() != self.tokenizer.vocab():
             raise UserError(
-                f"{self.models.get(name, name)} has another vocabulary than this run, so it cannot "
+                f"the model in {folder.path} has another vocabulary than this run, so it cannot "
                 "read the run's text. Give a model with the same tokenizer."
             )
-        return frozen_backbone(folder)
+        return make_backbone(folder.load()).requires_grad_(False).eval()
 
 
 @dataclass

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from backbones.cutting import weights_hash
+from backbones.folders import TASK_FILE, TRAINING_ROWS, files_in, write_files
 from backbones.sentence import SentenceConfig, embedder_files
 from data_utils.support.errors import UserError
 from data_utils.support.options import setting
 from data_utils.tokenizing.trimming import needed_ids
 from pretrain.tasks.base import Context, Outcome, Score, Targets
 from pretrain.tasks.masking import MASKED, MaskingTask
-from pretrain.tasks.teacher import Teacher
 from pretrain.text.documents import FRAME, Segment
 from pretrain.text.example import Example, Rows
 from pretrain.text.sampler import TextSource
@@ -24,7 +23,9 @@ if TYPE_CHECKING:
     from pretrain.tasks.heads import Backbone, Head
 
 STUDENT_FILE = "student.json"  # It tells an export what to make of the student.
-TEACHERS_OWN = ("scores", "dev_score", "start")  # The figures and the origin in its task.json.
+# The keys of the teacher's task.json that do not hold for the student.
+TEACHERS_OWN = ("scores", "dev_score", "start", "stage")
+HEAD_KEYS = ("id2label", "label2id", "problem_type", "classifier_pooling")
 QUERIES_ONE_IN = 3  # Of so many of an embedder's texts, one is read sentence by sentence.
 
 
@@ -54,9 +55,15 @@ class Distillation(MaskingTask):
         if "teacher" not in context.models:
             raise UserError("distil needs a teacher. Give one, as in --teacher runs/mine.")
         self.context = context
-        self.teacher = Teacher.in_folder(context.model_folder("teacher"))
-        self.teacher_hash = weights_hash(self.teacher.folder)
-        if len((self.teacher.task or {}).get("columns", ())) > 1:
+        self.teacher = teacher = context.model_folder("teacher")
+        task_file = teacher.path / TASK_FILE
+        self.teachers_task = json.loads(task_file.read_bytes()) if task_file.is_file() else {}
+        # These config values give a model the same kind of output as the teacher.
+        own = {key: value for key, value in teacher.config_values.items() if key in HEAD_KEYS}
+        self.head_config = {"classifier_pooling": "cls"} | own
+        takes_mean = self.head_config["classifier_pooling"] == "mean"
+        self.pools = teacher.kind == "embedder" or (teacher.kind == "classifier" and takes_mean)
+        if len(self.teachers_task.get("columns", ())) > 1:
             raise UserError(
                 "the teacher classifies pairs of texts, and a corpus has none. Give the encoder "
                 "that it was fine-tuned from as the teacher, and the task with --score-on."
@@ -66,7 +73,7 @@ class Distillation(MaskingTask):
                 "distil_drop_unused_tokens needs a WordPiece, byte BPE or SentencePiece tokenizer. "
                 "Leave it out."
             )
-        sentence = SentenceConfig.from_files(embedder_files(self.teacher.folder))
+        sentence = SentenceConfig.from_files(embedder_files(self.teacher.path))
         self.prompts = {
             role: context.tokenizer.encode(sentence.prompt(role).strip())[0].tolist()
             for role in ("query", "document")
@@ -94,12 +101,12 @@ class Distillation(MaskingTask):
         return examples
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
-        if self.teacher.kind == "masked":
+        if self.teacher.kind == "encoder":
             super().apply(example, rng)
 
     def targets(self, rows: Rows) -> Targets:
         """A target's labels are the number of its row, and a hash of that row."""
-        if self.teacher.kind == "masked":
+        if self.teacher.kind == "encoder":
             where, _ = rows.labelled(MASKED)
         elif self.teacher.kind == "tagger":
             where = np.flatnonzero(rows.owners)
@@ -108,20 +115,17 @@ class Distillation(MaskingTask):
         hashes = np.array(list(map(_hash, np.hstack([rows.ids, rows.types, rows.positions]))))
         numbers = where // rows.ids.shape[1]
         labels = np.column_stack([numbers, hashes[numbers]])
-        return Targets(where[:, None], labels, pooled=self.teacher.pools)
+        return Targets(where[:, None], labels, pooled=self.pools)
 
     def head(self, encoder: "Backbone") -> "Head":
         from pretrain.tasks import students
 
         teacher = self.context.model("teacher")
         if self.teacher.kind == "embedder":
-            return students.Vectors(encoder, teacher, embedder_files(self.teacher.folder))
-        if self.teacher.kind == "masked":
+            return students.Vectors(encoder, teacher, embedder_files(self.teacher.path))
+        if self.teacher.kind == "encoder":
             return students.MaskedTokens(encoder, teacher, self.options.hidden_weight)
-        options = self.options
-        return students.Answers(
-            encoder, teacher, self.teacher, options.hidden_weight, options.temperature
-        )
+        return students.Answers(encoder, teacher, self)
 
     def score(self, outcome: Outcome) -> Score:
         """A head predicts, for each target, how well it agrees and what a constant would get."""
@@ -133,28 +137,28 @@ class Distillation(MaskingTask):
         return Score("agreement with the teacher", float(agreement.mean()), commonest)
 
     def explain(self, rows: Rows) -> dict[int, str]:
-        if self.teacher.kind == "masked":
+        if self.teacher.kind == "encoder":
             return super().explain(rows)
         return {example.start: "as the teacher" for example in rows.examples}
 
     def identity(self) -> str:
-        return self.teacher_hash + (super().identity() or "")
+        return self.teacher.digest + (super().identity() or "")
 
     def on_export(self, folder: Path) -> None:
         teacher = self.teacher
-        task = {
-            key: value for key, value in (teacher.task or {}).items() if key not in TEACHERS_OWN
-        }
+        task = {key: value for key, value in self.teachers_task.items() if key not in TEACHERS_OWN}
         # A student may learn without dropout, but a later fine-tuning should have it.
-        dropout = {key: rate for key, rate in teacher.config.items() if "dropout" in key}
+        dropout = {key: rate for key, rate in teacher.config_values.items() if "dropout" in key}
         student = {
             "auto_class": teacher.auto_class,
-            "head": teacher.head,
+            "head": self.head_config,
             "dropout": dropout,
             "task": task,
             "token_ids": self._needed_ids() if self.options.drop_unused_tokens else None,
         }
         (folder / STUDENT_FILE).write_bytes(json.dumps(student).encode())
+        # The student imitates the teacher's answers, so it must not be scored on those rows either.
+        write_files(folder, files_in(teacher.path, teacher.path, [TRAINING_ROWS]))
 
     def _needed_ids(self) -> list[int]:
         counts = sum(np.asarray(store.token_counts) for store in self.context.stores)

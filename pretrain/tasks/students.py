@@ -6,24 +6,21 @@ which is -1 where the agreement is a cosine.
 
 from collections.abc import Mapping
 from itertools import groupby
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import Tensor, nn
 
 from backbones import sentence
 from backbones.backbone import Backbone
-from backbones.configs import read_config
 from backbones.divergence import divergence, mlm_divergence
 from backbones.embedder import later_modules
-from backbones.loading import MLM_HEAD, load_weights, untrained_heads
-from backbones.pretrained import from_config
-from backbones.task_head import TaskHead, with_head
+from backbones.loading import MLM_HEAD, untrained_heads
+from backbones.task_head import TaskHead, new_task_model
 from data_utils.support.errors import UserError
 from pretrain.tasks.heads import Head, linear
 from pretrain.tasks.inputs import Inputs
-from pretrain.tasks.teacher import Teacher
 
 REMEMBERED_BYTES = 2**30
 BYTES_OF_AN_ENTRY = 1024  # What Python and torch need for a remembered row, beside its numbers.
@@ -126,23 +123,16 @@ class Answers(Student):
     `student` is a stock head like the teacher's, and becomes the head of the export.
     """
 
-    def __init__(
-        self,
-        encoder: Backbone,
-        teacher: Backbone,
-        about: Teacher,
-        hidden_weight: float,
-        temperature: float,
-    ) -> None:
-        super().__init__(teacher, pools=about.pools)
-        auto_class = getattr(transformers, str(about.auto_class))
-        theirs, _ = load_weights(auto_class, about.folder, read_config(about.folder))
+    def __init__(self, encoder: Backbone, teacher: Backbone, task: Any) -> None:
+        """`task` is the `Distillation` that this head belongs to."""
+        super().__init__(teacher, pools=task.pools)
+        theirs = task.teacher.load(task.teacher.auto_class)
         self.teachers_head = TaskHead(theirs).requires_grad_(False).eval()
         self.student = TaskHead(
-            from_config(auto_class, with_head(encoder.model.config, about.head))
+            new_task_model(encoder.model.config, task.teacher.auto_class, task.head_config)
         )
-        self.hidden = HiddenStates(encoder.width, teacher.width, hidden_weight)
-        self.temperature = temperature
+        self.hidden = HiddenStates(encoder.width, teacher.width, task.options.hidden_weight)
+        self.temperature = task.options.temperature
         self.is_multilabel = theirs.config.problem_type == "multi_label_classification"
         self.is_regression = theirs.config.num_labels == 1 and not self.is_multilabel
 

@@ -3,23 +3,24 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from backbones.cutting import cut_model
-from backbones.families import family_of
-from backbones.folders import has_config, model_folder
+from backbones.families import family_of, max_length
+from backbones.model_folder import ModelFolder
 from backbones.sentence import as_embedder, embedder_files
-from data_utils.support import hub
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
+from pretrain.planning.continuation import Past
 from pretrain.planning.fitting import ModelSize
 from pretrain.planning.settings import BY_MOVING, ModelSettings, Settings
 from pretrain.planning.spec import RunSpec, StartSpec
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.exporting import fold_task_vector
-from pretrain.storage.origin import content_digest, starting_model, weights_digest
+from pretrain.storage.origin import content_digest, starting_model
 from pretrain.tasks import MLM
 from pretrain.tasks.base import Task
 from pretrain.tasks.search.base import SearchTask
@@ -48,8 +49,8 @@ class Start:
     checkpoint: Checkpoint | None  # that the folder lies in, whose heads are taken too
     tokenizer: Tokenizer  # the run's
     trained_with: Tokenizer | None = None  # that of the weights, where the run's may be another
-    resumes: bool = False  # The run goes on from `checkpoint`, rather than beginning at it.
-    has_weights: bool = True  # Otherwise only the config and the tokenizer were fetched.
+    source: ModelFolder | None = None  # What `init` names in a new run, before `keep_layers`.
+    resumes: bool = False  # Whether the run continues from `checkpoint`, or only starts from it.
 
     @classmethod
     def fetch(cls, settings: Settings, *, weights: bool = True) -> Self:
@@ -62,19 +63,15 @@ class Start:
                 "bert_config_file describes a new model, but init names one that exists. "
                 "Drop one of them."
             )
-        if checkpoint.is_ours(Path(settings.init)):
+        if checkpoint.is_ours(Path(settings.init).expanduser()):
             earlier = checkpoint.find(settings.init)
-            folder = cut_model(earlier.encoder, settings.keep_layers, settings.cache_dir)
-            return cls(folder, earlier, *model_tokenizers(settings, folder))
-        folder = model_folder(hub.fetch(settings.init, settings.cache_dir, weights=weights))
-        if not has_config(folder):
-            raise UserError(
-                f"init is {settings.init}, which holds no config.json. "
-                "Give a model, a run or a checkpoint."
-            )
-        if weights:
-            folder = cut_model(folder, settings.keep_layers, settings.cache_dir)
-        return cls(folder, None, *model_tokenizers(settings, folder), has_weights=weights)
+            source = ModelFolder(earlier.encoder)
+        else:
+            earlier = None
+            source = ModelFolder.open(settings.init, settings.cache_dir, weights=weights)
+        keep_layers = settings.keep_layers if weights or earlier else None
+        folder = cut_model(source.path, keep_layers, settings.cache_dir)
+        return cls(folder, earlier, *model_tokenizers(settings, folder), source=source)
 
     @classmethod
     def resuming(cls, saved: Checkpoint, settings: Settings) -> Self:
@@ -87,34 +84,49 @@ class Start:
     def again(cls, spec: RunSpec, tokenizer: Tokenizer, cache_dir: str | None) -> Self:
         """The start of a run that has begun, whose vocabulary is that of its start."""
         source = starting_model(spec, cache_dir)
-        if source and spec.start.checkpoint:
-            return cls(source, Checkpoint(Path(spec.start.checkpoint)), tokenizer)
-        return cls(source and model_folder(source), None, tokenizer)
+        earlier = spec.start.checkpoint
+        return cls(source, Checkpoint(Path(earlier)) if source and earlier else None, tokenizer)
 
-    def spec(self, settings: Settings) -> StartSpec:
-        """What is recorded of the start, so that it can be known again."""
+    def spec(self, settings: Settings, stored: RunSpec | None = None) -> StartSpec:
+        """Return what the run records to recognise its start. `stored` is any earlier record."""
+        known = stored.start.digests if stored else {}
         movable = {
             name: getattr(settings, name)
             for name, field in Settings.model_fields.items()
             if BY_MOVING in field.metadata
         }
         digests = {
-            name: content_digest(Path(path))
+            name: content_digest(Path(path), known.get(name))
             for name, path in movable.items()
             if path and Path(path).exists()
         }
-        if self.resumes or not (settings.init and self.folder and self.trained_with):
+        if not (self.source and self.trained_with):
             return StartSpec(digests=digests)
-        has_own = has_tokenizer(self.folder)
+        has_own = has_tokenizer(self.source.path)
         return StartSpec(
-            commit=hub.fetch_model(
-                settings.init, settings.cache_dir, weights=self.has_weights
-            ).commit,
-            weights_digest=weights_digest(settings.init),
+            commit=self.source.commit,
+            weights_digest=None if self.source.commit or self.checkpoint else self.source.digest,
             checkpoint=str(self.checkpoint.path) if self.checkpoint else None,
             new_vocabulary=has_own and self.trained_with.vocab() != self.tokenizer.vocab(),
             digests=digests,
         )
+
+    def frozen_models(
+        self, settings: Settings, past: Past | None, last_stage: str
+    ) -> dict[str, Any]:
+        """Return `Context.models`: the models that a task may ask for by role. None is fetched."""
+        models: dict[str, Any] = {"start": self.folder, "teacher": settings.teacher}
+        if past and past.checkpoint:
+            spec = past.spec
+            models["start"] = spec.model.init and partial(starting_model, spec, settings.cache_dir)
+            for saved in checkpoint.whole(past.checkpoint.parent):
+                if saved.progress.ends_stage and saved.progress.stage != last_stage:
+                    models["previous"] = saved.encoder
+        # A teacher from the hub that is also the starting model stays at the commit that it had.
+        if past and past.spec.start.commit and settings.teacher == past.spec.model.init:
+            name = str(settings.teacher).partition("@")[0]
+            models["teacher"] = f"{name}@{past.spec.start.commit}"
+        return {role: model for role, model in models.items() if model}
 
     @property
     def is_embedder(self) -> bool:
@@ -129,7 +141,7 @@ class Start:
 
     def size(self, settings: Settings) -> ModelSize:
         config = self._own_config(settings, settings.seq_length)
-        return ModelSize(config.hidden_size, _positions(config))
+        return ModelSize(config.hidden_size, max_length(config))
 
     def config(self, settings: Settings) -> Any:
         """The model's config, checked against the stages and the tokenizer."""
@@ -208,11 +220,6 @@ def _check_freezing(settings: Settings) -> None:
             )
 
 
-def _positions(config: Any) -> int:
-    """The longest row that a model takes."""
-    return family_of(config).longest_row(config)
-
-
 def fit_config(config: Any, settings: ModelSettings, longest: int) -> None:
     """Set the run's dropout in a model's config, and refuse what the model is not or cannot do."""
     family = family_of(config)
@@ -222,9 +229,9 @@ def fit_config(config: Any, settings: ModelSettings, longest: int) -> None:
         if asked not in (None, own):
             raise UserError(f"{name} is {asked}, but the model has {own}. Leave {name} out.")
     family.set_dropout(config, settings.hidden_dropout, settings.attention_dropout)
-    if longest > _positions(config):
+    if longest > max_length(config):
         raise UserError(
-            f"a stage has seq_length {longest}, but the model holds {_positions(config)} tokens. "
+            f"a stage has seq_length {longest}, but the model holds {max_length(config)} tokens. "
             "Lower that seq_length."
         )
     if settings.task_embeddings and not family.token_types(config):

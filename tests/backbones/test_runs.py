@@ -13,7 +13,7 @@ import kit
 from backbones.backbone import make_backbone
 from backbones.configs import read_config
 from backbones.loading import load_model
-from glue_eval.finetuning.models import Candidate, find_model
+from backbones.model_folder import ModelFolder
 from pretrain import UserError
 
 SHORT = {"train_tokens": 2 * kit.STEP, "split": "1", "warmup": 0}
@@ -121,7 +121,7 @@ def test_an_early_sentence_encoder_with_an_early_config_serves_both_commands(
     run = kit.train(tmp_path / "run", **starting_from(tiny, inner.parent) | {"lr": 1e-9})
     torch.testing.assert_close(weights(run / "model"), weights(pretrained))
     assert "cls_token" in (run / "model" / "1_Pooling" / "config.json").read_text()
-    assert Candidate(find_model(str(inner.parent), None), 32).config.model_type == "bert"
+    assert ModelFolder.open(inner.parent).load("AutoModel").config.model_type == "bert"
 
 
 @pytest.fixture

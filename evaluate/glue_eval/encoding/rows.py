@@ -3,12 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
+from backbones.model_folder import ModelFolder
+from backbones.rows import TokenRows, windows
+from data_utils.support.errors import UserError
+from data_utils.tokenizing.stock import stock_tokenizer
 from glue_eval.splits import Texts
 
+LONGEST_ROW = 8192
 TOKENISE_AT_ONCE = 4096
 # This removes nearly all padding, while batches still differ from epoch to epoch.
 BATCHES_SORTED_TOGETHER = 50
@@ -17,72 +22,83 @@ OVERLAP = 1 / 8  # The share of a window that the next one repeats, so that no p
 
 
 class Tokenization(NamedTuple):
-    """How one model reads text."""
+    """How a model reads text."""
 
     tokenizer: Any
-    max_length: int  # The most tokens in a row, by the settings and the model.
-    limit: int  # The most that the model could take.
+    max_length: int  # The most tokens in a row, given the settings and the model.
+    limit: int  # The most that the model itself allows.
     segments: bool  # Whether it takes token_type_ids.
-    windows: bool = False  # Whether a longer text is read whole, in several rows, or is cut.
+    windows: bool = False  # Whether a longer text is read in several rows, or is truncated.
+
+    @classmethod
+    def of_model(cls, model: ModelFolder, max_length: int | Literal["auto"]) -> Self:
+        """Load and check a model's tokenizer. With `auto`, long texts are read in windows."""
+        config = model.read_config()
+        tokenizer = stock_tokenizer(model.path, split_special_tokens=True)
+        if tokenizer.pad_token_id is None:
+            raise UserError(
+                f"{model.path} holds no tokenizer with a padding token. Save the model's own there."
+            )
+        if len(tokenizer) > getattr(config, "vocab_size", math.inf):
+            raise UserError(
+                f"the tokenizer in {model.path} has {len(tokenizer):,} tokens, but the model only "
+                f"{config.vocab_size:,}. Save the model's own tokenizer there."
+            )
+        has_segments = getattr(config, "type_vocab_size", 0) > 1
+        segments = has_segments and "token_type_ids" in tokenizer.model_input_names
+        # Batches are padded only to their longest row, so a limit that no row reaches is free.
+        wanted, limit = LONGEST_ROW if max_length == "auto" else max_length, model.max_length
+        return cls(tokenizer, min(wanted, limit), limit, segments, windows=max_length == "auto")
 
 
-class Encoded:
-    """Rows of token ids, stored end to end. Each is an example, with one target and one answer.
+class Encoded(TokenRows):
+    """A task's tokenised examples. Each has one row, one target and one prediction.
 
-    A subclass may read a text in several rows. It then says, in `combine`, `targets` and `answers`,
-    how the rows' outputs meet the labels.
+    A subclass may spread an example over several rows. It then overrides `pool`, `targets` and
+    `answers`, which match the outputs of the rows with the labels.
     """
 
     targets_per_row = 1.0
     windows_per_example = 1.0
-    cut_share = 0.0  # The share of the texts that lost tokens.
+    cut_share = 0.0  # The fraction of the texts that were truncated.
 
-    def __init__(
-        self, fields: dict[str, np.ndarray], lengths: Sequence[int], pad_id: int, max_length: int
-    ) -> None:
-        self.fields = fields
-        self.pad_id = pad_id
-        self.max_length = max_length
-        self.lengths = np.array(lengths)
-        self.starts = np.cumsum(self.lengths) - self.lengths
+    @property
+    def model_rows(self) -> TokenRows:
+        """The rows that the model reads."""
+        return self
 
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def batch(self, rows: np.ndarray, multiple: int = 1) -> dict[str, np.ndarray]:
-        """The model's inputs, of shape (rows, width), padded to the longest or to a `multiple`."""
-        width = min(math.ceil(self.lengths[rows].max() / multiple) * multiple, self.max_length)
-        inputs = {"attention_mask": np.arange(width) < self.lengths[rows, None]}
-        for name, values in self.fields.items():
-            filler = self.pad_id if name == "input_ids" else 0
-            inputs[name] = self.padded(values, rows, width, filler)
-        return inputs
-
-    def padded(self, values: np.ndarray, rows: np.ndarray, width: int, filler: int) -> np.ndarray:
-        """From a value for each stored token, those of these rows."""
-        positions = np.arange(width)
-        taken = values.take(self.starts[rows, None] + positions, mode="clip")
-        return np.where(positions < self.lengths[rows, None], taken, filler)
-
-    def combine(self, rows: np.ndarray, logits: Any) -> Any:
-        """The outputs of these rows, from the tensor that the model gave for their `batch`."""
+    def pool(self, logits: Any, rows: np.ndarray | None = None) -> Any:
+        """Return the logits of these examples, or of all, given a tensor of their rows' logits."""
         return logits
 
-    def targets(self, labels: np.ndarray, rows: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-        """The targets of these rows' outputs, which have that shape."""
-        return labels[rows]
+    def targets(
+        self, labels: np.ndarray, rows: np.ndarray | None = None, width: int = 0
+    ) -> np.ndarray:
+        """Return the targets of these examples in a batch of that `width`, or of all examples."""
+        return labels if rows is None else labels[rows]
 
-    def answers(self, rows: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers of the answers that these rows give, and the outputs that give them."""
-        return rows, outputs
+    def answers(self, outputs: np.ndarray) -> np.ndarray:
+        """Return those of all examples' pooled outputs that are predictions."""
+        return outputs
+
+    def predict(
+        self, model: Any, device: Any, precision: str, batch_size: int | None = None
+    ) -> Any:
+        """Return the pooled logits of all examples, as a tensor on the CPU."""
+        import torch
+
+        from backbones.inference import infer
+
+        outputs = infer(model, self.model_rows, device, precision, batch_size)
+        return self.pool(torch.from_numpy(outputs))
 
 
 class Windowed(Encoded):
-    """Examples of which some take several rows, their windows. It is indexed by example.
+    """Examples of which some are read in several windows. It is indexed by example.
 
-    The outputs of an example's windows are pooled before the loss, so the model learns for itself
-    which window holds the evidence. Amounts are pooled by their mean. The logits of classes are
-    pooled by a soft maximum, so that one window can outweigh many that say nothing.
+    The outputs of an example's windows are pooled before the loss, so the model learns which window
+    holds the evidence. Regression outputs are averaged. Class logits are pooled by log-mean-exp, so
+    that one window can outweigh many uninformative ones.
     """
 
     def __init__(self, windows: Encoded, counts: Sequence[int], takes_mean: bool) -> None:
@@ -94,18 +110,23 @@ class Windowed(Encoded):
         lengths = np.add.reduceat(windows.lengths, self.firsts)
         super().__init__(windows.fields, lengths.tolist(), windows.pad_id, windows.max_length)
 
-    def batch(self, rows: np.ndarray, multiple: int = 1) -> dict[str, np.ndarray]:
-        windows = [self.firsts[row] + np.arange(self.counts[row]) for row in rows]
-        return self.windows.batch(np.concatenate(windows), multiple)
+    @property
+    def model_rows(self) -> TokenRows:
+        return self.windows
 
-    def combine(self, rows: np.ndarray, logits: Any) -> Any:
+    def batch(self, rows: np.ndarray, multiple: int = 1) -> dict[str, np.ndarray]:
+        numbers = [self.firsts[row] + np.arange(self.counts[row]) for row in rows]
+        return self.windows.batch(np.concatenate(numbers), multiple)
+
+    def pool(self, logits: Any, rows: np.ndarray | None = None) -> Any:
         import torch
 
-        if len(logits) == len(rows):
+        counts = self.counts if rows is None else self.counts[rows]
+        if len(logits) == len(counts):
             return logits
         pooled = [
             own.mean(0) if self.takes_mean else own.logsumexp(0) - math.log(len(own))
-            for own in logits.split(self.counts[rows].tolist())
+            for own in logits.split(counts.tolist())
         ]
         return torch.stack(pooled)
 
@@ -159,8 +180,8 @@ def _fitted(encoded: Any, row: int, texts: Sequence[str], tokenization: Tokeniza
     share = min(len(shorter), room // 2)
     sides = [(shorter, share), (longer, room - share)]
     if tokenization.windows:
-        count = max(_windows_needed(len(tokens), width) for tokens, width in sides)
-        stretches = [_stretches(tokens, width, count) for tokens, width in sides]
+        count = max(len(windows(len(side), width, int(OVERLAP * width))) for side, width in sides)
+        stretches = [_spread_evenly(tokens, width, count) for tokens, width in sides]
     else:
         direction = -1 if tokenizer.truncation_side == "left" else 1
         stretches = [[tokens[::direction][:width]] for tokens, width in sides]
@@ -169,13 +190,8 @@ def _fitted(encoded: Any, row: int, texts: Sequence[str], tokenization: Tokeniza
     return [{name: values[places] for name, values in fields.items()} for places in kept]
 
 
-def _windows_needed(length: int, width: int) -> int:
-    overlap = int(OVERLAP * width)
-    return 1 if length <= width else math.ceil((length - overlap) / (width - overlap))
-
-
-def _stretches(tokens: np.ndarray, width: int, count: int) -> list[np.ndarray]:
-    """So many equal stretches that cover the tokens. If they all fit, each stretch has them all."""
+def _spread_evenly(tokens: np.ndarray, width: int, count: int) -> list[np.ndarray]:
+    """Return `count` windows of equal size that cover the tokens. A short text is repeated."""
     if len(tokens) <= width:
         return [tokens] * count
     size = math.ceil((len(tokens) + (count - 1) * int(OVERLAP * width)) / count)

@@ -4,12 +4,13 @@ A word's first piece gives its tag. Its other pieces learn to continue that tag,
 pipeline, which reads every piece, finds whole entities.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
+from backbones.rows import windows
 from glue_eval.encoding.rows import IGNORED, Encoded
 
 
@@ -29,27 +30,34 @@ class EncodedWords(Encoded):
 
         head, tail = _frame(tokenizer, sentences[0])
         bounds = np.append(firsts, len(stream))[np.cumsum([0, *map(len, sentences)])]
+        width = max_length - len(head) - len(tail)
+        margin = width // 4  # The context on each side of a boundary between two windows.
         ids, owned = [], []
         for begin, end in pairwise(bounds):
-            for seen, own in _windows(begin, end, max_length - len(head) - len(tail)):
-                ids.append(np.concatenate([head, stream[seen], tail]))
-                before = len(head) + own.start - seen.start
-                after = len(tail) + seen.stop - own.stop
-                owned += [np.full(before, -1), places[own], np.full(after, -1)]
+            starts = begin + np.array(windows(end - begin, width, 2 * margin))
+            # Each window predicts the tokens between two of these, and the last one is moved back
+            # to fill its row.
+            cuts = [begin, *starts[1:] + margin, end]
+            starts[-1] = max(begin, end - width)
+            for start, (first, last) in zip(starts, pairwise(cuts), strict=True):
+                stop = min(start + width, end)
+                ids.append(np.concatenate([head, stream[start:stop], tail]))
+                before, after = len(head) + first - start, len(tail) + stop - last
+                owned += [np.full(before, -1), places[first:last], np.full(after, -1)]
         fields = {"input_ids": np.concatenate(ids)}
         super().__init__(fields, list(map(len, ids)), tokenizer.pad_token_id, max_length)
         # A control token, and a piece that is only context, have the place -1.
         self.places = np.concatenate(owned)
         self.targets_per_row = len(stream) / len(ids)
 
-    def targets(self, labels: np.ndarray, rows: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-        places = self.padded(self.places, rows, shape[1], -1)
+    def targets(
+        self, labels: np.ndarray, rows: np.ndarray | None = None, width: int = 0
+    ) -> np.ndarray:
+        places = self.places if rows is None else self.padded(self.places, rows, width, -1)
         return np.where(places < 0, IGNORED, labels[places])
 
-    def answers(self, rows: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        places = self.padded(self.places, rows, outputs.shape[1], -1)
-        is_first = places % 2 == 0
-        return places[is_first] // 2, outputs[is_first]
+    def answers(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs[self.places % 2 == 0]
 
 
 def _pieces_of_words(sentences: Sequence[tuple[str, ...]], tokenizer: Any) -> list[list[int]]:
@@ -72,14 +80,3 @@ def _frame(tokenizer: Any, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray
     ids = np.array(probe["input_ids"], np.int32)
     text = np.flatnonzero(np.array(probe["special_tokens_mask"]) == 0)
     return ids[: text[0]], ids[text[-1] + 1 :]
-
-
-def _windows(begin: int, end: int, room: int) -> Iterator[tuple[slice, slice]]:
-    """The pieces that each row sees, and those that it answers for, with context at each cut."""
-    margin, done = room // 4, begin
-    while done < end:
-        start = max(begin, min(done - margin, end - room))
-        stop = min(start + room, end)
-        own = slice(done, end if stop == end else stop - margin)
-        yield slice(start, stop), own
-        done = own.stop

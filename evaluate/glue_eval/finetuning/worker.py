@@ -27,6 +27,7 @@ from glue_eval.finetuning.loop import finetune, predict, predict_with_loss
 from glue_eval.finetuning.models import Candidate
 from glue_eval.kinds import Kind, kind_of
 from glue_eval.kinds.base import Answers
+from glue_eval.reading.training_rows import leave_out_training_rows, record_training_rows
 from glue_eval.scoring.stats import task_score
 from glue_eval.scoring.tables import percent
 from glue_eval.scoring.trials import Record, Trial, TrialProgress
@@ -62,11 +63,17 @@ class Worker:
                 digest.update(file.read_bytes())
         return digest.hexdigest()[:16]
 
-    def check(self, data: TaskData) -> None:
-        """Refuse a model that cannot do this task, before any trial begins."""
+    def check(self, data: TaskData) -> Kind:
+        """Prepare a task for this model, and return its `Kind` as the model will answer it.
+
+        Raises an error if the model cannot do the task. Rows that an earlier fine-tuning of the
+        model has seen are left out of `data`'s scores, except in GLUE, which is scored in full.
+        """
         kind = kind_of(data.task)
         if not kind.fine_tunes:
-            return
+            return kind
+        if data.task.name in self.settings.extra_tasks and not self.settings.score_seen_rows:
+            leave_out_training_rows(data, self.folder)
         if not data.train:
             with torch.random.fork_rng([]):
                 _, kind = self.candidate.as_trained(kind, self.settings.model_labels)
@@ -83,6 +90,7 @@ class Worker:
                 "to this model, so it cannot read them. Check the file's encoding, or give a model "
                 "for its language, such as FacebookAI/xlm-roberta-base."
             )
+        return kind
 
     def do(self, trial: Trial, keep_in: Path | None, start: Path | None) -> Record:
         """The record of a trial, which starts from the weights in `start` if that is given."""
@@ -128,6 +136,8 @@ class Worker:
             outputs[key] = predict(model, self.encode(kind, splits[key]), settings)
         if keep_in:
             self.candidate.save(model, kind, keep_in)
+        if keep_in and data.train:
+            record_training_rows(keep_in, data, start or self.folder)
         answers = {key: kind.decode(outputs[key], split.texts) for key, split in splits.items()}
         confidence = {
             key: kind.confidence(outputs[key], split.texts)

@@ -4,9 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from backbones.folders import MODULES, has_config
-from data_utils.support import hub
-from data_utils.support.errors import UserError
+from backbones.model_folder import ModelFolder
 from data_utils.support.files import read_versioned
 from data_utils.support.options import validate
 from glue_eval import upgrade
@@ -20,29 +18,15 @@ ONNX_FILE = "model.onnx"
 
 
 def find_served(name: str | Path, cache_dir: str | None = None) -> Path:
-    """The folder of a task model or an embedder, given that, a hub name, or a run with one."""
-    root = hub.fetch(str(name), cache_dir)
-    if _answers(root):
-        return root
-    patterns = [f"{save}{MODELS}/*/config.json" for save in ("", "glue/")]
-    kept = sorted(file.parent for pattern in patterns for file in root.glob(pattern))
-    if len(kept) > 1:
-        raise UserError(f"{name} has several models. Give one of: {', '.join(map(str, kept))}.")
-    if kept or _answers(root / "model"):
-        return kept[0] if kept else root / "model"
-    raise UserError(
-        f"{name} holds no model that is fine-tuned for a task, and no embedder. A run keeps one "
-        "for each task in --score-on, and `python -m glue_eval` does with --keep-models."
-    )
+    return ModelFolder.open(name, cache_dir, for_prediction=True).path
 
 
 def description_of(folder: Path) -> dict[str, Any] | None:
     """A task model's task.json, or what its config shows of that. An encoder has None."""
     if (folder / TASK_FILE).is_file():
         return read_versioned(folder / TASK_FILE, FORMAT_VERSION)
-    if not has_config(folder):
-        return None
-    return upgrade.kept_description(folder) or _from_config(folder)
+    model = ModelFolder.open(folder)
+    return (upgrade.kept_description(folder) or _from_config(model)) if model.auto_class else None
 
 
 def read_as_for(model: Path, settings: GlueSettings) -> GlueSettings:
@@ -69,23 +53,13 @@ def read_as_for(model: Path, settings: GlueSettings) -> GlueSettings:
     return settings.model_copy(update={"extra_tasks": tasks | {name: validate(ExtraTask, values)}})
 
 
-def _answers(folder: Path) -> bool:
-    return (folder / MODULES).is_file() or description_of(folder) is not None
-
-
-def _from_config(folder: Path) -> dict[str, Any] | None:
-    """The task of a model that was fine-tuned elsewhere."""
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError):
-        return None
-    architecture = "".join(config.get("architectures") or ())
+def _from_config(model: ModelFolder) -> dict[str, Any]:
+    """Describe the task of a model that was fine-tuned by another program."""
+    config = model.config_values
     names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
     labels = [str(names[number]) for number in sorted(names, key=int)]
-    if architecture.endswith("ForTokenClassification"):
+    if model.kind == "tagger":
         kind = kind_named("tagging")
-    elif not architecture.endswith("ForSequenceClassification"):
-        return None
     elif config.get("problem_type") == "multi_label_classification":
         kind = kind_named("multilabel")
     elif len(labels) == 1:

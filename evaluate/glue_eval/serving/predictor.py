@@ -1,5 +1,6 @@
 """A finished model that answers rows of text: a task model or an embedder, in torch or in ONNX."""
 
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,13 @@ import numpy as np
 
 from backbones.device import choose_device, choose_precision
 from backbones.embedder import Embedder
+from backbones.model_folder import ModelFolder
+from backbones.task_head import load_task_model
 from data_utils.support.errors import UserError
-from data_utils.tokenizing.stock import stock_tokenizer
-from glue_eval.config import Training
 from glue_eval.encoding.rows import Tokenization
-from glue_eval.finetuning.loop import predict
-from glue_eval.finetuning.models import Candidate
 from glue_eval.kinds import kind_from
 from glue_eval.serving.finding import ONNX_FILE, description_of
-from glue_eval.serving.runtime import OnnxEmbedder, OnnxTaskModel
+from glue_eval.serving.runtime import Session
 from glue_eval.splits import Texts
 
 Cells = Sequence[Sequence[Any]]  # For each row, its one or two texts as the user gave them.
@@ -82,15 +81,12 @@ class TaskPredictor(Predictor):
         self.takes_words = self.kind.takes_words
         self.text_count = 1 if self.takes_words else len(self.kind.task.text_keys) or None
         length = description["max_length"]
+        model = ModelFolder(folder)
+        self.tokenization = Tokenization.of_model(model, length or "auto")
         if self.is_onnx:
-            self.model: Any = OnnxTaskModel(folder)
-            tokenizer = stock_tokenizer(folder, split_special_tokens=True)
-            has_segments = "token_type_ids" in self.model.input_names
-            self.tokenization = Tokenization(tokenizer, length, length, has_segments)
+            self.model: Any = Session(folder)
         else:
-            candidate = Candidate(folder, length or "auto")
-            self.model = candidate.finished(self.kind).to(self.device)
-            self.tokenization = candidate.tokenization
+            self.model = load_task_model(model, self.kind.auto_class).to(self.device)
         if description.get("windows"):
             self.tokenization = self.tokenization._replace(windows=True)
         if self.takes_words and not length:  # Another program may spell its tags in another way.
@@ -100,7 +96,9 @@ class TaskPredictor(Predictor):
         return [self.kind.texts_of(row) for row in cells]
 
     def outputs(self, texts: Texts) -> np.ndarray:
-        return predict(self.model, self.kind.encode(texts, self.tokenization), Training())
+        examples = self.kind.encode(texts, self.tokenization)
+        logits = examples.predict(self.model, self.device, choose_precision("auto", self.device))
+        return examples.answers(logits.numpy())
 
     def columns(self, cells: Cells) -> Columns:
         texts = self.texts_of(cells)
@@ -113,10 +111,9 @@ class VectorPredictor(Predictor):
     def __init__(self, folder: Path, device: str, role: str = "document") -> None:
         super().__init__(folder, device)
         self.role = role
-        if self.is_onnx:
-            self.embedder: Embedder = OnnxEmbedder(folder)
-        else:
-            self.embedder = Embedder(folder, self.device, choose_precision("auto", self.device))
+        self.embedder = Embedder(
+            folder, self.device, network=Session(folder) if self.is_onnx else None
+        )
 
     def outputs(self, texts: Texts) -> np.ndarray:
         return self.embedder.encode([" ".join(row).strip() for row in texts], self.role)
@@ -145,4 +142,6 @@ def _text(cell: Any) -> Any:
 
 
 def _has_text(cell: str | list[Any]) -> bool:
-    return any(map(_has_text, cell)) if isinstance(cell, list) else bool(cell.strip())
+    """Return whether a cell has any character that is neither white space nor invisible."""
+    characters = "".join(map(str, cell)) if isinstance(cell, list) else cell
+    return any(not c.isspace() and unicodedata.category(c) not in ("Cf", "Cc") for c in characters)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from backbones.folders import write_files
 from backbones.sentence import SentenceConfig
 from data_utils.support.errors import UserError
 from pretrain.tasks.base import Context, Task
@@ -34,9 +35,7 @@ class SearchTask(Task):
             raise UserError(f"seq_length {shortest_row} leaves {self.name} no room. Raise it.")
 
     def on_export(self, folder: Path) -> None:
-        for name, content in self.new_files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
+        write_files(folder, self.new_files)
 
     def room_in(self, tokens: int, *roles: str) -> int:
         """Returns how much text fits in so many tokens, as an example for each of these roles."""

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from backbones.sentence import window_starts
+from backbones.rows import passage_starts
 from data_utils.store import SENTENCE_START, Store
 from pretrain.tasks.search.base import LONGEST_QUERY, SHORTEST_QUERY
 from pretrain.text.documents import Corpus, Segment
@@ -76,7 +76,7 @@ def _passages(number: int, store: Store, room: int, most: int) -> np.ndarray:
     rows = []
     for index in _spread(len(store.hashes), most).tolist():
         length = int(store.offsets[index + 1] - store.offsets[index])
-        starts = np.array(window_starts(length, room))
+        starts = np.array(passage_starts(length, room))
         stops = np.minimum(starts + room, length)
         rows.append(np.column_stack(np.broadcast_arrays(number, index, starts, stops)))
     table = np.concatenate(rows)

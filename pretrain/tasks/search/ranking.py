@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Literal, cast
 import numpy as np
 from pydantic import Field
 
-from backbones.cutting import weights_hash
 from backbones.sentence import without_projection
 from data_utils.support.errors import UserError
 from data_utils.support.options import Count, Pairs, setting
@@ -64,7 +63,7 @@ class RankingTask(SearchTask):
         for role in self.weights.keys() - LEXICAL.keys() - context.models.keys():
             raise UserError(f"{self.name}_teachers names {role}, and this run has no such model.")
         has_teacher = "teacher" in self.weights
-        self.teacher_hash = weights_hash(context.model_folder("teacher")) if has_teacher else None
+        self.teacher_hash = context.model_folder("teacher").digest if has_teacher else None
 
     def difficulty(self) -> tuple[int, ...]:
         """An extension adds passages to rank, and a lower score is then no sign of forgetting."""
@@ -98,7 +97,7 @@ class RankingTask(SearchTask):
     def start_model(self) -> "CachingEmbedder":
         from backbones.embedder import CachingEmbedder
 
-        folder = self.context.model_folder("start")
+        folder = self.context.model_folder("start").path
         return CachingEmbedder(folder, str(self.context.device), files=self.files)
 
     def score(self, outcome: Outcome) -> Score:

@@ -7,7 +7,6 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +14,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from backbones.configs import read_config
 from backbones.embedder import CachingEmbedder
-from backbones.reranker import Reranker, is_reranker
+from backbones.model_folder import ModelFolder
+from backbones.reranker import Reranker
 from data_utils.lexical import LexicalIndex
 from data_utils.support.files import build_once, cache_root
 from data_utils.tokenizing.tokenizer import WORDPIECE, Tokenizer
@@ -141,9 +140,10 @@ class Teachers:
             return list(arrays.values())
 
 
-def load_teacher(folder: Path, device: str) -> CachingEmbedder | Reranker:
-    kind = Reranker if is_reranker(read_config(folder)) else CachingEmbedder
-    return kind(folder, device)
+def load_teacher(folder: ModelFolder, device: str) -> CachingEmbedder | Reranker:
+    if folder.kind == "classifier":
+        return Reranker(folder, torch.device(device))
+    return CachingEmbedder(folder.path, device)
 
 
 def _rerank(
