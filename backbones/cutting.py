@@ -1,7 +1,5 @@
 """A model with fewer layers than it was trained with, as a folder like any other."""
 
-import hashlib
-import json
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -12,7 +10,7 @@ from backbones.model_folder import ModelFolder
 from backbones.sentence import embedder_files
 from data_utils.support import hub
 from data_utils.support.errors import UserError
-from data_utils.support.files import build_once, cache_root
+from data_utils.support.files import build_once, cache_root, digest
 
 NUMBERED = re.compile(r"(.*?\.)(\d+)(\..*)")  # as in encoder.layer.3.output.dense.weight
 FILES_TO_COPY = (*hub.SMALL_FILES, "spm.model", TASK_FILE, TRAINING_ROWS)
@@ -59,10 +57,8 @@ def cut_model(folder: Path, count: int | None, cache_dir: str | None) -> Path:
         config.num_hidden_layers = count
         config.to_json_file(draft / "config.json")
 
-    digest = hashlib.sha256(json.dumps([kept, model.digest]).encode())
-    for content in beside.values():
-        digest.update(content)
-    target = cache_root(cache_dir) / "cut-models" / digest.hexdigest()[:32]
+    key = digest([kept, model.digest, [content.hex() for content in beside.values()]])
+    target = cache_root(cache_dir) / "cut-models" / key
     build_once(target, write)
     return target
 

@@ -22,6 +22,7 @@ from backbones.model_folder import ModelFolder
 from backbones.rows import TokenRows, passage_starts
 from backbones.sentence import SentenceConfig, embedder_files
 from data_utils.support.errors import UserError
+from data_utils.support.files import digest
 from data_utils.tokenizing.stock import stock_tokenizer
 
 MAX_CACHED_VECTORS = 50_000
@@ -122,7 +123,7 @@ class CachingEmbedder(Embedder):
         config = self.config
         prompts = [config.prompt("query"), config.prompt("document")]
         facts = [self._pooling_key, _tensors_key(self.network.later), config.later, prompts]
-        return hashlib.sha256(json.dumps([facts, self.max_length]).encode()).hexdigest()
+        return digest([facts, self.max_length])
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -212,11 +213,11 @@ def _tensors_key(module: nn.Module) -> str:
 
     A pooler is left out, because it is random if the folder had none.
     """
-    digest = hashlib.sha256()
+    key = hashlib.sha256()
     for name, weight in module.named_parameters():
         if "pooler" not in name:
-            digest.update(weight.detach().cpu().numpy().data)
-    return digest.hexdigest()
+            key.update(weight.detach().cpu().numpy().data)
+    return key.hexdigest()
 
 
 def _activation(config: Mapping[str, Any]) -> str:

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from backbones.products import Linear
+from data_utils.support import console
 
 # numpy has no bf16, so it writes the bits of these integers.
 BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}
@@ -58,13 +59,18 @@ def bulk_suits(values: Tensor) -> bool:
 
 
 def _tune_allocator(module: nn.Module, inputs: object) -> None:
-    if not torch.compiler.is_compiling() and next(module.parameters()).is_cpu:
-        _keep_freed_memory()
+    """Tune malloc for a model that runs on the CPU, unless the process is another program's."""
+    is_ours = console.owns_process and not torch.compiler.is_compiling()
+    if is_ours and next(module.parameters()).is_cpu:
+        keep_freed_memory()
 
 
 @cache
-def _keep_freed_memory() -> None:
-    """glibc returns large blocks to the kernel at once, so each step would fault them in anew."""
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large blocks to the kernel, which each step would fault in again.
+
+    This holds for the whole process and cannot be undone, so a library call must not do it.
+    """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if mallopt:
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

@@ -15,6 +15,7 @@ from backbones.folders import TASK_FILE, has_config, model_folder, read_config_v
 from backbones.sentence import embedder_files
 from data_utils.support import hub
 from data_utils.support.errors import UserError
+from data_utils.support.files import file_sha256
 from data_utils.tokenizing.stock import TokenizerFiles
 
 # Where a run, or the harness's output folder, may hold a model that is fine-tuned for a task.
@@ -114,7 +115,7 @@ class ModelFolder:
         """
         digest = hashlib.sha256()
         for file in sorted(self._matching(hub.SMALL_FILES) + self.weight_files):
-            digest.update(file.name.encode() + file_digest(file))
+            digest.update(file.name.encode() + bytes.fromhex(file_sha256(file)))
         overrides = TokenizerFiles(self.path, str(self.path)).overrides()
         if overrides:
             digest.update(json.dumps(overrides, sort_keys=True).encode())
@@ -161,9 +162,3 @@ class ModelFolder:
 
     def _matching(self, patterns: list[str]) -> list[Path]:
         return [file for pattern in patterns for file in self.path.glob(pattern)]
-
-
-def file_digest(file: Path) -> bytes:
-    """Return the SHA-256 of a file's content."""
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").digest()

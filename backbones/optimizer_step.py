@@ -16,13 +16,13 @@ def clip_gradients(parameters: Iterable[Tensor], max_norm: float | None) -> Tens
     return norm
 
 
-def step_unless(skip: Tensor, optimizer: Any, *, takes_found_inf: bool = True) -> None:
+def step_unless(skip: Tensor | None, optimizer: Any, *, takes_found_inf: bool = True) -> None:
     """Update the weights unless `skip`, a boolean on the device, is true.
 
     A fused optimiser reads the flag on the device, as `found_inf`. Those of mps and apex cannot,
     so for them the host has to wait and read it.
     """
-    if takes_found_inf and skip.device.type != "mps":
+    if skip is not None and takes_found_inf and skip.device.type != "mps":
         optimizer.found_inf = skip.float()
     elif skip:
         return

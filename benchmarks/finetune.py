@@ -19,6 +19,7 @@ import transformers
 
 from backbones.device import choose_device
 from backbones.model_folder import ModelFolder
+from data_utils.support import console
 from data_utils.support.console import run_command, table
 from glue_eval.config import GlueSettings, load_settings
 from glue_eval.finetuning.loop import finetune
@@ -138,4 +139,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    console.owns_process = True  # Tune malloc, as the command line does.
     raise SystemExit(run_command(lambda _: main(), None))

@@ -30,6 +30,7 @@ import transformers
 
 import pretrain
 from backbones.device import DTYPES, choose_device, choose_precision, device_name
+from data_utils.support import console
 from data_utils.support.console import table
 from glue_eval.serving.runtime import has_onnx
 
@@ -174,5 +175,6 @@ def main(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
+    console.owns_process = True  # Tune malloc, as the command line does.
     with tempfile.TemporaryDirectory() as folder:
         main(Path(folder))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import pretrain
+from data_utils.support import console
 from data_utils.support.console import table
 
 SMALL_STEPS = {"lr": 1e-3, "batch_size": 32, "seq_length": 128}
@@ -70,4 +71,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    console.owns_process = True  # Tune malloc, as the command line does.
     main()

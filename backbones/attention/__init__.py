@@ -5,6 +5,7 @@ device, the precision and the row's length, and travels with the call as a keywo
 """
 
 import logging
+from functools import cache
 from typing import Any
 
 import torch
@@ -41,7 +42,6 @@ class Attention:
             self.family.dropout(config)[1],
             config.local_attention // 2 if self.family.has_window else None,
         )
-        self._logged: set[str] = set()
         self._usable: dict[tuple[torch.device, torch.dtype], bool] = {}
         if not self.family.has_relative_positions:
             model.set_attn_implementation(NAME)
@@ -56,10 +56,7 @@ class Attention:
     def for_packed(self, owners: Tensor, offsets: Tensor | None) -> dict[str, Any]:
         """Returns the base model's arguments for packed rows."""
         length = owners.shape[1]
-        self._choose(owners.device, length)
-        if self.path not in self._logged:
-            log.info("Attention: %s", self.path)
-            self._logged.add(self.path)
+        _log_once(self._choose(owners.device, length))
         if self.path == "unpadded":
             if offsets is None:
                 offsets = torch.from_numpy(example_offsets(owners.cpu().numpy())).to(owners.device)
@@ -132,6 +129,11 @@ def install(model: Any, setting: str = "auto") -> None:
     if model.config.model_type in FAMILIES and not getattr(model.config, "is_decoder", False):
         hook = Attention(model, setting).for_padded
         model.base_model.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+@cache
+def _log_once(path: str) -> None:
+    log.info("Attention: %s", path)
 
 
 def _attend(

@@ -1,14 +1,13 @@
 """Find the model that a run started from, and check that it has not changed since."""
 
-import hashlib
 from pathlib import Path
 
 from backbones.cutting import cut_model
-from backbones.model_folder import ModelFolder, file_digest
+from backbones.model_folder import ModelFolder
 from data_utils.support.errors import UserError
+from data_utils.support.files import digest, file_sha256
 from pretrain.planning.spec import RunSpec
-from pretrain.storage import checkpoint
-from pretrain.storage import upgrade_digests as upgrade
+from pretrain.storage import checkpoint, upgrade
 
 
 def starting_model(spec: RunSpec, cache_dir: str | None) -> Path | None:
@@ -38,10 +37,10 @@ def content_digest(path: Path, stored: str | None) -> str:
     files = [file for file in sorted(path.glob("*")) or [path] if file.is_file()]
     if stored and upgrade.matches_sampled_digest(files, stored):
         return stored
-    return hashlib.sha256(b"".join(map(file_digest, files))).hexdigest()
+    return digest(list(map(file_sha256, files)))
 
 
-def _is_unchanged(path: Path, digest: str) -> bool:
-    if upgrade.matches_model_digest(path, digest):
+def _is_unchanged(path: Path, stored: str) -> bool:
+    if upgrade.matches_model_digest(path, stored):
         return True
-    return path.exists() and ModelFolder.open(path).digest == digest
+    return path.exists() and ModelFolder.open(path).digest == stored

@@ -3,16 +3,19 @@
 Each function takes something as it was stored, and gives it as this release would have stored it.
 """
 
+import hashlib
 import logging
 import zlib
 from pathlib import Path
 from typing import Any
 
+from backbones.model_folder import ModelFolder
 from data_utils.support import ownership
+from data_utils.support.files import file_sha256
 from data_utils.support.options import read_config
 from pretrain.planning.settings import ModelSettings, OptimiserSettings, VocabularySettings
 from pretrain.planning.sources import unused_name
-from pretrain.planning.spec import FORMAT_VERSION
+from pretrain.planning.spec import FORMAT_VERSION, RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +24,8 @@ Stored = dict[str, Any]
 RETIRED_SETTINGS = ("task_edition",)
 RENAMED_TENSORS = {"fs.head.summary.": "fs.head.projection."}
 RENAMED_PROGRESS = {"unscored": "needs_validation", "watched": "early_stopping_set"}
+SAMPLED_DIGITS = 12
+SAMPLE_BYTES = 1 << 20
 FIRST_YARDSTICK = "first release"
 WITH_CONTENT = " with content "
 STAGE_FIELDS = ("name", "seq_length", "batch_size", "lr", "rewarm")
@@ -231,3 +236,35 @@ def _held_out_sets(stored: Stored, kind: str, corpora: Stored, config: Stored) -
     given = config.get(f"{kind}_data")
     names = [*given, *keys] if isinstance(given, dict) else [kind, *keys]
     return {name: {"key": key} for name, key in zip(names, keys, strict=False)}
+
+
+def matches_sampled_digest(files: list[Path], stored: str) -> bool:
+    """Return whether `stored` is an earlier release's digest of samples of these files."""
+    if len(stored) != SAMPLED_DIGITS:
+        return False
+    digest = hashlib.sha256()
+    for file in filter(Path.is_file, files):
+        with file.open("rb") as stream:
+            for share in (0, 0.5, 0.9):
+                stream.seek(int(share * file.stat().st_size))
+                digest.update(stream.read(SAMPLE_BYTES))
+    return digest.hexdigest().startswith(stored)
+
+
+def matches_model_digest(folder: Path, stored: str) -> bool:
+    """Return whether `stored` is an earlier release's digest of this starting model."""
+    patterns = ("*config.json", "*.safetensors", "*.bin")
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern))
+    return matches_sampled_digest(files, stored)
+
+
+def teacher_digests(spec: RunSpec, teacher: ModelFolder) -> RunSpec:
+    """Return the spec with the teacher's current digest in place of that of its weights alone."""
+    weights = [file for file in teacher.weight_files if file.suffix != ".json"]
+    earlier = hashlib.sha256(bytes.fromhex("".join(map(file_sha256, weights)))).hexdigest()
+    upgraded = {
+        name: task.replace(digest=task.digest.replace(earlier, teacher.digest))
+        for name, task in spec.tasks.items()
+        if task.digest and earlier in task.digest
+    }
+    return spec.replace(tasks=spec.tasks | upgraded)

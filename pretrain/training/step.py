@@ -14,10 +14,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from backbones.device import autocast, choose_precision, is_out_of_memory, seed_dropout
+from backbones.optimizer_step import clip_gradients
 from data_utils.support.errors import UserError
 from pretrain.batching.batcher import Batch
 from pretrain.planning.plan import Step
@@ -157,7 +158,7 @@ class Engine:
             losses = self._accumulate(prepared, targets)
         self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
         self.world.all_reduce_sum(losses)
-        norm = self._clip_gradient()
+        norm = clip_gradients(self.model.parameters(), self.settings.clip_grad).to(losses.device)
         loss_scale = self.scaler.scale(torch.ones_like(norm))
         return StepResult(targets, real_tokens, torch.cat([losses, norm[None], loss_scale[None]]))
 
@@ -190,15 +191,6 @@ class Engine:
         task, _, auxiliary = loss.partition(".")
         own_weight = 1 if auxiliary else self.model.tasks[task].weight
         return step.stage.loss_weights.get(task, 1) * own_weight
-
-    def _clip_gradient(self) -> Tensor:
-        """Clip as `clip_grad_norm_` does, and return the norm from before."""
-        gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
-        norm = nn.utils.get_total_norm(gradients).to(self.world.device)
-        limit = self.settings.clip_grad
-        if limit and gradients:
-            torch._foreach_mul_(gradients, torch.where(norm > limit, limit / (norm + 1e-6), 1.0))
-        return norm
 
     @torch.no_grad()
     def score(

@@ -119,3 +119,11 @@ def stock():
         return model
 
     return load
+
+
+@pytest.fixture(autouse=True)
+def attention_is_logged_again():
+    """A process logs each attention path once, and every test should see its own."""
+    from backbones import attention
+
+    attention._log_once.cache_clear()

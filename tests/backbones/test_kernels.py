@@ -124,10 +124,16 @@ def test_dropout_in_bf16_drops_its_share_and_scales_the_rest():
     assert not any("bernoulli" in name for name, _ in outputs.seen)
 
 
-@pytest.mark.parametrize(("device", "tuned"), [("cpu", True), ("meta", False)])
-def test_malloc_is_tuned_only_once_a_model_runs_on_the_cpu(monkeypatch, device, tuned):
+@pytest.mark.parametrize(
+    ("device", "is_command", "tuned"),
+    [("cpu", True, True), ("meta", True, False), ("cpu", False, False)],
+)
+def test_malloc_is_tuned_only_once_a_command_runs_a_model_on_the_cpu(
+    monkeypatch, device, is_command, tuned
+):
+    monkeypatch.setattr("data_utils.support.console.owns_process", is_command)
     calls = []
-    monkeypatch.setattr(fast, "_keep_freed_memory", lambda: calls.append(1))
+    monkeypatch.setattr(fast, "keep_freed_memory", lambda: calls.append(1))
     sizes = {
         "hidden_size": 8,
         "num_attention_heads": 1,

@@ -120,7 +120,8 @@ class Worker:
         kind = kind_of(data.task)
         splits = {split.digest: split for split in [*data.dev.values(), *data.test.values()]}
         if not kind.fine_tunes:
-            answer = kind.answerer(self.folder, self.settings, self.device)
+            precision, max_length = self.settings.precision, self.settings.max_seq_length
+            answer = kind.load_answerer(self.folder, self.device, precision, max_length)
             return self._record(data, {key: answer(split) for key, split in splits.items()})
 
         settings = self.settings.of_task(data.task.name)

@@ -4,8 +4,6 @@ They are stored in the model's folder, so they travel with every copy. The diges
 short, and hold no text.
 """
 
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +26,7 @@ def record_training_rows(folder: Path, data: TaskData, start: Path) -> None:
     assert data.train
     record = _read(start / TRAINING_ROWS)
     # No one can derive this salt without the whole training set, and every rank gets the same.
-    salt = record.get("salt") or hashlib.sha256(data.train.digest.encode()).hexdigest()[:32]
+    salt = record.get("salt") or files.digest(data.train.digest)
     rows = {}
     for role, splits in (("train", [data.train]), ("dev", data.dev.values())):
         digests = {_digest(texts, salt) for split in splits for texts in split.texts}
@@ -78,6 +76,6 @@ def _read(file: Path) -> dict[str, Any]:
 def _digest(texts: Sequence[str], salt: str | None) -> str:
     """Hash a row, ignoring case and spacing. With no salt, hash it as split.json does."""
     if salt is None:
-        return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:16]
+        return files.digest(texts)[:16]
     words = " ".join(texts).casefold().split()
-    return hashlib.sha256(json.dumps([salt, *words]).encode()).hexdigest()[:DIGITS]
+    return files.digest([salt, *words])[:DIGITS]

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from backbones.model_folder import ModelFolder
+from data_utils.readers.options import ExtraTask, TaskReading
 from data_utils.support.files import read_versioned
 from data_utils.support.options import validate
 from glue_eval import upgrade
-from glue_eval.config import ExtraTask, GlueSettings, TaskReading
+from glue_eval.config import GlueSettings
 from glue_eval.kinds import TASK_FILE, kind_named
 from glue_eval.kinds.base import FORMAT_VERSION
 from glue_eval.reading.splitting import SPLITS

@@ -1,6 +1,5 @@
 """A finished model that answers rows of text: a task model or an embedder, in torch or in ONNX."""
 
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from backbones.device import choose_device, choose_precision
 from backbones.embedder import Embedder
 from backbones.model_folder import ModelFolder
 from backbones.task_head import load_task_model
+from data_utils.readers.cells import has_text
 from data_utils.support.errors import UserError
 from glue_eval.encoding.rows import Tokenization
 from glue_eval.kinds import kind_from
@@ -142,6 +142,4 @@ def _text(cell: Any) -> Any:
 
 
 def _has_text(cell: str | list[Any]) -> bool:
-    """Return whether a cell has any character that is neither white space nor invisible."""
-    characters = "".join(map(str, cell)) if isinstance(cell, list) else cell
-    return any(not c.isspace() and unicodedata.category(c) not in ("Cf", "Cc") for c in characters)
+    return any(map(_has_text, cell)) if isinstance(cell, list) else has_text(cell)

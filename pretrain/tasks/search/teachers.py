@@ -4,7 +4,6 @@ Each teacher's scores for a query are standardised over the passages, so that th
 """
 
 import hashlib
-import json
 import logging
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from backbones.embedder import CachingEmbedder
 from backbones.model_folder import ModelFolder
 from backbones.reranker import Reranker
 from data_utils.lexical import LexicalIndex
-from data_utils.support.files import build_once, cache_root
+from data_utils.support.files import build_once, cache_root, digest
 from data_utils.tokenizing.tokenizer import WORDPIECE, Tokenizer
 from pretrain.tasks.search.index import Index, Spans
 
@@ -134,7 +133,7 @@ class Teachers:
         return lambda piece: queries[piece] @ passages.T
 
     def _cached(self, inputs: object, compute: Callable[[], Ranking | list]) -> list[np.ndarray]:
-        key = hashlib.sha256(json.dumps([VERSION, inputs]).encode()).hexdigest()[:32]
+        key = digest([VERSION, inputs])
         build_once(self.cache / key, lambda folder: np.savez(folder / "arrays.npz", *compute()))
         with np.load(self.cache / key / "arrays.npz") as arrays:
             return list(arrays.values())
