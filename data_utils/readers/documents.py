@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from data_utils.readers import plain, tagged
-from data_utils.readers.extraction import EXTRACTORS, extract
+from data_utils.readers.extraction import EXTRACTORS, extracted_texts
 from data_utils.readers.layout import Layout, guess_layout, unit_of
 from data_utils.readers.reading import InputFile, Paragraph, TextLayout
 from data_utils.readers.sentences import MAX_PARAGRAPH_CHARS, cut_paragraph
 from data_utils.readers.tables import records
-from data_utils.support.errors import UserError
 
 SPLIT_AT_ONCE_CHARS = 1 << 20
 EMPTY = (True, "")  # An empty document or file gives this paragraph, so that it can be counted.
@@ -38,11 +37,7 @@ def read_paragraphs(
 def _texts(file: InputFile, layout: Layout, row_groups: range | None) -> Iterable[str]:
     """The text of each document, in a format that marks where documents end."""
     if layout.kind in EXTRACTORS:
-        try:
-            return ["\n".join(extract(file, layout.kind))]
-        except UserError as problem:
-            file.bad_file(problem)
-            return []
+        return extracted_texts(file, layout.kind)
     if layout.kind == "fasttext":
         return plain.fasttext_texts(file)
     if not layout.fields:

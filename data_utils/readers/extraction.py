@@ -104,7 +104,3 @@ def extracted_texts(file: InputFile, kind: DataFormat) -> Iterator[str]:
             yield item
         else:
             file.bad_file(item)
-
-
-def extract(file: InputFile, kind: DataFormat) -> list[str]:
-    return list(extracted_texts(file, kind))

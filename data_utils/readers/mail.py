@@ -30,7 +30,10 @@ def read_mail(file: InputFile) -> Iterator[list[str] | UserError]:
                     raise ValueError(f"it is over the limit of {MAX_MESSAGE_BYTES:,} bytes")
                 yield _body(email.message_from_bytes(content.removeprefix(codecs.BOM_UTF8)))
             except (ValueError, LookupError, RecursionError) as error:
-                yield UserError(f"{file.path}, message {number}: {error}. Save it as plain text.")
+                yield UserError(
+                    f"{file.path} has an unreadable message, number {number}: {error}. Remove it, "
+                    "or save its text."
+                )
 
 
 def _split_messages(stream: IO[bytes]) -> Iterator[bytearray]:

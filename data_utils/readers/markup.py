@@ -9,6 +9,7 @@ from data_utils.readers.reading import InputFile
 from data_utils.support.errors import UserError
 
 MAX_BYTES = 20_000_000
+MAX_MARKDOWN_MARKS = 1_000_000  # The parser needs up to 2 kB of memory for each.
 MAX_DEPTH = 100  # Of the elements that trafilatura is given. Its parser drops text at 256.
 PARAGRAPH_END = "\u2029"
 INVISIBLE = "head, script, style, template, rt, rp"  # The last two are ruby readings.
@@ -68,6 +69,11 @@ def read_markdown(file: InputFile) -> Iterator[list[str]]:
 
     _content(file)  # Checks the size.
     text = _decoded(file)
+    if sum(map(text.count, "\n|*_`[<>")) > MAX_MARKDOWN_MARKS:
+        raise UserError(
+            f"{file.path} is over the limit of {MAX_MARKDOWN_MARKS:,} line breaks and markup "
+            "characters. Split it, or set data_format: text to read it as it is."
+        )
     front_matter = FRONT_MATTER.match(text)
     parser = MarkdownIt("js-default", {"html": True})
     paragraphs = []

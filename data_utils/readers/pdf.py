@@ -47,7 +47,7 @@ def read_pdf(file: InputFile) -> Iterator[list[str] | UserError]:
     if len(GARBLED.findall(full_text)) > MAX_GARBLED_FRACTION * len(full_text):
         raise UserError(f"{file.path} has fonts with no Unicode mapping. Run OCR on it.")
     for number in scans:
-        yield UserError(f"{file.path}, page {number}: the page is a scan. Run OCR on the file.")
+        yield UserError(f"{file.path} has a scan, not text, on page {number}. Run OCR on it.")
     compounds = set(re.findall(r"\b\w+-\w+", full_text.casefold()))
 
     def rejoin(word: re.Match[str]) -> str:

@@ -193,11 +193,11 @@ def test_accents_that_a_pdf_draws_over_letters_are_composed(read):
 def test_each_scanned_page_is_a_bad_record(write, build, sentences):
     logo = PICTURE.replace("500 0 0 700", "50 0 0 70") + " BT /F 9 Tf 50 750 Td (River.) Tj ET"
     path = write("a.pdf", as_pdf([logo, PICTURE, [FIRST], PICTURE, [SECOND]]))
-    with pytest.raises(UserError, match=r"a\.pdf, page 2.*OCR"):
+    with pytest.raises(UserError, match=r"a\.pdf.*page 2.*OCR"):
         build(path)
     store = build(path, skip_bad_records=True)
     assert (store.manifest.skipped_records, len(sentences(store))) == (2, 3)
-    with pytest.raises(UserError, match=r"a\.pdf, page 2.*OCR"):  # Now from the cache.
+    with pytest.raises(UserError, match=r"a\.pdf.*page 2.*OCR"):  # Now from the cache.
         build(path)
 
 
@@ -313,7 +313,7 @@ def test_an_unreadable_message_is_a_bad_record(write, build):
     ]
     separator = b"From - Mon May  6 10:00:00 2024\n"
     path = write("a.mbox", b"".join(separator + body + b"\n\n" for body in bodies))
-    with pytest.raises(UserError, match=r"message 2.*UTF-8"):
+    with pytest.raises(UserError, match=r"number 2.*UTF-8"):
         build(path)
     manifest = build(path, skip_bad_records=True).manifest
     assert (manifest.documents, manifest.skipped_records) == (2, 2)
@@ -371,6 +371,7 @@ def test_all_unreadable_files_are_named_at_once_or_passed_over(folder, write, bu
 def test_files_past_the_limits_are_refused_before_they_are_read(read, monkeypatch):
     monkeypatch.setattr(word, "MAX_XML_BYTES", 10_000)
     monkeypatch.setattr(mail, "MAX_MESSAGE_BYTES", 10_000)
+    monkeypatch.setattr(markup, "MAX_MARKDOWN_MARKS", 100)
     monkeypatch.setattr(markup, "MAX_BYTES", 10_000)
     with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("word/document.xml", " " * 10_001)
@@ -379,6 +380,7 @@ def test_files_past_the_limits_are_refused_before_they_are_read(read, monkeypatc
         "large.docx": packed.getvalue(),
         "large.html.gz": gzip.compress(b" " * 10_001),
         "large.md": " " * 10_001,
+        "list.md": "- a\n" * 101,
         "large.eml": "Subject: a\n\n" + "b\n" * 5000,
     }
     for name, content in files.items():
