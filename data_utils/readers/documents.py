@@ -1,4 +1,4 @@
-"""A file of any format as a stream of paragraphs, each of which says if it opens a document."""
+"""Read a file of any format as paragraphs, each with a flag for whether it opens a document."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,8 +8,8 @@ from data_utils.readers import plain, tagged
 from data_utils.readers.extraction import EXTRACTORS, extracted_texts
 from data_utils.readers.layout import Layout, guess_layout, unit_of
 from data_utils.readers.reading import InputFile, Paragraph, TextLayout
+from data_utils.readers.records import records
 from data_utils.readers.sentences import MAX_PARAGRAPH_CHARS, cut_paragraph
-from data_utils.readers.tables import records
 
 SPLIT_AT_ONCE_CHARS = 1 << 20
 EMPTY = (True, "")  # An empty document or file gives this paragraph, so that it can be counted.
@@ -35,11 +35,9 @@ def read_paragraphs(
 
 
 def _texts(file: InputFile, layout: Layout, row_groups: range | None) -> Iterable[str]:
-    """The text of each document, in a format that marks where documents end."""
+    """Return the text of each document, in a format that marks where documents end."""
     if layout.kind in EXTRACTORS:
         return extracted_texts(file, layout.kind)
-    if layout.kind == "fasttext":
-        return plain.fasttext_texts(file)
     if not layout.fields:
         return plain.doc_elements(file)
     found = records(file, layout.kind, layout.fields.columns, row_groups)

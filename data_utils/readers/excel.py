@@ -1,32 +1,47 @@
-"""The table of an Excel workbook, with every cell as the text that a CSV file would hold."""
+"""Read the table in an Excel workbook, with each cell as the text that Excel shows."""
 
+import math
 import re
+import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing
 from datetime import datetime, time
-from itertools import chain, islice
-from typing import IO, Any
+from itertools import islice
+from typing import Any
 
+from data_utils.readers.cells import ExcelCell, Uncalculated, is_prose
 from data_utils.readers.columnar import seekable
-from data_utils.readers.delimited import MAX_TITLE_ROWS, names_text, table_records
-from data_utils.readers.reading import InputFile
+from data_utils.readers.header import Cells, names_text, table_records
+from data_utils.readers.messages import list_names
+from data_utils.readers.reading import InputFile, Record
 from data_utils.support.errors import UserError
 
 MAX_UNPACKED_BYTES = 1_000_000_000
-ESCAPE = re.compile("_x(00[01][0-9A-F])_")
+MAX_NOTE_ROWS = 10
+ESCAPE = re.compile("_x(00[01][0-9A-F]|005F)_")  # A carriage return in a cell is _x000D_.
+# In a number format: digits, quoted text, a currency, a colour or padding, or another character.
+FORMAT_PART = re.compile(
+    r'([#0?][#0?,]*(?:\.[#0?]+)?)|"([^"]*)"|\[\$([^]-]*)[^]]*]|\[\w+]|[_*].|\\?(.)'
+)
+# Exponents, fractions, conditions and scaling by thousands are shown as plain numbers.
+UNSUPPORTED_FORMAT = re.compile(r"[eE][+-][0#]|\?/|\[[<>=]|[0#],+(?![#0?,])")
 
 
-def read_excel(file: InputFile) -> Iterator[tuple[int, dict[str, str]]]:
-    """The records of the one sheet that holds a table, each with its row's number."""
+def read_excel(file: InputFile) -> Iterator[tuple[int, Record]]:
+    """Yield the records of the sheet that holds the data, each with its row number."""
     import openpyxl
 
     with seekable(file) as stream:
         try:
-            check_unpacked_size(file, stream, MAX_UNPACKED_BYTES)
-            book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            with closing(book):
-                yield from table_records(file, _padded(_rows(_sheet(file, book))))
+            size = sum(member.file_size for member in zipfile.ZipFile(stream).infolist())
+            if size > MAX_UNPACKED_BYTES:
+                raise UserError(
+                    f"{file.path} unpacks to {size:,} bytes, and the limit is "
+                    f"{MAX_UNPACKED_BYTES:,}. Split it, or save it as CSV."
+                )
+            with closing(openpyxl.load_workbook(stream, read_only=True, data_only=True)) as book:
+                yield from table_records(file, _rows(file, _choose_sheet(file, book)))
         except UserError:
             raise
         except Exception as error:  # openpyxl passes on whatever its parsers raise.
@@ -36,60 +51,109 @@ def read_excel(file: InputFile) -> Iterator[tuple[int, dict[str, str]]]:
             ) from None
 
 
-def check_unpacked_size(file: InputFile, stream: IO[bytes], limit: int) -> None:
-    """Office files are zip archives, and a small one can unpack to more than any memory."""
-    with zipfile.ZipFile(stream) as archive:
-        size = sum(member.file_size for member in archive.infolist())
-    if size > limit:
-        raise UserError(
-            f"{file.path} unpacks to {size:,} bytes, and the limit is {limit:,}. Split it, or "
-            "save it as text or CSV."
-        )
-
-
-def _sheet(file: InputFile, book: Any) -> Any:
-    """The only visible sheet whose header names a text column, or the only one with a table."""
+def _choose_sheet(file: InputFile, book: Any) -> Any:
+    """Return the sheet that the user named, or the only visible one that has more than notes."""
     tops = {}
     for sheet in book.worksheets:
-        if sheet.sheet_state == "visible":
-            sheet.reset_dimensions()  # Many programs state a wrong size.
-            tops[sheet] = [row for _, row in islice(_rows(sheet), MAX_TITLE_ROWS)]
-    named = [sheet for sheet, top in tops.items() if any(names_text(file, row) for row in top)]
-    tables = [sheet for sheet, top in tops.items() if sum(len(row) > 1 for row in top) > 1]
-    sheets = named or tables or [sheet for sheet, top in tops.items() if top] or book.worksheets[:1]
-    if len(sheets) > 1:
-        titles = ", ".join(repr(sheet.title) for sheet in sheets)
-        raise UserError(
-            f"{file.path} has tables on several sheets: {titles}. Hide all but one of them, or "
-            "save each as a file."
-        )
-    return sheets[0]
+        sheet.reset_dimensions()  # Many programs state a wrong size.
+        rows = ([str(cell) for cell in row if cell is not None] for row in sheet.values)
+        tops[sheet.title] = list(islice(filter(None, rows), MAX_NOTE_ROWS + 1))
+    visible = [name for name in tops if tops[name] and book[name].sheet_state == "visible"]
+    tables = [
+        name
+        for name in visible
+        if len(tops[name]) > MAX_NOTE_ROWS
+        or any(names_text(row, file.reading.text_key) for row in tops[name])
+        or any(len(row) > 1 and any(map(is_prose, row)) for row in tops[name])
+    ]
+    wanted = file.reading.sheet
+    chosen = [wanted] if wanted else tables or visible or book.sheetnames[:1]
+    if len(chosen) > 1 or chosen[0] not in tops:
+        problem = f"no sheet '{wanted}'" if wanted else "data on several sheets"
+        names = list_names(map(repr, tops if wanted else chosen))
+        raise UserError(f"{file.path} has {problem}. Set sheet to one of: {names}.")
+    if others := [name for name in tops if tops[name] and name != chosen[0]]:
+        file.notes.append(f"the sheet {chosen[0]} is read, and not {list_names(others)}")
+    return book[chosen[0]]
 
 
-def _rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, each up to its last filled cell."""
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        cells = list(map(_as_text, values))
-        while cells and not cells[-1].strip():
-            cells.pop()
-        if cells:
-            yield number, cells
+def _rows(file: InputFile, sheet: Any) -> Iterator[tuple[int, Cells]]:
+    """Yield each row's visible columns. A merged cell's value applies to all of its rows."""
+    # A sheet that is streamed hides its merged cells, hidden columns and formulas from openpyxl's
+    # users, and one that is loaded takes gigabytes. Its parser finds them in a first pass.
+    from openpyxl.utils import get_column_letter
+    from openpyxl.worksheet._reader import WorkSheetParser
+
+    formulas, used, last_row = {}, set(), 0
+    with sheet._get_source() as source, warnings.catch_warnings(action="ignore"):
+        parser = WorkSheetParser(source, sheet._shared_strings)
+        for number, cells in parser.parse():
+            for cell in (cell for cell in cells if cell["value"] not in (None, "")):
+                used.add(cell["column"])
+                last_row = number
+                if cell["data_type"] == "f":
+                    formulas[number, cell["column"]] = getattr(cell["value"], "text", cell["value"])
+    hidden = {
+        column
+        for size in parser.column_dimensions.values()
+        if size.get("hidden") in ("1", "true")
+        for column in range(int(size["min"]), int(size["max"]) + 1)
+    }
+    if used & hidden:
+        letters = list_names(map(get_column_letter, sorted(used & hidden)))
+        file.notes.append(f"the hidden column(s) {letters} are left out")
+    merged = parser.merged_cells.mergeCell if parser.merged_cells else []
+    merged_until = {(area.min_row, area.min_col): area.max_row for area in merged}
+    columns = [
+        at for at in range(min(used, default=1), max(used, default=0) + 1) if at not in hidden
+    ]
+
+    above: dict[int, tuple[int, str]] = {}  # By column: a merged cell's last row, and its text.
+    rows = sheet.iter_rows(max_row=last_row, max_col=max(used)) if used else []
+    for number, row in enumerate(rows, 1):
+        for column in columns:
+            cell = row[column - 1]
+            if above.get(column, (0, ""))[0] < number:
+                is_unsaved = cell.value is None and cell.data_type != "str"
+                formula = formulas.get((number, column)) if is_unsaved else None
+                text = Uncalculated(formula) if formula else _shown(cell)
+                above[column] = merged_until.get((number, column), number), text
+        yield number, [above[column][1] for column in columns]
 
 
-def _padded(rows: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
-    """Rows as wide as the table, without the empty columns to its left."""
-    top = list(islice(rows, 10 * MAX_TITLE_ROWS))
-    width = max((len(row) for _, row in top), default=0)
-    filled = (at for _, row in top for at, cell in enumerate(row) if cell.strip())
-    left = min(filled, default=0)
-    for number, row in chain(top, rows):
-        yield number, (row + [""] * width)[left:width]
+def _shown(cell: Any) -> str:
+    value = cell.value
+    if value is None or isinstance(value, str):
+        return ESCAPE.sub(lambda code: chr(int(code[1], 16)), value or "")
+    if isinstance(value, bool):
+        text = str(value).upper()
+    elif isinstance(value, int | float):
+        text = _format_number(value, cell.number_format)
+    else:
+        is_date = isinstance(value, datetime) and value.time() == time()
+        text = str(value.date() if is_date else value)
+    shown = ExcelCell(text)
+    shown.value, shown.number_format = value, cell.number_format
+    return shown
 
 
-def _as_text(value: object) -> str:
-    if isinstance(value, datetime) and value.time() == time():
-        return str(value.date())
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    # Excel writes a carriage return or another control character in a cell as _x000D_.
-    return "" if value is None else ESCAPE.sub(lambda code: chr(int(code[1], 16)), str(value))
+def _format_number(value: float, number_format: str) -> str:
+    """Apply a number format such as 00000, #,##0.00, 0% or 000-00-0000."""
+    positive, *others = number_format.split(";")
+    section, sign = (others[0], "") if value < 0 and others else (positive, "-" * (value < 0))
+    parts = FORMAT_PART.findall(section)
+    whole, _, fraction = "".join(part[0] for part in parts).partition(".")
+    if not whole or UNSUPPORTED_FORMAT.search(section):
+        return str(value) if isinstance(value, int) else f"{value:.15g}"
+    size = abs(value) * (100 if any(part[3] == "%" for part in parts) else 1)
+    size = math.nextafter(size, math.inf) if size % 1 else size  # Excel rounds halves up.
+    digits = f"{size:{',' * (',' in whole)}.{len(fraction)}f}"
+    digits = digits.zfill(whole.count("0") + len(fraction) + bool(fraction))
+    digits = re.sub(f"0{{0,{fraction.count('#')}}}$", "", digits).removesuffix(".")
+    # The digits fill the placeholders from the right, and the first ones take what is left.
+    first = next(at for at, part in enumerate(parts) if part[0])
+    text = ""
+    for at, (placeholders, *literal) in reversed(list(enumerate(parts))):
+        cut = 0 if at == first else max(len(digits) - len(placeholders), 0)
+        text, digits = digits[cut:] + "".join(literal) + text, digits[:cut]
+    return sign + text.strip()

@@ -1,19 +1,21 @@
-"""Which fields of a file's records hold the text."""
+"""Choose the fields of a corpus's records that hold the text."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
-from data_utils.readers import labelled, tagged
-from data_utils.readers.delimited import TEXT_NAMES
+from data_utils.readers import tagged
+from data_utils.readers.cells import Uncalculated, match_keys
+from data_utils.readers.columns import LABEL_KEYS, TEXT_KEYS
+from data_utils.readers.header import TEXT_NAMES
+from data_utils.readers.messages import NOT_CALCULATED, list_names
 from data_utils.readers.reading import InputFile, Record
-from data_utils.readers.tables import prose_in
+from data_utils.readers.records import prose_in, repeats_header
 from data_utils.support.errors import UserError
 
-PAIRS = [keys for keys in labelled.TEXT_KEYS if len(keys) == 2]
+PAIRS = [keys for keys in TEXT_KEYS if len(keys) == 2]
 OTHER_TEXTS = [(name,) for name in TEXT_NAMES if not any(name in pair for pair in PAIRS)]
 LEAST_SHARE = 0.25  # Of the records' prose. A guessed field with less is probably their title.
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -31,30 +33,35 @@ class TextFields:
     def texts(
         self, file: InputFile, records: Iterable[tuple[int, Record]], unit: str
     ) -> Iterator[str]:
-        """The text of each record. One that has none is a bad record."""
+        """Yield the text of each record. A record without the field is a bad record."""
         for number, record in records:
             try:
-                yield "\n".join(self._text(record, key) for key in self.keys)
+                if not (file.header and repeats_header(record)):
+                    yield "\n".join(self._text(record, key) for key in self.keys)
             except ValueError as problem:
                 file.bad_record(number, str(problem), unit=unit)
 
     def _text(self, record: Record, key: str) -> str:
         if key not in record and key.partition(".")[0] not in record:
-            raise ValueError(f"there is no '{key}', only {_listed(record)}")
+            raise ValueError(
+                f"there is no '{key}', only {list_names(map(repr, record)) or 'nothing'}"
+            )
         value = _at(record, key)
         items = _flat(value)
         if not all(isinstance(item, str) for item in items):
             shown = "null" if value is None else f"{value!r:.40}"
             inner = [f" (text_key: {path} reads what it holds)" for path in prose_in({key: value})]
             raise ValueError(f"'{key}' is {shown}, not text{''.join(inner[:1])}")
+        if isinstance(value, Uncalculated):
+            raise ValueError(f"'{key}' {NOT_CALCULATED}")
         text = self.joiner.join(items)
         if not text.isascii() and SURROGATE.search(text):
-            raise ValueError(f"'{key}' holds half of a surrogate pair, which is no character")
+            raise ValueError(f"'{key}' holds half of a surrogate pair, which is not a character")
         return "" if text == tagged.DOCUMENT_START else text
 
 
 def find_text(file: InputFile, sample: list[Record], where: str) -> TextFields:
-    """The fields that the user named, or a labelled pair, or `text`, or the one with the prose."""
+    """Return the fields that the user named, a labelled pair, `text`, or the one with the prose."""
     names = list(dict.fromkeys(key for record in sample for key in record))
     prose = sum(map(prose_in, sample), Counter[str]())
     wanted = file.reading.text_key
@@ -64,9 +71,9 @@ def find_text(file: InputFile, sample: list[Record], where: str) -> TextFields:
         problem = f"there is no field '{wanted}'"
     else:
         keys = _guess(names, prose, sample[0])
-        problem = "it is not plain which field holds the text"
+        problem = "it is not clear which field holds the text"
     if not keys or not all(keys):
-        choices = _listed(dict.fromkeys([*names, *prose]))
+        choices = list_names(map(repr, dict.fromkeys([*names, *prose])))
         raise UserError(f"{file.path}, {where}: {problem}. Set text_key to one of: {choices}.")
 
     items = [item for record in sample for item in _flat(_at(record, keys[0]))[:1000]]
@@ -74,7 +81,7 @@ def find_text(file: InputFile, sample: list[Record], where: str) -> TextFields:
         return TextFields(tuple(keys), " ")
     taken = sum(size for path, size in prose.items() if {path, path.partition(".")[0]} & {*keys})
     # A task's text is what its labels are about, whatever else its records hold.
-    is_task = len(keys) == 2 or labelled.match_keys(names, [("label",), ("labels",)])
+    is_task = len(keys) == 2 or match_keys(names, [("label",), ("labels",)])
     if not wanted and not is_task and taken < LEAST_SHARE * prose.total():
         chosen, largest = ",".join(keys), max(prose, key=prose.__getitem__)
         raise UserError(
@@ -89,10 +96,10 @@ def _guess(names: list[str], prose: Counter[str], first: Record) -> list[str]:
     if {"_id", "title", "text"} <= set(names):
         return ["title", "text"]  # It is a search corpus in BEIR's layout.
     text = _named("text", names, [])
-    pair = labelled.match_keys(names, PAIRS)
+    pair = match_keys(names, PAIRS)
     if pair and text in ("", *pair) and all(prose[key] for key in pair):
-        is_labelled = labelled.match_keys(names, labelled.LABEL_KEYS)
-        is_task = is_labelled and not labelled.match_keys(names, OTHER_TEXTS)
+        is_labelled = match_keys(names, LABEL_KEYS)
+        is_task = is_labelled and not match_keys(names, OTHER_TEXTS)
         if is_task or 2 * sum(prose[key] for key in pair) > prose.total():
             return pair
     if text:
@@ -101,15 +108,15 @@ def _guess(names: list[str], prose: Counter[str], first: Record) -> list[str]:
     (largest, most), (_, second), *_ = [*ranked, ("", 0), ("", 0)]
     lead = 1.5 if largest.casefold() in TEXT_NAMES else 4
     lists = [key for key, value in first.items() if isinstance(value, list)]
-    words = labelled.match_keys(lists, tagged.WORD_KEYS) or []
+    words = match_keys(lists, tagged.WORD_KEYS)
     return [largest] if most > lead * second else words
 
 
 def _named(wanted: str, names: list[str], sample: list[Record]) -> str:
-    """A field's name as the file spells it, or "" if there is none."""
+    """Return a field's name as the file spells it, or "" if there is none."""
     if wanted in names or any(_at(record, wanted) for record in sample):
         return wanted
-    return next((key for key in names if key.strip().casefold() == wanted.casefold()), "")
+    return "".join(match_keys(names, [(wanted,)]))
 
 
 def _is_word(item: object) -> bool:
@@ -118,7 +125,7 @@ def _is_word(item: object) -> bool:
 
 
 def _at(value: Any, path: str) -> Any:
-    """What stands at a dotted path. Through a list it is every item's, where the item has one."""
+    """Return the value at a dotted path, or a list of the values within a list's items."""
     if isinstance(value, list):
         found = (_at(item, path) for item in value)
         return [item for item in found if item is not None]
@@ -129,12 +136,8 @@ def _at(value: Any, path: str) -> Any:
 
 
 def _flat(value: Any) -> list[Any]:
-    """The items of lists within lists, in order. Any other value is its own one item."""
+    """Flatten nested lists. Any other value becomes a list of one item."""
     items = [value]
     while any(isinstance(item, list) for item in items):
-        items = [one for item in items for one in (item if isinstance(item, list) else [item])]
+        items = [part for item in items for part in (item if isinstance(item, list) else [item])]
     return items
-
-
-def _listed(keys: Iterable[str]) -> str:
-    return ", ".join(f"{key!r:.40}" for key in islice(keys, 20)) or "nothing"

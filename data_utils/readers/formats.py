@@ -1,4 +1,4 @@
-"""What a file is: what `data_format` says, or its suffix, or else its first characters."""
+"""Detect a file's format: from `data_format`, its suffix, or else its first characters."""
 
 import re
 
@@ -32,6 +32,7 @@ BEGINNINGS: dict[str, DataFormat] = {
     r"(?i:<doc[\s>])|(.*\n){1,20}<doc id=": "doc",
     r"= [^=\n].* = *$": "wikitext",
 }
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)(?:\s+,(?!\S))?")
 # Both kinds of JSON are found under both suffixes, so the lines decide.
 SEVERAL_LINES = re.compile(r"(.*\n)?\{.*\},?\s*\n\s*\S")
 ONE_VALUE = re.compile(r"\[|\{\s*\n")
@@ -64,9 +65,16 @@ def format_of(file: InputFile) -> DataFormat:
             raise UserError(f"{file.path} {refusal}")
     kind = SUFFIXES.get(file.suffix) if file.head_bytes else "text"
     kind = kind or _by_beginning(file)
+    if kind in ("text", "csv") and _is_fasttext(file.head):
+        return "fasttext"
     if kind in ("json", "jsonl") and ONE_VALUE.match(file.head.lstrip()):
         return "json"
     return "jsonl" if kind == "json" and SEVERAL_LINES.match(file.head.lstrip()) else kind
+
+
+def _is_fasttext(head: str) -> bool:
+    lines = list(filter(str.strip, head.split("\n", 100)[:100]))
+    return 2 * sum(bool(FASTTEXT_LABEL.search(line)) for line in lines) > len(lines)
 
 
 def _by_beginning(file: InputFile) -> DataFormat:

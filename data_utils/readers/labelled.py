@@ -1,239 +1,332 @@
-"""A table of labelled rows, and which of its columns hold the texts and the label."""
+"""Turn tables into a classification, multi-label or regression task."""
 
-import json
-import math
 import re
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from data_utils.readers.formats import format_of
-from data_utils.readers.options import LabelledColumns
-from data_utils.readers.reading import InputFile, Record
-from data_utils.readers.tables import records
+from data_utils.readers import columns
+from data_utils.readers.cells import match_keys
+from data_utils.readers.columnar import stored_class_names
+from data_utils.readers.columns import NO, YES, flag_text
+from data_utils.readers.labels import (
+    Classes,
+    are_amounts,
+    label_text,
+    to_number,
+    unlabelled_marks,
+    whole_number,
+)
+from data_utils.readers.options import TaskReading
+from data_utils.readers.table import NO_LABEL, NO_TEXT, Row, Table, check_text
+from data_utils.readers.tagged import TAG
 from data_utils.support.errors import UserError
 
-Choices = Sequence[Sequence[str]]  # Groups of columns, in order of preference.
-
-
-def each_of(names: str) -> list[tuple[str, ...]]:
-    return [(name,) for name in names.split()]
-
-
-# Pairs come first, since QNLI's pair holds a `sentence`.
-TEXT_KEYS = [
-    ("premise", "hypothesis"),
-    ("sentence1", "sentence2"),
-    ("question1", "question2"),
-    ("question", "sentence"),
-    ("query", "title"),
-    ("text_a", "text_b"),
-    ("text1", "text2"),
-    ("text", "text_pair"),
-    ("#1 String", "#2 String"),
-    *each_of("text sentence text_a"),
-]
-PLAIN_LABEL_KEYS = each_of("gold_label label labels is_duplicate")
-LABEL_KEYS = PLAIN_LABEL_KEYS + each_of("Quality class category target score")
-# Ids, pandas' index, and what annotation tools add to a row.
-BOOKKEEPING = re.compile(
-    r"(.*[ _.-])?(id|idx|index)|unnamed.*|_.*|comments|annotator|lead_time|.*ated_at", re.IGNORECASE
-)
-# Four words in a row, or a run of a script that has no spaces.
-PROSE = re.compile(r"([^\W\d]\S*\s+){3}[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{8}")
+SEPARATORS = ("\n", "#", "|", ";", ",", "\n#|;,")  # The last is for a file that mixes them.
+DOUBTFUL_SEPARATORS = ("/", "+", "&", " ")  # Class names often hold these.
 TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
-SAMPLE_ROWS = 1000
+FEW = 0.05  # Up to this share, blank labels or texts with two labels are taken as accidents.
 
 
-class NoSuchColumn(UserError):
-    """The file lacks the texts or the labels, and may be of another kind."""
+class Reading(NamedTuple):
+    """How a task's tables were read."""
+
+    kind: str
+    text_keys: list[str]
+    label_keys: list[str]
+    classes: list[str] | None  # Sorted. Regression has None.
 
 
-class Row(NamedTuple):
-    line: int
-    texts: tuple[str, ...]
-    label: str  # As it is spelt. It is empty if there is none.
-    record: Record
-    has_text: bool  # A blank has none, nor has the "Total" below a spreadsheet's rows.
+def read_labelled(
+    tables: Sequence[Table],
+    options: TaskReading,
+    *,
+    trains: bool = True,
+    ends_in_test: bool = False,
+    single_label: bool = False,
+) -> Reading:
+    """Leave only the usable rows in each table, and set their `texts` and their `label`.
 
-
-class Table:
-    """A file's records, each with its line. It keeps account of those that are left out."""
-
-    def __init__(self, file: InputFile, found: Iterable[tuple[int, Record]]) -> None:
-        self.file = file
-        self.path = file.path
-        self.records = list(found)
-        self.dropped: dict[str, list[int]] = {}  # The lines that are left out, by the reason.
-        if not self.records:
-            raise UserError(f"{self.path} holds no rows.")
-
-    @property
-    def keys(self) -> list[str]:
-        return list(dict.fromkeys(key for _, record in self.records for key in record))
-
-    def column(self, key: str) -> list[Any]:
-        return [record.get(key) for _, record in self.records]
-
-    def keep(self, is_wanted: Callable[[Record], object], why_not: str) -> None:
-        lines = [line for line, record in self.records if not is_wanted(record)]
-        if len(lines) == len(self.records):
-            raise UserError(f"{self.path} has only rows {why_not}. Give a labelled file.")
-        if lines:
-            self.dropped[why_not] = lines
-            self.records = [(line, record) for line, record in self.records if is_wanted(record)]
-
-    @property
-    def skipped(self) -> int:
-        return self.file.skipped + sum(map(len, self.dropped.values()))
-
-    @property
-    def notes(self) -> list[str]:
-        """What was left out, and why."""
-        reasons = [
-            (len(lines), f"{why}, the first at line {lines[0]}.")
-            for why, lines in self.dropped.items()
-        ]
-        reasons.append((self.file.skipped, f"as bad, the first at {self.file.first_skipped}"))
-        return [
-            f"skipped {rows:,} row(s) of {self.path.name} {why}" for rows, why in reasons if rows
-        ]
-
-    def find(self, choices: Choices, what: str, mend: str) -> list[str]:
-        """As `match_keys`. The error names `what` is lacking, and the `mend`."""
-        keys = match_keys(self.keys, choices)
-        if keys:
-            return keys
-        wanted = " with ".join(map(repr, choices[0])) if len(choices) == 1 else f"of {what}"
-        listed = ", ".join(self.keys)
-        raise NoSuchColumn(
-            f"{self.path} has no column {wanted}. Its keys are: {listed:.300}. {mend}."
+    A label becomes a class number, a sorted list of class numbers, or an amount. The first table
+    decides the kind of task and the classes, but unless it `trains`, the others may add classes.
+    With `ends_in_test`, the last table may have no labels: it keeps its rows, labelled None.
+    With `single_label`, the task is never multi-label.
+    """
+    first = tables[0]
+    text_keys = columns.find_text_keys(first, options)
+    label_keys = columns.find_label_keys(first, options, text_keys)
+    keys = {
+        table: _read_rows(
+            table, options, text_keys, label_keys, ends_in_test and table is tables[-1]
         )
+        for table in tables
+    }
+    kind = options.kind
+    if not kind and options.regression is not None:
+        kind = "regression" if options.regression else "classification"
+    if not kind and not single_label and _has_label_sets(first, label_keys, options):
+        kind = "multilabel"
+    if kind != "multilabel":
+        for table in tables:
+            _unwrap_labels(table)
+    spellings = [
+        [row.label for row in table.rows if row.has_text and isinstance(row.label, str)]
+        for table in tables
+    ]
+    marks = unlabelled_marks(first, spellings, options)
+    if kind == "multilabel":
+        _split_labels(tables, label_keys[0], marks, options)
 
-    def rows(self, text_keys: Sequence[str], label_key: str | None) -> list[Row]:
-        """Each record's texts and label. Numbers become names where the file says their meaning."""
-        names = stored_names(self.path, label_key)
-        rows = []
-        for line, record in self.records:
-            cell = record.get(label_key) if label_key else None
-            label, *others = cell if cell and isinstance(cell, list) else [cell or spelt(cell)]
-            gaps = [key for key in text_keys if not _is_text(record.get(key))]
-            if others or isinstance(label, list | dict):
-                raise UserError(
-                    f"{self.path}, line {line}: the label is {cell!r:.40}. Give each row one class "
-                    "or number or, in fine-tuning, set kind: multilabel."
-                )
-            if gaps:
-                self.file.bad_record(line, f"'{gaps[0]}' is {record.get(gaps[0])!r:.40}, not text")
-                continue
-            texts = tuple(str(record[key]) for key in text_keys)
-            is_total = record is self.records[-1][1] and TOTAL.fullmatch("".join(texts).strip())
-            has_text = any(map(str.strip, texts)) and not is_total
-            rows.append(Row(line, texts, names.get(spelt(label), spelt(label)), record, has_text))
-        for column, key in enumerate(text_keys):
-            if not any(row.texts[column].strip() for row in rows):
-                raise UserError(f"{self.path}: '{key}' is empty in every row. Set text_keys.")
-        return rows
+    labelled = list(tables)
+    if ends_in_test and all(_is_placeholder(row.label, marks) for row in tables[-1].rows):
+        for row in labelled.pop().rows:
+            row.label = None
+    for table in labelled:
+        if TOTAL.fullmatch("".join(table.rows[-1].texts).strip()):
+            table.rows[-1].texts = ()
+        table.drop(lambda row: not row.has_text, NO_TEXT)
+        table.drop(lambda row: isinstance(row.label, str) and row.label in marks, NO_LABEL)
+        if kind == "multilabel":
+            _merge_rows_by_text(table)
+    labels = [row.label for table in (labelled[:1] if trains else labelled) for row in table.rows]
+    if not kind:
+        kind = "regression" if are_amounts(first, label_keys[0], labels) else "classification"
+        if kind == "classification" and not single_label:
+            _refuse_other_layouts(first)
+
+    if kind == "multilabel":
+        flags = label_keys if _are_flags(first, label_keys) else []
+        labels = [name for names in labels for name in names] + flags
+    classes = None if kind == "regression" else Classes(first, labels, options.case_sensitive)
+    if classes and kind == "multilabel" and len(classes.names) < 2:
+        raise UserError(f"{first.path} has fewer than two labels. Check label_key and kind.")
+    for table in labelled:
+        _set_targets(table, keys[table], classes)
+    return Reading(kind, text_keys, label_keys, classes.names if classes else None)
 
 
-def read_table(path: Path, columns: LabelledColumns) -> Table:
-    """A file's records, without those whose label an annotator turned down, as Prodigy marks it."""
-    if not path.is_file():
-        raise UserError(f"there is no file '{path}'.")
-    file = InputFile(path, columns.reading)
-    table = Table(file, records(file, format_of(file)))
-    for key in match_keys(table.keys, [("answer",)]) or []:
-        answers = {plain(spelt(answer)) for answer in table.column(key)} - {""}
-        if answers and answers <= {"accept", "reject", "ignore"}:
-            _keep_accepted(table, key, is_label=plain(columns.label_key or "") == "answer")
-    return table
+def read_labels(table: Table, keys: Sequence[str], names: Sequence[str] = ()) -> None:
+    """Set each row's `label` to a text or a list of texts, from the columns `keys`.
+
+    Numbers are replaced by `names`, or by the names that the file stores.
+    """
+    table.drop(lambda row: not row.disputed.isdisjoint(keys), "on which the annotators disagree")
+    for row in table.rows:
+        for key in keys:
+            check_text(table.file, row.line, key, row.cells.get(key))
+    if _are_flags(table, keys):
+        _read_flags(table, keys)
+        return
+    named = numbered_names(table, keys[0], names)
+    lists = [list(map(flag_text, cell)) for cell in table.column(keys[0]) if isinstance(cell, list)]
+    is_multi_hot = len(set(map(len, lists))) == 1 < len(lists[0]) and set().union(*lists) == {
+        "0",
+        "1",
+    }
+    for row in table.rows:
+        cell: Any = row.cells.get(keys[0])
+        if keys[1:]:
+            cell = [row.cells[key] for key in keys if label_text(row.cells.get(key))] or ""
+        elif is_multi_hot and isinstance(cell, list):
+            cell = [place for place, flag in enumerate(cell) if flag_text(flag) == "1"]
+        items = cell if isinstance(cell, list) else [cell]
+        if any(isinstance(item, list | dict) for item in items):
+            raise UserError(
+                f"{table.path}, line {row.line}: {cell!r:.40} is not a label or a list of labels. "
+                "Set label_key to another column."
+            )
+        labels = [named.get(text, text) for text in map(label_text, items)]
+        row.label = list(filter(None, labels)) if isinstance(cell, list) else labels[0]
 
 
-def _keep_accepted(table: Table, key: str, is_label: bool) -> None:
-    asks_yes_or_no = "label" in table.keys and len(set(map(str, table.column("label")))) == 1
-    if asks_yes_or_no and not is_label and "reject" in table.column(key):
+def numbered_names(table: Table, key: str, names: Sequence[str]) -> dict[str, str]:
+    """Map the numbers in a column to the given `names`, or else to those that the file stores."""
+    return {str(at): name for at, name in enumerate(names or stored_class_names(table.file, key))}
+
+
+def _read_rows(
+    table: Table,
+    options: TaskReading,
+    text_keys: list[str],
+    label_keys: list[str],
+    is_test: bool,
+) -> list[str]:
+    """Read the first file's columns, where this one has them too. Return its label columns."""
+    texts = match_keys(table.keys, [text_keys]) or columns.find_text_keys(table, options)
+    if len(texts) != len(text_keys):
         raise UserError(
-            f"every row of {table.path} has one label, which '{key}' accepts or rejects. "
-            f"Set label_key: {key} to learn that."
+            f"of {table.path} and the task's first file, only one holds pairs. Set text_keys to "
+            "columns that both have."
         )
-    kept = ("accept", "reject") if is_label else ("accept",)
-    table.keep(lambda record: plain(spelt(record.get(key))) in kept, f"whose '{key}' is not accept")
+    table.read_texts(texts)
+    # Files may repeat a label column a different number of times.
+    repeated = [label_keys[:1]] if label_keys[-1].startswith(f"{label_keys[0]} (") else []
+    keys = match_keys(table.keys, [*repeated, label_keys, ("label",)])
+    if len(keys) == 1:
+        keys = columns.same_named(table, keys[0])
+    elif not keys and not is_test:
+        keys = columns.find_label_keys(table, options, texts)
+    if keys:
+        read_labels(table, keys, options.tag_names)
+    return keys
 
 
-def text_keys_of(table: Table, columns: LabelledColumns) -> list[str]:
-    """The columns that the user named, or a usual pair, or the only column of text."""
-    mend = "Set text_keys to the right one or two"
-    if columns.text_keys:
-        return table.find([columns.text_keys], "text", mend)
-    named = match_keys(table.keys, TEXT_KEYS) or []
-    if len(named) == 2:
-        return named
-    labels = match_keys(table.keys, [(columns.label_key,)] if columns.label_key else LABEL_KEYS)
-    others = [key for key in table.keys if key not in named + (labels or [])]
-    texts = named + [key for key in others if _holds_prose(table, key)]
-    if len(texts) > 1:
-        raise UserError(f"{table.path} has text in several columns: {', '.join(texts)}. {mend}.")
-    return texts or table.find(TEXT_KEYS, "text", mend)
+def _are_flags(table: Table, keys: Sequence[str]) -> bool:
+    """Return whether each of several columns says if one label applies."""
+    if len(keys) < 2 or keys == columns.same_named(table, keys[0]):
+        return False
+    marks = [flag_text(cell) for key in keys for cell in table.column(key) if flag_text(cell)]
+    return 2 * sum(mark in YES | NO | {"-1"} for mark in marks) > len(marks)
 
 
-def label_key_of(table: Table, columns: LabelledColumns, text_keys: Sequence[str]) -> str:
-    """The column that the user named, or the one with a usual name, or the only one left."""
-    mend = "Set label_key to the right one"
-    if columns.label_key:
-        return table.find([(columns.label_key,)], "labels", mend)[0]
-    others = [key for key in table.keys if key not in text_keys and not BOOKKEEPING.fullmatch(key)]
-    usual = [key for key in others if match_keys([key], LABEL_KEYS)]
-    found = match_keys(others, PLAIN_LABEL_KEYS) or usual or (others if len(others) == 1 else [])
-    if len(found) > 1:
-        raise UserError(f"{table.path} may have its labels in {' or in '.join(found)}. {mend}.")
-    return (found or table.find(LABEL_KEYS, "labels", mend))[0]
+def _read_flags(table: Table, keys: Sequence[str]) -> None:
+    """A row of blanks is unlabelled if other rows write their zeros, and so is a row of -1."""
+    marks = {row: [flag_text(row.cells.get(key)) for key in keys] for row in table.rows}
+    writes_no = not (NO - {""}).isdisjoint(set().union(*marks.values()))
+    for row, own in marks.items():
+        if set(own) == {"-1"} or not row.has_text or (writes_no and not any(own)):
+            continue
+        for key, mark in zip(keys, own, strict=True):
+            if mark not in YES | NO:
+                raise UserError(
+                    f"{table.path}, line {row.line}: '{key}' is '{mark:.40}', not 0 or 1."
+                )
+        row.label = [key for key, mark in zip(keys, own, strict=True) if mark in YES]
 
 
-def _holds_prose(table: Table, key: str) -> bool:
-    """Whether most of a column's cells are sentences or titles, and differ, as classes do not."""
-    cells = [cell for cell in table.column(key) if isinstance(cell, str)]
-    sample = cells[:SAMPLE_ROWS]
-    is_prose = 2 * sum(bool(PROSE.search(cell[:500])) for cell in sample) > len(sample)
-    is_title = plain(key) in ("title", "subject", "headline")
-    return (is_prose or is_title) and 2 * len(set(cells)) > len(table.records)
+def _has_label_sets(table: Table, keys: Sequence[str], options: TaskReading) -> bool:
+    """Return whether rows may have several labels."""
+    sizes = [len(row.label) for row in table.rows if isinstance(row.label, list)]
+    if max(sizes, default=0) > 1 or (0 in sizes and _are_flags(table, keys)):
+        return True
+    if sizes.count(0) > FEW * len(table.rows):
+        raise UserError(
+            f"{table.path}: {sizes.count(0):,} row(s) have an empty list in '{keys[0]}', and none "
+            "has two labels. Set kind to classification to leave them out, or to multilabel to "
+            "learn that no label applies."
+        )
+    return bool(options.label_separator or _find_separator([table], is_multilabel=False))
 
 
-def match_keys(present: Sequence[str], choices: Choices) -> list[str] | None:
-    """The first choice of keys that is present, in the spelling in which it is present."""
-    spellings = {plain(str(key).lstrip("_-")): key for key in present}
-    for keys in choices:
-        if all(key in present or plain(key) in spellings for key in keys):
-            return [key if key in present else spellings[plain(key)] for key in keys]
+def _find_separator(tables: Sequence[Table], is_multilabel: bool) -> str | None:
+    """Return a pattern for what separates the labels in a cell, if its parts also occur alone.
+
+    In a task that `is_multilabel`, a usual separator needs no such evidence.
+    """
+    cells = {
+        row.label.casefold() for table in tables for row in table.rows if isinstance(row.label, str)
+    }
+
+    def evidence(separator: str) -> tuple[list[str], dict[str, list[str]]]:
+        split = {cell: re.split(rf"\s*[{separator}]\s*", cell) for cell in cells}
+        joined = {cell: parts for cell, parts in split.items() if parts[1:] and all(parts)}
+        return [cell for cell, parts in joined.items() if cells.issuperset(parts)], joined
+
+    best = max(SEPARATORS, key=lambda separator: tuple(map(len, evidence(separator))))
+    for separator in (best, *DOUBTFUL_SEPARATORS):
+        proven, joined = evidence(separator)
+        are_decimals = all(re.fullmatch(r"-?[\d.,]+,[\d.]+", cell) for cell in joined)
+        is_usual = separator == best and bool(joined)
+        is_proven = is_usual and 2 * len(proven) >= len(joined) and not are_decimals
+        if is_proven or (is_multilabel and (is_usual or proven)):
+            return f"[{separator}]"
+        # The parts of a path, as in "billing|refund", keep their places. Those of a set do not.
+        firsts = {parts[0] for parts in joined.values()} | cells
+        moved = [cell for cell, parts in joined.items() if not firsts.isdisjoint(parts[1:])]
+        if doubtful := moved if is_usual and not are_decimals else proven:
+            fix = (
+                "kind: multilabel"
+                if separator in ("\n", SEPARATORS[-1])
+                else f"label_separator: '{separator}'"
+            )
+            raise UserError(
+                f"{tables[0].path}: {min(doubtful)!r} may be one label or several. Set {fix} if it "
+                "is several, or else kind: classification."
+                + (" Write a decimal number like 3.5." if are_decimals else "")
+            )
     return None
 
 
-def plain(name: str) -> str:
-    """A name without its case, spaces and separators. A leading minus counts: -1 is not 1."""
-    return re.sub(r"(?<=.)[\s_-]", "", name.strip().casefold())
+def _unwrap_labels(table: Table) -> None:
+    for row in (row for row in table.rows if isinstance(row.label, list)):
+        if row.label[1:]:
+            raise UserError(
+                f"{table.path}, line {row.line}: the label is {row.label!r:.40}. Give each row one "
+                "class or number or, in fine-tuning, set kind: multilabel."
+            )
+        row.label = "".join(row.label)
 
 
-def spelt(cell: object) -> str:
-    """A cell as text, which is empty for a gap."""
-    if not _is_text(cell):
-        return ""
-    return str(cell).lower() if isinstance(cell, bool) else str(cell).strip()
+def _split_labels(tables: Sequence[Table], key: str, marks: set[str], options: TaskReading) -> None:
+    """Turn each cell of separated labels into a list."""
+    first = tables[0]
+    blanks = sum(row.label == "" and row.has_text for row in first.rows)
+    is_flag = columns.holds_flags(first.column(key))
+    if options.blank_labels is None and not is_flag and blanks > FEW * len(first.rows):
+        raise UserError(
+            f"{first.path}: '{key}' is blank in {blanks:,} row(s). Set blank_labels to none if no "
+            "label applies to them, or to unlabelled to leave them out."
+        )
+    given = options.label_separator
+    separator = re.escape(given) if given else _find_separator(tables, is_multilabel=True)
+    marks = marks - {""} if options.blank_labels == "none" else marks
+    for row in (row for table in tables for row in table.rows):
+        if isinstance(row.label, str) and row.label not in marks:
+            parts = re.split(separator, row.label) if separator else [row.label]
+            row.label = [part.strip() for part in parts if part.strip()]
 
 
-def _is_text(cell: object) -> bool:
-    is_gap = isinstance(cell, float) and math.isnan(cell)  # This is how pandas writes one.
-    return not (cell is None or is_gap or isinstance(cell, list | dict))
+def _is_placeholder(label: str | list[str], marks: set[str]) -> bool:
+    return not label or (isinstance(label, str) and (label in marks or whole_number(label) == "-1"))
 
 
-def stored_names(path: Path, label_key: str | None) -> dict[str, str]:
-    """The class names that Hugging Face's `datasets` records in a Parquet file, by number."""
-    if path.suffix.lower() != ".parquet":
-        return {}
-    from pyarrow import parquet
+def _rows_by_text(table: Table) -> list[list[Row]]:
+    rows = defaultdict(list)
+    for row in table.rows:
+        rows[row.texts].append(row)
+    return list(rows.values())
 
-    try:
-        about = json.loads(parquet.read_schema(path).metadata[b"huggingface"])
-        feature = about["info"]["features"][label_key]
-        labels = feature.get("feature", feature)  # A list of labels has them one level down.
-        return {str(number): str(name) for number, name in enumerate(labels["names"])}
-    except (AttributeError, KeyError, TypeError, ValueError):
-        return {}
+
+def _merge_rows_by_text(table: Table) -> None:
+    """If a file has a row for each label of a text, give the first row all of them."""
+    if all(len(row.label) < 2 for row in table.rows):
+        labels = {
+            rows[0]: [name for row in rows for name in row.label] for rows in _rows_by_text(table)
+        }
+        table.drop(lambda row: row not in labels, "that add a label to an earlier row's text")
+        for row, names in labels.items():
+            row.label = list(dict.fromkeys(names))
+
+
+def _refuse_other_layouts(table: Table) -> None:
+    """Refuse what looks like classification, but has a row for each word or for each label."""
+    labels = {row.label for row in table.rows}
+    are_tags = len(labels) > 1 and "O" in labels and all(map(TAG.fullmatch, labels))
+    if are_tags and not any(" " in row.texts[0] for row in table.rows):
+        raise UserError(
+            f"{table.path} has a word and its tag in each row. For tagging, save it as CSV, with a "
+            "blank row between sentences or a sentence_id column. Else set kind: classification."
+        )
+    texts = _rows_by_text(table)
+    several = [rows for rows in texts if len({row.label.casefold() for row in rows}) > 1]
+    if len(several) > max(FEW * len(texts), 2):
+        raise UserError(
+            f"{table.path}: {len(several):,} texts have different labels in different rows, as in "
+            f"lines {several[0][0].line} and {several[0][1].line}. Set kind to multilabel if all "
+            "of a text's labels apply, or to classification to keep the rows as they are."
+        )
+
+
+def _set_targets(table: Table, keys: Sequence[str], classes: Classes | None) -> None:
+    """Replace each label by its target. Its cell gets a form that needs no setting to be read."""
+    is_flags = _are_flags(table, keys)
+    for row in table.rows:
+        if not is_flags:
+            row.cells = {key: cell for key, cell in row.cells.items() if key not in keys[1:]}
+            row.cells[keys[0]] = row.label
+        if not classes:
+            row.label = to_number(table, row)
+        elif isinstance(row.label, list):
+            row.label = sorted({classes.number(name, table, row.line) for name in row.label})
+        else:
+            row.label = classes.number(row.label, table, row.line)

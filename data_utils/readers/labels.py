@@ -1,154 +1,105 @@
-"""What a table's labels mean: classes or amounts, and which of them stand for no label.
+"""Decide what labels mean: classes, amounts, or a mark for "no label".
 
-What is plain is read. Where two readings are sound, the error names the setting that settles it.
+If two readings fit, the error names the setting that chooses between them.
 """
 
-import logging
 import math
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 
-from data_utils.readers.labelled import (
-    LabelledColumns,
-    Row,
-    Table,
-    label_key_of,
-    match_keys,
-    plain,
-    text_keys_of,
-)
+from data_utils.readers.cells import ExcelCell, cell_text, normalize_name
+from data_utils.readers.options import LabelledColumns
+from data_utils.readers.table import Row, Table
 from data_utils.support.errors import UserError, suggest
 
-log = logging.getLogger(__name__)
-
-# How R, pandas, databases and spreadsheets write a gap. Among words, each could also be a class.
-GAP = re.compile(r"#?n/?a|<na>|nan|null|\\n|[?.]|#[a-z/0]+[!?]", re.IGNORECASE)
+# How R, pandas, databases and spreadsheets write a missing value. Each could also be a class.
+MISSING = re.compile(r"#?n/?a|<na>|nan|null|\\n|[?.]|#[a-z/0]+[!?]", re.IGNORECASE)
 # 1 200,5 and $3 match too, so that they are refused as amounts, and never learnt as classes.
 NUMBER = re.compile(r"[+-]?[$€£]?[\d.,\s]*\d\.?(e[+-]?\d+)?\s?[%€]?", re.IGNORECASE)
+AMOUNT_WORD = re.compile(r"(score|rating|price|amount)s?")
+CODE_WORDS = {"class", "category", "code", "id", "band", "group", "type", "version"}
 RARE = 0.05  # A label with a smaller share of the rows may be a stray mark.
 FEW_CLASSES = 10  # So few whole numbers, such as stars, are classes under any name.
 MANY_VALUES = 200  # So many different fractions are amounts, however often each occurs.
 
 
-class Labelled(NamedTuple):
-    """The labelled rows of a file. Those of a test file that has no labels have no targets."""
-
-    rows: list[Row]
-    targets: list[float]  # Each row's class number, or its amount.
-    classes: list[str] | None  # Sorted. Regression has None.
-    text_keys: list[str]
-    label_key: str | None
-
-
 class Classes:
-    """Labels that differ only in case, width or a full stop are one class, as most often spelt."""
+    """A task's classes. Labels that differ only in case, width or a last full stop are merged."""
 
-    def __init__(self, first: Table, labels: Sequence[str]) -> None:
-        self.path = first.path
+    def __init__(self, first: Table, labels: Sequence[str], case_sensitive: bool | None) -> None:
+        self.path, self.case_sensitive = first.path, case_sensitive
         # A column with gaps turns 1 into 1.0, but among codes such as 401.9, 250.00 is not 250.
         has_fractions = any(re.fullmatch(r".*\d\.\d*[1-9]\d*", label) for label in set(labels))
-        self.spell = str if has_fractions else whole
-        commonest: dict[str, str] = {}
+        self.spell = str if has_fractions else whole_number
+        spellings = defaultdict(list)  # The commonest comes first.
         for label, _ in Counter(map(self.spell, labels)).most_common():
-            usual = commonest.setdefault(folded(label), label)
-            if usual != label:
-                log.warning("%s: the label '%s' is read as '%s'", self.path, label, usual)
-        self.names = sorted(commonest.values())
-        numbers = {folded(name): number for number, name in enumerate(self.names)}
-        self.numbers = {plain(name): number for name, number in numbers.items()} | numbers
+            spellings[self._fold(label)].append(label)
+        merged = [names for names in spellings.values() if names[1:]]
+        for names in merged:
+            # If most classes vary, the file was typed carelessly. Otherwise IT may not be it.
+            capitals = [name for name in names if name.isupper() and len(name) < 5]
+            is_doubtful = 0 < len(capitals) < len(names) and 2 * len(merged) <= len(spellings)
+            if is_doubtful and case_sensitive is None:
+                raise UserError(
+                    f"{self.path}: the labels '{names[0]}' and '{names[1]}' may be one class or "
+                    "two. Set case_sensitive to false to merge them, or to true to keep them apart."
+                )
+            first.file.notes += [
+                f"the label '{name}' is read as '{names[0]}'" for name in names[1:]
+            ]
+        self.names = sorted(names[0] for names in spellings.values())
+        numbers = {self._fold(name): number for number, name in enumerate(self.names)}
+        self.numbers = {normalize_name(name): number for name, number in numbers.items()} | numbers
 
     def number(self, label: str, table: Table, line: int) -> int:
-        name = folded(self.spell(label))
-        number = self.numbers.get(name, self.numbers.get(plain(name)))
+        name = self._fold(self.spell(label))
+        number = self.numbers.get(name, self.numbers.get(normalize_name(name)))
         if number is None:
             raise UserError(
-                f"{table.path}, line {line}: '{label}' is no label in {self.path}."
+                f"{table.path}, line {line}: '{label}' is not a label in {self.path}."
                 f"{suggest(label, self.names)} If it means no label, list it in `unlabelled`."
             )
         return number
 
-
-def read_labelled_sets(
-    tables: Sequence[Table],
-    columns: LabelledColumns,
-    *,
-    trains: bool = True,
-    ends_in_test: bool = False,
-) -> list[Labelled]:
-    """The labelled rows of each of a task's files. Each table notes the rows that it leaves out.
-
-    The first file settles the kind of task, the classes, and the labels that mean "unlabelled".
-    Unless it `trains`, the others may add classes. With `ends_in_test`, the last file may have no
-    labels at all, and then gives only its texts.
-    """
-    keys = columns_of(tables, columns, ends_in_test)
-    files = [table.rows(*own) for table, own in zip(tables, keys, strict=True)]
-    marks = unlabelled_marks(tables[0], [[row.label for row in rows] for rows in files], columns)
-    settling = [row for rows in (files[:1] if trains else files) for row in rows]
-    labels = [row.label for row in settling if row.label not in marks and row.has_text]
-    is_regression = are_amounts(tables[0], keys[0][1] or "", labels, columns)
-    classes = None if is_regression else Classes(tables[0], labels)
-
-    sets = []
-    for table, every, own in zip(tables, files, keys, strict=True):
-        rows = every
-        targets: list[float] = []
-        is_test = ends_in_test and table is tables[-1]
-        if not is_test or any(row.label not in marks and whole(row.label) != "-1" for row in rows):
-            rows = keep_rows(table, rows, lambda row: row.label not in marks, "with no label")
-            rows = keep_rows(table, rows, lambda row: row.has_text, "with no text")
-            targets = [
-                classes.number(row.label, table, row.line) if classes else to_number(table, row)
-                for row in rows
-            ]
-        sets.append(Labelled(rows, targets, classes.names if classes else None, *own))
-    return sets
+    def _fold(self, label: str) -> str:
+        return label if self.case_sensitive else fold_label(label)
 
 
-def columns_of(
-    tables: Sequence[Table], columns: LabelledColumns, ends_in_test: bool
-) -> list[tuple[list[str], str | None]]:
-    """Each file's columns of texts and of labels: the first file's, where it has them too."""
-    first_texts = text_keys_of(tables[0], columns)
-    first_label = label_key_of(tables[0], columns, first_texts)
-    found = []
-    for table in tables:
-        texts = match_keys(table.keys, [first_texts]) or text_keys_of(table, columns)
-        if len(texts) != len(first_texts):
-            raise UserError(
-                f"of {tables[0].path} and {table.path}, only one holds pairs. Set text_keys to "
-                "columns that both have."
-            )
-        label = match_keys(table.keys, [(first_label,), ("label",)])
-        if not label and not (ends_in_test and table is tables[-1]):
-            label = [label_key_of(table, columns, texts)]
-        found.append((texts, label[0] if label else None))
-    return found
+def label_text(cell: object) -> str:
+    """Return a label's text. An Excel number counts as stored, unless it is shown as a code."""
+    is_number = isinstance(cell, ExcelCell) and isinstance(cell.value, int | float)
+    if isinstance(cell, ExcelCell) and is_number and not re.match(r"0\d", cell):
+        return str(cell.value).removesuffix(".0")
+    return cell_text(cell)
 
 
 def unlabelled_marks(
-    first: Table, files: Sequence[Iterable[str]], columns: LabelledColumns
+    first: Table, files: Sequence[Iterable[str]], options: LabelledColumns
 ) -> set[str]:
-    """The labels that mean "no label", as they are spelt among the labels of any of the files."""
-    counts = Counter(map(whole, files[0]))
+    """Return the labels that mean "no label". `files` has each file's labels; the first decides."""
+    counts = Counter(map(whole_number, files[0]))
     spellings = {"", *(label for labels in files for label in labels)}
-    if columns.unlabelled is not None:
-        marks = {"", *(whole(mark).casefold() for mark in columns.unlabelled)}
-        return {label for label in spellings if whole(label).casefold() in marks}
+    if options.unlabelled is not None:
+        marks = {"", *(whole_number(mark).casefold() for mark in options.unlabelled)}
+        return {label for label in spellings if whole_number(label).casefold() in marks}
 
-    gaps = set(filter(GAP.fullmatch, spellings))
-    values = counts.keys() - gaps - {"", "-", "-1", "None"}
-    numbers = {one for one in values if NUMBER.fullmatch(one) or one.lower() in ("true", "false")}
+    missing = set(filter(MISSING.fullmatch, spellings))
+    values = counts.keys() - missing - {"", "-", "-1", "None"}
+    numbers = {
+        text for text in values if NUMBER.fullmatch(text) or text.lower() in ("true", "false")
+    }
     rare = {label for label, rows in counts.items() if rows < RARE * counts.total()}
-    is_numbered = 2 * len(numbers) > len(values) or not values
-    doubtful = (values - numbers) & rare if is_numbered else gaps & counts.keys()
-    marks = {"", *gaps, *(["None"] if is_numbered else []), *([] if "+" in values else ["-"])}
+    marks = {"", *missing}
+    doubtful = missing & counts.keys()
+    if 2 * len(numbers) > len(values) or not values:
+        marks.add("None")
+        doubtful = ((values - numbers) & rare) | ({"None"} & (counts.keys() - rare))
+    if not any(re.fullmatch(r"[-+/±]+", value) for value in values):
+        marks.add("-")
     # -1 is a value beside other negative numbers, and as the opposite of 1 if it is not rare.
-    is_common = "-1" in counts.keys() - rare
-    is_opposite = numbers == {"1"} or (numbers == {"0", "1"} and is_common)
+    is_opposite = numbers == {"1"} or (numbers == {"0", "1"} and "-1" in counts.keys() - rare)
     if not is_opposite and not any(number.startswith("-") for number in numbers):
         marks.add("-1")
         doubtful |= {"-1"} if numbers and counts["-1"] else set()
@@ -159,19 +110,18 @@ def unlabelled_marks(
             f"not mean no label. Set unlabelled: ['{label}'] to leave them out, or unlabelled: [] "
             "to learn it."
         )
-    return {label for label in spellings if whole(label) in marks}
+    return {label for label in spellings if whole_number(label) in marks}
 
 
-def are_amounts(table: Table, key: str, labels: Sequence[str], columns: LabelledColumns) -> bool:
-    """Whether the labels of the column `key` are amounts, rather than names or codes of classes."""
-    if columns.regression is not None:
-        return columns.regression
-    numbers = [whole(label) for label in labels if NUMBER.fullmatch(_plain_digits(label))]
+def are_amounts(table: Table, key: str, labels: Sequence[str]) -> bool:
+    """Return whether the labels in the column `key` are amounts, and not names or codes."""
+    numbers = [whole_number(label) for label in labels if NUMBER.fullmatch(_ascii_digits(label))]
     values = set(numbers)
-    is_padded = any(re.match(r"0\d", value) for value in values)  # As only a code, such as 038.9.
-    if 2 * len(numbers) <= len(labels) or is_padded or plain(key) in ("class", "category"):
+    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", key)}
+    is_padded = any(re.match(r"0\d", value) for value in values)  # Only a code, such as 038.9, is.
+    if 2 * len(numbers) <= len(labels) or is_padded or normalize_name(key) in ("class", "category"):
         return False
-    is_named_amount = bool(re.search("score|rating|price|amount", key, re.IGNORECASE))
+    is_named_amount = any(map(AMOUNT_WORD.fullmatch, words)) and not words & CODE_WORDS
     if all(re.fullmatch(r"-?\d+", value) for value in values):
         if len(values) <= FEW_CLASSES or is_named_amount:
             return len(values) > FEW_CLASSES
@@ -179,12 +129,18 @@ def are_amounts(table: Table, key: str, labels: Sequence[str], columns: Labelled
         if 0 <= min(map(int, values)) <= 1 and len(values) > 0.8 * max(map(int, values)):
             return False
     else:
-        # A scale up to 10 starts below 1, or has many steps or even ones. 1.1 and 2.3 may be codes.
+        # A scale has even steps, many steps, or ends at 1. A few such as 0.9 and 1.1 may be codes.
         is_short = all(re.fullmatch(r"-?(\d?|10)([.,]\d+)?", value) for value in values)
-        is_even = all(re.fullmatch(r"\d+([.,](25|5|75)0*)?", value) for value in values)
-        starts_low = any(value[0] in "-.0" for value in values)
-        is_scale = is_short and (starts_low or is_even or len(values) > 2 * FEW_CLASSES)
-        if is_named_amount or is_scale or len(values) > min(len(numbers) // 2, MANY_VALUES):
+        is_even = all(re.fullmatch(r"-?\d+([.,](25|5|75)0*)?", value) for value in values)
+        is_share = all(re.fullmatch(r"-?(1|0?([.,]\d+)?)", value) for value in values)
+        is_scale = is_short and (is_even or is_share or len(values) > FEW_CLASSES)
+        is_varied = len(values) > min(len(numbers) // 2, MANY_VALUES)
+        has_versions = any("." in value and f"{value}0" in values for value in values)
+        if (
+            is_named_amount
+            or is_varied
+            or (is_scale and not has_versions and not words & CODE_WORDS)
+        ):
             return True
     raise UserError(
         f"{table.path}: the labels in '{key}', such as {' and '.join(sorted(values)[:2])}, may be "
@@ -193,39 +149,30 @@ def are_amounts(table: Table, key: str, labels: Sequence[str], columns: Labelled
     )
 
 
-def keep_rows(
-    table: Table, rows: Sequence[Row], is_wanted: Callable[[Row], object], why_not: str
-) -> list[Row]:
-    """The wanted rows. The table notes the others."""
-    unwanted = {id(row.record) for row in rows if not is_wanted(row)}
-    table.keep(lambda record: id(record) not in unwanted, why_not)
-    return [row for row in rows if id(row.record) not in unwanted]
-
-
 def to_number(table: Table, row: Row) -> float:
     try:
-        number = float(_plain_digits(row.label))
+        number = float(_ascii_digits(row.label))
     except ValueError:
         number = math.nan
     if math.isfinite(number):
         return number
     raise UserError(
-        f"{table.path}, line {row.line}: the label {row.label!r:.40} is no number. Write it like "
-        "3.5, or leave it empty."
+        f"{table.path}, line {row.line}: the label {row.label!r:.40} is not a number. Write it "
+        "like 3.5, or leave it empty."
     )
 
 
-def whole(label: str) -> str:
-    """A whole number without its plus sign or zero decimals. Any other label is left as it is."""
-    number = re.fullmatch(r"\+?(-?\d+)(\.0*)?", _plain_digits(label))
+def whole_number(label: str) -> str:
+    """Drop the plus sign and zero decimals of a whole number. Return other labels unchanged."""
+    number = re.fullmatch(r"\+?(-?\d+)(\.0*)?", _ascii_digits(label))
     return number[1] if number else label
 
 
-def _plain_digits(label: str) -> str:
-    """Full-width digits and the typographic minus sign, as ASCII has them."""
-    return unicodedata.normalize("NFKC", label).replace("\u2212", "-")
-
-
-def folded(label: str) -> str:
-    """A label without its case, width and last full stop."""
+def fold_label(label: str) -> str:
+    """Drop a label's case, width and last full stop."""
     return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+
+
+def _ascii_digits(label: str) -> str:
+    """Replace full-width digits and the typographic minus sign."""
+    return unicodedata.normalize("NFKC", label).replace("\u2212", "-")

@@ -1,4 +1,4 @@
-"""All that is guessed about a file, once and from its beginning, so that its pieces read alike."""
+"""Detect a corpus file's layout once, from its beginning, so that all its pieces read alike."""
 
 import re
 from collections.abc import Iterable
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import islice
 
 from data_utils.readers import plain, tagged
-from data_utils.readers.delimited import dialect_of
+from data_utils.readers.delimited import ONE_COLUMN, dialect_of
 from data_utils.readers.extraction import document_format, document_format_by_content
 from data_utils.readers.fields import TextFields, find_text
 from data_utils.readers.formats import format_of
 from data_utils.readers.reading import HEAD_SIZE, DataFormat, InputFile, TextLayout
-from data_utils.readers.tables import prose_in, records
+from data_utils.readers.records import is_empty, prose_in, records
 from data_utils.support.errors import UserError
 
 FORMAT_NAMES = {
@@ -38,7 +38,7 @@ LAYOUT_NAMES = {
     "file": "a document per file",
     "book": "hard-wrapped, a document per file",
 }
-SEPARATOR_NAMES = {"\t": "tabs", "\x1f": "lines"}
+SEPARATOR_NAMES = {"\t": "tabs", ONE_COLUMN: "lines"}
 SAMPLE_RECORDS = 128
 SAMPLE_CHARS = 1 << 24
 BLANK_LINE_BEFORE_HEADING = re.compile(r"\n[^\S\n]*\n ?= [^\n]* = *\n")
@@ -67,9 +67,8 @@ def guess_layout(file: InputFile) -> Layout:
         document = "message" if kind == "email" else "file"
         return Layout(kind, f"{FORMAT_NAMES[kind]}, a document per {document}")
     kind = format_of(file)
-    may_be_fasttext = kind in ("text", "csv") and file.reading.data_format == "auto"
-    if kind == "fasttext" or (may_be_fasttext and plain.is_fasttext(file.head)):
-        return Layout("fasttext", FORMAT_NAMES["fasttext"])
+    if kind == "fasttext":
+        return Layout(kind, FORMAT_NAMES[kind], fields=TextFields(("text",)))
     conll = _conll(file) if kind in ("text", "csv", "conll") else None
     if conll:
         return conll
@@ -115,7 +114,8 @@ def _records(file: InputFile, kind: DataFormat, name: str) -> Layout:
     named, unit = file.reading.text_key, unit_of(kind)
     columns = TextFields((named, *named.split(","))).columns if named else ()
     sample, size = [], 0
-    for number, record in islice(records(file, kind, columns), SAMPLE_RECORDS):
+    filled = (row for row in records(file, kind, columns) if not is_empty(row[1]))
+    for number, record in islice(filled, SAMPLE_RECORDS):
         sample.append((number, record))
         size += prose_in(record).total()
         if size > SAMPLE_CHARS:
@@ -124,7 +124,8 @@ def _records(file: InputFile, kind: DataFormat, name: str) -> Layout:
         return Layout(kind, name, fields=TextFields((named or "text",)))
     fields = find_text(file, [record for _, record in sample], f"{unit} {sample[0][0]}")
     layout = _inner_layout(file, fields.texts(file, sample, unit))
-    return Layout(kind, f"{name}, text from '{','.join(fields.keys)}'", layout, fields)
+    read_as = "; ".join([f"{name}, text from '{','.join(fields.keys)}'", *file.notes])
+    return Layout(kind, read_as, layout, fields)
 
 
 def _inner_layout(file: InputFile, texts: Iterable[str]) -> TextLayout:

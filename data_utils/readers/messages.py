@@ -2,6 +2,11 @@
 
 from collections.abc import Iterable
 
+NOT_CALCULATED = (
+    "holds a formula that was saved without its result. Open the workbook in Excel or "
+    "LibreOffice, and save it again"
+)
+
 
 def list_names(names: Iterable[object], most: int = 20) -> str:
     """Join names with commas. Those after the first `most` are counted, and not shown."""

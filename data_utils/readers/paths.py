@@ -73,7 +73,7 @@ def _corpus_in(folder: Path) -> list[Path]:
     children = [child for child in children if not NOT_CORPUS.fullmatch(child.name)]
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         # It was saved by `datasets`.
-        return [one for one in children if one.match("*.arrow") and not one.match("cache-*")]
+        return [file for file in children if file.match("*.arrow") and not file.match("cache-*")]
     names = {child.name for child in children}
     stems = {child.name.lower().partition(".")[0]: child for child in children}
     if "corpus" in stems and stems.keys() & {"queries", "qrels", *SCORED_NAMES}:
@@ -110,7 +110,7 @@ def _training_files(folder: Path, children: list[Path]) -> list[Path]:
         return []
     chosen = [child for child in children if training[child] in tasks]
     others = [child for child in children if training[child] not in tasks and scored[child] is None]
-    beside = [file for one in others for file in (one.rglob("*") if one.is_dir() else [one])]
+    beside = [file for path in others for file in (path.rglob("*") if path.is_dir() else [path])]
     has_documents = any(suffix_of(file) in DOCUMENT_SUFFIXES for file in beside)
     if has_documents or len(beside) > MOST_FILES_BESIDE_A_TASK:
         held_out = next(child for child in children if scored[child] in tasks)

@@ -1,4 +1,4 @@
-"""Plain text, WikiText, WikiExtractor and fastText: where their documents and paragraphs end."""
+"""Plain text, WikiText and WikiExtractor's output: where their documents and paragraphs end."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,6 @@ BLANK_LINE_SEARCH_CHARS = 1 << 26
 BLANK_LINE_BEFORE_TEXT = re.compile(r"\n[^\S\n]*\n[^\S\n]*[^\s\x1a]")
 SENTENCE_END = re.compile(r"""[.!?。！？।؟]["'”’)\]]*$""")
 WIKITEXT_TITLE = re.compile(r" ?= [^=\n][^\n]* = *\n")
-FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__\S+(\s+,(?!\S))?")
 # A quoted title may hold `>`, so a tag with quotes ends at a quote.
 DOC_OPENING = re.compile(r"""\s*<doc(\s[^>"'\n]*|\s[^\n]*?["'] ?|\s[^>\n]*)?>""", re.IGNORECASE)
 
@@ -94,15 +93,6 @@ def wikitext_paragraphs(file: InputFile, needs_blank_line: bool) -> Iterator[Par
         after_blank = line.isspace()
 
 
-def is_fasttext(head: str) -> bool:
-    lines = list(islice(filter(str.strip, head.split("\n")), 100))
-    return 2 * sum(bool(FASTTEXT_LABEL.search(line)) for line in lines) > len(lines)
-
-
-def fasttext_texts(file: InputFile) -> Iterator[str]:
-    return (FASTTEXT_LABEL.sub("", line) for _, line in file.lines() if line.strip())
-
-
 def doc_elements(file: InputFile) -> Iterator[str]:
     """The text of each <doc>. The file is not well-formed XML, so only these tags are markup."""
     opened = size = 0  # `opened` is the line of the open element's tag.
@@ -118,8 +108,8 @@ def doc_elements(file: InputFile) -> Iterator[str]:
             size += len(line)
             file.check_length(size, opened)
         elif line.strip():
-            mend = "Remove it, or set data_format: text"
-            file.bad_record(number, "text outside <doc> and </doc>", mend)
+            fix = "Remove it, or set data_format: text"
+            file.bad_record(number, "text outside <doc> and </doc>", fix)
         if opened and ">" in line and line[-80:].rstrip().lower().endswith("</doc>"):
             text = "".join(body).rpartition("<")[0]
             if file.decodable(text, opened):

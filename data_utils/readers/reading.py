@@ -66,7 +66,7 @@ codecs.register_error("mark", lambda error: ("\udcff", error.end))
 
 
 class ReadSettings(Section):
-    """How files are read. Every default is a guess from the file, which `prepare` prints."""
+    """How files are read. By default each is detected from the file, and `prepare` prints it."""
 
     data_format: DataFormat = setting(
         "auto",
@@ -82,10 +82,10 @@ class ReadSettings(Section):
     text_key: str | None = setting(
         None,
         "the field or column that holds the text, as in body, sections.text or title,body; "
-        "found when plain",
+        "detected if unambiguous",
     )
     delim: str | None = setting(
-        None, "the separator of a CSV or TSV file, such as ';' or tab; found by itself"
+        None, "the separator of a CSV or TSV file, such as ';' or tab; detected by default"
     )
     sheet: str | None = setting(None, "the sheet to read, if a workbook has data on several")
     presplit_sentences: bool = setting(
@@ -123,6 +123,9 @@ class InputFile:
     """
 
     extracted: Path | None = None  # Where the cache keeps the paragraphs of a PDF or the like.
+    # Whether cells keep their leading spaces and carriage returns, and a table all its columns.
+    verbatim = False
+    schema: Any = None  # Of a Parquet or Arrow file, once its reading has begun.
 
     def __init__(
         self, path: Path, reading: ReadSettings, piece: IO[bytes] | None = None, first_line: int = 1
@@ -133,10 +136,12 @@ class InputFile:
         self.first_line = first_line
         self.skipped = 0
         self.first_skipped = ""
+        self.header: dict[str, str] = {}  # A table's header cells, by column name.
+        self.notes: list[str] = []  # What was left out besides rows, such as a title or a sheet.
         self._raw: IO[bytes] | None = None
 
     def anew(self, piece: IO[bytes] | None = None, first_line: int = 1) -> "InputFile":
-        """The same file, or a piece of it, with nothing counted. The head and the encoding stay."""
+        """Return the same file, or a piece of it, with its counts reset and its encoding kept."""
         twin = copy.copy(self)
         InputFile.__init__(twin, self.path, self.reading, piece, first_line)
         return twin
@@ -152,7 +157,7 @@ class InputFile:
 
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
-        """The content, decompressed if its first bytes say so."""
+        """Open the content, and decompress it if its first bytes say that it is compressed."""
         if self.piece:
             yield self.piece
             return
@@ -172,11 +177,11 @@ class InputFile:
                 ) from None
 
     @contextmanager
-    def open_text(self) -> Iterator[IO[str]]:
-        """The text, with every line ending as \\n. Pass what is read through `decodable`."""
+    def open_text(self, newline: str | None = None) -> Iterator[IO[str]]:
+        """Open the file as text. `newline` is `open`'s. Check what is read with `decodable`."""
         encoding = self.encoding
         with self.open_bytes() as stream:
-            yield io.TextIOWrapper(stream, encoding=encoding, errors="mark")
+            yield io.TextIOWrapper(stream, encoding=encoding, errors="mark", newline=newline)
 
     @cached_property
     def head_bytes(self) -> bytes:
@@ -214,8 +219,8 @@ class InputFile:
         return "utf-8" if beyond_ascii > 3 * text.count("\ufffd") else chosen
 
     def lines(self, *, checked: bool = True) -> Iterator[tuple[int, str]]:
-        """Numbered lines with their endings. Unless `checked`, the caller must ask `decodable`."""
-        with self.open_text() as text:
+        """Yield numbered lines with their endings. Unless `checked`, call `decodable` on them."""
+        with self.open_text("" if self.verbatim else None) as text:
             lines = iter(lambda: text.readline(MAX_RECORD_CHARS + 1), "")
             for number, line in enumerate(lines, self.first_line):
                 self.check_length(len(line), number)
@@ -224,7 +229,7 @@ class InputFile:
                     yield number, line.lstrip("\ufeff").rstrip("\x1a")
 
     def decodable(self, text: str, line: int) -> bool:
-        """Whether `text`, which begins on `line`, was decoded whole. If not, it is a bad record."""
+        """Return whether all of `text`, which starts on `line`, was decoded. Else report it."""
         if "\udcff" not in text:
             return True
         before = text.partition("\udcff")[0]
@@ -238,26 +243,28 @@ class InputFile:
         from charset_normalizer import from_bytes
 
         if self.reading.encoding not in (None, self.encoding):
-            return f"The file begins as {self.encoding.upper()}, whatever is set. Mend the line"
+            return f"The file begins as {self.encoding.upper()}, whatever is set. Fix the line"
         head = self.head_bytes.rpartition(b"\n")[0]
         fits = [name for name in LIKELY_ENCODINGS if from_bytes(head, cp_isolation=[name])]
         return f"Set encoding (such as {' or '.join(fits[:2]) or 'cp1252'}) if it is in another"
 
-    def bad_record(
-        self, line: int, cause: str, mend: str = "Mend it", *, unit: str = "line"
-    ) -> None:
+    def bad_record(self, line: int, cause: str, fix: str = "Fix it", *, unit: str = "line") -> None:
         """Stop at a record that cannot be read or, if the user chose so, count it."""
         problem = f"{unit} {line}: {cause}."
         if not self.reading.skip_bad_records:
             raise UserError(
-                f"{self.path}, {problem} {mend}, or set skip_bad_records to leave out what cannot "
+                f"{self.path}, {problem} {fix}, or set skip_bad_records to leave out what cannot "
                 "be read."
             )
         self.skipped += 1
         self.first_skipped = self.first_skipped or problem
 
+    def ragged_row(self, line: int, cause: str) -> None:
+        """Report a row that has too few or too many fields."""
+        self.bad_record(line, cause, "Quote fields that hold the separator, or set delim")
+
     def bad_file(self, problem: UserError) -> None:
-        """As `bad_record`, for a file that is one document. The message begins with its path."""
+        """Like `bad_record`, for a file that is one document. `problem` starts with its path."""
         if not self.reading.skip_bad_records:
             raise UserError(f"{problem} Or set skip_bad_records to leave it out.") from None
         self.skipped += 1
@@ -277,13 +284,6 @@ class InputFile:
 
 
 def suffix_of(path: Path) -> str:
-    """The ending of a name, in lower case and without a compressor's."""
+    """Return a file's suffix in lower case, ignoring that of a compressor."""
     name = Path(path.name.lower())
     return Path(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
-
-
-def read_lines(path: Path, reading: ReadSettings) -> Iterator[tuple[int, str]]:
-    """The numbered lines of a file in any compression and encoding, without their endings."""
-    file = InputFile(path, reading)
-    yield from ((number, line.removesuffix("\n")) for number, line in file.lines())
-    file.warn_of_skipped()

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
+from data_utils.readers.cells import Choices, each_of, match_keys
 from data_utils.readers.formats import format_of
-from data_utils.readers.labelled import Choices, each_of, match_keys
 from data_utils.readers.reading import MAX_RECORD_CHARS, InputFile
 from data_utils.support.errors import UserError
 
@@ -35,7 +35,7 @@ class Keys(NamedTuple):
     tag_names: Sequence[str] = ()  # What numbered tags mean.
 
 
-UNAIDED = Keys()
+NO_KEYS = Keys()
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,9 @@ class Columns:
         return cells
 
 
-def layout_of(file: InputFile, keys: Keys = UNAIDED) -> Columns | None:
-    """Where the file has its words and tags; None if it is no file of tagged words."""
-    if format_of(file) not in ("text", "csv"):
+def layout_of(file: InputFile, keys: Keys = NO_KEYS) -> Columns | None:
+    """Return where the file has its words and tags, or None if it is not a CoNLL file."""
+    if format_of(file) not in ("text", "csv", "conll"):
         return None
     lines = file.head.split("\n", SAMPLE_LINES)[:SAMPLE_LINES]
     names = {str(number): name for number, name in enumerate(keys.tag_names)}
@@ -105,7 +105,7 @@ def _follows_csv(line: str, separator: str) -> bool:
 def _fit(
     lines: Sequence[str], separator: str, names: Mapping[str, str]
 ) -> tuple[int, Columns, list[int]]:
-    """How many lines a separator explains, the layout that it gives, and the columns of tags."""
+    """Return how many lines a separator fits, the layout that it gives, and the tag columns."""
     quoted = separator != " " and all(
         _follows_csv(line, separator) for line in lines if '"' in line
     )
@@ -151,8 +151,8 @@ def _name_columns(
         if len(row) == columns.width
     ]
     tag_keys = [*TAG_KEYS, *([(keys.tags,)] if keys.tags and not keys.tags.isdecimal() else [])]
-    headers = (one for one in islice(rows, 3) if not columns.is_tag(one[1][tags[-1]]))
-    header_line, header = next((one for one in headers if match_keys(one[1], tag_keys)), (0, []))
+    headers = (row for row in islice(rows, 3) if not columns.is_tag(row[1][tags[-1]]))
+    header_line, header = next((row for row in headers if match_keys(row[1], tag_keys)), (0, []))
 
     def column(given: str | None, usual: Choices, default: Any) -> Any:
         found = match_keys(header, [(given,)] if given else usual)
@@ -193,13 +193,13 @@ def _name_columns(
 
 
 def _runs(cells: Sequence[str]) -> int:
-    """The number of values, if each fills a run of several rows and never comes back. Else 0."""
+    """Count the values if each fills one run of several rows, as ids do. Otherwise return 0."""
     runs = [value for value, _ in groupby(filter(None, cells))]
     return len(runs) if len(runs) == len(set(runs)) <= len(cells) / 2 else 0
 
 
 def sentences(file: InputFile, columns: Columns) -> Iterator[Sentence]:
-    """The file's sentences, one at a time. One that holds a bad line is a bad record."""
+    """Yield the file's sentences. A sentence with a bad line is a bad record."""
     for starts_document, rows in _blocks(file, columns):
         for line, row in rows:
             if len(row) != columns.width or not row[columns.words]:
@@ -219,7 +219,7 @@ def sentences(file: InputFile, columns: Columns) -> Iterator[Sentence]:
 def _blocks(
     file: InputFile, columns: Columns
 ) -> Iterator[tuple[bool, list[tuple[int, list[str]]]]]:
-    """Whether each sentence begins a document, and its numbered rows."""
+    """Yield whether each sentence begins a document, with its numbered rows."""
     rows: list[tuple[int, list[str]]] = []
     header, number, size = None, None, 0
     has_begun = starts_document = False

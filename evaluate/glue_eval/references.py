@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import regex
 
 from glue_eval.splits import Split, TaskData, Texts
 
 MAX_ROWS = 50_000  # A larger training set is sampled, so that this takes seconds.
-# A word, a mark, or one character of a script that has no spaces.
-TOKEN = r"[\u0e00-\u0eff\u3040-\u9fff]|\w+|[^\w\s]"
+# One character of a script that has no spaces, a word with its combining marks, or punctuation.
+TOKEN = r"[\u0e00-\u0eff\u3040-\u9fff]|[\w\p{M}]+|[^\w\s]"
 
 
 def tuned_tfidf(
@@ -19,7 +20,7 @@ def tuned_tfidf(
     estimators: Iterable[Any],
     score: Callable[[Split, Any], float],
 ) -> Callable[[Texts], np.ndarray]:
-    """The `predict` of the scikit-learn estimator that does best on the dev set.
+    """Return the `predict` of the scikit-learn estimator that does best on the dev set.
 
     Each is fitted to the words and word pairs of the training texts, and to their `targets`.
     `score` rates an estimator's predictions for a split.
@@ -30,7 +31,12 @@ def tuned_tfidf(
     assert data.train
     sample = np.random.default_rng(0).permutation(data.train_rows)[:MAX_ROWS]
     train = [data.train.texts[row] for row in sample]
-    vectorizer = TfidfVectorizer(token_pattern=TOKEN, ngram_range=(1, 2), sublinear_tf=True)
+    vectorizer = TfidfVectorizer(
+        tokenizer=regex.compile(TOKEN).findall,
+        token_pattern=None,
+        ngram_range=(1, 2),
+        sublinear_tf=True,
+    )
     vectorizer.fit(text for texts in train for text in texts)
 
     def features(texts: Texts) -> Any:

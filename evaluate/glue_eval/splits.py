@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from data_utils.readers.cells import cell_text
+from data_utils.readers.table import NO_LABEL, Table, describe_reading
 from glue_eval.tasks import ScoredTask
 
 Texts = Sequence[tuple[str, ...]]  # For each row, one or two texts, or a sentence's words.
@@ -26,6 +28,13 @@ class Split:
     records: Sequence[Mapping[str, Any]] = ()  # Each row of a user's file, with all its columns.
     groups: Sequence[Hashable] = ()  # For each row, what it shares with those that it is tied to.
 
+    @classmethod
+    def of_table(cls, table: Table) -> "Split":
+        """Collect the rows of a table whose `texts` and `label` have been read."""
+        texts, records = [row.texts for row in table.rows], [row.cells for row in table.rows]
+        labels = [row.label for row in table.rows if row.label is not None]
+        return cls([table.path], texts, labels, table.skipped, records=records)
+
     @cached_property
     def digest(self) -> str:
         """A hash of the examples, whatever file or layout they came from."""
@@ -37,7 +46,7 @@ class Split:
         return self.take(self.of_scored(range(len(self.texts)))) if self.left_out else self
 
     def of_scored(self, values: Sequence[Any]) -> list[Any]:
-        """From a value for each row, those of the rows that count in a score."""
+        """Given a value for each row, return those of the rows that count in a score."""
         return [value for row, value in enumerate(values) if row not in self.left_out]
 
     def take(self, rows: Sequence[int]) -> "Split":
@@ -59,10 +68,37 @@ class Split:
 class TaskFiles(NamedTuple):
     """What a reader found in the files of a user's task."""
 
+    kind: str
     splits: dict[str, Split]  # By role: train, dev and test.
     classes: Sequence[str] | None
     text_keys: Sequence[str]
     notes: list[str]
+    summary: str  # One line: the columns, the kind, the classes, and the rows that are left out.
+    unlabelled: Split | None = None
+    affixes: tuple[str, ...] = ()
+
+    @classmethod
+    def of_tables(
+        cls,
+        kind: str,
+        text_keys: Sequence[str],
+        label_keys: Sequence[str],
+        classes: Sequence[str] | None,
+        splits: dict[str, Split],
+        tables: Sequence[Table],
+    ) -> "TaskFiles":
+        """Describe the `splits` that were read from `tables`, in the same order."""
+        rows = tables[0].left_out.get(NO_LABEL, [])
+        texts = {
+            row: row.texts or tuple(cell_text(row.cells.get(key)) for key in text_keys)
+            for row in rows
+        }
+        rows = [row for row in rows if any(texts[row])]
+        records = [row.cells for row in rows]
+        unlabelled = Split([tables[0].path], [texts[row] for row in rows], [], records=records)
+        notes = [note for table in tables for note in table.notes]
+        summary = describe_reading(kind, text_keys, label_keys, classes, tables)
+        return cls(kind, splits, classes, text_keys, notes, summary, unlabelled if rows else None)
 
 
 @dataclass(eq=False)
@@ -76,12 +112,15 @@ class TaskData:
     notes: list[str] = field(default_factory=list)  # What a reader of the scores should know.
     scores_training_rows: bool = False  # Whether its training file is also a file to score.
     split_record: dict[str, Any] | None = None  # Which rows went where, if one file was split.
+    summary: str = ""  # One line that says how a user's files were read.
+    # The rows of the training file that have a text and no label. None is cut into words.
+    unlabelled: Split | None = None
 
     @classmethod
     def of_user(
         cls, task: ScoredTask, splits: Mapping[str, Split], notes: Sequence[str] = ()
     ) -> Self:
-        """A task with a set for each role that it has a file for: train, dev and test."""
+        """Build a task with a set for each role that it has a file for: train, dev and test."""
         dev = {task.name: splits["dev"]} if "dev" in splits else {}
         test = {task.name: splits["test"]} if "test" in splits else {}
         titled = [f"{task.title}: {note}" for note in notes]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from data_utils.readers.labelled import plain
+from data_utils.readers.cells import normalize_name
 
 
 @dataclass(frozen=True)
@@ -30,23 +30,20 @@ class ScoredTask:
     numbered: bool = False  # The original files have 0 and 1, so everyone numbers them alike.
     # The mean and the deviation of a regression's labels, if the model learns them standardised.
     scale: tuple[float, float] | None = None
-
-    @property
-    def headerless(self) -> tuple[str, ...]:
-        """The columns of its original train and dev files, if those have no header."""
-        return ("source", "label", "mark", "sentence") if self.name == "cola" else ()
+    # Where a tagger cuts words, because entities leave these parts out: "pre-" or "-fix".
+    affixes: tuple[str, ...] = ()
 
     def metrics_of(self, part: str) -> tuple[str, ...]:
         return ("mcc",) if part == DIAGNOSTIC.name else self.metrics
 
     def class_of(self, label: str) -> int | None:
-        """The number of the class that a label names, however it is spelt."""
+        """Return the number of the class that a label names, in any spelling, or None."""
         classes = self.classes or ()
         if label in classes:
             return classes.index(label)
         synonyms = SYNONYMS if self.name in TASKS else {}
         for number, name in enumerate(classes):
-            if plain(label) in (plain(name), *synonyms.get(name, ())):
+            if normalize_name(label) in (normalize_name(name), *synonyms.get(name, ())):
                 return number
         return None
 
@@ -74,7 +71,7 @@ def _glue(
     rows: tuple[int, int, int],
     numbered: bool = False,
 ) -> ScoredTask:
-    name = plain(title)
+    name = normalize_name(title)
     kind = "classification" if classes else "regression"
     train_rows, dev_rows, test_rows = rows
     dev, test = (Part(name, "dev", dev_rows),), (Part(title, "test", test_rows),)
@@ -156,6 +153,6 @@ _NICKNAMES = {"sst": "sst2", "sts": "stsb"} | dict.fromkeys(
 
 
 def task_names(name: str) -> list[str]:
-    """The GLUE tasks that a name stands for: all for `glue`, none if it is no such name."""
-    name = _NICKNAMES.get(plain(name), plain(name))
+    """Return the GLUE tasks that a name stands for: all for `glue`, none for other names."""
+    name = _NICKNAMES.get(normalize_name(name), normalize_name(name))
     return list(TASKS) if name in ("glue", "all") else [name] if name in TASKS else []

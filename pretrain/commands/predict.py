@@ -20,7 +20,7 @@ def main(words: list[str]) -> None:
         "model", metavar="MODEL", help="a task model, a run with one, an embedder or an ONNX export"
     )
     add("file", metavar="FILE", help="a table, or a text file with one text on each line")
-    add("--to", required=True, metavar="OUT", help="a .csv, .tsv, .jsonl or .parquet file")
+    add("--to", required=True, metavar="OUT", help="a .csv, .tsv, .xlsx, .jsonl or .parquet file")
     parser.add_settings(PredictSettings)
     print(predict(**vars(parser.parse_args(words))))
 
@@ -35,13 +35,14 @@ def predict(model: str | Path, file: str | Path, to: str | Path, **options: Any)
 
 
 def load_predictor(model: str | Path, **options: Any) -> "Predictor":
-    """A function from a list of texts, or of pairs, to a mapping of answers for each.
+    """Load a model as a function from a list of texts, or of pairs, to their answers.
 
     It takes the models that `predict` takes, and its options `device`, `role` and `cache_dir`.
     """
-    from glue_eval.serving.finding import find_served
+    from backbones.model_folder import ModelFolder
     from glue_eval.serving.labelling import PredictSettings
     from glue_eval.serving.predictor import predictor_for
 
     settings = validate(PredictSettings, options)
-    return predictor_for(find_served(model, settings.cache_dir), settings.device, settings.role)
+    folder = ModelFolder.open(model, settings.cache_dir, for_prediction=True).path
+    return predictor_for(folder, settings.device, settings.role)

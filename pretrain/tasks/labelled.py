@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from data_utils.readers.labelled import LabelledColumns, read_table
-from data_utils.readers.labels import read_labelled_sets
+from data_utils.readers.annotations import read_table
+from data_utils.readers.labelled import Reading, read_labelled
+from data_utils.readers.options import LabelledColumns, TaskReading
+from data_utils.readers.table import Table, describe_reading
 from data_utils.support.errors import UserError
 from data_utils.support.options import FilePath, setting
 from pretrain.tasks.base import Context, SentenceTask
@@ -49,11 +51,10 @@ class LabelledTask(SentenceTask):
                 f"Name it with {self.data_setting}."
             )
         files = [Path(file) for file in (self.options.data, self.options.valid_data) if file]
-        tables = [read_table(file, self.options) for file in files]
-        parts = read_labelled_sets(tables, self.options)
+        train, tables = self._read(files)
+        log.info("%s: %s", self.name, describe_reading(*train, tables))
         for note in (note for table in tables for note in table.notes):
             log.warning("%s: %s", self.name, note)
-        train = parts[0]
         if train.classes and len(train.classes) == 1:
             raise UserError(
                 f"every row of {files[0]} has the label '{train.classes[0]}', "
@@ -62,16 +63,16 @@ class LabelledTask(SentenceTask):
         self.class_names = train.classes or ()
         self.classes = len(self.class_names) or None
         self.segments = len(train.text_keys)
-        self.labels = np.array([target for part in parts for target in part.targets], np.float32)
+        self.labels = np.array([row.label for table in tables for row in table.rows], np.float32)
 
-        texts = [row.texts for part in parts for row in part.rows]
+        texts = [row.texts for table in tables for row in table.rows]
         encoded = context.tokenizer.encode_batch([text for row in texts for text in row])
         self.tokens = np.concatenate([ids for ids, _ in encoded])
         self.flags = np.concatenate([flags for _, flags in encoded])
         self.bounds = np.append(0, np.cumsum([len(ids) for ids, _ in encoded]))
         self.store = context.stores[0]  # it lends its statistics to the token tasks
 
-        held_out = self._held_out(texts, len(train.rows))
+        held_out = self._held_out(texts, len(tables[0].rows))
         has_text = (np.diff(self.bounds).reshape(len(texts), -1) > 0).all(1)
         self.train_rows = np.flatnonzero(has_text & ~held_out)
         self.held_out_rows = np.flatnonzero(has_text & held_out)
@@ -81,8 +82,13 @@ class LabelledTask(SentenceTask):
                 "and to score it."
             )
 
+    def _read(self, files: list[Path]) -> tuple[Reading, list[Table]]:
+        options = TaskReading(**self.options.model_dump(include=set(LabelledColumns.model_fields)))
+        tables = [read_table(file, options, options.label_key) for file in files]
+        return read_labelled(tables, options, single_label=True), tables
+
     def _held_out(self, texts: list[tuple[str, ...]], train_count: int) -> np.ndarray:
-        """Whether each row is held out. It goes by the first text, which may be a shared query."""
+        """Return whether each row is held out, by its first text, which may be a shared query."""
         if self.options.valid_data:
             return np.arange(len(texts)) >= train_count
         return held_out_by_text([row[0] for row in texts])
@@ -114,8 +120,8 @@ class LabelledTask(SentenceTask):
         return heads.Regressor(encoder, float(labels.std()) or 1.0, centre=float(labels.mean()))
 
     def training_texts(self) -> list[tuple[str, ...]]:
-        table = read_table(Path(str(self.options.data)), self.options)
-        return [row.texts for row in read_labelled_sets([table], self.options)[0].rows]
+        _, [table] = self._read([Path(str(self.options.data))])
+        return [row.texts for row in table.rows]
 
     def identity(self) -> str:
         arrays = (self.tokens, self.bounds, self.labels)
@@ -123,7 +129,7 @@ class LabelledTask(SentenceTask):
 
 
 def held_out_by_text(texts: list[str]) -> np.ndarray:
-    """Returns whether each row is held out. Rows with the same text are on the same side."""
+    """Return whether each row is held out. Rows with the same text are on the same side."""
     digests = [hashlib.sha256(text.encode()).digest() for text in texts]
     keys = np.array([int.from_bytes(digest[:7]) for digest in digests])
     distinct = np.unique(keys)

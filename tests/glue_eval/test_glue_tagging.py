@@ -126,8 +126,8 @@ def test_the_real_files_hold_the_published_mentions(real_data):
 @pytest.mark.parametrize(
     ("train", "message"),
     [
-        ("a B-X\nb O\n\nc O\nd PER\n", r"train\.txt, line 5: 'PER' is no tag"),
-        ('{"tokens": ["a"], "tags": [3]}\n', "line 1: '3' is no tag.*tag_names"),
+        ("a B-X\nb O\n\nc O\nd PER\n", r"train\.txt, line 5: 'PER' is not a tag"),
+        ('{"tokens": ["a"], "tags": [3]}\n', "line 1: '3' is not a tag.*tag_names"),
         ("a B-X\n\nb I-X\n\nc O\n", "line 2: a blank line follows every word"),
         ("a O\nb O\n\nc O\n", "every word of .* has the tag O"),
         ("text,label\nsome words,1\n", r"train\.txt holds no words with tags"),
@@ -168,16 +168,13 @@ def test_every_word_is_answered_once_however_long_its_sentence(toy_model, max_le
         tokenizer.cls_token_id,
         tokenizer.sep_token_id,
     }
-    numbers, firsts = examples.answers(rows, ids)
+    firsts = examples.answers(examples.fields["input_ids"])
     pieces = [
         tokenizer.encode(word, add_special_tokens=False) or [tokenizer.unk_token_id]
         for word in words
     ]
-    assert (numbers.tolist(), firsts.tolist()) == (
-        list(range(len(words))),
-        [one[0] for one in pieces],
-    )
-    trained = examples.targets(np.zeros(2 * len(words), int), rows, ids.shape) == 0
+    assert firsts.tolist() == [one[0] for one in pieces]
+    trained = examples.targets(np.zeros(2 * len(words), int), rows, ids.shape[1]) == 0
     assert ids[trained].tolist() == [piece for one in pieces for piece in one]
 
 

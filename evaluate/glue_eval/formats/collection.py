@@ -2,32 +2,39 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
-from data_utils.readers.labelled import BOOKKEEPING, LABEL_KEYS, PROSE, match_keys, plain
-from data_utils.readers.options import ExtraTask
-from data_utils.readers.reading import ReadSettings, Record
-from data_utils.readers.tables import read_records
-from data_utils.readers.text_pairs import (
-    GRADE_KEYS,
-    first_key,
-    pair_keys,
-    read_grade,
-    read_judgements,
+from data_utils.readers.annotations import read_table
+from data_utils.readers.cells import (
+    Choices,
+    cell_text,
+    each_of,
+    is_prose,
+    match_keys,
+    normalize_name,
 )
+from data_utils.readers.columns import BOOKKEEPING, LABEL_KEYS
+from data_utils.readers.formats import format_of
+from data_utils.readers.options import ExtraTask
+from data_utils.readers.reading import InputFile, ReadSettings, Record
+from data_utils.readers.records import is_empty, read_records
+from data_utils.readers.table import Table
+from data_utils.readers.text_pairs import GRADE_KEYS, pair_keys, read_grade, read_judgements
 from data_utils.support.errors import UserError
-from glue_eval.splits import Split
+from glue_eval.splits import Split, TaskFiles
 
 DOCUMENTS_AT_ONCE = 2048
 SAMPLE_ROWS = 20
-ID_KEYS = ("_id", "id", "doc_id", "query_id")
-TEXT_KEYS = ("text", "contents", "body", "document", "query")
-QRELS_KEYS = (("query-id", "qid", "query"), ("corpus-id", "doc-id", "document"), GRADE_KEYS)
+ID_KEYS = each_of("_id id doc_id query_id")
+TEXT_KEYS = each_of("text contents body document query")
+QRELS_KEYS = (each_of("query-id qid query"), each_of("corpus-id doc-id document"), GRADE_KEYS)
+# TREC's judgements have no header: a query, an unused column, a document and a grade.
+TREC_LINE = re.compile(r"\s*(\S+)[ \t]+Q?\d+[ \t]+(\S+)[ \t]+(-?[\d.]+)\s*")
 
 Grades = dict[str, dict[str, float]]  # By the query, and then by the document's id.
 
@@ -41,13 +48,13 @@ class Collection:
     more: dict[str, str] = field(default_factory=dict)  # Texts that a table holds, by their id.
 
     def documents(self) -> Iterator[tuple[str, str]]:
-        """Yields each id with its text."""
+        """Yield each id with its text."""
         if self.file:
             yield from _texts_by_id(self.file, self.reading)
         yield from self.more.items()
 
     def pieces(self) -> Iterator[list[str]]:
-        """Yields the texts, some at a time, in the order of `ids`."""
+        """Yield the texts, some at a time, in the order of `ids`."""
         texts = (text for _, text in self.documents())
         while piece := list(islice(texts, DOCUMENTS_AT_ONCE)):
             yield piece
@@ -68,26 +75,25 @@ class Collection:
 class Queries(Split):
     """A label has the grades of a query's relevant documents. `source` is the `Collection`."""
 
+    # For each query, the document that has its id, if any. As in BEIR, it is never retrieved.
+    own_ids: Sequence[str | None] = ()
+
     @cached_property
     def digest(self) -> str:
-        content = json.dumps([self.texts, self.labels, self.source.digest])
+        excluded = [self.own_ids] if any(self.own_ids) else []
+        content = json.dumps([self.texts, self.labels, self.source.digest, *excluded])
         return hashlib.sha256(content.encode()).hexdigest()
 
 
-class Found(NamedTuple):
-    splits: dict[str, Split]  # By role: dev, and perhaps test.
-    notes: list[str]
-
-
 def file_named(folder: Path, *stems: str) -> Path | None:
-    """The first file that has one of these names, with any ending."""
+    """Return the first file that has one of these names, with any suffix."""
     files = sorted(filter(Path.is_file, folder.glob("*")))
     by_stem = {file.name.lower().partition(".")[0]: file for file in reversed(files)}
     return next((by_stem[stem] for stem in stems if stem in by_stem), None)
 
 
 def beir_files(folder: Path) -> dict[str, Path]:
-    """The judgements in a folder of BEIR's layout, by role. It is empty for any other folder.
+    """Return the judgement files of a folder in BEIR's layout, by role, or {} for any other.
 
     Training judgements stand in for a missing dev set. A lone set has the role of dev.
     """
@@ -104,11 +110,11 @@ def beir_files(folder: Path) -> dict[str, Path]:
 
 
 def is_search_table(path: Path, options: ExtraTask) -> bool:
-    """Whether a file plainly holds queries with their documents, and no label to predict."""
+    """Return whether a file clearly holds queries with their documents, and no label to predict."""
     if options.label_key or options.regression:
         return False
     try:
-        records = [record for _, record in islice(read_records(path, options.reading), SAMPLE_ROWS)]
+        records = [record for _, record in islice(_filled(path, options.reading), SAMPLE_ROWS)]
     except UserError:
         return False  # It may be a file of tags. If it is nothing, the other kinds say so.
     filled = (key for record in records for key, cell in record.items() if cell not in ("", None))
@@ -116,38 +122,37 @@ def is_search_table(path: Path, options: ExtraTask) -> bool:
     keys = pair_keys(present)
     if not keys or match_keys(present, LABEL_KEYS):
         return False
-    query, passage = map(plain, keys[:2])
+    query, passage = map(normalize_name, keys[:2])
     # An answer of a word or two, such as yes or no, is a class.
-    if passage == "answer" and not any(PROSE.search(str(one.get(keys[1]))) for one in records):
+    if passage == "answer" and not any(is_prose(row.get(keys[1])) for row in records):
         return False
     # Beside a title and a text, say, any further column may be the label.
-    others = {plain(key) for key in present if key not in keys and not BOOKKEEPING.fullmatch(key)}
+    others = {
+        normalize_name(key) for key in present if key not in keys and not BOOKKEEPING.fullmatch(key)
+    }
     return others <= {"grade", "relevance"} or (query, passage) == ("query", "document")
 
 
-def read_beir(folder: Path, paths: Mapping[str, Path], reading: ReadSettings) -> Found:
+def read_beir(folder: Path, paths: Mapping[str, Path], reading: ReadSettings) -> TaskFiles:
     collection = Collection(file_named(folder, "corpus"), reading)
     queries_file = file_named(folder, "queries")
     assert queries_file
     queries = dict(_texts_by_id(queries_file, reading))
-    found = Found({}, [])
+    grades = {role: _read_qrels(path, reading) for role, path in paths.items()}
     for role, path in paths.items():
-        grades = _read_qrels(path, reading)
-        for name in grades.keys() - queries.keys():
+        for name in grades[role].keys() - queries.keys():
             raise UserError(f"{path} judges the query {name!r:.40}, which {queries_file} lacks.")
-        texts = [queries[name] for name in grades]
-        found.splits[role] = _queries(path, texts, list(grades.values()), collection, found.notes)
-    return found
+    return _search_task(paths, grades, queries, collection, [], "BEIR's layout")
 
 
-def read_plain(paths: Mapping[str, Path], options: ExtraTask) -> Found:
-    """A row names its document by its text or, if the folder has a corpus file, by its id."""
+def read_plain(paths: Mapping[str, Path], options: ExtraTask) -> TaskFiles:
+    """Read tables that name a document by its text or, beside a corpus file, by its id."""
     corpus = file_named(Path(options.folder).expanduser(), "corpus") if options.folder else None
     collection = Collection(corpus, options.reading)
-    rows = {
-        role: read_judgements(path, options.reading, options.text_keys, "text_keys")
-        for role, path in paths.items()
-    }
+    tables = {role: read_table(path, options) for role, path in paths.items()}
+    rows = {}
+    for role, table in tables.items():
+        keys, rows[role] = read_judgements(table, options.text_keys, "text_keys")
     cells = {cell for some in rows.values() for row in some for cell in (row.passage, row.negative)}
     ids: dict[str, str] = {}
     for name, text in collection.documents():
@@ -161,62 +166,94 @@ def read_plain(paths: Mapping[str, Path], options: ExtraTask) -> Found:
             )
         ids[cell] = hashlib.sha256(cell.encode(errors="replace")).hexdigest()[:12]
         collection.more[ids[cell]] = cell
-    found = Found({}, [])
+    notes = [note for table in tables.values() for note in table.notes]
     if not corpus:
-        found.notes.append(f"only the table's own {len(ids):,} documents are searched.")
-    for role, path in paths.items():
-        grades: Grades = {}
+        notes.append(f"only the table's own {len(ids):,} documents are searched.")
+    grades: dict[str, Grades] = {role: {} for role in paths}
+    for role in paths:
         for row in rows[role]:
-            grades.setdefault(row.query, {})[ids[row.passage]] = row.grade
-        labels = list(grades.values())
-        found.splits[role] = _queries(path, list(grades), labels, collection, found.notes)
-    return found
+            grades[role].setdefault(row.query, {})[ids[row.passage]] = row.grade
+    source = "; ".join([f"columns: {', '.join(keys)}", *map(Table.describe, tables.values())])
+    return _search_task(paths, grades, {}, collection, notes, source)
 
 
-def _queries(
-    path: Path, texts: list[str], grades: list[dict[str, float]], of: Collection, notes: list[str]
-) -> Queries:
-    """Leaves out the queries that have no relevant document, since no ranking can be wrong."""
-    ids = set(of.ids)
-    if len(ids) < len(of.ids):
-        raise UserError(f"{of.file} gives two documents one id. Give each its own.")
-    relevant = [{name: grade for name, grade in one.items() if grade > 0} for one in grades]
-    named = {name for one in relevant for name in one}
-    if not named & ids:
-        raise UserError(f"{path} marks no document of {of.file} as relevant. Check the ids.")
-    if named - ids:
-        notes.append(f"{len(named - ids):,} document(s) of {path.name} are not in the corpus.")
-    kept: list[tuple[str, ...]] = [
-        (text,) for text, one in zip(texts, relevant, strict=True) if one
-    ]
-    skipped = len(texts) - len(kept)
-    if skipped:
-        notes.append(f"skipped {skipped:,} queries of {path.name} with no relevant document.")
-    return Queries([path], kept, list(filter(None, relevant)), skipped, of)
+def _search_task(
+    paths: Mapping[str, Path],
+    grades: Mapping[str, Grades],
+    texts: Mapping[str, str],
+    collection: Collection,
+    notes: list[str],
+    source: str,
+) -> TaskFiles:
+    """Build the sets. `texts` has the queries by id, unless `grades` holds the queries themselves.
+
+    Queries with no relevant document are left out, since no ranking can be wrong for them.
+    """
+    ids = set(collection.ids)
+    if len(ids) < len(collection.ids):
+        raise UserError(f"{collection.file} gives two documents one id. Give each its own.")
+    splits: dict[str, Split] = {}
+    for role, path in paths.items():
+        relevant = {
+            query: {name: grade for name, grade in judged.items() if grade > 0}
+            for query, judged in grades[role].items()
+            if max(judged.values()) > 0
+        }
+        named = {name for judged in relevant.values() for name in judged}
+        if not named & ids:
+            raise UserError(
+                f"{path} marks no document of {collection.file} as relevant. Check the ids."
+            )
+        if named - ids:
+            notes.append(f"{len(named - ids):,} document(s) of {path.name} are not in the corpus.")
+        if skipped := len(grades[role]) - len(relevant):
+            notes.append(f"skipped {skipped:,} queries of {path.name} with no relevant document.")
+        own_ids = [
+            query if texts and query in ids and query not in judged else None
+            for query, judged in relevant.items()
+        ]
+        queries: list[tuple[str, ...]] = [(texts.get(query, query),) for query in relevant]
+        labels = list(relevant.values())
+        splits[role] = Queries([path], queries, labels, skipped, collection, own_ids=own_ids)
+    return TaskFiles("search", splits, None, (), notes, f"search; {len(ids):,} documents; {source}")
 
 
 def _read_qrels(path: Path, reading: ReadSettings) -> Grades:
+    file = InputFile(path, reading)
+    rows: Iterable[tuple[int, Sequence[str]]]
+    if format_of(file) in ("text", "csv") and TREC_LINE.fullmatch(
+        file.head.lstrip().partition("\n")[0]
+    ):
+        lines = ((line, TREC_LINE.fullmatch(text)) for line, text in file.lines() if text.strip())
+        rows = ((line, match.groups() if match else [""] * 3) for line, match in lines)
+    else:
+        rows = (
+            (line, [_cell(row, keys) for keys in QRELS_KEYS])
+            for line, row in _filled(path, reading)
+        )
     grades: Grades = {}
-    for line, record in read_records(path, reading):
-        query, document, grade = (_cell(record, names) for names in QRELS_KEYS)
+    for line, (query, document, grade) in rows:
         if not query or not document:
             raise UserError(
-                f"{path}, line {line}: there is no query-id or no corpus-id. The file should "
-                "begin with a header: query-id, corpus-id and score."
+                f"{path}, line {line}: there is no query-id or no corpus-id. The file should have "
+                "the header query-id, corpus-id and score, or else TREC's four columns."
             )
         grades.setdefault(query, {})[document] = read_grade(grade, path, line)
     return grades
 
 
 def _texts_by_id(path: Path, reading: ReadSettings) -> Iterator[tuple[str, str]]:
-    for line, record in read_records(path, reading):
+    for line, record in _filled(path, reading):
         name = _cell(record, ID_KEYS)
-        if not name or not first_key(list(record), TEXT_KEYS):
+        if not name or not match_keys(list(record), TEXT_KEYS):
             raise UserError(f"{path}, line {line}: the record should have an _id and a text.")
-        yield name, f"{_cell(record, ('title',))} {_cell(record, TEXT_KEYS)}".strip()
+        yield name, f"{_cell(record, [('title',)])} {_cell(record, TEXT_KEYS)}".strip()
 
 
-def _cell(record: Record, names: tuple[str, ...]) -> str:
-    key = names[0] if names[0] in record else first_key(list(record), names)
-    cell = record.get(key or "")
-    return "" if cell is None else str(cell).strip()
+def _filled(path: Path, reading: ReadSettings) -> Iterator[tuple[int, Record]]:
+    return (row for row in read_records(path, reading) if not is_empty(row[1]))
+
+
+def _cell(record: Record, choices: Choices) -> str:
+    keys = choices[0] if choices[0][0] in record else match_keys(list(record), choices)
+    return cell_text(record[keys[0]]) if keys else ""

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from data_utils.readers.labelled import plain
-from data_utils.readers.labels import folded
+from data_utils.readers.cells import normalize_name
+from data_utils.readers.labels import fold_label
 from data_utils.readers.tagged import TAG
 
 Scheme = Literal["IOB1", "IOB2", "BIOES", "BMES", "BILOU"]
@@ -22,16 +22,16 @@ class Entity(NamedTuple):
 
 
 def spell_tag(tag: str, types: dict[str, str]) -> str | None:
-    """A tag in the form B-PER, or None if it is no tag. `types` keeps the first spellings."""
+    """Return a tag in the form B-PER, or None if it is not one. `types` keeps first spellings."""
     parts = TAG.fullmatch(tag)
     if not parts or not parts["type"]:
         return tag.upper() if parts else None
-    spelling = types.setdefault(plain(folded(parts["type"])), parts["type"])
+    spelling = types.setdefault(normalize_name(fold_label(parts["type"])), parts["type"])
     return f"{parts['place'].upper()}-{spelling}"
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:
-    """The entities, in any scheme. As in CoNLL's scorer, a stray I- begins one."""
+    """Return the entities in tags of any scheme. As in CoNLL's scorer, a stray I- begins one."""
     found: list[Entity] = []
     previous = "O"
     for at, tag in enumerate(tags):
@@ -64,7 +64,7 @@ def in_scheme(tags: Sequence[str], scheme: Scheme) -> list[str]:
 
 
 def scheme_of(sentences: Iterable[Sequence[str]]) -> Scheme:
-    """By how entities begin and end, since a few ill-formed ones are common."""
+    """Detect the scheme from how most entities begin and end. A few are often ill-formed."""
     firsts: Counter[str] = Counter()
     lasts: Counter[str] = Counter()
     for tags in sentences:

@@ -2,19 +2,23 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from data_utils.readers import tagged
+from data_utils.readers.annotations import read_table
+from data_utils.readers.messages import list_names
 from data_utils.readers.options import ExtraTask
-from data_utils.readers.reading import InputFile, read_lines
-from data_utils.readers.tagged import DOCUMENT_START, Columns, Sentence
+from data_utils.readers.reading import InputFile
+from data_utils.readers.table import Table
+from data_utils.readers.tagged import DOCUMENT_START, Columns
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
 from glue_eval.formats.entities import JOINER, Scheme, entities, in_scheme, scheme_of, spell_tag
-from glue_eval.formats.records import read_table, write_records
-from glue_eval.formats.spans import word_spans
-from glue_eval.formats.tagged_records import Fields, fields_of, sentences_of
+from glue_eval.formats.spans import locate
+from glue_eval.formats.tagged_records import Fields, fields_of, read_sentences
+from glue_eval.formats.writing import column_types, write_rows
 from glue_eval.splits import Split, TaskFiles
 
 LONGEST_LIKELY_SENTENCE = 2000  # words
@@ -31,7 +35,7 @@ class TaggedFile:
     suffix: str
 
     def take(self, rows: Sequence[int]) -> "TaggedFile":
-        """The file as it would be with only these sentences."""
+        """Return the file as it would be with only these sentences."""
         word_lines = [self.word_lines[row] for row in rows]
         if isinstance(self.layout, Fields):
             return replace(self, word_lines=word_lines)
@@ -43,135 +47,118 @@ class TaggedFile:
 
 
 def conll_columns(path: Path, options: ExtraTask) -> Columns | None:
-    """Where a file with a word in each line has its words and tags; None for any other file."""
+    """Return where a CoNLL file has its words and tags, or None for any other file."""
     words = options.text_keys[0] if options.text_keys else None
     keys = tagged.Keys(words, options.label_key, options.tag_names)
     return tagged.layout_of(InputFile(path, options.reading), keys)
 
 
 def read_tagged(paths: Mapping[str, Path], options: ExtraTask) -> TaskFiles:
-    """The sentences of a task's files, by role. A label is a sentence's IOB2 tags, joined."""
+    """Read the sentences of a task's files, by role. A label is a sentence's IOB2 tags, joined."""
     spellings: dict[str, str] = {}
-    notes: list[str] = []
-    splits = {role: _read_file(path, options, spellings, notes) for role, path in paths.items()}
-    first, *others = splits.values()
-    tags = _tags_in(first)
-    if "train" in paths and not tags:
+    affixes: list[str] | None = None
+    tables, splits = [], {}
+    for role, path in paths.items():
+        layout: Fields | Columns | None = conll_columns(path, options)
+        if isinstance(layout, Columns):
+            table, word_lines = _read_conll(InputFile(path, options.reading), layout)
+        else:
+            # Offsets count every character, so the cells are read exactly as they are.
+            table = read_table(path, options, options.label_key, verbatim=True)
+            layout = fields_of(table, options.model_copy(update={"kind": "tagging"}))
+            if not layout:
+                raise UserError(
+                    f"{path} holds no words with tags, nor texts with spans, as a tagging task's "
+                    f"files must. Set text_keys and label_key to two of: {list_names(table.keys)}."
+                )
+            affixes = read_sentences(table, layout, affixes)
+            word_lines = [[row.line] * len(row.texts) for row in table.rows]
+        splits[role] = _split(table, layout, word_lines, spellings)
+        tables.append(table)
+
+    first, *others = (
+        set(JOINER.join(split.labels).split(JOINER)) - {"O"} for split in splits.values()
+    )
+    if "train" in paths and not first:
         raise UserError(
             f"every word of {paths['train']} has the tag O. "
             "Check that label_key is the column of tags."
         )
-    for split in others:
-        unseen = {tag[2:] for tag in _tags_in(split)} - {tag[2:] for tag in tags}
+    for table, tags in zip(tables[1:], others, strict=True):
+        unseen = {tag[2:] for tag in tags} - {tag[2:] for tag in first}
         if unseen and "train" in paths:
-            types = ", ".join(sorted(unseen))
-            notes.append(f"{split.files[0].name} has types that training lacks: {types:.200}.")
-    classes = ["O", *sorted(tags, key=lambda tag: (tag[2:], tag))]
-    layout = first.source.layout
-    return TaskFiles(splits, classes, [layout.words] if isinstance(layout, Fields) else [], notes)
-
-
-def _tags_in(split: Split) -> set[str]:
-    return set(JOINER.join(split.labels).split(JOINER)) - {"O"}
-
-
-def _read_file(
-    path: Path, options: ExtraTask, spellings: dict[str, str], notes: list[str]
-) -> Split:
-    layout: Fields | Columns | None = conll_columns(path, options)
-    if isinstance(layout, Columns):
-        file = InputFile(path, options.reading)
-        sentences = list(tagged.sentences(file, layout))
-        notes += _check_columns(file, layout, sentences)
-        records = [{"tokens": one.words, "tags": one.tags} for one in sentences]
-        lines, skipped = list(read_lines(path, file.reading)), file.skipped
-    else:
-        table = read_table(path, options)
-        layout = fields_of(table, options.model_copy(update={"kind": "tagging"}))
-        if not layout:
-            raise UserError(
-                f"{path} holds no words with tags, nor texts with spans, as a tagging task's files "
-                f"must. Set text_keys and label_key to two of: {', '.join(table.keys):.300}."
+            table.file.notes.append(
+                f"it has types that training lacks: {list_names(sorted(unseen))}"
             )
-        found = list(sentences_of(table, layout, notes))
-        sentences, records = [one for one, _ in found], [record for _, record in found]
-        file, lines, skipped = table.file, [], table.skipped
-        notes += table.notes
-    if not sentences:
-        raise UserError(f"{path} holds no sentences.")
-    tags = _spell_tags(path, sentences, spellings)
-    scheme = scheme_of(tags)
-    ill_formed = [
-        sentence
-        for sentence, own in zip(sentences, tags, strict=True)
-        if in_scheme(own, scheme) != own
-    ]
-    if ill_formed:
-        notes.append(
-            f"{len(ill_formed):,} sentence(s) of {path.name} break the rules of {scheme}, the "
-            f"first at line {ill_formed[0].lines[0]}; a tag that continues no entity is read as "
-            "beginning one."
-        )
-    source = TaggedFile(layout, scheme, [one.lines for one in sentences], lines, file.suffix)
-    labels = [JOINER.join(in_scheme(own, "IOB2")) for own in tags]
-    texts = [tuple(one.words) for one in sentences]
-    return Split([path], texts, labels, skipped, source, records=records)
+    classes = ["O", *sorted(first, key=lambda tag: (tag[2:], tag))]
+    layout = next(iter(splits.values())).source.layout
+    text_keys = [layout.words] if isinstance(layout, Fields) else []
+    label_key = layout.tags if isinstance(layout, Fields) else f"column {layout.tags + 1}"
+    files = TaskFiles.of_tables("tagging", text_keys, [label_key], classes, splits, tables)
+    return files._replace(affixes=tuple(affixes or ()))
 
 
-def _check_columns(
-    file: InputFile, layout: Columns, sentences: Sequence[Sentence]
-) -> Iterator[str]:
-    """Refuses what is ambiguous in a CoNLL file, and gives notes on what is doubtful."""
-    path = file.path
+def _read_conll(file: InputFile, layout: Columns) -> tuple[Table, list[list[int]]]:
+    """Return a table with a row for each sentence, and the line of each of their words."""
     if layout.rival_tags:
         rows = [row for row in map(layout.cells, file.head.split("\n")) if len(row) == layout.width]
-        shown = []
-        for at in [*layout.rival_tags, layout.tags]:
-            tags = dict.fromkeys(row[at] for row in rows if layout.is_tag(row[at]))
-            shown.append(f"{at + 1} ({', '.join(tags):.60})")
+        tags = [dict.fromkeys(filter(layout.is_tag, cells)) for cells in zip(*rows, strict=True)]
+        shown = [
+            f"{at + 1} ({list_names(tags[at], 5)})" for at in [*layout.rival_tags, layout.tags]
+        ]
         raise UserError(
-            f"{path} has tags in the columns {' and '.join(shown)}. Set label_key to the number "
-            "of the one to learn."
+            f"{file.path} has tags in the columns {' and '.join(shown)}. Set label_key to the "
+            "number of the one to learn."
         )
-    if file.skipped:
-        first = file.first_skipped
-        yield f"skipped {file.skipped:,} sentence(s) of {path.name} as bad, the first at {first}"
-    if not sentences:
-        return
-    longest = max(sentences, key=lambda sentence: len(sentence.words))
-    if len(longest.words) == 1 < len(sentences):
+    sentences = list(tagged.sentences(file, layout))
+    table = Table(
+        file, ((row.lines[0], {"tokens": row.words, "tags": row.tags}) for row in sentences)
+    )
+    for row in table.rows:
+        row.texts, row.label = tuple(row.cells["tokens"]), row.cells["tags"]
+    longest = max(table.rows, key=lambda row: len(row.texts))
+    if len(longest.texts) == 1 < len(sentences):
         raise UserError(
-            f"{path}, line {sentences[0].lines[0] + 1}: a blank line follows every word. "
+            f"{file.path}, line {longest.line + 1}: a blank line follows every word. "
             "Leave blank lines only between sentences."
         )
-    if len(longest.words) > LONGEST_LIKELY_SENTENCE:
-        yield (
-            f"{path.name}, line {longest.lines[0]}: no blank line ends a sentence for "
-            f"{len(longest.words):,} words."
-        )
+    if len(longest.texts) > LONGEST_LIKELY_SENTENCE:
+        file.notes.append(f"the sentence at line {longest.line} has {len(longest.texts):,} words")
+    return table, [sentence.lines for sentence in sentences]
 
 
-def _spell_tags(
-    path: Path, sentences: Sequence[Sentence], spellings: dict[str, str]
-) -> list[list[str]]:
-    """Each sentence's tags in one spelling. `spellings` holds the types met before, in any file."""
-    spelt: dict[str, str] = {}
-    for sentence in sentences:
-        for line, tag in zip(sentence.lines, sentence.tags, strict=True):
-            usual = spelt.get(tag) or spell_tag(tag, spellings)
-            if not usual:
-                mend = (
+def _split(
+    table: Table, layout: Fields | Columns, word_lines: list[list[int]], spellings: dict[str, str]
+) -> Split:
+    """Spell all tags alike and convert them to IOB2. `spellings` has the types of earlier files."""
+    spell = cache(partial(spell_tag, types=spellings))
+    for row, lines in zip(table.rows, word_lines, strict=True):
+        for line, tag in zip(lines, row.label, strict=True):
+            if not spell(tag):
+                fix = (
                     "If tags are numbered, set tag_names to their names in order: O,B-PER,I-PER"
                     if tag.isdecimal()
                     else "Write O, or B-, I-, E- or S- and a type"
                 )
-                raise UserError(f"{path}, line {line}: {tag!r:.40} is no tag. {mend}.")
-            spelt[tag] = usual
-    return [[spelt[tag] for tag in sentence.tags] for sentence in sentences]
+                raise UserError(f"{table.path}, line {line}: {tag!r:.40} is not a tag. {fix}.")
+        row.label = list(map(spell, row.label))
+    scheme = scheme_of(row.label for row in table.rows)
+    if ill_formed := [row for row in table.rows if in_scheme(row.label, scheme) != row.label]:
+        table.file.notes.append(
+            f"{len(ill_formed):,} sentence(s) break the rules of {scheme}, the first at line "
+            f"{ill_formed[0].line}; a tag that continues no entity is read as beginning one"
+        )
+    for row in table.rows:
+        row.label = JOINER.join(in_scheme(row.label, "IOB2"))
+    file = table.file
+    text = file.anew().lines() if isinstance(layout, Columns) else ()
+    numbered = [(number, line.removesuffix("\n")) for number, line in text]
+    source = TaggedFile(layout, scheme, word_lines, numbered, file.suffix)
+    return replace(Split.of_table(table), source=source)
 
 
 def write_tagged(stem: Path, split: Split, answers: Sequence[str | None], as_given: bool) -> Path:
-    """Write the user's file again, with one more column or field. Returns the new file.
+    """Write the user's file again, with one more column or field. Return the new file.
 
     The tags are put into the file's scheme, unless they are to stay `as_given`.
     """
@@ -190,27 +177,22 @@ def write_tagged(stem: Path, split: Split, answers: Sequence[str | None], as_giv
 
     if layout.has_spans:
         texts = [record[layout.words] for record in split.records]
-        predicted = list(map(as_spans, texts, map(word_spans, texts), predicted))
+        predicted = list(map(as_spans, texts, map(locate, texts, split.texts), predicted))
     records = [
         {**record, "prediction": answer}
         for record, answer in zip(split.records, predicted, strict=True)
     ]
-    if source.suffix == ".parquet":
-        from pyarrow import Table, parquet
-
-        path = stem.with_name(f"{stem.name}.parquet")
-        with ownership.writing_file(path) as draft:
-            parquet.write_table(Table.from_pylist(records), draft)
-        return path
-    path = stem.with_name(f"{stem.name}.jsonl")
-    write_records(path, records)
-    return path
+    if source.suffix != ".parquet":
+        return write_rows(stem.with_name(f"{stem.name}.jsonl"), records)
+    return write_rows(
+        stem.with_name(f"{stem.name}.parquet"), records, types=column_types(records, {})
+    )
 
 
 def as_spans(
     text: str, places: Sequence[tuple[int, int]], tags: Sequence[str]
 ) -> list[dict[str, Any]]:
-    """The entities that these tags mark in a text. `places` has each word's start and end."""
+    """Return the entities that tags mark in a text. `places` has each word's start and end."""
     bounds = [(name, places[first][0], places[stop - 1][1]) for name, first, stop in entities(tags)]
     return [
         {"text": text[start:end], "type": name, "start": start, "end": end}

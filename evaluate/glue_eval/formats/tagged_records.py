@@ -1,16 +1,17 @@
-"""Tagged sentences in a table's records: tokens with a tag for each, or a text with its spans."""
+"""Read tagged sentences from a table: tokens with a tag for each, or a text with its spans."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from data_utils.readers import labelled
-from data_utils.readers.labelled import Table, match_keys, spelt
+from data_utils.readers.cells import cell_text, match_keys
+from data_utils.readers.columns import LABEL_KEYS, SAMPLE_ROWS, TEXT_KEYS, find_text_keys
+from data_utils.readers.labelled import numbered_names
 from data_utils.readers.options import ExtraTask
-from data_utils.readers.reading import Record
-from data_utils.readers.tagged import DOCUMENT_START, TAG, TAG_KEYS, WORD_KEYS, Sentence
+from data_utils.readers.table import NO_LABEL, NO_TEXT, Row, Table, check_text
+from data_utils.readers.tagged import DOCUMENT_START, TAG, TAG_KEYS, WORD_KEYS
 from data_utils.support.errors import UserError
-from glue_eval.formats.spans import spans_in, tag_words
+from glue_eval.formats.spans import find_affixes, in_characters, spans_in, tag_words
 
 
 class Fields(NamedTuple):
@@ -23,110 +24,113 @@ class Fields(NamedTuple):
 
 
 def fields_of(table: Table, options: ExtraTask) -> Fields | None:
-    """None if the table tags no words, or if it also has a class for each text."""
-    fields = _with_spans(table, options) or _with_tokens(table, options)
+    """Return None if the table tags no words, or if it also has a class for each text."""
+    keys = table.keys
+    lists = [key for key in keys if any(isinstance(cell, list) for cell in table.column(key))]
+    fields = _with_spans(table, lists, options) or _with_tokens(table, lists, options)
     if not fields or options.label_key or options.kind:
         return fields
-    others = [key for key in table.keys if not _has_lists(table, key) and key != fields.tags]
-    classifies = match_keys(others, labelled.TEXT_KEYS) and match_keys(others, labelled.LABEL_KEYS)
-    return None if classifies else fields
+    others = [key for key in keys if key not in [*lists, fields.tags]]
+    return None if match_keys(others, TEXT_KEYS) and match_keys(others, LABEL_KEYS) else fields
 
 
-def sentences_of(
-    table: Table, fields: Fields, notes: list[str]
-) -> Iterator[tuple[Sentence, Record]]:
-    """Each sentence with its record, in which numbered tags are named. Adds to `notes`."""
-    widened = []
-    for line, record in table.records:
-        given = record.get(fields.words), record.get(fields.tags)
-        try:
-            if fields.has_spans:
-                words, tags, is_widened = _from_spans(*given)
-                widened += [line] if is_widened else []
-            else:
-                words, tags = _from_tokens(*given, fields)
-        except ValueError as problem:
-            table.file.bad_record(line, str(problem))
-            continue
-        if words and words != [DOCUMENT_START]:
-            named = record if fields.has_spans else record | {fields.tags: tags}
-            yield Sentence(words, tags, [line] * len(words)), named
-    if widened:
-        notes.append(
-            f"in {len(widened):,} row(s) of {table.path.name}, the first at line {widened[0]}, a "
-            "span that cuts a word is read as taking all of it."
-        )
+def read_sentences(table: Table, fields: Fields, affixes: Sequence[str] | None) -> list[str]:
+    """Set each row's `texts` to its words and its `label` to their tags.
+
+    Return the affixes at which words are cut. If none are given, the table's spans decide them.
+    """
+    table.drop(lambda row: fields.tags in row.disputed, "on which the annotators disagree")
+    if fields.tags in table.answer_keys and fields.tags.endswith(".responses"):
+        table.drop(lambda row: row.cells[fields.tags] is None, NO_LABEL)
+    for row in table.rows:
+        check_text(table.file, row.line, fields.words, row.cells.get(fields.words))
+    if fields.has_spans:
+        affixes = _read_spans(table, fields, affixes)
+    else:
+        table.parse(lambda row: _read_tokens(row, fields))
+    table.drop(lambda row: row.texts in ((), (DOCUMENT_START,)), NO_TEXT)
+    return list(affixes or ())
 
 
-def _with_spans(table: Table, options: ExtraTask) -> Fields | None:
+def _with_spans(table: Table, lists: Sequence[str], options: ExtraTask) -> Fields | None:
     def has_spans(key: str) -> bool:
-        filled = next((cell for cell in table.column(key) if cell and isinstance(cell, list)), None)
-        return bool(spans_in(filled))
+        filled = (cell for cell in table.column(key) if cell and isinstance(cell, list))
+        return bool(spans_in(next(filled, None)))
 
-    named = match_keys(table.keys, [(options.label_key,)]) if options.label_key else table.keys
-    keys = list(filter(has_spans, named or []))
+    named = match_keys(lists, [(options.label_key,)]) if options.label_key else lists
+    keys = list(filter(has_spans, named))
     if len(keys) > 1:
         raise UserError(f"{table.path} has spans in {' and in '.join(keys)}. Set label_key to one.")
     if not keys:
         return None
-    text, *others = labelled.text_keys_of(table, options)
+    text, *others = find_text_keys(table, options)
     if others:
         raise UserError(f"{table.path}: spans point into one text. Set text_keys to that one.")
     return Fields(text, keys[0], True, {})
 
 
-def _with_tokens(table: Table, options: ExtraTask) -> Fields | None:
-    lists = [key for key in table.keys if _has_lists(table, key)]
+def _with_tokens(table: Table, lists: Sequence[str], options: ExtraTask) -> Fields | None:
     word_keys = [options.text_keys[:1]] if options.text_keys else WORD_KEYS
     tag_keys = [(options.label_key,)] if options.label_key else TAG_KEYS
     words = match_keys(lists, word_keys) or match_keys(table.keys, word_keys)
     tags = match_keys(lists, tag_keys) or match_keys(table.keys, tag_keys)
     if not words or not tags:
         return None
-    numbered = {str(number): name for number, name in enumerate(options.tag_names)}
-    fields = Fields(
-        words[0], tags[0], False, numbered or labelled.stored_names(table.path, tags[0])
-    )
+    fields = Fields(words[0], tags[0], False, numbered_names(table, tags[0], options.tag_names))
     if {fields.words, fields.tags} <= set(lists):
         return fields
     # Where spaces separate the words or the tags, only the tags tell this from classification.
-    sample = [_tags(cell, fields) for cell in table.column(fields.tags)[: labelled.SAMPLE_ROWS]]
-    sequences = [one for one in sample if len(one) > 1 and all(map(TAG.fullmatch, one))]
-    return (
-        fields
-        if 2 * len(sequences) > len(sample) and any("O" in one for one in sequences)
-        else None
-    )
-
-
-def _has_lists(table: Table, key: str) -> bool:
-    return any(isinstance(cell, list) for cell in table.column(key))
+    sample = [_tags(cell, fields) for cell in table.column(fields.tags)[:SAMPLE_ROWS]]
+    tagged = [row for row in sample if len(row) > 1 and all(map(TAG.fullmatch, row))]
+    return fields if 2 * len(tagged) > len(sample) and any("O" in row for row in tagged) else None
 
 
 def _tags(cell: Any, fields: Fields) -> list[str]:
-    tags = map(spelt, cell) if isinstance(cell, list) else re.findall(r"[^\s,]+", spelt(cell))
+    tags = (
+        map(cell_text, cell) if isinstance(cell, list) else re.findall(r"[^\s,]+", cell_text(cell))
+    )
     return [fields.names.get(tag, tag) for tag in tags]
 
 
-def _from_tokens(tokens: Any, cell: Any, fields: Fields) -> tuple[list[str], list[str]]:
+def _read_tokens(row: Row, fields: Fields) -> None:
+    tokens = row.cells.get(fields.words)
     if isinstance(tokens, str) and tokens.startswith(("['", '["')):
         raise ValueError(f"the list in '{fields.words}' is cut off or broken")
-    words = tokens if isinstance(tokens, list) else spelt(tokens).split()
-    tags = _tags(cell, fields)
-    if len(words) != len(tags):
+    words = tokens if isinstance(tokens, list) else cell_text(tokens).split()
+    row.label = row.cells[fields.tags] = _tags(row.cells.get(fields.tags), fields)
+    if len(words) != len(row.label):
         raise ValueError(
-            f"{len(words)} token(s) in '{fields.words}', but {len(tags)} in '{fields.tags}'"
+            f"{len(words)} token(s) in '{fields.words}', but {len(row.label)} in '{fields.tags}'"
         )
     if not all(isinstance(word, str | int | float) for word in words):
         raise ValueError(f"'{fields.words}' holds something that is not text")
-    return [str(word).strip(" ") for word in words], tags
+    row.texts = tuple(str(word).strip(" ") for word in words)
 
 
-def _from_spans(text: Any, cell: Any) -> tuple[list[str], list[str], bool]:
+def _read_spans(table: Table, fields: Fields, affixes: Sequence[str] | None) -> Sequence[str]:
     """A row whose cell is blank has no entities."""
-    spans = spans_in(cell if isinstance(cell, list | dict) or spelt(cell) else [])
-    if spans is None:
-        raise ValueError(f"{cell!r:.40} is no list of spans, each with a start, an end and a label")
-    if not isinstance(text, str):
-        raise ValueError(f"{text!r:.40} is not text")
-    return tag_words(text, spans)
+
+    def parse(row: Row) -> None:
+        text, cell = row.cells.get(fields.words), row.cells.get(fields.tags)
+        spans = spans_in(cell if isinstance(cell, list | dict) or cell_text(cell) else [])
+        if spans is None:
+            raise ValueError(
+                f"{cell!r:.40} is not a list of spans with a start, an end and a label"
+            )
+        if not isinstance(text, str):
+            raise ValueError(f"{text!r:.40} is not text")
+        row.label = text, spans
+
+    def tag(row: Row) -> None:
+        words, row.label = tag_words(*marked[row], chosen)
+        row.texts = tuple(words)
+
+    table.parse(parse)
+    given = [row.label for row in table.rows]
+    converted = in_characters(given, from_browser="Comments" in table.keys)  # As doccano writes.
+    if converted != given:
+        table.file.notes.append("the offsets count UTF-16 units, in which an emoji is two")
+    marked = dict(zip(table.rows, converted, strict=True))
+    chosen = find_affixes(converted) if affixes is None else affixes
+    table.parse(tag)
+    return chosen

@@ -1,4 +1,4 @@
-"""The kinds of task. Each file here defines one subclass of `Kind`, and is found unaided."""
+"""The kinds of task. Each file here defines and registers one subclass of `Kind`."""
 
 from importlib import import_module
 from pkgutil import iter_modules

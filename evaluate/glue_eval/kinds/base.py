@@ -1,4 +1,4 @@
-"""`Kind`: all that differs between classification, regression, tagging and any other kind of task.
+"""`Kind`: what differs between classification, regression, tagging and other kinds of task.
 
 The harness fine-tunes with `read`, `encode`, `targets` and `loss`. It predicts with `encode`, the
 model, `decode` and `write`. It scores with `row_stats` and `metrics`.
@@ -17,21 +17,22 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from backbones.folders import TASK_FILE
 from data_utils.readers.messages import list_names
 from data_utils.readers.options import ExtraTask
 from data_utils.support.errors import UserError, suggest
 from data_utils.support.files import read_versioned
 from glue_eval.encoding.rows import Encoded, Tokenization, encode_texts
-from glue_eval.formats.tables import write_table
-from glue_eval.splits import Split, TaskData, Texts
+from glue_eval.formats.task import read_task
+from glue_eval.formats.writing import write_table
+from glue_eval.splits import Split, TaskData, TaskFiles, Texts
 from glue_eval.tasks import TASKS, ScoredTask
 
 if TYPE_CHECKING:
     import torch
 
-TASK_FILE = "task.json"
 FORMAT_VERSION = 1
-SHOWN = 20  # The most confusions, and the most errors, that the results hold for a set.
+SHOWN = 20  # How many confusions, and how many errors, the results list for a set.
 SHOWN_CHARACTERS = 500
 KINDS: dict[str, type["Kind"]] = {}
 
@@ -43,7 +44,7 @@ Reference = Callable[[Split, Answers], Answers]
 
 @dataclass(frozen=True)
 class Kind:
-    """One task, as its kind treats it. A subclass that has a `name` can be a task's `kind`."""
+    """How to train and score one task. A subclass that has a `name` can be a task's `kind`."""
 
     name: ClassVar[str]
     reported: ClassVar[tuple[str, ...]]  # The metrics of a user's task.
@@ -72,34 +73,48 @@ class Kind:
     def read(
         cls, name: str, paths: Mapping[str, Path], options: ExtraTask, trains: bool
     ) -> TaskData:
-        """A user's task, from its files by role: train (if it `trains`), dev and test.
+        """Read a user's task from its files, by role: train (if it `trains`), dev and test.
 
         Only the first is sure to be there. With no dev file, the training rows are split later.
         """
-        raise NotImplementedError
+        return cls.from_files(name, read_task(paths, options.model_copy(update={"kind": cls.name})))
+
+    @classmethod
+    def from_files(cls, name: str, files: TaskFiles) -> TaskData:
+        """Build a user's task from what a reader found in its files."""
+        task = replace(cls.new_task(name, files.classes, files.text_keys), affixes=files.affixes)
+        if "train" in files.splits:
+            task = replace(task, scale=cls(task).target_scale(files.splits["train"].labels))
+        data = TaskData.of_user(task, files.splits, files.notes)
+        data.summary, data.unlabelled = files.summary, files.unlabelled if data.train else None
+        return data
 
     @classmethod
     def new_task(
         cls, name: str, classes: Sequence[str] | None, text_keys: Sequence[str] = ()
     ) -> ScoredTask:
-        """The description of a user's task of this kind, for `read` to return."""
+        """Describe a user's task of this kind, for `read` to return."""
         names = tuple(classes) if classes else None
         return ScoredTask(name, name, cls.name, cls.reported, names, tuple(text_keys))
 
+    def target_scale(self, labels: Sequence[Any]) -> tuple[float, float] | None:
+        """Return the offset and the factor that bring a new head's outputs near these labels."""
+        return None
+
     def spell(self, label: Any) -> Any:
-        """A label in the form of an answer."""
+        """Return a label in the form of an answer."""
         return label
 
     def strata(self, label: Any) -> list[Hashable]:
-        """What a row with this label counts as, when one file is split evenly."""
+        """Return the strata of a row with this label, for a stratified split."""
         return [str(label)]
 
     def part(self, split: Split, rows: Sequence[int]) -> Split:
-        """Some rows of a file that is split, as a set that `write` can take."""
+        """Return some rows of a split, in a form that `write` accepts."""
         return split.take(rows)
 
     def write(self, stem: Path, split: Split, answers: Answers) -> Path:
-        """Write a split's answers, to `stem` with a suffix. Returns the file."""
+        """Write a split's answers, to `stem` with a suffix. Return the file."""
         columns = {"prediction": answers}
         if split.labels:
             columns["label"] = [self.spell(label) for label in split.labels]
@@ -117,7 +132,7 @@ class Kind:
         return self.head_labels or self.task.classes or ("score",)
 
     def head(self) -> dict[str, Any]:
-        """The changes to an encoder's config that give it a head for this task."""
+        """Return the changes to an encoder's config that give it a head for this task."""
         return {
             "id2label": dict(enumerate(self.labels)),
             "label2id": {label: number for number, label in enumerate(self.labels)},
@@ -178,19 +193,19 @@ class Kind:
         return encode_texts(texts, tokenization, takes_mean=self.problem_type == "regression")
 
     def targets(self, labels: Sequence[Any]) -> np.ndarray:
-        """The labels as the array from which `Encoded.targets` takes those of a batch."""
+        """Return the labels as an array, from which `Encoded.targets` takes a batch's."""
         return np.array(labels)
 
     def loss(self, logits: "torch.Tensor", targets: "torch.Tensor") -> "torch.Tensor":
-        """The loss of a batch, summed over its targets."""
+        """Return the loss of a batch, summed over its targets."""
         raise NotImplementedError
 
     def calibrate(self, outputs: np.ndarray, labels: Sequence[Any]) -> Self:
-        """A copy whose `fitted` suits these outputs of a model on the dev set, all finite."""
+        """Return a copy with `fitted` set from a model's finite outputs on the dev set."""
         return self
 
     def decode(self, outputs: np.ndarray, texts: Texts) -> Answers:
-        """An answer for each of the texts, from outputs of shape (answers, labels).
+        """Return an answer for each text, from outputs of shape (answers, labels).
 
         After a trial that diverged, they may not be finite and `fitted` is empty: `where_finite`
         gives such rows the answer None.
@@ -198,19 +213,19 @@ class Kind:
         raise NotImplementedError
 
     def confidence(self, outputs: np.ndarray, texts: Texts) -> list[float] | None:
-        """The probability that each text's answer is right, if the kind can tell."""
+        """Return the probability that each text's answer is right, if the kind can tell."""
         return None
 
     # Labelling a user's rows
 
     def texts_of(self, cells: Sequence[Any]) -> tuple[str, ...]:
-        """A row's cells of text, as `encode` takes them."""
+        """Return a row's text cells as `encode` takes them."""
         return tuple(map(str, cells))
 
     def columns(
         self, outputs: np.ndarray, texts: Texts, cells: Sequence[Sequence[Any]]
     ) -> dict[str, list[Any]]:
-        """The columns that `predict` adds to the rows with these `cells` of text."""
+        """Return the columns that `predict` adds to the rows with these `cells` of text."""
         confidence = self.confidence(outputs, texts)
         answers = {"prediction": self.decode(outputs, texts)}
         return answers | {"confidence": confidence} if confidence else answers
@@ -229,7 +244,7 @@ class Kind:
         raise NotImplementedError
 
     def measure(self, gold: Sequence[Any], answers: Answers, part: str = "") -> Metrics:
-        """The metrics of these answers to the dev or test set called `part`."""
+        """Compute the metrics of the answers to the dev or test set called `part`."""
         names = self.task.metrics_of(part)
         if None in answers:
             return dict.fromkeys(names)
@@ -237,35 +252,35 @@ class Kind:
         return {name: None if np.isnan(values[name]) else float(values[name]) for name in names}
 
     def score(self, metrics: Mapping[str, Any]) -> Any:
-        """One figure for a set: the mean of the metrics that count, or None if one is None."""
+        """Return the mean of the metrics that count, or None if any of them is None."""
         counted = [value for name, value in metrics.items() if name not in self.uncounted]
         if any(value is None for value in counted):
             return None
         return sum(counted) / len(counted)
 
     def rate(self, split: Split, answers: Answers) -> float:
-        """The score of these answers, by which a reference is tuned. An undefined one is 0."""
+        """Score the answers to a split. An undefined score is 0."""
         return self.score(self.measure(split.labels, answers)) or 0.0
 
     def is_constant(self, values: Sequence[Any]) -> bool:
-        """Whether these labels, or these answers, are all the same."""
+        """Return whether these labels, or these answers, are all the same."""
         return all(value == values[0] for value in values)
 
     def references(self, data: TaskData) -> dict[str, Reference]:
-        """By name, the simple methods whose scores stand beside the model's."""
+        """Return the simple baselines that are scored beside the model, by name."""
         return {}
 
     def details(
         self, split: Split, seeds: Sequence[Answers], confidence: Sequence[float] | None
     ) -> dict[str, Any]:
-        """More fields for a set's entry in results.json.
+        """Return more fields for a set's entry in results.json.
 
         `seeds` holds each seed's answers. The best seed's come first, and `confidence` is its own.
         """
         return {}
 
     def describe(self, max_length: int) -> dict[str, Any]:
-        """The content of a kept model's task.json, which `read_kind` reads back."""
+        """Return the content of a kept model's task.json, which `read_kind` reads back."""
         return {
             "format_version": FORMAT_VERSION,
             "name": self.task.name,
@@ -274,7 +289,7 @@ class Kind:
             "labels": self.task.classes and list(self.task.classes),
             "max_length": max_length,
             "fitted": dict(self.fitted),
-        }
+        } | ({"affixes": list(self.task.affixes)} if self.task.affixes else {})
 
 
 def kind_named(name: str) -> type[Kind]:
@@ -288,22 +303,22 @@ def kind_of(task: ScoredTask) -> Kind:
 
 
 def read_kind(folder: Path) -> tuple[Kind, int]:
-    """The task of the kept model in `folder`, and the most tokens that it reads at once."""
+    """Return the task of the kept model in `folder`, and its maximum input length."""
     stored = read_versioned(folder / TASK_FILE, FORMAT_VERSION)
     return kind_from(stored), stored["max_length"]
 
 
 def kind_from(description: Mapping[str, Any]) -> Kind:
-    """The task that `Kind.describe` described."""
+    """Rebuild a task from what `Kind.describe` returned."""
     kind = kind_named(description["kind"])
     task = kind.new_task(description["name"], description["labels"], description["columns"])
-    return kind(task, description["fitted"])
+    return kind(replace(task, affixes=tuple(description.get("affixes", ()))), description["fitted"])
 
 
 def worst_errors(
     split: Split, gold: Answers, answers: Answers, badness: Sequence[float], is_confidence: bool
 ) -> list[dict[str, Any]]:
-    """The wrong answers whose `badness` is highest. `gold` holds the labels as answers."""
+    """Return the wrong answers whose `badness` is highest. `gold` holds the labels as answers."""
     wrong = [row for row, answer in enumerate(answers) if answer not in (gold[row], None)]
     return [
         {
@@ -317,9 +332,9 @@ def worst_errors(
 
 
 def scores_by_class(classes: Sequence[str], sums: np.ndarray) -> dict[str, dict[str, Any]]:
-    """Each class's medians over the seeds.
+    """Return each class's median scores over the seeds.
 
-    `sums` has a row for each seed: each class's true rows, then those found, then those both.
+    `sums` has a row for each seed: each class's support, predictions and true positives.
     """
     true, found, right = np.split(sums, 3, axis=1)
     scores = {
@@ -335,7 +350,7 @@ def scores_by_class(classes: Sequence[str], sums: np.ndarray) -> dict[str, dict[
 
 
 def confusions(pairs: Iterable[tuple[str, str | None]]) -> list[dict[str, Any]]:
-    """The commonest of these pairs of a label and an answer, among those that differ."""
+    """Count the commonest pairs of a label and a different answer."""
     counts = Counter((label, answer) for label, answer in pairs if answer not in (label, None))
     return [
         {"label": label, "prediction": answer, "rows": rows}
@@ -344,7 +359,7 @@ def confusions(pairs: Iterable[tuple[str, str | None]]) -> list[dict[str, Any]]:
 
 
 def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
-    """A quotient that is 0 where there is nothing to divide by."""
+    """Divide, with 0 where the denominator is 0."""
     return above / np.where(below > 0, below, np.inf)
 
 
@@ -357,6 +372,6 @@ def macro_f1(true: np.ndarray, found: np.ndarray, right: np.ndarray) -> np.ndarr
 
 
 def where_finite(outputs: np.ndarray, answers: Sequence[Any]) -> Answers:
-    """The answers, with None for each whose row of outputs is not finite."""
+    """Return the answers, with None for each whose row of outputs is not finite."""
     is_finite = np.isfinite(outputs).all(axis=1)
     return [answer if finite else None for answer, finite in zip(answers, is_finite, strict=True)]

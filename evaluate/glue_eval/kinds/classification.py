@@ -1,16 +1,13 @@
 """One class for each text or pair. A label is the number of a class, and an answer is its name."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from data_utils.readers.options import ExtraTask
 from glue_eval.calibration import best_temperature, top_probability
-from glue_eval.formats.tables import read_tables
 from glue_eval.kinds.base import (
     Answers,
     Kind,
@@ -33,14 +30,6 @@ class Classification(Kind):
     name = "classification"
     reported = ("accuracy", "macro_f1")
     problem_type = "single_label_classification"
-
-    @classmethod
-    def read(
-        cls, name: str, paths: Mapping[str, Path], options: ExtraTask, trains: bool
-    ) -> TaskData:
-        tables = read_tables(paths, options, regression=False)
-        task = cls.new_task(name, tables.classes, tables.text_keys)
-        return TaskData.of_user(task, tables.splits, tables.notes)
 
     def spell(self, label: Any) -> str:
         return self.classes[int(label)]
@@ -67,12 +56,12 @@ class Classification(Kind):
     def row_stats(self, gold: Sequence[Any], answers: Answers) -> np.ndarray:
         """For each class in turn, whether it is the true one; then the answer; then both.
 
-        One more class stands for the answers that are no class of the task.
+        One more class stands for the answers that are not a class of the task.
         """
         numbers = {name: number for number, name in enumerate(self.classes)}
         classes = np.arange(len(self.classes) + 1)
         true = np.array(gold)[:, None] == classes
-        found = np.array([numbers.get(one, classes[-1]) for one in answers])[:, None] == classes
+        found = np.array([numbers.get(name, classes[-1]) for name in answers])[:, None] == classes
         return np.hstack([true, found, true & found])
 
     def metrics(self, sums: np.ndarray) -> dict[str, np.ndarray]:

@@ -5,18 +5,14 @@ output of its own, and is in the answer if its probability reaches a threshold c
 """
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from data_utils.readers.options import ExtraTask
 from glue_eval.calibration import best_threshold, platt_scaling
-from glue_eval.formats.label_sets import read_label_sets
-from glue_eval.formats.tables import write_table
 from glue_eval.kinds.base import (
     Answers,
     Kind,
@@ -44,19 +40,10 @@ class Multilabel(Kind):
     problem_type = "multi_label_classification"
     pipeline_options = "truncation=True, top_k=None"
 
-    @classmethod
-    def read(
-        cls, name: str, paths: Mapping[str, Path], options: ExtraTask, trains: bool
-    ) -> TaskData:
-        files = read_label_sets(paths, options)
-        task = cls.new_task(name, files.classes, files.text_keys)
-        if "train" in files.splits:
-            table = cls(task).targets(files.splits["train"].labels)
-            positives = float(table.sum())
-            task = replace(
-                task, scale=(float(np.log((positives + 1) / (table.size - positives + 1))), 1)
-            )
-        return TaskData.of_user(task, files.splits, files.notes)
+    def target_scale(self, labels: Sequence[Any]) -> tuple[float, float]:
+        table = self.targets(labels)
+        positives = float(table.sum())
+        return float(np.log((positives + 1) / (table.size - positives + 1))), 1
 
     @property
     def offset(self) -> float:
@@ -71,12 +58,6 @@ class Multilabel(Kind):
 
     def strata(self, label: Any) -> list[Hashable]:
         return list(label) or [NO_LABEL]
-
-    def write(self, stem: Path, split: Split, answers: Answers) -> Path:
-        columns = {"prediction": answers}
-        if split.labels:
-            columns["label"] = list(map(self.spell, split.labels))
-        return write_table(stem, columns)
 
     def before_saving(self, output_layer: "torch.nn.Linear") -> None:
         output_layer.bias.detach().add_(self.offset)
@@ -151,7 +132,7 @@ class Multilabel(Kind):
         self, split: Split, seeds: Sequence[Answers], confidence: Sequence[float] | None
     ) -> dict[str, Any]:
         """`by_class` has medians over the seeds. The confusions and errors are the best seed's."""
-        sums = np.array([self.row_stats(split.labels, one).sum(0, dtype=int) for one in seeds])
+        sums = np.array([self.row_stats(split.labels, seed).sum(0, dtype=int) for seed in seeds])
         gold = list(map(self.spell, split.labels))
         answers = [answer or [] for answer in seeds[0]]
         # A label that was missed is paired with each that was given in error, or else with none.
@@ -162,7 +143,7 @@ class Multilabel(Kind):
                 sorted(ours - theirs) or [NO_LABEL], sorted(theirs - ours) or [NO_LABEL]
             )
         ]
-        listed = [[", ".join(sorted(one)) or NO_LABEL for one in side] for side in (gold, answers)]
+        listed = [[", ".join(sorted(row)) or NO_LABEL for row in side] for side in (gold, answers)]
         badness = confidence or [0.0] * len(gold)
         return {
             "by_class": scores_by_class(self.classes, sums[:, :-1]),

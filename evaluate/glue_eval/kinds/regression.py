@@ -1,15 +1,11 @@
 """A number for each text or pair. Labels and answers are both numbers, on one scale."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from data_utils.readers.options import ExtraTask
 from data_utils.support.errors import UserError
-from glue_eval.formats.tables import read_tables
 from glue_eval.kinds.base import Answers, Kind, Reference, where_finite, worst_errors
 from glue_eval.references import tuned_tfidf
 from glue_eval.splits import Split, TaskData, Texts
@@ -24,15 +20,11 @@ class Regression(Kind):
     problem_type = "regression"
     pipeline_options = 'truncation=True, function_to_apply="none"'
 
-    @classmethod
-    def read(
-        cls, name: str, paths: Mapping[str, Path], options: ExtraTask, trains: bool
-    ) -> TaskData:
-        tables = read_tables(paths, options, regression=True)
-        task = cls.new_task(name, None, tables.text_keys)
-        if "train" in tables.splits:
-            task = replace(task, scale=_scale_of(tables.splits["train"].labels))
-        return TaskData.of_user(task, tables.splits, tables.notes)
+    def target_scale(self, labels: Sequence[Any]) -> tuple[float, float] | None:
+        """Return the labels' mean and deviation, or None for a small range such as 0 to 5."""
+        mean, deviation = float(np.mean(labels)), float(np.std(labels))
+        is_within_reach = abs(mean) <= 4 and 0.2 <= deviation <= 3
+        return None if is_within_reach or not deviation else (mean, deviation)
 
     def strata(self, label: Any) -> list[Hashable]:
         """Its first digit and its power of ten. Unlike quantiles, these stay as rows are added."""
@@ -94,13 +86,6 @@ class Regression(Kind):
     ) -> dict[str, Any]:
         distances = abs(np.array(seeds[0], float) - split.labels).tolist()
         return {"worst_errors": worst_errors(split, split.labels, seeds[0], distances, False)}
-
-
-def _scale_of(labels: Sequence[float]) -> tuple[float, float] | None:
-    """The labels' mean and deviation; None if a new head reaches them as they are, as 0 to 5."""
-    mean, deviation = float(np.mean(labels)), float(np.std(labels))
-    is_within_reach = abs(mean) <= 4 and 0.2 <= deviation <= 3
-    return None if is_within_reach or not deviation else (mean, deviation)
 
 
 def _moments(first: Sequence[float], second: Sequence[float]) -> np.ndarray:

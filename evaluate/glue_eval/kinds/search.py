@@ -6,16 +6,16 @@ An answer lists the ids of a query's best documents, best first. The metrics are
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tqdm import tqdm
 
-from backbones.sentence import window_starts
 from data_utils.readers.options import ExtraTask
-from glue_eval.formats.collection import beir_files, read_beir, read_plain
-from glue_eval.formats.tables import write_table
+from glue_eval.formats.collection import Queries, beir_files, read_beir, read_plain
+from glue_eval.formats.writing import write_table
 from glue_eval.kinds.base import Answers, Kind, Reference
 from glue_eval.splits import Split, TaskData
 
@@ -42,10 +42,8 @@ class Search(Kind):
     ) -> TaskData:
         folder = Path(options.folder).expanduser() if options.folder else None
         if folder and beir_files(folder):
-            splits, notes = read_beir(folder, paths, options.reading)
-        else:
-            splits, notes = read_plain(paths, options)
-        return TaskData.of_user(cls.new_task(name, None), splits, notes)
+            return cls.from_files(name, read_beir(folder, paths, options.reading))
+        return cls.from_files(name, read_plain(paths, options))
 
     def load_answerer(
         self, folder: Path, device: "torch.device", precision: str, max_length: int | str = "auto"
@@ -65,14 +63,14 @@ class Search(Kind):
             return [None] * len(queries)
 
         def scores(texts: list[str]) -> np.ndarray:
-            windows = _windows(embedder, texts)
+            windows = embedder.passages(texts)
             vectors = embedder.encode_ids([window for some in windows for window in some])
             firsts = np.cumsum([0, *map(len, windows[:-1])])
             progress.update(len(texts))
             return np.maximum.reduceat(queries @ embedder.comparable(vectors).T, firsts, axis=1)
 
         with tqdm(None, "Encoding", len(collection.ids), leave=False, disable=None) as progress:
-            return best_documents(map(scores, collection.pieces()), collection.ids)
+            return best_documents(map(scores, collection.pieces()), collection.ids, _own_ids(split))
 
     def references(self, data: TaskData) -> dict[str, Reference]:
         found: dict[str, Answers] = {}
@@ -83,7 +81,7 @@ class Search(Kind):
             if split.digest not in found:
                 pieces = bm25_in_pieces([text for (text,) in split.texts], split.source.pieces)
                 matches = (np.where(scores > 0, scores, -np.inf) for scores in pieces)
-                found[split.digest] = best_documents(matches, split.source.ids)
+                found[split.digest] = best_documents(matches, split.source.ids, _own_ids(split))
             return found[split.digest]
 
         def fused(split: Split, answers: Answers) -> Answers:
@@ -120,11 +118,14 @@ class Search(Kind):
         return {"documents": len(split.source.ids)}
 
 
-def best_documents(pieces: Iterable[np.ndarray], ids: Sequence[str]) -> Answers:
-    """Each query's best documents, from pieces of the scores that are each (queries, documents).
+def best_documents(
+    pieces: Iterable[np.ndarray], ids: Sequence[str], excluded: Sequence[str | None] = ()
+) -> Answers:
+    """Return each query's best documents, from pieces of scores shaped (queries, documents).
 
     A score of minus infinity means no match. Of equal scores the higher id comes first, as in
-    trec_eval, so the order of the corpus's file decides nothing.
+    trec_eval, so the order of the corpus's file decides nothing. `excluded` may name a document
+    for each query to leave out.
     """
     by_id = sorted(range(len(ids)), key=ids.__getitem__, reverse=True)
     places = np.argsort(by_id)
@@ -136,23 +137,17 @@ def best_documents(pieces: Iterable[np.ndarray], ids: Sequence[str]) -> Answers:
         scores, best = (
             (np.hstack([scores, piece]), np.hstack([best, new])) if done else (piece, new)
         )
-        order = np.lexsort((best, -scores))[:, :DEPTH]
+        order = np.lexsort((best, -scores))[:, : DEPTH + 1]
         scores, best = (np.take_along_axis(values, order, 1) for values in (scores, best))
         done += piece.shape[1]
     matched = (row[row_scores > -np.inf] for row, row_scores in zip(best, scores, strict=True))
-    return [[ids[by_id[place]] for place in row] for row in matched]
+    rankings = ([ids[by_id[place]] for place in row] for row in matched)
+    pairs = zip_longest(rankings, excluded)
+    return [[name for name in ranking if name != own][:DEPTH] for ranking, own in pairs]
 
 
-def _windows(embedder: "Embedder", texts: list[str]) -> list[list[list[int]]]:
-    """The examples of each document. The first is the one that sentence-transformers encodes."""
-    opening = len(embedder.tokenize([""], "document")[0]) - 1
-    room = embedder.max_length - opening - 1
-    windows = []
-    for ids in embedder.tokenize(texts, "document", whole=True):
-        text = ids[opening:-1]
-        starts = window_starts(len(text), room)
-        windows.append([[*ids[:opening], *text[at : at + room], ids[-1]] for at in starts])
-    return windows
+def _own_ids(split: Split) -> Sequence[str | None]:
+    return split.own_ids if isinstance(split, Queries) else ()
 
 
 def _dcg(gains: np.ndarray) -> float:

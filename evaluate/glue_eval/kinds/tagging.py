@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain, islice
 from pathlib import Path
@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from data_utils.readers.cells import parse_cell
 from data_utils.readers.messages import list_names
-from data_utils.readers.options import ExtraTask
 from data_utils.support.errors import UserError
 from glue_eval.calibration import best_temperature, top_probability
 from glue_eval.encoding.rows import IGNORED, Tokenization
 from glue_eval.encoding.words import EncodedWords
 from glue_eval.formats.entities import JOINER, Entity, entities, spell_tag
-from glue_eval.formats.records import parse_cell
 from glue_eval.formats.spans import word_spans
-from glue_eval.formats.tagged import as_spans, read_tagged, write_tagged
+from glue_eval.formats.tagged import as_spans, write_tagged
 from glue_eval.kinds.base import (
     Answers,
     Kind,
@@ -47,14 +46,6 @@ class Tagging(Kind):
     takes_words = True
     pipeline = "token-classification"
     pipeline_options = 'aggregation_strategy="first"'
-
-    @classmethod
-    def read(
-        cls, name: str, paths: Mapping[str, Path], options: ExtraTask, trains: bool
-    ) -> TaskData:
-        files = read_tagged(paths, options)
-        task = cls.new_task(name, files.classes, files.text_keys)
-        return TaskData.of_user(task, files.splits, files.notes)
 
     def strata(self, label: Any) -> list[Hashable]:
         return [*sorted({entity.type for entity in _entities(label)})] or [NO_ENTITY]
@@ -109,19 +100,19 @@ class Tagging(Kind):
         return replace(self, fitted={"temperature": best_temperature(outputs[words], tags[words])})
 
     def texts_of(self, cells: Sequence[Any]) -> tuple[str, ...]:
-        text, places = _words_in(cells[0])
+        text, places = _words_in(cells[0], self.task.affixes)
         return tuple(text[start:end] for start, end in places)
 
     def columns(
         self, outputs: np.ndarray, texts: Texts, cells: Sequence[Sequence[Any]]
     ) -> dict[str, list[Any]]:
-        """Each row's entities. One's confidence is that of the least certain of its words."""
+        """Return each row's entities, each with the confidence of its least certain word."""
         certainty = top_probability(outputs, self.fitted.get("temperature", 1.0)).round(6)
         by_row = np.split(certainty, np.cumsum(list(map(len, texts)))[:-1])
         found = []
         for answer, of_words, own in zip(self.decode(outputs, texts), by_row, cells, strict=True):
             tags = answer.split(JOINER) if answer else []
-            spans = as_spans(*_words_in(own[0]), tags)
+            spans = as_spans(*_words_in(own[0], self.task.affixes), tags)
             for span, entity in zip(spans, entities(tags), strict=True):
                 span["confidence"] = float(of_words[entity.start : entity.stop].min())
             found.append(spans)
@@ -166,7 +157,8 @@ class Tagging(Kind):
         for name in sorted({name for true, found, _ in counts for name in true + found}):
             sums = np.array([[counter[name] for counter in seed] for seed in counts])
             medians = {
-                key: statistics.median(one.tolist()) for key, one in self.metrics(sums).items()
+                key: statistics.median(values.tolist())
+                for key, values in self.metrics(sums).items()
             }
             by_type[name] = medians | {"mentions": int(sums[0, 0])}
         gold, found = list(map(_entities, split.labels)), list(map(_entities, seeds[0]))
@@ -220,12 +212,12 @@ class _Dictionary:
             start = stop or start + 1
 
 
-def _words_in(cell: Any) -> tuple[str, list[tuple[int, int]]]:
+def _words_in(cell: Any, affixes: Sequence[str]) -> tuple[str, list[tuple[int, int]]]:
     """A text, and where its words start and end. A list of tokens is joined by spaces."""
     tokens = parse_cell(cell)
     if not isinstance(tokens, list):
         text = "" if cell is None else str(cell)
-        return text, word_spans(text)
+        return text, word_spans(text, affixes)
     words = [str(token).strip(" ") for token in tokens]
     ends = accumulate(len(word) + 1 for word in words)
     places = [(end - 1 - len(word), end - 1) for word, end in zip(words, ends, strict=True)]

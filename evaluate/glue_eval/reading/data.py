@@ -5,10 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from data_utils.readers.labelled import LABEL_KEYS, TEXT_KEYS, Row, Table
-from data_utils.readers.labels import keep_rows, to_number, whole
+from data_utils.readers.columns import LABEL_KEYS, TEXT_KEYS
+from data_utils.readers.formats import format_of
+from data_utils.readers.labelled import read_labels
+from data_utils.readers.labels import to_number, whole_number
 from data_utils.readers.reading import InputFile
-from data_utils.readers.tables import read_records
+from data_utils.readers.records import records
+from data_utils.readers.table import NO_LABEL, Row, Table
 from data_utils.support.errors import UserError
 from glue_eval.config import GlueSettings
 from glue_eval.kinds import kind_of
@@ -16,7 +19,6 @@ from glue_eval.reading import sources
 from glue_eval.reading.own import load_own
 from glue_eval.reading.seen import leave_out_seen
 from glue_eval.reading.splitting import group_values
-from glue_eval.reading.tsv import read_tsv
 from glue_eval.splits import Split, TaskData
 from glue_eval.tasks import DIAGNOSTIC, STSB_RANGE, TASKS, Part, ScoredTask
 
@@ -28,25 +30,25 @@ def load_data(settings: GlueSettings) -> dict[str, TaskData]:
     data = {}
     for name in dict.fromkeys([*settings.tasks, *settings.extra_tasks, *settings.transfer_from]):
         if name in TASKS:
-            data[name] = one = _load_glue(TASKS[name], settings)
+            data[name] = loaded = _load_glue(TASKS[name], settings)
         else:
-            data[name] = one = load_own(name, settings)
-        if one.train and kind_of(one.task).is_constant(one.train.labels):
+            data[name] = loaded = load_own(name, settings)
+        if loaded.train and kind_of(loaded.task).is_constant(loaded.train.labels):
             raise UserError(
-                f"every row of {one.train.files[0]} has the same label. Training needs two."
+                f"every row of {loaded.train.files[0]} has the same label. Training needs two."
             )
     # GLUE's sets are scored whole, as they are in published results.
     for name in settings.extra_tasks:
-        one = data[name]
-        _drop_placeholder_labels(one)
-        _mark_groups(one, settings.own_task(name).group_key)
+        loaded = data[name]
+        _drop_placeholder_labels(loaded)
+        _mark_groups(loaded, settings.own_task(name).group_key)
         earlier = settings.transfer_from if name in (settings.transfer_to or [name]) else []
         if name in earlier:
             earlier = earlier[: earlier.index(name)]
-        if one.train and not settings.score_seen_rows:
-            leave_out_seen(one, [cast(Split, data[task].train) for task in [name, *earlier]])
-        if one.scored_test and one.scored_test.digest == one.dev[name].digest:
-            one.note("the test file holds the dev file's rows, on which the choices are made.")
+        if loaded.train and not settings.score_seen_rows:
+            leave_out_seen(loaded, [cast(Split, data[task].train) for task in [name, *earlier]])
+        if loaded.scored_test and loaded.scored_test.digest == loaded.dev[name].digest:
+            loaded.note("the test file holds the dev file's rows, on which the choices are made.")
     return data
 
 
@@ -76,7 +78,7 @@ def _load_glue(task: ScoredTask, settings: GlueSettings) -> TaskData:
             files = sources.from_hub(task, part.split, settings.cache_dir)
         if not files and needed:
             folder = "diagnostic" if part.split == "diagnostic" else task.title
-            mend = (
+            fix = (
                 f"leave {task.name} out of --tasks"
                 if labels
                 else "ask for no submission or test predictions"
@@ -84,7 +86,7 @@ def _load_glue(task: ScoredTask, settings: GlueSettings) -> TaskData:
             raise UserError(
                 f"{settings.data_dir} has no {folder}/{part.split}.tsv, nor that split as Parquet "
                 "or JSON Lines. "
-                f"Check --data-dir, or {mend}."
+                f"Check --data-dir, or {fix}."
             )
         if not files:
             return None
@@ -109,59 +111,61 @@ def _load_glue(task: ScoredTask, settings: GlueSettings) -> TaskData:
     return data
 
 
+class _GlueFile(InputFile):
+    """Some editions of GLUE's labelled files have short rows, which are left out and counted."""
+
+    verbatim = True
+    ragged: tuple[Row, ...] = ()
+
+    def ragged_row(self, line: int, cause: str) -> None:
+        self.ragged += (Row(line, {}),)
+
+
 def _read_split(
     data: TaskData, files: list[Path], settings: GlueSettings, has_labels: bool
 ) -> Split:
     task = data.task
-    reading = (
-        settings.reading
-        if has_labels
-        else settings.reading.model_copy(update={"skip_bad_records": False})
-    )
+    skips = has_labels and settings.skip_bad_records
+    reading = settings.reading.model_copy(update={"skip_bad_records": skips, "text_key": None})
     choices = [keys for keys in [task.text_keys, *TEXT_KEYS] if len(keys) == len(task.text_keys)]
-    texts: list[tuple[str, ...]] = []
+    # Some copies give a label's name beside its number. The name cannot be misread.
+    label_keys = [("label_text" if task.classes else "score",), *LABEL_KEYS]
+    if task.name == "cola":  # Its labelled files have no header.
+        choices, label_keys = [*choices, ("4",)], [*label_keys, ("2",)]
+    rows: list[Row] = []
     labels: list[float] = []
-    indices: list[str] = []
     skipped = 0
     for path in files:
-        if ".tsv" in map(str.lower, path.suffixes):
-            records, ragged = read_tsv(path, reading, choices, task.headerless)
-        else:
-            records, ragged = list(read_records(path, reading)), []
-        if ragged and not has_labels:
+        file = _GlueFile(path, reading)
+        found = list(records(file, format_of(file)))
+        if file.ragged and (not has_labels or len(file.ragged) > len(found)):
             raise UserError(
-                f"{path}, line {ragged[0]}: the row does not fit the header, and needs an answer. "
-                "Mend it."
+                f"{path}, line {file.ragged[0].line}: {len(file.ragged):,} row(s) do not have "
+                f"{len(file.header)} columns. Check the header and the separators."
             )
-        table = Table(InputFile(path, reading), records)
-        if ragged:
-            table.dropped["with the wrong number of columns"] = ragged
-        text_keys = table.find(choices, "text", f"Name them {' and '.join(task.text_keys)}")
+        table = Table(file, found)
+        if file.ragged:
+            table.left_out["with the wrong number of columns"] = list(file.ragged)
+        table.read_texts(table.find(choices, "text", f"Name them {' and '.join(task.text_keys)}"))
         if has_labels:
-            # Some copies give a label's name beside its number. The name cannot be misread.
-            names = [("label_text" if task.classes else "score",), *LABEL_KEYS]
-            [label_key] = table.find(names, "labels", "Is it a test set? Give a labelled file")
-            rows = [
-                row._replace(label=whole(row.label)) for row in table.rows(text_keys, label_key)
-            ]
-            rows = keep_rows(table, rows, lambda row: row.label not in UNLABELLED, "with no label")
-            labels += _labels(data, table, rows, settings.file_labels.get(task.name))
-            for note in table.notes:
-                data.note(note)
+            read_labels(
+                table, table.find(label_keys, "labels", "Is it a test set? Give a labelled file")
+            )
+            for row in table.rows:
+                row.label = whole_number(str(row.label))
+            table.drop(lambda row: row.label in UNLABELLED, NO_LABEL)
+            labels += _labels(data, table, settings.file_labels.get(task.name))
+            data.notes += [f"{task.title}: {note}" for note in table.notes]
             skipped += table.skipped
-        else:
-            rows = table.rows(text_keys, None)
-            indices += [str(record.get("index", record.get("idx"))) for _, record in records]
-        texts += [row.texts for row in rows]
-    if indices and all(map(str.isdecimal, indices)):  # the leaderboard matches answers by index
-        texts = [pair for _, pair in sorted(zip(map(int, indices), texts, strict=True))]
-    return Split(files, texts, labels, skipped)
+        rows += table.rows
+    indices = {row: str(row.cells.get("index", row.cells.get("idx"))) for row in rows}
+    if not has_labels and all(map(str.isdecimal, indices.values())):
+        rows.sort(key=lambda row: int(indices[row]))  # The leaderboard matches answers by index.
+    return Split(files, [row.texts for row in rows], labels, skipped)
 
 
-def _labels(
-    data: TaskData, table: Table, rows: Sequence[Row], order: Sequence[str] | None
-) -> list[float]:
-    task, path = data.task, table.path
+def _labels(data: TaskData, table: Table, order: Sequence[str] | None) -> list[float]:
+    task, path, rows = data.task, table.path, table.rows
     if task.classes is None:
         values = [to_number(table, row) for row in rows]
         for row, value in zip(rows, values, strict=True):
@@ -180,7 +184,7 @@ def _labels(
         number = task.class_of(by_number.get(row.label, row.label))
         if number is None:
             raise UserError(
-                f"{path}, line {row.line}: {row.label!r:.40} is no label of {task.title}. "
+                f"{path}, line {row.line}: {row.label!r:.40} is not a label of {task.title}. "
                 f"Use {', '.join(task.classes)}, or their numbers from 0."
             )
         classes[row.label] = number

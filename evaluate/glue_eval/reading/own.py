@@ -1,22 +1,16 @@
-"""The user's own tasks: which files they have, and which kind of task those hold."""
+"""Find and read the files of a user's own task."""
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 
-from data_utils.readers.labelled import NoSuchColumn, Table, label_key_of, text_keys_of
-from data_utils.readers.labels import are_amounts
-from data_utils.readers.tagged import TAG
+from data_utils.readers.options import ExtraTask
 from data_utils.support.errors import UserError
-from glue_eval.config import ExtraTask, GlueSettings
+from glue_eval.config import GlueSettings
 from glue_eval.formats.collection import beir_files, is_search_table
-from glue_eval.formats.label_sets import flag_columns, has_label_sets
-from glue_eval.formats.records import read_table
-from glue_eval.formats.tagged import conll_columns
-from glue_eval.formats.tagged_records import fields_of
-from glue_eval.kinds import kind_named
+from glue_eval.formats.task import read_task
+from glue_eval.kinds import kind_named, kind_of
 from glue_eval.reading import sources
-from glue_eval.reading.splitting import leave_out_earlier, split_task
+from glue_eval.reading.splitting import split_task
 from glue_eval.splits import TaskData
 
 log = logging.getLogger(__name__)
@@ -25,16 +19,17 @@ log = logging.getLogger(__name__)
 def load_own(name: str, settings: GlueSettings) -> TaskData:
     options = settings.own_task(name)
     trains = settings.trains and (not options.kind or kind_named(options.kind).fine_tunes)
-    paths = _search_paths(options)
-    kind = kind_named("search") if paths else None
-    paths = paths or _paths(name, options, trains)
-    kind = kind or kind_named(options.kind or _kind_in(paths, options))
-    data = kind.read(name, paths, options, trains)
-    is_one_file = kind.fine_tunes and not options.dev and not options.folder
+    if paths := _search_paths(options):
+        data = kind_named("search").read(name, paths, options, trains)
+    elif options.kind:
+        data = kind_named(options.kind).read(name, _paths(name, options, trains), options, trains)
+    else:
+        files = read_task(_paths(name, options, trains), options)
+        data = kind_named(files.kind).from_files(name, files)
+    if data.summary:
+        log.info("%s: %s", name, data.summary)
     if not data.dev:
-        split_task(data, options, settings.save)
-    elif is_one_file and settings.model and not settings.score_seen_rows:
-        leave_out_earlier(data, Path(settings.model).expanduser())
+        split_task(data, kind_of(data.task), options, settings.save)
     if data.test and not data.scored_test:
         data.note(f"{data.test[name].files[0].name} has no labels, so it is only predicted.")
     # These are said before the long work too, since one may show that a file is misread.
@@ -44,7 +39,7 @@ def load_own(name: str, settings: GlueSettings) -> TaskData:
 
 
 def _search_paths(options: ExtraTask) -> dict[str, Path]:
-    """The judgements of a search task, by role. It is empty for any other task."""
+    """Return the judgement files of a search task, by role, or {} for any other task."""
     if options.kind not in (None, "search"):
         return {}
     folder = Path(options.folder).expanduser() if options.folder else None
@@ -62,41 +57,8 @@ def _search_paths(options: ExtraTask) -> dict[str, Path]:
     return dict(zip(("dev", "test"), files, strict=False)) if is_search else {}
 
 
-def _kind_in(paths: Mapping[str, Path], options: ExtraTask) -> str:
-    """The name of the kind of task that the files show."""
-    if any(conll_columns(path, options) for path in paths.values()):
-        return "tagging"
-    table = read_table(next(iter(paths.values())), options)
-    if fields_of(table, options):
-        return "tagging"
-    if options.regression:
-        return "regression"
-    try:
-        if options.regression is None and has_label_sets(table, options):
-            return "multilabel"
-        return "classification" if flag_columns(table, options) else _kind_of_label(table, options)
-    except NoSuchColumn as error:
-        raise UserError(
-            f"{error}\nFor tagging, tags must be like O and B-PER, or numbers with tag_names."
-        ) from None
-
-
-def _kind_of_label(table: Table, options: ExtraTask) -> str:
-    text_keys = text_keys_of(table, options)
-    key = label_key_of(table, options, text_keys)
-    rows = [row for row in table.rows(text_keys, key) if row.label]
-    labels = [row.label for row in rows]
-    are_tags = len(set(labels)) > 1 and "O" in labels and all(map(TAG.fullmatch, set(labels)))
-    if are_tags and not any(" " in row.texts[0] for row in rows):
-        raise UserError(
-            f"{table.path} has a word and its tag in each row. For tagging, save it as CSV, with a "
-            "blank row between sentences or a sentence_id column. Else set kind: classification."
-        )
-    return "regression" if are_amounts(table, key, labels, options) else "classification"
-
-
 def _paths(name: str, options: ExtraTask, trains: bool) -> dict[str, Path]:
-    """The task's files, by role. A task that trains may lack a dev file, and is then split."""
+    """Return the task's files, by role. A task that trains may lack a dev file."""
     paths = {}
     for role in ("train", "dev", "test") if trains else ("dev", "test"):
         given = getattr(options, role)
@@ -110,7 +72,7 @@ def _paths(name: str, options: ExtraTask, trains: bool) -> dict[str, Path]:
         if path:
             paths[role] = path
         elif not paths:
-            mend = ", or score a fine-tuned model with max_epochs 0" if role == "train" else ""
+            fix = ", or score a fine-tuned model with max_epochs 0" if role == "train" else ""
             where = f" in {options.folder}" if options.folder else ""
-            raise UserError(f"extra_tasks.{name} has no {role} file{where}. Give one{mend}.")
+            raise UserError(f"extra_tasks.{name} has no {role} file{where}. Give one{fix}.")
     return paths

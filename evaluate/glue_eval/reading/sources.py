@@ -1,9 +1,9 @@
-"""Where the files of a split are: in a folder, under any of their usual names, or on the hub."""
+"""Find the files of a split: in a folder, under any of their usual names, or on the hub."""
 
 import re
 from pathlib import Path
 
-from data_utils.readers.labelled import plain
+from data_utils.readers.cells import normalize_name
 from data_utils.support import hub
 from data_utils.support.errors import UserError
 from glue_eval.tasks import ScoredTask, task_names
@@ -25,7 +25,7 @@ FILE_NAME = re.compile(
 
 
 def in_folder(data_dir: Path, task: ScoredTask, split: str) -> list[Path]:
-    """The file of a split, or its shards; nothing if it is absent."""
+    """Return the file of a GLUE split, or its shards, or [] if it is absent."""
     if not data_dir.is_dir():
         raise UserError(f"data_dir: there is no folder '{data_dir}'.")
     folders = [
@@ -35,7 +35,7 @@ def in_folder(data_dir: Path, task: ScoredTask, split: str) -> list[Path]:
         if task_names(folder.name) != [task.name]:
             continue
         stems = [split.replace("dev", word) for word in DEV_NAMES]
-        if plain(folder.name) in ("ax", "diagnostic"):
+        if normalize_name(folder.name) in ("ax", "diagnostic"):
             stems = {"diagnostic": [split, "test"], "diagnostic-full": [split]}.get(split, [])
         files = _files(folder, stems) or _files(folder / "data", stems)
         if files:
@@ -45,13 +45,13 @@ def in_folder(data_dir: Path, task: ScoredTask, split: str) -> list[Path]:
 
 def _files(folder: Path, stems: list[str]) -> list[Path]:
     groups: dict[tuple[int, int, str, int], list[Path]] = {}
-    stems = list(map(plain, stems))
+    stems = list(map(normalize_name, stems))
     for file in sorted(folder.glob("*")):
         name = FILE_NAME.fullmatch(file.name)
-        if name and plain(name["stem"]) in stems:
+        if name and normalize_name(name["stem"]) in stems:
             preference = (
                 KINDS.index(name["kind"].lower()),
-                stems.index(plain(name["stem"])),
+                stems.index(normalize_name(name["stem"])),
                 name["packing"] or "",
             )
             groups.setdefault((*preference, int(name["shards"] or 1)), []).append(file)
@@ -67,7 +67,7 @@ def _files(folder: Path, stems: list[str]) -> list[Path]:
 
 
 def in_own_folder(folder: Path, split: str) -> Path | None:
-    """The file of a split of the user's task, such as dev.tsv, valid.txt.gz or eng.testa."""
+    """Return the file of a split of a user's task, such as dev.tsv, valid.txt.gz or eng.testa."""
     if not folder.is_dir():
         raise UserError(
             f"there is no file or folder '{folder}'. Give a task as one labelled file, as its "
@@ -76,7 +76,7 @@ def in_own_folder(folder: Path, split: str) -> Path | None:
     found = []
     for file in sorted([*folder.glob("*"), *folder.glob("data/*")]):
         words = set(re.split(r"[._ -]", file.name.lower()))
-        splits = [one for one, names in OWN_NAMES.items() if words.intersection(names)]
+        splits = [role for role, names in OWN_NAMES.items() if words.intersection(names)]
         if (
             splits == [split] and file.is_file() and not file.name.startswith(".")
         ):  # so not train_dev.tsv
@@ -90,7 +90,7 @@ def in_own_folder(folder: Path, split: str) -> Path | None:
 
 
 def from_hub(task: ScoredTask, split: str, cache_dir: str | None) -> list[Path]:
-    """The file of a split, downloaded if need be. The hub lacks the diagnostic set's labels."""
+    """Download a split's file, unless it is cached. The hub lacks the diagnostic set's labels."""
     if split == "diagnostic-full":
         return []
     stem = (

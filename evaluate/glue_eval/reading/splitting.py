@@ -1,4 +1,4 @@
-"""One labelled file, cut into training, dev and test sets.
+"""Split one labelled file into training, dev and test sets.
 
 Rows that belong together form a group: copies, near copies, and rows with one `group_key`. Groups
 are dealt out in the file's order, each to a set that is short of its class. No choice looks at a
@@ -11,20 +11,19 @@ import json
 import random
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from data_utils.near_copies import copy_groups
-from data_utils.readers.labelled import match_keys, spelt
-from data_utils.readers.labels import whole
+from data_utils.readers.cells import cell_text, match_keys
+from data_utils.readers.labels import whole_number
+from data_utils.readers.messages import list_names
 from data_utils.readers.options import ExtraTask
 from data_utils.support import files, ownership
 from data_utils.support.errors import UserError
-from glue_eval.formats.records import write_records
-from glue_eval.kinds import kind_of
+from glue_eval.formats.writing import write_rows
 from glue_eval.splits import Split, TaskData
 
 SPLITS = "splits"  # The folder in `save`, with one inside for each task.
@@ -33,7 +32,15 @@ FORMAT_VERSION = 1
 ROLES = ("train", "dev", "test")
 
 
-def split_task(data: TaskData, options: ExtraTask, save: str | None) -> None:
+class Stratifier(Protocol):
+    """What splitting needs to know of a kind of task."""
+
+    def strata(self, label: Any) -> list[Hashable]: ...
+
+    def part(self, split: Split, rows: Sequence[int]) -> Split: ...
+
+
+def split_task(data: TaskData, kind: Stratifier, options: ExtraTask, save: str | None) -> None:
     """Take a dev set out of a task's training rows, and a test set if it has none."""
     name, everything = data.task.name, data.train
     assert everything
@@ -43,7 +50,6 @@ def split_task(data: TaskData, options: ExtraTask, save: str | None) -> None:
     recipe = {"shares": shares, "seed": options.split_seed, "group_key": options.group_key}
     digests = [_digest(texts) for texts in everything.texts]
     stored = _stored_roles(name, options, save, recipe)
-    kind = kind_of(data.task)
     strata = [kind.strata(label) for label in everything.labels]
     groups = _groups(everything, options.group_key)
     roles = _deal(groups, strata, digests, stored, shares, options.split_seed)
@@ -65,28 +71,8 @@ def split_task(data: TaskData, options: ExtraTask, save: str | None) -> None:
     data.note(f"{everything.files[0].name} is split into {sizes} rows, as in {SPLITS}/{name}.")
 
 
-def leave_out_earlier(data: TaskData, model: Path) -> None:
-    """Where a kept model is scored on one whole file, mark the rows that trained or chose it."""
-    kept = model.resolve()
-    record = kept.parent.parent / SPLITS / kept.name / RECORD
-    if not record.is_file():
-        return
-    stored = files.read_versioned(record, FORMAT_VERSION)["rows"]
-    used = {*stored["train"], *stored["dev"]}
-    split = data.dev[data.task.name]
-    rows = frozenset(row for row, texts in enumerate(split.texts) if _digest(texts) in used)
-    if len(rows) == len(split.texts):
-        raise UserError(
-            f"every row of {split.files[0]} trained or chose this model, so none is left to score. "
-            "Give other rows, or set score_seen_rows to score these."
-        )
-    if rows:
-        data.dev[data.task.name] = replace(split, left_out=rows)
-        data.note(f"{len(rows):,} row(s) trained or chose this model, and are not scored.")
-
-
 def write_split(save: Path, data: TaskData) -> list[Path]:
-    """If a task was split, write its sets as the folder of a task. Returns that folder."""
+    """If a task was split, write its sets as the folder of a task. Return that folder."""
     if not data.split_record:
         return []
     name = data.task.name
@@ -94,7 +80,7 @@ def write_split(save: Path, data: TaskData) -> list[Path]:
     sets = {"train": data.train, "dev": data.dev[name], "test": data.test.get(name)}
     for role, split in sets.items():
         if split and role in data.split_record["rows"]:
-            write_records(folder / f"{role}.jsonl", split.records)
+            write_rows(folder / f"{role}.jsonl", split.records)
         else:
             ownership.remove(folder / f"{role}.jsonl")
     ownership.write_json(folder / RECORD, data.split_record)
@@ -108,7 +94,7 @@ def _digest(texts: Sequence[str]) -> str:
 def _stored_roles(
     name: str, options: ExtraTask, save: str | None, recipe: dict[str, Any]
 ) -> dict[str, str]:
-    """The role of each row of an earlier split, by its digest. Other settings begin a new split."""
+    """Return each row's role in an earlier split with the same settings, by its digest."""
     for folder in filter(None, (save, options.split_from)):
         file = Path(folder).expanduser() / SPLITS / name / RECORD
         stored = files.read_versioned(file, FORMAT_VERSION) if file.is_file() else {}
@@ -125,7 +111,7 @@ def _stored_roles(
 
 
 def _groups(split: Split, group_key: str | None) -> list[list[int]]:
-    """The rows of each group, in the order of their first rows."""
+    """Return the rows of each group, in the order of their first rows."""
     if len(set(map(len, split.texts))) == 1 and len(split.texts[0]) == 2:
         # Both halves of a pair must match: two questions on one passage are different rows.
         copies: list[Any] = list(
@@ -142,20 +128,23 @@ def _groups(split: Split, group_key: str | None) -> list[list[int]]:
 
 
 def group_values(split: Split, group_key: str) -> list[Hashable]:
-    """Each row's value in the column `group_key`."""
+    """Return each row's value in the column `group_key`."""
     present = list(dict.fromkeys(key for record in split.records for key in record))
     keys = match_keys(present, [(group_key,)])
     if not keys:
         raise UserError(
             f"{split.files[0]} has no column '{group_key}'. Set group_key to one of: "
-            f"{', '.join(present):.300}."
+            f"{list_names(present)}."
         )
     # A row with no value is a group of its own.
-    return [whole(spelt(one.get(keys[0]))) or row for row, one in enumerate(split.records)]
+    return [
+        whole_number(cell_text(cells.get(keys[0]))) or row
+        for row, cells in enumerate(split.records)
+    ]
 
 
 def _joined(columns: Sequence[Sequence[Hashable]]) -> list[list[int]]:
-    """The sets of rows that share a value in any of the columns, directly or by a chain."""
+    """Return the connected sets of rows that share a value in any of the columns."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
@@ -181,7 +170,7 @@ def _deal(
     shares: dict[str, float],
     seed: int,
 ) -> list[str]:
-    """Each row's role. A group counts once, under the strata of its first row."""
+    """Assign each row a role. A group counts once, under the strata of its first row."""
     dealt: defaultdict[Hashable, Counter[str]] = defaultdict(Counter)
     roles = [""] * len(digests)
     known = [[stored[digests[row]] for row in group if digests[row] in stored] for group in groups]
@@ -201,7 +190,7 @@ def _deal(
 
 
 def _next_role(dealt: Counter[str], shares: dict[str, float], dice: random.Random) -> str:
-    """A set that has less than its share of a stratum. Training gets the first of each."""
+    """Pick a set that has less than its share of a stratum. Training gets the first of each."""
     if not dealt["train"]:
         return "train"
     total = (dealt.total() + 1) / sum(shares.values())

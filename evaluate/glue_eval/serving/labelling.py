@@ -1,4 +1,4 @@
-"""Labels a file of any size: its rows in order, with all their columns and then the answers."""
+"""Label a file of any size. Its rows come back in order, with all their cells and the answers."""
 
 import logging
 import time
@@ -11,22 +11,27 @@ import pyarrow as pa
 from pydantic import Field
 from tqdm import tqdm
 
-from data_utils.readers import labelled, tagged
+from backbones.model_folder import ModelFolder
+from data_utils.readers import tagged
+from data_utils.readers.cells import has_text
+from data_utils.readers.columns import TEXT_KEYS
 from data_utils.readers.options import Decoding
-from data_utils.readers.reading import DataFormat, ReadSettings, Record
+from data_utils.readers.reading import DataFormat, Record
+from data_utils.readers.table import check_text
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
-from data_utils.support.options import CommaList, setting, validate
+from data_utils.support.options import CommaList, setting
+from glue_eval.formats import writing
 from glue_eval.kinds import kind_named
-from glue_eval.serving.finding import description_of, find_served
+from glue_eval.serving.finding import description_of
 from glue_eval.serving.inputs import InputTable
-from glue_eval.serving.outputs import writer_for
 
 if TYPE_CHECKING:
     from glue_eval.serving.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
+EMBEDDED_KEYS = [("title", "text"), ("text",), ("sentence",), ("query",)]
 ENTITY = pa.struct(
     {
         "text": pa.string(),
@@ -64,8 +69,10 @@ class PredictSettings(Decoding):
 
 
 def label_file(model: str | Path, source: Path, to: Path, settings: PredictSettings) -> None:
-    """Write `to`. All that could be wrong with the files is found before the model is loaded."""
-    writer_for(to)
+    """Write `to`. The files are checked before the model is loaded."""
+    suffix = to.suffix.lower()
+    if suffix not in writing.SUFFIXES:
+        raise UserError(f"the name of {to} should end in one of {', '.join(writing.SUFFIXES)}.")
     if to.is_dir() or (to.exists() and source.exists() and to.samefile(source)):
         raise UserError(f"{to} is a folder, or the input itself. Give --to a new file.")
     if to.is_symlink() or (to.exists() and not ownership.is_ours(to)):
@@ -73,86 +80,106 @@ def label_file(model: str | Path, source: Path, to: Path, settings: PredictSetti
             f"{to} was not written by this program, or has been changed since, so it is not "
             "replaced. Give --to another name."
         )
-    folder = find_served(model, settings.cache_dir)
-    table, keys = _open(source, description_of(folder), settings)
+    folder = ModelFolder.open(model, settings.cache_dir, for_prediction=True).path
+    task = description_of(folder)
+    takes_words = task is not None and kind_named(task["kind"]).takes_words
+    table, keys = _open(source, task, takes_words, settings)
+    total, types = _check(table, keys, takes_words, suffix)
 
     from glue_eval.serving.predictor import predictor_for
 
     predictor = predictor_for(folder, settings.device, settings.role)
     [example] = predictor.answer([["a"] * len(keys)])
-    names = {name: _unused_name(name, table.types) for name in example}
-    added = {names[name]: TYPES.get(name, TYPES.get(type(example[name]))) for name in example}
-    log.info("Reading %s, and adding %s", " and ".join(keys), " and ".join(added))
-    # Excel needs the byte-order mark to know UTF-8, and it writes one itself.
+    names = {name: _unused_name(name, types) for name in example}
+    types |= {names[name]: TYPES.get(name, TYPES.get(type(example[name]))) for name in example}
+    plan = f"Reading {' and '.join(keys)}, and adding {' and '.join(names.values())}"
+    log.info("%s", "; ".join([plan, *table.file.notes]))
+    header = {name: table.file.header.get(name, name) for name in types}
+    # Excel needs the byte-order mark to recognise UTF-8, and it writes one itself.
     is_marked = table.format == "xlsx" or table.file.head_bytes.startswith(b"\xef\xbb\xbf")
-    write = writer_for(to, "utf-8-sig" if is_marked else "utf-8")
-    with ownership.writing_file(to) as draft:
-        write(draft, table.types | added, _answered(table, keys, predictor, names))
+    rows = _answered(table, total, keys, predictor, names, suffix in (".csv", ".tsv"))
+    writing.write_rows(to, rows, header, types, "utf-8-sig" if is_marked else "utf-8")
 
 
 def _open(
-    source: Path, task: Mapping[str, Any] | None, settings: PredictSettings
+    source: Path, task: Mapping[str, Any] | None, takes_words: bool, settings: PredictSettings
 ) -> tuple[InputTable, list[str]]:
-    """The file, and its columns of text. An embedder has no `task`."""
-    tags = task is not None and kind_named(task["kind"]).takes_words
-    choices: list[Sequence[str]]
-    if task is None:
-        choices = [("title", "text"), ("text",), ("sentence",), ("query",)]
-    elif tags:
-        choices = [task["columns"][:1] or ["text"], *tagged.WORD_KEYS]
-    else:
-        own = task["columns"]
-        choices = [keys for keys in [own, *labelled.TEXT_KEYS] if len(own) in (0, len(keys))]
-        choices = list(filter(None, choices))
-    if settings.text_keys:
-        if task and (tags or task["columns"]) and len(settings.text_keys) != len(choices[0]):
-            raise UserError(
-                f"the model reads {len(choices[0])} text(s) of each row. Give --text-keys as many."
-            )
-        choices = [settings.text_keys]
-    is_known = settings.text_keys or (task and task["columns"])
-    reading = settings.model_dump(include=set(ReadSettings.model_fields))
-    reading["text_key"] = choices[0][0] if is_known else None  # It helps to find the header.
-    table = InputTable(source, validate(ReadSettings, reading), takes_words=tags)
-    keys = labelled.match_keys(list(table.types), choices)
-    if not keys and len(table.types) == 1 and not (is_known and len(choices[0]) == 2):
-        keys = None if settings.text_keys else list(table.types)
-    if not keys:
-        wanted = " with ".join(map(repr, choices[0])) if is_known else "of text"
-        raise UserError(
-            f"{source} has no column {wanted}. Its columns are: {', '.join(table.types):.300}. "
-            "Name the text's with --text-keys."
-        )
-    table.require_text(keys)
-    return table, keys
+    """Return the file and its text columns. An embedder has no `task`."""
+    trained = task["columns"] if task else []
+    width = 1 if takes_words else len(trained)  # It is 0 if the model may read one text or two.
+    if settings.text_keys and width not in (0, len(settings.text_keys)):
+        raise UserError(f"the model reads {width} text(s) of each row. Give --text-keys as many.")
+    usual = tagged.WORD_KEYS if takes_words else TEXT_KEYS if task else EMBEDDED_KEYS
+    # A column's number in a training file with no header says nothing about this file.
+    named = settings.text_keys or ([] if "".join(trained).isdecimal() else trained)
+    choices = [named] if settings.text_keys else [named, *usual]
+    choices = [keys for keys in choices if keys and width in (0, len(keys))]
+    reading = settings.reading.model_copy(update={"text_key": named[0] if named else None})
+    table = InputTable(source, reading, takes_words)  # The text's name helps to find the header.
+    return table, table.find_text(choices, may_detect=width < 2 and not settings.text_keys)
 
 
-def _unused_name(name: str, taken: Mapping[str, Any]) -> str:
-    """The user's own column of that name stays as it is."""
-    folded = set(map(str.casefold, taken))
-    names = (f"{name}_{number}" if number > 1 else name for number in count(1))
-    return next(one for one in names if one not in folded)
-
-
-def _answered(
-    table: InputTable, keys: Sequence[str], predictor: "Predictor", names: Mapping[str, str]
-) -> Iterator[list[Record]]:
-    began = time.monotonic()
-    without_text = 0
-    with tqdm(total=table.rows, unit="row", leave=False, disable=None) as bar:
-        for rows in table.chunks():
-            answers = predictor.answer([[row.get(key) for key in keys] for row in rows])
-            without_text += answers.count({})
-            for row, answer in zip(rows, answers, strict=True):
-                row.update({column: answer.get(name) for name, column in names.items()})
-            yield rows
-            bar.update(len(rows))
-    if without_text == table.rows:
+def _check(
+    table: InputTable, keys: Sequence[str], takes_words: bool, suffix: str
+) -> tuple[int, dict[str, Any]]:
+    """Refuse a bad row before the long work. Return the number of rows, and each column's type."""
+    total, any_text = 0, False
+    types: dict[str, Any] = {}
+    for chunk in table.chunks():
+        for line, row in chunk:
+            total += 1
+            for key in keys:
+                check_text(table.file, line, key, cell := row.get(key))
+                is_words = (
+                    takes_words
+                    and isinstance(cell, list)
+                    and not any(isinstance(word, list | dict) for word in cell)
+                )
+                if isinstance(cell, list | dict) and not is_words:
+                    raise UserError(
+                        f"{table.file.path}, line {line}: '{key}' holds {cell!r:.40}, not text. "
+                        "Name the text's column with --text-keys."
+                    )
+                any_text = any_text or (cell is not None and has_text(str(cell)))
+            if suffix == ".xlsx":
+                writing.check_fits_excel(total, row.values())
+        types = writing.column_types([row for _, row in chunk], types)
+    table.file.warn_of_skipped()
+    if not any_text:
         raise UserError(
             f"{table.file.path}: '{keys[0]}' is empty in every row. Name the text's column with "
             "--text-keys."
         )
-    seconds = time.monotonic() - began
-    log.info(f"{table.rows:,} rows in {seconds:,.1f} s on {predictor.device.type}")
-    if without_text:
-        log.info(f"{without_text:,} of them have no text, and so no answer")
+    return total, {field.name: field.type for field in table.file.schema or ()} or types
+
+
+def _unused_name(name: str, taken: Mapping[str, Any]) -> str:
+    """Number the name of an added column if the user has a column of that name."""
+    folded = set(map(str.casefold, taken))
+    names = (f"{name}_{number}" if number > 1 else name for number in count(1))
+    return next(candidate for candidate in names if candidate not in folded)
+
+
+def _answered(
+    table: InputTable,
+    total: int,
+    keys: Sequence[str],
+    predictor: "Predictor",
+    names: Mapping[str, str],
+    escapes_formulas: bool,
+) -> Iterator[Record]:
+    began = time.monotonic()
+    unanswered = 0
+    with tqdm(total=total, unit="row", leave=False, disable=None) as bar:
+        for chunk in table.chunks():
+            answers = predictor.answer([[row.get(key) for key in keys] for _, row in chunk])
+            unanswered += answers.count({})
+            for (_, row), answer in zip(chunk, answers, strict=True):
+                if escapes_formulas and writing.is_formula(row.get(keys[0])):
+                    for entity in answer.get("entities", ()):  # The text gains an apostrophe.
+                        entity.update(start=entity["start"] + 1, end=entity["end"] + 1)
+                yield row | {column: answer.get(name) for name, column in names.items()}
+            bar.update(len(chunk))
+    log.info(f"{total:,} rows in {time.monotonic() - began:,.1f} s on {predictor.device.type}")
+    if unanswered:
+        log.info(f"{unanswered:,} of them have no text, and so no answer")

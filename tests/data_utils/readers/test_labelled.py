@@ -1,24 +1,34 @@
 """The reader of a user's own labelled files."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from data_utils.readers.labelled import LabelledColumns, read_table
-from data_utils.readers.labels import read_labelled_sets
+from data_utils.readers.annotations import read_table
+from data_utils.readers.labelled import read_labelled
+from data_utils.readers.options import TaskReading
 from data_utils.support.errors import UserError
 
 
 @pytest.fixture
 def read_sets(tmp_path):
     def read_sets(*files, ends_in_test=False, **settings):
-        columns, tables = LabelledColumns(**settings), []
+        columns, tables = TaskReading(**settings), []
         for number, rows in enumerate(files):
             is_csv = isinstance(rows, str)
             path = tmp_path / f"{number}.{'csv' if is_csv else 'jsonl'}"
             path.write_text(rows if is_csv else "\n".join(map(json.dumps, rows)), encoding="utf-8")
-            tables.append(read_table(path, columns))
-        return read_labelled_sets(tables, columns, ends_in_test=ends_in_test)
+            tables.append(read_table(path, columns, columns.label_key))
+        reading = read_labelled(tables, columns, ends_in_test=ends_in_test, single_label=True)
+        return [
+            SimpleNamespace(
+                **reading._asdict(),
+                rows=table.rows,
+                targets=[row.label for row in table.rows if row.label is not None],
+            )
+            for table in tables
+        ]
 
     return read_sets
 
@@ -151,7 +161,9 @@ def test_a_spreadsheets_total_is_no_example(read):
 
 def test_a_rejected_label_is_never_learnt(read):
     answers = ["accept", "reject", "ignore", "accept"]
-    rows = [row | {"answer": answers[n]} for n, row in enumerate(with_labels(*"abcd"))]
+    rows = [
+        row | {"answer": answers[n], "_task_hash": n} for n, row in enumerate(with_labels(*"abcd"))
+    ]
     assert labels_of(read(rows)) == ["a", "d"]
     one_question = [row | {"label": "SPAM"} for row in rows]
     with pytest.raises(UserError, match="label_key: answer"):
@@ -162,9 +174,9 @@ def test_a_rejected_label_is_never_learnt(read):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        (with_labels(0.5, 1.5, "high"), "line 3: the label 'high' is no number"),
-        (with_labels("0,5", "1,5"), "line 1: the label '0,5' is no number"),
-        (with_labels("1 200", "$35", "7%"), "line 1: the label '1 200' is no number"),
+        (with_labels(0.5, 1.5, "high"), "line 3: the label 'high' is not a number"),
+        (with_labels("0,5", "1,5"), "line 1: the label '0,5' is not a number"),
+        (with_labels("1 200", "$35", "7%"), "line 1: the label '1 200' is not a number"),
         (with_labels("a", ["a", "b"]), "line 2.*one class or number"),
         ([{"text": "", "label": "a"}], "'text' is empty in every row"),
         (with_labels(-1, -1), "only rows with no label"),

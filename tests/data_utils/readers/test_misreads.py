@@ -13,7 +13,7 @@ import pytest
 
 from data_utils.readers import reading
 from data_utils.readers.reading import ReadSettings
-from data_utils.readers.tables import read_records
+from data_utils.readers.records import read_records
 from data_utils.support.errors import UserError
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize 4096\n"
@@ -265,7 +265,7 @@ from pathlib import Path
 import pyarrow.parquet
 from data_utils.readers.documents import read_paragraphs
 from data_utils.readers.reading import InputFile, ReadSettings
-from data_utils.readers.tables import read_records
+from data_utils.readers.records import read_records
 from data_utils.support.errors import UserError
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 path, reading = Path(sys.argv[1]), ReadSettings()

@@ -156,12 +156,12 @@ def test_a_test_set_loses_no_row_and_is_put_in_index_order(tmp_path):
     [
         ("rte", "index\tsentence1\tsentence2\n0\ta\tb\n", "no column of labels.*test set"),
         ("rte", HEADER + "0\ta\tb\t-1\n", "only rows with no label"),
-        ("rte", HEADER + "0\ta\tb\tmaybe\n", "line 2: 'maybe' is no label of RTE"),
+        ("rte", HEADER + "0\ta\tb\tmaybe\n", "line 2: 'maybe' is not a label of RTE"),
         ("rte", "x\ty\tlabel\na\tb\t0\n", "Its keys are: x, y, label"),
-        ("rte", HEADER + "0,a,b,0\n", "line 2: 1 row.* do not have 4 columns"),
+        ("rte", HEADER + "0\ta\tb\t0\n1\ta\n2\tb\n", "line 3: 2 row.* do not have 4 columns"),
         ("rte", "", "holds no rows"),
         ("rte", RTE.encode("latin-1"), "line 3.*encoding"),
-        ("stsb", HEADER + "0\ta\tb\t3,8\n", "line 2: the label '3,8' is no number"),
+        ("stsb", HEADER + "0\ta\tb\t3,8\n", "line 2: the label '3,8' is not a number"),
         ("stsb", HEADER + "0\ta\tb\t3800\n", "line 2.*from 0 to 5"),
     ],
 )

@@ -180,7 +180,7 @@ TAGGED = {
     ),
     "Label Studio": from_label_studio([SENTENCE], [STUDIO_SPANS]),
     "Label Studio's CSV": as_csv(rows([json.dumps(STUDIO_SPANS)], texts=[SENTENCE])),
-    "sloppy spans": as_jsonl(rows([[(1, 10, "PER"), (14, 22, "LOC")]], texts=[SENTENCE])),
+    "spans with spaces": as_jsonl(rows([[(0, 10, "PER"), (14, 23, "LOC")]], texts=[SENTENCE])),
 }
 
 
@@ -215,7 +215,7 @@ def test_numbered_tags_follow_the_names_that_datasets_stores(read):
         ([(0, 9, "PER"), (4, 14, "LOC")], "overlaps"),
         ([(25, 99, "PER")], "no words in the text"),
         ([STUDIO_SPANS[0] | {"start": 4}], "points at 'Byron'"),
-        (["PER"], "no list of spans"),
+        (["PER"], "not a list of spans"),
     ],
 )
 def test_spans_that_do_not_fit_are_named_or_skipped(read, spans, message):
