@@ -7,8 +7,9 @@ reported without the seconds that torch takes to load.
 from dataclasses import replace
 from itertools import chain, product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from backbones.model_folder import ModelFolder
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
 from data_utils.support.files import cache_root
@@ -28,9 +29,6 @@ from glue_eval.scoring.tuning import find_rates
 from glue_eval.splits import TaskData
 from glue_eval.tasks import TASKS
 
-if TYPE_CHECKING:
-    from glue_eval.finetuning.worker import Worker
-
 
 class Side(NamedTuple):
     """The model or the baseline, ready for its trials."""
@@ -41,13 +39,6 @@ class Side(NamedTuple):
     missing_classes: dict[str, list[str]]  # For each task, those that the model has no output for.
 
 
-class TrialPlan(NamedTuple):
-    """The trials of one side."""
-
-    scored: list[list[Trial]]  # For each task.
-    unscored: list[Trial]  # Those that run only for others to start from.
-
-
 def check(settings: GlueSettings) -> dict[str, TaskData]:
     """Refuse whatever `evaluate` would refuse before it trains. Returns the tasks' data by name.
 
@@ -56,9 +47,9 @@ def check(settings: GlueSettings) -> dict[str, TaskData]:
     """
     data = _checked_data(settings)
     if settings.model:
-        _checked_worker(settings, data)
+        _side(settings, data, Path())
     if settings.baseline:
-        _checked_worker(_of_baseline(settings), data, is_baseline=True)
+        _side(settings, data, Path(), is_baseline=True)
     if settings.device not in ("auto", "cpu") or settings.precision != "auto":
         from backbones.device import choose_device, choose_precision
 
@@ -102,7 +93,7 @@ def evaluate(
     root = trials_in or save / outputs.TRIALS
     sides = {"model": _side(settings, data, root)}
     if settings.baseline:
-        sides["baseline"] = _side(_of_baseline(settings), data, root, is_baseline=True)
+        sides["baseline"] = _side(settings, data, root, is_baseline=True)
     selections = _run_and_select(*sides.values())
     if rank() != 0:
         return {}
@@ -144,13 +135,13 @@ def dev_score(settings: GlueSettings, *, seen: Seen | None = None) -> float:
 
 def _run_and_select(*sides: Side) -> list[list[Selection]]:
     """Run all trials. Rank 0 returns each side's selection for each task."""
-    plans = [(side.trials, _plan(side)) for side in sides]
+    plans = [(side.trials, *_plan(side)) for side in sides]
     run_trials(
-        [(trials, trial) for trials, plan in plans for trial in chain(plan.unscored, *plan.scored)]
+        [(trials, trial) for trials, scored, other in plans for trial in chain(other, *scored)]
     )
     if rank() != 0:
         return []
-    return [[choose(trials, of_task) for of_task in plan.scored] for trials, plan in plans]
+    return [[choose(trials, of_task) for of_task in scored] for trials, scored, _ in plans]
 
 
 def _checked_data(settings: GlueSettings, seen: Seen | None = None) -> dict[str, TaskData]:
@@ -167,39 +158,24 @@ def _checked_data(settings: GlueSettings, seen: Seen | None = None) -> dict[str,
     return data
 
 
-def _of_baseline(settings: GlueSettings) -> GlueSettings:
-    return settings.model_copy(update={"model": settings.baseline, "keep_models": False})
-
-
-def _checked_worker(
-    settings: GlueSettings, data: dict[str, TaskData], is_baseline: bool = False
-) -> "tuple[Worker, dict[str, list[str]]]":
-    """Return the model's worker and each task's missing classes. Refuses an unsuitable model."""
-    from glue_eval.finetuning.models import find_model
-    from glue_eval.finetuning.worker import Worker
-
-    worker = Worker(settings, find_model(str(settings.model), settings.cache_dir), is_baseline)
-    kinds = {name: worker.check(task) for name, task in data.items()}
-    return worker, {name: kind.missing_classes if kind else [] for name, kind in kinds.items()}
-
-
 def _side(
     settings: GlueSettings, data: dict[str, TaskData], root: Path, is_baseline: bool = False
 ) -> Side:
-    from backbones.configs import read_config
-    from glue_eval.finetuning.models import fingerprint
+    """Open the model or the baseline, and refuse it if it cannot do the tasks."""
+    from glue_eval.finetuning.worker import Worker
 
-    worker, missing_classes = _checked_worker(settings, data, is_baseline)
-    config = read_config(worker.folder)
-    about = {
-        "name": without_folders(str(settings.model)),
-        "sha256": fingerprint(worker.folder),
-        "type": config.model_type,
-    }
+    if is_baseline:
+        settings = settings.model_copy(update={"model": settings.baseline, "keep_models": False})
+    model = ModelFolder.open(str(settings.model), settings.cache_dir)
+    worker = Worker(settings, model.path, is_baseline)
+    missing_classes = {name: worker.check(task).missing_classes for name, task in data.items()}
+    config = model.read_config()
+    name = without_folders(str(settings.model))
+    about = {"name": name, "sha256": model.digest, "type": config.model_type}
     width = getattr(config, "hidden_size", BASE_WIDTH)
-    # Many runs begin from one model, so a baseline's trials are worth keeping for them all.
+    # Many runs start from one model, so they share a baseline's trials through the cache.
     cache = cache_root(settings.cache_dir) / "trials" / worker.identity() if is_baseline else None
-    trials = Trials(worker.settings, about["sha256"], worker.do, root, width, cache)
+    trials = Trials(worker.settings, model.digest, worker.do, root, width, cache)
     return Side(data, trials, about, missing_classes)
 
 
@@ -226,8 +202,11 @@ def _write_files(
     return written
 
 
-def _plan(side: Side) -> TrialPlan:
-    """List a model's trials. This runs the search for any learning rate that is `auto`."""
+def _plan(side: Side) -> tuple[list[list[Trial]], list[Trial]]:
+    """Return each task's trials, and the trials that run only for others to start from.
+
+    This runs the search for any learning rate that is `auto`.
+    """
     settings = side.trials.settings
     earlier: dict[str, list[Trial]] = {}
     last = None
@@ -242,7 +221,7 @@ def _plan(side: Side) -> TrialPlan:
     starts = {name: last if name in targets else None for name in scored if name not in earlier}
     grids = earlier | dict(zip(starts, _grids(side, starts), strict=True))
     unscored = [trials[0] for name, trials in earlier.items() if name not in scored]
-    return TrialPlan([grids[name] for name in scored], unscored)
+    return [grids[name] for name in scored], unscored
 
 
 def _grids(side: Side, starts: dict[str, Trial | None]) -> list[list[Trial]]:

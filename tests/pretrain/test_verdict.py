@@ -379,7 +379,7 @@ def test_a_short_held_out_text_gives_no_verdict_however_often_it_is_read(
 
 
 def test_a_new_head_that_did_not_move_is_not_called_learnt(adapting, tmp_path, command):
-    values = adapting | {"modes": "mlm,cap,tf", "lr": 1e-12, "train_tokens": kit.STEP}
+    values = adapting | {"modes": "mlm,wlen", "lr": 1e-12, "train_tokens": kit.STEP}
     config = kit.write_config(tmp_path / "a.yaml", **values)
     out = command("--config", config, "--save", tmp_path / "run")[1]
     assert not section(out, "Learnt") and "±0.001" in out and "±0.000" not in out

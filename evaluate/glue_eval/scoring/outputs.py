@@ -19,6 +19,7 @@ from glue_eval.config import GlueSettings
 from glue_eval.kinds import TASK_FILE, kind_of
 from glue_eval.kinds.base import Answers
 from glue_eval.reading.splitting import SPLITS
+from glue_eval.reading.training_rows import record_training_rows
 from glue_eval.scoring import cards
 from glue_eval.scoring.choosing import Selection
 from glue_eval.scoring.results import RESULTS
@@ -98,6 +99,7 @@ def keep_model(save: Path, trials: Trials, selection: Selection, stage: str | No
         for file in filter(ownership.is_ours, weights.iterdir()):
             shutil.copyfile(file, draft / file.name)
         files.write_json(draft / TASK_FILE, description)
+        record_training_rows(draft, best.data, start=draft)  # An earlier release's trial has none.
     cards.write_card(folder, description)
     tried = [seed.trial for seeds in [*selection.grid, selection.chosen] for seed in seeds]
     trials.drop_weights(trial for trial in tried if trial != best)

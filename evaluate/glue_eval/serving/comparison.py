@@ -55,7 +55,8 @@ def compare_forms(
         kind = kind_of(data.task)
         metrics = [name for name in data.task.metrics if name not in kind.uncounted]
         metric = f"the mean of {' and '.join(metrics)}" if metrics[1:] else metrics[0]
-        measure = f"{metric} on {len(split.texts):,} {part} rows of {data.task.name}"
+        role = part if data.train or data.scored_test else "held-out"
+        measure = f"{metric} on {len(split.texts):,} {role} rows of {data.task.name}"
         if missing := answering_kind(first, data).missing_classes:
             measure += f" (the model lacks the classes {list_names(missing)}, and gets those wrong)"
         answers = {name: _answers(form, data, split) for name, form in forms.items()}

@@ -14,12 +14,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
-from backbones.configs import read_config
-from backbones.folders import model_folder
+from backbones.folders import TRAINING_ROWS, files_in, write_files
 from backbones.last_layer import first_token, skip_unread
-from backbones.loading import load_weights
+from backbones.model_folder import ModelFolder
 from backbones.sentence import embedder_files
 from data_utils.readers.builtin import python_docs
 from data_utils.support import files, markdown, ownership
@@ -48,7 +46,7 @@ def check_exportable(folder: Path, to: Path) -> None:
         raise UserError(f"an ONNX export needs three more libraries: {INSTALL}")
     if (folder / ONNX_FILE).is_file():
         raise UserError(f"{folder} is an ONNX export already. Give the model that it came from.")
-    if megabytes(model_folder(folder)) > MAX_MEGABYTES:
+    if megabytes(ModelFolder.open(folder).path) > MAX_MEGABYTES:
         raise UserError(
             f"the model is larger than the {MAX_MEGABYTES:,} MB that an ONNX file holds. "
             "Make it smaller first, with smaller.yaml."
@@ -98,8 +96,8 @@ def export_onnx(
 
 def _write_fp32(source: Predictor, folder: Path, texts: Sequence[str]) -> Predictor:
     """Fill a new folder with the fp32 graph, and check it against `source` on some `texts`."""
-    folder.mkdir(exist_ok=True)
-    read_config(model_folder(source.folder)).to_json_file(folder / "config.json")
+    model = ModelFolder.open(source.folder)
+    model.read_config().to_json_file(folder / "config.json")
     names = ["input_ids", "attention_mask"]
     if isinstance(source, TaskPredictor):
         tokenization = source.tokenization
@@ -108,14 +106,13 @@ def _write_fp32(source: Predictor, folder: Path, texts: Sequence[str]) -> Predic
         task |= {"windows": tokenization.windows, "labels": task["labels"] and source.kind.labels}
         task.pop("scores", None)  # They are those of the model in torch.
         files.write_json(folder / TASK_FILE, task)
+        write_files(folder, files_in(model.path, model.path, [TRAINING_ROWS]))
         tokenization.tokenizer.save_pretrained(folder)
         _write_graph(_Logits(source), names, "logits", folder / ONNX_FILE)
     elif isinstance(source, VectorPredictor):
         embedder = source.embedder
-        for name, content in embedder_files(model_folder(source.folder)).items():
-            if name.endswith(".json"):
-                (folder / name).parent.mkdir(exist_ok=True)
-                (folder / name).write_bytes(content)
+        contents = embedder_files(model.path)
+        write_files(folder, {name: contents[name] for name in contents if name.endswith(".json")})
         embedder.tokenizer.model_max_length = embedder.max_length
         embedder.tokenizer.save_pretrained(folder)
         _write_graph(embedder.network, names, "sentence_embedding", folder / ONNX_FILE)
@@ -139,8 +136,7 @@ class _Logits(torch.nn.Module):
 
     def __init__(self, source: TaskPredictor) -> None:
         super().__init__()
-        auto_class = getattr(transformers, source.kind.auto_class)
-        self.model, _ = load_weights(auto_class, source.folder, read_config(source.folder))
+        self.model = ModelFolder(source.folder).load(source.kind.auto_class)
         if not source.takes_words:
             skip_unread(self.model, first_token)
 
