@@ -18,7 +18,7 @@ from sampling import sample_task
 from scipy import stats
 
 from data_utils.support.console import run_command, table
-from pretrain.commands.compare import Study, compare
+from pretrain.reporting.study import Study, run_study
 
 # There is one task from each of the paper's three families: words, structure and meaning.
 BASE = {"modes": "mlm,tdr,sd,ict", "always_mlm": True, "masking": "word", "split": "97,3"}
@@ -88,7 +88,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--tokens", type=int, default=192 * 32 * 128, help="for each run")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     flags = parser.parse_args(arguments)
-    print(compare(study_of(flags), {}))
+    print(run_study(study_of(flags), {}))
 
     samples = json.loads((flags.save / "study/comparison.json").read_bytes())["samples"]
     columns = ["search score", *(one for one in samples["mlm"] if one.endswith("test score"))]

@@ -9,7 +9,7 @@ from pretrain.commands.export import export
 from pretrain.commands.extend import extend
 from pretrain.commands.plan import plan
 from pretrain.commands.predict import load_predictor, predict
-from pretrain.commands.train import metrics, train
+from pretrain.reporting.pipeline import metrics, train
 from pretrain.storage.config import load_settings
 from pretrain.tasks.base import Context, Outcome, Score, SentenceTask, Targets, TokenTask
 from pretrain.tasks.inputs import Inputs

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from glue_eval.config import ExtraTask, GlueSettings
-from pretrain.planning.request import task_options_section
+from pretrain.planning.loading import task_options_section
 from pretrain.planning.settings import SECTIONS
 from pretrain.tasks import registered
 

@@ -57,7 +57,7 @@ def parse_count(value: object) -> object:
 
 
 def format_count(count: float) -> str:
-    """Three significant digits, in the notation that `parse_count` reads."""
+    """Format with three significant digits, in the notation that `parse_count` reads."""
     if count < 10_000:
         return f"{count:.0f}"
     rounded = float(f"{count:.3g}")
@@ -83,7 +83,7 @@ def split_pairs(value: object) -> object:
 
 
 def anchored(name: str) -> str:
-    """A path or glob that exists, made absolute so that a saved config works from any folder.
+    """Make a path or glob absolute if it exists, so that a saved config works from any folder.
 
     Any other name, such as a hub model's, is returned as it is.
     """
@@ -106,9 +106,9 @@ Paths = Annotated[
 
 
 def validate(section: type[S], values: Mapping[str, Any], *, anchor: bool = False) -> S:
-    """Check values against a section, and word any mistake for the user.
+    """Validate values against a section, and raise any problem as a `UserError`.
 
-    With `anchor`, each `FilePath` is `anchored`.
+    With `anchor`, each `FilePath` that exists is made absolute.
     """
     try:
         return section.model_validate(values, context=anchor)
@@ -121,9 +121,8 @@ def validate(section: type[S], values: Mapping[str, Any], *, anchor: bool = Fals
 
 def _describe(section: type[Section], error: Mapping[str, Any]) -> str:
     # Items are counted from 1, and pydantic's names for the members of a union are left out.
-    path = [
-        part + 1 if isinstance(part, int) else part for part in error["loc"] if "[" not in str(part)
-    ]
+    parts = [part for part in error["loc"] if not re.search(r"\[|^constrained-", str(part))]
+    path = [part + 1 if isinstance(part, int) else part for part in parts]
     where = ".".join(map(str, path))
     message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "extra_forbidden":
@@ -150,7 +149,7 @@ def _types_within(annotation: Any) -> Iterator[Any]:
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """Refuses a repeated key, which PyYAML settles silently in favour of the last."""
+        """Reject a repeated key, where PyYAML would silently keep the last value."""
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
@@ -161,9 +160,9 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def construct_as_typed(self, node: yaml.ScalarNode) -> object:
-        """Keeps as text what YAML would change: 98:1:1, 2024_03_04, 1.10 or `no` may be a name.
+        """Keep as text what YAML would alter: 98:1:1, 2024_03_04, 1.10 or `no` may be a name.
 
-        Where a setting is a number or a truth value, pydantic makes one of the text.
+        pydantic converts the text if the setting is a number or a boolean.
         """
         text = node.value.lower()
         with suppress(ValueError):
@@ -177,7 +176,7 @@ for _tag in ("int", "float", "bool", "timestamp"):
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
-    """The value that the text holds. `source` names the file or flag in an error."""
+    """Parse YAML text. `source` names the file or flag in an error."""
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -190,7 +189,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The settings in a YAML file, not yet validated."""
+    """Return the settings in a YAML file, not yet validated."""
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise UserError(
             f"{path} is larger than {MAX_CONFIG_BYTES:,} bytes, so it is not read as a config."
@@ -202,7 +201,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def find_config(name: str | Path, packaged: Path) -> Path:
-    """A config by its path or, if a bare name is no file here, among the packaged ones."""
+    """Find a config by its path or, for a bare name, among the packaged configs."""
     path = Path(name).expanduser()
     bare = [packaged / path, packaged / f"{path}.yaml"] if str(name) == path.name else []
     for candidate in [path, *bare]:

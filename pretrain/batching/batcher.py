@@ -13,9 +13,9 @@ from pretrain.text.documents import Corpus, Segment
 from pretrain.text.example import Example, Rows, Vocabulary
 from pretrain.text.sampler import Sampler, TextSource
 
-SMALLEST_EXAMPLE = 8  # tokens; a row with less room than this is full
-FILLER_TRIES = 12  # fruitless looks for an example to fill the rest of a row
-# A corpus serves a task if so many random places give so many examples.
+SMALLEST_EXAMPLE = 8  # A row with room for fewer tokens than this is full.
+FILLER_TRIES = 12  # Failed attempts to fill the rest of a row before it is padded.
+# A corpus is large enough for a task if this many random positions give this many examples.
 TRIAL_PLACES = 1000
 TRIAL_EXAMPLES = 5
 
@@ -24,13 +24,13 @@ TRIAL_EXAMPLES = 5
 class Batch:
     """The rows of one forward pass. The first four arrays are those of `Rows`."""
 
-    rows: range  # within the step
+    rows: range  # Their indices within the step.
     ids: np.ndarray
     types: np.ndarray
     positions: np.ndarray
     owners: np.ndarray
-    reads: np.ndarray  # the flat positions that any head reads
-    targets: dict[str, Targets]  # their `reads` index ours
+    reads: np.ndarray  # The flat positions whose outputs any head needs.
+    targets: dict[str, Targets]  # By task. Their `reads` are indices into the array above.
 
     @property
     def counts(self) -> dict[str, int]:
@@ -44,19 +44,19 @@ class Batch:
 
 @dataclass
 class Batcher:
-    corpora: Mapping[str, Corpus]  # by name
+    corpora: Mapping[str, Corpus]  # By name.
     tasks: Mapping[str, Task]
     vocabulary: Vocabulary
     seed: int
     held_out: bool = False
-    max_pass_tokens: int | None = None  # a limit on micro-batches, besides the stage's own
+    max_pass_tokens: int | None = None  # Limits micro-batches, as `micro_batch_size` does.
 
     def rows_per_unit(self, step: Step) -> int:
-        """Returns the number of rows that are built together and stay in one forward pass."""
+        """Return the number of rows that are built together and stay in one forward pass."""
         return max(self.tasks[name].rows_per_group for name in step.tasks)
 
     def micro_batches(self, step: Step, ranks: int) -> list[list[range]]:
-        """Returns, for each rank, the rows of each of its micro-batches."""
+        """Return, for each rank, the rows of each of its micro-batches."""
         unit = self.rows_per_unit(step)
         shares = []
         for rows in _divide(range(step.stage.batch_size), ranks, unit):
@@ -75,7 +75,7 @@ class Batcher:
         packed = Rows.pack(self.examples(step, rows), step.stage.style.seq_length, pad_id)
         targets = {name: self.tasks[name].targets(packed) for name in step.trained}
         is_read = np.zeros(packed.ids.size, bool)
-        is_read[0] = True  # the encoder cannot run on no positions at all
+        is_read[0] = True  # The encoder needs at least one output position.
         for target in targets.values():
             is_read[target.reads] = True
             if target.pooled:
@@ -90,7 +90,7 @@ class Batcher:
         )
 
     def examples(self, step: Step, rows: range) -> list[list[Example]]:
-        """Returns the examples in each of these rows, labelled and altered by the step's tasks."""
+        """Return the examples in each of these rows, labelled and altered by the step's tasks."""
         tasks = sorted(map(self.tasks.__getitem__, step.tasks), key=lambda t: (t.phase, t.name))
         built = []
         for first in rows[:: self.rows_per_unit(step)]:
@@ -105,7 +105,7 @@ class Batcher:
         return built
 
     def unmet_need(self, step: Step, corpus: Corpus) -> str | None:
-        """Says what the step's tasks need, if the corpus has too little of it to fill rows soon."""
+        """Describe what the step's tasks need if the corpus has too little of it, else None."""
         layout = self._layout_task(step)
         if not layout:
             return None
@@ -122,17 +122,17 @@ class Batcher:
         return f"{neediest.name} needs {neediest.needs}"
 
     def _layout_task(self, step: Step) -> Task | None:
-        """The task that makes the step's examples. A sentence task arranges those of any other."""
+        """Return the task that builds the step's examples. A sentence task takes priority."""
         tasks = [self.tasks[name] for name in step.tasks if self.tasks[name].layout]
         return max(tasks, key=lambda task: isinstance(task, SentenceTask), default=None)
 
     def _lay_out(self, step: Step, first: int, rng: np.random.Generator) -> list[list[Example]]:
-        """The examples of the unit of rows that begins with row `first`, still unaltered."""
+        """Return the examples of the group of rows that starts at `first`, before masking."""
         stage = step.stage
         unit = self.rows_per_unit(step)
-        # Any of the rows may pick the corpus, or one of two alternating corpora would starve.
+        # Any of the rows may pick the corpus, or one of two alternating corpora would be skipped.
         row = first + int(rng.random() * unit)
-        key, position = stage.mix.place((step.number - stage.first_step) * stage.batch_size + row)
+        key, position = step.locate(row)
         window = self.corpora[key].visit(position, stage.style.seq_length, self.seed)
         layout = self._layout_task(step)
         if not layout:
@@ -142,7 +142,7 @@ class Batcher:
 
 
 def _divide(rows: range, parts: int, unit: int) -> list[range]:
-    """So many ranges of nearly equal size, each of whole units."""
+    """Split rows into `parts` nearly equal ranges, each a multiple of `unit` rows."""
     bounds = (rows.start + len(rows) // unit * part // parts * unit for part in range(parts + 1))
     return [range(start, stop) for start, stop in pairwise(bounds)]
 
@@ -150,7 +150,7 @@ def _divide(rows: range, parts: int, unit: int) -> list[range]:
 def _fill(
     layout: Task, window: list[Segment], sampler: Sampler, unit: int, unit_number: int
 ) -> list[list[Example]]:
-    """A unit of rows, from the window's text and then, while there is room, from anywhere."""
+    """Fill `unit` rows from the window's text and then, while there is room, from random text."""
     anchors = iter(sorted(window, key=len, reverse=True))
     rows: list[list[Example]] = [[] for _ in range(unit)]
     rooms = [sampler.style.seq_length] * unit
@@ -173,7 +173,7 @@ def _fill(
 
 
 def _views(layout: Task, source: TextSource) -> list[Example]:
-    """The task's examples from this source, which are checked to fit their rows."""
+    """Return the task's examples from this source, after checking that they fit their rows."""
     views = layout.views(source, source.sampler.rng)
     for row, room in enumerate(source.rooms):
         length = sum(map(len, views[row :: len(source.rooms)]))

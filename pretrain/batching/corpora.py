@@ -1,22 +1,26 @@
-"""Opens a run's corpora: each one's token store, cut into a training part and held-out parts."""
+"""Opens a run's corpora: each token store, split into training and held-out parts."""
 
+import base64
 import logging
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 
+import numpy as np
+
 from data_utils.building.corpus_files import READERS_VERSION
-from data_utils.passages import without_documents
+from data_utils.passages import known_documents, without_ranges
 from data_utils.prepare import find_store, prepare
 from data_utils.readers.paths import find_files
 from data_utils.store import Store, is_store
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer
-from pretrain.planning.request import absolute
+from pretrain.planning.loading import absolute
 from pretrain.planning.settings import Settings
 from pretrain.planning.sources import (
+    Corpora,
     Source,
     all_sources,
     corpus_names,
@@ -33,48 +37,35 @@ from pretrain.text.splitting import FEW_DOCUMENTS, split
 
 log = logging.getLogger(__name__)
 
-StoreFilter = Callable[[Store], Store]
+RangeFinder = Callable[[Store], np.ndarray]  # Returns token ranges of shape (n, 2).
 
 
-@dataclass
-class Corpora:
-    spec: DataSpec
-    names: dict[Source, str]  # of the training corpora
-    train: dict[str, Corpus] = field(default_factory=dict)
-    valid: dict[str, Corpus] = field(default_factory=dict)
-    test: dict[str, Corpus] = field(default_factory=dict)
-
-    @property
-    def by_source(self) -> dict[Source, Corpus]:
-        return {source: self.train[name] for source, name in self.names.items()}
-
-
-def check_paths(settings: Settings, known: DataSpec | None = None) -> None:
-    """Name a missing corpus before any long work. A run that has begun may have its store still."""
-    recorded = recorded_corpora(settings, known)
+def check_paths(settings: Settings, stored: DataSpec | None = None) -> None:
+    """Report a missing corpus before any long work. One that the run has `stored` may be gone."""
+    recorded = recorded_corpora(settings, stored)
     for source in all_sources(settings):
         if any(map(is_store, source)):
             continue
-        if not _store_in_place_of_text(source, recorded.get(source), settings):
+        if source not in recorded:
             find_files(source)
         for name in ("save", "cache_dir"):
-            _refuse_within(source, name, getattr(settings, name))
+            _check_outside_corpus(source, name, getattr(settings, name))
 
 
 def open_corpora(
     settings: Settings,
     tokenizer: Tokenizer,
-    known: DataSpec | None = None,
-    without_scored: StoreFilter | None = None,
+    stored: DataSpec | None = None,
+    find_scored: RangeFinder | None = None,
 ) -> Corpora:
-    """Prepare what is not yet cached, and split it.
+    """Tokenise the text that is not yet cached, and split it.
 
-    The corpora that are `known` to the run keep their names, their stores and their way of
-    splitting. A new one is trained on `without_scored` passages and, if its stage replays the
-    earlier corpora, without the documents that those hold.
+    The corpora that the run has `stored` keep their names, content and splits. A new training
+    corpus loses the passages of `find_scored` and, in an extension, the documents that the earlier
+    corpora already have.
     """
-    recorded = recorded_corpora(settings, known)
-    earlier = known.train if known else {}
+    recorded = recorded_corpora(settings, stored)
+    earlier = stored.train if stored else {}
     stores: dict[Source, Store] = {}
     refs: dict[Source, CorpusRef] = {}
     names: dict[Source, str] = {}
@@ -83,27 +74,36 @@ def open_corpora(
     splits = own_splits(settings)
     for source in all_sources(settings):
         ref = recorded.get(source)
-        store = _store_in_place_of_text(source, ref, settings)
-        if not store or store.tokenizer_key != tokenizer.key:
-            store = _prepared(source, settings, tokenizer)
-        same = [one for one in (ref, *earlier.values()) if one and one.key == store.key]
-        whole_key = same[0].whole_key if same else store.key
-        if source in training:
-            unnamed = {name: one for name, one in earlier.items() if name not in names.values()}
-            name = _known_name(store, ref, unnamed)
-            if name:
-                names[source] = name
-            kept = _as_trained_on(store, earlier.get(name or ""), settings)
-            store = kept or (without_scored(store) if without_scored else store)
-            if not kept and source in extensions:
-                store = without_documents(store, stores.values(), settings.cache_dir)
+        store = _open_store(source, ref, settings, tokenizer)
+        unnamed = {name: other for name, other in earlier.items() if name not in names.values()}
+        name = _stored_name(store, ref, unnamed) if source in training else None
+        if name:
+            names[source] = name
+        if not store:
+            refs[source] = recorded[source]
+            continue
+        candidates = filter(None, (ref, *earlier.values()))
+        same = next((other for other in candidates if other.key == store.key), None)
+        whole_key = same.whole_key if same else store.key
+        removed = []
+        if name and (as_trained := _as_trained_on(store, earlier[name], settings)):
+            store, removed = as_trained, earlier[name].removed
+        elif source in training:
+            finders = [find_scored] if find_scored else []
+            if source in extensions:
+                finders.append(lambda new: known_documents(new, stores.values()))
+            for find in finders:
+                ranges = find(store)
+                store = without_ranges(store, ranges, settings.cache_dir)
+                removed += [_encode_ranges(ranges)] if len(ranges) else []
         stores[source] = store
         refs[source] = CorpusRef(
             key=store.key,
             paths=_absolute_paths(source),
             store=str(store.path),
-            readers_version=same[0].readers_version if same else READERS_VERSION,
+            readers_version=same.readers_version if same else READERS_VERSION,
             whole_key=None if whole_key == store.key else whole_key,
+            removed=removed,
             split=splits.get(source),
         )
 
@@ -111,18 +111,22 @@ def open_corpora(
     valid = named_sets(settings.valid_data, "valid")
     test = named_sets(settings.test_data, "test")
     spec = DataSpec(
-        split=known.split if known and not settings.split else split_shares(settings),
-        groups_near_copies=known.groups_near_copies if known else True,
+        split=stored.split if stored and not settings.split else split_shares(settings),
+        groups_near_copies=stored.groups_near_copies if stored else True,
         train={name: refs[source] for source, name in names.items()},
         valid={name: refs[source] for name, source in valid.items()},
         test={name: refs[source] for name, source in test.items()},
     )
     corpora = Corpora(spec, names)
-    _split_all(corpora, {name: stores[source] for source, name in names.items()})
+    _split_all(
+        corpora, {name: stores[source] for source, name in names.items() if source in stores}
+    )
+    if not corpora.train:
+        corpora.require(next(iter(spec.train)))
     for sets, given in ((corpora.valid, valid), (corpora.test, test)):
         for name, source in given.items():
-            unseen = _unseen(name, Corpus(stores[source]), corpora)
-            sets[unused_name(name, sets)] = unseen
+            if source in stores:
+                sets[unused_name(name, sets)] = _unseen(name, Corpus(stores[source]), corpora)
     return corpora
 
 
@@ -130,79 +134,105 @@ def _absolute_paths(source: Source) -> list[str]:
     return [path if path.startswith("builtin:") else absolute(path) for path in source]
 
 
-def recorded_corpora(settings: Settings, known: DataSpec | None) -> dict[Source, CorpusRef]:
-    """What the run has recorded of each corpus that the settings name in the same place."""
-    if not known:
+def recorded_corpora(settings: Settings, stored: DataSpec | None) -> dict[Source, CorpusRef]:
+    """Return the run's record of each corpus that the settings name at the same location."""
+    if not stored:
         return {}
     training = {name: source for source, name in corpus_names(settings).items()}
     found = {}
     for refs, sources in (
-        (known.train, training),
-        (known.valid, named_sets(settings.valid_data, "valid")),
-        (known.test, named_sets(settings.test_data, "test")),
+        (stored.train, training),
+        (stored.valid, named_sets(settings.valid_data, "valid")),
+        (stored.test, named_sets(settings.test_data, "test")),
     ):
         for name, ref in refs.items():
             for own_name, source in sources.items():
-                if ref.paths == _absolute_paths(source) or (not ref.paths and name == own_name):
+                is_same_location = _absolute_paths(source) in (ref.paths, [ref.store])
+                if is_same_location or (not ref.paths and name == own_name):
                     found[source] = ref
     return found
 
 
-def _store_in_place_of_text(
-    source: Source, ref: CorpusRef | None, settings: Settings
+def _open_store(
+    source: Source, ref: CorpusRef | None, settings: Settings, tokenizer: Tokenizer
 ) -> Store | None:
-    """The run's own store, where the text is gone or only our way of reading it has changed.
+    """Return a corpus's token store, or None if a recorded corpus is lost.
 
-    Otherwise the text is read again, so that a change to it is noticed.
+    The text is read again, so that a change to it is noticed. The recorded store is used instead
+    if the text is gone, or if only this program's readers have changed.
     """
-    if not ref or any(map(is_store, source)):
-        return None
-    try:
-        files = find_files(source)
-    except UserError:
-        return recorded_store(ref, settings)
-    store = recorded_store(ref, settings) if ref.readers_version != READERS_VERSION else None
-    if store and all(file.stat().st_mtime <= store.path.stat().st_mtime for file in files):
-        return store
-    return None
-
-
-def recorded_store(ref: CorpusRef, settings: Settings) -> Store | None:
-    """The store that a run trained on, where it last lay or else in the cache."""
-    with suppress(UserError):
-        if ref.store and Store(ref.store).key == ref.key:
-            return Store(ref.store)
-    return find_store(ref.key, settings.cache_dir)
-
-
-def _prepared(source: Source, settings: Settings, tokenizer: Tokenizer) -> Store:
+    if ref and not any(map(is_store, source)):
+        store = recorded_store(ref, settings)
+        try:
+            files = find_files(source)
+        except UserError:
+            if not store:
+                log.warning("%s and its token store are gone", ", ".join(ref.paths or source))
+                return None
+            is_usable = True
+        else:
+            edited = max(file.stat().st_mtime for file in files) if files else 0
+            is_unedited = store is not None and edited <= store.path.stat().st_mtime
+            is_usable = is_unedited and ref.readers_version != READERS_VERSION
+        if store and is_usable and store.tokenizer_key == tokenizer.key:
+            return store
     store, built = prepare(source, tokenizer, settings, settings.cache_dir)
     if built:
         log.info("%s", store.describe())
     return store
 
 
-def _known_name(store: Store, ref: CorpusRef | None, known: Mapping[str, CorpusRef]) -> str | None:
-    """The name that the run has for this text or, if the text has changed, for its place."""
-    by_content = [name for name, one in known.items() if is_store_of(store, one)]
-    by_place = [name for name, one in known.items() if one is ref]
-    return next(iter(by_place + by_content), None)
+def recorded_store(ref: CorpusRef, settings: Settings) -> Store | None:
+    """Find the store that a run trained on, at its recorded location or in the cache."""
+    with suppress(UserError):
+        if ref.store and Store(ref.store).key == ref.key:
+            return Store(ref.store)
+    return find_store(ref.key, settings.cache_dir)
+
+
+def _stored_name(
+    store: Store | None, ref: CorpusRef | None, stored: Mapping[str, CorpusRef]
+) -> str | None:
+    """Return the name that the run has for this location or, failing that, for this text."""
+    by_location = [name for name, other in stored.items() if other is ref]
+    by_content = [name for name, other in stored.items() if store and is_store_of(store, other)]
+    return next(iter(by_location + by_content), None)
 
 
 def is_store_of(store: Store, ref: CorpusRef) -> bool:
-    """Whether it holds that corpus's text, whole or as the run trains on it."""
+    """Return whether the store holds that corpus, before or after passages were removed."""
     return store.key[:KEY_DIGITS] in (ref.key[:KEY_DIGITS], (ref.whole_key or "")[:KEY_DIGITS])
 
 
-def _as_trained_on(store: Store, ref: CorpusRef | None, settings: Settings) -> Store | None:
-    """A corpus that the run has begun on stays as it was, whatever is scored now."""
-    if ref and store.key.startswith(ref.key):
+def _as_trained_on(store: Store, ref: CorpusRef, settings: Settings) -> Store | None:
+    """Return the store with the same passages removed as when the run first read it.
+
+    Returns None if that is not possible, as when the text has changed.
+    """
+    if store.key.startswith(ref.key):
         return store
-    return recorded_store(ref, settings) if ref and is_store_of(store, ref) else None
+    if not is_store_of(store, ref):
+        return None
+    if not ref.removed:
+        return recorded_store(ref, settings)
+    for encoded in ref.removed:
+        store = without_ranges(store, _decode_ranges(encoded), settings.cache_dir)
+    return store
 
 
-def _refuse_within(source: Source, name: str, folder: str | None) -> None:
-    """What a run writes among its text would be text the next time, and it could not resume."""
+def _encode_ranges(ranges: np.ndarray) -> str:
+    """Encode token ranges compactly for JSON, as compressed differences."""
+    differences = np.diff(ranges.ravel(), prepend=0).astype("<i8")
+    return base64.b64encode(zlib.compress(differences.tobytes())).decode()
+
+
+def _decode_ranges(encoded: str) -> np.ndarray:
+    differences = np.frombuffer(zlib.decompress(base64.b64decode(encoded)), "<i8")
+    return differences.cumsum().reshape(-1, 2)
+
+
+def _check_outside_corpus(source: Source, name: str, folder: str | None) -> None:
+    """Reject an output folder inside the corpus, whose files would be read as text on resume."""
     if not folder:
         return
     written = Path(folder).resolve()
@@ -218,7 +248,7 @@ def _refuse_within(source: Source, name: str, folder: str | None) -> None:
 
 
 def _split_all(corpora: Corpora, stores: dict[str, Store]) -> None:
-    """Where corpora overlap, the first decides a document's side, so a new one changes no other."""
+    """Split each corpus. A document that is in several keeps the side that the first gave it."""
     trained: list[Corpus] = []
     held_out: list[Corpus] = []
     near_copies = corpora.spec.groups_near_copies

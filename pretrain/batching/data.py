@@ -7,8 +7,8 @@ from data_utils.support.errors import UserError
 from data_utils.support.options import format_count
 from data_utils.tokenizing.tokenizer import Tokenizer
 from pretrain.batching.batcher import Batcher
-from pretrain.batching.corpora import Corpora
 from pretrain.planning.plan import Plan
+from pretrain.planning.sources import Corpora
 from pretrain.text.documents import Corpus
 from pretrain.text.example import Vocabulary
 
@@ -19,7 +19,7 @@ MANY_PASSES = 120  # Published recipes go up to 100, for a task's own text.
 
 @dataclass
 class Data:
-    batcher: Batcher  # of training rows
+    batcher: Batcher  # Builds the training rows.
     valid: dict[str, Corpus]
     test: dict[str, Corpus]
 
@@ -28,12 +28,13 @@ class Data:
         return self.batcher.vocabulary.tokenizer
 
 
-def data_for(plan: Plan, corpora: Corpora, vocabulary: Vocabulary) -> Data:
-    """Refuses a task that one of its corpora cannot serve."""
+def data_for(plan: Plan, corpora: Corpora, vocabulary: Vocabulary, steps_done: int = 0) -> Data:
+    """Return the run's data, after checking that every remaining step has suitable text."""
     batcher = Batcher(corpora.train, plan.tasks, vocabulary, plan.spec.optimizer.seed)
     for step in plan.kinds_of_step():
-        for name in step.stage.mix.corpora:
-            need = batcher.unmet_need(step, corpora.train[name])
+        is_finished = step.offset.steps + step.stage.step_count <= steps_done
+        for name in () if is_finished else step.stage.rows:
+            need = batcher.unmet_need(step, corpora.require(name))
             if need:
                 facts = corpora.train[name].store.manifest
                 raise UserError(
@@ -47,12 +48,13 @@ def data_for(plan: Plan, corpora: Corpora, vocabulary: Vocabulary) -> Data:
 
 
 def passes_over(plan: Plan, data: Data) -> dict[str, float]:
-    """How often the run reads each of its corpora."""
+    """Return how often the run reads each of its corpora."""
     corpora = data.batcher.corpora
     passes = dict.fromkeys(corpora, 0.0)
     for stage in plan.spec.stages:
         for name, rows in stage.rows.items():
-            passes[name] += rows / corpora[name].window_count(stage.seq_length)
+            if name in corpora:
+                passes[name] += rows / corpora[name].window_count(stage.seq_length)
     return passes
 
 
@@ -62,7 +64,7 @@ def log_passes(plan: Plan, data: Data) -> None:
         log.info(f"{name}: {size} for training; the run makes {passes:.3g} passes")
         if passes > MANY_PASSES:
             log.warning(
-                f"{name} is read {passes:,.0f} times, and may be learnt by heart. "
+                f"{name} is read {passes:,.0f} times, and may be memorised. "
                 "Set the budget in passes, as in --passes 10"
             )
     for name, corpus in [*data.valid.items(), *data.test.items()]:

@@ -1,4 +1,4 @@
-"""Batches built ahead by workers. They depend on the step alone, not on the number of workers."""
+"""Builds batches ahead in worker processes. They do not depend on the number of workers."""
 
 from collections.abc import Generator
 from contextlib import closing
@@ -11,7 +11,7 @@ from pretrain.planning.plan import Plan, Step
 def load_steps(
     batcher: Batcher, plan: Plan, first: int, rank: int, ranks: int, workers: int
 ) -> Generator[tuple[Step, list[Batch]]]:
-    """Yields each step from `first` on, with this rank's micro-batches."""
+    """Yield each step from `first` on, with this rank's micro-batches."""
 
     def build(number: int) -> list[Batch]:
         return batcher.batches(plan.step(number), rank, ranks)
@@ -23,6 +23,6 @@ def load_steps(
                 yield plan.step(number), next(built)
             except WorkerDied:
                 raise WorkerDied(
-                    f"a data worker died at step {number}. Unless its error stands above, memory "
+                    f"a data worker died at step {number}. Unless its error is shown above, memory "
                     "may have run out; --num-workers 0 builds batches in this process."
                 ) from None

@@ -1,4 +1,4 @@
-"""Where a command's settings come from: the defaults, then a config file, then flags."""
+"""Parses a command's settings: the defaults, then a config file, then flags."""
 
 import argparse
 import json
@@ -8,13 +8,9 @@ from typing import Any, NamedTuple
 from pydantic import create_model
 
 from data_utils.support.options import Parser, Section
-from pretrain.planning.request import (
-    load_task_modules,
-    merged,
-    task_options_section,
-)
+from pretrain.planning.loading import Values, load_task_modules, merged, task_options_section
 from pretrain.planning.settings import SECTIONS, Settings
-from pretrain.storage.config import PACKAGED, Values, load_settings, read_file  # noqa: F401
+from pretrain.storage.config import read_file
 
 USAGE = """\
 Continual multi-task pretraining for BERT-style encoders.
@@ -37,7 +33,7 @@ Try the demo: python -m pretrain --config stage.yaml"""
 
 
 class Parsed(NamedTuple):
-    options: argparse.Namespace  # the command's own
+    options: argparse.Namespace  # Every parsed argument, including those that are not settings.
     file: Values
     flags: Values
 

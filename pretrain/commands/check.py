@@ -1,7 +1,4 @@
-"""`check`: a few real steps of each shape in the plan, and from them the cost of the whole run.
-
-It writes no run.
-"""
+"""`check`: times a few real steps of each shape, and estimates the cost of the whole run."""
 
 import logging
 import time
@@ -13,15 +10,16 @@ from data_utils.support.ranks import rank
 from pretrain.batching.corpora import check_paths
 from pretrain.batching.data import log_passes, passes_over
 from pretrain.commands.arguments import command_parser, parse, print_json
+from pretrain.planning.loading import validate_settings
 from pretrain.planning.plan import format_stages
-from pretrain.planning.request import Request, resolve
+from pretrain.planning.settings import Settings
 from pretrain.training.setup import set_up
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Forecast:
+class Estimate:
     device: str
     ranks: int
     precision: str
@@ -50,17 +48,17 @@ def main(words: list[str]) -> None:
     parsed = parse(
         command_parser("check", "Try a run's steps; write nothing.", json_flag=True), words
     )
-    forecast = check(resolve(parsed.values))
+    estimate = check(validate_settings(parsed.values))
     if rank() != 0:
         return
     if parsed.options.json:
-        print_json(asdict(forecast))
+        print_json(asdict(estimate))
     else:
-        print(forecast)
+        print(estimate)
 
 
-def check(settings: Request) -> Forecast:
-    """Under torchrun, every rank calls this."""
+def check(settings: Settings) -> Estimate:
+    """Time a few steps, and estimate the whole run. Under torchrun, every rank calls this."""
     check_paths(settings)
     began = time.perf_counter()
     # These import torch, which a mistake in the settings should not have to wait for.
@@ -81,7 +79,7 @@ def check(settings: Request) -> Forecast:
         starting_s += 3 * (time.perf_counter() - began)
         training = time_training(engine, plan, data.batcher, workers=run.workers(world))
         validating_s = time_validations(engine, plan, data, run.settings)
-        return Forecast(
+        return Estimate(
             device=device_name(world.device),
             ranks=world.size,
             precision=engine.precision,

@@ -3,7 +3,7 @@
 from data_utils.support.errors import UserError
 from pretrain.batching.corpora import check_paths
 from pretrain.commands.arguments import command_parser, parse, print_json
-from pretrain.planning.request import resolve
+from pretrain.planning.loading import validate_settings
 from pretrain.reporting import examples
 from pretrain.training.setup import set_up
 
@@ -21,9 +21,9 @@ def main(words: list[str]) -> None:
     values = parsed.values
     if not (values.get("stages") or values.get("passes")):
         values.setdefault("train_tokens", ANY_BUDGET)
-    request = resolve(values)
-    check_paths(request)
-    run = set_up(request)
+    settings = validate_settings(values)
+    check_paths(settings)
+    run = set_up(settings)
     shown = examples.by_task(run.plan, run.data.batcher, parsed.options.count)
     if parsed.options.json:
         print_json(shown)

@@ -1,12 +1,11 @@
 """`extend`: appends a stage on new text to a run, and replays the text of the earlier stages."""
 
 import logging
-from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from data_utils.passages import without_documents
+from data_utils.passages import known_documents, without_ranges
 from data_utils.prepare import prepare
 from data_utils.readers.reading import ReadSettings
 from data_utils.store import Store
@@ -16,16 +15,16 @@ from data_utils.support.ranks import rank
 from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from pretrain.batching.corpora import is_store_of, recorded_corpora, recorded_store
 from pretrain.commands.arguments import add_flags, command_parser
-from pretrain.commands.train import print_outcome, train
-from pretrain.planning.fitting import budget_for
-from pretrain.planning.request import Request, resolve
-from pretrain.planning.schedule import TASK_STAGE
+from pretrain.commands.train import print_outcome
+from pretrain.planning.loading import Values, validate_settings
+from pretrain.planning.schedule import TASK_STAGE, default_budget
 from pretrain.planning.settings import Budgets, Positive, RunSettings, Settings, StageSettings
 from pretrain.planning.sharing import apportion
 from pretrain.planning.sources import DEFAULT_SPLIT, named_sets
 from pretrain.planning.spec import RunSpec
+from pretrain.reporting.pipeline import train
 from pretrain.storage import checkpoint
-from pretrain.storage.config import Values, read_file
+from pretrain.storage.config import read_file
 from pretrain.storage.run_folder import RunFolder
 from pretrain.text.documents import Corpus
 
@@ -36,11 +35,11 @@ Add a stage on new text to a run, with its own budget, warm-up and held-out set.
 
 The stage takes its tasks, shape and rate from the last one. The same command again resumes it."""
 REPLAY = 0.3
-OF_THE_STAGE = (
+STAGE_SETTINGS = (
     *("lr", "batch_size", "micro_batch_size", "seq_length", "always_mlm", "loss_weights"),
     *("masking", "mask_rate", "max_preds_per_seq"),
 )
-OF_THE_RUN = (
+RUN_SETTINGS = (
     *ReadSettings.model_fields,
     *(name for name in RunSettings.model_fields if name not in ("save", "load", "eval_rows")),
     *("cache_dir", "num_workers", "attention", "checkpoint_activations", "compile"),
@@ -64,32 +63,32 @@ def main(words: list[str]) -> None:
     parser.usage = "%(prog)s RUN --train-data TEXT [options]"
     parser.add_argument("run", metavar="RUN", help="the run's folder")
     parser.add_settings(NewStage, NewStage.__doc__)
-    add_flags(parser, OF_THE_STAGE, "Its shape")
-    add_flags(parser, OF_THE_RUN, "The run")
-    request = _request(**vars(parser.parse_args(words)))
-    _train(request)
-    print_outcome(request)
+    add_flags(parser, STAGE_SETTINGS, "Its shape")
+    add_flags(parser, RUN_SETTINGS, "The run")
+    settings = _extended_settings(**vars(parser.parse_args(words)))
+    _train(settings)
+    print_outcome(settings)
 
 
 def extend(run: str | Path, **settings: Any) -> Path:
     """Add a stage on `train_data` to a run, or resume it. Returns the folder of the final model."""
-    return _train(_request(run, **settings))
+    return _train(_extended_settings(run, **settings))
 
 
-def _train(request: Request) -> Path:
-    model = train(request)
+def _train(settings: Settings) -> Path:
+    model = train(settings)
     if rank() == 0:
-        saved = checkpoint.whole(RunFolder(str(request.save)).checkpoints)
-        for old in saved[: -request.keep_checkpoints]:
+        saved = checkpoint.whole(RunFolder(str(settings.save)).checkpoints)
+        for old in saved[: -settings.keep_checkpoints]:
             old.drop_optimizer()
     return model
 
 
-def _request(run: str | Path, **flags: Any) -> Request:
-    """The run's own settings, with the new stage at their end unless they have it already."""
-    own = {name: flags.pop(name) for name in flags.keys() - {*OF_THE_STAGE, *OF_THE_RUN}}
+def _extended_settings(run: str | Path, **flags: Any) -> Settings:
+    """Return the run's settings with the new stage appended, unless they already have it."""
+    own = {name: flags.pop(name) for name in flags.keys() - {*STAGE_SETTINGS, *RUN_SETTINGS}}
     new = validate(NewStage, own, anchor=True)
-    shape = {name: flags.pop(name) for name in flags.keys() & set(OF_THE_STAGE)}
+    shape = {name: flags.pop(name) for name in flags.keys() & set(STAGE_SETTINGS)}
     if not new.train_data:
         raise UserError("give the new text, as in --train-data february/.")
     if sum(map(bool, (new.passes, new.train_tokens, new.tasks))) > 1:
@@ -98,7 +97,7 @@ def _request(run: str | Path, **flags: Any) -> Request:
     folder = RunFolder(run)
     spec = folder.spec()
     values = read_file(folder.config) | flags
-    settings = resolve(values)
+    settings = validate_settings(values)
     tokenizer = load_tokenizer(checkpoint.find(folder.path).encoder, settings.cache_dir)
     store, _ = prepare(tuple(new.train_data), tokenizer, settings, settings.cache_dir)
     values = _with_stores_of_changed_text(values, spec, settings, tokenizer)
@@ -107,11 +106,11 @@ def _request(run: str | Path, **flags: Any) -> Request:
     name = _stage_of(store, spec, new.name)
     if name and name != stages[-1]["name"]:
         log.info("This text is the stage '%s' already. To read it again, give a new --name.", name)
-        return resolve(values)
+        return validate_settings(values)
     if name:
         stage = stages.pop()
     else:
-        stage = _like_the_last(stages) | {
+        stage = _copy_of_last_stage(stages) | {
             "name": _new_name(new, stages, spec),
             "replay": new.replay,
         }
@@ -128,15 +127,16 @@ def _request(run: str | Path, **flags: Any) -> Request:
             recorded_store(spec.data.train[corpus], settings)
             for corpus in spec.data.train.keys() - {name}
         ]
-        unread = without_documents(store, filter(None, earlier), settings.cache_dir)
+        known = known_documents(store, filter(None, earlier))
+        unread = without_ranges(store, known, settings.cache_dir)
         stage["tasks"] = new.tasks or _budgets(
             new, validate(StageSettings, stage), settings, unread
         )
-    return resolve(values | {"stages": [*stages, stage]})
+    return validate_settings(values | {"stages": [*stages, stage]})
 
 
 def _stage_of(store: Store, spec: RunSpec, wanted_name: str | None) -> str | None:
-    """The name of the stage that has this text as its own, if the run has one."""
+    """Return the name of the stage whose main corpus is this text, if there is one."""
     for stage in reversed(spec.asked_stages):
         corpus = spec.data.train[next(iter(stage.rows))]
         if is_store_of(store, corpus) and wanted_name in (None, stage.name):
@@ -144,13 +144,13 @@ def _stage_of(store: Store, spec: RunSpec, wanted_name: str | None) -> str | Non
     return None
 
 
-def _like_the_last(stages: list[Values]) -> Values:
+def _copy_of_last_stage(stages: list[Values]) -> Values:
     last = next(stage for stage in reversed(stages) if stage["name"] != TASK_STAGE)
     return {key: value for key, value in last.items() if key != "split"} | {"rewarm": True}
 
 
 def _new_name(new: NewStage, stages: list[Values], spec: RunSpec) -> str:
-    """The stage shares its name with its text and its held-out set, so all three must be free."""
+    """Return a name that no stage, corpus or validation set has, since all three will use it."""
     taken = {*(stage["name"] for stage in stages), *spec.data.train, *spec.data.valid}
     if new.name in taken:
         raise UserError(f"the run has a stage or a text '{new.name}'. Give another --name.")
@@ -162,10 +162,10 @@ def _new_name(new: NewStage, stages: list[Values], spec: RunSpec) -> str:
 def _budgets(
     new: NewStage, stage: StageSettings, settings: Settings, store: Store
 ) -> dict[str, int]:
-    """Tokens for the stage's tasks, in their proportions. The replay comes on top of the passes."""
+    """Return the tokens for each of the stage's tasks. Replay is added on top of the passes."""
     length = settings.of_stage(stage, "seq_length")
     one_pass = Corpus(store).window_count(length) * length
-    own_tokens = new.passes * one_pass if new.passes else budget_for(one_pass)
+    own_tokens = new.passes * one_pass if new.passes else default_budget(one_pass)
     own_share = 1 - (stage.replay or 0)
     if settings.replay_data:
         own_share *= 1 - settings.replay_share
@@ -175,16 +175,20 @@ def _budgets(
 def _with_stores_of_changed_text(
     values: Values, spec: RunSpec, settings: Settings, tokenizer: Tokenizer
 ) -> Values:
-    """An earlier corpus whose files have changed or grown is read from its store, as it was."""
+    """Replace the paths of each earlier corpus whose files have changed with its token store."""
     stores: dict[tuple[str, ...], str] = {}
     for source, corpus in recorded_corpora(settings, spec.data).items():
         recorded = recorded_store(corpus, settings)
+        try:
+            now, _ = prepare(source, tokenizer, settings, settings.cache_dir)
+        except UserError:  # Its files are gone, or need other read settings.
+            now = None
+        if now and is_store_of(now, corpus):
+            continue
         if recorded:
-            with suppress(UserError):  # Its files may be gone, or need other read settings.
-                now, _ = prepare(source, tokenizer, settings, settings.cache_dir)
-                if is_store_of(now, corpus):
-                    continue
             stores[source] = str(recorded.path)
+        elif now and corpus.store:  # The missing store marks the corpus as lost.
+            stores[source] = corpus.store
 
     def replaced(given: Any) -> Any:
         if isinstance(given, list):

@@ -1,16 +1,16 @@
-"""`prepare`: builds a run's token stores ahead of it, and shows what its files were taken to be."""
+"""`prepare`: builds a run's token stores in advance, and shows how its files were read."""
 
 from data_utils.prepare import prepare
 from pretrain.batching.corpora import check_paths
 from pretrain.commands.arguments import command_parser, parse, print_json
-from pretrain.planning.request import resolve
+from pretrain.planning.loading import validate_settings
 from pretrain.planning.sources import all_sources, corpus_weights, training_sources
 from pretrain.training.start import Start
 
 
 def main(words: list[str]) -> None:
     parsed = parse(command_parser("prepare", "Build a run's token stores.", json_flag=True), words)
-    settings = resolve(parsed.values, needs_budget=False)
+    settings = validate_settings(parsed.values, needs_budget=False)
     check_paths(settings)
     tokenizer = Start.fetch(settings, weights=False).tokenizer
     own = corpus_weights(settings.replace(replay_data=[]))

@@ -1,4 +1,4 @@
-"""The one place where a request meets a run that has begun: a resume, an extension or a branch.
+"""Checks new settings against an existing run, for a resume, an extension or a branch.
 
 A resume may append stages, and change only what the weights do not depend on. A branch may change
 more, as long as its weights, its optimiser's state and its place in each corpus keep their meaning.
@@ -13,34 +13,34 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from data_utils.support.errors import UserError
-from pretrain.planning.request import absolute
+from pretrain.planning.loading import absolute
 from pretrain.planning.settings import MayChange
 from pretrain.planning.spec import KEY_DIGITS, Parent, RunSpec, StageSpec, without_folders
 from pretrain.planning.stages import StageCompiler, first_steps
 
-MOST_NAMED = 3
-PASSES_TOLERANCE = 1e-3  # Passes come to whole steps only by rounding.
+MAX_LISTED = 3
+PASSES_TOLERANCE = 1e-3  # A budget in passes is rounded to whole steps.
 
 
 @dataclass(frozen=True)
 class Past:
-    """A run that has begun, and the checkpoint from which the request would go on."""
+    """An existing run, and the checkpoint from which training would continue."""
 
     spec: RunSpec
     checkpoint: Path | None = None
     step: int = 0
     tokens: int = 0
-    is_parent: bool = False  # The request is for a branch of it, in another folder.
-    ended_early: bool = False  # `patience` ended it at this step.
+    is_parent: bool = False  # Whether the new run is a branch of it, in another folder.
+    ended_early: bool = False  # Whether `patience` stopped it at this step.
 
 
 class Difference(NamedTuple):
     text: str
-    fits_a_branch: bool
+    allowed_in_branch: bool
 
 
 class NeedsBranch(UserError):
-    """Settings that a branch could take were given for the run itself."""
+    """Raised when a resume changes settings that only a branch may change."""
 
     def __init__(self, cause: str, checkpoint: Path) -> None:
         super().__init__(
@@ -54,9 +54,10 @@ class NeedsBranch(UserError):
 def continue_from(
     past: Past, requested: RunSpec, compiler: StageCompiler, *, counts_passes: bool = False
 ) -> RunSpec:
-    """The spec with which the run goes on. Refuses what it cannot go on with.
+    """Return the spec to continue with, or raise if `requested` changes too much.
 
-    `compiler` made the stages of `requested`. It shares out what is left of a branch's budgets.
+    `compiler` distributes what is left of a branch's budgets. With `counts_passes`, budgets may
+    differ by rounding.
     """
     stored = past.spec
     stages = _with_appended_marked(stored.asked_stages, requested.stages)
@@ -64,7 +65,7 @@ def continue_from(
     differences = list(_differences(past, requested, PASSES_TOLERANCE if counts_passes else 0))
     spec = requested.replace(start=stored.start, automatic=stored.automatic | requested.automatic)
 
-    fixed = [one for one in differences if not one.fits_a_branch]
+    fixed = [difference for difference in differences if not difference.allowed_in_branch]
     where = f"{past.checkpoint} cannot go on" if past.is_parent else "this is a different run"
     new_run = "begin a new run in another save folder; --init can name this one for its weights."
     if fixed or (differences and not past.checkpoint):
@@ -84,13 +85,13 @@ def continue_from(
         name=past.checkpoint.parents[1].name,
         step=past.step,
         tokens=past.tokens,
-        changes=[one.text for one in differences],
+        changes=[difference.text for difference in differences],
     )
     return spec.replace(parent=parent)
 
 
 def _with_appended_marked(stored: list[StageSpec], requested: list[StageSpec]) -> list[StageSpec]:
-    """The first stage that a command appends warms up again, and stays so in later commands."""
+    """Set `rewarm` on the first stage that this command, or an earlier one, appended."""
     appended = {index for index, stage in enumerate(stored) if stage.appended} | {len(stored)}
     return [
         stage.replace(rewarm=True, appended=True) if index in appended else stage
@@ -99,7 +100,7 @@ def _with_appended_marked(stored: list[StageSpec], requested: list[StageSpec]) -
 
 
 def _extended(past: Past, spec: RunSpec) -> RunSpec:
-    """The stored stages, then any new ones. What `patience` has ended stays ended."""
+    """Append new stages to the stored ones, at the step where `patience` stopped, if it did."""
     stored = past.spec
     added = spec.stages[len(stored.asked_stages) :]
     if added and past.ended_early:
@@ -112,14 +113,14 @@ def _extended(past: Past, spec: RunSpec) -> RunSpec:
 
 
 def _replanned(past: Past, spec: RunSpec, compiler: StageCompiler) -> RunSpec:
-    """A branch's stages: the steps that its parent has taken, then the rest of its own."""
+    """Plan a branch: the steps that its parent has taken, then the rest of its own budgets."""
     done = first_steps(past.spec.stages, past.step)
     begun = zip(past.spec.stages[: len(done)], spec.stages, strict=False)
     if len(spec.stages) >= len(done) and all(_same_steps(*pair) for pair in begun):
         # The steps are those that the parent would have taken, and they keep their order.
         return spec
     appended = {stage.name for stage in spec.stages if stage.appended}
-    stages = compiler.after(done)
+    stages = compiler.compile_after(done)
     for index, stage in enumerate(stages):
         if stage.name in appended:
             stages[index] = stage.replace(rewarm=True, appended=True)
@@ -127,11 +128,11 @@ def _replanned(past: Past, spec: RunSpec, compiler: StageCompiler) -> RunSpec:
     return spec.replace(stages=stages, asked=spec.stages)
 
 
-def _same_steps(one: StageSpec, other: StageSpec) -> bool:
+def _same_steps(first: StageSpec, second: StageSpec) -> bool:
     def steps(stage: StageSpec) -> object:
         return stage.name, stage.batch_size, list(stage.steps.items()), list(stage.rows.items())
 
-    return steps(one) == steps(other)
+    return steps(first) == steps(second)
 
 
 def _differences(past: Past, requested: RunSpec, tolerance: float) -> Iterator[Difference]:
@@ -156,7 +157,7 @@ def _differences(past: Past, requested: RunSpec, tolerance: float) -> Iterator[D
 
 
 def _changed(old: BaseModel, new: BaseModel) -> Iterator[tuple[str, MayChange, object, object]]:
-    """Each field that differs and matters: its name, its rule and its two values."""
+    """Yield the name, the rule and both values of each restricted field that differs."""
     for name, field in type(old).model_fields.items():
         rules = [note for note in field.metadata if isinstance(note, MayChange)]
         rule = rules[0] if rules else MayChange.NEVER
@@ -165,7 +166,7 @@ def _changed(old: BaseModel, new: BaseModel) -> Iterator[tuple[str, MayChange, o
 
 
 def _only_moved(name: str, old: object, new: object, stored: RunSpec, requested: RunSpec) -> bool:
-    """A resume reads none of these files, so they may have moved, changed or gone."""
+    """Return whether a file only moved or was deleted. A resume does not read it again."""
     digest = requested.start.digests.get(name)
     if digest and digest == stored.start.digests.get(name):
         return True
@@ -178,13 +179,13 @@ def _data_differences(stored: RunSpec, requested: RunSpec) -> Iterator[Differenc
         for spec in (stored, requested)
     )
     if old != new:
-        yield _difference("split", old, new, fits_a_branch=False)
+        yield _difference("split", old, new, allowed_in_branch=False)
     for name in stored.data.train.keys() & requested.data.train.keys():
         was, now = (spec.data.train[name].split for spec in (stored, requested))
         if was != now:
-            yield _difference(f"the split of {name}", was, now, fits_a_branch=False)
+            yield _difference(f"the split of {name}", was, now, allowed_in_branch=False)
     for kind in ("valid", "test"):
-        # Sets are known by their content, so they may move or be renamed, and more may be added.
+        # Sets are identified by their content, so they may be moved, renamed or added.
         keys = {corpus.key[:KEY_DIGITS] for corpus in getattr(requested.data, kind).values()}
         for name, corpus in getattr(stored.data, kind).items():
             if corpus.key[:KEY_DIGITS] not in keys:
@@ -192,13 +193,13 @@ def _data_differences(stored: RunSpec, requested: RunSpec) -> Iterator[Differenc
 
 
 def _task_differences(stored: RunSpec, requested: RunSpec) -> Iterator[Difference]:
-    """A task that has come or gone shows in the stages."""
+    """Compare the tasks of both specs. An added or removed task is reported with its stage."""
     for name in stored.tasks.keys() & requested.tasks.keys():
         old, new = stored.tasks[name], requested.tasks[name]
         for option in sorted(old.options.keys() & new.options.keys()):
             if old.options[option] != new.options[option]:
                 values = old.options[option], new.options[option]
-                yield _difference(f"{name}_{option}", *values, fits_a_branch=True)
+                yield _difference(f"{name}_{option}", *values, allowed_in_branch=True)
         if old.digest and old.digest != new.digest:
             yield Difference(f"the data of {name}, or its teacher, has changed", True)
 
@@ -206,7 +207,7 @@ def _task_differences(stored: RunSpec, requested: RunSpec) -> Iterator[Differenc
 def _stage_differences(
     old: StageSpec, new: StageSpec, stored: RunSpec, requested: RunSpec, tolerance: float
 ) -> Iterator[tuple[str, object, object, bool]]:
-    """Each as its name, its two values, and whether a branch of the begun stage can take it."""
+    """Yield each difference as its name, both values, and whether a branch may make it."""
     for name, rule, was, now in _changed(old, new):
         if name not in ("steps", "rows"):
             yield name, was, now, rule is MayChange.IN_A_BRANCH
@@ -232,17 +233,17 @@ def _close(old: dict[str, int], new: dict[str, int], slack: float) -> bool:
     return same_order and all(math.isclose(old[key], new[key], abs_tol=slack) for key in old)
 
 
-def _difference(name: str, old: object, new: object, fits_a_branch: bool) -> Difference:
+def _difference(name: str, old: object, new: object, allowed_in_branch: bool) -> Difference:
     was, now = without_folders(str(old)), without_folders(str(new))
     if was != now:
-        return Difference(f"{name} was {was}, now {now}", fits_a_branch)
-    if fits_a_branch:  # A branch's changes are shown in its report, which holds no local path.
-        return Difference(f"{name} is another {now}", fits_a_branch)
-    return Difference(f"{name} was {old}, now {new}", fits_a_branch)
+        return Difference(f"{name} was {was}, now {now}", allowed_in_branch)
+    if allowed_in_branch:  # A branch's changes are shown in its report, which holds no local path.
+        return Difference(f"{name} is another {now}", allowed_in_branch)
+    return Difference(f"{name} was {old}, now {new}", allowed_in_branch)
 
 
 def _listed(differences: list[Difference]) -> str:
-    texts = [one.text for one in differences[:MOST_NAMED]]
-    if len(differences) > MOST_NAMED:
-        texts.append(f"and {len(differences) - MOST_NAMED} more")
+    texts = [difference.text for difference in differences[:MAX_LISTED]]
+    if len(differences) > MAX_LISTED:
+        texts.append(f"and {len(differences) - MAX_LISTED} more")
     return "; ".join(texts)

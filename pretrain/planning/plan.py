@@ -1,4 +1,4 @@
-"""A run's spec, step by step: each step's stage, tasks, learning rate and place in each corpus.
+"""Answers, for any step of a run, its stage, tasks, learning rate and position in each corpus.
 
 A plan needs no data, and answers for step one million as fast as for step zero.
 """
@@ -7,7 +7,7 @@ import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from data_utils.support.console import table
 from data_utils.support.options import format_count
@@ -15,148 +15,126 @@ from pretrain.planning.sharing import interleave
 from pretrain.planning.spec import RunSpec, StageSpec, summarise
 from pretrain.tasks import together
 from pretrain.tasks.base import Task
-from pretrain.text.example import RowFormat
 
 
 @dataclass(frozen=True)
-class Mix:
-    """How a stage's rows are shared among corpora."""
+class Offset:
+    """How much of the run comes before a stage."""
 
-    corpora: tuple[str, ...]
-    rows: tuple[int, ...]
-    read_before: tuple[int, ...]  # the windows of this length that earlier stages took
-
-    def place(self, row: int) -> tuple[str, int]:
-        """The corpus of one of the stage's rows, and how many windows were read of it before."""
-        which, earlier = interleave(self.rows, row)
-        return self.corpora[which], self.read_before[which] + earlier
-
-
-@dataclass(frozen=True)
-class Stage:
-    """A stage of the spec, in its place in the run."""
-
-    name: str
-    first_step: int
-    first_token: int
-    entries: dict[tuple[str, ...], int]  # steps for each set of tasks that is trained together
-    style: RowFormat
-    batch_size: int
-    micro_batch_size: int | None
-    mix: Mix
-    lr: float = 0.0
-    rewarm: bool = False
-    always: tuple[str, ...] = ()
-    loss_weights: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def steps(self) -> int:
-        return sum(self.entries.values())
-
-    @property
-    def step_tokens(self) -> int:
-        return self.batch_size * self.style.seq_length
-
-    @property
-    def tokens(self) -> int:
-        return self.steps * self.step_tokens
+    steps: int = 0
+    tokens: int = 0
+    rows: Mapping[str, int] = field(default_factory=dict)  # Of the stage's length, by corpus.
 
 
 @dataclass(frozen=True)
 class Step:
-    number: int  # from 0
-    stage: Stage
-    tasks: tuple[str, ...]  # These shape the input.
-    trained: tuple[str, ...]  # These have a loss.
+    number: int  # Counted from 0.
+    stage: StageSpec
+    tasks: tuple[str, ...]  # The tasks that shape the input.
+    trained: tuple[str, ...]  # Those of them that have a loss.
     lr: float = 0.0
+    offset: Offset = Offset()
 
     @property
     def done_in_stage(self) -> int:
-        return self.number + 1 - self.stage.first_step
+        return self.number + 1 - self.offset.steps
 
     @property
     def tokens(self) -> int:
-        """The run's tokens once this step is done."""
-        return self.stage.first_token + self.done_in_stage * self.stage.step_tokens
+        """The run's total of tokens once this step is done."""
+        return self.offset.tokens + self.done_in_stage * self.stage.step_tokens
 
     @property
     def ends_stage(self) -> bool:
-        return self.done_in_stage == self.stage.steps
+        return self.done_in_stage == self.stage.step_count
 
-    def passes(self, interval_tokens: int) -> bool:
-        """Whether this step takes the run past a multiple of the interval."""
+    def crosses(self, interval_tokens: int) -> bool:
+        """Return whether this step takes the run past a multiple of the interval."""
         before = self.tokens - self.stage.step_tokens
         return self.tokens // interval_tokens > before // interval_tokens
+
+    def locate(self, row: int) -> tuple[str, int]:
+        """Return the corpus of one of this step's rows, and how many rows it gave before."""
+        row_in_stage = (self.done_in_stage - 1) * self.stage.batch_size + row
+        index, earlier = interleave(list(self.stage.rows.values()), row_in_stage)
+        corpus = list(self.stage.rows)[index]
+        return corpus, self.offset.rows.get(corpus, 0) + earlier
 
 
 class Plan:
     def __init__(self, spec: RunSpec, known: Mapping[str, Task]) -> None:
         """`known` holds at least every task that the spec's stages name."""
         self.spec = spec
-        self.stages = _placed(spec.stages)
+        self.stages = spec.stages
         self.tasks = {name: known[name] for name in spec.tasks}
-        self.no_aux = spec.no_aux
         self.always = tuple(summarise(spec.stages)["always"])
         self.steps = spec.steps
         self.tokens = sum(stage.tokens for stage in self.stages)
         self._known = known
+        self._offsets: list[Offset] = []
+        steps = tokens = 0
+        rows_by_length: dict[int, Counter[str]] = defaultdict(Counter)
+        for stage in self.stages:
+            self._offsets.append(Offset(steps, tokens, dict(rows_by_length[stage.seq_length])))
+            steps += stage.step_count
+            tokens += stage.tokens
+            rows_by_length[stage.seq_length].update(stage.rows)
 
     def ends_stage_at(self, steps_done: int) -> bool:
-        ends = {stage.name: stage.first_step + stage.steps for stage in self.stages}
+        placed = zip(self.stages, self._offsets, strict=True)
+        # A branch splits a stage into pieces of the same name, and only the last one ends it.
+        ends = {stage.name: offset.steps + stage.step_count for stage, offset in placed}
         return steps_done in ends.values()
 
-    @property
-    def validation_format(self) -> RowFormat:
-        """The first stage's, at one mask rate, so that all of a run's scores can be compared."""
-        style = self.stages[0].style
-        return replace(style, mask_rate=self.spec.final_mask_rate or style.mask_rate)
-
     def step(self, number: int) -> Step:
-        index = bisect_right(self.stages, number, key=lambda stage: stage.first_step) - 1
-        stage = self.stages[index]
-        which, _ = interleave(list(stage.entries.values()), number - stage.first_step)
-        done, cycle = self._place_in_cycle(index, number)
+        index = bisect_right(self._offsets, number, key=lambda offset: offset.steps) - 1
+        stage, offset = self.stages[index], self._offsets[index]
+        turn, _ = interleave(list(stage.steps.values()), number - offset.steps)
+        done, cycle = self._position_in_cycle(index, number)
         if self.spec.final_mask_rate:
-            first = stage.style.mask_rate
-            rate = first + (self.spec.final_mask_rate - first) * done / cycle
-            stage = replace(stage, style=replace(stage.style, mask_rate=rate))
-        return self._step(number, stage, list(stage.entries)[which], self._lr(stage, done, cycle))
+            change = (self.spec.final_mask_rate - stage.mask_rate) * done / cycle
+            stage = stage.replace(mask_rate=stage.mask_rate + change)
+        entry = list(stage.steps)[turn]
+        return self._step(number, stage, offset, entry, self._lr(stage, done, cycle))
 
     def with_always(self, tasks: tuple[str, ...]) -> tuple[str, ...]:
-        """These tasks, with those that join every step of the run."""
+        """Return these tasks together with those that join every step of the run."""
         return together(self._known[name] for name in (*self.always, *tasks))
 
     def step_counts(self) -> list[tuple[Step, int]]:
-        """A step for each entry of each stage, and how many such steps the stage has.
+        """Return a sample step for each entry of each stage, with the number of such steps.
 
-        The steps of a parent's task that a branch has dropped are left out.
+        Entries with a task that a branch has dropped are left out.
         """
         counts = [
-            (self._step(stage.first_step, stage, entry), count)
-            for stage in self.stages
-            for entry, count in stage.entries.items()
+            (self._step(offset.steps, stage, offset, entry), count)
+            for stage, offset in zip(self.stages, self._offsets, strict=True)
+            for entry, count in stage.steps.items()
         ]
         return [(step, count) for step, count in counts if set(step.tasks) <= self.tasks.keys()]
 
     def kinds_of_step(self) -> list[Step]:
         return [step for step, _ in self.step_counts()]
 
-    def _step(self, number: int, stage: Stage, entry: tuple[str, ...], lr: float = 0.0) -> Step:
-        tasks = together(self._known[name] for name in (*stage.always, *entry))
-        return Step(number, stage, tasks, stage.always if self.no_aux else tasks, lr)
+    def _step(
+        self, number: int, stage: StageSpec, offset: Offset, entry: str, lr: float = 0.0
+    ) -> Step:
+        tasks = together(self._known[name] for name in (*stage.always, *entry.split("+")))
+        trained = tuple(stage.always) if self.spec.no_aux else tasks
+        return Step(number, stage, tasks, trained, lr, offset)
 
-    def _place_in_cycle(self, index: int, number: int) -> tuple[int, int]:
-        """The tokens of a step's learning-rate cycle that come before it, and all of them."""
-        stage = self.stages[index]
-        earlier = [one.first_token for one in self.stages[: index + 1] if one.rewarm]
-        later = [one.first_token for one in self.stages[index + 1 :] if one.rewarm]
-        begin = max(earlier, default=0)
-        end = min(later, default=self.tokens)
-        before = stage.first_token + (number - stage.first_step) * stage.step_tokens
+    def _position_in_cycle(self, index: int, number: int) -> tuple[int, int]:
+        """Return the tokens before a step in its learning-rate cycle, and the cycle's length."""
+        offset = self._offsets[index]
+        placed = zip(self.stages, self._offsets, strict=True)
+        warm_ups = [start.tokens for stage, start in placed if stage.rewarm]
+        begin = max((tokens for tokens in warm_ups if tokens <= offset.tokens), default=0)
+        end = min((tokens for tokens in warm_ups if tokens > offset.tokens), default=self.tokens)
+        before = offset.tokens + (number - offset.steps) * self.stages[index].step_tokens
         return before - begin, end - begin
 
-    def _lr(self, stage: Stage, done: int, cycle: int) -> float:
-        """Warm-up counts a step's end and decay its start, so that no step has a rate of zero."""
+    def _lr(self, stage: StageSpec, done: int, cycle: int) -> float:
+        """Warm-up uses the end of a step and decay its start, so that no step has a rate of 0."""
         optimizer = self.spec.optimizer
         warm = optimizer.warmup * cycle
         if done < warm:
@@ -172,37 +150,8 @@ class Plan:
         return stage.lr * factors[optimizer.lr_decay_style]
 
 
-def _placed(specs: list[StageSpec]) -> list[Stage]:
-    stages = []
-    step = 0
-    token = 0
-    read: dict[int, Counter[str]] = defaultdict(Counter)  # rows, by their length and corpus
-    for spec in specs:
-        read_before = tuple(read[spec.seq_length][name] for name in spec.rows)
-        stages.append(
-            Stage(
-                name=spec.name,
-                first_step=step,
-                first_token=token,
-                entries={tuple(entry.split("+")): count for entry, count in spec.steps.items()},
-                style=spec.style,
-                batch_size=spec.batch_size,
-                micro_batch_size=spec.micro_batch_size,
-                mix=Mix(tuple(spec.rows), tuple(spec.rows.values()), read_before),
-                lr=spec.lr,
-                rewarm=spec.rewarm,
-                always=tuple(spec.always),
-                loss_weights=spec.loss_weights,
-            )
-        )
-        step += spec.step_count
-        token += spec.tokens
-        read[spec.seq_length].update(spec.rows)
-    return stages
-
-
 def format_stages(stages: list[StageSpec]) -> str:
-    """The table that `plan` prints."""
+    """Return the table that the `plan` command prints."""
     rows = [
         [
             f"{stage.name} (rewarm)" if stage.rewarm else stage.name,

@@ -1,11 +1,11 @@
-"""Writes every named schedule out in the one form that the rest of the code knows: stages."""
+"""Expands every named schedule into stages, the only form that the rest of the code handles."""
 
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from data_utils.support.errors import UserError
-from pretrain.planning.settings import ScheduleSettings, StageSettings
+from pretrain.planning.settings import AUTO, Settings, StageSettings
 from pretrain.tasks import MLM, canonical
 from pretrain.tasks.base import Task
 
@@ -15,8 +15,12 @@ FLAGS = {
     "incremental": "incremental",
 }
 INSTEAD_OF_STAGES = ("modes", "model_type", "schedule", *FLAGS)
-SHORTHANDS = (*INSTEAD_OF_STAGES, "train_tokens", "epochs", "add_tasks")
+BUDGETS = ("train_tokens", "passes", "epochs", "task_data", "task_passes", "add_tasks")
+SHORTHANDS = (*INSTEAD_OF_STAGES, *BUDGETS)  # Once expanded, `stages` says all that these do.
 TASK_STAGE = "task-text"
+PASSES, MAX_PASSES = 3, 10
+SMALL_BUDGET = 3_000_000  # A small corpus gets more passes, up to this many tokens.
+MAX_BUDGET = 1_000_000_000
 
 
 class PassTokens(NamedTuple):
@@ -29,38 +33,47 @@ class PassTokens(NamedTuple):
     task: float = 100_000
 
 
-def write_out(
-    schedule: ScheduleSettings, known: Mapping[str, Task], one_pass: PassTokens
+def default_budget(one_pass: float) -> int:
+    """Return the tokens to spend on a corpus, given those of one pass over it."""
+    minimum = min(MAX_PASSES * one_pass, SMALL_BUDGET)
+    return round(min(max(PASSES * one_pass, minimum), MAX_BUDGET))
+
+
+def expand_schedule(
+    settings: Settings, known: Mapping[str, Task], one_pass: PassTokens
 ) -> list[StageSettings]:
-    """The run's stages, each with a name and with its tasks under their main names."""
-    stages = main_stages(schedule, known, one_pass)
-    if schedule.task_data:
-        budget = {MLM: math.ceil(schedule.task_passes * one_pass.task)}
+    """Return the run's stages, each with a name and with canonical task names."""
+    stages = main_stages(settings, known, one_pass)
+    if settings.task_data:
+        budget = {MLM: math.ceil(settings.task_passes * one_pass.task)}
         stages.append(
-            StageSettings(name=TASK_STAGE, tasks=budget, train_data=schedule.task_data, rewarm=True)
+            StageSettings(name=TASK_STAGE, tasks=budget, train_data=settings.task_data, rewarm=True)
         )
     names = [stage.name for stage in stages]
     for name in names:
         if names.count(name) > 1:
             raise UserError(f"two stages are named '{name}'. Give each its own name.")
-    for summed, tokens in schedule.add_tasks.items():
-        entry = _entry(summed, known, schedule.always_mlm)
-        stages += _added_stage(entry, tokens, stages, schedule.always_mlm)
+    for summed, tokens in settings.add_tasks.items():
+        entry = _entry(summed, known, settings.always_mlm)
+        stages += _added_stage(entry, tokens, stages, settings.always_mlm)
     return stages
 
 
 def main_stages(
-    schedule: ScheduleSettings, known: Mapping[str, Task], one_pass: PassTokens
+    settings: Settings, known: Mapping[str, Task], one_pass: PassTokens
 ) -> list[StageSettings]:
-    """The stages that `train_tokens` or `passes` is spent on."""
-    if schedule.train_tokens and schedule.passes:
+    """Return the stages that `train_tokens` or `passes` is spent on."""
+    if settings.train_tokens and settings.passes:
         raise UserError("train_tokens and passes both set the budget. Give one of them.")
-    per_epoch = schedule.train_tokens or math.ceil((schedule.passes or 0) * one_pass.main)
-    total = per_epoch * schedule.epochs
-    given = _scaled(schedule, total) if schedule.stages else _named(schedule, known, total)
+    if settings.train_tokens == AUTO:
+        per_epoch = default_budget(one_pass.main)
+    else:
+        per_epoch = int(settings.train_tokens or math.ceil((settings.passes or 0) * one_pass.main))
+    total = per_epoch * settings.epochs
+    given = _scaled(settings, total) if settings.given_stages else _named(settings, known, total)
     stages = []
     for number, stage in enumerate(given, 1):
-        always_mlm = schedule.always_mlm if stage.always_mlm is None else stage.always_mlm
+        always_mlm = settings.always_mlm if stage.always_mlm is None else stage.always_mlm
         budgets: dict[str, int] = {}
         for summed, tokens in stage.tasks.items():
             entry = _entry(summed, known, always_mlm)
@@ -71,23 +84,23 @@ def main_stages(
 
 
 def _entry(summed: str, known: Mapping[str, Task], always_mlm: bool) -> str:
-    """A sum of tasks under their main names. MLM is named only where it is alone or optional."""
+    """Normalise `a+b` to canonical names. With `always_mlm`, MLM is named only when alone."""
     names = list(dict.fromkeys(canonical(name, known) for name in summed.split("+")))
     if always_mlm and MLM in names:
         names.remove(MLM)
     return "+".join(names) or MLM
 
 
-def _scaled(schedule: ScheduleSettings, total: int) -> list[StageSettings]:
-    """The explicit stages, with budgets that add up to `total` if there is one."""
-    stages = schedule.stages or []
+def _scaled(settings: Settings, total: int) -> list[StageSettings]:
+    """Return the explicit stages, with their budgets scaled to `total` unless that is 0."""
+    stages = settings.given_stages or []
     for name in INSTEAD_OF_STAGES:
-        if getattr(schedule, name):
+        if getattr(settings, name):
             raise UserError(
                 f"stages and {name} both set the schedule. Drop {name}, or pass --stages null."
             )
     if not total:
-        if schedule.epochs > 1:
+        if settings.epochs > 1:
             raise UserError(
                 "epochs multiplies train_tokens or passes. Give one of those too, or drop epochs."
             )
@@ -103,15 +116,13 @@ def _scaled(schedule: ScheduleSettings, total: int) -> list[StageSettings]:
     ]
 
 
-def _named(
-    schedule: ScheduleSettings, known: Mapping[str, Task], total: int
-) -> list[StageSettings]:
-    asked = {name for flag, name in FLAGS.items() if getattr(schedule, flag)}
-    if schedule.schedule:
-        asked.add(schedule.schedule)
-    given = schedule.modes or [MLM, *(schedule.model_type or MLM).split(",")]
-    entries = dict.fromkeys(_entry(mode, known, schedule.always_mlm) for mode in given)
-    modes = [mode for mode in entries if not (schedule.always_mlm and mode == MLM)] or [MLM]
+def _named(settings: Settings, known: Mapping[str, Task], total: int) -> list[StageSettings]:
+    asked = {name for flag, name in FLAGS.items() if getattr(settings, flag)}
+    if settings.schedule:
+        asked.add(settings.schedule)
+    given = settings.modes or [MLM, *(settings.model_type or MLM).split(",")]
+    entries = dict.fromkeys(_entry(mode, known, settings.always_mlm) for mode in given)
+    modes = [mode for mode in entries if not (settings.always_mlm and mode == MLM)] or [MLM]
     if len(asked) > 1 and asked != {"incremental", "alternating"}:
         raise UserError(f"two schedules at once: {' and '.join(sorted(asked))}. Choose one.")
     if not total:
@@ -133,7 +144,7 @@ def _named(
     if "sequential" in asked:
         return [StageSettings(tasks={mode: _share(total, len(modes))}) for mode in modes]
     if "incremental" in asked:
-        count = schedule.epochs if schedule.epochs > 1 else len(modes)
+        count = settings.epochs if settings.epochs > 1 else len(modes)
         if count < len(modes):
             raise UserError(
                 f"incremental adds one task per epoch, so {count} epochs never reach "
@@ -146,7 +157,7 @@ def _named(
 def _added_stage(
     new: str, tokens: int, stages: list[StageSettings], always_mlm: bool
 ) -> list[StageSettings]:
-    """The stage that `add_tasks` asks for, or none if the same command has added it already.
+    """Return the stage that `add_tasks` asks for, unless the same command has already added it.
 
     It has the proportions of `continual`: as the i-th task, the new one gets i + 1 units, and each
     earlier one gets one.
@@ -165,5 +176,5 @@ def _added_stage(
 
 
 def _share(tokens: int, parts: int) -> int:
-    """It is never zero, which would mean that the task sits out."""
+    """Divide a budget. The result is never 0, which would skip the task."""
     return max(tokens // parts, 1)

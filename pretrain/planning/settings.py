@@ -1,15 +1,22 @@
 """Every setting of a run.
 
-Each is a YAML key and a flag, and its description is its help and its line in the docs. The
-sections on the model, the vocabulary and the optimiser are stored with a run, and a field of
-theirs that may change once the run has begun says so with `MayChange`.
+Each field is a YAML key and a flag, and its description is its help text and its line in the docs.
+The model, vocabulary and optimiser sections are stored with a run. A field of theirs that may
+change after the run has started is annotated with `MayChange`.
 """
 
 import re
 from enum import Enum
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    ValidationInfo,
+    create_model,
+)
 
 from backbones.families import FAMILIES
 from data_utils.readers.reading import ReadSettings
@@ -20,23 +27,26 @@ from data_utils.support.options import (
     Pairs,
     Paths,
     Section,
+    anchored,
     setting,
     split_commas,
 )
+from glue_eval.config import GlueSettings
 from pretrain.tasks.labelled import LabelledTask
 from pretrain.text.example import Masking
 
 S = TypeVar("S", bound=Section)
+AUTO = "auto"
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class MayChange(Enum):
-    """When a stored value may differ from the one that is asked for. By default, never."""
+    """When a setting may differ from the value that the run has stored. By default, never."""
 
     NEVER = "never"
     IN_A_BRANCH = "in a branch"
     ANY_TIME = "any time"  # The weights do not depend on it, or it is checked in another form.
-    BY_MOVING = "by moving"  # It names a file or a folder, which is known by its content.
+    BY_MOVING = "by moving"  # It names a file or a folder, which is identified by its content.
 
 
 IN_A_BRANCH = MayChange.IN_A_BRANCH
@@ -65,6 +75,19 @@ def _parse_split(value: object) -> object:
     return split_commas(re.sub("[/:]", ",", value) if isinstance(value, str) else value)
 
 
+def _anchor_task(task: str, info: ValidationInfo) -> str:
+    """Make the path in `PATH` or `name=PATH` absolute, as `FilePath` does."""
+    name, path = split_task_name(task)
+    return name + anchored(path) if info.context else task
+
+
+def split_task_name(task: str) -> tuple[str, str]:
+    """Split `name=PATH` into `name=` and the path. A bare path has an empty name."""
+    path = re.sub(r"^[\w.-]+=", "", task)
+    return task.removesuffix(path), path
+
+
+Auto = Literal["auto"]
 Positive = Annotated[Count, Field(gt=0)]
 Length = Annotated[Count, Field(ge=16)]
 Rate = Annotated[float, Field(gt=0, lt=1)]
@@ -81,9 +104,7 @@ LabelledFile = Annotated[
     LabelledTask.Options,
     BeforeValidator(lambda value: {"data": value} if isinstance(value, str) else value),
 ]
-Names = Annotated[
-    list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Family = Annotated[str, AfterValidator(_known_family)]
 OptimiserName = Literal["adamw", "muon", "lamb", "apex_adam", "apex_lamb"]
 Decay = Literal["linear", "cosine", "constant", "wsd"]
@@ -91,7 +112,7 @@ Schedule = Literal["sum", "alternating", "incremental", "sequential", "continual
 
 
 class StageSettings(Section):
-    """One of `stages`. What it leaves out, it takes from the run."""
+    """An item of `stages`. A field that is None takes the run's value."""
 
     tasks: Budgets
     name: str | None = None
@@ -102,8 +123,8 @@ class StageSettings(Section):
     batch_size: Positive | None = None
     micro_batch_size: Positive | None = None
     train_data: Paths | CorpusWeights | None = None
-    split: Shares | None = None  # of the corpora that this stage is the first to read
-    replay: Annotated[float, Field(ge=0, lt=1)] | None = None  # the rows' share from earlier stages
+    split: Shares | None = None  # Applies to the corpora that this stage introduces.
+    replay: Annotated[float, Field(ge=0, lt=1)] | None = None  # The share of earlier corpora.
     masking: Masking | None = None
     mask_rate: Rate | None = None
     max_preds_per_seq: Positive | None = None
@@ -128,7 +149,7 @@ class ScheduleSettings(Section):
         False, "short for `schedule: alternating`; with `incremental`, its tasks take turns"
     )
     incremental: bool = setting(False, "short for `schedule: incremental`")
-    train_tokens: Positive | None = setting(
+    train_tokens: Auto | Positive | None = setting(
         None, "tokens per epoch, or `auto`; `stages` are scaled to it"
     )
     passes: float | None = setting(
@@ -149,7 +170,9 @@ class ScheduleSettings(Section):
         False, "keep the tasks' inputs and drop every loss but MLM's, as a control"
     )
     loss_weights: LossWeights = setting({}, "`task=weight`; 1 if absent")
-    task_modules: Names = setting([], "Python files or modules that define tasks of your own")
+    task_modules: Annotated[list[str], OneOrMany] = setting(
+        [], "Python files or modules that define tasks of your own"
+    )
     labelled_tasks: Annotated[dict[str, LabelledFile], Pairs] = setting(
         {}, "`name=file`: labelled data as a task"
     )
@@ -159,14 +182,14 @@ class ModelSettings(Section):
     """Model"""
 
     init: Annotated[FilePath | None, BY_MOVING] = setting(
-        None, "a hub name, model folder, run or checkpoint to start from; else nothing"
+        None, "a hub name, model folder, run or checkpoint to start from (random weights)"
     )
-    # `distil` knows its teacher by the weights, whatever it is called.
+    # `distil` identifies its teacher by the weights, so the name may change.
     teacher: Annotated[FilePath | None, ANY_TIME] = setting(
         None, "the frozen model or run that `distil` learns from; also the default of `init`"
     )
     keep_layers: Positive | None = setting(
-        None, "start from so many of the layers of `init` or the teacher, evenly spaced"
+        None, "start from this many layers of `init` or the teacher, evenly spaced"
     )
     pretrained_bert: bool = setting(
         False, "start from the model that `tokenizer` names (bert-base-uncased if none)"
@@ -204,10 +227,10 @@ class ModelSettings(Section):
         False, "add a learned vector for each active task to the input embeddings"
     )
     freeze_layers: Annotated[int | None, IN_A_BRANCH] = setting(
-        None, "the embeddings and so many of the lowest layers are not trained", ge=0
+        None, "freeze the embeddings and this many of the lowest layers", ge=0
     )
     attention: Annotated[Literal["auto", "unpadded", "dense"], ANY_TIME] = setting(
-        "auto", "unpadded, dense, or what suits the device"
+        "auto", "unpadded, dense, or auto to choose by device"
     )
     checkpoint_activations: Annotated[bool, ANY_TIME] = setting(
         False, "recompute each layer in the backward pass, to save memory"
@@ -227,7 +250,7 @@ class VocabularySettings(Section):
         None, "the size of a tokenizer trained on the corpus (30522)"
     )
     new_words: Positive | None = setting(
-        None, "add so many entries, mined from the corpus, to `init`'s vocabulary"
+        None, "add this many tokens, mined from the corpus, to `init`'s vocabulary"
     )
     transfer_vocabulary: bool = setting(
         False, "let `tokenizer`, or one trained with `vocab_size`, replace `init`'s"
@@ -253,7 +276,7 @@ class DataSettings(ReadSettings):
     num_workers: int | None = setting(
         None, "processes per rank that build batches (2 on a GPU, else 0)", ge=0
     )
-    seq_length: Length = setting(128, "tokens in a row, or `auto`")
+    seq_length: Auto | Length = setting(128, "tokens in a row, or `auto`")
     masking: Masking = setting("token", "what is masked together: token, word, span or knowledge")
     mask_rate: Rate = setting(0.15, "the share of tokens that are masked")
     final_mask_rate: Rate | None = setting(
@@ -263,21 +286,23 @@ class DataSettings(ReadSettings):
     phrase_file: FilePath | None = setting(
         None, "your own phrases for `knowledge` masking, one a line"
     )
-    lazy_loader: bool = setting(True, "accepted, and always true")
-    loose_json: bool = setting(True, "accepted, and always true")
+    lazy_loader: bool = setting(True, "olfmlm's flag; it has no effect")
+    loose_json: bool = setting(True, "olfmlm's flag; it has no effect")
 
 
 class OptimiserSettings(Section):
     """Optimiser"""
 
     # These three are only defaults for the stages, which are stored and checked themselves.
-    batch_size: Annotated[Positive, ANY_TIME] = setting(
+    batch_size: Annotated[Auto | Positive, ANY_TIME] = setting(
         32, "rows in a step, over all ranks, or `auto`"
     )
     micro_batch_size: Annotated[Positive | None, ANY_TIME] = setting(
         None, "the most rows in one forward pass (a rank's whole share)"
     )
-    lr: Annotated[float, ANY_TIME] = setting(1e-4, "the peak learning rate, or `auto`", gt=0)
+    lr: Annotated[Auto | Annotated[float, Field(gt=0)], ANY_TIME] = setting(
+        1e-4, "the peak learning rate, or `auto`"
+    )
 
     optimizer: OptimiserName = setting("adamw", "or muon, lamb, apex_adam, apex_lamb")
     warmup: Annotated[float, IN_A_BRANCH] = setting(
@@ -289,12 +314,10 @@ class OptimiserSettings(Section):
     cooldown: Annotated[float, IN_A_BRANCH] = setting(
         0.2, "with wsd, the last share of a cycle, in which the rate falls", gt=0, le=1
     )
-    blend_cost: Annotated[float, IN_A_BRANCH] = setting(
+    blend_cost: Annotated[Auto | Annotated[float, Field(ge=0, lt=1)], IN_A_BRANCH] = setting(
         0,
         "average the final and initial weights at export, giving up at most this fraction of the "
         "validation gain; or `auto`",
-        ge=0,
-        lt=1,
     )
     weight_decay: Annotated[float, IN_A_BRANCH] = setting(
         0.01, "decoupled; biases and norms have none", ge=0
@@ -312,9 +335,32 @@ class OptimiserSettings(Section):
         1.0, "the largest gradient norm; 0 for no clipping", ge=0
     )
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], IN_A_BRANCH] = setting(
-        "auto", "fp32, bf16, fp16, or what suits the device"
+        "auto", "fp32, bf16, fp16, or auto to choose by device"
     )
     seed: int = setting(1234, "for weights, data order, masks and dropout", ge=0, lt=2**63)
+
+
+if TYPE_CHECKING:
+    HarnessFields = GlueSettings
+else:
+    # The fields without their cross-checks, which run once `config` and the run have added theirs.
+    HarnessFields = create_model(
+        "HarnessFields",
+        __base__=Section,
+        **{
+            name: (field.annotation, field)
+            for name, field in GlueSettings.model_fields.items()
+            if name not in ("model", "save")
+        },
+    )
+
+
+class FineTuningSettings(HarnessFields):
+    """The `glue` block: the harness's settings but for `model` and `save`, and three more."""
+
+    config: FilePath | None = None  # A harness config, which the block's other keys override.
+    each_stage: bool = False  # Also score the model at the end of each earlier stage.
+    demo_task: bool = False  # Score a small task drawn from the built-in corpus, in place of GLUE.
 
 
 class RunSettings(Section):
@@ -329,10 +375,10 @@ class RunSettings(Section):
         2, "how many of the newest to keep, besides the stage ends and the best"
     )
     time_limit: Seconds | None = setting(
-        None, "save and stop after so many seconds, or `90m`, `23.5h`, `1:30:00`"
+        None, "save and stop after this many seconds, or `90m`, `23.5h`, `1:30:00`"
     )
     patience: Positive | None = setting(
-        None, "end the run after so many validations with no new best"
+        None, "end the run after this many validations with no new best"
     )
     max_skipped_steps: Positive = setting(20, "stop after this many non-finite steps in a row")
     log_interval: Positive | None = setting(
@@ -344,14 +390,14 @@ class RunSettings(Section):
     eval_rows: Positive = setting(256, "rows on which each task is scored, for each held-out set")
     tensorboard: bool = setting(False, "also log to `<save>/tensorboard`")
     wandb_project: str | None = setting(None, "also log to this Weights & Biases project")
-    score_on: Names = setting(
+    score_on: Annotated[list[Annotated[str, AfterValidator(_anchor_task)]], OneOrMany] = setting(
         [], "your own tasks: the result and the start are fine-tuned on them and compared"
     )
-    glue: dict[str, Any] | None = setting(
+    glue: FineTuningSettings | None = setting(
         None, "score the result: `config`, `each_stage` and any `glue_eval` setting"
     )
     device: Literal["auto", "cpu", "cuda", "mps"] = setting(
-        "auto", "cpu, cuda, mps, or a GPU if there is one"
+        "auto", "cpu, cuda, mps, or auto: a GPU if there is one"
     )
     distributed_backend: Literal["nccl", "gloo"] | None = setting(None, "nccl or gloo (by device)")
     distributed_timeout_s: float = setting(
@@ -380,14 +426,25 @@ class Settings(
 ):
     """All of a run's settings. `load_settings` returns a subclass with the tasks' options too."""
 
+    _given_stages: list[StageSettings] | None = PrivateAttr(None)
+
+    @property
+    def given_stages(self) -> list[StageSettings] | None:
+        """`stages` as the user wrote it, before the schedule was expanded into that field."""
+        return self._given_stages
+
+    @property
+    def budget_depends_on_corpus(self) -> bool:
+        return bool(self.passes or self.task_data or self.train_tokens == AUTO)
+
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
     def section(self, kind: type[S]) -> S:
-        """One section's values, for a component that needs no others."""
+        """Return the values of one section."""
         return kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields})
 
     def of_stage(self, stage: StageSettings, name: str) -> Any:
-        """The stage's own value of a setting, or else the run's."""
+        """Return the stage's value of a setting, or else the run's."""
         own = getattr(stage, name)
         return getattr(self, name) if own is None else own

@@ -8,9 +8,9 @@ K = TypeVar("K")
 
 
 def interleave(counts: Sequence[int], position: int) -> tuple[int, int]:
-    """Spread runs of these sizes evenly through each other.
+    """Evenly interleave several sequences whose lengths are `counts`.
 
-    Returns whose turn `position` is, and how many turns that one has had before.
+    Returns the index of the sequence at `position`, and how many of its items come before it.
     """
     if len(counts) == 1:
         return 0, position
@@ -23,7 +23,7 @@ def interleave(counts: Sequence[int], position: int) -> tuple[int, int]:
 
 
 def turns_before(counts: Sequence[int], position: int) -> list[int]:
-    """How many turns each has had before `position`, as `interleave` deals them."""
+    """Return how many items of each sequence `interleave` places before `position`."""
     if len(counts) == 1 or not position:
         return [position] * len(counts)
     half = len(counts) // 2
@@ -32,13 +32,13 @@ def turns_before(counts: Sequence[int], position: int) -> list[int]:
 
 
 def _in_first_half(counts: Sequence[int], position: int) -> int:
-    """How many of the turns before `position` the first half of the counts has had."""
+    """Return how many items before `position` belong to the first half of the sequences."""
     total = sum(counts)
     return (2 * position * sum(counts[: len(counts) // 2]) + total) // (2 * total)
 
 
 def apportion(total: int, weights: Mapping[K, float]) -> dict[K, int]:
-    """Whole shares that add up to `total`, each within one of its due."""
+    """Split `total` into integers in proportion to the weights, each with an error below 1."""
     sums = list(accumulate(weights.values(), initial=0))
     bounds = pairwise(round(total * part / sums[-1]) for part in sums)
     return {key: stop - start for key, (start, stop) in zip(weights, bounds, strict=True)}

@@ -3,17 +3,44 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
+from data_utils.support.errors import UserError
 from pretrain.planning.settings import Settings, StageSettings
+from pretrain.planning.spec import DataSpec
+from pretrain.text.documents import Corpus
 
-Source = tuple[str, ...]  # the paths that make one corpus
-MOST_FOLDERS_IN_A_NAME = 8
+Source = tuple[str, ...]  # The paths that make up one corpus.
+MAX_NAME_DEPTH = 8
 DEFAULT_SPLIT = [99.0, 1.0]
 
 
+@dataclass
+class Corpora:
+    """A run's opened corpora, by name. One whose text and token store are both gone is absent."""
+
+    spec: DataSpec
+    names: dict[Source, str]  # Of the training corpora.
+    train: dict[str, Corpus] = field(default_factory=dict)
+    valid: dict[str, Corpus] = field(default_factory=dict)
+    test: dict[str, Corpus] = field(default_factory=dict)
+
+    def require(self, name: str) -> Corpus:
+        """Return a training corpus, or explain that it is lost."""
+        if name not in self.train:
+            paths = ", ".join(self.spec.train[name].paths)
+            raise UserError(
+                f"the text of '{name}' ({paths}) is missing or has changed, and its token store "
+                "is no longer in the cache. Restore the text or, to extend a finished run "
+                "without it, give --replay 0."
+            )
+        return self.train[name]
+
+
 def corpus_weights(settings: Settings, stage: StageSettings | None = None) -> dict[Source, float]:
-    """The corpora of a stage, or else of the run, with their weights. The main one is first."""
+    """Return the corpora of a stage, or of the run, with their weights. The main one is first."""
     weights = _own_weights(settings, stage)
     if stage and stage.replay:
         weights = _mixed(weights, _earlier_weights(settings, stage), stage.replay)
@@ -30,9 +57,9 @@ def _own_weights(settings: Settings, stage: StageSettings | None) -> dict[Source
 
 
 def _earlier_weights(settings: Settings, stage: StageSettings) -> dict[Source, float]:
-    """The corpora of the stages before this one, by the square root of the tokens spent on each.
+    """Weight the corpora of earlier stages by the square root of the tokens spent on each.
 
-    A small corpus so gets more than its size would give it, without being read too often.
+    This upsamples a small corpus without repeating it too often.
     """
     tokens: dict[Source, float] = defaultdict(float)
     for earlier in settings.stages or []:
@@ -48,7 +75,7 @@ def _earlier_weights(settings: Settings, stage: StageSettings) -> dict[Source, f
 def _mixed(
     weights: dict[Source, float], others: dict[Source, float], share: float
 ) -> dict[Source, float]:
-    """The weights with `others` added, so that these have that share of the total."""
+    """Add `others` to the weights, scaled so that they make up `share` of the total."""
     added = sum(weights.values()) * share / (1 - share)
     mixed = dict(weights)
     for source, weight in others.items():
@@ -56,20 +83,14 @@ def _mixed(
     return mixed
 
 
-def stage_weights(settings: Settings) -> list[dict[Source, float]]:
-    """`corpus_weights` for each stage. Settings that have no budget yet count as one stage."""
-    if not settings.stages:
-        return [corpus_weights(settings)]
-    return [corpus_weights(settings, stage) for stage in settings.stages]
-
-
 def training_sources(settings: Settings) -> list[Source]:
-    """Every corpus that is trained on, in the order in which the stages bring them in."""
-    return list(dict.fromkeys(source for stage in stage_weights(settings) for source in stage))
+    """Return every training corpus, in the order in which the stages introduce them."""
+    weights = [corpus_weights(settings, stage) for stage in settings.stages or []]
+    return list(dict.fromkeys(chain(*weights or [corpus_weights(settings)])))
 
 
 def named_sets(paths: list[str] | dict[str, list[str]], default_name: str) -> dict[str, Source]:
-    """The sets of `valid_data` or `test_data`, by name."""
+    """Return the sets of `valid_data` or `test_data`, by name."""
     if isinstance(paths, dict):
         return {name: tuple(source) for name, source in paths.items()}
     return {default_name: tuple(paths)} if paths else {}
@@ -82,26 +103,26 @@ def all_sources(settings: Settings) -> list[Source]:
 
 
 def split_shares(settings: Settings) -> list[float]:
-    """The shares of each corpus for training, validation and testing."""
+    """Return the shares of each corpus for training, validation and testing."""
     default = [1.0] if settings.valid_data else DEFAULT_SPLIT
-    return _three(settings.split or default)
+    return _pad_split(settings.split or default)
 
 
 def own_splits(settings: Settings) -> dict[Source, list[float]]:
-    """The shares of the corpora that are brought in by a stage with a split of its own."""
+    """Return the splits of the corpora that are introduced by a stage with its own `split`."""
     splits: dict[Source, list[float] | None] = {}
     for stage in settings.stages or []:
         for source in corpus_weights(settings, stage):
             splits.setdefault(source, stage.split)
-    return {source: _three(shares) for source, shares in splits.items() if shares}
+    return {source: _pad_split(shares) for source, shares in splits.items() if shares}
 
 
-def _three(shares: list[float]) -> list[float]:
+def _pad_split(shares: list[float]) -> list[float]:
     return [*shares, 0.0, 0.0][:3]
 
 
 def extension_sources(settings: Settings) -> dict[Source, str]:
-    """The new text of each stage that sets `replay`, with the stage's name."""
+    """Return the new text of each stage that sets `replay`, with the stage's name."""
     found = {}
     for stage in settings.stages or []:
         own, *others = _own_weights(settings, stage)
@@ -111,7 +132,7 @@ def extension_sources(settings: Settings) -> dict[Source, str]:
 
 
 def corpus_names(settings: Settings, known: Mapping[Source, str] = {}) -> dict[Source, str]:
-    """The name of each training corpus. An extension's text has the name of its stage."""
+    """Name each training corpus. The text of an extension is named after its stage."""
     names = dict(known)
     for source, stage in extension_sources(settings).items():
         names.setdefault(source, unused_name(stage, names.values()))
@@ -119,7 +140,7 @@ def corpus_names(settings: Settings, known: Mapping[Source, str] = {}) -> dict[S
 
 
 def name_sources(sources: list[Source], named: Mapping[Source, str] = {}) -> dict[Source, str]:
-    """A distinct short name for each. Those that are `named` already keep their names."""
+    """Give each source a distinct short name, keeping those in `named`."""
     names = dict(named)
     for source in sources:
         if source not in names:
@@ -136,8 +157,8 @@ def unused_name(name: str, taken: Iterable[str]) -> str:
 
 
 def _short_name(source: Source, others: list[Source]) -> str:
-    """It has no more of the machine's folders than it takes to tell it from the others."""
-    for depth in range(1, MOST_FOLDERS_IN_A_NAME + 1):
+    """Return the shortest path suffix that distinguishes a source from the others."""
+    for depth in range(1, MAX_NAME_DEPTH + 1):
         name = _path_ends(source, depth)
         if all(name != _path_ends(other, depth) for other in others):
             return name

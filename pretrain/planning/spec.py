@@ -1,10 +1,11 @@
-"""What a run is: all that its weights depend on. It is stored as run.json, and in each checkpoint.
+"""The spec of a run: all that its weights depend on. It is stored in run.json and checkpoints.
 
 A spec is compiled from the settings once. A later command is checked against the stored spec, and
-may only append stages to it. A field that may change says so with `MayChange`.
+may only append stages to it. A field that may change is annotated with `MayChange`.
 """
 
 from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypedDict
 
@@ -20,33 +21,41 @@ from pretrain.planning.settings import (
 from pretrain.text.example import Masking, RowFormat
 
 FORMAT_VERSION = 2
-KEY_DIGITS = 12  # of a store's content key, which are enough to tell it from any other
+KEY_DIGITS = 12  # Enough digits of a store's content key to identify it.
 
 
-class Record(BaseModel):
+class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
 
     def replace(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 
 
-class StageSpec(Record):
-    """Consecutive steps of one shape. Once begun, no branch can change its unmarked fields."""
+class StageSpec(Frozen):
+    """Consecutive steps with one batch shape. Unannotated fields are fixed once it has started."""
 
     name: str
     seq_length: int
     batch_size: Annotated[int, IN_A_BRANCH]
-    steps: Annotated[dict[str, int], IN_A_BRANCH]  # by the tasks that share a step, joined with +
-    rows: Annotated[dict[str, int], IN_A_BRANCH]  # by corpus
-    always: Annotated[list[str], IN_A_BRANCH]  # the tasks that join every step
-    loss_weights: Annotated[dict[str, float], IN_A_BRANCH]  # those that are not 1
+    steps: Annotated[dict[str, int], IN_A_BRANCH]  # By entry: tasks joined with +.
+    rows: Annotated[dict[str, int], IN_A_BRANCH]  # By corpus.
+    always: Annotated[list[str], IN_A_BRANCH]  # The tasks that join every step.
+    loss_weights: Annotated[dict[str, float], IN_A_BRANCH]  # Only those that are not 1.
     lr: Annotated[float, IN_A_BRANCH]
     rewarm: Annotated[bool, IN_A_BRANCH]
     masking: Annotated[Masking, IN_A_BRANCH]
     mask_rate: Annotated[float, IN_A_BRANCH]
     max_preds_per_seq: Annotated[int | None, IN_A_BRANCH]
     micro_batch_size: Annotated[int | None, ANY_TIME] = None
-    appended: Annotated[bool, ANY_TIME] = False  # It was added to a run that had begun.
+    appended: Annotated[bool, ANY_TIME] = False  # Whether it was added after the run started.
+
+    @classmethod
+    def for_scoring(cls, style: RowFormat, batch_size: int, micro_batch_size: int | None) -> Self:
+        """Return a stage with no steps, which only gives a validator its batch shape."""
+        shape = asdict(style) | {"batch_size": batch_size, "micro_batch_size": micro_batch_size}
+        return cls(
+            name="", steps={}, rows={}, always=[], loss_weights={}, lr=0, rewarm=False, **shape
+        )
 
     @property
     def style(self) -> RowFormat:
@@ -70,42 +79,43 @@ class StageSpec(Record):
         return {entry: count * self.step_tokens for entry, count in self.steps.items()}
 
 
-class CorpusRef(Record):
-    """A corpus, which is known by the content of its token store."""
+class CorpusRef(Frozen):
+    """A corpus, identified by the content of its token store."""
 
     key: str
-    paths: list[str] = []  # of its text
-    store: str | None = None  # where its store last lay
+    paths: list[str] = []  # The text files.
+    store: str | None = None  # The last known location of the store.
     readers_version: int = 0
-    # The key of all its text, where `key` leaves out scored passages or earlier documents.
+    # The key of the unfiltered store, if scored passages or earlier documents were removed.
     whole_key: str | None = None
-    split: list[float] | None = None  # where it is not the run's
+    removed: list[str] = []  # The encoded token ranges of each removal, to rebuild a lost store.
+    split: list[float] | None = None  # Set only if it differs from the run's.
 
 
-class DataSpec(Record):
-    split: list[float]  # the shares of each corpus for training, validation and testing
-    groups_near_copies: bool = True  # They fall on one side of the split, as exact copies do.
+class DataSpec(Frozen):
+    split: list[float]  # The shares of each corpus for training, validation and testing.
+    groups_near_copies: bool = True  # Whether near-duplicates stay on one side of the split.
     train: dict[str, CorpusRef]
-    valid: dict[str, CorpusRef]  # the sets of `valid_data`
+    valid: dict[str, CorpusRef]  # The sets of `valid_data`.
     test: dict[str, CorpusRef]
 
 
-class TaskSpec(Record):
+class TaskSpec(Frozen):
     options: dict[str, JsonValue]
-    digest: str | None = None  # of the data or the teacher that the task reads
+    digest: str | None = None  # Of the data or the teacher that the task reads.
 
 
-class StartSpec(Record):
-    """What `init` meant when the run began."""
+class StartSpec(Frozen):
+    """Identifies the model that `init` named when the run started."""
 
-    commit: str | None = None  # of a model from the hub
-    weights_digest: str | None = None  # of a folder
-    checkpoint: str | None = None  # of a run, which may have gone on since
-    new_vocabulary: bool = False  # The run's tokenizer is not its start's.
-    digests: dict[str, str] = {}  # of the files and folders that may move, by their setting
+    commit: str | None = None  # For a hub model.
+    weights_digest: str | None = None  # For a local folder.
+    checkpoint: str | None = None  # For another run, which may have trained on since.
+    new_vocabulary: bool = False  # Whether the run changed the starting model's tokenizer.
+    digests: dict[str, str] = {}  # Of the files and folders that may move, by setting.
 
 
-class Parent(Record):
+class Parent(Frozen):
     """The run that a branch came from."""
 
     id: str
@@ -118,7 +128,7 @@ class Parent(Record):
 class StageSummary(TypedDict):
     name: str
     steps: int
-    tasks: dict[str, int]  # tokens, by the tasks that share a step, joined with +
+    tasks: dict[str, int]  # Tokens by entry.
     tokens: int
     batch_size: int
     seq_length: int
@@ -137,7 +147,7 @@ class PlanSummary(TypedDict):
     always: list[str]
 
 
-class RunSpec(Record):
+class RunSpec(Frozen):
     format_version: Literal[2] = 2
     id: str
     parent: Parent | None = None
@@ -151,9 +161,9 @@ class RunSpec(Record):
     no_aux: bool
     final_mask_rate: float | None
     starts_from_embedder: bool = False
-    automatic: dict[str, int | float] = {}  # what the settings that were `auto` came to
-    stages: list[StageSpec]  # as they are trained; the one in which a branch began is in pieces
-    asked: list[StageSpec] | None = None  # as the settings have them, where a branch's differ
+    automatic: dict[str, int | float] = {}  # The values chosen for settings that were `auto`.
+    stages: list[StageSpec]  # As trained. A branch splits the stage in which it starts.
+    asked: list[StageSpec] | None = None  # As configured, if that differs from `stages`.
 
     @property
     def asked_stages(self) -> list[StageSpec]:
@@ -165,7 +175,7 @@ class RunSpec(Record):
 
 
 def summarise(stages: list[StageSpec]) -> PlanSummary:
-    """The stages as people and scripts are shown them, with the pieces of a stage joined."""
+    """Summarise the stages for display, joining the pieces of a stage that a branch has split."""
     summaries: list[StageSummary] = []
     for name in dict.fromkeys(stage.name for stage in stages):
         pieces = [stage for stage in stages if stage.name == name]
@@ -193,5 +203,5 @@ def summarise(stages: list[StageSpec]) -> PlanSummary:
 
 
 def without_folders(name: str) -> str:
-    """A model's or a file's name, fit to be shared: a local path keeps only its last part."""
+    """Return a name that is safe to share: a local path keeps only its last part."""
     return Path(name).name if Path(name).is_absolute() else name

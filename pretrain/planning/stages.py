@@ -19,7 +19,7 @@ SHAPE_SETTINGS = ("seq_length", "batch_size", "masking", "mask_rate", "max_preds
 
 
 class StageCompiler:
-    """What rounding leaves owing is carried from stage to stage, so that errors do not add up.
+    """Rounding remainders are carried from stage to stage, so that the errors do not add up.
 
     An entry is a set of tasks that share a step, joined with +.
     """
@@ -32,15 +32,15 @@ class StageCompiler:
         self.corpus_names = corpus_names
 
     def compile(self) -> list[StageSpec]:
-        """The stages of a run from its first step. Says where they depart from what was asked."""
-        self._owed_tokens: dict[str, float] = defaultdict(float)  # by entry
-        self._owed_rows: dict[str, float] = defaultdict(float)  # by corpus
+        """Return the stages of a new run, and warn where they differ from the settings."""
+        self._owed_tokens: dict[str, float] = defaultdict(float)  # By entry.
+        self._owed_rows: dict[str, float] = defaultdict(float)  # By corpus.
         stages = [self._stage(given, self._steps(given)) for given in self.settings.stages or []]
         self._warn_of_unused_settings(stages)
         return stages
 
-    def after(self, done: list[StageSpec]) -> list[StageSpec]:
-        """The stages of a branch: those that its parent has `done`, then what the budgets lack."""
+    def compile_after(self, done: list[StageSpec]) -> list[StageSpec]:
+        """Return a branch's stages: those `done` by its parent, then the remaining budgets."""
         self._owed_tokens = defaultdict(float)
         self._owed_rows = defaultdict(float)
         stages: list[StageSpec] = []
@@ -67,7 +67,7 @@ class StageCompiler:
         return value(given, "batch_size") * value(given, "seq_length")
 
     def _budgets(self, given: StageSettings) -> dict[str, float]:
-        """Tokens by entry. Tasks of a sum that cannot share a step take turns, on equal shares."""
+        """Return the tokens by entry. Summed tasks that cannot share a step split their budget."""
         budgets: dict[str, float] = defaultdict(float)
         for summed, tokens in given.tasks.items():
             if tokens:
@@ -94,25 +94,25 @@ class StageCompiler:
             owed = round(self._owed_tokens[entry] / step_tokens)
             steps[entry] = max(min(owed, math.ceil(exact)), math.floor(exact), 1)
         for entry in (entry for entry, tokens in given.tasks.items() if not tokens):
-            log.warning(f"{entry} has a budget of 0 in {given.name}, so it sits that stage out.")
+            log.warning(f"{entry} has a budget of 0 in {given.name}, so that stage skips it.")
         return steps
 
     def _steps_owed(self, budgets: dict[str, float], step_tokens: int) -> dict[str, int]:
-        """The steps that bring a branch up to a stage's end, shared by what each entry lacks."""
-        lacking = {
+        """Return the steps from a branch point to a stage's end, by each entry's remainder."""
+        remaining = {
             entry: tokens
             for entry, tokens in self._owed_tokens.items()
             if tokens > (0 if entry in budgets else step_tokens)
         }
         count = round(sum(self._owed_tokens.values()) / step_tokens)
-        if not lacking or count <= 0:
+        if not remaining or count <= 0:
             return {}
-        return {entry: steps for entry, steps in apportion(count, lacking).items() if steps}
+        return {entry: steps for entry, steps in apportion(count, remaining).items() if steps}
 
     def _stage(
         self, given: StageSettings, steps: dict[str, int], done: StageSpec | None = None
     ) -> StageSpec:
-        """A stage of these steps. If they are `done`, it has their batch size and their rows."""
+        """Build a stage with these steps. One that is `done` keeps its batch size and rows."""
         settings = self.settings
         shape = {name: settings.of_stage(given, name) for name in SHAPE_SETTINGS}
         weights = {
@@ -156,8 +156,8 @@ class StageCompiler:
     def _rows(self, weights: dict[str, float], count: int) -> dict[str, int]:
         for name, weight in weights.items():
             self._owed_rows[name] += count * weight / sum(weights.values())
-        lacking = {name: max(self._owed_rows[name], 0) for name in weights}
-        rows = apportion(count, lacking if any(lacking.values()) else weights)
+        remaining = {name: max(self._owed_rows[name], 0) for name in weights}
+        rows = apportion(count, remaining if any(remaining.values()) else weights)
         for name, taken in rows.items():
             self._owed_rows[name] -= taken
         return rows
@@ -175,7 +175,7 @@ class StageCompiler:
 
 
 def _check_batch_size(task: Task, batch_size: int, stage: str) -> None:
-    """A task that contrasts groups of rows needs whole groups, and at least two of them."""
+    """Check that a batch holds at least two complete groups of a contrastive task's rows."""
     rows = task.rows_per_group
     if rows > 1 and (batch_size % rows or batch_size < 2 * rows):
         multiple = "even" if rows == 2 else f"a multiple of {rows}"
@@ -188,7 +188,7 @@ def _check_batch_size(task: Task, batch_size: int, stage: str) -> None:
 def tasks_of(
     stages: list[StageSpec], known: Mapping[str, Task], *, no_aux: bool
 ) -> dict[str, Task]:
-    """The tasks that these stages use. One whose work another does in all its steps is left out."""
+    """Return the tasks that the stages use, without any that another task always replaces."""
     used = {MLM: known[MLM]} if no_aux else {}
     for stage in stages:
         for entry in stage.steps:
@@ -204,16 +204,18 @@ def tasks_of(
     return used
 
 
-def watched_set(stage: str, corpus: str, sets: list[str]) -> str | None:
-    """The held-out set that decides a stage's best checkpoint.
+def early_stopping_set(stage: StageSpec, sets: list[str]) -> str | None:
+    """Return the validation set that selects a stage's best checkpoint.
 
     It is the one with the stage's name, or else that of its main corpus, or else the first.
     """
-    return next((name for name in (stage, corpus, *sets) if name in sets), None)
+    return next(
+        (name for name in (stage.name, next(iter(stage.rows)), *sets) if name in sets), None
+    )
 
 
 def first_steps(stages: list[StageSpec], count: int) -> list[StageSpec]:
-    """The stages that lie before a step, with the last one cut off there."""
+    """Return the stages of the first `count` steps, with the last one truncated."""
     done = []
     for stage in stages:
         taken = min(count, stage.step_count)
@@ -232,7 +234,7 @@ def first_steps(stages: list[StageSpec], count: int) -> list[StageSpec]:
 
 
 def warm_up_once(pieces: list[StageSpec]) -> list[StageSpec]:
-    """Only the first piece of a stage begins a cycle of the learning rate."""
+    """Clear `rewarm` on all but the first piece of each stage."""
     firsts = {piece.name: piece for piece in reversed(pieces)}
     return [
         piece if piece is firsts[piece.name] else piece.replace(rewarm=False) for piece in pieces

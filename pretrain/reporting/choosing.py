@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from backbones.folders import MODULES
 from data_utils.support.errors import UserError
-from pretrain.planning.stages import watched_set
+from pretrain.planning.stages import early_stopping_set
 from pretrain.reporting.finetune import FineTuning
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
@@ -113,9 +113,9 @@ def _share_within_cost(run: ReadyRun, final: Checkpoint) -> float | None:
     on the validation set of every stage. Returns None if the weights should not be blended.
     """
     spec = run.spec
-    last_stage = run.plan.step(final.progress.step - 1).stage
+    last_stage = run.plan.step(final.progress.step - 1).stage.name
     trains_mlm = any(
-        MLM in step.trained for step in run.plan.kinds_of_step() if step.stage == last_stage
+        MLM in step.trained for step in run.plan.kinds_of_step() if step.stage.name == last_stage
     )
     # A new MLM head or a new vocabulary has no earlier weights to return to.
     has_start = spec.model.init and not spec.start.new_vocabulary
@@ -123,7 +123,7 @@ def _share_within_cost(run: ReadyRun, final: Checkpoint) -> float | None:
     if not (spec.optimizer.blend_cost and is_possible and run.data.valid):
         return None
     sets = list(run.data.valid)
-    names = {watched_set(stage.name, next(iter(stage.rows)), sets) for stage in spec.stages}
+    names = {early_stopping_set(stage, sets) for stage in spec.stages}
 
     def losses(share: float | None) -> list[float]:
         validator = validator_for(run, final, share)
@@ -141,7 +141,7 @@ def _share_within_cost(run: ReadyRun, final: Checkpoint) -> float | None:
         log.warning("The model is exported without a blend: %s", error)
         return None
     limits = [
-        trained + spec.optimizer.blend_cost * max(start - trained, 0)
+        trained + float(spec.optimizer.blend_cost) * max(start - trained, 0)
         for start, trained in zip(at_start, losses(None), strict=True)
     ]
     for share in SHARES if limits else ():

@@ -50,7 +50,7 @@ def _of_task(name: str, step: Step, batcher: Batcher, count: int) -> list[Exampl
 def _first_rows(step: Step, batcher: Batcher, count: int) -> list[list[Example]]:
     rows = range(min(count, step.stage.batch_size))
     built: list[list[Example]] = []
-    for number in range(step.number, step.number + step.stage.steps):
+    for number in range(step.number, step.number + step.stage.step_count):
         built += batcher.examples(replace(step, number=number), rows)
         if len(built) >= count:
             break

@@ -14,7 +14,7 @@ from glue_eval.serving.finding import find_served, read_as_for
 from glue_eval.serving.predictor import Predictor, predictor_for
 from glue_eval.splits import TaskData
 from pretrain.planning.settings import Settings
-from pretrain.reporting.finetune import glue_block, glue_settings
+from pretrain.reporting.finetune import harness_settings
 from pretrain.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -52,10 +52,9 @@ def _task_of_its_run(source: Predictor) -> TaskData | None:
         # The other settings are left unread, since `task_modules` would import the run's code.
         stored = read_config(run.config)
         settings = validate(Settings, {key: stored[key] for key in stored.keys() & TASK_SETTINGS})
-        block = glue_block(settings)
-        if not block:
+        glue = harness_settings(settings)
+        if not glue:
             return None
-        _, glue = glue_settings(block, settings)
         tasks = load_data(glue.model_copy(update={"save": str(run.glue)}))
         data = tasks.get(folder.name) or next(iter(tasks.values()))
         comparison.answering_kind(source, data)

@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from backbones.folders import model_folder
-from data_utils.passages import found_in, without_passages
+from data_utils.passages import found_in, scored_passages
 from data_utils.readers.demo_task import write_demo_task
 from data_utils.store import Store
 from data_utils.support.errors import UserError
 from data_utils.support.files import build_once, cache_root
-from data_utils.support.options import Section, validate
 from data_utils.support.ranks import rank
 from data_utils.tokenizing.tokenizer import load_tokenizer
 from glue_eval import harness
@@ -21,7 +21,7 @@ from glue_eval.scoring.choosing import scored_sets
 from glue_eval.serving.finding import read_as_for
 from glue_eval.splits import TaskData, Texts
 from pretrain.batching.corpora import recorded_store
-from pretrain.planning.settings import Settings
+from pretrain.planning.settings import FineTuningSettings, Settings
 from pretrain.reporting.exports import export_with_card
 from pretrain.reporting.runs import RunView
 from pretrain.storage import checkpoint
@@ -40,49 +40,29 @@ from pretrain.training.vocabulary import has_tokenizer
 
 log = logging.getLogger(__name__)
 
-
-class GlueOptions(Section):
-    """The keys of the `glue` block that the trainer reads. The harness reads the others."""
-
-    config: str | None = None
-    each_stage: bool = False
-    demo_task: bool = False  # Score a small task drawn from the built-in corpus, in place of GLUE.
+# The run's settings that the harness inherits.
+SHARED_SETTINGS = {"cache_dir", "device", "encoding", "skip_bad_records"}
 
 
-def glue_block(settings: Settings) -> dict[str, Any] | None:
-    """Return the `glue` block, with `score_on` expanded into it."""
-    if not settings.score_on:
-        return settings.glue
-    block = settings.glue or {}
-    if block.get("extra_tasks"):
-        raise UserError("score_on and glue's extra_tasks both name your tasks. Give one of them.")
-    defaults: dict[str, Any] = {
-        "tasks": [],
-        "baseline": START,
-        "keep_models": block.get("max_epochs") != 0,
-    }
-    return defaults | block | {"extra_tasks": settings.score_on}
-
-
-def glue_settings(block: dict[str, Any], settings: Settings) -> tuple[GlueOptions, GlueSettings]:
-    """Split a `glue` block into the trainer's options and the harness's settings."""
-    ours = {key: value for key, value in block.items() if key in GlueOptions.model_fields}
-    theirs = {key: value for key, value in block.items() if key not in ours}
-    for name in ("cache_dir", "device", "encoding", "skip_bad_records"):
-        if getattr(settings, name) != Settings.model_fields[name].default:
-            theirs.setdefault(name, getattr(settings, name))
+def harness_settings(settings: Settings) -> GlueSettings | None:
+    """Return the harness's settings for a run, or None if it has no `glue` or `score_on`."""
+    if settings.glue is None and not settings.score_on:
+        return None
+    block = settings.glue or FineTuningSettings()
+    values = block.model_dump(include=set(GlueSettings.model_fields), exclude_unset=True)
+    defaults = settings.model_dump(include=SHARED_SETTINGS, exclude_defaults=True)
+    if settings.score_on:
+        if block.extra_tasks:
+            raise UserError("score_on and glue's extra_tasks both name your tasks. Give only one.")
+        defaults |= {"tasks": [], "baseline": START, "keep_models": block.max_epochs != 0}
+        values["extra_tasks"] = settings.score_on
+    elif block.demo_task:
+        train, dev = write_demo_task(cache_root(settings.cache_dir))
+        task = {"train": train, "dev": dev}
+        defaults |= {"tasks": [], "extra_tasks": {"reference-or-docstring": task}}
     try:
-        options = validate(GlueOptions, ours)
-        for name in theirs.keys() & {"model", "save"}:
-            raise UserError(f"{name} is set by the run. Leave it out.")
-        if options.demo_task:
-            train, dev = write_demo_task(cache_root(settings.cache_dir))
-            theirs.setdefault("tasks", [])
-            theirs.setdefault(
-                "extra_tasks", {"reference-or-docstring": {"train": train, "dev": dev}}
-            )
-        glue = load_settings(options.config, **theirs)
-        return options, read_as_for(Path(settings.teacher), glue) if settings.teacher else glue
+        glue = load_settings(block.config, **defaults | values)
+        return read_as_for(Path(settings.teacher), glue) if settings.teacher else glue
     except UserError as error:
         raise UserError(f"glue: {error}") from None
 
@@ -90,9 +70,10 @@ def glue_settings(block: dict[str, Any], settings: Settings) -> tuple[GlueOption
 class FineTuning:
     """A run's fine-tuning tasks. It keeps their scored rows out of pretraining, and scores them."""
 
-    def __init__(self, block: dict[str, Any], settings: Settings, folder: RunFolder) -> None:
+    def __init__(self, glue: GlueSettings, settings: Settings, folder: RunFolder) -> None:
         """Read the tasks, so that any mistake is refused before pretraining."""
-        self.options, self.glue = glue_settings(block, settings)
+        self.glue = glue
+        self.options = settings.glue or FineTuningSettings()
         self.settings = settings
         self.folder = folder
         baseline = None if self.glue.baseline == START else self.glue.baseline
@@ -104,11 +85,11 @@ class FineTuning:
 
     @classmethod
     def asked_by(cls, settings: Settings, folder: RunFolder) -> "FineTuning | None":
-        block = glue_block(settings)
-        return None if block is None else cls(block, settings, folder)
+        glue = harness_settings(settings)
+        return cls(glue, settings, folder) if glue else None
 
-    def without_scored(self, store: Store) -> Store:
-        """Return a corpus without the passages that hold the user's dev and test rows."""
+    def find_scored(self, store: Store) -> np.ndarray:
+        """Return the token ranges of the passages that hold the user's dev and test rows."""
         texts: list[str] = []
         for name in self.glue.extra_tasks:
             data = self.tasks[name]
@@ -117,10 +98,11 @@ class FineTuning:
                 splits = [*data.dev.values(), *data.test.values()]
                 rows = [row for split in splits if split.labels for row in _passages(split.texts)]
                 texts += [text for row in rows for text in row]
-        kept, count = without_passages(store, texts, self.settings.cache_dir)
+        ranges = scored_passages(store, texts, self.settings.cache_dir)
+        count = len(ranges)
         if count:
             log.info(f"{count:,} passage(s) of the corpus hold rows to be scored, and are left out")
-        return kept
+        return ranges
 
     def refuse_trained_rows(self, trained: Mapping[str, Task]) -> None:
         """Refuse a pretraining task whose own file holds rows that are to be scored."""

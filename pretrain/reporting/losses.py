@@ -14,11 +14,10 @@ from glue_eval.scoring.tables import verdict_in_words
 from pretrain.batching.batcher import Batcher
 from pretrain.batching.corpora import check_paths, open_corpora
 from pretrain.batching.data import Data
-from pretrain.planning.plan import Mix, Stage
-from pretrain.planning.request import Request, make_tasks, resolve
-from pretrain.planning.settings import Settings
+from pretrain.planning.loading import make_tasks, validate_settings
+from pretrain.planning.settings import AUTO, Settings
 from pretrain.planning.sources import Source, named_sets, training_sources
-from pretrain.planning.spec import DataSpec
+from pretrain.planning.spec import DataSpec, StageSpec
 from pretrain.reporting.measures import Measure, noise
 from pretrain.storage import checkpoint
 from pretrain.storage.config import read_file
@@ -49,7 +48,7 @@ class ModelLosses:
 
 def evaluation_settings(
     models: list[str], config: str | None, flags: dict[str, Any]
-) -> tuple[Request, DataSpec | None]:
+) -> tuple[Settings, DataSpec | None]:
     """Return the settings of the rows and the text, and the corpora of the run they come from."""
     run = _first_run(models)
     given = read_file(config or (run.config if run else None))
@@ -72,7 +71,9 @@ def evaluation_settings(
         ]
         owner = RunFolder(given.get("save") or "")
         known = owner.spec().data if given.get("save") and owner.has_begun else None
-    settings = resolve(values | flags, needs_budget=False)
+    # Without a run there is nothing to resolve `auto` against, so it means the default.
+    values = {key: value for key, value in (values | flags).items() if value != AUTO}
+    settings = validate_settings(values, needs_budget=False)
     if not settings.valid_data and not _has_training_text(settings):
         raise UserError("give the text to score, as in --valid-data held-out.txt.")
     return settings, known
@@ -91,7 +92,7 @@ def _has_training_text(settings: Settings) -> bool:
     return all(training_sources(settings))
 
 
-def measure_losses(name: str, settings: Request, known: DataSpec | None) -> ModelLosses:
+def measure_losses(name: str, settings: Settings, known: DataSpec | None) -> ModelLosses:
     """Score one model on each held-out set. The other arguments are `evaluation_settings`'s."""
     log.info("Scoring %s", name)
     settings = settings.replace(init=_weights_of(name))
@@ -107,7 +108,7 @@ def measure_losses(name: str, settings: Request, known: DataSpec | None) -> Mode
     by_set: dict[str, Measure | None] = dict.fromkeys(data.valid)
     if MLM_HEAD in untrained_heads(engine.model.encoder.model):
         return ModelLosses(start.tokenizer.key, by_set)
-    rows = scoring_stage(style, settings.batch_size, settings.micro_batch_size)
+    rows = StageSpec.for_scoring(style, int(settings.batch_size), settings.micro_batch_size)
     validator = Validator(data, engine, settings.eval_rows, {MLM: rows}, {MLM: (MLM,)})
     for scores in validator.run(with_test=False):
         if MLM not in scores.metrics:
@@ -130,7 +131,7 @@ def _weights_of(name: str) -> str:
 
 
 def _held_out_text(
-    settings: Request,
+    settings: Settings,
     tokenizer: Tokenizer,
     tasks: dict[str, Task],
     style: RowFormat,
@@ -154,11 +155,6 @@ def _held_out_text(
         )
     )
     return Data(Batcher(train, tasks, vocabulary, settings.seed), valid, {})
-
-
-def scoring_stage(style: RowFormat, batch_size: int, micro_batch_size: int | None) -> Stage:
-    """Return the shape of the rows on which a validator scores a task."""
-    return Stage("", 0, 0, {}, style, batch_size, micro_batch_size, Mix((), (), ()))
 
 
 def unsplit_corpus(source: Source, tokenizer: Tokenizer, settings: Settings) -> Corpus:

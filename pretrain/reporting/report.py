@@ -16,7 +16,7 @@ from data_utils.support.errors import UserError
 from data_utils.support.options import format_count, read_config
 from glue_eval.scoring.results import SetResult
 from glue_eval.scoring.tables import class_table, percent, results_markdown
-from pretrain.planning.request import split_task_name
+from pretrain.planning.settings import split_task_name
 from pretrain.planning.sources import name_sources
 from pretrain.planning.spec import without_folders
 from pretrain.reporting import charts

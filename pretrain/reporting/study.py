@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,11 +21,13 @@ from data_utils.tokenizing.tokenizer import Tokenizer
 from glue_eval import harness
 from glue_eval.scoring.results import Results
 from pretrain.batching.corpora import check_paths
-from pretrain.planning.request import Request, merged, resolve
+from pretrain.planning.loading import merged, validate_settings
+from pretrain.planning.settings import FineTuningSettings, Settings
 from pretrain.planning.sources import Source, named_sets, split_shares, training_sources
 from pretrain.planning.spec import RunSpec, StageSpec
-from pretrain.reporting.finetune import glue_block, glue_settings, untouched_model
-from pretrain.reporting.losses import local_engine, scoring_stage, unsplit_corpus
+from pretrain.reporting.finetune import harness_settings, untouched_model
+from pretrain.reporting.losses import local_engine, unsplit_corpus
+from pretrain.reporting.pipeline import train_until
 from pretrain.reporting.runs import RunView
 from pretrain.reporting.study_table import Variant, collect, study_markdown
 from pretrain.storage import checkpoint, upgrade
@@ -34,14 +36,13 @@ from pretrain.storage.metrics import START, Line
 from pretrain.storage.run_folder import RunFolder
 from pretrain.text.documents import Corpus
 from pretrain.text.example import RowFormat
-from pretrain.training.setup import OneProcess, set_up
+from pretrain.training.setup import OneProcess, compile_stages, set_up
 from pretrain.training.start import Start
 from pretrain.training.stopping import Stopper
 
 log = logging.getLogger(__name__)
 
 COMMON_BATCH_SIZE = 32  # The masks depend on it, so all runs that are scored again share one.
-StageSource = Callable[[Request], list[StageSpec]]
 
 
 class Study(Section):
@@ -82,15 +83,10 @@ def read_study(name: str | None) -> Study:
     return study
 
 
-def run_study(
-    study: Study,
-    flags: dict[str, Any],
-    compile_stages: StageSource,
-    train: Callable[[Stopper, Request], object],
-) -> str | None:
+def run_study(study: Study, flags: dict[str, Any]) -> str | None:
     """Run or resume a study. Rank 0 returns its table, and the other ranks None.
 
-    `flags` are settings for all variants, and `train` trains or resumes one run.
+    `flags` are settings for all variants.
     """
     if "seed" in flags:
         raise UserError("a study has several seeds. Set seeds in its file, in place of --seed.")
@@ -101,21 +97,24 @@ def run_study(
     seeds = list(dict.fromkeys(study.seeds))
     runs = {
         name: [
-            _request(merged(merged(base, own or {}), flags), name, seed, folder) for seed in seeds
+            _run_settings(merged(merged(base, own or {}), flags), name, seed, folder)
+            for seed in seeds
         ]
         for name, own in study.variants.items()
     }
-    _check_fair({name: requests[0] for name, requests in runs.items()}, compile_stages)
+    _check_fair({name: seeded[0] for name, seeded in runs.items()})
     upgrade.adopt_run(folder)
     ownership.require_ours(folder / "comparison.json", folder / "report.html")
 
     first = next(iter(runs.values()))[0]
     stopper = Stopper(first.time_limit)
-    for name, requests in runs.items():
-        for request in requests:
-            log.info("\n== %s, seed %d", name, request.seed)
-            train(stopper, request)
-    start_scores = _score_start(first, glue_block(resolve(base, needs_budget=False)), seeds, folder)
+    for name, seeded in runs.items():
+        for settings in seeded:
+            log.info("\n== %s, seed %d", name, settings.seed)
+            train_until(stopper, settings)
+    blocks = [settings.glue for settings in next(iter(runs.values())) if settings.glue]
+    glue_seeds = list(dict.fromkeys(seed for block in blocks for seed in block.seeds))
+    start_scores = _score_start(first, glue_seeds, folder)
     if rank():
         return None
 
@@ -131,28 +130,31 @@ def run_study(
     return markdown.to_text(text)
 
 
-def _request(values: dict[str, Any], name: str, seed: int, folder: Path) -> Request:
+def _run_settings(values: dict[str, Any], name: str, seed: int, folder: Path) -> Settings:
+    """Return the settings of one run of a variant."""
+    values = values | {"seed": seed, "save": str(folder / name / f"seed-{seed}")}
     try:
-        request = resolve(values | {"seed": seed, "save": str(folder / name / f"seed-{seed}")})
+        settings = validate_settings(values)
     except UserError as error:
         raise UserError(f"the variant {name}: {error}") from None
-    block = glue_block(request)
-    if block is None:
-        return request
-    if block.get("baseline") not in (None, START):
+    if settings.glue is None and not settings.score_on:
+        return settings
+    block = settings.glue or FineTuningSettings()
+    if block.baseline not in (None, START):
         raise UserError("glue: a study's baseline is its starting model. Leave baseline out.")
     # Each run is fine-tuned with its own seed, so that the spread includes fine-tuning's noise.
     # The starting model is scored once for all runs.
-    return request.replace(glue={"seeds": [seed]} | block | {"baseline": None}, score_on=[])
+    seeds = block.seeds if "seeds" in block.model_fields_set else [seed]
+    return settings.replace(glue=block.model_copy(update={"seeds": seeds, "baseline": None}))
 
 
-def _check_fair(variants: dict[str, Request], compile_stages: StageSource) -> None:
+def _check_fair(variants: dict[str, Settings]) -> None:
     """Refuse variants that differ in their token budget or their held-out text."""
     reference, first = next(iter(variants.items()))
     tokens, rounding = {}, {}
-    for name, request in variants.items():
-        check_paths(request)
-        stages = compile_stages(request)
+    for name, settings in variants.items():
+        check_paths(settings)
+        stages = compile_stages(settings)
         tokens[name] = sum(stage.tokens for stage in stages)
         rounding[name] = sum(stage.step_tokens * len(stage.steps) for stage in stages)
         if abs(tokens[name] - tokens[reference]) > max(rounding[name], rounding[reference]):
@@ -160,12 +162,12 @@ def _check_fair(variants: dict[str, Request], compile_stages: StageSource) -> No
                 f"{name} trains on {tokens[name]:,} tokens and {reference} on "
                 f"{tokens[reference]:,}. Make them equal."
             )
-        if _named_sets(request) != _named_sets(first):
+        if _named_sets(settings) != _named_sets(first):
             raise UserError(
                 f"{name} and {reference} hold out different text. "
                 "Give valid_data and test_data in base."
             )
-        if _training_text(request) != _training_text(first) and not first.valid_data:
+        if _training_text(settings) != _training_text(first) and not first.valid_data:
             raise UserError(
                 f"{name} and {reference} train on different text, so a split would hold out "
                 "different text for each. Give valid_data in base, for all to be scored on."
@@ -174,26 +176,26 @@ def _check_fair(variants: dict[str, Request], compile_stages: StageSource) -> No
         _unseen_by_all(list(variants.values()), Start.fetch(first, weights=False).tokenizer)
 
 
-def _named_sets(request: Request) -> list[dict[str, Source]]:
-    return [named_sets(request.valid_data, "valid"), named_sets(request.test_data, "test")]
+def _named_sets(settings: Settings) -> list[dict[str, Source]]:
+    return [named_sets(settings.valid_data, "valid"), named_sets(settings.test_data, "test")]
 
 
-def _training_text(request: Request) -> object:
-    return frozenset(training_sources(request)), tuple(split_shares(request))
+def _training_text(settings: Settings) -> object:
+    return frozenset(training_sources(settings)), tuple(split_shares(settings))
 
 
-def _validation_key(request: Request, spec: RunSpec) -> object:
-    rows = spec.stages[0].style, spec.final_mask_rate, spec.eval_rows, request.phrase_file
+def _validation_key(settings: Settings, spec: RunSpec) -> object:
+    rows = spec.stages[0].style, spec.final_mask_rate, spec.eval_rows, settings.phrase_file
     sizes = tuple(dict.fromkeys(stage.batch_size for stage in spec.stages))
-    return rows, sizes, _training_text(request)
+    return rows, sizes, _training_text(settings)
 
 
-def _unseen_by_all(variants: list[Request], tokenizer: Tokenizer) -> list[dict[str, Corpus]]:
+def _unseen_by_all(variants: list[Settings], tokenizer: Tokenizer) -> list[dict[str, Corpus]]:
     """Return the validation and test sets, without the documents that any variant trains on."""
     trained = [
-        unsplit_corpus(source, tokenizer, request)
-        for request in variants
-        for source in training_sources(request)
+        unsplit_corpus(source, tokenizer, settings)
+        for settings in variants
+        for source in training_sources(settings)
     ]
 
     def unseen(name: str, source: Source) -> Corpus:
@@ -211,17 +213,17 @@ def _unseen_by_all(variants: list[Request], tokenizer: Tokenizer) -> list[dict[s
     ]
 
 
-def _scored_alike(runs: dict[str, list[Request]]) -> tuple[dict[str, Variant], str]:
+def _scored_alike(runs: dict[str, list[Settings]]) -> tuple[dict[str, Variant], str]:
     """Return the runs, validated again if their own validations differ, and a note on that.
 
     A model's loss under whole-word masking, say, is higher than the same model's under token
     masking, so such scores would tell variants apart that are the same.
     """
     variants = {
-        name: Variant([RunView(str(request.save)) for request in requests])
-        for name, requests in runs.items()
+        name: Variant([RunView(str(settings.save)) for settings in seeded])
+        for name, seeded in runs.items()
     }
-    firsts = [requests[0] for requests in runs.values()]
+    firsts = [seeded[0] for seeded in runs.values()]
     specs = [variant.runs[0].spec for variant in variants.values()]
     _mark_tasks_apart(variants)
     if len(set(map(_validation_key, firsts, specs))) == 1:
@@ -254,7 +256,7 @@ def _mark_tasks_apart(variants: dict[str, Variant]) -> None:
 
 
 def _scored_again(
-    view: RunView, variants: list[Request], rows: int, style: RowFormat
+    view: RunView, variants: list[Settings], rows: int, style: RowFormat
 ) -> Iterator[Line]:
     """Validate the start, the stage ends and the final model, and yield them as log lines."""
     from pretrain.training.validation import Validator
@@ -269,7 +271,9 @@ def _scored_again(
         if step == last or (step < last and saved.progress.ends_stage):
             starts[step] = Start.resuming(saved, run.settings)
     first = run.plan.stages[0]
-    stage = scoring_stage(style, COMMON_BATCH_SIZE, first.micro_batch_size or first.batch_size)
+    stage = StageSpec.for_scoring(
+        style, COMMON_BATCH_SIZE, first.micro_batch_size or first.batch_size
+    )
     for step, start in starts.items():
         engine = local_engine(start, run.settings, run.plan.tasks)
         validator = Validator.of_plan(run.plan, run.data, engine, rows, stage)
@@ -284,16 +288,14 @@ def _scored_again(
             }
 
 
-def _score_start(
-    request: Request, block: dict[str, Any] | None, seeds: list[int], study: Path
-) -> Results:
+def _score_start(settings: Settings, seeds: list[int], study: Path) -> Results:
     """Fine-tune and score the model that the first run started from."""
-    run = RunFolder(str(request.save))
-    if block is None or (rank() and not run.model.exists()):  # A node may not see rank 0's disk.
+    run = RunFolder(str(settings.save))
+    glue = harness_settings(settings)
+    if glue is None or (rank() and not run.model.exists()):  # A node may not see rank 0's disk.
         return Results()
     log.info("\n== the starting model")
-    model = untouched_model(run, request.cache_dir, study / START / "model", copy=True)
-    _, glue = glue_settings({"seeds": seeds} | block | {"baseline": None}, request)
+    model = untouched_model(run, settings.cache_dir, study / START / "model", copy=True)
     save = study / START / "glue"
-    glue = glue.model_copy(update={"model": str(model), "save": str(save)})
+    glue = glue.model_copy(update={"seeds": seeds, "model": str(model), "save": str(save)})
     return Results.model_validate(harness.evaluate(glue))

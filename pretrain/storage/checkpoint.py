@@ -1,4 +1,4 @@
-"""Checkpoints: one format for any number of ranks, written whole or not at all, checked when read.
+"""Checkpoints: one format for any number of ranks, written atomically and verified when read.
 
 checkpoint.json        the format's version, the progress, the run's spec, each file's size and CRC
 encoder/               a transformers folder, with the tokenizer
@@ -67,8 +67,8 @@ class Progress:
 
 
 class Checkpoint:
-    def __init__(self, path: Path, *, thorough: bool = False) -> None:
-        """Open a checkpoint, checking its files' sizes and, if `thorough`, their content."""
+    def __init__(self, path: Path, *, verify: bool = False) -> None:
+        """Open a checkpoint, checking its files' sizes and, if `verify`, their content."""
         self.path = path
         self.encoder = path / ENCODER
         self.manifest = read_versioned(path / MANIFEST, FORMAT_VERSION)
@@ -82,7 +82,7 @@ class Checkpoint:
         for name, (size, crc) in files.items():
             file = path / name
             has_size = file.is_file() and file.stat().st_size == size
-            if not has_size or (thorough and _crc(file) != crc):
+            if not has_size or (verify and _crc(file) != crc):
                 raise Damaged(f"{file} is missing, cut short or altered.")
 
     @cached_property
@@ -94,14 +94,14 @@ class Checkpoint:
         return OPTIMIZER in self.manifest["files"]
 
     def drop_optimizer(self) -> None:
-        """Keep only what an export needs. The manifest goes first, so a kill damages nothing."""
-        files = {name: one for name, one in self.manifest["files"].items() if name != OPTIMIZER}
+        """Delete the optimiser's state. The manifest is updated first, in case of a kill."""
+        files = {name: entry for name, entry in self.manifest["files"].items() if name != OPTIMIZER}
         self.manifest |= {"files": files}
         write_json(self.path / MANIFEST, self.manifest)
         (self.path / OPTIMIZER).unlink(missing_ok=True)
 
     def tensors(self, file: str) -> dict[str, Any]:
-        """The content of `TASKS` or `OPTIMIZER`."""
+        """Load the tensors of `TASKS` or `OPTIMIZER`."""
         from safetensors.torch import load_file
 
         return upgrade.tensors(load_file(self.path / file))
@@ -110,7 +110,7 @@ class Checkpoint:
     def write(
         cls, folder: Path, progress: Progress, spec: RunSpec, fill: Callable[[Path], None]
     ) -> None:
-        """Have `fill` write the tensors of a new checkpoint in `folder`."""
+        """Create a checkpoint in `folder`. `fill` writes its tensors to the path that it gets."""
         path = folder / f"step-{progress.step:08d}"
         with written_aside(path) as draft:
             draft.mkdir()
@@ -125,7 +125,7 @@ class Checkpoint:
                 },
             }
             write_json(draft / MANIFEST, manifest)
-            if path.exists() and not _holds_only_ours(path):
+            if path.exists() and not _has_only_our_files(path):
                 path.rename(path.with_name(f"replaced-{path.name}-{secrets.token_hex(4)}"))
 
     def amend(self, progress: Progress) -> None:
@@ -135,7 +135,7 @@ class Checkpoint:
 
 
 def read_spec(stored: dict[str, Any], run: Path) -> RunSpec:
-    """The spec in the record of the run in that folder, of whichever release."""
+    """Parse the stored spec of the run in that folder, whichever release wrote it."""
     try:
         return RunSpec.model_validate(upgrade.run_record(stored, run))
     except (KeyError, TypeError, ValidationError) as error:
@@ -144,12 +144,12 @@ def read_spec(stored: dict[str, Any], run: Path) -> RunSpec:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether a folder is a run or a checkpoint."""
+    """Return whether a folder is a run or a checkpoint."""
     return any((path / name).exists() for name in (MANIFEST, OPTIMIZER, "run.json"))
 
 
 def find(run_or_checkpoint: str | Path, *, best: bool = False) -> Checkpoint:
-    """The checkpoint at that path or, of a run, its newest whole one or its `best`."""
+    """Open the checkpoint at a path or, for a run, its newest valid or its `best` checkpoint."""
     path = Path(run_or_checkpoint).expanduser().absolute()
     if not is_ours(path):
         raise UserError(f"{run_or_checkpoint} is neither a run's folder nor a checkpoint.")
@@ -157,11 +157,11 @@ def find(run_or_checkpoint: str | Path, *, best: bool = False) -> Checkpoint:
         lowest = best_of(whole(path / "checkpoints"))
         if not lowest:
             raise UserError(
-                f"{run_or_checkpoint} is no run with a validated checkpoint, so it has no best one."
+                f"{run_or_checkpoint} has no validated checkpoint, so it has no best one."
             )
-        return Checkpoint(lowest.path, thorough=True)
+        return Checkpoint(lowest.path, verify=True)
     if not (path / "run.json").exists():
-        return Checkpoint(path, thorough=True)
+        return Checkpoint(path, verify=True)
     found = newest(path / "checkpoints")
     if not found:
         raise UserError(f"the run {run_or_checkpoint} has no checkpoint yet.")
@@ -169,19 +169,21 @@ def find(run_or_checkpoint: str | Path, *, best: bool = False) -> Checkpoint:
 
 
 def of_stage(run: str | Path, name: str) -> Checkpoint:
-    """The checkpoint at a stage's end or, if `patience` ended the stage, its best."""
+    """Open the checkpoint at a stage's end or, if `patience` ended the stage, its best."""
     saved = whole(Path(run).expanduser().absolute() / "checkpoints")
-    own = [one for one in saved if one.progress.stage == name]
-    ends = [one for one in own if one.progress.ends_stage]
+    own = [checkpoint for checkpoint in saved if checkpoint.progress.stage == name]
+    ends = [checkpoint for checkpoint in own if checkpoint.progress.ends_stage]
     found = ends[-1] if ends else best_of(own)
     if not found:
-        names = ", ".join(dict.fromkeys(one.progress.stage for one in saved)) or "none"
+        names = (
+            ", ".join(dict.fromkeys(checkpoint.progress.stage for checkpoint in saved)) or "none"
+        )
         raise UserError(f"{run} has no model of a stage '{name}'. The stages saved: {names}.")
-    return Checkpoint(found.path, thorough=True)
+    return Checkpoint(found.path, verify=True)
 
 
 def final(run: Path) -> Checkpoint:
-    """The one that a run hands over: its last or, if `patience` ended it, its best."""
+    """Open a run's final checkpoint: its last or, if `patience` ended the run, its best."""
     last = find(run)
     return find(run, best=True) if last.progress.ended_early else last
 
@@ -190,7 +192,7 @@ def newest(folder: Path) -> Checkpoint | None:
     paths = _paths(folder)
     for path in reversed(paths):
         try:
-            return Checkpoint(path, thorough=True)
+            return Checkpoint(path, verify=True)
         except Damaged as damage:
             log.warning("%s Looking for an earlier checkpoint.", damage)
     if paths:
@@ -202,7 +204,7 @@ def newest(folder: Path) -> Checkpoint | None:
 
 
 def whole(folder: Path) -> list[Checkpoint]:
-    """The checkpoints whose files have the right sizes, oldest first."""
+    """Return the checkpoints whose files have the right sizes, oldest first."""
     found = []
     for path in _paths(folder):
         with suppress(Damaged):
@@ -211,16 +213,20 @@ def whole(folder: Path) -> list[Checkpoint]:
 
 
 def prune(folder: Path, step: int, keep: int) -> None:
-    """Of those up to `step`, delete all but the `keep` newest, the stage ends and the bests."""
-    earlier = [one for one in whole(folder) if one.progress.step <= step]
+    """Delete the checkpoints up to `step`, except the `keep` newest, stage ends and best ones."""
+    earlier = [checkpoint for checkpoint in whole(folder) if checkpoint.progress.step <= step]
     bests = _best_by_set(earlier).values()
-    for one in earlier[:-keep]:
-        if not one.progress.ends_stage and one not in bests and _holds_only_ours(one.path):
-            remove_whole(one.path)
+    for checkpoint in earlier[:-keep]:
+        if (
+            not checkpoint.progress.ends_stage
+            and checkpoint not in bests
+            and _has_only_our_files(checkpoint.path)
+        ):
+            remove_whole(checkpoint.path)
 
 
-def _holds_only_ours(path: Path) -> bool:
-    """A checkpoint's manifest is its record of what we wrote. Anything else is the user's."""
+def _has_only_our_files(path: Path) -> bool:
+    """Return whether every file is in the manifest. Any other file belongs to the user."""
     try:
         ours = {MANIFEST, *read_versioned(path / MANIFEST, FORMAT_VERSION)["files"]}
     except Damaged:
@@ -234,16 +240,20 @@ def _file_names(folder: Path) -> list[str]:
 
 
 def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
-    """The one with the lowest loss on the held-out set that was watched last."""
-    scored = [one for one in checkpoints if one.progress.valid_loss is not None]
+    """Return the checkpoint with the lowest loss on the latest early-stopping set."""
+    scored = [
+        checkpoint for checkpoint in checkpoints if checkpoint.progress.valid_loss is not None
+    ]
     return _best_by_set(scored)[scored[-1].progress.early_stopping_set] if scored else None
 
 
 def _best_by_set(checkpoints: list[Checkpoint]) -> dict[str, Checkpoint]:
-    scored = [one for one in checkpoints if one.progress.valid_loss is not None]
+    scored = [
+        checkpoint for checkpoint in checkpoints if checkpoint.progress.valid_loss is not None
+    ]
     best: dict[str, Checkpoint] = {}
-    for one in sorted(scored, key=lambda one: one.progress.valid_loss or 0):
-        best.setdefault(one.progress.early_stopping_set, one)
+    for checkpoint in sorted(scored, key=lambda checkpoint: checkpoint.progress.valid_loss or 0):
+        best.setdefault(checkpoint.progress.early_stopping_set, checkpoint)
     return best
 
 

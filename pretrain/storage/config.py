@@ -6,26 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.support.options import find_config, read_config
-from pretrain.planning.request import Request, merged, resolve
+from pretrain.planning.loading import Values, merged, validate_settings
+from pretrain.planning.settings import Settings
 from pretrain.storage import checkpoint, upgrade
 from pretrain.storage.run_folder import CONFIG, CONFIG_BESIDE_YOURS, RunFolder
 
 log = logging.getLogger(__name__)
 
-# The recipes lie inside the package in a wheel, and beside it in a checkout.
+# The recipes are inside the package in a wheel, and beside it in a checkout.
 PACKAGE = Path(__file__).parents[1]
 PACKAGED = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
 
-Values = dict[str, Any]
 
+def load_settings(config: str | Path | None = None, **overrides: Any) -> Settings:
+    """Return the defaults, updated by a YAML file and then by `overrides`.
 
-def load_settings(config: str | Path | None = None, **overrides: Any) -> Request:
-    """The defaults, then a YAML file, then `overrides`, with the schedule written as `stages`."""
-    return resolve(merged(read_file(config, overrides), overrides))
+    The schedule is expanded into `stages`, and a setting that is `auto` stays so.
+    """
+    return validate_settings(merged(read_file(config, overrides), overrides))
 
 
 def read_file(config: str | Path | None, overrides: Mapping[str, Any] = {}) -> Values:
-    """A config's raw settings. With no config, a branch in `overrides` takes its parent's."""
+    """Return a config's raw values. With no config, a branch uses that of its parent."""
     config = config or _config_of_branch(overrides)
     if config is None:
         return {}
@@ -39,7 +41,7 @@ def read_file(config: str | Path | None, overrides: Mapping[str, Any] = {}) -> V
 
 
 def _config_of_branch(overrides: Mapping[str, Any]) -> Path | None:
-    """A branch that names no corpus of its own takes all but its changes from its parent."""
+    """Return the parent's config if `overrides` describe a branch that names no corpus."""
     if not overrides.get("load") or overrides.get("train_data") or overrides.get("stages"):
         return None
     parent = Path(overrides["load"]).expanduser().absolute()

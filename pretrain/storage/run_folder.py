@@ -1,4 +1,4 @@
-"""A run's folder: its spec, config and log, and what a command finds there to go on from."""
+"""A run's folder: its spec, config and log, and the checkpoint that a command continues from."""
 
 import json
 import logging
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 SPEC = "run.json"
 CONFIG = "config.yaml"
+# The config is written under this name if the user has edited config.yaml.
 CONFIG_BESIDE_YOURS = "config-resolved.yaml"
 
 
@@ -35,7 +36,7 @@ class RunFolder:
 
     @property
     def config(self) -> Path:
-        """The settings that the run last went on with."""
+        """The file of the settings that the run last used."""
         beside = self.path / CONFIG_BESIDE_YOURS
         return beside if beside.exists() and ownership.was_written(beside) else self.path / CONFIG
 
@@ -45,11 +46,11 @@ class RunFolder:
 
     def spec(self) -> RunSpec:
         if not self.has_begun:
-            raise UserError(f"{self.path} is no run's folder: it has no {SPEC}.")
+            raise UserError(f"{self.path} is not a run folder: it has no {SPEC}.")
         return checkpoint.read_spec(read_versioned(self.path / SPEC, FORMAT_VERSION), self.path)
 
     def results_folder(self, step: int) -> Path:
-        """Where the fine-tuning of the model at the end of an earlier stage goes."""
+        """Return the folder for the fine-tuning results of an earlier stage's model."""
         return self.glue / f"step-{step:08d}"
 
     def current_choice(self) -> Choice | None:
@@ -59,9 +60,9 @@ class RunFolder:
         return choice if is_current else None
 
     def find_past(self, load: str | None) -> Past | None:
-        """What a command for this folder goes on from: its own run, or the one to `load`.
+        """Return the run to continue from: this folder's own, the one to `load`, or None.
 
-        It refuses a folder in which the command would overwrite something else.
+        Raises a `UserError` if training here would overwrite something else.
         """
         own = self._spec_if_begun()
         latest = checkpoint.newest(self.checkpoints)
@@ -72,11 +73,11 @@ class RunFolder:
                 f"To train on, give --init {self.model} and a new --save."
             )
         if latest:
-            # The checkpoint decides, so an appended stage that has left nothing can still change.
+            # The checkpoint's spec is used, so an appended stage can change until it has saved.
             self._refuse_to_rewind(load, latest)
             if exported > latest.spec.steps:
                 raise UserError(
-                    f"{self.model} was trained for longer than the newest whole checkpoint's run. "
+                    f"{self.model} was trained for longer than the newest valid checkpoint's run. "
                     f"To train on, give --init {self.model} and a new --save."
                 )
             return _past_at(latest, is_parent=False)
@@ -91,7 +92,7 @@ class RunFolder:
         return _past_at(parent, is_parent=True)
 
     def begin(self, spec: RunSpec, config: str, resumed: Checkpoint | None) -> None:
-        """Write the spec and the config, and take the log back to the step that we start from."""
+        """Write the spec and the config, and truncate the log to the step being resumed."""
         write_json(self.path / SPEC, spec.model_dump(mode="json"))
         ownership.write_text(self.path / CONFIG, config, if_edited=CONFIG_BESIDE_YOURS)
         if ownership.is_ours(self.path / CONFIG):
@@ -109,7 +110,7 @@ class RunFolder:
         write_text(self.metrics, kept[: kept.rfind(b"\n") + 1].decode())
 
     def log_length(self, up_to: Progress | None = None) -> int:
-        """The log's length, once it is safely on the disk; or that which a resume `up_to` keeps."""
+        """Flush the log and return its length, or the length of its lines `up_to` a step."""
         with naming(self.metrics), self.metrics.open("ab") as stream:
             os.fsync(stream.fileno())
             if not up_to:
@@ -128,7 +129,7 @@ class RunFolder:
             for path in (self.config, *outputs):
                 if os.path.lexists(path):
                     raise UserError(
-                        f"{self.path} is no run's folder, but holds a {path.name}. "
+                        f"{self.path} is not a run folder, but holds a {path.name}. "
                         "Give a new save folder."
                     )
             return None
@@ -139,7 +140,7 @@ class RunFolder:
         return spec
 
     def _refuse_to_rewind(self, load: str | None, latest: Checkpoint) -> None:
-        """With any other `load`, the same command again goes on where it got to."""
+        """Reject a `load` that names an earlier checkpoint of this same run."""
         if not load or not Path(load).exists():
             return
         is_own = Path(load).resolve().parent == self.checkpoints.resolve()

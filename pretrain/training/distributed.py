@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 POLL_S = 0.05
-TELL_OTHERS_S = 3.0  # A node that fails stays so long for the others to hear why.
-DEVICE_ANSWERS_S = 20.0  # This is within the 30 s that torchrun gives a rank to end.
+FAILURE_GRACE_S = 3.0  # How long a failed node waits for the others to read its error.
+DEVICE_TIMEOUT_S = 20.0  # This is within the 30 s that torchrun gives a rank to end.
 
 
 class World:
@@ -61,7 +61,7 @@ class World:
 
     @contextmanager
     def joined(self) -> Iterator["World"]:
-        """Connect the ranks. The caller's random numbers go on afterwards as if none were drawn."""
+        """Connect the ranks. The caller's random number generators are restored afterwards."""
         where = device_name(self.device)
         if self.device.type == "cpu":
             where += f" with {torch.get_num_threads()} thread(s)"
@@ -133,8 +133,8 @@ class World:
     def on_every_rank(self, work: Callable[[], T], *, after: int | None = None) -> T:
         """Run `work` here once the rank `after` has done so. Return when all ranks have.
 
-        The waiting is outside any collective, so it has no time limit, and one rank's failure
-        ends it for all.
+        The waiting is outside any collective, so it has no time limit, and a failure on one rank
+        is raised on all.
         """
         if self.size == 1:
             return work()
@@ -147,7 +147,7 @@ class World:
         except BaseException as error:
             kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
             self._store.set("failure", f"rank {self.rank} failed: {kind}{error}")
-            self._let_others_hear()
+            self._wait_until_error_is_read()
             raise
         self._store.set(f"{call}/done/{self.rank}", "")
         self._store.add(f"{call}/count", 1)
@@ -170,20 +170,20 @@ class World:
             if self._store.check(["failure"]):
                 cause = self._store.get("failure").decode()
                 self._store.add("told", 1)
-                self._let_others_hear()
+                self._wait_until_error_is_read()
                 raise UserError(cause)
             time.sleep(POLL_S)
 
-    def _let_others_hear(self) -> None:
-        """The store may end with the first node, so that node waits for the others to read it."""
+    def _wait_until_error_is_read(self) -> None:
+        """Keep the first node, which may host the store, alive until the others have the error."""
         is_on_first_node = self.rank == self.local_rank
-        deadline = time.monotonic() + TELL_OTHERS_S
+        deadline = time.monotonic() + FAILURE_GRACE_S
         while is_on_first_node and time.monotonic() < deadline:
             if self._store.add("told", 0) >= self.size - 1:
                 return
             time.sleep(POLL_S)
 
-    def device_answers(self) -> bool:
+    def device_responds(self) -> bool:
         """Return whether the GPU finishes its queued work soon.
 
         It never does if nccl waits there for a rank that is gone, and reading from it would hang.
@@ -192,7 +192,7 @@ class World:
             return True
         finished = torch.cuda.Event()
         finished.record()
-        deadline = time.monotonic() + DEVICE_ANSWERS_S
+        deadline = time.monotonic() + DEVICE_TIMEOUT_S
         while not finished.query() and time.monotonic() < deadline:
             time.sleep(POLL_S)
         return finished.query()
@@ -251,9 +251,9 @@ def explain_collective_error(error: RuntimeError, timeout_s: float) -> str | Non
     if not isinstance(error, dist.DistError) and not says("gloo|pair closure"):
         return None
     if says("nccl"):
-        return f"nccl failed: {message}\nSet NCCL_DEBUG=INFO to hear more from it."
+        return f"nccl failed: {message}\nSet NCCL_DEBUG=INFO for details."
     if says("timed out|timeout"):
-        return f"a rank gave no answer within distributed_timeout_s ({timeout_s:g})."
+        return f"a rank did not respond within distributed_timeout_s ({timeout_s:g})."
     if says("closed|reset by peer|broken pipe|failed to recv"):
         return "another rank has ended; its own output says why."
     return f"the ranks cannot reach each other: {message}"

@@ -16,21 +16,22 @@ from data_utils.support.errors import UserError
 from data_utils.support.options import format_count
 from pretrain.batching.batcher import Batch, Batcher
 from pretrain.batching.prefetch import load_steps
-from pretrain.planning.plan import Plan, Stage, Step
+from pretrain.planning.plan import Plan, Step
 from pretrain.planning.settings import RunSettings
-from pretrain.planning.stages import watched_set
+from pretrain.planning.spec import StageSpec
+from pretrain.planning.stages import early_stopping_set
 from pretrain.storage.checkpoint import Progress
 from pretrain.tasks import MLM
 from pretrain.training.monitor import Monitor
 from pretrain.training.saving import Saver
 from pretrain.training.step import Engine, PreparedStep, StepResult, fetch
 from pretrain.training.stopping import TIME_LIMIT, Diverged, Stopped, Stopper
-from pretrain.training.validation import Scores, Validator
+from pretrain.training.validation import SetScores, Validator
 
 log = logging.getLogger(__name__)
 
 STEPS_BETWEEN_VALIDATIONS = 2000
-MOST_STEPS_BETWEEN_LOGS = 100
+MAX_STEPS_BETWEEN_LOGS = 100
 LOG_LINES_PER_STAGE = 20
 
 
@@ -128,7 +129,7 @@ class Trainer:
         """Save the last finished step, and add a note about it to the error."""
         if self._updates_recorded != self.engine.optimizer.steps_begun:
             return
-        if not self._world.device_answers():
+        if not self._world.device_responds():
             error.add_note(
                 "The GPU does not answer, so nothing more could be saved. "
                 "The same command resumes the run from its last checkpoint."
@@ -161,7 +162,7 @@ class Trainer:
                     return
                 began = time.perf_counter()
 
-    def _begin_stage(self, stage: Stage) -> None:
+    def _begin_stage(self, stage: StageSpec) -> None:
         """Mark the MLM head as stale if this stage trains the encoder without it."""
         steps = [step for step in self.plan.kinds_of_step() if step.stage.name == stage.name]
         if not any(MLM in step.trained for step in steps):
@@ -195,7 +196,7 @@ class Trainer:
         )
         self._updates_recorded = self.engine.optimizer.steps_begun
 
-        log_steps = min(step.stage.steps // LOG_LINES_PER_STAGE + 1, MOST_STEPS_BETWEEN_LOGS)
+        log_steps = min(step.stage.step_count // LOG_LINES_PER_STAGE + 1, MAX_STEPS_BETWEEN_LOGS)
         log_is_due = _is_due(step, self.settings.log_interval, log_steps)
         save_is_due = progress.step % self.settings.save_iters == 0
         if log_is_due or save_is_due or progress.needs_validation:
@@ -283,17 +284,17 @@ class Trainer:
         if progress.step and valid:
             self._track_best(valid)
 
-    def _track_best(self, valid: dict[str, Scores]) -> None:
+    def _track_best(self, valid: dict[str, SetScores]) -> None:
         """Update the best loss and the patience, from the current stage's validation set."""
         progress = self.progress
         stage = self.plan.step(progress.step - 1).stage
-        name = str(watched_set(stage.name, stage.mix.corpora[0], list(valid)))
+        name = str(early_stopping_set(stage, list(valid)))
         losses = valid[name].losses
         if not losses:
             return
-        early_stopping_set = "" if name == next(iter(valid)) else name
-        if early_stopping_set != progress.early_stopping_set:
-            progress.early_stopping_set = early_stopping_set
+        stored_name = "" if name == next(iter(valid)) else name
+        if stored_name != progress.early_stopping_set:
+            progress.early_stopping_set = stored_name
             progress.best_loss = None
         loss = losses.get(MLM, sum(losses.values()))
         best = progress.best_loss or math.inf
@@ -309,5 +310,5 @@ def _is_due(step: Step, interval_tokens: int | None, default_steps: int) -> bool
     if step.ends_stage:
         return True
     if interval_tokens:
-        return step.passes(interval_tokens)
+        return step.crosses(interval_tokens)
     return step.done_in_stage % default_steps == 0

@@ -16,7 +16,7 @@ from data_utils.support.options import format_count
 from pretrain.planning.plan import Plan, Step
 from pretrain.storage.checkpoint import Progress
 from pretrain.storage.metrics import Line
-from pretrain.training.validation import Scores
+from pretrain.training.validation import SetScores
 
 # A notebook without widgets gets the plain bar, and needs no warning about that.
 with warnings.catch_warnings(action="ignore"):
@@ -107,7 +107,7 @@ class Monitor:
             f"{format_count(line['tokens_per_s'])} tokens/s  data wait {line['data_wait']:.0%}"
         )
 
-    def log_scores(self, scores: Scores, **fields: Any) -> None:
+    def log_scores(self, scores: SetScores, **fields: Any) -> None:
         """Write the scores of a held-out set, with any further `fields`, and print them."""
         line = self._new_line(scores.split) | {
             "set": scores.name,

@@ -54,7 +54,7 @@ class Optimizer:
         self._optimizers: list[Any] = []
         if MUON_GROUP in groups:
             dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-            self._optimizers.append(Muon([groups.pop(MUON_GROUP)], settings.lr, dtype))
+            self._optimizers.append(Muon([groups.pop(MUON_GROUP)], float(settings.lr), dtype))
         self._optimizers.append(_main_optimizer(list(groups.values()), settings))
 
     def step(self, lr: float, skip: Tensor | None = None) -> None:
@@ -109,7 +109,7 @@ def _main_optimizer(
     groups: list[ParameterGroup], settings: OptimiserSettings
 ) -> torch.optim.Optimizer:
     options: dict[str, Any] = {
-        "lr": settings.lr,
+        "lr": float(settings.lr),
         "betas": (settings.adam_beta1, settings.adam_beta2),
         "eps": settings.adam_eps,
     }

@@ -1,6 +1,6 @@
-"""From a request to a run that is ready for its first step: its start, corpora, spec and plan."""
+"""Prepares a run for its first step: its starting model, corpora, spec and plan."""
 
-import secrets
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from data_utils.support.errors import UserError
-from pretrain.batching.corpora import Corpora, StoreFilter, open_corpora
+from pretrain.batching.corpora import RangeFinder, check_paths, open_corpora
 from pretrain.batching.data import Data, data_for
 from pretrain.planning.continuation import Past, continue_from
-from pretrain.planning.fitting import fit
+from pretrain.planning.loading import apply_start_block, make_tasks
 from pretrain.planning.plan import Plan
-from pretrain.planning.request import Request, make_tasks
-from pretrain.planning.settings import ModelSettings, OptimiserSettings, VocabularySettings
-from pretrain.planning.spec import RunSpec, TaskSpec
+from pretrain.planning.resolving import AUTO_SETTINGS, resolve
+from pretrain.planning.settings import AUTO, Settings
+from pretrain.planning.sources import Corpora
+from pretrain.planning.spec import RunSpec, StageSpec, TaskSpec
 from pretrain.planning.stages import StageCompiler, tasks_of
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import ENCODER, Checkpoint
@@ -27,12 +28,14 @@ if TYPE_CHECKING:
     from pretrain.training.distributed import World
     from pretrain.training.step import Engine
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
-TASK_FILES = {"data", "valid_data"}  # A task that has a digest may move these.
+TASK_FILES = {"data", "valid_data"}  # These files may move if the task has a digest of them.
 
 
 class OneProcess:
-    """Stands in for the ranks in the commands that train nothing, which so need no torch."""
+    """A stand-in for `World` that does not import torch, for commands that train nothing."""
 
     size = 1
     device = "cpu"
@@ -46,7 +49,7 @@ class OneProcess:
 
 @dataclass
 class ReadyRun:
-    settings: Request  # with numbers throughout
+    settings: Settings  # With numbers in place of `auto`.
     start: Start
     plan: Plan
     data: Data
@@ -62,40 +65,39 @@ class ReadyRun:
         return Engine(model, self.settings, world)
 
     def workers(self, world: "World") -> int:
-        """How many processes build this rank's batches."""
+        """Return how many processes build this rank's batches."""
         if self.settings.num_workers is not None:
             return self.settings.num_workers
         return 2 if world.device.type == "cuda" else 0
 
 
 def set_up(
-    request: Request,
+    settings: Settings,
     past: Past | None = None,
     world: "World | OneProcess | None" = None,
-    without_scored: StoreFilter | None = None,
+    find_scored: RangeFinder | None = None,
 ) -> ReadyRun:
-    """Fetch, prepare and compile what a run needs. With no `world`, fetch no weights."""
+    """Fetch the starting model, prepare the text, and plan the run.
+
+    Args:
+        past: The run to resume or branch from.
+        world: The ranks. Without it, the model's weights are not downloaded.
+        find_scored: Finds the passages to keep out of training because they will be scored.
+    """
     weights = world is not None
     ranks = world or OneProcess()
-    known = past.spec if past else None
-    start = ranks.rank_zero_first(lambda: _find_start(request, past, weights=weights))
-    from_embedder = known.starts_from_embedder if known else start.is_embedder
-    request = request.suited_to(embedder=from_embedder)
+    stored = past.spec if past else None
+    start = ranks.rank_zero_first(lambda: _find_start(settings, past, weights=weights))
+    from_embedder = stored.starts_from_embedder if stored else start.is_embedder
+    settings = apply_start_block(settings, is_embedder=from_embedder)
     corpora = ranks.on_every_rank(
         lambda: open_corpora(
-            request, start.tokenizer, known.data if known else None, without_scored
+            settings, start.tokenizer, stored.data if stored else None, find_scored
         )
     )
-    settings, automatic = fit(
-        request,
-        corpora.by_source,
-        partial(start.size, request),
-        known.automatic if known else {},
-        ranks.size,
-    )
+    settings, requested = resolve(settings, start.size, corpora, stored, ranks.size)
+    stages = requested.stages
     tasks = make_tasks(settings)
-    compiler = StageCompiler(settings, tasks, corpora.names)
-    stages = compiler.compile()
     used = tasks_of(stages, tasks, no_aux=settings.no_aux)
     vocabulary = Vocabulary(start.tokenizer)
     context = Context(
@@ -118,44 +120,52 @@ def set_up(
 
     ranks.on_every_rank(set_up_tasks)
 
-    def agreed_spec() -> RunSpec:
-        spec = RunSpec(
-            id=secrets.token_hex(8),
+    def final_spec() -> RunSpec:
+        spec = requested.replace(
             start=start.spec(settings),
-            model=settings.section(ModelSettings),
-            vocabulary=settings.section(VocabularySettings),
-            optimizer=settings.section(OptimiserSettings),
-            data=corpora.spec,
-            tasks={name: _task_spec(task) for name, task in used.items()},
-            eval_rows=settings.eval_rows,
-            no_aux=settings.no_aux,
-            final_mask_rate=settings.final_mask_rate,
             starts_from_embedder=from_embedder,
-            automatic=automatic,
-            stages=stages,
+            tasks={name: _task_spec(task) for name, task in used.items()},
         )
         if not past:
             return spec
-        return continue_from(past, spec, compiler, counts_passes=request.counts_passes)
+        compiler = StageCompiler(settings, tasks, corpora.names)
+        counts_passes = bool(settings.passes or settings.task_data)
+        return continue_from(past, spec, compiler, counts_passes=counts_passes)
 
-    plan = Plan(ranks.on_rank_zero(agreed_spec), tasks)
+    plan = Plan(ranks.on_rank_zero(final_spec), tasks)
     ranks.on_every_rank(lambda: _check_same_text(plan.spec, corpora, used))
-    data = data_for(plan, corpora, vocabulary)
-    _check_work_for_all(plan, data, ranks.size)
+    data = data_for(plan, corpora, vocabulary, past.step if past else 0)
+    _check_batch_fills_ranks(plan, data, ranks.size)
     if weights:
         start.config(settings)
-    return ReadyRun(_as_decided(settings, plan.spec), start, plan, data)
+    return ReadyRun(_with_stored_choices(settings, plan.spec), start, plan, data)
 
 
-def _find_start(request: Request, past: Past | None, *, weights: bool) -> Start:
+def compile_stages(settings: Settings) -> list[StageSpec]:
+    """Return a new run's stages. The model and the text are read only if they affect these."""
+    has_auto = any(getattr(settings, name) == AUTO for name in AUTO_SETTINGS)
+    has_block = settings.for_encoder or settings.for_embedder
+    if not (has_auto or has_block or settings.budget_depends_on_corpus):
+        return resolve(settings)[1].stages
+    try:
+        check_paths(settings)
+    except UserError as error:
+        log.warning(f"This plan depends on the corpus, so it is for one of 10M tokens: {error}")
+        return resolve(settings)[1].stages
+    start = Start.fetch(settings, weights=False)
+    settings = apply_start_block(settings, is_embedder=start.is_embedder)
+    return resolve(settings, start.size, open_corpora(settings, start.tokenizer))[1].stages
+
+
+def _find_start(settings: Settings, past: Past | None, *, weights: bool) -> Start:
     if not past or not past.checkpoint:
-        return Start.fetch(request, weights=weights)
+        return Start.fetch(settings, weights=weights)
     if not past.checkpoint.exists():
         raise UserError(
             f"{past.checkpoint} is not on this node. "
             "To resume, every node must see the save folder."
         )
-    return Start.resuming(Checkpoint(past.checkpoint), request)
+    return Start.resuming(Checkpoint(past.checkpoint), settings)
 
 
 def _frozen_models(start: Start, past: Past | None, last_stage: str) -> dict[str, str]:
@@ -177,7 +187,7 @@ def _starting_model(start: Start, past: Past | None) -> dict[str, str]:
     return {"start": init} if init else {}
 
 
-def _teacher(settings: Request, past: Past | None) -> dict[str, str]:
+def _teacher(settings: Settings, past: Past | None) -> dict[str, str]:
     """A teacher from the hub that the run began from stays at the commit that it had then."""
     if past and past.spec.start.commit and settings.teacher == past.spec.model.init:
         return {"teacher": f"{str(settings.teacher).partition('@')[0]}@{past.spec.start.commit}"}
@@ -202,7 +212,7 @@ def _check_same_text(spec: RunSpec, corpora: Corpora, tasks: Mapping[str, Task])
         )
 
 
-def _check_work_for_all(plan: Plan, data: Data, ranks: int) -> None:
+def _check_batch_fills_ranks(plan: Plan, data: Data, ranks: int) -> None:
     for step in plan.kinds_of_step():
         stage = step.stage
         most = stage.batch_size // data.batcher.rows_per_unit(step)
@@ -214,8 +224,8 @@ def _check_work_for_all(plan: Plan, data: Data, ranks: int) -> None:
             )
 
 
-def _as_decided(settings: Request, spec: RunSpec) -> Request:
-    """The settings, with what the run has decided for itself: its split and its warm-ups."""
+def _with_stored_choices(settings: Settings, spec: RunSpec) -> Settings:
+    """Return the settings with the split and the warm-ups that the spec has fixed."""
     stages = [
         given.model_copy(update={"rewarm": stage.rewarm})
         for given, stage in zip(settings.stages or [], spec.asked_stages, strict=True)

@@ -14,7 +14,7 @@ from backbones.sentence import as_embedder, embedder_files
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from pretrain.planning.continuation import Past
-from pretrain.planning.fitting import ModelSize
+from pretrain.planning.resolving import ModelSize
 from pretrain.planning.settings import BY_MOVING, ModelSettings, Settings
 from pretrain.planning.spec import RunSpec, StartSpec
 from pretrain.storage import checkpoint

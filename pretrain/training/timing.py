@@ -18,15 +18,15 @@ from pretrain.training.validation import Validator
 log = logging.getLogger(__name__)
 
 WARM_UP_STEPS = 2  # The first makes the optimiser's state, and either may compile.
-TIMED_S = 3.0  # Each shape is timed for about so long, within these numbers of steps.
-FEWEST_STEPS = 1
-MOST_STEPS = 50
+TIMED_S = 3.0  # Each shape is timed for about this long, within these numbers of steps.
+MIN_STEPS = 1
+MAX_STEPS = 50
 
 
 @dataclass
 class TrainingTime:
     steps_s: float = 0.0  # All of the plan's steps, at full speed.
-    warm_up_s: float = 0.0  # What the first steps of each shape cost besides, as for compiling.
+    warm_up_s: float = 0.0  # The extra time of each shape's first steps, as for compiling.
     attention_paths: set[str] = field(default_factory=set)
 
 
@@ -66,7 +66,7 @@ def time_validations(engine: Engine, plan: Plan, data: Data, settings: RunSettin
     if settings.eval_tokens:
         within_stages = plan.tokens // settings.eval_tokens
     else:
-        within_stages = sum(stage.steps // STEPS_BETWEEN_VALIDATIONS for stage in plan.stages)
+        within_stages = sum(stage.step_count // STEPS_BETWEEN_VALIDATIONS for stage in plan.stages)
     # Besides the last one, which adds the test sets, there is one at the start of each stage.
     earlier = min(len(plan.stages) + within_stages, plan.steps)
     tokens = earlier * validator.tokens(with_test=False) + validator.tokens(with_test=True)
@@ -89,7 +89,7 @@ class _StepTimer:
         rows = max(map(len, self.batcher.micro_batches(step, 1)[0]))
         while rows > self.batcher.rows_per_unit(step):
             rows //= 2
-            if self._fits(replace(step, stage=replace(step.stage, micro_batch_size=rows))):
+            if self._fits(replace(step, stage=step.stage.replace(micro_batch_size=rows))):
                 raise UserError(
                     f"{step.stage.name} does not fit in memory as it is. "
                     f"It does with --micro-batch-size {rows}."
@@ -109,9 +109,9 @@ class _StepTimer:
         return True
 
     def _measure(self, step: Step) -> tuple[float, float]:
-        """Return the seconds of such a step, and the seconds that warming up cost besides."""
+        """Return the seconds of such a step, and the extra seconds spent on warming up."""
         warm_up = [self._time(step, range(n, n + 1)) for n in range(WARM_UP_STEPS)]
-        count = min(max(round(TIMED_S / warm_up[-1]), FEWEST_STEPS), MOST_STEPS)
+        count = min(max(round(TIMED_S / warm_up[-1]), MIN_STEPS), MAX_STEPS)
         count = self.engine.world.all_reduce_max(count)
         seconds = self._time(step, range(WARM_UP_STEPS, WARM_UP_STEPS + count)) / count
         return seconds, max(sum(warm_up) - WARM_UP_STEPS * seconds, 0)
@@ -123,7 +123,7 @@ class _StepTimer:
         building_s = 0.0
         results = []
         for offset in offsets:
-            step = replace(first, number=first.number + offset % first.stage.steps)
+            step = replace(first, number=first.number + offset % first.stage.step_count)
             building_began = time.perf_counter()
             batches = self.batcher.batches(step, world.rank, world.size)
             building_s += time.perf_counter() - building_began
@@ -131,7 +131,7 @@ class _StepTimer:
             results.append(self.engine.train(step, batches, shares))
         fetch(results)
         seconds = time.perf_counter() - began
-        # In a run the workers build batches while the model trains. Here only a GPU did that.
+        # In a real run, workers build batches during the step. On a CPU these did not overlap.
         if self.workers and world.device.type == "cpu":
             return max(seconds - building_s, building_s / self.workers)
         return seconds

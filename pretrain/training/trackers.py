@@ -10,7 +10,7 @@ from pretrain.planning.settings import RunSettings
 from pretrain.storage.metrics import Line
 
 Tracker = Callable[[Line], object]
-PLAIN_FIGURES = ("lr", "grad_norm", "fill", "tokens_per_s", "data_wait", "tokens")
+SCALAR_KEYS = ("lr", "grad_norm", "fill", "tokens_per_s", "data_wait", "tokens")
 
 
 def check_installed(settings: RunSettings) -> None:
@@ -24,7 +24,7 @@ def check_installed(settings: RunSettings) -> None:
 def open_trackers(
     settings: RunSettings, folder: Path, run_id: str, step: int
 ) -> Iterator[list[Tracker]]:
-    """Yield the trackers of a run that goes on from `step`."""
+    """Yield the trackers of a run that resumes at `step`."""
     trackers = []
     with ExitStack() as stack:
         if settings.tensorboard:
@@ -72,5 +72,5 @@ def _scalars(line: Line) -> dict[str, float]:
     values = {f"loss/{task}": loss for task, loss in line["loss"].items()}
     for task, score in line.get("metrics", {}).items():
         values[f"{score['metric']}/{task}"] = score["value"]
-    values |= {name: line.get(name) for name in PLAIN_FIGURES}
+    values |= {name: line.get(name) for name in SCALAR_KEYS}
     return {f"{prefix}/{name}": value for name, value in values.items() if value is not None}

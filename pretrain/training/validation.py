@@ -17,7 +17,8 @@ import numpy as np
 
 from pretrain.batching.batcher import Batcher
 from pretrain.batching.data import Data
-from pretrain.planning.plan import Mix, Plan, Stage, Step
+from pretrain.planning.plan import Plan, Step
+from pretrain.planning.spec import StageSpec
 from pretrain.tasks.base import Outcome, Score
 from pretrain.text.documents import Corpus
 from pretrain.training.step import Engine, Prediction
@@ -30,7 +31,7 @@ PredictionsByPart = list[tuple[int, Prediction]]
 
 
 @dataclass
-class Scores:
+class SetScores:
     """The losses and metrics of one held-out set, by task."""
 
     split: str
@@ -55,7 +56,7 @@ class Validator:
         data: Data,
         engine: Engine,
         rows: int,
-        shapes: dict[str, Stage],
+        shapes: dict[str, StageSpec],
         active: dict[str, tuple[str, ...]],
     ) -> None:
         """For each task, `shapes` gives the row format and the batch size to score with.
@@ -82,21 +83,23 @@ class Validator:
 
     @classmethod
     def of_plan(
-        cls, plan: Plan, data: Data, engine: Engine, rows: int, like: Stage | None = None
+        cls, plan: Plan, data: Data, engine: Engine, rows: int, like: StageSpec | None = None
     ) -> "Validator":
-        """Rows have the first stage's format, so that scores stay comparable as stages go by.
+        """Create the validator of a run. It uses the first stage's row format at every stage.
 
-        Given `like`, they have that stage's format and batch size, so that runs can be compared.
+        Given `like`, it uses that format and batch size instead, so that runs can be compared.
         """
-        first = replace(plan.stages[0], style=plan.validation_format)
+        first = plan.stages[0]
+        first = first.replace(mask_rate=plan.spec.final_mask_rate or first.mask_rate)
         shapes = dict.fromkeys(plan.tasks, like or first)
         for name, task in plan.tasks.items():
             if task.rows_per_group > 1 and not like:
                 # Only the size of the task's own stage is sure to have a group for each rank.
                 own_step = next(step for step in plan.kinds_of_step() if name in step.tasks)
-                shapes[name] = replace(first, batch_size=own_step.stage.batch_size)
+                shapes[name] = first.replace(batch_size=own_step.stage.batch_size)
         active = {
-            name: plan.always if plan.no_aux else plan.with_always((name,)) for name in plan.tasks
+            name: plan.always if plan.spec.no_aux else plan.with_always((name,))
+            for name in plan.tasks
         }
         return cls(data, engine, rows, shapes, active)
 
@@ -131,7 +134,7 @@ class Validator:
         with_test: bool,
         new_heads: Collection[str] | None = None,
         before_batch: Callable[[], None] = lambda: None,
-    ) -> list[Scores]:
+    ) -> list[SetScores]:
         """Return the scores of each set, on all ranks.
 
         At step 0, `new_heads` names the tasks whose heads are untrained. All ranks call
@@ -144,8 +147,8 @@ class Validator:
                     metric["new_head"] = task in new_heads
         return all_scores
 
-    def _score_set(self, held_out: HeldOutSet, before_batch: Callable[[], None]) -> Scores:
-        scores = Scores(held_out.split, held_out.name)
+    def _score_set(self, held_out: HeldOutSet, before_batch: Callable[[], None]) -> SetScores:
+        scores = SetScores(held_out.split, held_out.name)
         for task in held_out.tasks:
             ours = []
             for step in self._steps[task]:
@@ -168,7 +171,7 @@ class Validator:
         world = self.engine.world
         first_row = step.number * step.stage.batch_size
         # A part has an even number of rows, because some tasks take them in pairs.
-        part_rows = 2 * math.ceil(step.stage.mix.rows[0] / (2 * JACKKNIFE_PARTS))
+        part_rows = 2 * math.ceil(step.stage.rows[HELD_OUT] / (2 * JACKKNIFE_PARTS))
 
         def cut_at_parts(rows: range) -> list[range]:
             cuts = [row for row in rows[1:] if (first_row + row) % part_rows == 0]
@@ -222,9 +225,9 @@ class Validator:
         return f"{zlib.crc32(json.dumps(facts).encode()):08x}"
 
 
-def _steps_of(task: str, shape: Stage, rows: int) -> list[Step]:
+def _steps_of(task: str, shape: StageSpec, rows: int) -> list[Step]:
     count = math.ceil(rows / shape.batch_size)
-    stage = replace(shape, mix=Mix((HELD_OUT,), (count * shape.batch_size,), (0,)))
+    stage = shape.replace(rows={HELD_OUT: count * shape.batch_size})
     return [Step(number, stage, (task,), (task,)) for number in range(count)]
 
 

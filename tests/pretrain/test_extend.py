@@ -274,3 +274,47 @@ def test_of_a_folder_that_has_grown_only_the_new_documents_are_new(first, tmp_pa
     assert set(map(store.tokenizer.piece, store.tokens.tolist())) == {*LANGUAGES["march"], "."}
     assert store.manifest.documents == 40
     assert command("extend", run, "--train-data", folder, "--train-tokens", BUDGET)[1] == out
+
+
+def test_a_run_is_extended_after_its_task_has_grown_and_the_cache_is_cleared(
+    first, months, tmp_path, command
+):
+    """The passages that were left out of January's text depended on the task's old dev rows."""
+    sentences = Path(months["january"]).read_text("utf-8").split("\n")
+    rows = [f"{text},{'ant' in text[:20]}\n" for text in dict.fromkeys(filter(None, sentences))]
+    task, cache = tmp_path / "task.csv", tmp_path / "cache"
+    task.write_text("text,label\n" + "".join(rows[:60]), "utf-8")
+    glue = {"lr": 1e-3, "max_epochs": 1, "seeds": [1]}
+    values = first | {"train_tokens": 2 * STEP, "cache_dir": str(cache), "glue": glue}
+    run = kit.train(tmp_path / "run", **values, score_on=str(task))
+    before = json.loads((run / "run.json").read_bytes())["data"]["train"]["january.txt"]
+    trained_on = Store(before["store"]).tokens.tolist()
+    assert before["whole_key"]
+
+    task.write_text("text,label\n" + "".join(rows), "utf-8")
+    shutil.rmtree(cache)
+    new = ["--train-data", months["february"], "--train-tokens", 2 * STEP]
+    status, _, err = command("extend", run, *new)
+    assert status == 0, err
+    after = json.loads((run / "run.json").read_bytes())["data"]["train"]["january.txt"]
+    assert Store(after["store"]).tokens.tolist() == trained_on
+
+
+@pytest.mark.parametrize("fate", ["deleted", "overwritten"])
+def test_without_replay_an_extension_needs_neither_the_old_text_nor_its_store(
+    first, tmp_path, command, fate
+):
+    old, cache = tmp_path / "latest.txt", tmp_path / "cache"
+    values = {"train_data": write_month(old, "january"), "cache_dir": str(cache)}
+    run = kit.train(tmp_path / "run", **first | values | {"train_tokens": 2 * STEP})
+    shutil.rmtree(cache)
+    old.unlink()
+    new = write_month(old if fate == "overwritten" else tmp_path / "new.txt", "february")
+    words = ["extend", run, "--train-data", new, "--name", "february", "--train-tokens", 2 * STEP]
+
+    status, _, err = command(*words)
+    assert status == 2 and "--replay 0" in err and len(stages(run)) == 1
+    for _ in range(2):
+        status, _, err = command(*words, "--replay", 0)
+        assert status == 0, err
+    assert list(losses(run, "february")) == [0, 2, 4]

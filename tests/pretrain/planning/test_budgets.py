@@ -9,7 +9,7 @@ import yaml
 import kit
 import pretrain
 from kit import STEP, Rig
-from pretrain.commands.plan import compile_stages
+from pretrain.training.setup import compile_stages
 
 
 def test_passes_fit_each_corpus_and_are_resolved_once(tiny, tmp_path):
@@ -32,9 +32,9 @@ def test_passes_fit_each_corpus_and_are_resolved_once(tiny, tmp_path):
     ]
     rig = Rig.of(**saved)
     for stage, passes in zip(rig.plan.stages, (0.5, 2), strict=True):
-        own, replayed = stage.mix.rows
+        own, replayed = stage.rows.values()
         assert own == pytest.approx(
-            passes * rig.data.batcher.corpora[stage.mix.corpora[0]].tokens / 46, abs=8
+            passes * rig.data.batcher.corpora[next(iter(stage.rows))].tokens / 46, abs=8
         )
         assert replayed == pytest.approx(own / 3, abs=1)
     assert pretrain.plan(pretrain.load_settings(**values)) == pretrain.plan(rig.settings)
@@ -117,10 +117,18 @@ def test_auto_follows_the_model_and_the_corpus_and_a_resume_keeps_it(tiny, tmp_p
 
     with pytest.raises(pretrain.Stopped):
         kit.train(tmp_path, **values, time_limit=1e-3)
-    monkeypatch.setattr("pretrain.planning.fitting.TINY_LR", 0.5)
+    monkeypatch.setattr("pretrain.planning.resolving.TINY_LR", 0.5)
     with pytest.raises(pretrain.Stopped):
         kit.train(tmp_path, **values, time_limit=1e-3)
     assert pretrain.load_settings(tmp_path / "config.yaml").lr == 1e-3
+
+
+def test_auto_stays_auto_until_the_model_and_the_corpus_are_known():
+    settings = pretrain.load_settings("domain.yaml", init="some/model")
+    assert (settings.lr, settings.batch_size, settings.train_tokens) == ("auto", "auto", "auto")
+    assert pickle.loads(pickle.dumps(settings)).lr == "auto"
+    with pytest.raises(pretrain.UserError, match="lr is -1, but should be greater than 0"):
+        pretrain.load_settings("domain.yaml", lr=-1)
 
 
 def test_only_paths_are_made_absolute(tmp_path, monkeypatch):
@@ -138,7 +146,9 @@ def test_only_paths_are_made_absolute(tmp_path, monkeypatch):
         str(tmp_path / "rows.csv"),
         ["docs"],
     )
-    assert read.glue["extra_tasks"]["t"] == glue | {"train": str(tmp_path / "rows.csv")}
+    assert read.glue.extra_tasks["t"].model_dump(exclude_unset=True) == glue | {
+        "train": str(tmp_path / "rows.csv")
+    }
 
 
 def test_settings_can_be_pickled():

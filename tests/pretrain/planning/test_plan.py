@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 
 import pretrain
 from kit import CORPUS_TASKS
-from pretrain.commands.plan import compile_stages
+from pretrain.planning.loading import make_tasks
 from pretrain.planning.plan import Plan
-from pretrain.planning.request import make_tasks
+from pretrain.planning.resolving import resolve
 from pretrain.planning.sharing import interleave
-from pretrain.planning.spec import RunSpec
 
 ONE_STEP = {"batch_size": 4, "seq_length": 25}  # 100 tokens
 
@@ -21,13 +20,7 @@ ONE_STEP = {"batch_size": 4, "seq_length": 25}  # 100 tokens
 def plan(**values):
     """The steps of a run that has no model and no text."""
     settings = pretrain.load_settings(**ONE_STEP | values)
-    spec = RunSpec.model_construct(
-        stages=compile_stages(settings),
-        tasks={},
-        optimizer=settings,
-        no_aux=settings.no_aux,
-        final_mask_rate=None,
-    )
+    _, spec = resolve(settings)
     return Plan(spec, make_tasks(settings))
 
 
@@ -154,9 +147,7 @@ def test_the_learning_rate_follows_tokens_and_rewarms():
 
 def test_corpora_get_their_weights_and_go_on_where_they_left_off():
     stages = [{"tasks": {"mlm": 1000}}, {"tasks": {"mlm": 500}, "train_data": ["b"]}]
-    first, second = plan(stages=stages, train_data={"a": 3, "b": 1}).stages
-    places = [first.mix.place(row) for row in range(40)] + [
-        second.mix.place(row) for row in range(20)
-    ]
+    made = plan(stages=stages, train_data={"a": 3, "b": 1})
+    places = [made.step(number).locate(row) for number in range(15) for row in range(4)]
     assert [position for source, position in places if source == "a"] == list(range(30))
     assert [position for source, position in places if source == "b"] == list(range(30))

@@ -8,7 +8,7 @@ import pytest
 
 import pretrain
 from data_utils.support.options import format_count, parse_count
-from pretrain.planning.request import make_tasks, to_yaml
+from pretrain.planning.loading import make_tasks, to_yaml
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,8 @@ def test_the_resolved_config_repeats_the_run_from_any_folder(tmp_path, monkeypat
     again = pretrain.load_settings(
         config, add_tasks="cap=1M"
     )  # the same command again adds nothing
-    assert again.model_dump() == settings.model_dump()
+    shorthands = {*values} - {"rg_group"} | {"glue"}
+    assert again.model_dump(exclude=shorthands) == settings.model_dump(exclude=shorthands)
     assert again.valid_data == {"wiki": [str(tmp_path / "wiki")]}
 
 
@@ -148,10 +149,10 @@ def test_yaml_values_are_what_was_typed(tmp_path):
         ["no"],
     )
     assert read.save.endswith("/2024_03_04") and read.cache_dir.endswith("/1.10")
-    assert (read.no_aux, read.seed, read.lr, read.time_limit, read.glue) == (
+    assert (read.no_aux, read.seed, read.lr, read.time_limit, read.glue.seeds) == (
         True,
         1000,
         2e-5,
         5400,
-        {"seeds": [1]},
+        [1],
     )

@@ -58,6 +58,9 @@ def test_equally_good_models_differ_beyond_the_noise_one_time_in_twenty():
         pair = []
         for sums in rng.normal(hardness * counts, np.sqrt(counts), (2, 16)):
             rests = (sums.sum() - sums) / (counts.sum() - counts)
-            pair.append(Measure("loss", sums.sum() / counts.sum(), 7, True, "", rests.tolist()))
-        signs.append(pair[1].over(pair[0]).sign)
-    assert 0.03 < np.mean(np.abs(signs)) < 0.07
+            fields = {"metric": "loss", "baseline": 7, "lower_is_better": True, "note": ""}
+            pair.append(
+                Measure(value=sums.sum() / counts.sum(), jackknife=rests.tolist(), **fields)
+            )
+        signs.append(pair[1].gain_over(pair[0]).verdict != "unclear")
+    assert 0.03 < np.mean(signs) < 0.07

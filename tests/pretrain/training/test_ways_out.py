@@ -307,7 +307,7 @@ def test_a_rescue_does_not_wait_for_a_stuck_gpu(h100, values, tmp_path, monkeypa
             pretrain.train(settings, on_log=fail_at_third_line)
         return " ".join(caught.value.__notes__)
 
-    monkeypatch.setattr("pretrain.training.distributed.DEVICE_ANSWERS_S", 0)
+    monkeypatch.setattr("pretrain.training.distributed.DEVICE_TIMEOUT_S", 0)
     assert "saved at step 3" in notes(tmp_path / "sound")
     h100.is_stuck = True
     assert "last checkpoint" in notes(tmp_path / "stuck")
