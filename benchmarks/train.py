@@ -31,6 +31,7 @@ import transformers
 import pretrain
 from backbones.device import autocast, choose_precision
 from backbones.products import product
+from data_utils.support import console
 from data_utils.support.console import table
 from pretrain.planning.plan import Plan
 from pretrain.training.setup import set_up
@@ -119,6 +120,7 @@ class Job:
 
 def ours(job: Job, end_turn: EndTurn, tasks: tuple[str, ...] = ("mlm",), **more: Any) -> None:
     """The real `pretrain.train`, with a log line at the end of each turn."""
+    console.owns_process = True  # Tune malloc, as the command line does.
     more |= {
         "stages": [{"tasks": dict.fromkeys(tasks, 10**10)}],
         "log_interval": job.shape.turn_tokens,

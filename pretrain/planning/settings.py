@@ -315,7 +315,7 @@ class OptimiserSettings(Section):
         0.2, "with wsd, the last share of a cycle, in which the rate falls", gt=0, le=1
     )
     blend_cost: Annotated[Auto | Annotated[float, Field(ge=0, lt=1)], IN_A_BRANCH] = setting(
-        0,
+        0.0,
         "average the final and initial weights at export, giving up at most this fraction of the "
         "validation gain; or `auto`",
     )

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 
 from data_utils.support.errors import UserError
@@ -83,10 +82,16 @@ def _mixed(
     return mixed
 
 
+def stage_weights(settings: Settings) -> list[dict[Source, float]]:
+    """Return `corpus_weights` for each stage. Settings with no budget count as one stage."""
+    if not settings.stages:
+        return [corpus_weights(settings)]
+    return [corpus_weights(settings, stage) for stage in settings.stages]
+
+
 def training_sources(settings: Settings) -> list[Source]:
     """Return every training corpus, in the order in which the stages introduce them."""
-    weights = [corpus_weights(settings, stage) for stage in settings.stages or []]
-    return list(dict.fromkeys(chain(*weights or [corpus_weights(settings)])))
+    return list(dict.fromkeys(source for stage in stage_weights(settings) for source in stage))
 
 
 def named_sets(paths: list[str] | dict[str, list[str]], default_name: str) -> dict[str, Source]:

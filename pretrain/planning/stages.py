@@ -204,14 +204,12 @@ def tasks_of(
     return used
 
 
-def early_stopping_set(stage: StageSpec, sets: list[str]) -> str | None:
+def watched_set(stage: str, corpus: str, sets: list[str]) -> str | None:
     """Return the validation set that selects a stage's best checkpoint.
 
     It is the one with the stage's name, or else that of its main corpus, or else the first.
     """
-    return next(
-        (name for name in (stage.name, next(iter(stage.rows)), *sets) if name in sets), None
-    )
+    return next((name for name in (stage, corpus, *sets) if name in sets), None)
 
 
 def first_steps(stages: list[StageSpec], count: int) -> list[StageSpec]:

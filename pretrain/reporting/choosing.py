@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from backbones.folders import MODULES
 from data_utils.support.errors import UserError
-from pretrain.planning.stages import early_stopping_set
+from pretrain.planning.stages import watched_set
 from pretrain.reporting.finetune import FineTuning
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
@@ -123,7 +123,7 @@ def _share_within_cost(run: ReadyRun, final: Checkpoint) -> float | None:
     if not (spec.optimizer.blend_cost and is_possible and run.data.valid):
         return None
     sets = list(run.data.valid)
-    names = {early_stopping_set(stage, sets) for stage in spec.stages}
+    names = {watched_set(stage.name, next(iter(stage.rows)), sets) for stage in spec.stages}
 
     def losses(share: float | None) -> list[float]:
         validator = validator_for(run, final, share)

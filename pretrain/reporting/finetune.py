@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from backbones.folders import model_folder
+from backbones.model_folder import ModelFolder
 from data_utils.passages import found_in, scored_passages
 from data_utils.readers.demo_task import write_demo_task
 from data_utils.store import Store
@@ -30,7 +30,6 @@ from pretrain.storage.exporting import (
     export_checkpoint,
     exported_step,
     is_export_of,
-    load_encoder,
 )
 from pretrain.storage.metrics import START
 from pretrain.storage.origin import starting_model
@@ -198,12 +197,12 @@ class FineTuning:
         glue = self.glue
         spare = self.folder.glue / START
         if glue.baseline == START:
-            return untouched_model(self.folder, self.settings.cache_dir, spare)
+            return baseline_folder(self.folder, self.settings.cache_dir, spare)
         own_tasks_only = glue.trains and not glue.tasks and not self.options.demo_task
         if "baseline" in glue.model_fields_set or not own_tasks_only or not self.settings.init:
             return None
         try:
-            return untouched_model(self.folder, self.settings.cache_dir, spare)
+            return baseline_folder(self.folder, self.settings.cache_dir, spare)
         except UserError as error:
             log.warning("The gain over the starting model cannot be measured: %s", error)
             return None
@@ -215,7 +214,7 @@ def _passages(rows: Texts) -> Texts:
     return rows if are_pairs else [(" ".join(row),) for row in rows]
 
 
-def untouched_model(
+def baseline_folder(
     run: RunFolder, cache_dir: str | None, spare: Path, *, copy: bool = False
 ) -> Path:
     """Return the folder of the model that a run started from, with its own tokenizer.
@@ -231,7 +230,6 @@ def untouched_model(
         saved = Checkpoint(source.parent)
         build_once(spare, lambda draft: export_checkpoint(saved, draft))
         return spare
-    source = source and model_folder(source)
     with_tokenizer = source if source and has_tokenizer(source) else None
     if with_tokenizer and not copy:
         return with_tokenizer
@@ -239,11 +237,14 @@ def untouched_model(
     def save(draft: Path) -> None:
         import torch
 
-        from backbones.configs import read_config
         from backbones.loading import new_model, save_model
 
         torch.manual_seed(spec.optimizer.seed)
-        model = load_encoder(source) if source else new_model(read_config(run.model))
+        model = (
+            ModelFolder(source).load()
+            if source
+            else new_model(ModelFolder(run.model).read_config())
+        )
         save_model(model, load_tokenizer(with_tokenizer or run.model, cache_dir), draft)
 
     build_once(spare, save)

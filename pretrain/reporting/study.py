@@ -25,7 +25,7 @@ from pretrain.planning.loading import merged, validate_settings
 from pretrain.planning.settings import FineTuningSettings, Settings
 from pretrain.planning.sources import Source, named_sets, split_shares, training_sources
 from pretrain.planning.spec import RunSpec, StageSpec
-from pretrain.reporting.finetune import harness_settings, untouched_model
+from pretrain.reporting.finetune import baseline_folder, harness_settings
 from pretrain.reporting.losses import local_engine, unsplit_corpus
 from pretrain.reporting.pipeline import train_until
 from pretrain.reporting.runs import RunView
@@ -295,7 +295,7 @@ def _score_start(settings: Settings, seeds: list[int], study: Path) -> Results:
     if glue is None or (rank() and not run.model.exists()):  # A node may not see rank 0's disk.
         return Results()
     log.info("\n== the starting model")
-    model = untouched_model(run, settings.cache_dir, study / START / "model", copy=True)
+    model = baseline_folder(run, settings.cache_dir, study / START / "model", copy=True)
     save = study / START / "glue"
     glue = glue.model_copy(update={"seeds": seeds, "model": str(model), "save": str(save)})
     return Results.model_validate(harness.evaluate(glue))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from backbones.model_folder import ModelFolder
 from backbones.sentence import projection_in, with_projection
 from data_utils.support import ownership
 from data_utils.support.errors import UserError, suggest
@@ -58,7 +59,7 @@ def export_checkpoint(
     from backbones.loading import export_model
 
     with torch.random.fork_rng([]):
-        model = load_encoder(saved.encoder)
+        model = ModelFolder(saved.encoder).load()
         fold_task_vector(model, saved.tensors(checkpoint.TASKS), task)
         if share is not None:
             blend(load_start(saved), model, share)
@@ -126,15 +127,6 @@ def is_export_of(folder: Path, saved: Checkpoint) -> bool:
     return origin.get("run") == saved.spec.id and exported_step(folder) == saved.progress.step
 
 
-def load_encoder(folder: Path) -> Any:
-    """Load the transformers model in a folder, with its pretraining heads."""
-    from backbones.configs import read_config
-    from backbones.loading import load_model
-
-    # Nothing is pretrained from here, so advice on training a new head would mislead.
-    return load_model(folder, read_config(folder), quiet=True)
-
-
 def fold_task_vector(model: Any, task_state: dict[str, Any], task: str | None) -> None:
     """Add a task's vector to every token-type embedding, and thereby to every token."""
     vectors = {
@@ -182,7 +174,7 @@ def load_start(saved: Checkpoint) -> StartingWeights:
             "the run began from random weights, so there is nothing to blend it with. "
             "Leave blend out."
         )
-    start = load_encoder(folder)
+    start = ModelFolder(folder).load()
     _, absent = load_weights(type(start), folder, start.config)
     if folder.name == checkpoint.ENCODER and checkpoint.is_ours(folder.parent):
         fold_task_vector(start, Checkpoint(folder.parent).tensors(checkpoint.TASKS), None)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from backbones import apex
+from backbones.optimizer_step import step_unless
 from pretrain.planning.settings import OptimiserSettings
 from pretrain.training.model import Model
 
@@ -34,8 +35,7 @@ class Optimizer:
         self.steps_begun = 0
         self._for_muon = model.layer_matrices() if settings.optimizer == "muon" else set()
         is_apex = settings.optimizer.startswith("apex")
-        # Neither apex's kernels nor those for mps take `found_inf`.
-        self._skips_on_host = is_apex or next(model.parameters()).device.type == "mps"
+        self._is_apex = is_apex
 
         groups: dict[str, ParameterGroup] = {}
         trunk = model.trunk()
@@ -60,17 +60,13 @@ class Optimizer:
     def step(self, lr: float, skip: Tensor | None = None) -> None:
         """Update the weights, unless `skip`, a boolean on the device, is true."""
         self.steps_begun += 1
-        if self._skips_on_host and skip:
-            return
         # apex counts a step even for a group with no gradients, so we put that count back. Such
         # a group cannot be left out, because apex pairs its groups with others by position.
         idle = [(group, group.get("step")) for group in self.param_groups if not _active(group)]
         for optimizer in self._optimizers:
-            if skip is not None and not self._skips_on_host:
-                optimizer.found_inf = skip.float()
             for group in optimizer.param_groups:
                 group["lr"] = lr
-            optimizer.step()
+            step_unless(skip, optimizer, takes_found_inf=not self._is_apex)
         for group, count in idle:
             if count:
                 group["step"] = count

@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from data_utils.support.errors import UserError
@@ -18,8 +17,8 @@ from pretrain.planning.settings import AUTO, Settings
 from pretrain.planning.sources import Corpora
 from pretrain.planning.spec import RunSpec, StageSpec, TaskSpec
 from pretrain.planning.stages import StageCompiler, tasks_of
-from pretrain.storage import checkpoint
-from pretrain.storage.checkpoint import ENCODER, Checkpoint
+from pretrain.storage import upgrade
+from pretrain.storage.checkpoint import Checkpoint
 from pretrain.tasks.base import Context, Task
 from pretrain.text.example import Vocabulary
 from pretrain.training.start import Start
@@ -106,8 +105,7 @@ def set_up(
         styles=[stage.style for stage in stages],
         phrase_file=settings.phrase_file,
         cache_dir=settings.cache_dir,
-        keep_layers=settings.keep_layers,
-        models=_frozen_models(start, past, stages[-1].name) | _teacher(settings, past),
+        models=start.frozen_models(settings, past, stages[-1].name),
         folder=start.folder,
         device=str(ranks.device) if weights else None,
         starts_from_embedder=from_embedder,
@@ -122,15 +120,20 @@ def set_up(
 
     def final_spec() -> RunSpec:
         spec = requested.replace(
-            start=start.spec(settings),
+            start=start.spec(settings, stored),
             starts_from_embedder=from_embedder,
             tasks={name: _task_spec(task) for name, task in used.items()},
         )
         if not past:
             return spec
+        earlier = past.spec
+        if settings.teacher:
+            earlier = upgrade.teacher_digests(earlier, context.model_folder("teacher"))
         compiler = StageCompiler(settings, tasks, corpora.names)
         counts_passes = bool(settings.passes or settings.task_data)
-        return continue_from(past, spec, compiler, counts_passes=counts_passes)
+        return continue_from(
+            replace(past, spec=earlier), spec, compiler, counts_passes=counts_passes
+        )
 
     plan = Plan(ranks.on_rank_zero(final_spec), tasks)
     ranks.on_every_rank(lambda: _check_same_text(plan.spec, corpora, used))
@@ -166,32 +169,6 @@ def _find_start(settings: Settings, past: Past | None, *, weights: bool) -> Star
             "To resume, every node must see the save folder."
         )
     return Start.resuming(Checkpoint(past.checkpoint), settings)
-
-
-def _frozen_models(start: Start, past: Past | None, last_stage: str) -> dict[str, str]:
-    """Where the models lie that a task may ask for by their role. None is fetched until then."""
-    saved = checkpoint.whole(past.checkpoint.parent) if past and past.checkpoint else []
-    earlier = [one for one in saved if one.progress.ends_stage and one.progress.stage != last_stage]
-    previous = {"previous": str(earlier[-1].encoder)} if earlier else {}
-    return previous | _starting_model(start, past)
-
-
-def _starting_model(start: Start, past: Past | None) -> dict[str, str]:
-    if not past or not start.resumes:
-        return {"start": str(start.folder)} if start.folder else {}
-    init, began = past.spec.model.init, past.spec.start
-    if began.checkpoint:
-        return {"start": str(Path(began.checkpoint, ENCODER))}
-    if init and began.commit:
-        return {"start": f"{init.partition('@')[0]}@{began.commit}"}
-    return {"start": init} if init else {}
-
-
-def _teacher(settings: Settings, past: Past | None) -> dict[str, str]:
-    """A teacher from the hub that the run began from stays at the commit that it had then."""
-    if past and past.spec.start.commit and settings.teacher == past.spec.model.init:
-        return {"teacher": f"{str(settings.teacher).partition('@')[0]}@{past.spec.start.commit}"}
-    return {"teacher": settings.teacher} if settings.teacher else {}
 
 
 def _task_spec(task: Task) -> TaskSpec:

@@ -240,8 +240,10 @@ def test_the_dev_set_of_a_task_chooses_between_the_blend_and_the_trained_weights
         winner == 1,
     ]
     assert kit.metrics(run)[-1].get("blend") == share_of_trained_weights(run)
-    # Two candidates and the starting model: the winner is not fine-tuned a second time.
-    assert len(list(run.glob("glue/runs/*/result.json"))) == 3
+    # Two candidates and the starting model. The winner's trial is repeated only for its weights.
+    trials = [json.loads(file.read_bytes()) for file in run.glob("glue/runs/*/result.json")]
+    repeats = [trial["inputs"]["is_retry"] or trial["inputs"]["keeps_weights"] for trial in trials]
+    assert sum(not is_repeat for is_repeat in repeats) == 3
     pretrain.train(pretrain.load_settings(run / "config.yaml"))
     assert len(scored) == 2
 
