@@ -19,7 +19,7 @@ from transformers import (
 
 from backbones.configs import read_config as read_config
 from backbones.families import family_of
-from backbones.folders import MODULES, TRAINING_ROWS, files_in, write_files
+from backbones.folders import TRAINING_ROWS, files_in, write_files
 from backbones.pretrained import from_config, save_pretrained
 from backbones.pretrained import quiet_transformers as quiet_transformers
 from backbones.sentence import embedder_files
@@ -117,13 +117,6 @@ def export_model(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
     else:
         architecture = type(model.base_model).__name__
     _edit_config(folder, architectures=[architecture], untrained_heads=None, side_files=None)
-
-
-def pipeline_tag(model: Any) -> str:
-    """Returns what the export is good for, in the words of a model card."""
-    if MODULES in model.side_files:
-        return "sentence-similarity"
-    return "feature-extraction" if MLM_HEAD in untrained_heads(model) else "fill-mask"
 
 
 def _edit_config(folder: Path, **changes: Any) -> None:

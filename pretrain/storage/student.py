@@ -15,10 +15,6 @@ from pretrain.tasks.distil import STUDENT_FILE
 
 TASK_HEAD = "distil.head.student.model."
 PROJECTION = "distil.head.projection.weight"
-PIPELINES = {
-    "AutoModelForSequenceClassification": "text-classification",
-    "AutoModelForTokenClassification": "token-classification",
-}
 
 
 def finish_student(
@@ -42,12 +38,6 @@ def finish_student(
     if student["token_ids"]:
         config |= _keep_tokens(folder, model, student["token_ids"], config)
     (folder / "config.json").write_bytes(json_text(config).encode())
-
-
-def task_pipeline(model: Any) -> str | None:
-    """Return the model card's pipeline tag for the student of a fine-tuned teacher."""
-    auto_class = json.loads(model.side_files.get(STUDENT_FILE, "{}")).get("auto_class")
-    return PIPELINES.get(auto_class)
 
 
 def _add_head(folder: Path, model: Any, head: dict[str, Any], student: dict[str, Any]) -> Any:

@@ -193,6 +193,35 @@ def test_dropping_unused_tokens_changes_no_answer_on_the_corpus(
     assert sizes[0] < sizes[1]
 
 
+@pytest.mark.parametrize("kind", ["masked", "classifier"])
+def test_dropping_tokens_spares_other_tensors_of_the_vocabularys_size(
+    make_teacher, values, documents, tmp_path, kind
+):
+    few = documents[:4]
+    tokenizer = kit.save_tokenizer("bpe", documents, tmp_path / "tokenizer")
+    size = len(transformers.AutoTokenizer.from_pretrained(tokenizer))
+    sizes = {"intermediate_size": size, "max_position_embeddings": size}
+    values |= {"train_data": kit.write_corpus(tmp_path / "few.txt", few), "train_tokens": STEP}
+    values |= {"teacher": make_teacher(kind, tokenizer=tokenizer, **sizes), "lr": 1e-9}
+    student = kit.train(tmp_path / "run", **values, distil_drop_unused_tokens=True) / "model"
+    assert transformers.AutoConfig.from_pretrained(student).vocab_size < size
+    ours, theirs = (stock_outputs(kind, folder, few) for folder in (student, values["teacher"]))
+    if kind == "masked":
+        names = transformers.AutoTokenizer.from_pretrained(student).get_vocab()
+        ids = transformers.AutoTokenizer.from_pretrained(tokenizer).get_vocab()
+        theirs = theirs[:, [ids[name] for name in sorted(names, key=names.get)]].log_softmax(1)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def test_a_student_carries_the_digests_of_its_teachers_rows(make_teacher, values, tmp_path):
+    teacher = Path(make_teacher("classifier"))
+    record = {"format_version": 1, "salt": "0", "rows": {"train": ["0123456789ab"], "dev": []}}
+    (teacher / "training_rows.json").write_text(json.dumps(record), encoding="utf-8")
+    values |= {"teacher": str(teacher), "init": make_teacher("masked"), "train_tokens": STEP}
+    student = kit.train(tmp_path, **values) / "model"
+    assert json.loads((student / "training_rows.json").read_bytes()) == record
+
+
 @pytest.mark.parametrize(
     "name",
     [
