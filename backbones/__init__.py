@@ -1,1 +1,1 @@
-"""Stock transformers encoders as the trainer and the harness run them."""
+"""Loading, running and saving transformers encoders, for both pretraining and fine-tuning."""

@@ -1,4 +1,4 @@
-"""NVIDIA apex's fused parts, where it is installed. The PyPI package of that name is unrelated."""
+"""NVIDIA apex's fused optimisers and LayerNorm. The PyPI package named apex is unrelated."""
 
 import importlib
 from typing import Any
@@ -10,9 +10,9 @@ from data_utils.support.errors import UserError
 
 
 def fuse_layer_norms(model: nn.Module) -> None:
-    """Swaps apex's LayerNorm in, wherever there is a bias: it has no form without one."""
+    """Replace each LayerNorm that has a bias with apex's, which requires one."""
     advice = "leave apex_layer_norm out"
-    _make("normalization.FusedLayerNorm", advice, 1)  # so that any model is told if apex is absent
+    _make("normalization.FusedLayerNorm", advice, 1)  # Fail early if apex is missing.
     for path, norm in list(model.named_modules()):
         if isinstance(norm, nn.LayerNorm) and norm.bias is not None:
             fused = _make(
@@ -26,13 +26,15 @@ def fuse_layer_norms(model: nn.Module) -> None:
 def optimizer(kind: str, groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
     advice = "`optimizer: {}` makes the same updates"
     if kind == "apex_lamb":
-        options["max_grad_norm"] = torch.finfo().max  # we clip, and it cannot be told not to
+        # We clip ourselves. FusedLAMB's clipping cannot be turned off, so we set its limit out of
+        # reach.
+        options["max_grad_norm"] = torch.finfo().max
         return _make("optimizers.FusedLAMB", advice.format("lamb"), groups, **options)
     return _make("optimizers.FusedAdam", advice.format("adamw"), groups, **options)
 
 
 def _make(path: str, advice: str, *arguments: Any, **options: Any) -> Any:
-    """Without its extensions or a GPU, apex imports and then fails when a class is called."""
+    """Construct an apex class. Without CUDA, apex imports but fails at construction."""
     module, _, name = path.partition(".")
     try:
         return getattr(importlib.import_module(f"apex.{module}"), name)(*arguments, **options)

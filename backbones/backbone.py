@@ -1,4 +1,4 @@
-"""The encoder as the tasks see it: a transformers model that is given packed rows."""
+"""The encoder that pretraining tasks use: a transformers model that takes packed rows."""
 
 import copy
 import inspect
@@ -32,7 +32,7 @@ log = logging.getLogger("pretrain")
 
 @dataclass(frozen=True)
 class BackboneOptions:
-    """How a model is run. Each is the setting of the same name."""
+    """Options for running a model. Each field is the run setting of the same name."""
 
     attention: str = "auto"
     checkpoint_activations: bool = False
@@ -43,10 +43,10 @@ class BackboneOptions:
 
 
 class Backbone(nn.Module):
-    """`model` is the transformers model, with its pretraining heads.
+    """A transformers model with its pretraining heads, behind one interface for all families.
 
     `width` is the size of its outputs, and `embedding_width` that of its word embeddings, which may
-    be narrower. `attention` names the path of the latest forward pass.
+    be narrower. `attention` names the attention path of the latest forward pass.
     """
 
     attention: str
@@ -79,31 +79,32 @@ class Backbone(nn.Module):
         embeddings: Tensor | None = None,
         offsets: Tensor | None = None,
     ) -> Tensor:
-        """Returns the outputs at the flat positions `reads`, as (reads, width).
+        """Return the outputs at the flat positions `reads`, as (reads, width).
 
-        The first four are (rows, length), as in `Rows`. `embeddings` stand in for those of `ids`,
-        and `shift` is added to each. `offsets` are `example_offsets(owners)`; made on the host,
-        they save a GPU a wait.
+        The first four arguments are (rows, length), as in `Rows`. `embeddings` replace the word
+        embeddings of `ids`, and `shift` is added to every embedding. `offsets` are
+        `example_offsets(owners)`; computing them on the host avoids waiting for a GPU.
         """
         raise NotImplementedError
 
     @property
     def sentence_config(self) -> SentenceConfig:
-        """How the exported model will make one vector of an example."""
+        """The pooling, prompts and other sentence-transformers settings of the exported model."""
         return SentenceConfig.from_files(self.model.side_files)
 
     def pool(self, outputs: Tensor, reads: Tensor, positions: Tensor, firsts: Tensor) -> Tensor:
-        """Returns the vectors of examples as the export gives them, (firsts, width), in fp32.
+        """Pool each example into one vector as the exported model does. Returns fp32.
 
-        `outputs` are those at `reads`, which hold all of these examples' tokens. `firsts` says
-        where each example's first token stands among them.
+        `outputs` are the outputs at the positions `reads`, which must include every token of these
+        examples. `firsts` is the index in `reads` of each example's first token. The result is
+        (firsts, width).
         """
         config = self.sentence_config
         outputs = outputs.float()
         if config.pooling == "cls":
             vectors = outputs.index_select(0, firsts)
         elif config.pooling == "mean":
-            # Each token is added, with a count of 1, to the place where its example starts.
+            # Sum each example's outputs at its first position. An extra column counts the tokens.
             starts = reads - positions.flatten()[reads]
             counted = F.pad(outputs, (0, 1), value=1)
             sums = counted.new_zeros(positions.numel(), counted.shape[1]).index_add(
@@ -119,23 +120,23 @@ class Backbone(nn.Module):
         return F.normalize(vectors, dim=1) if config.normalize else vectors
 
     def mlm_transform(self, outputs: Tensor) -> Tensor:
-        """Applies the model's MLM head, short of its projection on the vocabulary."""
+        """Apply the MLM head, except for its final projection onto the vocabulary."""
         self._note_use(loading.MLM_HEAD)
         for step in self.family.mlm_steps:
             outputs = F.gelu(outputs) if step == GELU else self.model.get_submodule(step)(outputs)
         return outputs
 
     def mlm_logits(self, outputs: Tensor) -> Tensor:
-        """Returns the MLM head's logits, (outputs, vocabulary)."""
+        """Return the MLM head's logits, (outputs, vocabulary)."""
         return self.model.get_output_embeddings()(self.mlm_transform(outputs))
 
     def mlm_loss(self, outputs: Tensor, ids: Tensor) -> Tensor:
-        """Returns the summed cross-entropy of the MLM head on these outputs, against `ids`."""
+        """Return the summed cross-entropy of the MLM head on these outputs, against `ids`."""
         decoder = self.model.get_output_embeddings()
         return vocabulary_loss(self.mlm_transform(outputs), decoder.weight, decoder.bias, ids)
 
     def next_sentence_head(self) -> Callable[[Tensor], Tensor] | None:
-        """Returns the model's own head from [CLS]'s output to two logits, if it has one."""
+        """Return the model's own head from [CLS]'s output to two logits, if it has one."""
 
         def head(outputs: Tensor) -> Tensor:
             return self.model.cls.seq_relationship(self.model.base_model.pooler(outputs[:, None]))
@@ -143,7 +144,7 @@ class Backbone(nn.Module):
         return head if self.family.has_next_sentence_head else None
 
     def replaced_token_head(self) -> Callable[[Tensor], Tensor] | None:
-        """Returns ELECTRA's head, from a token's output to the logit that it was replaced."""
+        """Return ELECTRA's head, from a token's output to the logit that it was replaced."""
 
         def head(outputs: Tensor) -> Tensor:
             self._note_use(loading.DISCRIMINATOR)
@@ -152,9 +153,9 @@ class Backbone(nn.Module):
         return head if self.family.has_discriminator else None
 
     def companion(self, source: Any) -> "Backbone":
-        """Returns another encoder that is run as this one is, with the same dropout.
+        """Return a second encoder with the same options and dropout as this one.
 
-        `source` is a hub name or a folder, or a config for a new model.
+        `source` is a hub name, a folder, or a config for a new model.
         """
         is_new = not isinstance(source, str | Path)
         folder = None if is_new else ModelFolder.open(source, self.options.cache_dir).path
@@ -167,13 +168,13 @@ class Backbone(nn.Module):
         return make_backbone(model, **vars(options))
 
     def _note_use(self, head: str) -> None:
-        """A head that a training step has used belongs in the export."""
+        """Mark a head as trained, so that it is exported, if this is a training step."""
         if self.training and torch.is_grad_enabled():
             loading.mark_trained(self.model, head)
 
 
 class Packed(Backbone):
-    """Runs whole rows at once, with attention kept within each example. It needs a known family."""
+    """Runs packed rows directly, with attention limited to each example. Needs a known family."""
 
     def __init__(self, model: Any, options: BackboneOptions) -> None:
         self._attention = Attention(model, options.attention)
@@ -219,7 +220,7 @@ class Packed(Backbone):
         padding = self.family.fixed_padding_id
         if padding is None:
             return positions + self.family.first_position(self.model.config)
-        # The stock model gives no position to that id, whatever the tokenizer means by it.
+        # The stock model skips that id when it counts positions, whichever token it stands for.
         counts = ids != padding
         before = counts.cumsum(1) - counts.long()
         starts = torch.arange(ids.shape[1], device=ids.device) - positions
@@ -227,9 +228,9 @@ class Packed(Backbone):
 
 
 class Stock(Backbone):
-    """Runs any encoder through its documented forward pass, on one padded example a row.
+    """Runs any encoder through its standard forward pass, with one padded example per row.
 
-    The batches' shapes follow the text, so a pass waits once for the device.
+    The batch shapes depend on the data, so each forward pass waits once for the device.
     """
 
     attention = "dense"
@@ -263,14 +264,14 @@ class Stock(Backbone):
         outputs = []
         for batch in batches:
             sources = torch.from_numpy(batch).to(ids.device, non_blocking=True)
-            with quiet_transformers():  # Some models tell of their own padding.
+            with quiet_transformers():  # Some models log that they pad their input.
                 states = self.model.base_model(**self._inputs(sources, ids, types, embeddings))[0]
             outputs.append(states.flatten(0, 1))
         at = torch.from_numpy(places).to(ids.device, non_blocking=True)[reads]
         return torch.cat(outputs).index_select(0, at)
 
     def mlm_logits(self, outputs: Tensor) -> Tensor:
-        """The model's own forward pass runs, with `outputs` in place of its base model's."""
+        """Run the model's own forward pass, with `outputs` in place of its base model's outputs."""
         if self.model.base_model is self.model:
             raise UserError(
                 f"transformers has no MLM head for {self.model.config.model_type}. Choose tasks "
@@ -300,7 +301,7 @@ class Stock(Backbone):
     def _inputs(
         self, sources: Tensor, ids: Tensor, types: Tensor, embeddings: Tensor | None
     ) -> dict[str, Tensor]:
-        """The base model's arguments for a batch whose tokens come from these flat positions."""
+        """Return the base model's arguments for a batch gathered from these flat positions."""
         is_real, at = sources >= 0, sources.clamp(min=0)
         inputs = {"attention_mask": is_real.long()}
         if embeddings is None:
@@ -324,6 +325,6 @@ def _returning(module: nn.Module, result: Any) -> Iterator[None]:
 
 
 def make_backbone(model: Any, **options: Any) -> Backbone:
-    """Returns the fastest backbone for a transformers model. The options are `BackboneOptions`."""
+    """Return the fastest backbone for a transformers model. The options are `BackboneOptions`."""
     backbone = Packed if model.config.model_type in FAMILIES else Stock
     return backbone(model, BackboneOptions(**options))

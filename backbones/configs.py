@@ -1,4 +1,4 @@
-"""A model's transformers config: read from its folder, or made for a new model."""
+"""Read a model's transformers config, or build one for a new model."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,17 +15,17 @@ USUAL_LENGTH = 512
 
 
 def read_config(folder: Path) -> Any:
-    """Returns the config of any model that transformers knows."""
+    """Return the config of any model that transformers knows."""
     return _config_of(read_config_values(folder), folder)
 
 
 def new_config(
     family: str, file: Path | None, sizes: Mapping[str, int], tokenizer: Tokenizer, longest: int
 ) -> Any:
-    """Returns the config in `file`, or else the family's, with room for `longest` tokens.
+    """Return the config in `file`, or else the family's, with positions for `longest` tokens.
 
-    `sizes` has the keys of BERT's config. Sizes that are not given follow from those that are,
-    in the families of our table.
+    `sizes` uses the keys of BERT's config. For a family in `FAMILIES`, the sizes that are not given
+    are derived from those that are.
     """
     values = {"model_type": family} | (read_config_values(file) if file else {})
     kind = family_of(_config_of({"model_type": values["model_type"]}, file))
@@ -34,7 +34,7 @@ def new_config(
             values | kind.special_ids(tokenizer) | {"vocab_size": tokenizer.size, **sizes}, file
         )
     base = _config_of({"model_type": values["model_type"], **kind.base}, file)
-    # A file that leaves a key out means transformers' default.
+    # A key that a file omits takes transformers' default.
     if not file:
         values |= {key: value for key, value in kind.base.items() if not key.endswith("_size")}
     values.setdefault(kind.key("num_hidden_layers"), base.num_hidden_layers)
@@ -45,7 +45,7 @@ def new_config(
     width = values.setdefault(kind.key("hidden_size"), base.hidden_size)
     heads = values.setdefault(kind.key("num_attention_heads"), max(width // 64, 1))
     if width % heads:
-        raise UserError(f"hidden_size {width} is no multiple of num_attention_heads {heads}.")
+        raise UserError(f"hidden_size {width} is not a multiple of num_attention_heads {heads}.")
     inner = kind.key("intermediate_size")
     values.setdefault(inner, width * getattr(base, inner) // base.hidden_size)
     if hasattr(base, "embedding_size"):
@@ -58,11 +58,11 @@ def new_config(
 
 
 def _config_of(values: dict[str, Any], source: Path | None) -> Any:
-    values = {"model_type": "bert"} | values  # the first BERT configs name no type
-    values.pop("auto_map", None)  # no remote code, and none named in our exports
+    values = {"model_type": "bert"} | values  # The original BERT configs have no model_type.
+    values.pop("auto_map", None)  # Remote code is never run, nor named in our exports.
     try:
         config = AutoConfig.for_model(**values)
-    except Exception as error:  # transformers and its validators raise their own
+    except Exception as error:  # transformers and its validators raise many types.
         cause = str(error).strip().partition("\n")[0].partition(". Should contain one of")[0]
         raise UserError(f"{source} cannot be loaded as a transformers encoder: {cause}") from None
     config.name_or_path = source or ""

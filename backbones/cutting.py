@@ -1,4 +1,4 @@
-"""A model with fewer layers than it was trained with, as a folder like any other."""
+"""Remove layers from a model, and cache the result as an ordinary model folder."""
 
 import re
 from collections import defaultdict
@@ -12,23 +12,23 @@ from data_utils.support import hub
 from data_utils.support.errors import UserError
 from data_utils.support.files import build_once, cache_root, digest
 
-NUMBERED = re.compile(r"(.*?\.)(\d+)(\..*)")  # as in encoder.layer.3.output.dense.weight
+NUMBERED = re.compile(r"(.*?\.)(\d+)(\..*)")  # As in encoder.layer.3.output.dense.weight.
 FILES_TO_COPY = (*hub.SMALL_FILES, "spm.model", TASK_FILE, TRAINING_ROWS)
 NOT_BY_LAYER = ("side_files", "untrained_heads", "pos_att_type")
 
 
 def kept_layers(depth: int, count: int) -> list[int]:
-    """Returns the numbers of the layers that stay: the first, the last, and others evenly spaced.
+    """Return the indices of the layers to keep: the first, the last, and others evenly spaced.
 
-    The last layer shapes the outputs. Without it they take far longer to repair.
+    A model that loses its last layer takes far longer to recover.
     """
     return [number * (depth - 1) // max(count - 1, 1) for number in range(count)]
 
 
 def cut_model(folder: Path, count: int | None, cache_dir: str | None) -> Path:
-    """Returns a folder in the cache with `count` of the model's layers, and all else that it has.
+    """Return a cached copy of a model with only `count` layers, and all its other files.
 
-    Where no layer would go, it is the model's own folder.
+    If no layer would be removed, `folder` itself is returned.
     """
     if not count:
         return folder
@@ -51,7 +51,7 @@ def cut_model(folder: Path, count: int | None, cache_dir: str | None) -> Path:
         tensors = _without_other_layers(_read_tensors(model), depth, kept)
         save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
         for key, value in config.to_dict().items():
-            # Such a list says something of each layer, as which of them attend only nearby.
+            # Such a list has an entry per layer, for example its type of attention.
             if isinstance(value, list) and len(value) == depth and key not in NOT_BY_LAYER:
                 setattr(config, key, [value[layer] for layer in kept])
         config.num_hidden_layers = count
@@ -73,7 +73,7 @@ def _read_tensors(model: ModelFolder) -> dict[str, Any]:
     for file in files:
         try:
             tensors |= load_state_dict(str(file), weights_only=True)
-        except Exception as error:  # safetensors, pickle and zip each raise their own.
+        except Exception as error:  # safetensors, pickle and zip raise different types.
             raise UserError(
                 f"the weights in {file} cannot be loaded ({type(error).__name__}). "
                 "Fetch or save the model again."
@@ -82,7 +82,7 @@ def _read_tensors(model: ModelFolder) -> dict[str, Any]:
 
 
 def _without_other_layers(tensors: dict[str, Any], depth: int, kept: list[int]) -> dict[str, Any]:
-    """The kept layers are numbered anew. A model that shares one layer, as ALBERT, loses none."""
+    """Drop the other layers and renumber the rest. ALBERT's one shared layer is kept."""
     numbers = defaultdict(set)
     for numbered in filter(None, map(NUMBERED.fullmatch, tensors)):
         numbers[numbered[1]].add(int(numbered[2]))

@@ -1,7 +1,7 @@
-"""DeBERTa's base model on packed rows.
+"""Run DeBERTa's base model on packed rows.
 
-Its own forward pass takes only a mask of padding, and the convolution of the v2 models would reach
-from one example into the next. So we call its modules ourselves.
+Its forward pass accepts only a padding mask, and the convolution in v2 models would mix
+neighbouring examples. We therefore call its modules directly.
 """
 
 from typing import Any
@@ -29,7 +29,7 @@ def run_packed(trunk: Any, owners: Tensor, inputs: dict[str, Any]) -> Tensor:
 
 
 def _convolve(conv: Any, states: Tensor, owners: Tensor) -> Tensor:
-    """One tap at a time, with zeros in place of other examples' tokens."""
+    """Apply the convolution one tap at a time, masking the tokens of other examples."""
     (reach,), length, total = conv.padding, owners.shape[1], conv.bias[:, None]
     channels, neighbours = F.pad(states.mT, (reach, reach)), F.pad(owners, (reach, reach))
     for tap, weight in enumerate(conv.weight.split(1, 2)):

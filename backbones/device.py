@@ -1,4 +1,4 @@
-"""Where a model runs, and in what precision."""
+"""Choose the device and the precision, and manage a device's random state and memory."""
 
 import os
 import sys
@@ -54,7 +54,7 @@ def _best_device_type() -> str:
 
 
 def _require_working_cuda() -> None:
-    """torch counts the GPUs even if it cannot use them, as when their driver is too old."""
+    """Check that CUDA initialises. torch also counts GPUs whose driver is too old."""
     try:
         with warnings.catch_warnings(action="ignore"):  # The warning would repeat the error.
             torch.cuda.init()
@@ -133,7 +133,7 @@ def seed_dropout(device: torch.device, seed: int) -> None:
 
 
 def forked_rng(device: torch.device) -> AbstractContextManager[None]:
-    """Return a context after which the host's and the device's generators are as before."""
+    """Return a context manager that restores the host's and the device's random state."""
     if device.type == "cpu":
         return torch.random.fork_rng([])
     return torch.random.fork_rng([device], device_type=device.type)

@@ -9,7 +9,7 @@ from backbones.vocabulary_loss import CPU_LOGITS, GPU_LOGITS
 
 
 def divergence(logits: Tensor, teacher_logits: Tensor) -> Tensor:
-    """Returns KL(teacher || student), summed over the rows. Both are (rows, classes)."""
+    """Return KL(teacher || student), summed over the rows. Both are (rows, classes)."""
     ours = logits.float().log_softmax(-1)
     theirs = teacher_logits.float().log_softmax(-1)
     return F.kl_div(ours, theirs, reduction="sum", log_target=True)
@@ -18,11 +18,11 @@ def divergence(logits: Tensor, teacher_logits: Tensor) -> Tensor:
 def mlm_divergence(
     student: Backbone, outputs: Tensor, teacher: Backbone, teacher_outputs: Tensor
 ) -> Tensor:
-    """Returns the summed `divergence` of two MLM heads, each on its own (targets, width) outputs.
+    """Return the summed `divergence` of two MLM heads, given their (targets, width) inputs.
 
-    The logits are made a chunk at a time and never kept. Their gradient is the difference of the
-    two distributions, so those of the features and the decoder are formed at once. That
-    needs heads whose last layer is known, which a `Stock` model's is not.
+    The logits are computed in chunks and never stored. Their gradient is the difference between the
+    two distributions, so the gradients of the features and the decoder are computed in the same
+    pass. This needs access to each head's last layer, which a `Stock` model does not offer.
     """
     if isinstance(student, Stock) or isinstance(teacher, Stock):
         logits = student.mlm_logits(outputs)
@@ -57,7 +57,7 @@ def mlm_divergence(
     if not trains:
         return loss
 
-    # This sum has the gradient of the loss, and its value is taken off again.
+    # This surrogate has the same gradient as the loss. Its value is subtracted again.
     linear = (features.float() * torch.cat(to_features)).sum() + (decoder.weight * to_weight).sum()
     if decoder.bias is not None:
         linear = linear + (decoder.bias * to_bias).sum()

@@ -60,7 +60,7 @@ class Embedder:
         return self.encode_ids(self.tokenize(texts, role))
 
     def tokenize(
-        self, texts: Sequence[str], role: str | None = None, *, whole: bool = False
+        self, texts: Sequence[str], role: str | None = None, *, full_text: bool = False
     ) -> list[list[int]]:
         """Return each text's ids, with its prompt and special tokens, truncated to `max_length`."""
         prompt = self.config.prompt(role)
@@ -68,7 +68,9 @@ class Embedder:
         if self.config.lowercases:
             texts = [text.lower() for text in texts]
         options = {"return_attention_mask": False, "return_token_type_ids": False}
-        limit = {"verbose": False} if whole else {"truncation": True, "max_length": self.max_length}
+        limit = (
+            {"verbose": False} if full_text else {"truncation": True, "max_length": self.max_length}
+        )
         return list(self.tokenizer(texts, **options, **limit)["input_ids"])
 
     def passages(self, documents: Sequence[str]) -> list[list[list[int]]]:
@@ -76,7 +78,7 @@ class Embedder:
         prefix = len(self.tokenize([""], "document")[0]) - 1
         width = self.max_length - prefix - 1
         passages = []
-        for ids in self.tokenize(documents, "document", whole=True):
+        for ids in self.tokenize(documents, "document", full_text=True):
             text = ids[prefix:-1]
             starts = passage_starts(len(text), width)
             passages.append([[*ids[:prefix], *text[at : at + width], ids[-1]] for at in starts])
@@ -151,7 +153,7 @@ class CachingEmbedder(Embedder):
 
 
 class SentenceNetwork(nn.Module):
-    """The encoder, the pooling and what follows it."""
+    """The encoder, its pooling, and the modules that follow the pooling."""
 
     def __init__(self, encoder: Any, pooling: str, later: nn.Module) -> None:
         super().__init__()
@@ -176,7 +178,7 @@ class Normalize(nn.Module):
 
 
 class Dense(nn.Module):
-    """sentence-transformers' module of that name, from its two files."""
+    """sentence-transformers' Dense module, built from its config and weights."""
 
     def __init__(self, config: Mapping[str, Any], weights: bytes) -> None:
         super().__init__()
@@ -190,7 +192,7 @@ class Dense(nn.Module):
 
 
 def later_modules(files: Mapping[str, bytes]) -> nn.Sequential:
-    """Returns the modules that follow an embedder's pooling, given its sentence files."""
+    """Return the modules that follow an embedder's pooling, given its sentence files."""
     modules = nn.Sequential()
     for kind, path in SentenceConfig.from_files(files).later:
         config = json.loads(files.get(f"{path}/config.json", "{}"))

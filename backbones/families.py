@@ -1,8 +1,8 @@
-"""The table of encoder families: what differs between them. It imports no torch.
+"""The differences between encoder families. Imports no torch.
 
-Packing fails silently when a family's masks or positions are wrong, so only a family in this table
-is packed. The tests check for each that a packed example gives what it gives alone. Any other
-encoder runs as transformers documents it, and its config tells the little that we need to know.
+Packing gives silently wrong results if a family's masks or positions are mishandled, so only the
+families in `FAMILIES` are packed. The tests check that each gives the same outputs packed and
+alone. Any other encoder runs through its standard forward pass, and is described from its config.
 """
 
 from collections.abc import Mapping
@@ -11,45 +11,46 @@ from typing import Any
 
 from data_utils.support.errors import UserError
 
-GELU = "gelu"  # a step of an MLM head that is no module of the model
+GELU = "gelu"  # A step of an MLM head that is not a module of the model.
 NO_LIMIT = 2**31
 
 
 @dataclass(frozen=True)
 class Family:
-    """The defaults are BERT's."""
+    """The properties of an encoder architecture. The defaults are BERT's."""
 
-    # The MLM head's modules, short of the decoder.
+    # The modules of the MLM head that precede the decoder.
     mlm_steps: tuple[str, ...] = ("cls.predictions.transform",)
     has_next_sentence_head: bool = False
-    has_discriminator: bool = False  # ELECTRA's head, which tells replaced tokens
-    has_bert_layers: bool = True  # so that the last one can skip the outputs that nothing reads
-    shares_layers: bool = False  # the same one runs at several depths
+    has_discriminator: bool = False  # ELECTRA's replaced-token detection head.
+    has_bert_layers: bool = True  # If so, the last layer can skip the outputs that no loss reads.
+    shares_layers: bool = False  # One layer is applied at several depths.
     has_token_types: bool = True
-    positions_follow_padding: bool = False  # they start at the padding id + 1
-    fixed_padding_id: int | None = None  # which the model assumes, whatever its config says
-    has_relative_positions: bool = False  # terms in the scores, which our attention lacks
+    positions_follow_padding: bool = False  # Positions start at the padding id + 1.
+    # The padding id that the model assumes, whatever its config says.
+    fixed_padding_id: int | None = None
+    has_relative_positions: bool = False  # Extra terms in the scores, which our attention lacks.
     has_deberta_layers: bool = False
-    has_window: bool = False  # some layers see only nearby tokens
+    has_window: bool = False  # Some layers use sliding-window attention.
     # Keys of the config.
     hidden_dropouts: tuple[str, ...] = ("hidden_dropout_prob",)
     attention_dropout: str | None = "attention_probs_dropout_prob"
     control_ids: tuple[str, ...] = ("pad",)
-    renamed: Mapping[str, str] = field(default_factory=dict)  # from BERT's keys to this family's
-    # The family's base model, where transformers' defaults describe another.
+    renamed: Mapping[str, str] = field(default_factory=dict)  # Maps BERT's keys to this family's.
+    # The config of the family's base model, where it differs from transformers' defaults.
     base: Mapping[str, Any] = field(default_factory=dict)
 
     def key(self, berts: str) -> str:
-        """Returns this family's name for a key of BERT's config."""
+        """Return this family's name for a key of BERT's config."""
         return self.renamed.get(berts, berts)
 
     def dropout(self, config: Any) -> tuple[float, float]:
-        """Returns the config's hidden and attention dropout."""
+        """Return the config's hidden and attention dropout."""
         hidden = getattr(config, self.hidden_dropouts[0]) if self.hidden_dropouts else 0.0
         return hidden, getattr(config, self.attention_dropout) if self.attention_dropout else 0.0
 
     def set_dropout(self, config: Any, hidden: float | None, attention: float | None) -> None:
-        """A rate of None stays as it is."""
+        """Set the config's dropout rates. A rate of None is left unchanged."""
         rates = dict.fromkeys(self.hidden_dropouts, hidden) | {self.attention_dropout: attention}
         config.update({key: rate for key, rate in rates.items() if key and rate is not None})
 
@@ -110,7 +111,7 @@ FAMILIES = {
         base=BASE_SIZE | {"embedding_size": 128},
     ),
     "electra": Family(("generator_predictions",), has_discriminator=True, base=BASE_SIZE),
-    "deberta-v2": Family(  # and v3, which is what a new one is like
+    "deberta-v2": Family(  # Also v3, whose config a new model gets.
         has_bert_layers=False,
         has_relative_positions=True,
         has_deberta_layers=True,
@@ -148,7 +149,7 @@ REFUSED = {
 
 
 def family_of(config: Any) -> Family:
-    """The family of a model that is to be pretrained. One that is no text encoder is refused."""
+    """Return the family of a model to be pretrained. Raises unless it is a text encoder."""
     reason = _why_refused(config)
     if reason:
         source = config.name_or_path or "the model"
@@ -183,7 +184,7 @@ def _described_by(config: Any) -> Family:
     of_attention = [key for key in rates if key.startswith(("attention", "attn"))]
     return Family(
         has_bert_layers=False,
-        has_token_types=False,  # We do not know where a task's vector would be folded in.
+        has_token_types=False,  # We would not know where to fold in a task embedding.
         positions_follow_padding=config.model_type in LIKE_ROBERTA,
         hidden_dropouts=tuple(key for key in rates if key not in of_attention),
         attention_dropout=next(iter(of_attention), None),

@@ -1,8 +1,8 @@
-"""Faster parts for a transformers encoder on the CPU, shared by fine-tuning and pretraining.
+"""Faster CPU modules for transformers encoders, used in fine-tuning and pretraining.
 
 torch's CPU dropout draws one random number at a time, which costs a small model as much as its
-matrix products. Ours draws 16-bit words in bulk. On a GPU, and under torch.compile, every part here
-defers to torch's own kernels.
+matrix products. Ours draws 16-bit words in bulk. On a GPU, and under torch.compile, every module
+here falls back to torch's own kernels.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from backbones.products import Linear
 from data_utils.support import console
 
-# numpy has no bf16, so it writes the bits of these integers.
+# NumPy has no bf16, so the mask is built as integers with the same bits.
 BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}
 # The numbers of two of malloc's options, from glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
@@ -26,12 +26,12 @@ M_MMAP_MAX = -4
 
 
 def speed_up(model: Any) -> None:
-    """Swaps the faster parts in. The weights, and what is saved, stay as they were."""
+    """Swap in the faster modules. The weights and the saved format are unchanged."""
     first = getattr(model.base_model, "embeddings", model.base_model)
-    first.register_forward_pre_hook(_tune_allocator)  # by then, the model is on its device
+    first.register_forward_pre_hook(_tune_allocator)  # By then the model is on its device.
     for module in model.modules():
         if type(module) is nn.Linear:
-            module.__class__ = Linear  # in place, since others may hold it, or share its weight
+            module.__class__ = Linear  # In place, because other modules may share it or its weight.
         elif type(module) is nn.Dropout:
             module.__class__ = Dropout
 
@@ -45,7 +45,7 @@ def dropout(values: Tensor, rate: float) -> Tensor:
     threshold = round(rate * 2**16)
     if not bulk_suits(values) or threshold == 2**16:
         return F.dropout(values, rate)
-    # It is seeded from torch's generator, so that seeds and activation checkpointing govern it.
+    # Seeding from torch's generator keeps seeds and activation checkpointing working.
     generator = np.random.SFC64(int(torch.randint(2**62, ())))
     words = generator.random_raw(values.numel() // 4 + 1).view(np.uint16)[: values.numel()]
     scale = torch.tensor(2**16 / (2**16 - threshold), dtype=values.dtype)
@@ -54,7 +54,7 @@ def dropout(values: Tensor, rate: float) -> Tensor:
 
 
 def bulk_suits(values: Tensor) -> bool:
-    """Whether our CPU kernels can take this tensor."""
+    """Return whether our CPU kernels support this tensor."""
     return not torch.compiler.is_compiling() and values.is_cpu and values.dtype in BITS
 
 

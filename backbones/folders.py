@@ -1,7 +1,7 @@
-"""A model's folder: where its encoder lies, and the files that make it a sentence encoder.
+"""The layout of a model's folder: its config, and any sentence-transformers files.
 
 sentence-transformers lists its modules in modules.json. The first is the encoder, which early
-versions kept in a folder of its own. The others, such as the pooling, are carried through a run.
+versions kept in a subfolder. The others, such as the pooling, are carried through a run.
 """
 
 import json
@@ -11,14 +11,14 @@ from typing import Any
 
 from data_utils.support.errors import UserError
 
-CONFIG_FILES = ("config.json", "bert_config.json")  # the second is its name in Google's releases
+CONFIG_FILES = ("config.json", "bert_config.json")  # Google's releases use the second name.
 MODULES = "modules.json"
 TASK_FILE = "task.json"  # Describes the task of a fine-tuned model.
 TRAINING_ROWS = "training_rows.json"  # Digests of the rows that a model was fine-tuned on.
 
 
 def model_folder(folder: Path) -> Path:
-    """Returns the folder that holds the encoder's config, weights and tokenizer."""
+    """Return the folder that holds the encoder's config, weights and tokenizer."""
     modules = _modules(folder)
     if modules:
         return folder / modules[0]["path"]
@@ -28,7 +28,7 @@ def model_folder(folder: Path) -> Path:
 
 
 def trainer_checkpoint_advice(folder: Path) -> str | None:
-    """Names the folder to give, if this is the output folder of transformers' Trainer."""
+    """Return advice on which checkpoint to give, if this is an output folder of a Trainer."""
     saved = [each for each in folder.glob("checkpoint-[0-9]*") if has_config(each)]
     if not saved:
         return None
@@ -52,7 +52,7 @@ def read_config_values(source: Path) -> dict[str, Any]:
 
 
 def sentence_files(folder: Path) -> dict[str, bytes]:
-    """Returns the files that make the encoder in `folder` a sentence encoder, by relative path."""
+    """Return the files that make the encoder in `folder` a sentence encoder, by relative path."""
     is_inner = folder.name.startswith("0_") and model_folder(folder.parent) == folder
     root = folder.parent if is_inner else folder
     modules = _modules(root)
@@ -63,7 +63,7 @@ def sentence_files(folder: Path) -> dict[str, bytes]:
     for module in modules[1:]:
         if module["path"]:
             files |= files_in(root / module["path"], root)
-    modules[0]["path"] = ""  # we write the encoder at the top
+    modules[0]["path"] = ""  # Our exports have the encoder at the top level.
     return files | {MODULES: json.dumps(modules, indent=2).encode()}
 
 

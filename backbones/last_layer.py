@@ -1,4 +1,4 @@
-"""After the last attention no token affects another, so the rest can skip what nothing reads."""
+"""Skip unread tokens after the last attention, where tokens no longer affect each other."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,12 +9,12 @@ from torch import Tensor
 from backbones.families import FAMILIES
 from backbones.layers import layers_of
 
-# From the states of all tokens to those that are read. Both are (rows, tokens, width).
+# Selects the states that are read. Its input and its result are (rows, tokens, width).
 Keep = Callable[[Tensor], Tensor]
 
 
 def skip_unread(model: Any, keep: Keep | None = None) -> bool:
-    """Has the model give only the outputs that `keep` picks, and returns whether it can.
+    """Make the model output only the states that `keep` selects. Return whether it supports that.
 
     A call of the model may pass its own `keep`.
     """
@@ -27,7 +27,7 @@ def skip_unread(model: Any, keep: Keep | None = None) -> bool:
 
 
 def first_token(states: Tensor) -> Tensor:
-    """Returns all that the sequence classifiers of the families with BERT's layers read."""
+    """Return the first token's state, which is all that a BERT-style classifier reads."""
     return states[:, :1]
 
 

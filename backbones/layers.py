@@ -1,4 +1,4 @@
-"""A model's stack of layers: finding it, and freezing, recomputing or compiling them."""
+"""Find a model's stack of layers, and freeze, checkpoint or compile them."""
 
 from functools import partial
 from typing import Any
@@ -14,18 +14,18 @@ MOST_GRAPHS = 64
 
 
 def layers_of(model: Any) -> nn.ModuleList:
-    """Returns the list of modules that holds most of the encoder's weights."""
+    """Return the list of modules that holds most of the encoder's weights."""
     lists = [each for each in model.base_model.modules() if isinstance(each, nn.ModuleList)]
     return max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()))
 
 
 def freeze(model: Any, count: int) -> None:
-    """Freezes the embeddings, a decoder that is tied to them, and the lowest `count` layers.
+    """Freeze the embeddings, a decoder that is tied to them, and the lowest `count` layers.
 
     Tables of relative positions feed every layer, so they count as embeddings.
     """
     depth = model.config.num_hidden_layers
-    layers = layers_of(model)  # fewer than `depth`, if each runs several times
+    layers = layers_of(model)  # Fewer than `depth` if layers are shared.
     _check_one_stack(model, layers)
     if count > depth:
         raise UserError(
@@ -46,7 +46,7 @@ def freeze(model: Any, count: int) -> None:
 
 
 def _check_one_stack(model: Any, layers: nn.ModuleList) -> None:
-    """XLM keeps a list for each part of a layer, and Funnel a list for each block of layers."""
+    """Refuse a model whose layers are in several lists, as XLM's and Funnel's are."""
     within = set(layers.modules())
     lists = [each for each in model.base_model.modules() if isinstance(each, nn.ModuleList)]
     has_others = any(each not in within and len(each) == len(layers) for each in lists)
@@ -58,7 +58,7 @@ def _check_one_stack(model: Any, layers: nn.ModuleList) -> None:
 
 
 def checkpoint_activations(model: Any) -> None:
-    """Has each layer keep only its input, and run again during the backward pass."""
+    """Make each layer store only its input, and recompute the rest in the backward pass."""
     if not model.supports_gradient_checkpointing:
         for layer in layers_of(model):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -66,7 +66,8 @@ def checkpoint_activations(model: Any) -> None:
     # Later versions of transformers rename the method.
     enable = getattr(model, "activation_checkpointing_enable", None)
     (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    # That also makes the input need a gradient, which would send one through frozen layers.
+    # Enabling it makes the input require a gradient, which would run backward through frozen
+    # layers.
     model.disable_input_require_grads()
 
 

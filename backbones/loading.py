@@ -1,7 +1,8 @@
-"""Loads models for the trainer and the harness, and writes a model's folder.
+"""Load a model with its heads, and write it to a folder.
 
-What must outlast a checkpoint rides on the model. Its config lists the heads that were never
-trained, and its `side_files` hold what lies beside the weights, such as an embedder's pooling.
+State that must survive a checkpoint is kept on the model. Its config lists the heads that were
+never trained, and its `side_files` attribute holds the other files of its folder, such as an
+embedder's pooling.
 """
 
 import json
@@ -30,7 +31,7 @@ from data_utils.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger("pretrain")
 
-# DeBERTa's MLM head has two sets of names, and transformers has a decoder only under the older.
+# DeBERTa's MLM head has two naming schemes, and transformers has a decoder only for the older one.
 DEBERTA_HEAD = {
     r"^lm_predictions\.lm_head\.(dense|LayerNorm)": r"cls.predictions.transform.\1",
     r"^lm_predictions\.lm_head\.bias": "cls.predictions.bias",
@@ -40,12 +41,12 @@ DEBERTA_HEAD = {
 def load_weights(
     auto_class: Any, folder: Path, config: Any, *, other_head: bool = False
 ) -> tuple[Any, list[str]]:
-    """Returns any model as `auto_class`, and the names of the tensors in its heads that are new.
+    """Load a model as `auto_class`. Return it, and the names of its newly initialised tensors.
 
-    With `other_head`, a head's tensor of another shape is new too, and no error.
+    With `other_head`, a head tensor of the wrong shape is initialised too, and raises no error.
     """
     model, new, unused = read_weights(auto_class, folder, config, other_head=other_head)
-    # Another task's head is expected to be left out, so only the encoder's tensors are named.
+    # Another task's head is expected to be unused, so warn only about the encoder's tensors.
     parts = tuple(f"{name}." for name, _ in model.base_model.named_children() if name != "pooler")
     prefix = f"{model.base_model_prefix}."
     warn_of_unused(folder, [name for name in unused if name.removeprefix(prefix).startswith(parts)])
@@ -53,7 +54,7 @@ def load_weights(
 
 
 def new_model(config: Any) -> Any:
-    """Returns a model with its pretraining heads, drawn from torch's generator."""
+    """Return a randomly initialised model with its pretraining heads."""
     model = from_config(_pretraining_class(config), _for_pretraining(config))
     model.config.untrained_heads = [MLM_HEAD]
     if family_of(config).has_discriminator:
@@ -65,12 +66,12 @@ def new_model(config: Any) -> Any:
 
 
 def load_model(folder: Path, config: Any, *, quiet: bool = False) -> Any:
-    """Returns a model with its pretraining heads. A head that is wholly absent is new."""
+    """Load a model with its pretraining heads. A head that the folder lacks is initialised."""
     model, new, unused = _read_with_heads(folder, config)
     _tie_decoder_bias(model)
     absent = _absent_heads(model, folder, set(new), was_classifier="classifier.weight" in unused)
     if not quiet:
-        _tell_of_new_heads(absent)
+        _log_new_heads(absent)
         warn_of_unused(folder, unused)
     untrained = {MLM_HEAD, DISCRIMINATOR}.intersection(absent).union(untrained_heads(model))
     if model.base_model is model:  # transformers has no MLM head for it.
@@ -96,7 +97,7 @@ def mark_untrained(model: Any, head: str) -> None:
 def save_model(
     model: Any, tokenizer: Tokenizer, folder: Path, state: dict[str, torch.Tensor] | None = None
 ) -> None:
-    """Writes a folder that stock transformers loads, with `state` if given as its weights."""
+    """Write a folder that transformers can load. `state` replaces the model's weights."""
     save_pretrained(model, folder, state_dict=state and dict(state), save_original_format=False)
     tokenizer.copy_to(folder)
     side_files = getattr(model, "side_files", {})
@@ -105,7 +106,7 @@ def save_model(
 
 
 def export_model(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
-    """As `save_model`, but the folder neither holds nor claims a head that was never trained."""
+    """Save the model as `save_model` does, but without the heads that were never trained."""
     untrained = untrained_heads(model)
     tensors = model.state_dict().items()
     state = {name: value for name, value in tensors if part_of(model, name) not in untrained}
@@ -120,14 +121,14 @@ def export_model(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def _edit_config(folder: Path, **changes: Any) -> None:
-    """A change to None removes the key."""
+    """Update config.json. A value of None removes the key."""
     config = json.loads((folder / "config.json").read_bytes()) | changes
     kept = {key: value for key, value in config.items() if value is not None or key not in changes}
     (folder / "config.json").write_bytes(json.dumps(kept, indent=2).encode() + b"\n")
 
 
 def _read_with_heads(folder: Path, config: Any) -> Loaded:
-    """No one class of transformers holds all the heads that a folder may have, so we join them."""
+    """Load all pretraining heads. No single transformers class has them all, so we combine them."""
     renames = {} if getattr(config, "legacy", True) else DEBERTA_HEAD
     auto_class = _pretraining_class(config)
     model, new, unused = read_weights(auto_class, folder, _for_pretraining(config), renames=renames)
@@ -152,9 +153,9 @@ def _pretraining_class(config: Any) -> Any:
 
 
 def _for_pretraining(config: Any) -> Any:
-    """The config, with nothing left of a classifier that the model may have been."""
+    """Remove a classifier's settings from the config, in place, and return it."""
     config.id2label = config.label2id = config.problem_type = None
-    config.num_labels = 2  # which transformers takes for none
+    config.num_labels = 2  # transformers' value for a model with no labels.
     vars(config).pop("finetuning_task", None)
     vars(config).pop("_num_labels", None)
     if hasattr(config, "legacy"):
@@ -163,7 +164,7 @@ def _for_pretraining(config: Any) -> Any:
 
 
 def _tie_decoder_bias(model: Any) -> None:
-    """ALBERT's files hold the trained bias, and zeros under its second name, which would win."""
+    """Tie the decoder's bias. ALBERT's files hold zeros under that name, and the bias elsewhere."""
     decoder = model.get_output_embeddings()
     ties = getattr(model.config, "tie_word_embeddings", False) and model._tied_weights_keys
     for name, other in (ties or {}).items():
@@ -172,8 +173,8 @@ def _tie_decoder_bias(model: Any) -> None:
 
 
 def _absent_heads(model: Any, folder: Path, new: set[str], was_classifier: bool) -> list[str]:
-    """The heads that the folder lacks. One that is half there is an error."""
-    words = model.get_input_embeddings().weight  # which may go by the decoder's name
+    """Return the heads that the folder lacks. A partly missing head is an error."""
+    words = model.get_input_embeddings().weight  # These may be listed under the decoder's name.
     own = [name for name, value in model.named_parameters() if value is not words]
     absent = []
     for part in sorted({part_of(model, name) for name in new}):
@@ -186,7 +187,7 @@ def _absent_heads(model: Any, folder: Path, new: set[str], was_classifier: bool)
     return absent
 
 
-def _tell_of_new_heads(absent: list[str]) -> None:
+def _log_new_heads(absent: list[str]) -> None:
     for part in absent:
         if part == MLM_HEAD:
             log.warning(

@@ -1,13 +1,13 @@
-"""Where the examples of packed rows begin. It needs no torch, so the host can work them out."""
+"""The offsets of the examples in packed rows, computed on the host without torch."""
 
 import numpy as np
 
 
 def example_offsets(owners: np.ndarray) -> np.ndarray:
-    """Returns the flat position at which each example starts, and then the end.
+    """Return the flat position at which each example starts, followed by the total length.
 
-    A row's padding counts as an example. Empty examples at the end make their number a power of
-    two, so that a compiled layer meets few shapes.
+    A row's padding counts as an example. Empty examples are appended to make the count a power of
+    two, so that a compiled layer sees few shapes.
     """
     starts = np.flatnonzero(np.diff(owners, axis=1, prepend=-1))
     offsets = np.full(2 ** (len(starts) - 1).bit_length() + 1, owners.size, np.int32)

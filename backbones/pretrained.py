@@ -1,7 +1,7 @@
-"""The only calls of transformers' `from_pretrained`, `from_config` and `save_pretrained` on models.
+"""Wrappers for transformers' `from_pretrained`, `from_config` and `save_pretrained`.
 
-Left to its defaults, transformers downloads and runs native kernels once a model is on a GPU, and
-saves nothing on any rank but 0. Every model is made and saved here, so that neither happens.
+By default, transformers downloads and runs native kernels once a model is on a GPU, and saves only
+on rank 0. Every model is created and saved through this module, which prevents both.
 """
 
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ from transformers.utils import logging as transformers_log
 
 from data_utils.support.errors import UserError
 
-# These model types download their attention kernels themselves, whatever they are told.
+# These model types always download their attention kernels.
 DOWNLOAD_KERNELS = ("mra", "rwkv", "yoso")
 
 
 def from_pretrained(auto_class: Any, folder: Path | None, config: Any, **options: Any) -> Any:
-    """Returns the model in `folder` in fp32. The `options` are transformers' own."""
+    """Return the model in `folder` in fp32. The `options` are transformers' own."""
     _allow_no_downloads(config)
     with quiet_transformers():
         return auto_class.from_pretrained(
@@ -33,14 +33,14 @@ def from_pretrained(auto_class: Any, folder: Path | None, config: Any, **options
 
 
 def from_config(auto_class: Any, config: Any) -> Any:
-    """Returns a new model in fp32, with weights from torch's generator."""
+    """Return a new model in fp32, with weights from torch's generator."""
     _allow_no_downloads(config)
     with quiet_transformers():
         return auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
 def save_pretrained(model: Any, folder: Path, **options: Any) -> None:
-    """Writes the model's config and weights, on whichever rank calls it."""
+    """Write the model's config and weights, on whichever rank calls it."""
     model.should_save_on_this_rank = _on_every_rank
     with quiet_transformers():
         model.save_pretrained(folder, **options)
@@ -48,7 +48,7 @@ def save_pretrained(model: Any, folder: Path, **options: Any) -> None:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Hides transformers' progress bars and its report on new weights, which we check ourselves."""
+    """Hide transformers' progress bars and its report on new weights, which we check ourselves."""
     verbosity = transformers_log.get_verbosity()
     had_bars = transformers_log.is_progress_bar_enabled()
     transformers_log.set_verbosity_error()
@@ -66,7 +66,7 @@ def _on_every_rank(is_main_process: bool) -> bool:
 
 
 def _allow_no_downloads(config: Any) -> None:
-    """Closes the ways in which a config can make transformers fetch code."""
+    """Refuse or reset the config values that would make transformers download code."""
     source = config.name_or_path or "the model"
     if config.model_type in DOWNLOAD_KERNELS:
         raise UserError(

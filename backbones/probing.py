@@ -1,4 +1,4 @@
-"""What a few forward passes tell of a model whose family we do not know."""
+"""Inspect a model of an unknown family by running a few forward passes."""
 
 from typing import Any, NamedTuple
 
@@ -14,12 +14,12 @@ PADDING = 6
 
 class Probe(NamedTuple):
     width: int
-    output_type: type  # of the base model
-    ignores_padding: bool  # FNet has no mask, and a convolution reaches into the padding.
+    output_type: type  # The class of the base model's output.
+    ignores_padding: bool  # False for FNet, which has no mask, and for models with convolutions.
 
 
 def probe(model: Any) -> Probe:
-    """Refuses a model that is no encoder of text. The model and torch's generator are unchanged."""
+    """Probe a model, and raise unless it is a text encoder. The random state is unchanged."""
     was_training = model.training
     model.eval()
     try:
@@ -27,7 +27,7 @@ def probe(model: Any) -> Probe:
             return _probe(model)
     except UserError:
         raise
-    except Exception as error:  # A model raises what it likes when it lacks an input.
+    except Exception as error:  # A model that lacks an input may raise any type.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"{_named(model)} does not run on token ids alone ({cause}). Give an encoder of text."

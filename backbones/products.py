@@ -1,7 +1,7 @@
-"""Large fp32 matrix products through oneDNN, on the CPUs where torch's choice is the slow one.
+"""Compute large fp32 matrix products with oneDNN on CPUs where it beats torch's default.
 
-torch hands them to MKL, which is slower than oneDNN on an AMD CPU with AVX-512. The choice rests on
-the CPU's name and the shapes, and never on a timing, so that a resumed run makes the same one.
+torch uses MKL, which is slower than oneDNN on an AMD CPU with AVX-512. The choice depends on the
+CPU's name and the shapes, never on a timing, so that a resumed run makes the same choice.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ ONEDNN_IS_FASTER = (
     and _CPU.get("avx512_f")
     and torch.backends.mkldnn.is_available()
 )
-FEWEST_MULTIPLICATIONS = 2**22  # below this, a call's overhead outweighs the gain
+FEWEST_MULTIPLICATIONS = 2**22  # Below this, the overhead of a call outweighs the gain.
 
 
 def _suits(left: Tensor, columns: int) -> bool:
@@ -31,7 +31,7 @@ def _suits(left: Tensor, columns: int) -> bool:
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Returns `left @ right + bias`, with no gradient."""
+    """Return `left @ right + bias`, with no gradient."""
     if not _suits(left, right.shape[1]):
         return F.linear(left, right.T, bias)
     if bias is None and left.stride(-1) != 1 and right.numel() < left.numel():

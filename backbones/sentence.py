@@ -1,4 +1,4 @@
-"""The files in which a sentence-transformers model says what it does to the encoder's outputs."""
+"""Read and edit the files that configure a sentence-transformers model."""
 
 import json
 import re
@@ -17,10 +17,10 @@ from data_utils.support.errors import UserError
 
 GENERAL = "config_sentence_transformers.json"
 TRANSFORMER = "sentence_bert_config.json"
-# Before version 5, a pooling's config had a switch for each mode, and these were their names.
+# Before version 5, the pooling config had a boolean for each mode, with these names.
 EARLIER_MODES = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}
 PACKAGE = "sentence_transformers.models"  # Every version of the library knows this name.
-PROJECTION = "Projection"  # This ends the folder's name of a dense layer that was fitted here.
+PROJECTION = "Projection"  # The suffix of the folder of a dense layer that we fitted.
 PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 # These models were trained with prompts that their files do not name. The keys are patterns of
 # their folders in the hub's cache.
@@ -34,20 +34,22 @@ UNDECLARED_PROMPTS = {
 
 @dataclass(frozen=True)
 class SentenceConfig:
-    """The defaults are what sentence-transformers does with a plain encoder."""
+    """An embedder's settings. The defaults are sentence-transformers' for a plain encoder."""
 
-    pooling: str = "mean"  # several modes are joined by "+"
-    later: tuple[tuple[str, str], ...] = ()  # the class and the folder of each module that follows
-    prompts: Mapping[str, str] = field(default_factory=dict)  # by name, as "query" or "document"
-    default_prompt: str = ""  # for a text that is neither
-    pools_prompt: bool = True  # whether a prompt's tokens count in the mean
-    max_length: int | None = None  # in tokens; the rest of a text is cut off
+    pooling: str = "mean"  # Several modes are joined by "+".
+    # The class and folder of each module after the pooling.
+    later: tuple[tuple[str, str], ...] = ()
+    # By name, such as "query" or "document".
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    default_prompt: str = ""  # For a text with no role.
+    pools_prompt: bool = True  # Whether the prompt's tokens count in the mean.
+    max_length: int | None = None  # In tokens. Longer texts are truncated.
     lowercases: bool = False
     similarity: str = "cosine"
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Self:
-        """`files` are as `embedder_files` returns them."""
+        """Parse the files that `embedder_files` returns."""
         if MODULES not in files:
             return cls()
         modules: list[dict[str, str]] = [*json.loads(files[MODULES]), {"path": ""}]
@@ -58,7 +60,9 @@ class SentenceConfig:
         prompts = general.get("prompts") or {}
         return cls(
             pooling=_pooling_mode(pooling_config),
-            later=tuple((_class_of(one), one["path"]) for one in later if "type" in one),
+            later=tuple(
+                (_class_of(module), module["path"]) for module in later if "type" in module
+            ),
             prompts=prompts,
             default_prompt=prompts.get(general.get("default_prompt_name"), ""),
             pools_prompt=pooling_config.get("include_prompt", True),
@@ -69,7 +73,7 @@ class SentenceConfig:
 
     @property
     def normalize(self) -> bool:
-        """Whether the pooled vector is at once scaled to length 1."""
+        """Whether the pooling is followed only by L2 normalisation."""
         return {kind for kind, _ in self.later} == {"Normalize"}
 
     @property
@@ -78,7 +82,7 @@ class SentenceConfig:
         return any(kind != "Normalize" for kind, _ in self.later)
 
     def check(self, model: str) -> None:
-        """Refuses an embedder whose vectors cannot be made or compared here."""
+        """Raise an error if we do not support the embedder's pooling or similarity."""
         if self.pooling not in ("mean", "cls"):
             fault = f"pools by {self.pooling}, and only mean and cls can be run"
         elif self.pooling == "mean" and not self.pools_prompt and any(self.prompts.values()):
@@ -90,13 +94,13 @@ class SentenceConfig:
         raise UserError(f"{model} {fault} here. Give another model.")
 
     def prompt(self, role: str | None) -> str:
-        """Returns what goes before a "query", a "document" or, for None, any other text."""
+        """Return the prompt for a "query", a "document" or, given None, any other text."""
         found = (self.prompts.get(name) for name in PROMPT_NAMES.get(role or "", ()))
         return next(filter(None, found), self.default_prompt)
 
 
 def embedder_files(folder: Path) -> dict[str, bytes]:
-    """Returns the model's sentence files, with any prompts that it is known to need."""
+    """Return the model's sentence files, with any prompts that it is known to need."""
     files = sentence_files(folder)
     general = json.loads(files.get(GENERAL, "{}"))
     if files and not any((general.get("prompts") or {}).values()):
@@ -113,7 +117,7 @@ def as_embedder(
     pooling: str | None = None,
     prompts: Mapping[str, str] = {},
 ) -> dict[str, bytes]:
-    """Returns the files of an embedder: a model's own if it has any, with these changes."""
+    """Return an embedder's files with this pooling and these prompts, creating them if needed."""
     files = dict(files)
     if MODULES not in files:
         files[MODULES] = _json([_module(0, "Transformer", "")])
@@ -136,7 +140,7 @@ def as_embedder(
 
 
 def with_projection(files: Mapping[str, bytes], matrix: np.ndarray) -> dict[str, bytes]:
-    """Returns an embedder's files, with this linear map of its vectors in place of any earlier."""
+    """Return an embedder's files with a final linear layer, replacing any that we added before."""
     files = _with_module(without_projection(files), "Dense", PROJECTION)
     path = _projection_path(files)
     config = {
@@ -152,7 +156,7 @@ def with_projection(files: Mapping[str, bytes], matrix: np.ndarray) -> dict[str,
 
 
 def without_projection(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Returns the files as they were before `with_projection`."""
+    """Return the files as they were before `with_projection`."""
     path = _projection_path(files)
     if not path:
         return dict(files)
@@ -162,7 +166,7 @@ def without_projection(files: Mapping[str, bytes]) -> dict[str, bytes]:
 
 
 def projection_in(files: Mapping[str, bytes]) -> np.ndarray | None:
-    """Returns the matrix that `with_projection` was given, if it was."""
+    """Return the matrix that `with_projection` added, or None."""
     weights = files.get(f"{_projection_path(files)}/model.safetensors")
     return safetensors.numpy.load(weights)["linear.weight"] if weights else None
 
@@ -186,7 +190,7 @@ def _module(number: int, kind: str, path: str) -> dict[str, Any]:
 
 
 def _class_of(module: Mapping[str, Any]) -> str:
-    """Returns the class of an entry in modules.json, without its package, which has moved."""
+    """Return the class of an entry in modules.json, without its package, which has moved."""
     return str(module.get("type", "")).rpartition(".")[2]
 
 

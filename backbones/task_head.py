@@ -38,9 +38,10 @@ def new_task_model(config: Any, auto_class: str, head: Mapping[str, Any]) -> Any
 
 
 class TaskHead(nn.Module):
-    """Takes over a transformers model, and runs its own code on outputs that another encoder gave.
+    """The head of a transformers model, applied to the outputs of another encoder.
 
-    So it suits every family, and its tensors keep their stock names below `model`.
+    It replaces the model's encoder and runs the model's own forward pass, so it works for every
+    family, and its tensors keep their stock names under `model`.
     """
 
     def __init__(self, model: Any) -> None:
@@ -49,7 +50,7 @@ class TaskHead(nn.Module):
         self.model = model
 
     def forward(self, outputs: Tensor) -> Tensor:
-        """From (targets, width), each the one output that the head reads, to (targets, labels)."""
+        """Map encoder outputs of shape (targets, width) to logits of shape (targets, labels)."""
         mask = outputs.new_ones(len(outputs), 1)
         logits = self.model(inputs_embeds=outputs[:, None], attention_mask=mask).logits
         return logits.flatten(1).float()
@@ -64,7 +65,7 @@ class _EncoderOutputs(NamedTuple):
 
 
 class _Pooler(nn.Module):
-    """Stands in for an encoder. It keeps only the pooler, which some classifiers read."""
+    """Replaces an encoder, and keeps only its pooler, which some classifiers read."""
 
     def __init__(self, encoder: nn.Module) -> None:
         super().__init__()

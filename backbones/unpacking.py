@@ -1,25 +1,26 @@
-"""Packed rows as batches of one padded example a row, which is what a stock model takes."""
+"""Convert packed rows to padded batches with one example per row, as stock models expect."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-MOST_PADDING = 0.25  # Of a batch's tokens. More batches would cost more than their padding saves.
+# The fraction of padding in a batch, below which more batches cost more than they save.
+MOST_PADDING = 0.25
 
 
 class Unpacked(NamedTuple):
     # For each batch, the flat position that each token comes from, or -1 for padding.
     batches: list[np.ndarray]
-    # For each flat position, where it stands among the tokens of all batches; 0 for padding.
+    # For each flat position, its index among the tokens of all batches, or 0 for padding.
     places: np.ndarray
 
 
 def unpack(owners: np.ndarray, *, may_pad: bool) -> Unpacked:
-    """Examples of like length share a batch or, unless it `may_pad`, those of equal length."""
+    """Batch examples of similar length together or, unless `may_pad`, those of equal length."""
     starts = np.flatnonzero(np.diff(owners, axis=1, prepend=-1))
     lengths = np.diff(starts, append=owners.size)
     is_example = owners.ravel()[starts] > 0
-    if is_example.any():  # A model cannot run on nothing, so rows of padding alone are kept.
+    if is_example.any():  # If all is padding, keep it, because a model cannot run on no input.
         starts, lengths = starts[is_example], lengths[is_example]
     longest_first = np.argsort(-lengths, kind="stable")
     starts, lengths = starts[longest_first], lengths[longest_first]

@@ -1,7 +1,7 @@
-"""Moves a model to another vocabulary, as in Fast Vocabulary Transfer (Gee et al., 2022).
+"""Move a model to another vocabulary, as in Fast Vocabulary Transfer (Gee et al., 2022).
 
-A token that both vocabularies have keeps its row. Any other starts from the mean of the rows of its
-old pieces.
+A token that is in both vocabularies keeps its embedding. Any other token starts from the mean
+embedding of its pieces in the old vocabulary.
 """
 
 import logging
@@ -22,7 +22,7 @@ log = logging.getLogger("pretrain")
 
 
 def fit_vocabulary(model: Any, old: Tokenizer, new: Tokenizer) -> None:
-    """Gives a model that was trained with `old` its tables for `new`, the same ones each time."""
+    """Convert a model's embeddings and decoder from `old` to `new`, deterministically."""
     rows = len(model.get_input_embeddings().weight)
     if new.size <= rows and old.vocab() == new.vocab():
         return
@@ -30,18 +30,18 @@ def fit_vocabulary(model: Any, old: Tokenizer, new: Tokenizer) -> None:
     pieces = old_pieces(old, new, rows)
     extends = old.vocab().items() <= new.vocab().items()
     if extends:
-        # Tables are often padded to a round size, and stay so.
+        # Keep the spare rows of a table that is padded to a round size.
         pieces += [[id_] for id_ in range(new.size, rows)]
     else:
         _renumber_controls(model.config, old, new)
     kept = sum(len(ids) == 1 for ids in pieces[: new.size])
-    unspelt = pieces.count([])
+    unknown = pieces.count([])
     log.info(
         "Embeddings: %d tokens keep a row, %d start from the mean of their old pieces, "
         "and %d have none and are new",
         kept,
-        new.size - kept - unspelt,
-        unspelt,
+        new.size - kept - unknown,
+        unknown,
     )
 
     tables = [_moved(table.detach(), pieces) for table in _tables(model)]
@@ -54,7 +54,8 @@ def fit_vocabulary(model: Any, old: Tokenizer, new: Tokenizer) -> None:
         table.data.copy_(values)
     bias = getattr(model.get_output_embeddings(), "bias", None)
     if not extends and bias is not None:
-        # A token is rarer than its pieces. Were each as likely, they would crowd out the kept ones.
+        # A new token is rarer than its pieces. Lower its bias, or it would crowd out the kept
+        # tokens.
         bias.data -= torch.tensor([max(len(ids) - 1, 0) for ids in pieces])
 
 
@@ -68,12 +69,14 @@ def check_positions(config: Any, old: Tokenizer, new: Tokenizer) -> None:
 
 
 def _check_movable(model: Any, rows: int) -> None:
-    """A table that transformers does not name would keep the old tokens' rows."""
+    """Refuse a model with further per-token tensors, which would keep the old tokens' rows."""
     if model.config.model_type in FAMILIES:
         return
     known = set(_tables(model))
     tensors = model.state_dict(keep_vars=True)
-    others = [name for name, one in tensors.items() if rows in one.shape and one not in known]
+    others = [
+        name for name, tensor in tensors.items() if rows in tensor.shape and tensor not in known
+    ]
     if others:
         raise UserError(
             f"the vocabulary of {model.config.model_type} cannot be changed, since {others[0]} "
@@ -99,16 +102,16 @@ def _tables(model: Any) -> list[Tensor]:
 
 
 def _moved(table: Tensor, pieces: list[list[int]]) -> Tensor:
-    """A table with a row for each list of pieces: the mean of their rows."""
+    """Return a table with a row for each list of pieces, which is the mean of their rows."""
     matrix = table.view(len(table), -1)
     starts = torch.tensor([0, *accumulate(map(len, pieces[:-1]))])
     moved = F.embedding_bag(
         torch.tensor([id_ for ids in pieces for id_ in ids]), matrix, starts, mode="mean"
     )
-    # Tokens of a script that the model has never seen get rows like the old ones, each its own.
-    unspelt = torch.tensor([not ids for ids in pieces])
+    # Tokens that the old vocabulary cannot spell get random rows with the old rows' statistics.
+    unknown = torch.tensor([not ids for ids in pieces])
     noise = torch.randn(
-        int(unspelt.sum()), matrix.shape[1], generator=torch.Generator().manual_seed(0)
+        int(unknown.sum()), matrix.shape[1], generator=torch.Generator().manual_seed(0)
     )
-    moved[unspelt] = matrix.mean(0) + matrix.std(0) * noise
+    moved[unknown] = matrix.mean(0) + matrix.std(0) * noise
     return moved.view(len(pieces), *table.shape[1:])

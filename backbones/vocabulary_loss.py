@@ -1,8 +1,8 @@
-"""Cross-entropy over a vocabulary without ever holding all the logits.
+"""Cross-entropy over a vocabulary, computed without storing all the logits.
 
-The logits of a small model's step are larger than all its other activations together. So we take
-the targets a chunk at a time, turn each chunk's logits into their own gradient in place, and keep
-only the gradients of the inputs.
+In a small model the logits are larger than all other activations together. We therefore process the
+targets in chunks, turn each chunk's logits into their gradient in place, and keep only the
+gradients of the inputs.
 """
 
 from typing import Any
@@ -16,23 +16,24 @@ from backbones.products import product
 # The most logits that are held at once.
 CPU_LOGITS = 10 * 2**20
 GPU_LOGITS = 2**27
-ALIGNMENT = 64  # tensor cores want a multiple of this many tokens
-BLOCK = 512  # tokens for each thread, so that a chunk's logits for them stay in its cache
-LARGEST_MARGIN = 70  # of a logit over its target's; beyond it, sums of exponentials could overflow
+ALIGNMENT = 64  # Tensor cores need the vocabulary size to be a multiple of this.
+BLOCK = 512  # Vocabulary entries per thread, so that their logits stay in its cache.
+# The clamp on a logit minus its target's, so that exponentials cannot overflow.
+LARGEST_MARGIN = 70
 
 # The loss, and its gradients for the features, the weight and the bias.
 Sums = tuple[Tensor, list[Tensor | None]]
 
 
 def vocabulary_loss(features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor) -> Tensor:
-    """Returns the summed cross-entropy of `features @ weight.T + bias` against `ids`."""
+    """Return the summed cross-entropy of `features @ weight.T + bias` against `ids`."""
     features = features.to(compute_dtype(features.device))
     with torch.autocast(features.device.type, enabled=False):
         return _Chunked.apply(features, weight, bias, ids, torch.is_grad_enabled())
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    """Returns the type in which autocast now multiplies matrices on that device."""
+    """Return the dtype in which autocast currently multiplies matrices on that device."""
     is_mixed = torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_mixed else torch.float32
 
@@ -60,7 +61,7 @@ class _Chunked(torch.autograd.Function):
 def _sums(
     features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wanted: list[bool]
 ) -> Sums:
-    """The products are in the precision of `features`, and the sums in that of `weight`."""
+    """Compute the products in the dtype of `features`, and the sums in that of `weight`."""
     table, shift = _aligned(weight, bias, features.dtype)
     chunks = _chunk_count(features, weight)
     loss = weight.new_zeros(())
@@ -75,7 +76,7 @@ def _sums(
         else:
             probabilities = torch.softmax(logits, 1, out=logits)
         own = probabilities.gather(1, targets).to(loss.dtype)
-        loss -= own.clamp(min=torch.finfo(loss.dtype).tiny).log().sum()  # at most 87 a target
+        loss -= own.clamp(min=torch.finfo(loss.dtype).tiny).log().sum()  # At most 87 per target.
         probabilities.scatter_(1, targets, (own - 1).to(probabilities.dtype))
         to_logits = probabilities.to(logits.dtype)
         if wanted[0]:
@@ -85,7 +86,7 @@ def _sums(
             to_table = part.to(weight.dtype) if to_table is None else to_table.add_(part)
         if wanted[2]:
             to_shift += to_logits.sum(0)
-        del logits, probabilities, to_logits  # or two chunks would be held at once
+        del logits, probabilities, to_logits  # Otherwise two chunks would be in memory at once.
     return loss, [
         torch.cat(to_features) if wanted[0] else None,
         None if to_table is None else to_table[: len(weight)].contiguous(),
@@ -96,11 +97,11 @@ def _sums(
 def _blocked_sums(
     features: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, wanted: list[bool]
 ) -> Sums:
-    """For a CPU, where a softmax over whole rows of logits waits for memory.
+    """Compute `_sums` on a CPU, where a softmax over full rows of logits is memory-bound.
 
-    The logits are shifted by their target's, which is known beforehand, so each block of the
-    vocabulary is finished while it is in the cache. The division by their total is then done on the
-    narrow side of each product.
+    The logits are shifted by their target's logit, which is known in advance, so each block of the
+    vocabulary is finished while it is in the cache. The division by the softmax denominator is then
+    applied to the smaller operand of each product.
     """
     bias = weight.new_zeros(len(weight)) if bias is None else bias
     size = BLOCK * torch.get_num_threads()
@@ -148,7 +149,7 @@ def _chunk_count(features: Tensor, weight: Tensor) -> int:
 def _aligned(
     weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None]:
-    """The weight and bias in a half precision, padded with tokens that have no probability."""
+    """Cast the weight and bias to half precision, padded with tokens of zero probability."""
     if dtype == weight.dtype:
         return weight, bias
     size = len(weight)

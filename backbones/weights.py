@@ -1,4 +1,4 @@
-"""Reads a folder's weights into a model, and says what is wrong with those that do not fit."""
+"""Load a folder's weights into a model, with clear errors for those that do not fit."""
 
 import logging
 import pickle
@@ -23,15 +23,15 @@ MLM_HEAD = "mlm"
 DISCRIMINATOR = "discriminator"
 NEXT_SENTENCE_HEAD = "next-sentence head"
 
-# What DataParallel and torch.compile put before the names in a saved state.
+# The prefixes that DataParallel and torch.compile add to the names in a state dict.
 WRAPPER_PREFIXES = r"^(?:module\.|_orig_mod\.)+"
 LFS_POINTER = b"version https://git-lfs"
 
 
 class Loaded(NamedTuple):
     model: Any
-    new: list[str]  # the model's tensors that the folder lacks
-    unused: list[str]  # the folder's tensors that the model lacks
+    new: list[str]  # The model's tensors that the folder lacks.
+    unused: list[str]  # The folder's tensors that the model lacks.
 
 
 def read_weights(
@@ -42,9 +42,10 @@ def read_weights(
     other_head: bool = False,
     renames: dict[str, str] | None = None,
 ) -> Loaded:
-    """Loads a model whose encoder must be whole. `renames` maps patterns of names to new names.
+    """Load a model, and raise if any encoder tensor is missing or has the wrong shape.
 
-    With `other_head`, a head's tensor of another shape counts as new, and is no error.
+    `renames` maps patterns of tensor names to new names. With `other_head`, a head tensor of the
+    wrong shape is newly initialised, and raises no error.
     """
     renames = renames or {}
     model, report = _load(auto_class, folder, config, renames)
@@ -52,7 +53,7 @@ def read_weights(
         renames = {WRAPPER_PREFIXES: ""} | renames
         model, report = _load(auto_class, folder, config, renames)
     if renames:
-        model._weight_conversions = []  # or saving would put the old names back
+        model._weight_conversions = []  # Otherwise saving would restore the old names.
     for name, stored, expected in sorted(report["mismatched_keys"]):
         if not other_head or part_of(model, name) == ENCODER:
             raise UserError(
@@ -66,8 +67,8 @@ def read_weights(
 
 
 def part_of(model: Any, name: str) -> str:
-    """Returns the part of the model that the tensor of that name belongs to."""
-    if "pooler" in name:  # models trained on MLM alone have none, so it counts as a head
+    """Return the part of the model that the tensor of that name belongs to."""
+    if "pooler" in name:  # A model trained on MLM alone has no pooler, so it counts as a head.
         return POOLER
     if model.base_model is model or name.startswith(f"{model.base_model_prefix}."):
         return ENCODER
@@ -92,7 +93,7 @@ def refuse_missing(folder: Path, missing: list[str], unused: list[str]) -> None:
 
 
 def warn_of_unused(folder: Path, unused: Iterable[str]) -> None:
-    """Names the tensors by layer or head, since each of those has many."""
+    """Warn of tensors that were not loaded, listed by layer or head."""
     old_buffers = ("position_ids", "token_type_ids")
     names = sorted(name for name in unused if not name.endswith(old_buffers))
     parts = [re.sub(r"(?<=\.\d)(\d*)\..*|\.(weight|bias)$", r"\1", name) for name in names]
@@ -102,26 +103,26 @@ def warn_of_unused(folder: Path, unused: Iterable[str]) -> None:
 
 
 def _load(auto_class: Any, folder: Path, config: Any, renames: dict[str, str]) -> Any:
-    """The model, and transformers' report on what did not fit."""
+    """Return the model and transformers' loading report."""
     options: dict[str, Any] = {"output_loading_info": True, "ignore_mismatched_sizes": True}
     options["key_mapping"] = renames or None
     try:
         state = _wrapped_state(folder)
         if state:
-            # Only a model's own class takes its weights without a folder.
+            # An auto class cannot load a state dict without a folder.
             model_class = getattr(auto_class, "_model_mapping", {}).get(type(config), auto_class)
             options |= {"state_dict": state}
             return from_pretrained(model_class, None, config, **options)
         return from_pretrained(auto_class, folder, config, **options)
     except UserError:
         raise
-    except Exception as error:  # safetensors, pickle and zip each raise their own
+    except Exception as error:  # safetensors, pickle and zip raise different types.
         cause = _why_unreadable(folder, error)
         raise UserError(f"the weights in {folder} cannot be loaded: {cause}") from None
 
 
 def _wrapped_state(folder: Path) -> dict[str, torch.Tensor] | None:
-    """The weights, if a training script saved them within a dict, as in {"model": weights}."""
+    """Return the state dict if a training script nested it, as in {"model": weights}."""
     file = folder / "pytorch_model.bin"
     if not file.is_file() or any(folder.glob("model*.safetensors")):
         return None

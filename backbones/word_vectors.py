@@ -1,8 +1,8 @@
-"""Sets an encoder's weights so that the mean of its outputs is the mean of given word vectors.
+"""Set an encoder's weights so that its mean output is the mean of given word vectors.
 
-The layers add nothing to their input, and the embeddings hold the vectors. Layer normalisation
-would give every word one length, and a rare word must outweigh a common one. So two more numbers,
-s and -s, bring each row of the embeddings to the same length, and the last norm drops them.
+The layers become the identity, and the embeddings hold the vectors. Layer normalisation would give
+every word the same norm, but a rare word must outweigh a common one. Two extra dimensions, s and
+-s, therefore bring all embeddings to the same norm, and the last LayerNorm zeroes them.
 """
 
 import re
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from backbones.loading import MLM_HEAD, untrained_heads
 from data_utils.support.errors import UserError
 
-SPARE = 2  # The numbers in a row that are not its word's vector.
+SPARE = 2  # The extra dimensions of each embedding.
 # These parameters add to a token's state: the other embeddings, and the layers' output maps.
 ADDITIONS = re.compile(
     r"(position|token_type|task_type)_embeddings\.|\.(output\.dense|attn\.o|out_lin|lin2|Wo)\."
@@ -24,7 +24,7 @@ ADDITIONS = re.compile(
 
 @torch.no_grad()
 def write_word_vectors(model: Any, vectors: Tensor) -> None:
-    """`vectors` is (vocabulary, width - SPARE), and the numbers in each row have a mean of 0."""
+    """Store `vectors` in the embeddings. They are (vocabulary, width - SPARE), with zero mean."""
     lengths = vectors.norm(dim=1, keepdim=True)
     longest = lengths.max()
     spare = ((longest**2 - lengths**2).clamp(min=0) / 2).sqrt()
@@ -34,9 +34,9 @@ def write_word_vectors(model: Any, vectors: Tensor) -> None:
 
 @torch.no_grad()
 def pass_embeddings_through(model: Any) -> None:
-    """Makes the encoder give out what `write_word_vectors` is given, or refuses it.
+    """Make the encoder output the vectors given to `write_word_vectors`, or raise an error.
 
-    It overwrites the word embeddings, since it checks the result on random ones.
+    This overwrites the word embeddings, because it checks the result on random ones.
     """
     encoder = model.base_model
     table = model.get_input_embeddings().weight

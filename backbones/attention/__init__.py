@@ -1,7 +1,7 @@
-"""Attention inside a stock model, on one of two paths: `dense`, with a mask, or `unpadded`.
+"""Attention for transformers models, either `dense` (with a mask) or `unpadded` (with offsets).
 
-transformers calls one function that we register. Its path is chosen for each forward pass, from the
-device, the precision and the row's length, and travels with the call as a keyword argument.
+We register one attention function with transformers. The path is chosen for each forward pass from
+the device, the precision and the row length, and is passed down as a keyword argument.
 """
 
 import logging
@@ -25,17 +25,17 @@ from data_utils.support.errors import UserError
 log = logging.getLogger("pretrain")
 
 NAME = "dense_or_unpadded"
-LONGEST_DENSE_ON_CPU = 256  # tokens in a row; benchmarks/long_rows.py shows which path is quicker
+LONGEST_DENSE_ON_CPU = 256  # In tokens per row, as measured by benchmarks/long_rows.py.
 
 
 class Attention:
-    """Chooses a model's path, and makes the arguments that send a forward pass along it."""
+    """Chooses a model's attention path, and builds the forward arguments that select it."""
 
     def __init__(self, model: Any, setting: str = "auto") -> None:
         config = model.config
         self.family = FAMILIES[config.model_type]
         self.setting = setting
-        self.path = "dense"  # of the latest forward pass
+        self.path = "dense"  # The path of the latest forward pass.
         self.layers = Layers(
             config.num_attention_heads,
             config.hidden_size // config.num_attention_heads,
@@ -54,7 +54,7 @@ class Attention:
             )
 
     def for_packed(self, owners: Tensor, offsets: Tensor | None) -> dict[str, Any]:
-        """Returns the base model's arguments for packed rows."""
+        """Return the base model's arguments for packed rows."""
         length = owners.shape[1]
         _log_once(self._choose(owners.device, length))
         if self.path == "unpadded":
@@ -70,7 +70,7 @@ class Attention:
         return self._masks(mask, window_mask)
 
     def for_padded(self, _: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """A hook on the base model, for rows that each hold one example and then padding."""
+        """Select the path for padded rows. This is a forward pre-hook on the base model."""
         real = options.get("attention_mask")
         if real is None or real.ndim != 2 or self._choose(real.device, real.shape[1]) == "dense":
             return None
@@ -81,8 +81,8 @@ class Attention:
         return arguments, options | self._unpadded(offsets)
 
     def _unpadded(self, offsets: Tensor) -> dict[str, Any]:
-        # Any mask of four dimensions keeps the model from building one. This one would spoil every
-        # output if it were used, as it would be by a model that did not pass the offsets on.
+        # A 4-D mask stops the model from building its own. It is NaN, so that a model that fails to
+        # pass the offsets on gives NaN outputs and not silently wrong ones.
         unused = torch.full((1, 1, 1, 1), torch.nan, device=offsets.device)
         offsets = offsets.int()
         # One compiled graph then serves any number of examples.
@@ -90,7 +90,7 @@ class Attention:
         return self._masks(unused, unused) | {"example_offsets": offsets}
 
     def _masks(self, mask: Tensor, window_mask: Tensor) -> dict[str, Any]:
-        """Given one mask for all layers, a model would drop its window."""
+        """Return the mask argument. A sliding-window model needs a mask for each type of layer."""
         by_layer = {"full_attention": mask, "sliding_attention": window_mask}
         return {"attention_mask": by_layer if self.family.has_window else mask}
 
@@ -125,7 +125,7 @@ class Attention:
 
 
 def install(model: Any, setting: str = "auto") -> None:
-    """Speeds up a model that is called as usual, on padded rows, if its family is in the table."""
+    """Install our attention in a model that is called on padded rows, if its family is known."""
     if model.config.model_type in FAMILIES and not getattr(model.config, "is_decoder", False):
         hook = Attention(model, setting).for_padded
         model.base_model.register_forward_pre_hook(hook, with_kwargs=True)
@@ -144,7 +144,7 @@ def _attend(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """From (rows, heads, tokens, width) to (rows, tokens, heads, width)."""
+    """Compute attention, from (rows, heads, tokens, width) to (rows, tokens, heads, width)."""
     inputs = (query, key, value)
     rate = options.get("dropout", 0.0)
     scale = options.get("scaling") or query.size(-1) ** -0.5
@@ -165,7 +165,7 @@ def _attend(
 
 
 def _padding_mask(**options: Any) -> Tensor:
-    """Always made: to see whether it could be left out, the host would wait for the device."""
+    """Always build the mask, because checking whether it is needed would wait for the device."""
     return eager_mask(**options | {"allow_is_bidirectional_skip": False})
 
 

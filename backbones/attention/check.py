@@ -1,4 +1,4 @@
-"""Tries an unpadded kernel against the dense path, on the real device, before training uses it."""
+"""Compare an unpadded kernel with dense attention on the real device, before it is used."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,27 +11,27 @@ from backbones.attention import dense
 from backbones.attention.unpadded import Kernel
 from backbones.offsets import example_offsets
 
-# Examples of one token, of padding, across a kernel's tiles, and longer than a window.
+# The test rows: a single token, padding, and examples longer than a kernel tile or a window.
 OWNERS = np.repeat([1, 2, 3, 0, 1], [1, 37, 150, 12, 200]).reshape(2, -1)
-# As a share of the usual size of a token's output.
+# The allowed error, relative to the typical norm of a token's output.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
-NO_DRAWS = 1e-9  # a rate that takes a kernel's way for dropout, and drops nothing
+NO_DRAWS = 1e-9  # A dropout rate that takes the kernel's dropout branch but drops nothing.
 
 
 @dataclass(frozen=True)
 class Layers:
-    """What a model's layers ask of a kernel."""
+    """The shape, dropout rate and window of a model's attention layers."""
 
     heads: int
     head_width: int
     rate: float
-    window: int | None  # of those layers that have one
+    window: int | None  # The sliding window of the layers that have one.
 
 
 def find_fault(
     kernel: Kernel, layers: Layers, device: torch.device, dtype: torch.dtype
 ) -> str | None:
-    """Returns what is wrong with the kernel, if anything. It draws none of the run's numbers."""
+    """Return what is wrong with the kernel, or None. The global random state is unchanged."""
     with (
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.inference_mode(False),
@@ -62,7 +62,7 @@ def _faults(
     )
 
     def results(attend: Callable[..., Tensor], *options: object) -> list[Tensor]:
-        """The output, and the gradients for the query, the key and the value."""
+        """Return the output, and the gradients of the query, the key and the value."""
         leaves = [each.clone().requires_grad_() for each in inputs]
         output = attend(*leaves, *options)
         gradients = torch.autograd.grad(output, leaves, upstream.to(output))
@@ -81,9 +81,9 @@ def _faults(
             if not (errors <= TOLERANCE[dtype] * (sizes + sizes.mean())).all():
                 yield f"its {'gradients' if number else 'outputs'} differ from the dense path's"
     if layers.rate:
-        # Draws cannot be compared. But at a rate of a half the outputs must move and keep their
-        # mean. And since they are linear in the values, the values' gradient shows whether the
-        # backward pass dropped the same weights.
+        # Dropout masks cannot be compared. But at a rate of 0.5 the outputs must change and keep
+        # their mean. They are also linear in the values, so the values' gradient shows whether the
+        # backward pass used the same mask.
         output, *_, to_values = results(kernel, offsets, length, 0.5, scale, window)
         moved = (output - expected[0]).norm() / expected[0].norm()
         kept = (output * expected[0]).sum() / expected[0].square().sum()

@@ -1,4 +1,4 @@
-"""Attention over whole rows, with a mask. Its memory grows with the square of the row."""
+"""Masked attention over full rows. Its memory is quadratic in the row length."""
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from backbones import fast
 def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float, scale: float
 ) -> Tensor:
-    """The inputs and the result are (rows, heads, tokens, width). `rate` is the dropout's."""
+    """Compute attention on (rows, heads, tokens, width) tensors, with dropout `rate`."""
     if not keeps_weights(query, rate):
         return F.scaled_dot_product_attention(query, key, value, mask, rate, scale=scale)
     scores = (query * scale) @ key.transpose(2, 3)
@@ -21,21 +21,24 @@ def attend(
 
 
 def keeps_weights(query: Tensor, rate: float) -> bool:
-    """Whether we use the formula. The CPU's fused kernel lacks dropout and is slow in bf16."""
+    """Return whether to compute the attention weights explicitly.
+
+    The CPU's fused kernel has no dropout, and is slow in bf16.
+    """
     return fast.bulk_suits(query) and (rate > 0 or query.dtype == torch.bfloat16)
 
 
 def same_example(owners: Tensor) -> Tensor:
-    """Returns which tokens may attend to which, as (rows, 1, tokens, tokens)."""
+    """Return which tokens may attend to which, as (rows, 1, tokens, tokens)."""
     return owners[:, None, :, None] == owners[:, None, None]
 
 
 def near(length: int, window: int, device: torch.device) -> Tensor:
-    """Returns which tokens lie within `window` of which, as (length, length)."""
+    """Return which tokens lie within `window` of which, as (length, length)."""
     places = torch.arange(length, device=device)
     return (places[:, None] - places).abs() <= window
 
 
 def as_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns a mask to add to the scores. In another type, each layer would keep a cast of it."""
+    """Return an additive mask. `dtype` should be the scores', or each layer would store a cast."""
     return torch.full_like(allowed, -torch.inf, dtype=dtype).masked_fill_(allowed, 0)

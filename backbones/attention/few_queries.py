@@ -1,7 +1,7 @@
-"""Attention in the last layer for only the tokens that a loss reads. The others' outputs are zeros.
+"""Last-layer attention for only the tokens that a loss reads. All other outputs are zero.
 
-Its shapes follow the text, so it is for a CPU. The inputs are (rows, heads, tokens, width), `reads`
-are flat positions, and the result is (rows, tokens, heads, width).
+The shapes depend on the data, so this is used only on a CPU. The inputs are (rows, heads, tokens,
+width), `reads` are flat positions, and the result is (rows, tokens, heads, width).
 """
 
 from typing import Any
@@ -12,11 +12,11 @@ from torch import Tensor
 from backbones import fast
 from backbones.attention import dense, unpadded
 
-LARGEST_SHARE = 0.5  # of the tokens; at about 0.7, picking them out costs what it saves
+LARGEST_SHARE = 0.5  # The fraction of tokens that are read. The break-even point is about 0.7.
 
 
 def suits(query: Tensor, options: dict[str, Any]) -> bool:
-    """A compiled layer must not look at `reads`, or each number of them would need a graph."""
+    """Return whether this path is faster. Under compile, each size of `reads` would recompile."""
     if not fast.bulk_suits(query):
         return False
     return 0 < len(options.get("reads", ())) <= LARGEST_SHARE * len(query) * query.shape[2]
@@ -31,7 +31,7 @@ def in_rows(
     rate: float,
     scale: float,
 ) -> Tensor:
-    """Unread tokens fill each row up to the number of the row with the most."""
+    """Attend with a mask. Rows are padded with unread tokens to an equal number of queries."""
     is_read = _is_read(query, reads)
     query = query.transpose(1, 2)
     places = is_read.argsort(dim=1, descending=True, stable=True)[:, : int(is_read.sum(1).max())]
@@ -62,7 +62,7 @@ def in_examples(
 
 
 def _is_read(query: Tensor, reads: Tensor) -> Tensor:
-    """(rows, tokens) booleans."""
+    """Return a (rows, tokens) mask of the tokens that are read."""
     flat = torch.zeros(len(query) * query.shape[2], dtype=torch.bool)
     return flat.index_fill_(0, reads, True).view(len(query), -1)
 

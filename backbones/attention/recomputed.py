@@ -1,7 +1,7 @@
-"""Attention within one long example on a CPU. The backward pass computes its weights again.
+"""CPU attention within one long example, which recomputes its weights in the backward pass.
 
-It works on one head and a share of the queries at a time. Unlike torch's fused kernel it has
-dropout and is quick in bf16, and it takes less time and memory than torch's checkpointing.
+It processes one head and one block of queries at a time. Unlike torch's fused kernel it supports
+dropout and is fast in bf16, and it needs less time and memory than activation checkpointing.
 """
 
 from collections.abc import Iterator
@@ -17,14 +17,14 @@ QUERIES_AT_ONCE = 512
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float) -> Tensor:
-    """The inputs and the result are (heads, tokens, width)."""
+    """Compute attention on (heads, tokens, width) tensors, with dropout `rate`."""
     with torch.autocast("cpu", enabled=False):
         scaled = (query * scale).contiguous()
         return _Recomputed.apply(scaled, key.contiguous(), value.contiguous(), rate)
 
 
 def _tiles(query: Tensor, key: Tensor, rate: float) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
-    """For each head and its next queries: their weights, before and after dropout."""
+    """Yield each head and block of queries, with its weights before and after dropout."""
     for head in range(len(query)):
         for first in range(0, query.shape[1], QUERIES_AT_ONCE):
             at = slice(first, first + QUERIES_AT_ONCE)
@@ -52,7 +52,7 @@ class _Recomputed(torch.autograd.Function):
         means = (gradient.float() * output).sum(2, keepdim=True).to(query.dtype)
         by_column = key.mT.contiguous().mT
         to_query = torch.empty_like(query)
-        to_key, to_value = torch.zeros(2, *key.mT.shape)  # these are summed in fp32
+        to_key, to_value = torch.zeros(2, *key.mT.shape)  # Accumulated in fp32.
         with torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
             torch.set_rng_state(ctx.draws)
             for head, at, weights, dropped in _tiles(query, key, ctx.rate):

@@ -1,7 +1,7 @@
-"""Attention on offsets: each example attends to itself alone, in memory linear in the row.
+"""Variable-length attention within each example, in memory linear in the row length.
 
-A kernel takes queries, keys and values as (tokens, heads, width), the examples' offsets, and a
-bound on their length. With a `window`, a token sees only so many others on each side.
+A kernel takes queries, keys and values as (tokens, heads, width), the examples' offsets, and an
+upper bound on their length. With a `window`, a token attends to that many tokens on each side.
 """
 
 from collections.abc import Callable
@@ -15,12 +15,12 @@ from backbones.attention import dense, recomputed
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, int, float, float, int | None], Tensor]
 
-# A longer example's weights are not kept for the backward pass, but computed again.
+# For a longer example, the attention weights are recomputed in the backward pass.
 LONGEST_KEPT = 512
 
 
 def flash_supports(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
-    """Whether flash attention is meant to run here. If it is not, dense attention is no fault."""
+    """Return whether flash attention supports this GPU, precision and head width."""
     from_ampere_on = torch.cuda.get_device_capability(device) >= (8, 0)
     return from_ampere_on and dtype != torch.float32 and head_width % 8 == 0 and head_width <= 256
 
@@ -35,10 +35,10 @@ def flash(
     scale: float,
     window: int | None,
 ) -> Tensor:
-    """torch's flash attention: fp16 or bf16, on a GPU from Ampere on."""
+    """Run torch's flash attention, which needs fp16 or bf16 and an Ampere or newer GPU."""
     inputs = (query, key, value, offsets, offsets, longest, longest)
     reach = -1 if window is None else window
-    if rate:  # the public function has no dropout
+    if rate:  # The public function has no dropout.
         options = {"scale": scale, "window_size_left": reach, "window_size_right": reach}
         return torch.ops.aten._flash_attention_forward(*inputs, rate, False, False, **options)[0]
     output = varlen_attn(*inputs, scale=scale, window_size=(reach, reach))
@@ -46,7 +46,7 @@ def flash(
     return output
 
 
-@torch.compiler.disable  # its shapes follow the examples
+@torch.compiler.disable  # Its shapes depend on the data.
 def by_example(
     query: Tensor,
     key: Tensor,
@@ -57,7 +57,7 @@ def by_example(
     scale: float,
     window: int | None,
 ) -> Tensor:
-    """For the CPU, where the offsets can be read at no cost."""
+    """Run the CPU kernel, which can read the offsets without waiting for a device."""
     if window is not None:
         return _banded(query, key, value, offsets, rate, scale, window)
     return each_example(query, key, value, offsets, offsets, rate, scale)
@@ -72,7 +72,7 @@ def each_example(
     rate: float,
     scale: float,
 ) -> Tensor:
-    """Attends within one example after another. Each may have fewer queries than keys."""
+    """Attend within each example in turn. An example may have fewer queries than keys."""
 
     def split(values: Tensor, at: Tensor) -> tuple[Tensor, ...]:
         return values.transpose(0, 1)[None].split(at.diff().tolist(), 2)
@@ -98,7 +98,7 @@ def _banded(
     scale: float,
     window: int,
 ) -> Tensor:
-    """Cuts the tokens into blocks as wide as the window. Each sees itself and its neighbours."""
+    """Compute sliding-window attention in blocks, each attending to itself and its neighbours."""
     tokens = len(query)
     size = max(window, 1)
     spare = -tokens % size

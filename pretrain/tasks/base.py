@@ -1,4 +1,4 @@
-"""What a task is: how it lays out or alters an example, its labels, its head and loss, its metric.
+"""The interface of a pretraining task: its examples, labels, head, loss and metric.
 
 Defining a subclass with a `name` registers it. Tasks import torch only inside `head`, so that
 planning a run and building its batches never load it.
@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from backbones.cutting import cut_model
 from backbones.model_folder import ModelFolder
 from data_utils.store import Store
 from data_utils.support.errors import UserError
@@ -29,8 +28,9 @@ if TYPE_CHECKING:
     from backbones.backbone import Backbone
 
 REGISTRY: dict[str, type["Task"]] = {}
-Arrangement = tuple[Sequence[Segment], float]  # an example's segments and its label
-ROLES = ("start", "previous", "teacher")  # the models that a run may know by their role
+Arrangement = tuple[Sequence[Segment], float]  # An example's segments and its label.
+# The names by which a task can ask for a run's other models.
+ROLES = ("start", "previous", "teacher")
 
 
 def check_name(name: str) -> None:
@@ -45,7 +45,7 @@ def check_name(name: str) -> None:
 
 
 class Phase(IntEnum):
-    """The order in which a step's tasks get at an example."""
+    """The order in which a step's tasks are applied to an example."""
 
     LABEL = 0
     CORRUPT = 1
@@ -55,20 +55,19 @@ class Phase(IntEnum):
 
 @dataclass(frozen=True)
 class Context:
-    """What a task may consult before step 0."""
+    """The information about a run that a task gets before the first step."""
 
     vocabulary: Vocabulary
-    stores: list[Store]  # of the training corpora, the main one first
+    stores: list[Store]  # The training corpora, the main one first.
     styles: list[RowFormat]
     phrase_file: str | None = None
     cache_dir: str | None = None
     # For each role: a folder or a hub name, or a function that finds the folder when it is needed.
     models: Mapping[str, str | Callable[[], Any]] = field(default_factory=dict)
-    keep_layers: int | None = None  # of the start
-    folder: Path | None = None  # of the weights that the run goes on from, if it has any
-    device: str | None = None  # It is None for a command that trains nothing.
+    folder: Path | None = None  # The model folder that the run starts or resumes from, if any.
+    device: str | None = None  # None for a command that does not train.
     starts_from_embedder: bool = False
-    # This returns the files that make the export an embedder, with its pooling and its prompts.
+    # Returns the export's sentence-transformers files, with its pooling and prompts.
     sentence_files: Callable[[], dict[str, bytes]] = dict
 
     @property
@@ -80,12 +79,7 @@ class Context:
         if name in ROLES and name not in self.models:
             raise UserError(f"a task asks for the run's {name} model, and this run has none.")
         source = self.models.get(name, name)
-        if callable(source):
-            return ModelFolder.open(source(), self.cache_dir)
-        model = ModelFolder.open(source, self.cache_dir)
-        if name == "start":
-            return ModelFolder(cut_model(model.path, self.keep_layers, self.cache_dir))
-        return model
+        return ModelFolder.open(source() if callable(source) else source, self.cache_dir)
 
     def model(self, name: str) -> "Backbone":
         """Return that model, frozen, to run on this run's rows. Call it from `Task.head`."""
@@ -102,11 +96,11 @@ class Context:
 
 @dataclass
 class Targets:
-    """What a task's head gets of a micro-batch."""
+    """A task's targets in one micro-batch."""
 
-    reads: np.ndarray  # (targets, k): the flat positions whose outputs the head gets
+    reads: np.ndarray  # (targets, k): the flat positions whose outputs the head receives.
     labels: np.ndarray  # (targets, ...)
-    # The number of targets of each further loss, which the head's `before` returns.
+    # The number of targets of each auxiliary loss, which the head's `before` returns.
     counts: dict[str, int] = field(default_factory=dict)
     # If set, `reads` are examples' first positions, and the head gets their pooled vectors.
     pooled: bool = False
@@ -119,14 +113,14 @@ class Outcome:
     loss: float
     predictions: np.ndarray
     labels: np.ndarray
-    store: Store  # of the main training corpus
+    store: Store  # The main training corpus.
 
 
 @dataclass(frozen=True)
 class Score:
     metric: str
     value: float
-    baseline: float  # what a trivial predictor gets
+    baseline: float  # The score of a trivial predictor.
     lower_is_better: bool = False
     note: str = ""
 
@@ -134,18 +128,19 @@ class Score:
 class Task:
     name: str
     aliases: ClassVar[tuple[str, ...]] = ()
-    classes: int | None = None  # None for a regression
-    scale: float = 1.0  # a regression's typical label, so that its loss starts near 1
-    weight: float = 1.0  # of its own loss beside any further ones; `loss_weights` multiplies all
-    replaces: ClassVar[tuple[str, ...]] = ()  # tasks whose work it does, which sit its steps out
-    own_data: ClassVar[bool] = False  # whether it reads a file of its own, whatever the corpus
-    # If set, its head never runs the encoder, and so no other task may share its run.
+    classes: int | None = None  # None for regression.
+    scale: float = 1.0  # The typical size of a regression label, so that the loss starts near 1.
+    # The main loss's weight relative to auxiliary losses. `loss_weights` scales them all.
+    weight: float = 1.0
+    replaces: ClassVar[tuple[str, ...]] = ()  # Tasks that are skipped in this task's steps.
+    own_data: ClassVar[bool] = False  # Whether it reads its own file instead of the corpus.
+    # If set, the head never runs the encoder, so the run can have no other task.
     alone: ClassVar[bool] = False
     phase: ClassVar[Phase] = Phase.LABEL
-    # These three concern a task that defines `views`.
-    rows_per_group: int = 1  # the rows over which a group's examples are dealt out, in turn
-    groups_per_row: int | None = None  # the most that are packed into those rows
-    # The error says that the corpus lacks this, if it gives no examples.
+    # The next three apply to a task that defines `views`.
+    rows_per_group: int = 1  # The number of rows that a group's examples are spread over.
+    groups_per_row: int | None = None  # The most groups that are packed into those rows.
+    # What the error says the corpus lacks, if the task gets no examples from it.
     needs: ClassVar[str] = "documents of at least two sentences"
 
     class Options(Section):
@@ -154,7 +149,7 @@ class Task:
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             return
-        # A notebook's cell that is run again replaces its task.
+        # Running a notebook cell again replaces its task.
         for spelling, earlier in list(REGISTRY.items()):
             if (earlier.name, earlier.__module__) == (cls.name, cls.__module__):
                 del REGISTRY[spelling]
@@ -167,24 +162,25 @@ class Task:
 
     @property
     def layout(self) -> str | None:
-        """Names the examples that it needs. Tasks share a step unless they name different ones."""
+        """The name of its example layout. Tasks with different layouts cannot share a step."""
         return None if type(self).views is Task.views else self.name
 
     def set_up(self, context: Context) -> None:
-        """Gets ready, before step 0. Raises `UserError` if this run cannot serve the task."""
+        """Prepare the task before the first step. Raise `UserError` if the run does not suit it."""
 
     def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
-        """Returns one example, or a group to compare; or none, to be asked again elsewhere.
+        """Return one example, a group of examples to compare, or none to skip this text.
 
-        A task that leaves this out takes the examples of the step's other tasks, or plain text.
+        A task that does not override this uses the examples of the step's other tasks, or plain
+        text.
         """
         return []
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
-        """Labels an example, or alters it."""
+        """Label or modify an example, in place."""
 
     def targets(self, rows: Rows) -> Targets:
-        """Returns the head's targets in these rows. By default each labelled position is one."""
+        """Return the head's targets in these rows. By default each labelled position is one."""
         where, labels = rows.labelled(self.name)
         if self.classes:
             wrong = labels[(labels < 0) | (labels >= self.classes) | (labels % 1 != 0)]
@@ -196,7 +192,7 @@ class Task:
         return Targets(where[:, None], labels)
 
     def head(self, encoder: "Backbone") -> "nn.Module":
-        """Returns a module whose `forward(outputs, labels)` gives a summed loss and predictions."""
+        """Return a module whose `forward(outputs, labels)` gives a summed loss and predictions."""
         from pretrain.tasks import heads
 
         if self.classes is None:
@@ -204,7 +200,7 @@ class Task:
         return heads.Classifier(encoder, self.classes)
 
     def score(self, outcome: Outcome) -> Score:
-        """Returns the task's metric on a held-out set: by default, accuracy or squared error."""
+        """Return the task's metric on a held-out set: by default, accuracy or squared error."""
         labels = outcome.labels
         if outcome.predictions.shape != labels.shape:
             raise UserError(
@@ -218,39 +214,39 @@ class Task:
         return Score("accuracy", float(np.mean(outcome.predictions == labels)), float(majority))
 
     def show(self, label: float) -> str:
-        """Returns a label as people read it."""
+        """Format a label for display."""
         return f"{label:.2f}" if self.classes is None else str(int(label))
 
     def explain(self, rows: Rows) -> dict[int, str]:
-        """Returns the labels in these rows as people read them, by flat position."""
+        """Return the labels in these rows, formatted for display, by flat position."""
         where, labels = rows.labelled(self.name)
         return dict(zip(where.tolist(), map(self.show, labels.tolist()), strict=True))
 
     def identity(self) -> str | None:
-        """Returns a digest of any data of the task's own, so that a resume notices a change."""
+        """Return a digest of the task's own data, if any, so that a resume detects a change."""
         return None
 
     def training_texts(self) -> Sequence[tuple[str, ...]]:
-        """Returns the texts of each row of its own data, none of which may then be scored."""
+        """Return the texts of each row of its own data. These rows must not be scored."""
         return []
 
     def difficulty(self) -> tuple[int, ...]:
-        """Returns what, besides its options, must be equal for two scores to be compared."""
+        """Return what must be equal, besides the options, for two scores to be comparable."""
         return ()
 
     def on_export(self, folder: Path) -> None:
-        """Writes into an empty folder any files that the exported model is to come with.
+        """Write any files that the exported model needs into an empty folder.
 
-        It is called once, after `set_up`. The files travel in the checkpoints, so that an export
-        needs none of the tasks' code.
+        This is called once, after `set_up`. The files are stored in the checkpoints, so that an
+        export does not need the task's code.
         """
 
 
 class TokenTask(Task):
-    """Predicts something of each token. Subclasses write `label`."""
+    """A task with a label for each token. Subclasses implement `label`."""
 
     def label(self, segment: Segment, example: Example) -> np.ndarray | Sequence[float]:
-        """Returns one class or number for each of the segment's tokens; NaN for none."""
+        """Return one class or number for each of the segment's tokens; NaN for none."""
         raise NotImplementedError(f"{type(self).__name__} needs a label method")
 
     def apply(self, example: Example, rng: np.random.Generator) -> None:
@@ -261,20 +257,20 @@ class TokenTask(Task):
 
 
 class SentenceTask(Task):
-    """Predicts something of a whole example, which it lays out. Most write only `arrange`."""
+    """A task with one label per example. Most subclasses implement only `arrange`."""
 
     segments: int = 2
     class_names: Sequence[str] = ()
-    # If set, `arrange` gets runs of whole sentences, whose outer ends are trimmed afterwards.
+    # If set, `arrange` gets runs of complete sentences, whose outer ends are trimmed afterwards.
     keeps_junction: bool = False
-    spare_runs: ClassVar[int] = 0  # the extra runs of sentences that `arrange` then gets
+    spare_runs: ClassVar[int] = 0  # The number of extra runs of sentences that `arrange` then gets.
 
     def arrange(self, segments: list[Segment], sampler: Sampler) -> Arrangement | None:
-        """Returns an example made of consecutive segments, or None if they will not do."""
+        """Arrange consecutive segments into a labelled example. Return None to reject them."""
         raise NotImplementedError(f"{type(self).__name__} needs an arrange method")
 
     def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
-        """Returns an example for each row, all of consecutive text."""
+        """Return an example for each row, all of consecutive text."""
         layouts = self._trimmed_after(source) if self.keeps_junction else self._cut_first(source)
         views = []
         for segments, label in filter(None, layouts):
@@ -298,7 +294,7 @@ class SentenceTask(Task):
     def labelled_example(
         self, source: TextSource, segments: Sequence[Segment], label: float
     ) -> list[Example]:
-        """Returns a list of the example with these segments, which is empty if there are none."""
+        """Return a list with one example of these segments, or an empty list if there are none."""
         if not segments:
             return []
         example = source.example(segments)

@@ -1,4 +1,4 @@
-"""`distil`: a student learns to give a frozen teacher's outputs on unlabelled text."""
+"""`distil`: train a student to match a frozen teacher's outputs on unlabelled text."""
 
 import hashlib
 import json
@@ -22,18 +22,19 @@ from pretrain.text.sampler import TextSource
 if TYPE_CHECKING:
     from pretrain.tasks.heads import Backbone, Head
 
-STUDENT_FILE = "student.json"  # It tells an export what to make of the student.
+STUDENT_FILE = "student.json"  # Tells the export which head and tokens the student gets.
 # The keys of the teacher's task.json that do not hold for the student.
 TEACHERS_OWN = ("scores", "dev_score", "start", "stage")
 HEAD_KEYS = ("id2label", "label2id", "problem_type", "classifier_pooling")
-QUERIES_ONE_IN = 3  # Of so many of an embedder's texts, one is read sentence by sentence.
+# For an embedder, one text in this many is split into sentences and used as queries.
+QUERIES_ONE_IN = 3
 
 
 class Distillation(MaskingTask):
-    """Give the teacher's predictions and hidden states, its vectors, or its answers.
+    """Match the teacher's MLM predictions and hidden states, its embeddings, or its logits.
 
-    Unless they are masked, a row's examples are the same in every pass over the corpus. The head
-    then remembers what the teacher made of the row.
+    Unless they are masked, a row's examples are the same in every pass over the corpus, so the head
+    caches the teacher's outputs for each row.
     """
 
     name = "distil"
@@ -81,7 +82,7 @@ class Distillation(MaskingTask):
 
     def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
         anchor, (room,) = source.anchor, source.rooms
-        # A single token is a random place, offered to fill a row. It would differ in each pass.
+        # A one-token anchor is a random filler for the row, and would differ in each pass.
         if len(anchor) == 1 and room < source.sampler.style.seq_length:
             return []
         pieces, role = [anchor], "document"
@@ -105,7 +106,7 @@ class Distillation(MaskingTask):
             super().apply(example, rng)
 
     def targets(self, rows: Rows) -> Targets:
-        """A target's labels are the number of its row, and a hash of that row."""
+        """Return the targets, each labelled with its row's index and a hash of that row."""
         if self.teacher.kind == "encoder":
             where, _ = rows.labelled(MASKED)
         elif self.teacher.kind == "tagger":
@@ -125,10 +126,10 @@ class Distillation(MaskingTask):
             return students.Vectors(encoder, teacher, embedder_files(self.teacher.path))
         if self.teacher.kind == "encoder":
             return students.MaskedTokens(encoder, teacher, self.options.hidden_weight)
-        return students.Answers(encoder, teacher, self)
+        return students.Logits(encoder, teacher, self)
 
     def score(self, outcome: Outcome) -> Score:
-        """A head predicts, for each target, how well it agrees and what a constant would get."""
+        """Return the mean agreement with the teacher, and that of a constant prediction."""
         agreement, answers = outcome.predictions.T
         _, counts = np.unique(answers, return_counts=True)
         if len(counts) == 1 and answers[0] < 0:
@@ -147,7 +148,7 @@ class Distillation(MaskingTask):
     def on_export(self, folder: Path) -> None:
         teacher = self.teacher
         task = {key: value for key, value in self.teachers_task.items() if key not in TEACHERS_OWN}
-        # A student may learn without dropout, but a later fine-tuning should have it.
+        # The student may be trained without dropout, but later fine-tuning should use it.
         dropout = {key: rate for key, rate in teacher.config_values.items() if "dropout" in key}
         student = {
             "auto_class": teacher.auto_class,

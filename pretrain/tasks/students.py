@@ -1,7 +1,7 @@
 """The heads of `distil`, one for each kind of teacher.
 
-Each predicts two numbers for a target: its agreement with the teacher, and the teacher's answer,
-which is -1 where the agreement is a cosine.
+Each head predicts two numbers per target: its agreement with the teacher, and the teacher's class,
+which is -1 when the agreement is a cosine.
 """
 
 from collections.abc import Mapping
@@ -22,20 +22,20 @@ from data_utils.support.errors import UserError
 from pretrain.tasks.heads import Head, linear
 from pretrain.tasks.inputs import Inputs
 
-REMEMBERED_BYTES = 2**30
-BYTES_OF_AN_ENTRY = 1024  # What Python and torch need for a remembered row, beside its numbers.
+CACHE_BYTES = 2**30
+BYTES_OF_AN_ENTRY = 1024  # The overhead of a cached row in Python and torch.
 
 
 class Student(Head):
-    """Runs the teacher on each micro-batch, unless it remembers its outputs for all the rows."""
+    """Runs the teacher on each micro-batch, unless its outputs for all the rows are cached."""
 
-    remembers = True
+    caches = True
 
     def __init__(self, teacher: Backbone, *, pools: bool = False) -> None:
         super().__init__()
         self.teacher = teacher
         self.pools = pools
-        self.wanted = torch.empty(0)  # The teacher's outputs for the present targets.
+        self.teacher_outputs = torch.empty(0)  # The teacher's outputs for the current targets.
         self._by_row: dict[int, Tensor] = {}
         self._bytes = 0
 
@@ -43,18 +43,18 @@ class Student(Head):
         rows = groupby(inputs.host_labels.tolist())
         counts = [(row_hash, len(list(targets))) for (_, row_hash), targets in rows]
         if counts and all(row_hash in self._by_row for row_hash, _ in counts):
-            self.wanted = torch.cat([self._by_row[row_hash] for row_hash, _ in counts])
+            self.teacher_outputs = torch.cat([self._by_row[row_hash] for row_hash, _ in counts])
             return {}
-        self.wanted = self._teach(inputs)
-        if counts and self.remembers and self._bytes < REMEMBERED_BYTES:
-            parts = self.wanted.split([count for _, count in counts])
+        self.teacher_outputs = self._teach(inputs)
+        if counts and self.caches and self._bytes < CACHE_BYTES:
+            parts = self.teacher_outputs.split([count for _, count in counts])
             self._by_row.update(zip((row_hash for row_hash, _ in counts), parts, strict=True))
-            self._bytes += self.wanted.nbytes + BYTES_OF_AN_ENTRY * len(counts)
+            self._bytes += self.teacher_outputs.nbytes + BYTES_OF_AN_ENTRY * len(counts)
         return {}
 
     @torch.no_grad()
     def _teach(self, inputs: Inputs) -> Tensor:
-        """The teacher's outputs for the targets, (targets, its width)."""
+        """Return the teacher's outputs for the targets, as (targets, teacher width)."""
         rows = (inputs.ids, inputs.types, inputs.positions, inputs.owners)
         reads = inputs.reads[:, 0]
         if not self.pools and len(reads):
@@ -67,7 +67,7 @@ class Student(Head):
 
 
 class Vectors(Student):
-    """An embedder's vectors, so that the student can query an index that the teacher made."""
+    """Matches an embedder's vectors, so that the student can query the teacher's index."""
 
     def __init__(self, encoder: Backbone, teacher: Backbone, files: Mapping[str, bytes]) -> None:
         super().__init__(teacher, pools=True)
@@ -78,7 +78,7 @@ class Vectors(Student):
         if encoder.width == teacher.width:
             encoder.model.side_files |= files
             return
-        # In the export, this layer stands in place of the teacher's modules.
+        # In the export, this layer replaces the teacher's modules.
         width = self.teachers_modules(torch.zeros(1, teacher.width)).shape[1]
         self.projection = nn.Linear(encoder.width, width, bias=False)
         encoder.model.side_files |= sentence.as_embedder({}, encoder.width, 0, config.pooling)
@@ -90,16 +90,16 @@ class Vectors(Student):
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         own_modules = self.teachers_modules if self.projection is None else self.projection
         vectors = own_modules(outputs[:, 0]).float()
-        wanted = self.teachers_modules(self.wanted).float()
+        wanted = self.teachers_modules(self.teacher_outputs).float()
         if self.normalizes:
             vectors, wanted = F.normalize(vectors), F.normalize(wanted)
         return _relative_error(vectors, wanted), _cosines(vectors, wanted)
 
 
 class MaskedTokens(Student):
-    """A masked language model's predictions and last hidden states, at the masked positions."""
+    """Matches an MLM's predictions and last hidden states at the masked positions."""
 
-    remembers = False  # Each pass has new masks.
+    caches = False  # Each pass has new masks.
 
     def __init__(self, encoder: Backbone, teacher: Backbone, hidden_weight: float) -> None:
         super().__init__(teacher)
@@ -108,19 +108,19 @@ class MaskedTokens(Student):
                 "the teacher has no trained head and is no embedder, so it has nothing to teach. "
                 "Give a masked language model, an embedder, a classifier or a tagger."
             )
-        # In a function, so that the encoder's weights do not become the head's.
+        # A closure keeps the encoder's weights from being registered as the head's.
         self.divergence = lambda ours, theirs: mlm_divergence(encoder, ours, teacher, theirs)
         self.hidden = HiddenStates(encoder.width, teacher.width, hidden_weight)
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        loss, cosines = self.hidden(outputs[:, 0], self.wanted)
-        return loss + self.divergence(outputs[:, 0], self.wanted), cosines
+        loss, cosines = self.hidden(outputs[:, 0], self.teacher_outputs)
+        return loss + self.divergence(outputs[:, 0], self.teacher_outputs), cosines
 
 
-class Answers(Student):
-    """A fine-tuned model's answers, and the hidden states that they are read from.
+class Logits(Student):
+    """Matches a fine-tuned model's logits, and the hidden states that they are computed from.
 
-    `student` is a stock head like the teacher's, and becomes the head of the export.
+    `student` is a stock head of the same kind as the teacher's, and becomes the export's head.
     """
 
     def __init__(self, encoder: Backbone, teacher: Backbone, task: Any) -> None:
@@ -145,17 +145,17 @@ class Answers(Student):
                 "the student of a regression model must start from the teacher's head. "
                 "Use keep_layers in place of init."
             )
-        # A regression's outputs have the scale of its labels, and so has its last layer.
+        # A regression model's outputs, and so its last layer, have the scale of its labels.
         layers = [each for each in self.teachers_head.modules() if isinstance(each, nn.Linear)]
         self.scale = float(layers[-1].weight.norm())
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        hidden_loss, cosines = self.hidden(outputs[:, 0], self.wanted)
-        ours, theirs = self.student(outputs[:, 0]), self.teachers_head(self.wanted)
+        hidden_loss, cosines = self.hidden(outputs[:, 0], self.teacher_outputs)
+        ours, theirs = self.student(outputs[:, 0]), self.teachers_head(self.teacher_outputs)
         if self.is_regression:
             return hidden_loss + ((ours - theirs) / self.scale).square().sum(), cosines
         if self.is_multilabel:
-            # Each label is a choice of its own, between yes and no.
+            # Treat each label as a separate binary classification.
             agrees = ((ours > 0) == (theirs > 0)).all(1)
             answers = torch.where(theirs.amax(1) > 0, theirs.argmax(1), theirs.shape[1])
             ours, theirs = (F.pad(logits.reshape(-1, 1), (0, 1)) for logits in (ours, theirs))
@@ -180,7 +180,7 @@ class HiddenStates(nn.Module):
 
 
 def _relative_error(vectors: Tensor, wanted: Tensor) -> Tensor:
-    """The squared distances, each as a share of the wanted vector's squared length, summed."""
+    """Return the sum of the squared errors, each relative to its target's squared norm."""
     return ((vectors - wanted).square().sum(1) / wanted.square().sum(1).clamp(min=1e-12)).sum()
 
 

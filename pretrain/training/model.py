@@ -29,12 +29,12 @@ class TaskParts(nn.Module):
         self.vector = vector
 
 
-class Results(NamedTuple):
-    """What one forward pass gives."""
+class ForwardResults(NamedTuple):
+    """The losses, predictions and labels of one forward pass."""
 
-    losses: dict[str, Tensor]  # summed, by the names of `Batch.counts`
-    predictions: dict[str, Tensor]  # by task
-    labels: dict[str, Tensor]  # by task, as its head got them
+    losses: dict[str, Tensor]  # Summed over the targets, and keyed as in `Batch.counts`.
+    predictions: dict[str, Tensor]  # By task.
+    labels: dict[str, Tensor]  # By task, as its head received them.
 
 
 class Model(nn.Module):
@@ -45,12 +45,12 @@ class Model(nn.Module):
         self.encoder = encoder
         self.tasks = tasks
         self.runs_encoder = not any(task.alone for task in tasks.values())
-        self.new_heads: set[str] = set()  # the tasks whose heads did not come with the weights
-        # These come first, since they may say how the encoder pools.
+        self.new_heads: set[str] = set()  # The tasks whose heads are newly initialised.
+        # These come first, because they may set the encoder's pooling.
         encoder.model.side_files |= _export_files(tasks)
         self.parts: dict[str, TaskParts] = {}
         for name in sorted(tasks):
-            # With a seed of its own, a head starts the same whichever others exist.
+            # Seed each head separately, so that its weights do not depend on the other tasks.
             torch.manual_seed(seed + zlib.crc32(name.encode()))
             head = tasks[name].head(encoder)
             if not isinstance(head, nn.Module):
@@ -66,12 +66,14 @@ class Model(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self._frozen:  # a teacher has no dropout
+        for module in self._frozen:  # Keep dropout off in a teacher.
             module.eval()
         return self
 
-    def forward(self, batch: DeviceBatch, active: Sequence[str], scored: Sequence[str]) -> Results:
-        """Returns the results of the scored tasks. The active tasks' vectors join the input."""
+    def forward(
+        self, batch: DeviceBatch, active: Sequence[str], scored: Sequence[str]
+    ) -> ForwardResults:
+        """Run the `scored` tasks, with the embeddings of the `active` tasks added to the input."""
         outputs, results = self.read(batch, active, scored)
         for name in scored:
             match self.parts[name].head(outputs[name], results.labels[name]):
@@ -87,8 +89,8 @@ class Model(nn.Module):
 
     def read(
         self, batch: DeviceBatch, active: Sequence[str], scored: Sequence[str]
-    ) -> tuple[dict[str, Tensor], Results]:
-        """Runs all that precedes the heads. Returns their outputs, and the results so far."""
+    ) -> tuple[dict[str, Tensor], ForwardResults]:
+        """Run everything before the heads. Return each head's input, and the auxiliary losses."""
         inputs, results = self._before(batch, scored)
         if not self.runs_encoder:
             return dict.fromkeys(scored, torch.empty(0)), results
@@ -109,9 +111,9 @@ class Model(nn.Module):
             by_task[name] = own.unflatten(0, batch.places[name].shape)
         return by_task, results
 
-    def _before(self, batch: DeviceBatch, scored: Sequence[str]) -> tuple[Inputs, Results]:
-        """Hands the batch to each head's `before` in turn."""
-        results = Results({}, {}, {name: batch.labels[name] for name in scored})
+    def _before(self, batch: DeviceBatch, scored: Sequence[str]) -> tuple[Inputs, ForwardResults]:
+        """Call each head's `before` hook on the batch, in turn."""
+        results = ForwardResults({}, {}, {name: batch.labels[name] for name in scored})
         rows = (batch.ids, batch.types, batch.positions, batch.owners)
         inputs = Inputs(*rows, batch.reads, torch.empty(0), offsets=batch.offsets)
         for name in scored:
@@ -125,7 +127,7 @@ class Model(nn.Module):
                 losses = before(inputs) or {}
                 results.labels[name] = inputs.labels
                 if inputs.owners is not batch.owners or inputs.owners._version:
-                    inputs.offsets = None  # the head has moved the examples
+                    inputs.offsets = None  # The head has moved the examples.
             if losses.keys() != counts.keys():
                 raise UserError(
                     f"{name}'s head.before gave the losses {list(losses)}, and its targets count "
@@ -136,7 +138,7 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def after_step(self, trained: Sequence[str], skipped: Tensor) -> None:
-        """Calls the heads' hooks. Reading `skipped` waits for the device, so it is read last."""
+        """Call the heads' hooks. Reading `skipped` waits for the device, so it is checked last."""
         for name in trained:
             head = self.parts[name].head
             after = _hook(head, "after_step")
@@ -144,19 +146,19 @@ class Model(nn.Module):
                 after()
 
     def has_only_our_heads(self, names: Sequence[str]) -> bool:
-        """Whether all are built in. Those use the same parameters whatever the text."""
+        """Return whether all these heads are built in, and so always use the same parameters."""
         modules = [type(self.parts[name].head).__module__ for name in names]
         return all(module.startswith("pretrain.tasks.") for module in modules)
 
     def layer_matrices(self) -> set[str]:
-        """Returns the names of the linear maps' weights within the layers, a generator's too."""
+        """Return the names of the linear weights in the layers, including a generator's."""
         stacks = [layers_of(each.model) for each in self.modules() if isinstance(each, Backbone)]
         modules = [module for stack in stacks for module in stack.modules()]
         weights = {module.weight for module in modules if isinstance(module, nn.Linear)}
         return {name for name, parameter in self.named_parameters() if parameter in weights}
 
     def trunk(self) -> set[str]:
-        """Returns the names of the parameters that every step trains."""
+        """Return the names of the parameters that every step trains."""
         base = set(self.encoder.model.base_model.parameters())
         named = self.named_parameters()
         return {name for name, parameter in named if parameter in base and "pooler" not in name}
@@ -165,7 +167,7 @@ class Model(nn.Module):
         return {name: each for name, each in self.named_parameters() if each.requires_grad}
 
     def task_state(self) -> dict[str, Tensor]:
-        """Returns the tasks' tensors, each once, less those that are frozen or the encoder's."""
+        """Return the tasks' tensors, each once, except those that are frozen or the encoder's."""
         unsaved = (self.encoder, *self._frozen)
         seen = {
             id(each) for module in unsaved for each in (*module.parameters(), *module.buffers())
@@ -180,10 +182,10 @@ class Model(nn.Module):
         return state
 
     def load_task_state(self, state: dict[str, Tensor]) -> list[str]:
-        """Takes what `state` holds for our tasks, and returns the tasks whose heads stay new."""
+        """Load the tasks' tensors from `state`, and return the tasks whose heads it lacks."""
         ours = self.task_state()
         unfit = [key for key in ours if key not in state or state[key].shape != ours[key].shape]
-        # A head is loaded whole or not at all.
+        # A head is loaded completely or not at all.
         new = [name for name in self.parts if any(key.startswith(f"{name}.head.") for key in unfit)]
         new_prefixes = tuple(f"{name}.head." for name in new)
         for key, tensor in ours.items():
@@ -200,12 +202,12 @@ def _export_files(tasks: Mapping[str, Task]) -> dict[str, bytes]:
 
 
 def _hook(head: nn.Module, name: str) -> Callable[..., Any] | None:
-    """The head's method of that name, unless it has none or only `Head`'s, which does nothing."""
+    """Return the head's method of that name, or None if it lacks one or inherits `Head`'s."""
     hook = getattr(head, name, None)
     return None if getattr(hook, "__func__", None) is getattr(Head, name) else hook
 
 
 def _frozen_within(head: nn.Module) -> list[nn.Module]:
-    """The modules below a head that have parameters, and train none of them."""
+    """Return the submodules of a head whose parameters are all frozen."""
     below = [module for module in head.modules() if module is not head]
     return [each for each in below if {p.requires_grad for p in each.parameters()} == {False}]

@@ -1,4 +1,4 @@
-"""Where a run's weights come from: its own checkpoint, an earlier run, a stock model or nothing."""
+"""A run's initial weights: its own checkpoint, an earlier run, a stock model, or random."""
 
 import logging
 from collections.abc import Mapping
@@ -31,10 +31,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-USUAL_LENGTH = 512  # The most tokens that a new embedder reads of a text.
+USUAL_LENGTH = 512  # The maximum input length of a new embedder, in tokens.
 MOST_SPARE_ROWS = 1024  # Embedding tables are often padded to a round size.
 NEED_EMBEDDINGS = ("new_words", "transfer_vocabulary", "task_embeddings")
-SIZES = {  # from our settings to the keys of BERT's config
+SIZES = {  # Maps our settings to the keys of BERT's config.
     "num_layers": "num_hidden_layers",
     "hidden_size": "hidden_size",
     "num_attention_heads": "num_attention_heads",
@@ -45,16 +45,17 @@ SIZES = {  # from our settings to the keys of BERT's config
 
 @dataclass
 class Start:
-    folder: Path | None  # a transformers folder, or none from scratch
-    checkpoint: Checkpoint | None  # that the folder lies in, whose heads are taken too
-    tokenizer: Tokenizer  # the run's
-    trained_with: Tokenizer | None = None  # that of the weights, where the run's may be another
+    folder: Path | None  # A transformers folder, or None when training from scratch.
+    # The checkpoint that holds the folder. Its task heads are loaded too.
+    checkpoint: Checkpoint | None
+    tokenizer: Tokenizer  # The run's tokenizer.
+    trained_with: Tokenizer | None = None  # The tokenizer of the initial weights, if it may differ.
     source: ModelFolder | None = None  # What `init` names in a new run, before `keep_layers`.
     resumes: bool = False  # Whether the run continues from `checkpoint`, or only starts from it.
 
     @classmethod
     def fetch(cls, settings: Settings, *, weights: bool = True) -> Self:
-        """The start of a new run, downloaded if need be."""
+        """Return the start of a new run, and download it if needed."""
         _check_freezing(settings)
         if not settings.init:
             return cls(None, None, scratch_tokenizer(settings))
@@ -75,14 +76,14 @@ class Start:
 
     @classmethod
     def resuming(cls, saved: Checkpoint, settings: Settings) -> Self:
-        """It needs nothing from where the run first began."""
+        """Return the start of a resumed run, which needs only the checkpoint."""
         _check_freezing(settings)
         tokenizer = load_tokenizer(saved.encoder, settings.cache_dir)
         return cls(saved.encoder, saved, tokenizer, resumes=True)
 
     @classmethod
     def again(cls, spec: RunSpec, tokenizer: Tokenizer, cache_dir: str | None) -> Self:
-        """The start of a run that has begun, whose vocabulary is that of its start."""
+        """Return the original start of an existing run that has kept its vocabulary."""
         source = starting_model(spec, cache_dir)
         earlier = spec.start.checkpoint
         return cls(source, Checkpoint(Path(earlier)) if source and earlier else None, tokenizer)
@@ -133,7 +134,7 @@ class Start:
         return bool(self.folder and embedder_files(self.folder))
 
     def sentence_files(self, settings: Settings) -> dict[str, bytes]:
-        """The files that make the run's model an embedder: its own, as the settings change them."""
+        """Return the model's sentence-transformers files, with the run's pooling and prompts."""
         width, positions = self.size(settings)
         own = embedder_files(self.folder) if self.folder else {}
         prompts = {str(role): text for role, text in settings.prompts.items()}
@@ -144,7 +145,7 @@ class Start:
         return ModelSize(config.hidden_size, max_length(config))
 
     def config(self, settings: Settings) -> Any:
-        """The model's config, checked against the stages and the tokenizer."""
+        """Return the model's config, checked against the stages and the tokenizer."""
         from backbones.vocabulary import check_positions
 
         lengths = [settings.of_stage(stage, "seq_length") for stage in settings.stages or []]
@@ -173,7 +174,7 @@ class Start:
         return new_config(settings.family or "bert", file, sizes, self.tokenizer, longest)
 
     def model(self, settings: Settings, tasks: Mapping[str, Task]) -> "Model":
-        """The encoder with a head for each task."""
+        """Build the encoder with a head for each task."""
         import torch
 
         from backbones.backbone import make_backbone
@@ -183,7 +184,7 @@ class Start:
 
         config = self.config(settings)
         torch.manual_seed(settings.seed)
-        # A student gets its teacher's kind of head, and search needs none.
+        # A missing MLM head is no cause for a warning in distillation or search.
         is_for_search = all(isinstance(task, SearchTask) for task in tasks.values())
         quiet = bool(settings.teacher) or is_for_search
         stock = load_model(self.folder, config, quiet=quiet) if self.folder else new_model(config)
@@ -221,7 +222,7 @@ def _check_freezing(settings: Settings) -> None:
 
 
 def fit_config(config: Any, settings: ModelSettings, longest: int) -> None:
-    """Set the run's dropout in a model's config, and refuse what the model is not or cannot do."""
+    """Set the run's dropout in a model's config, and refuse settings that contradict the model."""
     family = family_of(config)
     for name, key in (SIZES | {"family": "model_type"}).items():
         asked = getattr(settings, name)

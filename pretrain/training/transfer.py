@@ -1,4 +1,4 @@
-"""A step's micro-batches, taken to the device in one copy that the host does not wait for."""
+"""Move a step's micro-batches to the device in a single asynchronous copy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ def _copy_at_once(arrays: list[np.ndarray], device: torch.device) -> list[Tensor
     *starts, size = np.cumsum([0, *padded_sizes]).tolist()
     spans = [slice(at, at + array.nbytes) for at, array in zip(starts, arrays, strict=True)]
 
-    # Only pinned memory is sure to outlast a copy that is not waited for.
+    # An asynchronous copy is safe only from pinned memory.
     is_pinned = device.type == "cuda"
     staged = torch.empty(size, dtype=torch.uint8, pin_memory=is_pinned)
     for array, span in zip(arrays, spans, strict=True):

@@ -1,4 +1,4 @@
-"""Which tokenizer a new run uses, and which one its starting weights were trained with."""
+"""Choose a new run's tokenizer, and find the one that its initial weights were trained with."""
 
 import logging
 from pathlib import Path
@@ -22,7 +22,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def scratch_tokenizer(settings: Settings) -> Tokenizer:
-    """The one that is named, else a given store's, else one trained on the first stage's text."""
+    """Return the named tokenizer, else a given store's, else one trained on the first stage."""
     if settings.tokenizer:
         return _warn_of_added_words(load_tokenizer(settings.tokenizer, settings.cache_dir))
     paths = [path for source in stage_weights(settings)[0] for path in source]
@@ -32,7 +32,7 @@ def scratch_tokenizer(settings: Settings) -> Tokenizer:
 
 
 def model_tokenizers(settings: Settings, folder: Path) -> tuple[Tokenizer, Tokenizer]:
-    """The run's tokenizer, and the one that the model in `folder` was trained with."""
+    """Return the run's tokenizer, and the one that the model in `folder` was trained with."""
     own = load_tokenizer(folder, settings.cache_dir) if has_tokenizer(folder) else None
     named = load_tokenizer(settings.tokenizer, settings.cache_dir) if settings.tokenizer else None
     if settings.transfer_vocabulary and not own:

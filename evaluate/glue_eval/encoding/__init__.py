@@ -1,1 +1,1 @@
-"""Texts as rows of token ids. Tokenising them needs no torch."""
+"""Tokenise a task's texts into rows of ids. Importing this package does not import torch."""

@@ -1,8 +1,8 @@
-"""Excerpts of long texts, from which a model first learns what to look for.
+"""Short excerpts of long texts, used to warm up fine-tuning.
 
-One telling sentence among thousands of tokens hardly moves a new model's output, so training on
-whole texts can stay at chance for ever. Counting finds the tokens that go with the labels at once.
-Short excerpts around those teach the model their meaning, and longer ones teach it to find them.
+One informative sentence among thousands of tokens barely changes a new model's output, so training
+on full texts can stay at chance. Token counts reveal which tokens correlate with the labels. Short
+excerpts around those tokens teach the model their meaning, and longer ones teach it to find them.
 """
 
 import numpy as np
@@ -10,21 +10,21 @@ import numpy as np
 from glue_eval.encoding.rows import Encoded, Windowed
 
 SHARES_OF_A_WINDOW = (1 / 16, 1 / 16, 1 / 8, 1 / 8, 1 / 4, 1 / 2)  # The excerpts' lengths.
-STEPS = 200  # of training on excerpts
-MOST_EXAMPLES = 1000  # Excerpts are cut from so many texts, which is more than those steps read.
-PHRASE = 8  # The tokens over which evidence is summed.
+STEPS = 200  # Training steps on the excerpts.
+MOST_EXAMPLES = 1000  # The most texts to take excerpts from, which is more than those steps read.
+PHRASE = 8  # The number of tokens over which evidence is summed.
 
 
 def are_needed(examples: Windowed) -> bool:
-    """Where most texts are short, those teach what excerpts would."""
+    """Return whether most texts are long. Otherwise the short ones serve the same purpose."""
     return bool(np.mean(examples.counts > 1) >= 0.5)
 
 
 def cut(examples: Windowed, targets: np.ndarray, seed: int) -> tuple[Windowed, np.ndarray]:
-    """Short examples, and for each the number of the example whose label it takes.
+    """Return excerpts, and for each the index of the example whose label it takes.
 
-    Each has two windows: one around its text's most telling phrase, and one from anywhere in that
-    text. The second shows the model that most of a text says nothing.
+    Each excerpt has two windows: one around the text's most informative phrase, and one from a
+    random place in the text. The second teaches the model that most of a text is uninformative.
     """
     random = np.random.default_rng(seed)
     ids = examples.fields["input_ids"]
@@ -42,8 +42,8 @@ def cut(examples: Windowed, targets: np.ndarray, seed: int) -> tuple[Windowed, n
             width = max(int(share * examples.max_length), PHRASE // 2)
             latest = max(len(text) - width, 0)
             margin = min(PHRASE, width // 2)
-            telling = np.clip(centre - random.integers(margin, width - margin + 1), 0, latest)
-            for start in (telling, random.integers(latest + 1)):
+            informative = np.clip(centre - random.integers(margin, width - margin + 1), 0, latest)
+            for start in (informative, random.integers(latest + 1)):
                 rows.append([first, *text[start : start + width], last])
             sources.append(number)
 
@@ -53,9 +53,9 @@ def cut(examples: Windowed, targets: np.ndarray, seed: int) -> tuple[Windowed, n
 
 
 def _evidence(texts: list[np.ndarray], targets: np.ndarray, are_amounts: bool) -> np.ndarray:
-    """For each token id, the square of the most variance in a target that its presence explains.
+    """Score each token id by the largest R² between its presence and a target, squared.
 
-    The square lets one telling token outweigh the chance correlations of many others.
+    Squaring lets one informative token outweigh the chance correlations of many others.
     """
     from scipy import sparse
 

@@ -1,4 +1,4 @@
-"""Texts, tokenised once, and the padded batches that are cut from them."""
+"""Tokenise a task's texts once, and draw training batches from them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ TOKENISE_AT_ONCE = 4096
 # This removes nearly all padding, while batches still differ from epoch to epoch.
 BATCHES_SORTED_TOGETHER = 50
 IGNORED = -100  # The target of a token that adds no loss.
-OVERLAP = 1 / 8  # The share of a window that the next one repeats, so that no phrase is torn.
+OVERLAP = 1 / 8  # The fraction of a window that the next one repeats, so that no phrase is split.
 
 
 class Tokenization(NamedTuple):
@@ -132,9 +132,9 @@ class Windowed(Encoded):
 
 
 def encode_texts(texts: Texts, tokenization: Tokenization, takes_mean: bool = False) -> Encoded:
-    """A row for each text or pair. One that is too long gets several, or is cut.
+    """Tokenise texts or pairs. One that is too long is split into windows, or truncated.
 
-    `takes_mean` says how the outputs of several rows are pooled: see `Windowed`.
+    `takes_mean` selects how the outputs of an example's windows are pooled: see `Windowed`.
     """
     tokenizer, max_length = tokenization.tokenizer, tokenization.max_length
     names = ["input_ids", "token_type_ids"] if tokenization.segments else ["input_ids"]
@@ -144,7 +144,8 @@ def encode_texts(texts: Texts, tokenization: Tokenization, takes_mean: bool = Fa
     cut_rows = 0
     for start in range(0, len(texts), TOKENISE_AT_ONCE):
         columns = map(list, zip(*texts[start : start + TOKENISE_AT_ONCE], strict=True))
-        # The library's cost for cutting a pair is the product of the two lengths, so we cut here.
+        # The tokenizer truncates a pair in time proportional to the product of the two lengths, so
+        # we truncate it ourselves.
         encoded = tokenizer(*columns, return_attention_mask=False, truncation=False, verbose=False)
         too_long = [row for row, ids in enumerate(encoded["input_ids"]) if len(ids) > max_length]
         rows = {name: list(encoded[name]) for name in names}
@@ -166,9 +167,9 @@ def encode_texts(texts: Texts, tokenization: Tokenization, takes_mean: bool = Fa
 
 
 def _fitted(encoded: Any, row: int, texts: Sequence[str], tokenization: Tokenization) -> list[Any]:
-    """The fields of each window of a long example, or those of the one row that it is cut to.
+    """Return the model inputs for each window of a long example, or for its truncated row.
 
-    The shorter text of a pair has up to half the room, and the longer the rest.
+    The shorter text of a pair gets up to half of the row, and the longer one gets the rest.
     """
     tokenizer, max_length = tokenization.tokenizer, tokenization.max_length
     if not tokenizer.is_fast:
@@ -206,7 +207,7 @@ def cut(rows: np.ndarray, size: int) -> list[np.ndarray]:
 def training_batches(
     lengths: np.ndarray, batch_size: int, seed: int, group_by_length: bool
 ) -> Iterator[np.ndarray]:
-    """The rows of each batch, epoch after epoch without end. An epoch holds every row once."""
+    """Yield the rows of each batch, for unlimited epochs. An epoch has every row once."""
     random = np.random.default_rng(seed)
     while True:
         pools = cut(random.permutation(len(lengths)), batch_size * BATCHES_SORTED_TOGETHER)

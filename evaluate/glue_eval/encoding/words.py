@@ -1,7 +1,7 @@
-"""Sentences for tagging, as rows of pieces. A long sentence becomes several rows that overlap.
+"""Tokenise sentences for tagging. A long sentence is split into overlapping windows.
 
-A word's first piece gives its tag. Its other pieces learn to continue that tag, so that a stock
-pipeline, which reads every piece, finds whole entities.
+A word's tag is predicted at its first subword. The other subwords are trained to continue that tag,
+so that transformers' pipeline, which reads every subword, finds complete entities.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from glue_eval.encoding.rows import IGNORED, Encoded
 
 
 class EncodedWords(Encoded):
-    """Its answers are those of words, counted through all the sentences."""
+    """Tokenised sentences with one prediction per word, in order across all sentences."""
 
     def __init__(
         self, sentences: Sequence[tuple[str, ...]], tokenizer: Any, max_length: int
@@ -24,7 +24,7 @@ class EncodedWords(Encoded):
         counts = np.array(list(map(len, pieces)))
         firsts = np.cumsum(counts) - counts
         stream = np.fromiter(chain.from_iterable(pieces), np.int32)
-        # A piece's place among the targets is twice its word's number, plus 1 after the first.
+        # A subword's index in the targets is twice its word's index, plus 1 unless it comes first.
         places = np.repeat(2 * np.arange(len(pieces)) + 1, counts)
         places[firsts] -= 1
 
@@ -46,7 +46,7 @@ class EncodedWords(Encoded):
                 owned += [np.full(before, -1), places[first:last], np.full(after, -1)]
         fields = {"input_ids": np.concatenate(ids)}
         super().__init__(fields, list(map(len, ids)), tokenizer.pad_token_id, max_length)
-        # A control token, and a piece that is only context, have the place -1.
+        # Special tokens, and subwords that serve only as context, have the index -1.
         self.places = np.concatenate(owned)
         self.targets_per_row = len(stream) / len(ids)
 
@@ -61,7 +61,7 @@ class EncodedWords(Encoded):
 
 
 def _pieces_of_words(sentences: Sequence[tuple[str, ...]], tokenizer: Any) -> list[list[int]]:
-    """Each word's pieces, as in running text. A word that has none is the unknown token."""
+    """Tokenise each word as in running text. A word with no tokens gets the unknown token."""
     words = [
         f" {word}" if at else word for sentence in sentences for at, word in enumerate(sentence)
     ]
@@ -75,7 +75,7 @@ def _pieces_of_words(sentences: Sequence[tuple[str, ...]], tokenizer: Any) -> li
 
 
 def _frame(tokenizer: Any, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The control tokens before a text, and those after it."""
+    """Return the special tokens that precede a text, and those that follow it."""
     probe = tokenizer(f"a {words[0]}", return_special_tokens_mask=True, verbose=False)
     ids = np.array(probe["input_ids"], np.int32)
     text = np.flatnonzero(np.array(probe["special_tokens_mask"]) == 0)

@@ -1,1 +1,1 @@
-"""One trial: a model, a task, a setting and a seed."""
+"""Run one trial: fine-tune a model on a task with one set of hyperparameters and one seed."""

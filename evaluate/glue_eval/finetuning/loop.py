@@ -48,12 +48,12 @@ def finetune(
     keeps_best: bool = False,
     title: str = "",
 ) -> TrialProgress:
-    """Train `model` in place, and return how it went.
+    """Train `model` in place, and return the steps taken and the validation history.
 
-    `validate` gives the model's dev score and loss, and is called only if something acts on them.
-    With `keeps_best`, as with `patience`, the model ends with the weights of its best validation.
+    `validate` returns the model's dev score and loss. It is called only if a setting depends on
+    them. With `keeps_best` or `patience`, the model ends with the weights of its best validation.
     """
-    # A batch of long texts is counted in windows, so that a step costs no more than other tasks'.
+    # The batch size counts windows, so that a step on long texts costs no more than usual.
     batch_size = max(round(batch_size / examples.windows_per_example), 1)
     epoch = math.ceil(len(examples) / batch_size)
     if settings.max_epochs == "auto":
@@ -61,7 +61,7 @@ def finetune(
     else:
         schedule = Schedule(model, settings, lr, epoch, keeps_best)
     targets = kind.targets(labels)
-    # With a batch's own count, short rows or a short last batch would weigh more than the others.
+    # A fixed divisor keeps short rows, or a short last batch, from getting more weight.
     divisor = batch_size * examples.targets_per_row
     batches = training_batches(examples.lengths, batch_size, seed, settings.group_by_length)
     device = model.device

@@ -37,9 +37,9 @@ class Candidate:
             self.model.load(Kind.auto_class, self.model.read_config())
 
     def as_trained(self, kind: Kind, labels: Sequence[str] | None) -> tuple[Any, Kind]:
-        """The model with the head that it came with, and the task as that head answers it.
+        """Return the model with its existing head, and the task's `Kind` adapted to that head.
 
-        `labels` name the head's outputs, in place of the names in its config.
+        `labels` names the head's outputs, in place of the names in the model's config.
         """
         model = load_task_model(self.model, kind.auto_class)
         count = model.config.num_labels
@@ -53,7 +53,7 @@ class Candidate:
         return model, kind.for_finished_model(names)
 
     def for_task(self, kind: Kind, dropout: float | None, weights: Path | None = None) -> Any:
-        """The model, or later `weights` of it, with an output layer from torch's generator."""
+        """Return the model, or the one saved in `weights`, with a new output layer."""
         config = self.model.read_config()
         config.update(kind.head())
         for key, value in config.to_dict().items():
@@ -62,7 +62,7 @@ class Candidate:
         model = load_task_model(
             ModelFolder(weights) if weights else self.model, kind.auto_class, config
         )
-        # A loaded output layer of the right size may still number its classes for another task.
+        # A loaded output layer may have the right size but belong to another task.
         layer = _output_layer(model)
         torch.nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
         if layer.bias is not None:
@@ -72,13 +72,13 @@ class Candidate:
     def save(self, model: Any, kind: Kind, folder: Path) -> None:
         """Write a fine-tuned model as a transformers folder, with its task.json."""
         tokenizer, max_length, limit, _, windows = self.tokenization
-        if limit < NO_LIMIT:  # A pipeline must know where to cut a long text.
+        if limit < NO_LIMIT:  # transformers' pipeline needs this to truncate long texts.
             tokenizer.model_max_length = min(tokenizer.model_max_length, limit)
         kind.before_saving(_output_layer(model))
         try:
             save_pretrained(model, folder)
         except SafetensorError as error:
-            # As an OSError, a full disk is reported in a line that names the folder.
+            # The command line reports an OSError, such as a full disk, in one line.
             raise OSError(errno.EIO, f"Cannot write the model ({error})") from None
         with quiet_transformers():
             tokenizer.save_pretrained(folder)

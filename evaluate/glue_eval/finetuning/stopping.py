@@ -1,4 +1,4 @@
-"""How long a fine-tuning lasts, at what rate, and which weights it ends with."""
+"""Learning-rate schedules and early stopping for fine-tuning."""
 
 import math
 from collections.abc import Iterator
@@ -12,19 +12,20 @@ from glue_eval.scoring.stats import sort_key
 
 # These are for `max_epochs: auto`.
 MOST_VALIDATIONS = 40
-FEWEST_STEPS, MANY_STEPS = 20, 500  # Between validations, which are otherwise an epoch apart.
+# Bounds on the steps between validations, which are otherwise one epoch apart.
+FEWEST_STEPS, MANY_STEPS = 20, 500
 PATIENCE = 2
-SMALLEST_GAIN = 0.002  # A score that rises by less has not improved.
-SMALLEST_FALL = 0.02  # Nor has a loss that falls by less than this share of its first value.
-LONGEST_PLATEAU = 6  # The validations for which a model that has not begun to learn is waited for.
-UPDATES_PER_INTERVAL = 10  # Of the average of the weights.
+SMALLEST_GAIN = 0.002  # The least rise in the score that counts as an improvement.
+SMALLEST_FALL = 0.02  # The least fall in the loss that counts, as a fraction of its first value.
+LONGEST_PLATEAU = 6  # How many validations to wait for a model whose score has never changed.
+UPDATES_PER_INTERVAL = 10  # Updates of the moving average of the weights.
 
 
 class Schedule:
-    """A run of a set length, whose rate rises and then falls linearly to 0.
+    """A fixed number of steps, with linear warm-up and linear decay to 0.
 
-    It acts on validations if the settings say so: it keeps the best weights, halves the rate, and
-    stops the run. `epoch` is in steps.
+    Depending on the settings, it uses the validations to keep the best weights, halve the learning
+    rate, or stop early. `epoch` is the number of steps in an epoch.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Schedule:
         self.since_gain = self.since_halving = 0
 
     def rate(self, step: int) -> float:
-        """The learning rate at a step, counted from 1."""
+        """Return the learning rate at a step, counted from 1."""
         rising = int(self.total * self.settings.warmup)
         share = step / rising if step <= rising else (self.total - step + 1) / (self.total - rising)
         return self.lr * share
@@ -54,11 +55,11 @@ class Schedule:
 
     @contextmanager
     def weights_to_validate(self) -> Iterator[None]:
-        """Within this block, the model holds the weights that are validated and perhaps kept."""
+        """Temporarily give the model the weights to validate, and to keep if they are best."""
         yield
 
     def observe(self, step: int, score: float | None, loss: float | None) -> str | None:
-        """Take in a validation. Returns the name of the setting that ends the run, if one does."""
+        """Record a validation. Return the name of the setting that stops the run, or None."""
         patience, lr_patience = self.settings.patience, self.settings.lr_patience
         has_improved = self._has_improved(sort_key(score), loss)
         if self._is_best(sort_key(score)):
@@ -86,10 +87,10 @@ class Schedule:
 
 
 class OpenEnded(Schedule):
-    """A run that lasts until the dev set stops improving.
+    """A schedule that runs until the dev set stops improving.
 
-    Its length is not known in advance, so the rate cannot decay towards the end. A moving average
-    of the weights is validated instead, which removes the same noise that a decay would.
+    Its length is unknown in advance, so the learning rate cannot decay. A moving average of the
+    weights is validated instead, which removes the same noise that a decay would.
     """
 
     def __init__(self, model: Any, settings: Training, lr: float, epoch: int) -> None:
@@ -108,14 +109,14 @@ class OpenEnded(Schedule):
         self.losses: list[float] = []
 
     def rate(self, step: int) -> float:
-        # `warmup` is taken as a share of five intervals, which is about as long as a run lasts.
+        # `warmup` is a fraction of five intervals, which is the length of a typical run.
         rising = max(5 * self.interval * self.settings.warmup, 1)
         return self.lr * min(step / rising, 1)
 
     def after_step(self, step: int) -> None:
         steps = step - self.last_update
         if steps * UPDATES_PER_INTERVAL >= self.interval:
-            # The average forgets over about one interval.
+            # The time constant of the average is about one interval.
             torch._foreach_lerp_(self.average, self.weights, steps / min(step, self.interval))
             self.last_update = step
 
@@ -127,7 +128,7 @@ class OpenEnded(Schedule):
         torch._foreach_copy_(self.weights, trained)
 
     def _has_improved(self, score: float, loss: float | None) -> bool:
-        """The loss counts too, since a score can lie flat for a while before it rises."""
+        """Count a lower loss too, because a score can stay flat for a while before it rises."""
         earlier = self.losses.copy()
         self.scores.append(score)
         self.losses.append(math.inf if loss is None else loss)
@@ -139,6 +140,6 @@ class OpenEnded(Schedule):
         return self.losses[-1] < min(earlier) - SMALLEST_FALL * abs(earlier[0])
 
     def _is_best(self, score: float) -> bool:
-        """A small dev set often gives equal scores. The loss decides between those."""
+        """Break ties in the score, which are common on a small dev set, by the loss."""
         points = [(score, -loss) for score, loss in zip(self.scores, self.losses, strict=True)]
         return score > -math.inf and points.index(max(points)) == len(points) - 1

@@ -1,4 +1,4 @@
-"""Does a trial on this process's device: loads the model, fine-tunes it, predicts and scores."""
+"""Run a trial on this process's device: load the model, fine-tune it, predict and score."""
 
 import hashlib
 import json
@@ -36,12 +36,12 @@ from glue_eval.splits import Split, TaskData
 log = logging.getLogger(__name__)
 
 LIBRARIES = ("continual-pretrain", "transformers", "tokenizers", "numpy", "scipy", "scikit-learn")
-MOST_UNKNOWN = 0.5  # The share of a task's tokens that a model may be unable to read.
-RETRY_SEED = 2**30  # The bit in which a second attempt's seed differs from the first's.
+MOST_UNKNOWN = 0.5  # The largest allowed fraction of unknown tokens in a task.
+RETRY_SEED = 2**30  # XORed with the seed when a trial is retried.
 
 
 class Worker:
-    """Does the trials of the model in `folder`."""
+    """Runs the trials of the model in `folder`."""
 
     def __init__(self, settings: GlueSettings, folder: Path, is_baseline: bool = False) -> None:
         self.folder = folder
@@ -56,7 +56,7 @@ class Worker:
         return Candidate(self.folder, self.settings.max_seq_length)
 
     def identity(self) -> str:
-        """A hash of what a trial depends on besides its inputs: our code, libraries and device."""
+        """Hash what a trial depends on besides its inputs: our code, the libraries, the device."""
         digest = hashlib.sha256(json.dumps([versions(), device_name(self.device)]).encode())
         for package in (Path(__file__).parents[1], Path(backbones.__file__).parent):
             for file in sorted(package.rglob("*.py")):
@@ -82,8 +82,8 @@ class Worker:
         tokens = self.encode(kind, split).fields["input_ids"]
         unknown = np.count_nonzero(tokens == tokenizer.unk_token_id)
         known = np.count_nonzero(~np.isin(tokens, tokenizer.all_special_ids))
-        # A baseline may well be blind to the script that the model was adapted to. It learns
-        # nothing then, and the verdict says so.
+        # A baseline may not cover the script that the model was adapted to. It then learns nothing,
+        # and the verdict reports that.
         if unknown > MOST_UNKNOWN * (unknown + known) and not self.is_baseline:
             raise UserError(
                 f"{unknown / (unknown + known):.0%} of the tokens of {split.files[0]} are unknown "
@@ -93,10 +93,10 @@ class Worker:
         return kind
 
     def do(self, trial: Trial, keep_in: Path | None, start: Path | None) -> Record:
-        """The record of a trial, which starts from the weights in `start` if that is given."""
+        """Run a trial from the weights in `start`, if given, and save its model in `keep_in`."""
         began = clock()
         try:
-            # The caller's random numbers are left as they were.
+            # Leave the caller's random state unchanged.
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
                 record = self._do(trial, keep_in, start)
         except RuntimeError as error:
@@ -191,12 +191,14 @@ class Worker:
     def _validate(
         self, model: Any, data: TaskData
     ) -> tuple[Kind, dict[str, np.ndarray], float | None]:
-        """The task as calibrated on dev, the outputs for dev's scored rows by digest, the loss."""
+        """Return the `Kind` calibrated on dev, each dev set's outputs by digest, and the loss."""
         kind = kind_of(data.task)
         settings = self.settings.of_task(data.task.name)
         dev, *others = (split.scored for split in data.dev.values())
         found, loss = predict_with_loss(model, kind, self.encode(kind, dev), dev.labels, settings)
-        outputs = {one.digest: predict(model, self.encode(kind, one), settings) for one in others}
+        outputs = {
+            split.digest: predict(model, self.encode(kind, split), settings) for split in others
+        }
         if np.isfinite(found).all():
             kind = kind.calibrate(found, dev.labels)
         return kind, outputs | {dev.digest: found}, loss
@@ -208,7 +210,7 @@ class Worker:
         return self._encoded[key]
 
     def _record(self, data: TaskData, answers: dict[str, Answers]) -> Record:
-        """The record of these answers, which are by the digest of a set."""
+        """Score the predictions, which are keyed by the digest of their set, and build a record."""
         kind = kind_of(data.task)
         metrics = {
             name: kind.measure(split.scored.labels, split.of_scored(answers[split.digest]), name)

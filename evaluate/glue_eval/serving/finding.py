@@ -1,4 +1,4 @@
-"""From what the user calls a model to its folder, and to the task that it does. Needs no torch."""
+"""Read the task that a fine-tuned model does, and how that task was split. Imports no torch."""
 
 import json
 from pathlib import Path
@@ -23,7 +23,7 @@ def find_served(name: str | Path, cache_dir: str | None = None) -> Path:
 
 
 def description_of(folder: Path) -> dict[str, Any] | None:
-    """A task model's task.json, or what its config shows of that. An encoder has None."""
+    """Return a model's task.json, or the equivalent from its config. None for other models."""
     if (folder / TASK_FILE).is_file():
         return read_versioned(folder / TASK_FILE, FORMAT_VERSION)
     model = ModelFolder.open(folder)
@@ -31,9 +31,10 @@ def description_of(folder: Path) -> dict[str, Any] | None:
 
 
 def read_as_for(model: Path, settings: GlueSettings) -> GlueSettings:
-    """The settings, with a task's file read and split as it was when this model was kept.
+    """Return settings that read and split a task's file as when this model was fine-tuned.
 
-    A new split of a file that has changed since would test the model on its own training rows.
+    A new split of a file that has changed since would put training rows in the test set, where they
+    cannot be scored.
     """
     model = model.resolve()
     save, name = model.parent.parent, model.name

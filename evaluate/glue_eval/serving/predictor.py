@@ -1,4 +1,4 @@
-"""A finished model that answers rows of text: a task model or an embedder, in torch or in ONNX."""
+"""Predict with a task model or an embedder, in torch or in ONNX."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,9 +23,9 @@ Columns = dict[str, list[Any]]
 
 
 class Predictor:
-    """Call it with a list of texts, or of pairs, to get a mapping of answers for each."""
+    """Call it with a list of texts, or of pairs, to get a dict of predictions for each."""
 
-    text_count: int | None = 1  # The texts that it reads of a row, if that is known.
+    text_count: int | None = 1  # The number of texts in each row, or None if it is unknown.
     takes_words = False  # Whether a text may be given as a list of words.
 
     def __init__(self, folder: Path, device: str) -> None:
@@ -48,7 +48,7 @@ class Predictor:
         return self.answer(cells)
 
     def answer(self, cells: Cells) -> list[dict[str, Any]]:
-        """Each row's answer. A row that has no text gets an empty mapping."""
+        """Return the predictions for each row. A row with no text gets an empty dict."""
         cells = [[_text(cell) for cell in row] for row in cells]
         filled = [row for row, texts in enumerate(cells) if any(map(_has_text, texts))]
         answers: list[dict[str, Any]] = [{} for _ in cells]
@@ -59,20 +59,20 @@ class Predictor:
         return answers
 
     def texts_of(self, cells: Cells) -> Texts:
-        """The rows as `outputs` takes them."""
+        """Convert rows to the form that `outputs` takes."""
         return [tuple(map(str, row)) for row in cells]
 
     def outputs(self, texts: Texts) -> np.ndarray:
-        """Logits or vectors, of shape (answers, width)."""
+        """Return logits or vectors, of shape (predictions, width)."""
         raise NotImplementedError
 
     def columns(self, cells: Cells) -> Columns:
-        """The columns that `predict` adds to these rows, each of which has text."""
+        """Return the columns that `predict` adds to these rows, all of which have text."""
         raise NotImplementedError
 
 
 class TaskPredictor(Predictor):
-    """Answers as the harness does, with the same `encode`, loop and `decode`."""
+    """Predicts with a fine-tuned model, through the same code that the harness scores it with."""
 
     def __init__(self, folder: Path, description: dict[str, Any], device: str) -> None:
         super().__init__(folder, device)
@@ -89,7 +89,7 @@ class TaskPredictor(Predictor):
             self.model = load_task_model(model, self.kind.auto_class).to(self.device)
         if description.get("windows"):
             self.tokenization = self.tokenization._replace(windows=True)
-        if self.takes_words and not length:  # Another program may spell its tags in another way.
+        if self.takes_words and not length:  # Other programs may use another tag scheme.
             self.kind = self.kind.for_finished_model(self.kind.labels)
 
     def texts_of(self, cells: Cells) -> Texts:
@@ -106,7 +106,7 @@ class TaskPredictor(Predictor):
 
 
 class VectorPredictor(Predictor):
-    """`role`, "query" or "document", picks the prompt of an embedder that has them."""
+    """Encodes texts with an embedder. `role`, "query" or "document", selects the prompt."""
 
     def __init__(self, folder: Path, device: str, role: str = "document") -> None:
         super().__init__(folder, device)
@@ -119,12 +119,12 @@ class VectorPredictor(Predictor):
         return self.embedder.encode([" ".join(row).strip() for row in texts], self.role)
 
     def columns(self, cells: Cells) -> Columns:
-        # fp32 has no further digits, though Python would print them.
+        # Round off the digits that fp32 does not have, but Python would print.
         return {"embedding": self.outputs(self.texts_of(cells)).astype(float).round(8).tolist()}
 
 
 def predictor_for(folder: Path, device: str = "auto", role: str = "document") -> Predictor:
-    """Any model that has no task is taken for an embedder."""
+    """Return the predictor for a model. A model with no task is treated as an embedder."""
     description = description_of(folder)
     if description:
         return TaskPredictor(folder, description, device)
@@ -132,12 +132,12 @@ def predictor_for(folder: Path, device: str = "auto", role: str = "document") ->
 
 
 def _text(cell: Any) -> Any:
-    """A cell as text, or as a list of words. pandas leaves NaN, which is not itself, in a gap."""
+    """Convert a cell to a string or a list of words. None and pandas' NaN become empty."""
     if isinstance(cell, list | tuple):
         return [_text(word) for word in cell]
     if cell is None or cell != cell:
         return ""
-    # Half of a surrogate pair is no character, and tokenizers refuse it.
+    # Tokenizers refuse lone surrogates.
     return str(cell).encode(errors="replace").decode()
 
 

@@ -1,4 +1,4 @@
-"""What the search tasks share: the embedder's prompts, and the files of its export."""
+"""The base class of the search tasks, which handles the embedder's prompts and exported files."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,12 +13,12 @@ from pretrain.text.documents import FRAME, Document, Segment
 from pretrain.text.example import Example
 from pretrain.text.sampler import TextSource
 
-SHORTEST_QUERY = 4  # tokens
+SHORTEST_QUERY = 4  # In tokens.
 LONGEST_QUERY = 48
 
 
 class SearchTask(Task):
-    """Trains the vector that sentence-transformers will give for a query or a document."""
+    """A task that trains the embedding that sentence-transformers computes for a text."""
 
     def set_up(self, context: Context) -> None:
         self.files = context.sentence_files()
@@ -27,7 +27,7 @@ class SearchTask(Task):
         self.config.check("the starting model")
         self.prompts: dict[str, list[int]] = {}
         for role in ("query", "document"):
-            # Where a tokenizer keeps spaces, a prompt's last one belongs to the text's first word.
+            # In a tokenizer that keeps spaces, a prompt's trailing space belongs to the next word.
             ids, _ = context.tokenizer.encode(self.config.prompt(role).rstrip())
             self.prompts[role] = ids.tolist()
         shortest_row = min(style.seq_length for style in context.styles)
@@ -38,16 +38,16 @@ class SearchTask(Task):
         write_files(folder, self.new_files)
 
     def room_in(self, tokens: int, *roles: str) -> int:
-        """Returns how much text fits in so many tokens, as an example for each of these roles."""
+        """Return how many of `tokens` are left for text, given one example for each role."""
         return tokens - sum(FRAME + len(self.prompts[role]) for role in roles)
 
     def view(self, source: TextSource, text: Segment, role: str) -> Example:
-        """Returns the text as a "query" or a "document"."""
+        """Return an example of the text with the prompt of its role, "query" or "document"."""
         return source.example([text], self.prompts[role])
 
 
 def picked(document: Document, positions: Sequence[int] | np.ndarray) -> Segment:
-    """Returns a segment of the document's tokens at these positions."""
+    """Return a segment of the document's tokens at these positions."""
     tokens, flags = document.tokens[positions], document.flags[positions]
     passage = Document(tokens, flags, document.store, document.key, is_whole=False)
     return Segment(passage, 0, len(tokens))

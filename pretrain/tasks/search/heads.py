@@ -10,10 +10,10 @@ from pretrain.tasks.heads import Backbone, Head
 
 
 class InfoNCE(GroupHead):
-    """Each query picks its own from all the passages of the step.
+    """Contrastive loss in which each query's negatives are the other passages of the step.
 
-    The labels are a group's slot, its key, and a hash of each passage. The predictions say whether
-    the pick was right, and how likely that is by chance.
+    The labels are a group's slot, its key, and a hash of each passage. The predictions are whether
+    the query ranked its own passage first, and the probability of that by chance.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class InfoNCE(GroupHead):
         assert table.labels is not None
         filled, keys, hashes = table.labels[:, 0] == 1, table.labels[:, 1], table.labels[:, 2:]
         queries, passages = table.vectors[:, 0], table.vectors[:, 1:]
-        # These are (queries, groups, passages in a group). A group's first passage answers it.
+        # These are (queries, groups, passages per group). Each group's first is the positive.
         logits = torch.einsum("qw,gpw->qgp", queries, passages) / self.temperature
         is_answer = (hashes == hashes[:, :1, None]) | ~filled[:, None]
         is_answer[:, :, 0] |= keys == keys[:, None]
@@ -43,9 +43,10 @@ class InfoNCE(GroupHead):
 
 
 class CandidateOrder(Head):
-    """The KL divergence from the teacher's choice among a query's candidates to the student's.
+    """KL divergence between the teacher's and the student's distributions over candidates.
 
-    The outputs are a query's vector and its candidates'. The labels are the teacher's scores.
+    The outputs are the vectors of a query and its candidate passages. The labels are the teacher's
+    scores.
     """
 
     def __init__(self, encoder: Backbone, temperature: float) -> None:

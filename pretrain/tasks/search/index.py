@@ -1,4 +1,4 @@
-"""The passages of a run's corpora, and the sentences in them that stand in for queries."""
+"""The passages of a run's corpora, and the sentences in them that serve as pseudo-queries."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,10 +14,10 @@ from pretrain.text.documents import Corpus, Segment
 
 @dataclass
 class Spans:
-    """Stretches of some stores' text. They are in the order of the stores, and of their tokens."""
+    """Spans of text in token stores, ordered by store and then by position."""
 
     stores: Sequence[Store]
-    table: np.ndarray  # (spans, 4): the store's number, the document's index, the start and stop
+    table: np.ndarray  # (spans, 4): the store's index, the document's index, start and stop.
     _by_corpus: dict[tuple[object, ...], np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -25,10 +25,10 @@ class Spans:
 
     def segment(self, number: int) -> Segment:
         store, index, start, stop = self.table[number].tolist()
-        return Segment(self._wholes[store].stored(index), start, stop)
+        return Segment(self._corpora[store].stored(index), start, stop)
 
     def tokens(self, numbers: range | np.ndarray | None = None) -> list[np.ndarray]:
-        """Returns the ids of these spans, or of all."""
+        """Return the ids of these spans, or of all."""
         wanted = range(len(self)) if numbers is None else numbers
         return [self.segment(number).tokens for number in wanted]
 
@@ -36,7 +36,7 @@ class Spans:
         return Spans(self.stores, self.table[self.table[:, 0] == number])
 
     def within(self, corpus: Corpus) -> np.ndarray:
-        """Returns the numbers of the spans that begin in a training or a held-out part."""
+        """Return the indices of the spans that start in `corpus`, a part of a store."""
         key = (corpus.store.key, corpus.start, corpus.stop, corpus.documents)
         if key not in self._by_corpus:
             is_its = np.array([store.key == corpus.store.key for store in self.stores])
@@ -48,21 +48,24 @@ class Spans:
         return self._by_corpus[key]
 
     @cached_property
-    def _wholes(self) -> list[Corpus]:
+    def _corpora(self) -> list[Corpus]:
         return list(map(Corpus, self.stores))
 
 
 @dataclass
-class Index:
-    """Held-out documents are passages too, since they must be found like any other."""
+class PassageIndex:
+    """Passages and their pseudo-queries. Held-out documents are included as passages."""
 
     passages: Spans
     queries: Spans
-    sources: np.ndarray  # For each query, the number of the passage that it comes from.
+    sources: np.ndarray  # For each query, the index of the passage that it comes from.
 
     @classmethod
-    def of(cls, stores: Sequence[Store], room: int, passages: int, queries: int) -> "Index":
-        """Takes at most so many `passages` of `room` tokens, and `queries`, from each store."""
+    def of(cls, stores: Sequence[Store], room: int, passages: int, queries: int) -> "PassageIndex":
+        """Build an index with at most that many `passages` and `queries` from each store.
+
+        A passage has at most `room` tokens.
+        """
         tables = [_passages(number, store, room, passages) for number, store in enumerate(stores)]
         found = Spans(stores, np.concatenate(tables))
         sentences = np.concatenate([_sentences(found, number) for number in range(len(found))])
@@ -72,7 +75,7 @@ class Index:
 
 
 def _passages(number: int, store: Store, room: int, most: int) -> np.ndarray:
-    """Documents are in the order of their hashes, so an even spread is a random sample."""
+    """Sample passages. Documents are ordered by hash, so even spacing is a random sample."""
     rows = []
     for index in _spread(len(store.hashes), most).tolist():
         length = int(store.offsets[index + 1] - store.offsets[index])
@@ -84,7 +87,7 @@ def _passages(number: int, store: Store, room: int, most: int) -> np.ndarray:
 
 
 def _sentences(passages: Spans, number: int) -> np.ndarray:
-    """A passage's sentences, as rows of a `Spans` table with the passage's number at the end."""
+    """Return a passage's sentences as rows of a `Spans` table, plus the passage's index."""
     store, index, offset, _ = passages.table[number]
     passage = passages.segment(number)
     starts = np.flatnonzero(passage.flags & SENTENCE_START)
@@ -94,6 +97,6 @@ def _sentences(passages: Spans, number: int) -> np.ndarray:
 
 
 def _spread(count: int, most: int) -> np.ndarray:
-    """At most so many numbers below `count`, at even distances."""
+    """Return at most `most` evenly spaced indices below `count`."""
     taken = min(count, most)
     return np.arange(taken) * count // max(taken, 1)

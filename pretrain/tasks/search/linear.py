@@ -1,6 +1,6 @@
 """Heads whose vectors are a linear map of fixed features, so that a step can rank every passage.
 
-They never run the encoder. What they learn is written into the model whenever that is saved.
+They never run the encoder. Their weights are written into the model whenever it is saved.
 """
 
 from typing import Any
@@ -17,19 +17,19 @@ from data_utils.lexical import inverse_document_frequency, lsa_word_vectors
 from pretrain.tasks.heads import Backbone, Head
 from pretrain.tasks.search.teachers import Ranking
 
-NEVER = -1e4  # a logit whose probability is 0
+NEVER = -1e4  # A logit whose probability is 0.
 TINY = 1e-6
 
 
 class CorpusOrder(Head):
-    """Learns the teacher's choice among all passages. The labels are the numbers of queries.
+    """Matches the teacher's distribution over all passages. The labels are query indices.
 
-    A query is copied from its own passage, which would so take all of the probability. The loss
-    therefore has two terms: the choice among all passages, and that among the others alone.
+    A query is copied from its source passage, which would therefore take all the probability. So
+    the loss has two terms: the KL divergence over all passages, and that over all but the source.
     """
 
     teacher_temperature: float
-    own_share: float  # the weight of the first term
+    own_share: float  # The weight of the first term.
 
     def __init__(self, encoder: Backbone, ranking: Ranking) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class CorpusOrder(Head):
         encoder.model.register_state_dict_pre_hook(lambda model, *_: self.write_into(model))
 
     def vectors(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns these queries' vectors and all passages', whose products are the logits."""
+        """Return these queries' vectors and all passages', whose products are the logits."""
         raise NotImplementedError
 
     def write_into(self, model: Any) -> None:
@@ -66,12 +66,12 @@ class CorpusOrder(Head):
 
 
 class WordVectors(CorpusOrder):
-    """A text's vector is the sum of its tokens'. They start from an LSA of the passages."""
+    """Embeds a text as the sum of its token vectors, which are initialised by LSA."""
 
     teacher_temperature = 1.0
     own_share = 0.5
     temperature = 0.1
-    size = 0.01  # of a typical weight at the start, so that the usual learning rates suit
+    size = 0.01  # The scale of the initial weights, chosen so that the usual learning rates work.
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class WordVectors(CorpusOrder):
         super().__init__(encoder, ranking)
         pass_embeddings_through(encoder.model)
         rows, width = encoder.model.get_input_embeddings().weight.shape
-        # A step works only on the rows of the tokens that the passages hold.
+        # A step uses only the rows of the tokens that occur in the passages.
         used = np.unique(np.concatenate(passages))
         counts = _counts(passages, used)
         self.used = _constant(used.astype(np.int64))
@@ -116,10 +116,10 @@ class WordVectors(CorpusOrder):
 
 
 class Projection(CorpusOrder):
-    """A text's vector is the frozen embedder's, times a matrix that starts as the identity.
+    """Multiplies the frozen embedder's vectors by a matrix that starts as the identity.
 
-    A query's logits are standardised as the teacher's scores are. So no temperature has to suit
-    the embedder, whose cosines may span a wide range or a narrow one.
+    A query's logits are standardised, as the teacher's scores are. The temperature therefore does
+    not depend on the range of the embedder's cosines.
     """
 
     teacher_temperature = 0.5
@@ -171,7 +171,7 @@ class _Counts(nn.Module):
 
 
 class _Product(torch.autograd.Function):
-    """A sparse matrix times a dense one. torch's own gradient would transpose it at each step."""
+    """A sparse-dense product with a stored transpose, which torch would recompute at each step."""
 
     @staticmethod
     def forward(ctx: Any, dense: Tensor, matrix: _Counts, transposed: _Counts) -> Tensor:
@@ -184,17 +184,17 @@ class _Product(torch.autograd.Function):
 
 
 def _counts(texts: list[np.ndarray], used: np.ndarray) -> sparse.csr_matrix:
-    """How often each text holds each of the `used` ids."""
+    """Return the count of each of the `used` ids in each text."""
     rows = np.repeat(np.arange(len(texts)), list(map(len, texts)))
     columns = used.searchsorted(np.concatenate(texts))
     return sparse.csr_matrix((np.ones(len(rows), np.float32), (rows, columns)))
 
 
 def _centred(vectors: Tensor) -> Tensor:
-    """The encoder's layer norms take away each vector's mean, so training does too."""
+    """Subtract each vector's mean, as the encoder's layer norms will."""
     return vectors - vectors.mean(1, keepdim=True)
 
 
 def _constant(array: np.ndarray) -> Tensor:
-    """A tensor that follows the head to its device, and stays out of the checkpoints."""
+    """Return a buffer that moves with the head but is not saved in checkpoints."""
     return nn.Buffer(torch.from_numpy(array), persistent=False)

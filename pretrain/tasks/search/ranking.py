@@ -1,7 +1,7 @@
-"""The tasks that learn a teacher's order of passages, with the corpus's sentences as queries.
+"""Tasks that learn a teacher's ranking of passages, using the corpus's sentences as queries.
 
-`rank` trains the whole encoder, and so can afford a few passages for each query. `words` and
-`project` train one linear map, and so every query of theirs ranks the whole corpus.
+`rank` trains the full encoder, so it can afford only a few passages per query. `words` and
+`project` train one linear map, so each query can rank the entire corpus.
 """
 
 import logging
@@ -17,7 +17,7 @@ from data_utils.support.options import Count, Pairs, setting
 from data_utils.tokenizing.tokenizer import load_tokenizer
 from pretrain.tasks.base import Context, Outcome, Score, Targets
 from pretrain.tasks.search.base import SHORTEST_QUERY, SearchTask
-from pretrain.tasks.search.index import Index
+from pretrain.tasks.search.index import PassageIndex
 from pretrain.text.documents import FRAME, Document, Segment
 from pretrain.text.example import Example, Rows
 from pretrain.text.sampler import TextSource
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 LEXICAL = {"bm25": 1.0, "lsa": 0.5}
 FEWEST_PASSAGES = 20
-LONGEST_PASSAGE = 512  # tokens, for an embedder that names no limit of its own
+LONGEST_PASSAGE = 512  # In tokens, for an embedder with no limit of its own.
 TeacherName = Literal["bm25", "lsa", "start", "teacher"]
 Weights = Annotated[dict[TeacherName, Annotated[float, Field(gt=0)]], Pairs]
 QUERIES = "the most sentences of a corpus that serve as queries"
@@ -53,7 +53,9 @@ class RankingTask(SearchTask):
         super().set_up(context)
         self.context = context
         room = self.room_in(self.passage_length(), "document")
-        self.index = Index.of(context.stores, room, self.options.passages, self.options.queries)
+        self.index = PassageIndex.of(
+            context.stores, room, self.options.passages, self.options.queries
+        )
         if len(self.index.passages) < FEWEST_PASSAGES:
             raise UserError(
                 f"{self.name} needs {FEWEST_PASSAGES} passages to rank, and the text has "
@@ -66,14 +68,14 @@ class RankingTask(SearchTask):
         self.teacher_hash = context.model_folder("teacher").digest if has_teacher else None
 
     def difficulty(self) -> tuple[int, ...]:
-        """An extension adds passages to rank, and a lower score is then no sign of forgetting."""
+        """Return the number of passages. Adding more lowers the score without any forgetting."""
         return (len(self.index.passages),)
 
     def identity(self) -> str | None:
         return self.teacher_hash
 
     def passage_length(self) -> int:
-        """Returns the most tokens in a passage's example."""
+        """Return the most tokens in a passage's example."""
         return self.config.max_length or LONGEST_PASSAGE
 
     def default_teachers(self) -> dict[str, float]:
@@ -81,7 +83,7 @@ class RankingTask(SearchTask):
         return LEXICAL | start | ({"teacher": 1.0} if "teacher" in self.context.models else {})
 
     def teachers(self) -> "Teachers":
-        """A command that trains nothing has fetched no weights, and shows BM25's candidates."""
+        """Load the teachers. A command that does not train uses only the lexical ones."""
         from pretrain.tasks.search.teachers import Teachers, load_teacher
 
         context = self.context
@@ -101,13 +103,13 @@ class RankingTask(SearchTask):
         return CachingEmbedder(folder, str(self.context.device), files=self.files)
 
     def score(self, outcome: Outcome) -> Score:
-        """How often the student's first choice is the teacher's."""
+        """Return how often the student's top passage is the teacher's."""
         agreement, chance = outcome.predictions.mean(0).tolist()
         return Score("agreement", agreement, chance)
 
 
 class Rank(RankingTask):
-    """Order a few of a query's retrieved passages as the teacher does."""
+    """Rank a few retrieved passages for each query as the teacher does."""
 
     name = "rank"
     rows_per_group = 4  # A row holds one candidate, and the first holds the query too.
@@ -125,7 +127,7 @@ class Rank(RankingTask):
         return min(style.seq_length for style in self.context.styles)
 
     def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
-        """The candidates are the best passage that is not the query's own, and random others."""
+        """Return a query, the best passage other than its source, and random other candidates."""
         numbers = self.index.queries.within(source.sampler.corpus)
         if not len(numbers):
             return []
@@ -160,7 +162,7 @@ class Rank(RankingTask):
 
 
 class LinearRanking(RankingTask):
-    """A row shows its queries, each labelled with its number. The head holds all else."""
+    """A ranking task whose rows only list query indices. The head holds the features."""
 
     alone = True
     groups_per_row = 1
@@ -173,7 +175,7 @@ class LinearRanking(RankingTask):
             self.teachers().ranking()  # This fills the cache, so that a head is quick to make.
 
     def views(self, source: TextSource, rng: np.random.Generator) -> list[Example]:
-        """The encoder never reads the example, so one holds all the queries that fit."""
+        """Return one example with as many queries as fit. The encoder never reads it."""
         numbers = self.index.queries.within(source.sampler.corpus)
         if not len(numbers):
             return []
@@ -196,7 +198,7 @@ class LinearRanking(RankingTask):
 
 
 class Words(LinearRanking):
-    """Fit a vector to each token, and make the encoder give the mean of a text's."""
+    """Fit a vector for each token, and make the encoder output the mean over a text."""
 
     name = "words"
 
@@ -219,7 +221,7 @@ class Words(LinearRanking):
 
 
 class Project(LinearRanking):
-    """Fit a dense layer that follows an embedder, whose own weights stay as they are."""
+    """Fit a dense layer on top of a frozen embedder."""
 
     name = "project"
 
@@ -237,7 +239,7 @@ class Project(LinearRanking):
         super().set_up(context)
 
     def start_model(self) -> "CachingEmbedder":
-        """Every checkpoint holds the start's encoder, so a resume needs no other folder."""
+        """Load the frozen embedder. Every checkpoint has it, so a resume needs no other folder."""
         from backbones.embedder import CachingEmbedder
 
         assert self.context.folder

@@ -1,6 +1,6 @@
-"""Teachers rank an index's passages for each of its queries. What they find is cached on disk.
+"""Teachers that rank an index's passages for each query. The rankings are cached on disk.
 
-Each teacher's scores for a query are standardised over the passages, so that they can be added.
+Each teacher's scores for a query are standardised over the passages, so that they can be summed.
 """
 
 import hashlib
@@ -19,31 +19,31 @@ from backbones.reranker import Reranker
 from data_utils.lexical import LexicalIndex
 from data_utils.support.files import build_once, cache_root, digest
 from data_utils.tokenizing.tokenizer import WORDPIECE, Tokenizer
-from pretrain.tasks.search.index import Index, Spans
+from pretrain.tasks.search.index import PassageIndex, Spans
 
 log = logging.getLogger(__name__)
 
-VERSION = 1  # of the cached arrays
-CANDIDATES = 32  # the passages that are kept for a query, besides its own
-RERANKED = 8  # the best of them, which a cross-encoder reads
+VERSION = 1  # The format of the cached arrays.
+CANDIDATES = 32  # The passages kept for each query, besides its source passage.
+RERANKED = 8  # How many of the top candidates a cross-encoder scores.
 TEXTS_AT_ONCE = 256
 
-Scorer = Callable[[slice], np.ndarray]  # gives some queries' scores, as (queries, passages)
+Scorer = Callable[[slice], np.ndarray]  # Scores a slice of the queries, as (queries, passages).
 
 
 class Ranking(NamedTuple):
-    """Both are (queries, 1 + candidates): a query's own passage, then the others, best first."""
+    """Two (queries, 1 + candidates) arrays: the source passage, then the others, best first."""
 
     passages: np.ndarray
     scores: np.ndarray
 
 
 class Teachers:
-    """`weights` has each one's share. Those but bm25 and lsa are among `models`."""
+    """A weighted mix of teachers. `models` holds all those in `weights` except bm25 and lsa."""
 
     def __init__(
         self,
-        index: Index,
+        index: PassageIndex,
         weights: Mapping[str, float],
         models: Mapping[str, CachingEmbedder | Reranker],
         tokenizer: Tokenizer,
@@ -61,7 +61,7 @@ class Teachers:
         return Ranking(*self._cached([spans, sorted(self.weights.items()), models], self._rank))
 
     def vectors(self, embedder: CachingEmbedder, spans: Spans, role: str) -> np.ndarray:
-        """Returns (spans, width). Each store's are cached apart, for the sake of `extend`."""
+        """Return the (spans, width) vectors. They are cached per store, so `extend` reuses them."""
 
         def of_store(part: Spans) -> np.ndarray:
             def encode() -> list[np.ndarray]:
@@ -75,9 +75,9 @@ class Teachers:
         return np.concatenate([of_store(part) for part in parts if len(part)])
 
     def _examples(self, embedder: CachingEmbedder, spans: Spans, piece: slice, role: str) -> list:
-        """The stored ids serve a model with our vocabulary. Any other reads the decoded text."""
+        """Return model inputs: the stored ids if the vocabulary is the same, else retokenised."""
         numbers = range(len(spans))[piece]
-        # Where tokens hold their spaces, a prompt changes the text's first token.
+        # In a tokenizer that keeps spaces, a prompt changes the text's first token.
         joins = self.tokenizer.kind != WORDPIECE and embedder.config.prompt(role)
         if joins or embedder.vocabulary != self.tokenizer.vocab():
             return embedder.tokenize(self._texts(spans, numbers), role)
@@ -148,7 +148,7 @@ def load_teacher(folder: ModelFolder, device: str) -> CachingEmbedder | Reranker
 def _rerank(
     ranking: Ranking, model: Reranker, share: float, passages: list[str], queries: list[str]
 ) -> None:
-    """Moves the best candidates' scores towards the model's order, and keeps their spread."""
+    """Move the top candidates' scores towards the cross-encoder's order, keeping their spread."""
     best = slice(1, 1 + RERANKED)
     for piece in _pieces(len(queries), "Reranking passages"):
         candidates = ranking.passages[piece, best]

@@ -72,7 +72,7 @@ def values(text):
 @pytest.fixture(autouse=True)
 def without_the_verdict(monkeypatch):
     """tests/pretrain/test_smaller.py is about the verdict."""
-    monkeypatch.setattr("pretrain.commands.smaller.StudentScoring.run", lambda *_: None)
+    monkeypatch.setattr("pretrain.reporting.students.StudentScoring.run", lambda *_: None)
     monkeypatch.setattr("pretrain.reporting.report.write_report", lambda *_: None)
 
 
