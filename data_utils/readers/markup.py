@@ -15,12 +15,14 @@ PARAGRAPH_END = "\u2029"
 INVISIBLE = "head, script, style, template, rt, rp"  # The last two are ruby readings.
 BLOCKS = "p, div, li, dt, dd, td, th, br, summary, blockquote, pre, h1, h2, h3, h4, h5, h6"
 FOOTNOTES = "sup:has(> a[href^='#']), ol[class*=references]"
+# An HTML parser would take the rest of the page for the content of such a tag.
+XHTML_EMPTY_TAG = re.compile(rb"<(title|script|style|textarea|iframe)\b[^<>]*/>")
 TRAFILATURA_BLOCKS = ("p", "head", "item", "cell", "quote", "lb", "div")
 
 # Text between two rules is front matter only if it starts with a key such as `title:`, and every
 # other line is a key, a comment, a list item, a TOML table or indented.
 FRONT_MATTER = re.compile(
-    r"""\s*(---|\+\+\+) *\n(#.*\n)*["']?(Title|[a-z_][\w.-]*)["']? *[:=].*\n"""
+    r"""\s*(---|\+\+\+) *\n(#.*\n)*["']?(Title|Author|Date|[a-z_][\w.-]*)["']? *[:=].*\n"""
     r"""((?>[\w "'.-]{1,40}[:=].*|[-#\[\] \t].*|)\n)*?(\1|\.\.\.) *(\n|$)"""
 )
 # Site generators' additions to Markdown: template tags, heading anchors and alert types.
@@ -31,7 +33,7 @@ def read_html(file: InputFile) -> Iterator[list[str]]:
     """Decode and parse a page as a browser does, and yield its main text."""
     import turbohtml
 
-    content = _content(file)
+    content = XHTML_EMPTY_TAG.sub(b"", _content(file))
     markup = _decoded(file) if file.reading.encoding else content
     page = turbohtml.parse(markup, detect_encoding=True).remove(f"rt, rp, {FOOTNOTES}")
     # Unclosed tags nest without end, so the structure no longer says where the main text is.

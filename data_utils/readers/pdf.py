@@ -28,6 +28,7 @@ PAGE_NUMBER = re.compile(r"\W*(page\W*)?\d{1,4}(\W*(of|/)\W*\d+)?\W*", re.IGNORE
 NUMBER = re.compile(r"\d{1,6}")
 MARGIN_NUMBERS = (re.compile(r"^\d{1,5}(?![\d.,)]) ?"), re.compile(r" ?(?<!\d)\d{1,5}$"))
 MIN_LINE_NUMBERS = 4
+DIGIT_COLUMN = re.compile(r"123456789(?=\s+10\b)")  # PDFium takes it for vertical text.
 
 BULLET = re.compile(r"^[•◦▪■●‣·\uf0a7\uf0b7]\s*")
 ITEM_NUMBER = re.compile(r"(\(?\w{1,4}\)|\d+\.[\d.]*|[a-zA-Z]\.) ")
@@ -124,7 +125,7 @@ def _page_text(textpage: Any) -> str:
 
 def _lines(text: str) -> Page:
     text = LIGATURE.sub(lambda letters: unicodedata.normalize("NFKC", letters[0]), text)
-    text = LINE_END_HYPHEN.sub(f"{SOFT_HYPHEN}\n", text)
+    text = LINE_END_HYPHEN.sub(f"{SOFT_HYPHEN}\n", DIGIT_COLUMN.sub("", text))
     return list(filter(None, (" ".join(line.split()) for line in text.splitlines())))
 
 

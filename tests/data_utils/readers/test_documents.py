@@ -124,6 +124,11 @@ def test_a_web_page_gives_its_article(read, name):
     ]
 
 
+def test_xhtmls_empty_tags_hide_no_text(read):
+    page = f"<html><head><title/><script src='a.js'/></head><body><p>{FIRST}</p></body></html>"
+    assert read("a.xhtml", page) == [[FIRST]]
+
+
 def test_a_plain_web_page_keeps_its_lists(read):
     paragraphs = "".join(f"<p>{number}. {FIRST} {SECOND}</p>" for number in range(4))
     page = f"<html><body>{paragraphs}<ul><li>Moor at the quay</li></ul></body></html>"
@@ -168,6 +173,14 @@ def test_line_numbers_stay_out_of_a_pdfs_sentences(read, numbered):
     lines = [numbered(number, line) for number, line in enumerate(WRAPPED, 1)]
     pages = [[line for group in page for line in group] for page in (lines[:23], lines[23:])]
     assert read("a.pdf", as_pdf(pages)) == [[" ".join(WRAPPED).replace("- ", "")]]
+
+
+def test_a_column_of_line_numbers_is_left_out(read):
+    lines = [(70, row, line) for row, line in enumerate(WRAPPED)]
+    numbers = [(500, row, row + 1) for row in range(len(WRAPPED))]
+    for items in (numbers + lines, lines + numbers):
+        page = " ".join(f"BT /F 10 Tf {x} {750 - 14 * row} Td ({s}) Tj ET" for x, row, s in items)
+        assert read("a.pdf", as_pdf([page])) == [[" ".join(WRAPPED).replace("- ", "")]]
 
 
 def test_a_pdfs_numbered_lists_and_tables_keep_their_numbers(read):
