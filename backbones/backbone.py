@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from backbones import apex, deberta, layers, loading
 from backbones.attention import Attention
-from backbones.configs import read_config
 from backbones.families import FAMILIES, GELU, family_of
 from backbones.fast import speed_up
 from backbones.last_layer import skip_unread
@@ -157,11 +156,11 @@ class Backbone(nn.Module):
 
         `source` is a hub name, a folder, or a config for a new model.
         """
-        is_new = not isinstance(source, str | Path)
-        folder = None if is_new else ModelFolder.open(source, self.options.cache_dir).path
-        config = read_config(folder) if folder else copy.deepcopy(source)
+        is_named = isinstance(source, str | Path)
+        folder = ModelFolder.open(source, self.options.cache_dir) if is_named else None
+        config = folder.read_config() if folder else copy.deepcopy(source)
         family_of(config).set_dropout(config, *self.family.dropout(self.model.config))
-        model = loading.load_model(folder, config) if folder else loading.new_model(config)
+        model = loading.load_model(folder.path, config) if folder else loading.new_model(config)
         # Its family may have no unpadded path.
         attention = "dense" if self.options.attention == "dense" else "auto"
         options = replace(self.options, attention=attention, freeze_layers=None)

@@ -17,18 +17,11 @@ FILES_TO_COPY = (*hub.SMALL_FILES, "spm.model", TASK_FILE, TRAINING_ROWS)
 NOT_BY_LAYER = ("side_files", "untrained_heads", "pos_att_type")
 
 
-def kept_layers(depth: int, count: int) -> list[int]:
-    """Return the indices of the layers to keep: the first, the last, and others evenly spaced.
-
-    A model that loses its last layer takes far longer to recover.
-    """
-    return [number * (depth - 1) // max(count - 1, 1) for number in range(count)]
-
-
 def cut_model(folder: Path, count: int | None, cache_dir: str | None) -> Path:
     """Return a cached copy of a model with only `count` layers, and all its other files.
 
-    If no layer would be removed, `folder` itself is returned.
+    The first and the last layer are kept, with others evenly spaced between them. If no layer would
+    be removed, `folder` itself is returned.
     """
     if not count:
         return folder
@@ -40,7 +33,8 @@ def cut_model(folder: Path, count: int | None, cache_dir: str | None) -> Path:
         raise UserError(f"keep_layers is {count}, but the model has {depth} layers. Lower it.")
     if count == depth:
         return folder
-    kept = kept_layers(depth, count)
+    # A model that loses its last layer takes far longer to recover.
+    kept = [number * (depth - 1) // max(count - 1, 1) for number in range(count)]
     names = {*FILES_TO_COPY, *getattr(config, "side_files", ())}
     beside = files_in(folder, folder, names) | embedder_files(folder)
 

@@ -17,7 +17,7 @@ TASK_FILE = "task.json"  # Describes the task of a fine-tuned model.
 TRAINING_ROWS = "training_rows.json"  # Digests of the rows that a model was fine-tuned on.
 
 
-def model_folder(folder: Path) -> Path:
+def encoder_folder(folder: Path) -> Path:
     """Return the folder that holds the encoder's config, weights and tokenizer."""
     modules = _modules(folder)
     if modules:
@@ -53,7 +53,7 @@ def read_config_values(source: Path) -> dict[str, Any]:
 
 def sentence_files(folder: Path) -> dict[str, bytes]:
     """Return the files that make the encoder in `folder` a sentence encoder, by relative path."""
-    is_inner = folder.name.startswith("0_") and model_folder(folder.parent) == folder
+    is_inner = folder.name.startswith("0_") and encoder_folder(folder.parent) == folder
     root = folder.parent if is_inner else folder
     modules = _modules(root)
     if not modules:

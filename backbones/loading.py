@@ -18,15 +18,19 @@ from transformers import (
     AutoModelForPreTraining,
 )
 
-from backbones.configs import read_config as read_config
 from backbones.families import family_of
 from backbones.folders import TRAINING_ROWS, files_in, write_files
 from backbones.pretrained import from_config, save_pretrained
-from backbones.pretrained import quiet_transformers as quiet_transformers
 from backbones.sentence import embedder_files
-from backbones.weights import DISCRIMINATOR as DISCRIMINATOR
+from backbones.weights import (
+    DISCRIMINATOR,
+    Loaded,
+    part_of,
+    read_weights,
+    refuse_missing,
+    warn_of_unused,
+)
 from backbones.weights import MLM_HEAD as MLM_HEAD
-from backbones.weights import Loaded, part_of, read_weights, refuse_missing, warn_of_unused
 from data_utils.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger("pretrain")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from backbones.families import max_length
-from backbones.folders import TASK_FILE, has_config, model_folder, read_config_values
+from backbones.folders import TASK_FILE, encoder_folder, has_config, read_config_values
 from backbones.sentence import embedder_files
 from data_utils.support import hub
 from data_utils.support.errors import UserError
@@ -55,7 +55,7 @@ class ModelFolder:
                 raise UserError(f"{name} has several models. Give one of: {choices}.")
             folders = tuned or folders
         for folder in folders:
-            model = cls(model_folder(folder), commit)
+            model = cls(encoder_folder(folder), commit)
             if has_config(model.path) and not (for_prediction and model.kind == "encoder"):
                 return model
         if for_prediction:

@@ -12,7 +12,6 @@ import numpy as np
 import safetensors.numpy
 
 from backbones.folders import MODULES, sentence_files
-from backbones.rows import passage_starts
 from data_utils.support.errors import UserError
 
 GENERAL = "config_sentence_transformers.json"
@@ -169,9 +168,6 @@ def projection_in(files: Mapping[str, bytes]) -> np.ndarray | None:
     """Return the matrix that `with_projection` added, or None."""
     weights = files.get(f"{_projection_path(files)}/model.safetensors")
     return safetensors.numpy.load(weights)["linear.weight"] if weights else None
-
-
-window_starts = passage_starts
 
 
 def _projection_path(files: Mapping[str, bytes]) -> str | None:

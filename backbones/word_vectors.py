@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from backbones.loading import MLM_HEAD, untrained_heads
+from backbones.loading import MLM_HEAD, mark_untrained
 from data_utils.support.errors import UserError
 
 SPARE = 2  # The extra dimensions of each embedding.
@@ -61,7 +61,7 @@ def pass_embeddings_through(model: Any) -> None:
             f"words cannot write its vectors into this {model.config.model_type} model. "
             "Start from a BERT, or give --modes ict,rank."
         )
-    model.config.untrained_heads = sorted({*untrained_heads(model), MLM_HEAD})
+    mark_untrained(model, MLM_HEAD)
 
 
 def _last_to_run(norms: list[nn.LayerNorm], encoder: Any, ids: Tensor) -> nn.LayerNorm | None:

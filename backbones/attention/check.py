@@ -9,6 +9,7 @@ from torch import Tensor
 
 from backbones.attention import dense
 from backbones.attention.unpadded import Kernel
+from backbones.device import forked_rng
 from backbones.offsets import example_offsets
 
 # The test rows: a single token, padding, and examples longer than a kernel tile or a window.
@@ -33,7 +34,7 @@ def find_fault(
 ) -> str | None:
     """Return what is wrong with the kernel, or None. The global random state is unchanged."""
     with (
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        forked_rng(device),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),

@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoModelForPreTraining, AutoModelForSequenc
 from backbones.backbone import make_backbone
 from backbones.configs import read_config
 from backbones.families import FAMILIES
-from backbones.folders import has_config, model_folder
+from backbones.folders import encoder_folder, has_config
 from backbones.loading import export_model, load_model, load_weights, pipeline_tag, save_model
 from data_utils.tokenizing.tokenizer import load_tokenizer
 from pretrain import UserError
@@ -230,7 +230,7 @@ def test_a_trainers_output_folder_names_its_newest_checkpoint(saved, tmp_path, w
     if with_config:
         shutil.copy(folder / "config.json", tmp_path / "output")
     with pytest.raises(UserError, match="checkpoint-1000"):
-        for_pretraining(model_folder(tmp_path / "output"))
+        for_pretraining(encoder_folder(tmp_path / "output"))
 
 
 def test_a_cased_embedder_that_lowercases_is_trained_on_what_it_reads_in_use(saved, tmp_path):
@@ -307,7 +307,7 @@ def test_a_sentence_encoder_stays_one(saved, tmp_path, layout):
         (folder / "modules.json").write_text(
             json.dumps([modules[0] | {"path": "0_Transformer"}, *modules[1:]])
         )
-    model, own = for_pretraining(model_folder(folder)), load_tokenizer(model_folder(folder))
+    model, own = for_pretraining(encoder_folder(folder)), load_tokenizer(model_folder(folder))
     shutil.rmtree(folder)
     save_model(model, own, tmp_path / "checkpoint")
     export_model(model := for_pretraining(tmp_path / "checkpoint"), own, tmp_path / "out")
@@ -320,4 +320,4 @@ def test_a_sentence_encoder_stays_one(saved, tmp_path, layout):
 def test_a_bad_list_of_modules_is_refused(tmp_path, modules):
     (tmp_path / "modules.json").write_text(modules)
     with pytest.raises(UserError, match=r"modules\.json"):
-        model_folder(tmp_path)
+        encoder_folder(tmp_path)

@@ -19,48 +19,40 @@ from glue_eval.encoding.rows import Tokenization
 from glue_eval.kinds import TASK_FILE, Kind, read_kind
 
 
-def find_model(name: str, cache_dir: str | None) -> Path:
-    return ModelFolder.open(name, cache_dir).path
-
-
-def fingerprint(folder: Path) -> str:
-    return ModelFolder(folder).digest
-
-
 class Candidate:
     """A model that is known to load, with its tokenizer."""
 
     def __init__(self, folder: Path, max_seq_length: int | Literal["auto"] = "auto") -> None:
-        self.model = ModelFolder(folder)
-        self.tokenization = Tokenization.of_model(self.model, max_seq_length)
+        self.folder = ModelFolder(folder)
+        self.tokenization = Tokenization.of_model(self.folder, max_seq_length)
         with torch.random.fork_rng([]):
-            self.model.load(Kind.auto_class, self.model.read_config())
+            self.folder.load(Kind.auto_class, self.folder.read_config())
 
     def as_trained(self, kind: Kind, labels: Sequence[str] | None) -> tuple[Any, Kind]:
         """Return the model with its existing head, and the task's `Kind` adapted to that head.
 
         `labels` names the head's outputs, in place of the names in the model's config.
         """
-        model = load_task_model(self.model, kind.auto_class)
+        model = load_task_model(self.folder, kind.auto_class)
         count = model.config.num_labels
         if labels and len(labels) != count:
             raise UserError(
                 f"model_labels lists {len(labels)} classes, but the model has {count} outputs."
             )
-        if (self.model.path / TASK_FILE).is_file():
-            kind = replace(kind, fitted=read_kind(self.model.path)[0].fitted)
+        if (self.folder.path / TASK_FILE).is_file():
+            kind = replace(kind, fitted=read_kind(self.folder.path)[0].fitted)
         names = labels or [str(model.config.id2label[number]) for number in range(count)]
         return model, kind.for_finished_model(names)
 
     def for_task(self, kind: Kind, dropout: float | None, weights: Path | None = None) -> Any:
         """Return the model, or the one saved in `weights`, with a new output layer."""
-        config = self.model.read_config()
+        config = self.folder.read_config()
         config.update(kind.head())
         for key, value in config.to_dict().items():
             if dropout is not None and "dropout" in key and type(value) in (int, float):
                 setattr(config, key, dropout)
         model = load_task_model(
-            ModelFolder(weights) if weights else self.model, kind.auto_class, config
+            ModelFolder(weights) if weights else self.folder, kind.auto_class, config
         )
         # A loaded output layer may have the right size but belong to another task.
         layer = _output_layer(model)

@@ -1,7 +1,5 @@
 """Run a trial on this process's device: load the model, fine-tune it, predict and score."""
 
-import hashlib
-import json
 import logging
 import platform
 from contextlib import suppress
@@ -16,8 +14,15 @@ import numpy as np
 import torch
 
 import backbones
-from backbones.device import choose_device, choose_precision, device_name, is_out_of_memory
+from backbones.device import (
+    choose_device,
+    choose_precision,
+    device_name,
+    forked_rng,
+    is_out_of_memory,
+)
 from data_utils.support.errors import UserError
+from data_utils.support.files import digest, file_sha256
 from data_utils.support.ranks import local_rank
 from glue_eval.config import GlueSettings
 from glue_eval.encoding import excerpts
@@ -57,11 +62,9 @@ class Worker:
 
     def identity(self) -> str:
         """Hash what a trial depends on besides its inputs: our code, the libraries, the device."""
-        digest = hashlib.sha256(json.dumps([versions(), device_name(self.device)]).encode())
-        for package in (Path(__file__).parents[1], Path(backbones.__file__).parent):
-            for file in sorted(package.rglob("*.py")):
-                digest.update(file.read_bytes())
-        return digest.hexdigest()[:16]
+        packages = (Path(__file__).parents[1], Path(backbones.__file__).parent)
+        code = [file_sha256(file) for path in packages for file in sorted(path.rglob("*.py"))]
+        return digest([versions(), device_name(self.device), code])
 
     def check(self, data: TaskData) -> Kind:
         """Prepare a task for this model, and return its `Kind` as the model will answer it.
@@ -75,8 +78,7 @@ class Worker:
         if data.task.name in self.settings.extra_tasks and not self.settings.score_seen_rows:
             leave_out_training_rows(data, self.folder)
         if not data.train:
-            with torch.random.fork_rng([]):
-                _, kind = self.candidate.as_trained(kind, self.settings.model_labels)
+            _, kind = self.candidate.as_trained(kind, self.settings.model_labels)
         split = data.train or data.dev[data.task.name]
         tokenizer = self.candidate.tokenization.tokenizer
         tokens = self.encode(kind, split).fields["input_ids"]
@@ -96,8 +98,7 @@ class Worker:
         """Run a trial from the weights in `start`, if given, and save its model in `keep_in`."""
         began = clock()
         try:
-            # Leave the caller's random state unchanged.
-            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            with forked_rng(self.device):
                 record = self._do(trial, keep_in, start)
         except RuntimeError as error:
             if not is_out_of_memory(error):

@@ -64,15 +64,14 @@ class RankingTask(SearchTask):
         self.weights = self.options.teachers or self.default_teachers()
         for role in self.weights.keys() - LEXICAL.keys() - context.models.keys():
             raise UserError(f"{self.name}_teachers names {role}, and this run has no such model.")
-        has_teacher = "teacher" in self.weights
-        self.teacher_hash = context.model_folder("teacher").digest if has_teacher else None
+        self.teacher = context.model_folder("teacher") if "teacher" in self.weights else None
 
     def difficulty(self) -> tuple[int, ...]:
         """Return the number of passages. Adding more lowers the score without any forgetting."""
         return (len(self.index.passages),)
 
     def identity(self) -> str | None:
-        return self.teacher_hash
+        return self.teacher.digest if self.teacher else None
 
     def passage_length(self) -> int:
         """Return the most tokens in a passage's example."""
@@ -89,8 +88,8 @@ class RankingTask(SearchTask):
         context = self.context
         weights = self.weights if context.device else LEXICAL
         models = {}
-        if "teacher" in weights:
-            models["teacher"] = load_teacher(context.model_folder("teacher"), str(context.device))
+        if self.teacher and context.device:
+            models["teacher"] = load_teacher(self.teacher, context.device)
         if "start" in weights:
             models["start"] = self.start_model()
         by_name = {str(name): weight for name, weight in weights.items()}
