@@ -307,7 +307,7 @@ def test_a_sentence_encoder_stays_one(saved, tmp_path, layout):
         (folder / "modules.json").write_text(
             json.dumps([modules[0] | {"path": "0_Transformer"}, *modules[1:]])
         )
-    model, own = for_pretraining(encoder_folder(folder)), load_tokenizer(model_folder(folder))
+    model, own = for_pretraining(encoder_folder(folder)), load_tokenizer(encoder_folder(folder))
     shutil.rmtree(folder)
     save_model(model, own, tmp_path / "checkpoint")
     export_model(model := for_pretraining(tmp_path / "checkpoint"), own, tmp_path / "out")
