@@ -44,19 +44,6 @@ def known_documents(store: Store, others: Iterable[Store]) -> np.ndarray:
     return bounds[bounds[:, 0].argsort()]
 
 
-def without_passages(
-    store: Store, texts: Iterable[str], cache_dir: str | Path | None = None
-) -> tuple[Store, int]:
-    passages = scored_passages(store, texts, cache_dir)
-    return without_ranges(store, passages, cache_dir), len(passages)
-
-
-def without_documents(
-    store: Store, others: Iterable[Store], cache_dir: str | Path | None = None
-) -> Store:
-    return without_ranges(store, known_documents(store, others), cache_dir)
-
-
 def without_ranges(store: Store, ranges: np.ndarray, cache_dir: str | Path | None = None) -> Store:
     """Return a cached copy of the store without these sorted (start, end) token ranges.
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from data_utils import occurrences, passages
-from data_utils.passages import found_in, without_passages
+from data_utils.passages import found_in, scored_passages, without_ranges
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import load_tokenizer
 from kit import save_tokenizer
@@ -17,6 +17,11 @@ ARRAYS = ("tokens", "flags", "hashes", "offsets", "document_frequency", "signatu
 def sentence(rng, length=24):
     words = ["".join(rng.choices("abcdefghijklmnop", k=rng.randint(3, 7))) for _ in range(length)]
     return " ".join(words).capitalize() + "."
+
+
+def without_passages(store, texts, cache_dir):
+    ranges = scored_passages(store, texts, cache_dir)
+    return without_ranges(store, ranges, cache_dir), len(ranges)
 
 
 def text_of(documents):
