@@ -6,7 +6,7 @@ from data_utils.support import markdown
 from data_utils.support.options import format_count
 from glue_eval.scoring.cards import write_card
 from glue_eval.serving.finding import description_of
-from pretrain.planning.spec import summarise, without_folders
+from pretrain.planning.spec import PlanSummary, summarise, without_folders
 from pretrain.reporting.judging import judge
 from pretrain.reporting.runs import RunView
 from pretrain.reporting.verdict import Verdict
@@ -21,7 +21,7 @@ def write_export_card(export: Path, saved: Checkpoint) -> None:
         _verdict(export, saved).to_markdown(),
         "## Training",
         markdown.escape(_origin(export, saved)),
-        _stages(saved),
+        plan_table(summarise(saved.spec.stages), saved.progress.tokens),
     )
     write_card(export, description_of(export), body)
 
@@ -40,11 +40,14 @@ def _verdict(export: Path, saved: Checkpoint) -> Verdict:
         advice = "To measure them, run python -m pretrain evaluate or python -m glue_eval."
         answer = "No scores are known for these weights."
         return Verdict(step=step, answer=answer, notes=[" ".join([*reasons, advice])])
-    scored = run.choice_at(step)
+    scored = read_choice(
+        run.folder.model if step == run.exported_step else run.folder.results_folder(step)
+    )
     if read_choice(export) or not scored or scored.blend in (None, 1):
         return judge(run, step)
     run.lines = [line for line in run.lines if line["step"] != step or "blend" not in line]
-    verdict = judge(run, step, with_tasks=False)
+    run.results_at.pop(step, None)
+    verdict = judge(run, step)
     verdict.notes.append("No scores on a task are known: the run scored a blend of these weights.")
     return verdict
 
@@ -78,9 +81,10 @@ def _origin(export: Path, saved: Checkpoint) -> str:
     return " ".join(sentences)
 
 
-def _stages(saved: Checkpoint) -> str:
-    rows, tokens = [], saved.progress.tokens
-    for stage in summarise(saved.spec.stages)["stages"]:
+def plan_table(plan: PlanSummary, tokens: int) -> str:
+    """Return a Markdown table of the stages of a run that has trained on `tokens` so far."""
+    rows = []
+    for stage in plan["stages"]:
         tasks = ", ".join(f"{entry} {format_count(n)}" for entry, n in stage["tasks"].items())
         shape = f"{stage['batch_size']} x {stage['seq_length']}"
         trained = min(tokens, stage["tokens"])

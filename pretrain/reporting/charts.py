@@ -76,35 +76,6 @@ def curves(lines: Sequence[Curve], plan: PlanSummary, guess: float | None = None
     return _render(draw)
 
 
-def stage_plan(plan: PlanSummary) -> str:
-    """Draw a lane for each task. A bar's thickness is the task's share of the stage's steps."""
-    stages = plan["stages"]
-    entries = [entry for stage in stages for entry in (*stage["always"], *stage["tasks"])]
-    tasks = list(dict.fromkeys("+".join(entries).split("+")))
-
-    def draw(axes: Axes) -> None:
-        _lay_out_tokens(axes, plan)
-        start = 0
-        middles = []
-        for stage in stages:
-            tokens = stage["tokens"]
-            for lane, task in enumerate(tasks):
-                own = sum(n for entry, n in stage["tasks"].items() if task in entry.split("+"))
-                share = 1 if task in stage["always"] else own / tokens
-                if share:
-                    axes.barh(lane, tokens, 0.8 * share, start, color=colour(lane), ec="white")
-            middles.append(start + tokens / 2)
-            start += tokens
-        axes.set_yticks(range(len(tasks)), tasks)
-        axes.set_ylim(len(tasks) - 0.5, -0.5)
-        top = axes.secondary_xaxis("top")
-        names = [_label(stage["name"]) for stage in stages]
-        top.set_xticks(middles, names, rotation=0 if len(stages) < 5 else 90)
-        top.tick_params(length=0)
-
-    return _render(draw, height=1.1 + 0.32 * len(tasks))
-
-
 def gains_by_stage(columns: Sequence[str], gains: Mapping[str, Sequence[float | None]]) -> str:
     """Plot each set's or task's gain over the start, after each stage."""
 
@@ -117,19 +88,6 @@ def gains_by_stage(columns: Sequence[str], gains: Mapping[str, Sequence[float | 
         axes.axhline(0, color=GREY, linestyle="--", linewidth=0.9)
         axes.set_xticks(range(len(columns)), list(map(_label, columns)))
         axes.legend(lines, list(map(_label, gains)))
-
-    return _render(draw)
-
-
-def fine_tuning(scores: Mapping[str, Sequence[Point]]) -> str:
-    """Plot each model's dev score against its fine-tuning steps."""
-
-    def draw(axes: Axes) -> None:
-        for number, (name, points) in enumerate(scores.items()):
-            steps, values = zip(*points, strict=True)
-            axes.plot(steps, values, color=colour(number), marker="o", markersize=3.5, label=name)
-        axes.set_xlabel("steps")
-        axes.legend()
 
     return _render(draw)
 

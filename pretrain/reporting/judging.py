@@ -14,9 +14,9 @@ from glue_eval.serving.forms import Form, FormComparison
 from pretrain.planning.spec import without_folders
 from pretrain.reporting import findings
 from pretrain.reporting.findings import METHODS, listed
-from pretrain.reporting.measures import Measure, tasks_in, validated_at
+from pretrain.reporting.measures import Measure, histories
 from pretrain.reporting.retention import measure_retention
-from pretrain.reporting.runs import INT8, STUDENT, TEACHER, UNFINISHED, RunView
+from pretrain.reporting.runs import INT8, STUDENT, TEACHER, UNFINISHED, RunView, tasks_in
 from pretrain.reporting.verdict import Finding, Heading, NextStep, Retention, Verdict
 from pretrain.storage import checkpoint
 from pretrain.storage.metrics import START
@@ -32,13 +32,10 @@ PROXY_HEADINGS = {
 }
 
 
-def judge(run: RunView, step: int | None = None, *, with_tasks: bool = True) -> Verdict:
-    """Return the verdict on the weights of `step`, by default the run's `judged_step`.
-
-    Without `with_tasks`, it ignores that step's fine-tuning, which was of other weights.
-    """
+def judge(run: RunView, step: int | None = None) -> Verdict:
+    """Return the verdict on the weights of `step`, by default the run's `judged_step`."""
     step = run.judged_step if step is None else step
-    results = run.results_at(step) if with_tasks else Results()
+    results = run.results_at.get(step, Results())
     baseline = without_folders(results.baseline.get("name", START))
     if baseline == START:
         baseline = "the starting model" if run.spec.model.init else "the untrained model"
@@ -75,15 +72,18 @@ def _held_out_findings(
 
     The primary task is MLM if the step's stage trains it, and otherwise all of that stage's tasks.
     """
-    now, before = validated_at(run.lines, step), validated_at(run.lines, 0)
+    now = {key: history for key, history in histories(run.lines, step).items() if step in history}
     trained = tasks_in(run.stages_until(step)[-1])
     primary = list(dict.fromkeys(task for _, task in now if task in trained))
     primary = [MLM] if MLM in primary else primary
-    retention, since_previous = measure_retention(run, step, primary[0]) if primary else (None, {})
+    by_set = {name: history for (name, task), history in now.items() if task in primary[:1]}
+    retention, since_previous = (
+        measure_retention(run, step, by_set, primary[0]) if primary else (None, {})
+    )
     of_primary, others = [], []
     reported: set[str] = set()
-    for (name, task), measure in now.items():
-        finding = _against_start(run, name, task, measure, before.get((name, task)))
+    for (name, task), history in now.items():
+        finding = _against_start(run, name, task, history[step], history.get(0))
         if task in primary[:1]:
             finding = since_previous.get(name, finding)
         # A task on the user's own pairs is no proxy. Its held-out set has the task's name.
@@ -100,7 +100,6 @@ def _held_out_findings(
 def _against_start(
     run: RunView, name: str, task: str, now: Measure, start: Measure | None
 ) -> Finding:
-    start = start if start and start.is_comparable(now) else None
     if task != MLM or (start and run.has_own_start):
         return findings.of_held_out(name, task, now, start, from_scratch=not run.spec.model.init)
     why = "the start was not scored in this way"

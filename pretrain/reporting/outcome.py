@@ -8,6 +8,7 @@ from glue_eval.scoring.outputs import MODELS
 from glue_eval.scoring.tables import results_markdown
 from pretrain.reporting.card import write_export_card
 from pretrain.reporting.judging import judge
+from pretrain.reporting.retention import stage_table
 from pretrain.reporting.runs import FINAL, RunView
 from pretrain.reporting.verdict import PRETRAIN
 from pretrain.storage.exporting import is_export_of
@@ -31,7 +32,7 @@ def format_outcome(path: Path) -> str:
     run = RunView(path)
     verdict = judge(run)
     blocks = [verdict.to_markdown(_as_typed(run.folder.path))]
-    if not verdict.retention and (table := run.stage_table()):
+    if not verdict.retention and (table := stage_table(run)):
         blocks += ["Each task's scores on held-out text, at each stage's end:", table]
     for stage, results in run.results.items():
         # The retention table has the scores of the earlier stages.
@@ -45,7 +46,7 @@ def format_outcome(path: Path) -> str:
     blocks.append(markdown.escape(places))
     for export in filter(None, (comparison.int8 for comparison in verdict.students)):
         blocks.append(markdown.escape(f"The int8 export is in {_as_typed(folder.path / export)}."))
-    for file in map(Path, run.results_at(verdict.step).files):
+    for file in map(Path, run.results[FINAL].files if FINAL in run.results else []):
         if file.parent.name == MODELS:
             model = _as_typed(folder.glue / file)
             commands = [

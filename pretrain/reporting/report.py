@@ -3,10 +3,11 @@
 The page can be written while a run is training. It is made to be shared, so it holds no local path.
 """
 
+import math
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 import yaml
@@ -20,19 +21,17 @@ from pretrain.planning.settings import split_task_name
 from pretrain.planning.sources import name_sources
 from pretrain.planning.spec import without_folders
 from pretrain.reporting import charts
+from pretrain.reporting.card import plan_table
 from pretrain.reporting.judging import judge
+from pretrain.reporting.measures import histories
+from pretrain.reporting.retention import stage_table
 from pretrain.reporting.runs import RunView
 from pretrain.reporting.verdict import Verdict
 from pretrain.storage import upgrade
-from pretrain.storage.metrics import Line
 
 HEADING = b"<h1>Pretraining report</h1>"
 PACE = {"learning rate": "lr", "gradient norm": "grad_norm", "tokens per second": "tokens_per_s"}
-
-
-class Picture(NamedTuple):
-    title: str
-    url: str
+Pictures = dict[str, str]  # Data URLs by title.
 
 
 def write_report(paths: Sequence[Path], to: Path | None = None, comparison: str = "") -> Path:
@@ -90,22 +89,26 @@ def _page(runs: list[RunView], comparison: str) -> str:
         "verdict_pictures": _verdict_pictures,
         "results_markdown": results_markdown,
         "error_analysis": _error_analysis,
-        "tuning_pictures": _tuning_pictures,
+        "plan_table": plan_table,
+        "stage_table": stage_table,
         "settings_of": _settings_to_share,
+    }
+    latest = {
+        key: history[max(history)]
+        for run in runs
+        for key, history in histories(run.lines, math.inf).items()
     }
     return pages.get_template("report.html.jinja").render(
         runs=runs,
         comparison=comparison,
-        plans=_plan_pictures(runs),
-        pace=[Picture(title, _chart(runs, [None], [key])) for title, key in PACE.items()],
-        losses=_loss_pictures(runs),
-        metrics=[
-            Picture(
-                f"{task} {score['metric']} on {name}",
-                _chart(runs, [name], ["metrics", task, "value"], score["baseline"]),
+        pace={title: _chart(runs, [None], [key]) for title, key in PACE.items()},
+        losses=_loss_pictures(runs, {task: name for name, task in reversed(latest)}),
+        metrics={
+            f"{task} {score.metric} on {name}": _chart(
+                runs, [name], ["metrics", task, "value"], score.baseline
             )
-            for (name, task), score in _latest_scores(runs).items()
-        ],
+            for (name, task), score in latest.items()
+        },
     )
 
 
@@ -156,61 +159,29 @@ def _settings_to_share(run: RunView) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)
 
 
-def _plan_pictures(runs: list[RunView]) -> list[Picture]:
-    """Draw each distinct plan once."""
-    plans = [run.plan for run in runs]
-    firsts = [run for number, run in enumerate(runs) if plans.index(run.plan) == number]
-    return [Picture(run.name, charts.stage_plan(run.plan)) for run in firsts]
-
-
-def _loss_pictures(runs: list[RunView]) -> list[Picture]:
-    """Plot each loss in training, and on the first held-out set that its task is scored on."""
-    first_sets = {task: name for name, task in reversed(_latest_scores(runs))}
-    pictures = []
-    for loss in dict.fromkeys(
-        loss for run in runs for line in _lines(run) for loss in line["loss"]
-    ):
+def _loss_pictures(runs: list[RunView], first_sets: dict[str, str]) -> Pictures:
+    """Plot each loss in training, and on the first validation set that its task is scored on."""
+    pictures = {}
+    for loss in dict.fromkeys(loss for run in runs for line in run.lines for loss in line["loss"]):
         task = loss.partition(".")[0]
         sets = [None, first_sets[task]] if task in first_sets else [None]
-        pictures.append(Picture(f"{loss} loss", _chart(runs, sets, ["loss", loss])))
+        pictures[f"{loss} loss"] = _chart(runs, sets, ["loss", loss])
     return pictures
 
 
-def _verdict_pictures(verdict: Verdict) -> list[Picture]:
-    pictures = [
-        Picture("Score, speed and size", charts.score_against_speed(comparison.forms))
-        for comparison in verdict.students
-    ]
+def _verdict_pictures(verdict: Verdict) -> Pictures:
+    pictures = {
+        f"Score, speed and size on {found.task or 'held-out text'}": charts.score_against_speed(
+            found.forms
+        )
+        for found in verdict.students
+    }
     if retention := verdict.retention:
         for title, rows in (("held-out text", retention.sets), ("your tasks", retention.tasks)):
             if gains := {row.name: row.gains for row in rows}:
                 chart = charts.gains_by_stage(retention.columns, gains)
-                pictures.append(Picture(f"gain over the start on {title}", chart))
+                pictures[f"gain over the start on {title}"] = chart
     return pictures
-
-
-def _tuning_pictures(name: str, entry: SetResult) -> list[Picture]:
-    """Plot the dev scores during fine-tuning, if they were tracked."""
-    scores = {
-        side: [(point["step"], 100 * (point["score"] or 0)) for point in result.curve]
-        for side, result in (("model", entry), ("baseline", entry.baseline))
-        if result and result.curve
-    }
-    return [Picture(f"{name}, dev score", charts.fine_tuning(scores))] if scores else []
-
-
-def _lines(run: RunView) -> list[Line]:
-    return [line for line in run.lines if line["split"] != "test"]
-
-
-def _latest_scores(runs: list[RunView]) -> dict[tuple[str, str], dict[str, Any]]:
-    """Return the last score of each task on each held-out set."""
-    return {
-        (line["set"], task): score
-        for run in runs
-        for line in _lines(run)
-        for task, score in line.get("metrics", {}).items()
-    }
 
 
 def _chart(
@@ -221,7 +192,9 @@ def _chart(
     for number, run in enumerate(runs):
         fork = run.parent.tokens if run.parent else None
         for name in sets:
-            lines = [line for line in _lines(run) if line.get("set") == name]
+            lines = [
+                line for line in run.lines if line.get("set") == name and line["split"] != "test"
+            ]
             values = [(line["tokens"], _under(line, keys)) for line in lines]
             points = [(tokens, value) for tokens, value in values if value is not None]
             curves.append(charts.Curve(points, charts.colour(number), name is not None, fork))

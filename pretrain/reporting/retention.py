@@ -1,18 +1,76 @@
-"""Measures what a run that was extended with new text has kept of its earlier gains."""
+"""Measures what a run has forgotten: from stage to stage, and from one new text to the next."""
 
-from itertools import pairwise
+import math
+from itertools import dropwhile, pairwise
 from typing import NamedTuple
 
+from data_utils.support import markdown
 from glue_eval.scoring.results import SetResult
 from pretrain.planning.schedule import TASK_STAGE
 from pretrain.planning.stages import watched_set
 from pretrain.reporting import findings
-from pretrain.reporting.measures import Measure, validated_at
-from pretrain.reporting.runs import RunView
+from pretrain.reporting.measures import History, Measure, histories
+from pretrain.reporting.runs import RunView, tasks_in
 from pretrain.reporting.verdict import Finding, Heading, Retention, Series
 from pretrain.storage.metrics import START
+from pretrain.tasks import MLM
 
 ENOUGH_KEPT = 0.8  # A set that keeps less of its gain than this is called forgotten.
+
+
+class Track(NamedTuple):
+    """One task's metric on one held-out set, at the start and at each stage's end."""
+
+    held_out: str
+    task: str
+    latest: Measure
+    start: Measure | None
+    ends: dict[str, float]  # By stage.
+    forgotten: float | None  # How much worse the last of them is than the best that counts.
+
+
+def tracks(run: RunView) -> list[Track]:
+    """Return a run's tracks, grouped by set. If it ended early, they end at its best validation.
+
+    Forgetting counts from the stage that first trained the task. A pretrained start counts too, for
+    MLM and for any task at which it beats a trivial guess.
+    """
+    last = run.kept_step or math.inf
+    stages = run.stages_until(run.kept_step or run.plan["steps"])
+    steps = {stage["name"]: int(min(run.stage_ends[stage["name"]], last)) for stage in stages}
+    tests = histories(run.lines, last, "test").items()
+    every = histories(run.lines, last) | {(f"{key[0]} (test)", key[1]): test for key, test in tests}
+    found = []
+    for (name, task), history in every.items():
+        start = history.get(0)
+        ends = {stage: history[step].value for stage, step in steps.items() if step in history}
+        since = dropwhile(lambda stage: task not in tasks_in(stage), stages)
+        values = [ends[stage["name"]] for stage in since if stage["name"] in ends]
+        is_pretrained = run.spec.model.init and run.has_own_start
+        if start and is_pretrained and (task == MLM or start.gain_over().verdict == "better"):
+            values = [start.value, *ends.values()]
+        latest = history[max(history)]
+        best = min if latest.lower_is_better else max
+        forgotten = abs(values[-1] - best(values)) if len(values) > 1 else None
+        found.append(Track(name, task, latest, start, ends, forgotten))
+    order = [name for name, _ in every]
+    return sorted(found, key=lambda track: order.index(track.held_out))
+
+
+def stage_table(run: RunView) -> str:
+    """Return a Markdown table of what each task learnt in each stage, and forgot again."""
+    found = tracks(run)
+    names = [name for name in run.stage_ends if any(name in track.ends for track in found)]
+    can_forget = len(names) > 1 or bool(run.spec.model.init and run.has_own_start)
+    rows = []
+    for held_out, task, latest, start, ends, forgotten in found:
+        values = [latest.baseline, start and start.value, *map(ends.get, names)]
+        values += [forgotten] if can_forget else []
+        cells = ["-" if value is None else f"{value:.3f}" for value in values]
+        metric = f"{latest.metric} ({latest.note})" if latest.note else latest.metric
+        rows.append([held_out, task, metric, *cells])
+    header = ["held-out set", "task", "metric", "trivial guess", "start", *names]
+    return markdown.table([*header, "forgot"] if can_forget else header, rows, left=3)
 
 
 class Period(NamedTuple):
@@ -24,28 +82,23 @@ class Period(NamedTuple):
 
 
 def measure_retention(
-    run: RunView, step: int, task: str
+    run: RunView, step: int, by_set: dict[str, History], task: str
 ) -> tuple[Retention | None, dict[str, Finding]]:
-    """Follow `task`'s held-out scores, and the fine-tuned scores, through the periods up to `step`.
+    """Follow `task`'s history on each set, and the fine-tuned scores, through the periods.
 
     Returns:
         The scores, or None if the run has had only one period. And a finding for each set that is
         better compared with the previous period than with the start.
     """
-    periods = _periods(run, step)
+    periods = _periods(run, step, list(by_set))
     if len(periods) < 2:
         return None, {}
     steps = [0, *(period.last_step for period in periods)]
-    validations = [validated_at(run.lines, at) if at or run.has_own_start else {} for at in steps]
     earlier_sets = {period.own_set for period in periods[:-1]}
     rows, found = [], {}
-    for (name, scored_task), now in validations[-1].items():
-        if scored_task != task:
-            continue
-        scores = [validation.get((name, task)) for validation in validations]
-        start, *earlier, _ = scores = [
-            score if score and score.is_comparable(now) else None for score in scores
-        ]
+    for name, history in by_set.items():
+        scores = [history.get(at) if at or run.has_own_start else None for at in steps]
+        start, earlier, now = scores[0], scores[1:-1], history[step]
         is_own = name == periods[-1].own_set
         had_gain = any(old.gain_over(start).verdict == "better" for old in earlier if old and start)
         series = Series(
@@ -62,8 +115,7 @@ def measure_retention(
     return Retention(columns=columns, sets=rows, tasks=_task_series(run, steps)), found
 
 
-def _periods(run: RunView, step: int) -> list[Period]:
-    sets = list(dict.fromkeys(name for name, _ in validated_at(run.lines, step)))
+def _periods(run: RunView, step: int, sets: list[str]) -> list[Period]:
     periods: list[Period] = []
     seen: set[str] = set()
     for stage in run.stages_until(step):
@@ -89,7 +141,9 @@ def _finding(series: Series, since: str, now: Measure, earlier: list[Measure]) -
 
 
 def _task_series(run: RunView, steps: list[int]) -> list[Series]:
-    *earlier, latest = (run.results_within(*bounds).entries for bounds in pairwise(steps))
+    # A period's last scored weights are not its final ones if `patience` or a dev set chose others.
+    scored = ([at for at in run.results_at if after < at <= end] for after, end in pairwise(steps))
+    *earlier, latest = (run.results_at[max(ats)].entries if ats else {} for ats in scored)
     rows = []
     for name, dev in latest.items():
         role, entry = dev.judged

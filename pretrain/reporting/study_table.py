@@ -9,7 +9,7 @@ import numpy as np
 from data_utils.support import markdown
 from glue_eval.scoring.gain import Gain, Scores, compare
 from glue_eval.scoring.results import Results, SetResult
-from pretrain.reporting.measures import tracks
+from pretrain.reporting.retention import tracks
 from pretrain.reporting.runs import FINAL, STUDENT, RunView
 
 START = "(starting model)"
@@ -43,19 +43,19 @@ def collect(variants: dict[str, Variant], start_results: Results) -> Samples:
     """Gather each seed's value in each column, for the variants, the start and a trivial guess."""
     samples: Samples = {name: defaultdict(list) for name in (GUESS, START, *variants)}
     every = [run for variant in variants.values() for run in variant.runs]
-    sets = {track.held_out for run in every for track in tracks(run.lines, run.kept_step)}
+    sets = {track.held_out for run in every for track in tracks(run)}
     for name, variant in variants.items():
         # The first variant that has a task provides the starting model's score on it.
         known_at_start = set(samples[START])
         for run in variant.runs:
-            for track in tracks(run.lines, run.kept_step):
+            for track in tracks(run):
                 task = f"{track.held_out}: {track.task}" if len(sets) > 1 else track.task
                 if track.task in variant.apart:
                     task += f"{APART}{variant.apart[track.task]})"
                 column = f"{task} {track.latest.metric}"
                 samples[GUESS].setdefault(column, [track.latest.baseline])
                 _add(samples[name], column, next(reversed(track.ends.values()), None))
-                _add(samples[name], f"{task} forgot", track.forgotten(run.plan, run.pretrained))
+                _add(samples[name], f"{task} forgot", track.forgotten)
                 if track.start and run.has_own_start and column not in known_at_start:
                     _add(samples[START], column, track.start.value)
             for column, entry in _scored(run.results.get(FINAL, Results())).items():

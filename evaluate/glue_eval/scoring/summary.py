@@ -8,11 +8,10 @@ from data_utils.readers.messages import list_names
 from glue_eval.config import GlueSettings
 from glue_eval.kinds import kind_of
 from glue_eval.kinds.base import Reference
-from glue_eval.scoring.averages import CONVENTIONS, average
 from glue_eval.scoring.choosing import Finished, ScoredSet, Selection, median_score, scored_sets
 from glue_eval.scoring.gain import Gain, chance_score, compare, score_answers
 from glue_eval.scoring.results import Results, SetResult
-from glue_eval.scoring.stats import median, sort_key, spread
+from glue_eval.scoring.stats import CONVENTIONS, average, median, sort_key, spread
 from glue_eval.scoring.trials import TrialProgress
 from glue_eval.tasks import TASKS, TITLES
 

@@ -6,8 +6,7 @@ from scipy import stats
 from sklearn import metrics
 
 from glue_eval.kinds import KINDS, kind_of
-from glue_eval.scoring.averages import average
-from glue_eval.scoring.stats import median, spread
+from glue_eval.scoring.stats import average, median, spread
 from glue_eval.tasks import TASKS
 
 # BERT-base on the test sets (Devlin et al., 2019, and the GLUE leaderboard).

@@ -21,7 +21,6 @@ from data_utils.support.markdown import to_text
 from glue_eval import harness
 from kit import STEP
 from pretrain import UserError
-from pretrain.reporting.measures import stage_table
 from pretrain.reporting.report import write_report
 from pretrain.reporting.study_table import START, study_markdown
 
@@ -77,7 +76,7 @@ def test_the_report_stands_alone_and_users_text_stays_text(run):
         "so loss",
         "cap accuracy on telltale.txt",
     } <= set(page.images)
-    assert HOSTILE[:16] in "".join(page.images[run.name].itertext())
+    assert HOSTILE in page.text.partition("Plan and pace")[2].partition("Learning and")[0]
     assert f"{kit.metrics(run, 'valid')[-1]['metrics']['mlm']['value']:.3f}" in page.text
     assert page.text.count("GLUE dev set") == 2 and "batch_size: 8" in page.text
 
@@ -146,38 +145,21 @@ def test_scores_from_before_an_appended_stage_are_not_shown_as_final(run, tmp_pa
     )  # the copy was trained, not its source
 
 
-def test_forgetting_counts_from_when_a_task_is_first_trained():
-    def line(step, stage, **values):
-        scores = {
-            k: {"metric": "m", "value": v, "baseline": 0, "note": "", "lower_is_better": k == "tf"}
-            for k, v in values.items()
-        }
-        return {
-            "split": "valid",
-            "set": "a",
-            "step": step,
-            "stage": stage,
-            "ends_stage": step > 0,
-            "metrics": scores,
-        }
-
-    stages = [
-        {"name": name, "tasks": {key: 1}, "always": []}
-        for name, key in zip("xyz", ["so", "tf+cap", "rg"], strict=True)
-    ]
-    lines = [line(0, "x", so=0.5, tf=9, rg=0.9), line(1, "x", so=0.8, tf=1, rg=0.9)]
-    lines += [line(2, "y", so=0.7, tf=2, rg=0.9), line(3, "z", so=0.6, tf=5, rg=0.1)]
-
-    def table(stages):
-        return [
-            line.split() for line in to_text(stage_table(lines, {"stages": stages})).split("\n")
-        ]
-
-    header, _, *rows = table(stages)
-    assert header[-5:] == ["start", "x", "y", "z", "forgot"]
-    assert [(row[1], row[-1]) for row in rows] == [("so", "0.200"), ("tf", "3.000"), ("rg", "-")]
-    stages = [stage | {"always": ["rg"]} for stage in stages]
-    assert table(stages)[-1][-1] == "0.800"
+@pytest.mark.parametrize("always_mlm", [False, True])
+def test_forgetting_counts_from_when_a_task_is_first_trained(tiny, tmp_path, always_mlm):
+    stages = [{"tasks": {tasks: STEP}} for tasks in ("so", "tf+cap", "mlm")]
+    run = kit.train(tmp_path, **tiny, stages=stages, always_mlm=always_mlm)
+    by_step = {"so": [0.5, 0.8, 0.7, 0.6], "tf": [9, 1, 2, 5], "mlm": [9, 1, 1.5, 1.8]}
+    lines = kit.metrics(run)
+    for line in (line for line in lines if "metrics" in line):
+        for task, values in by_step.items():
+            line["metrics"][task]["value"] = values[line["step"]]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    table = Page(write_report([run])).text.partition("Learning and")[2].partition("Losses")[0]
+    rows = [row.split() for row in table.split("telltale.txt")]
+    assert rows[0][-5:] == ["start", "stage-1", "stage-2", "stage-3", "forgot"]
+    forgot = {row[0]: row[-1] for row in rows[1:] if row[0] in by_step}
+    assert forgot == {"so": "0.200", "tf": "3.000", "mlm": "0.800" if always_mlm else "-"}
 
 
 def test_tensorboard_gets_the_logged_losses(run):
