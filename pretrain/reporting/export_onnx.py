@@ -3,14 +3,16 @@
 import logging
 from pathlib import Path
 
+from backbones.model_folder import ModelFolder
 from data_utils.support import markdown
 from data_utils.support.errors import UserError
 from data_utils.support.options import read_config, validate
 from glue_eval.config import load_settings
 from glue_eval.reading.data import load_data
+from glue_eval.reading.training_rows import leave_out_training_rows
 from glue_eval.scoring.outputs import MODELS
 from glue_eval.serving import comparison, onnx_export
-from glue_eval.serving.finding import find_served, read_as_for
+from glue_eval.serving.finding import read_as_for
 from glue_eval.serving.predictor import Predictor, predictor_for
 from glue_eval.splits import TaskData
 from pretrain.planning.settings import Settings
@@ -24,7 +26,7 @@ TASK_SETTINGS = {"score_on", "teacher", "glue", "encoding", "skip_bad_records", 
 
 def export_onnx(model: str | Path, to: Path, *, int8: bool, score_on: str | Path | None) -> str:
     """Write the export, and return the table that compares it with the model in torch."""
-    folder = find_served(model)
+    folder = ModelFolder.open(model, for_prediction=True).path
     onnx_export.check_exportable(folder, to)
     source = predictor_for(folder, "cpu")
     data = _given_task(source, score_on) if score_on else _task_of_its_run(source)
@@ -35,9 +37,11 @@ def export_onnx(model: str | Path, to: Path, *, int8: bool, score_on: str | Path
 
 
 def _given_task(source: Predictor, task: str | Path) -> TaskData:
-    settings = read_as_for(source.folder, load_settings(tasks=[], extra_tasks=[task]))
-    [data] = load_data(settings).values()
+    """Read a task without splitting it, and leave out the rows that the model has seen."""
+    settings = load_settings(tasks=[], extra_tasks=[task], max_epochs=0)
+    [data] = load_data(read_as_for(source.folder, settings)).values()
     comparison.answering_kind(source, data)
+    leave_out_training_rows(data, source.folder)
     return data
 
 
@@ -53,11 +57,13 @@ def _task_of_its_run(source: Predictor) -> TaskData | None:
         stored = read_config(run.config)
         settings = validate(Settings, {key: stored[key] for key in stored.keys() & TASK_SETTINGS})
         glue = harness_settings(settings)
-        if not glue:
+        if not glue or (is_kept and folder.name not in [*glue.tasks, *glue.extra_tasks]):
             return None
         tasks = load_data(glue.model_copy(update={"save": str(run.glue)}))
         data = tasks.get(folder.name) or next(iter(tasks.values()))
         comparison.answering_kind(source, data)
+        if not glue.score_seen_rows:
+            leave_out_training_rows(data, source.folder)
     except UserError as error:
         log.info("The run's task cannot be scored: %s", error)
         return None

@@ -74,7 +74,7 @@ def evaluation_settings(
     # Without a run there is nothing to resolve `auto` against, so it means the default.
     values = {key: value for key, value in (values | flags).items() if value != AUTO}
     settings = validate_settings(values, needs_budget=False)
-    if not settings.valid_data and not _has_training_text(settings):
+    if not settings.valid_data and not all(training_sources(settings)):
         raise UserError("give the text to score, as in --valid-data held-out.txt.")
     return settings, known
 
@@ -86,10 +86,6 @@ def _first_run(models: list[str]) -> RunFolder | None:
             if path.exists() and run.has_begun and run.config.is_file():
                 return run
     return None
-
-
-def _has_training_text(settings: Settings) -> bool:
-    return all(training_sources(settings))
 
 
 def measure_losses(name: str, settings: Settings, known: DataSpec | None) -> ModelLosses:
@@ -121,11 +117,11 @@ def measure_losses(name: str, settings: Settings, known: DataSpec | None) -> Mod
 
 
 def _weights_of(name: str) -> str:
-    """Resolve a run to its final weights. Any other name is returned as it is."""
+    """Resolve a run to the weights that its verdict describes. Other names stay as they are."""
     run = RunFolder(name)
     if not run.has_begun:
         return str(run.path) if run.path.exists() else name
-    if run.model.is_dir() and not any(run.checkpoints.glob("step-*")):
+    if run.model.is_dir() and (not any(run.checkpoints.glob("step-*")) or run.current_choice()):
         return str(run.model)
     return str(checkpoint.final(run.path).path)
 
@@ -137,7 +133,7 @@ def _held_out_text(
     style: RowFormat,
     known: DataSpec | None,
 ) -> Data:
-    if _has_training_text(settings):
+    if all(training_sources(settings)):
         check_paths(settings, known)
         corpora = open_corpora(settings, tokenizer, known)
         train, valid = corpora.train, corpora.valid

@@ -63,7 +63,7 @@ def histories(
     found: dict[tuple[str, str], History] = {}
     for line in lines:
         if line["split"] == split and line["step"] <= step:
-            for task, score in line["metrics"].items():
+            for task, score in line.get("metrics", {}).items():
                 found.setdefault((line["set"], task), {})[line["step"]] = Measure(**score)
     for key, history in found.items():
         latest = history[max(history)]

@@ -1,7 +1,7 @@
 """Measures what a run has forgotten: from stage to stage, and from one new text to the next."""
 
 import math
-from itertools import dropwhile, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from data_utils.support import markdown
@@ -44,8 +44,8 @@ def tracks(run: RunView) -> list[Track]:
     for (name, task), history in every.items():
         start = history.get(0)
         ends = {stage: history[step].value for stage, step in steps.items() if step in history}
-        since = dropwhile(lambda stage: task not in tasks_in(stage), stages)
-        values = [ends[stage["name"]] for stage in since if stage["name"] in ends]
+        first = next((n for n, stage in enumerate(stages) if task in tasks_in(stage)), len(stages))
+        values = [ends[stage["name"]] for stage in stages[first:] if stage["name"] in ends]
         is_pretrained = run.spec.model.init and run.has_own_start
         if start and is_pretrained and (task == MLM or start.gain_over().verdict == "better"):
             values = [start.value, *ends.values()]

@@ -11,6 +11,7 @@ from data_utils.support.errors import UserError
 from data_utils.support.ranks import rank
 from glue_eval import harness
 from glue_eval.kinds import kind_of
+from glue_eval.reading.training_rows import leave_out_training_rows
 from glue_eval.scoring.outputs import MODELS, TRIALS
 from glue_eval.serving import comparison, onnx_export
 from glue_eval.serving.forms import FormComparison
@@ -49,22 +50,29 @@ class StudentScoring:
             for name, data in tasks.items()
             if kind_of(data.task).fine_tunes and not self.teacher.auto_class
         }
-        if tasks and self.teacher.auto_class:
-            teacher = predictor_for(self.teacher.folder, "cpu")
+        if fine_tuning and self.teacher.auto_class:
+            teacher = predictor_for(self.teacher.path, "cpu")
             for data in tasks.values():
                 comparison.answering_kind(teacher, data)
+                if not fine_tuning.glue.score_seen_rows:
+                    leave_out_training_rows(data, self.teacher.path)
 
     def run(self, stage_folders: list[Path]) -> None:
         """Write smaller.json. All ranks share the fine-tuning, and rank 0 does the rest."""
-        folders = {TEACHER: self.teacher.folder}
+        folders = {TEACHER: self.teacher.path}
         if self.settings.keep_layers and self.settings.init == self.settings.teacher:
             cache_dir = self.settings.cache_dir
-            folders[CUT] = cut_model(self.teacher.folder, self.settings.keep_layers, cache_dir)
+            folders[CUT] = cut_model(self.teacher.path, self.settings.keep_layers, cache_dir)
         saves = {name: self.folder.path / FOLDER / name.split()[-1] for name in folders}
         if self.fine_tuning and self.tuned:
             self.fine_tuning.run(stage_folders)
             for name, folder in folders.items():
-                self._fine_tune(self.fine_tuning, folder, saves[name])
+                # The cut model was the student's baseline, so its trials are reused.
+                changes = {"model": str(folder), "save": str(saves[name]), "baseline": None}
+                glue = self.fine_tuning.glue.model_copy(update=changes)
+                harness.evaluate(
+                    glue, self.folder.glue / TRIALS, seen=self.fine_tuning.pretrained_on
+                )
         if rank():
             return
 
@@ -86,13 +94,6 @@ class StudentScoring:
                 comparisons.append(self._compare(forms, tasks.get(name), tuned_for).model_dump())
         content = {"format_version": runs.STUDENT_RESULTS_VERSION, "comparisons": comparisons}
         ownership.write_json(self.folder.path / runs.STUDENT_RESULTS, content | stamp)
-
-    def _fine_tune(self, fine_tuning: FineTuning, model: Path, save: Path) -> None:
-        """Fine-tune a form. The cut model was the student's baseline, so its trials are reused."""
-        glue = fine_tuning.glue
-        changes = {"model": str(model), "save": str(save), "baseline": None}
-        trials = self.folder.glue / TRIALS
-        harness.evaluate(glue.model_copy(update=changes), trials, seen=fine_tuning.pretrained_on)
 
     def _compare(
         self, folders: dict[str, Path], data: TaskData | None, tuned_for: str

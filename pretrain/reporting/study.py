@@ -30,12 +30,14 @@ from pretrain.reporting.losses import local_engine, unsplit_corpus
 from pretrain.reporting.pipeline import train_until
 from pretrain.reporting.runs import RunView
 from pretrain.reporting.study_table import Variant, collect, study_markdown
-from pretrain.storage import checkpoint, upgrade
+from pretrain.storage import upgrade
 from pretrain.storage.config import PACKAGED, load_settings, read_file
+from pretrain.storage.exporting import read_choice
 from pretrain.storage.metrics import START, Line
 from pretrain.storage.run_folder import RunFolder
 from pretrain.text.documents import Corpus
 from pretrain.text.example import RowFormat
+from pretrain.training.late_scores import validator_for
 from pretrain.training.setup import OneProcess, compile_stages, set_up
 from pretrain.training.start import Start
 from pretrain.training.stopping import Stopper
@@ -265,25 +267,27 @@ def _scored_again(
     if len(set(map(_training_text, variants))) > 1:
         run.data.valid, run.data.test = _unseen_by_all(variants, run.data.tokenizer)
     last = view.exported_step or 0
-    starts = {0: Start.fetch(run.settings)}
-    for saved in checkpoint.whole(view.folder.checkpoints):
-        step = saved.progress.step
-        if step == last or (step < last and saved.progress.ends_stage):
-            starts[step] = Start.resuming(saved, run.settings)
+    choice = read_choice(view.folder.model)
     first = run.plan.stages[0]
     stage = StageSpec.for_scoring(
         style, COMMON_BATCH_SIZE, first.micro_batch_size or first.batch_size
     )
-    for step, start in starts.items():
-        engine = local_engine(start, run.settings, run.plan.tasks)
+
+    def engines() -> Iterator[tuple[int, Any]]:
+        yield 0, local_engine(Start.fetch(run.settings), run.settings, run.plan.tasks)
+        for saved in view.checkpoints:
+            step = saved.progress.step
+            if step == last or (step < last and saved.progress.ends_stage):
+                share = choice.blend if choice and step == last else None
+                yield step, validator_for(run, saved, share).engine
+
+    for step, engine in engines():
         validator = Validator.of_plan(run.plan, run.data, engine, rows, stage)
         for scores in validator.run(with_test=step == last):
             yield {
                 "split": scores.split,
                 "set": scores.name,
                 "step": step,
-                "stage": run.plan.step(step - 1).stage.name if step else "",
-                "ends_stage": step > 0,
                 "metrics": scores.metrics,
             }
 

@@ -449,6 +449,22 @@ def test_evaluate_agrees_with_a_runs_own_validation(adapted, world, command):
     assert re.search(r"it's new .* -\d\.\d+ ± 0\.\d+, better .* \+\d\.\d+ ± 0\.\d+, worse", out)
 
 
+def test_the_verdict_evaluate_and_a_study_all_describe_the_exported_blend(
+    adapting, tmp_path, command
+):
+    base = adapting | {"valid_data": adapting["valid_data"]["new"], "blend_cost": 0.5}
+    samples, _ = compared(command, tmp_path, base, {"a": {}, "b": {"masking": "word"}}, seeds=[1])
+    run = tmp_path / "study/a/seed-1"
+    _, trained, blend = losses(run, "valid")
+    assert blend > trained + 0.01
+    assert evaluated(command, run)[str(run)]["valid"]["mlm"] == pytest.approx(blend)
+    rescored = evaluated(command, run / "model", "--batch-size", 32)[str(run / "model")]
+    assert samples["a"]["mlm loss"] == [pytest.approx(rescored["valid"]["mlm"])]
+    unblended = pretrain.export(kit.checkpoints(run)[-1], tmp_path / "trained")
+    for model, loss in ((run / "model", blend), (unblended, trained)):
+        assert f" to {loss:.3f} (" in (model / "README.md").read_text("utf-8")
+
+
 def test_evaluate_agrees_with_stock_transformers_on_the_same_masks(
     adapted, world, command, monkeypatch
 ):
