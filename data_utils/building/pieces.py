@@ -1,4 +1,4 @@
-"""A large file as pieces that can be tokenised apart, and known again by their content.
+"""Cut a large file into pieces that are tokenised separately, and cached by their content.
 
 Finding the pieces must cost little, since every process that helps with a file passes over all of
 them. So lines are cut as bytes, where the layout says that a document ends, and Parquet between its
@@ -34,7 +34,7 @@ Blocks = Iterator[tuple[int, bytes, bool]]
 
 
 def pieces_of(file: InputFile, content: str) -> Iterator[Piece]:
-    """The same pieces in every process. Text that is appended changes only the last ones."""
+    """Yield the same pieces in every process. Appending text changes only the last ones."""
     layout = guess_layout(file)
     groups = _row_groups(file) if layout.kind == "parquet" else []
     boundary = _boundary(file, layout)
@@ -44,8 +44,8 @@ def pieces_of(file: InputFile, content: str) -> Iterator[Piece]:
     if boundary:
         with file.open_bytes() as stream:
             blocks = _blocks(stream, re.compile(boundary))
-            for line, block, is_whole in blocks:
-                if is_whole:
+            for line, block, ends_document in blocks:
+                if ends_document:
                     piece = file.anew(io.BytesIO(block), line)
                     yield _hash(layout, line, block), partial(read_reported, piece, layout=layout)
                 else:
@@ -56,7 +56,7 @@ def pieces_of(file: InputFile, content: str) -> Iterator[Piece]:
 
 
 def _row_groups(file: InputFile) -> list[tuple[int, range]]:
-    """Runs of row groups with their first rows' numbers; none if one is too much for a process."""
+    """Return runs of row groups with their first row numbers, or [] if a group is too large."""
     sizes = row_group_sizes(file)
     total = sum(size for _, size in sizes)
     if any(size > max(2 * PIECE_BYTES, total // 8) for _, size in sizes):
@@ -73,7 +73,7 @@ def _row_groups(file: InputFile) -> list[tuple[int, range]]:
 
 
 def _boundary(file: InputFile, layout: Layout) -> bytes | None:
-    """A pattern for what ends a document in the file's bytes, whatever came before."""
+    """Return a pattern that marks the end of a document anywhere in the file's bytes."""
     boundary = {
         "text": TEXT_BOUNDARIES.get(layout.text_layout),
         "wikitext": (BLANK_LINE if layout.has_markers else LINE) + TITLE,
@@ -89,7 +89,7 @@ def _boundary(file: InputFile, layout: Layout) -> bytes | None:
 
 
 def _blocks(stream: IO[bytes], boundary: re.Pattern[bytes]) -> Blocks:
-    """Each block with its first line's number, and whether it ends where a document does."""
+    """Yield each block with its first line's number, and whether it ends a document."""
     line = 1
     held = stream.read(2 * PIECE_BYTES)
     while held:
@@ -123,7 +123,7 @@ class _UpToBoundary(io.RawIOBase):
 
 
 def _parsed(file: InputFile, layout: Layout) -> Iterator[Piece]:
-    """Pieces cut where a document opens or, in a long one, anywhere. The last has the report."""
+    """Cut pieces between documents, or anywhere in a long one. The last has the report."""
     reports: list[Report] = []
     held: list[Paragraph] = []
     size = 0

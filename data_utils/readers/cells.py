@@ -13,6 +13,7 @@ Choices = Sequence[Sequence[str]]  # Groups of column names, in order of prefere
 
 # Four words in a row, or a run of a script that has no spaces.
 PROSE = re.compile(r"([^\W\d]\S*\s+){3}[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{8}")
+TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)  # It stands below a spreadsheet's rows.
 # NumPy, and so `datasets`, writes a list with no commas, which Python would read as one string.
 ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++\.?\d*+"""
 NUMPY_LIST = re.compile(rf"\[(?:\s*+(?:{ITEM}))*+\s*\]")

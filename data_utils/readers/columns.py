@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from data_utils.readers.cells import cell_text, each_of, is_prose, match_keys, normalize_name
-from data_utils.readers.labels import whole_number
+from data_utils.readers.labels import NUMBER, whole_number
 from data_utils.readers.messages import list_names
 from data_utils.readers.options import LabelledColumns, TaskReading
 from data_utils.readers.table import NoSuchColumn, Table
@@ -26,13 +26,11 @@ TEXT_KEYS = [
 ]
 LABEL_KEYS = each_of("gold_label label labels is_duplicate Quality class category target score")
 LABEL_NAME = re.compile(r"labels?(\.?\d+)?|isduplicate")  # These outrank any other column.
-# Ids, pandas' index, and what annotation tools add to a row.
-BOOKKEEPING = re.compile(
-    r"(.*[ _.-])?(id|idx|index)|unnamed.*|_.*|comments|annotator|lead_time|.*ated_at", re.IGNORECASE
-)
+TOOL_FIELD = re.compile(r"(?i)_.*|comments|annotator|lead_time|.*ated_at")  # Annotation tools' own.
+BOOKKEEPING = re.compile(rf"{TOOL_FIELD.pattern}|(.*[ _.-])?(id|idx|index)|unnamed.*")
 CLASS_ID = re.compile(r"(label|class|category|intent|topic|target|tag|queue)id")
-# What stands in a column of dates or of e-mail addresses, which holds no labels.
-NOT_A_LABEL = re.compile(r"\d{1,4}[-/]\d\d?[-/]\d|\d\d?\.\d\d?\.\d{4}|\d\d? \w+ \d{4}|\S+@\S+\.\w")
+DATE = re.compile(r"\d{1,4}[-/]\d\d?[-/]\d|\d\d?\.\d\d?\.\d{4}|\d\d? \w+ \d{4}")
+ADDRESS = re.compile(r"[^\s@]+@\S+")
 YES, NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
 SAMPLE_ROWS = 1000
 
@@ -88,28 +86,34 @@ def same_named(table: Table, key: str) -> list[str]:
 
 def _possible_labels(table: Table, keys: Sequence[str]) -> list[str]:
     """Return the columns that could hold the labels, if none is called `label`."""
+    cells = {key: ["" if cell is None else str(cell) for cell in table.column(key)] for key in keys}
     usual = [key for key in keys if match_keys([key], LABEL_KEYS)]
-    flags = [
-        key for key in keys if holds_flags(table.column(key)) and not BOOKKEEPING.fullmatch(key)
-    ]
-    repeating, ids, others = [], [], []
+    flags = [key for key in keys if holds_flags(cells[key]) and not BOOKKEEPING.fullmatch(key)]
+    # Ids and addresses with few values are never chosen, but they make another choice doubtful.
+    repeating, rivals, others = [], [], []
     for key in keys:
-        cells = [str(cell) for cell in table.column(key) if cell not in (None, "")]
-        values = set(cells)
-        is_counter = len(cells) > 2 and cells == list(map(str, range(len(cells))))
-        if len(values) < 2 or is_counter or all(map(NOT_A_LABEL.match, values)):
+        filled = list(filter(None, cells[key]))
+        values = set(filled)
+        is_counter = len(filled) > 2 and filled == list(map(str, range(len(filled))))
+        is_unique = len(values) == len(filled) > 10 and not all(map(NUMBER.fullmatch, values))
+        if len(values) < 2 or is_counter or is_unique or all(map(DATE.match, values)):
             continue
-        if BOOKKEEPING.fullmatch(key):
-            # An id with few values may be a class's. It is never chosen, but it is a rival.
-            is_few = CLASS_ID.fullmatch(normalize_name(key)) or 5 * len(values) <= len(cells)
-            ids += [key] if is_few and re.fullmatch(r"(?i)[^_].*[ _.-]id", key) else []
-        elif 2 * len(values) <= len(cells):
-            repeating.append(key)
+        if BOOKKEEPING.fullmatch(key) or all(map(ADDRESS.fullmatch, values)):
+            is_few = CLASS_ID.fullmatch(normalize_name(key)) or 5 * len(values) <= len(filled)
+            rivals += [key] if is_few and not TOOL_FIELD.fullmatch(key) else []
         else:
-            others.append(key)
+            (repeating if 2 * len(values) <= len(filled) else others).append(key)
     found = usual + repeating + flags * (len(flags) > 1 or not (usual or repeating))
     found += [] if usual or len(flags) > 1 else others
-    return [key for key in keys if key in found + ids] if found else []
+    found = found or [key for key in rivals if CLASS_ID.fullmatch(normalize_name(key))]
+
+    def is_same(first: str, second: str) -> bool:
+        """A class's id says the same as its name."""
+        pairs = set(zip(cells[first], cells[second], strict=True))
+        return len(pairs) == len(set(cells[first])) == len(set(cells[second]))
+
+    found += [key for key in rivals if found and not is_same(key, found[0])]
+    return [key for key in keys if key in found]
 
 
 def holds_prose(key: str, cells: Sequence[Any]) -> bool:

@@ -12,7 +12,7 @@ TRAIN_ROWS, DEV_ROWS = 600, 200  # Of each class, where there are so many.
 
 
 def write_demo_task(cache: Path) -> tuple[Path, Path]:
-    """The task's training and dev files."""
+    """Write the task to the cache, and return its training and dev files."""
     folder = cache / "demo-task" / platform.python_version()
     build_once(folder, _write)
     return folder / "train.jsonl", folder / "dev.jsonl"

@@ -59,12 +59,14 @@ def _choose_sheet(file: InputFile, book: Any) -> Any:
         rows = ([str(cell) for cell in row if cell is not None] for row in sheet.values)
         tops[sheet.title] = list(islice(filter(None, rows), MAX_NOTE_ROWS + 1))
     visible = [name for name in tops if tops[name] and book[name].sheet_state == "visible"]
+    # Notes have a few rows, and any sentences in them stand alone beside a wider table.
+    width = min(max((len(row) for name in visible for row in tops[name]), default=0), 2)
     tables = [
         name
         for name in visible
         if len(tops[name]) > MAX_NOTE_ROWS
         or any(names_text(row, file.reading.text_key) for row in tops[name])
-        or any(len(row) > 1 and any(map(is_prose, row)) for row in tops[name])
+        or any(len(row) >= width and any(map(is_prose, row)) for row in tops[name])
     ]
     wanted = file.reading.sheet
     chosen = [wanted] if wanted else tables or visible or book.sheetnames[:1]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_utils.readers import tagged
-from data_utils.readers.cells import Uncalculated, match_keys
+from data_utils.readers.cells import TOTAL, Uncalculated, match_keys
 from data_utils.readers.columns import LABEL_KEYS, TEXT_KEYS
 from data_utils.readers.header import TEXT_NAMES
 from data_utils.readers.messages import NOT_CALCULATED, list_names
@@ -57,7 +57,7 @@ class TextFields:
         text = self.joiner.join(items)
         if not text.isascii() and SURROGATE.search(text):
             raise ValueError(f"'{key}' holds half of a surrogate pair, which is not a character")
-        return "" if text == tagged.DOCUMENT_START else text
+        return "" if text == tagged.DOCUMENT_START or TOTAL.fullmatch(text) else text
 
 
 def find_text(file: InputFile, sample: list[Record], where: str) -> TextFields:

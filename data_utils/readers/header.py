@@ -10,6 +10,7 @@ from data_utils.readers.reading import InputFile, Record
 
 TEXT_NAMES = ("text", "content", "body", "document", "article", "sentence", "paragraph", "passage")
 HEADER_NAMES = (*TEXT_NAMES, "message", "comment", "review", "feedback", "description")
+LABEL_NAMES = each_of("id label labels class category target score")
 # Column names are short, and are neither numbers nor sentences.
 VALUE = re.compile(r"^[-\d.]+$|^.{61}|^\s*(\S+\s+){6}\S|\s.*\w\w\w ?[.!]$|。", re.DOTALL)
 NUMBER_OR_DATE = re.compile(r"[-+]?\d[-+\d\s:/.,TZ]*")
@@ -61,13 +62,18 @@ def find_header(rows: Sequence[Cells], text_key: str | None) -> tuple[int, bool]
         if columns and usual - {0} <= columns and (columns != {0} or len(counts) == 1)
     ]
     first = full[0] if full else 0
+    # Comments, Excel's sep= line, and a lone cell above an empty row are titles in any table.
+    is_remark = [
+        len(columns) < 2 and (not columns or not following or row[0].startswith(("# ", "sep=")))
+        for row, columns, following in zip(rows, filled, [*filled[1:], {0}], strict=False)
+    ]
     for at, row in enumerate(rows):
-        is_title = at < first and (names_text(rows[first], text_key) or not filled[at + 1])
-        follows_title = not filled[at - 1] or match_keys(row, each_of("label labels id"))
-        is_wide = 2 * len(filled[at]) >= len(usual) and not (is_title and len(filled[at]) == 1)
-        if names_text(row, text_key) and is_wide and (at <= first or follows_title):
+        is_lone = at < first and len(filled[at]) == 1
+        is_title = is_lone and (is_remark[at] or names_text(rows[first], text_key))
+        may_start = names_text(row, text_key) and 2 * len(filled[at]) >= len(usual) and not is_title
+        if may_start and (at <= first or is_remark[at - 1] or match_keys(row, LABEL_NAMES)):
             return at, _is_header(row, rows[at + 1 :], text_key)
-        if at >= first and any(map(is_prose, row)):
+        if at >= first and any(map(is_prose, row)) and not (is_remark[at] and all(is_remark[:at])):
             break
     # A header may leave some columns unnamed, so the row above the first full one is tried too.
     for at in [first, first - 1] if first and len(filled[first - 1]) > 1 else full[:1]:

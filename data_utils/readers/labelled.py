@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from data_utils.readers import columns
-from data_utils.readers.cells import match_keys
+from data_utils.readers.cells import TOTAL, match_keys
 from data_utils.readers.columnar import stored_class_names
 from data_utils.readers.columns import NO, YES, flag_text
 from data_utils.readers.labels import (
@@ -24,7 +24,6 @@ from data_utils.support.errors import UserError
 
 SEPARATORS = ("\n", "#", "|", ";", ",", "\n#|;,")  # The last is for a file that mixes them.
 DOUBTFUL_SEPARATORS = ("/", "+", "&", " ")  # Class names often hold these.
-TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 FEW = 0.05  # Up to this share, blank labels or texts with two labels are taken as accidents.
 
 

@@ -57,7 +57,7 @@ class Layout:
 
 
 def unit_of(kind: DataFormat) -> str:
-    """What the records of a format are numbered by."""
+    """Return what the records of a format are numbered by."""
     return "row" if kind in ("parquet", "arrow", "xlsx") else "line"
 
 
@@ -129,7 +129,7 @@ def _records(file: InputFile, kind: DataFormat, name: str) -> Layout:
 
 
 def _inner_layout(file: InputFile, texts: Iterable[str]) -> TextLayout:
-    """How the text inside a record is cut into paragraphs."""
+    """Decide how the text inside a record is cut into paragraphs."""
     wrapped = file.reading.text_layout in ("wrapped", "book")
     if file.reading.text_layout == "auto" and not file.reading.presplit_sentences:
         wrapped = plain.is_wrapped("\n\n".join(text[:HEAD_SIZE] for text in islice(texts, 32)))

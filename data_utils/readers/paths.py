@@ -1,4 +1,4 @@
-"""The files that a corpus's paths, folders and globs stand for."""
+"""Expand a corpus's paths, folders and globs into files."""
 
 import glob
 import logging
@@ -14,7 +14,7 @@ from data_utils.support.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# What lies in a folder beside its text. A file that the user names is read all the same.
+# Files in a folder that are not part of its text. A file that the user names is read all the same.
 NOT_CORPUS = re.compile(
     r"\..*|~\$.*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|(README|LICEN[CS]E)(\.md|\.txt|\.rst)?"
     r"|(?i:(.*[._-])?(md5|sha\d+|(md5|sha\d+|check)sums?)(\.txt)?)"
@@ -29,7 +29,7 @@ MOST_FILES_BESIDE_A_TASK = 10  # Such as a list of labels, or the rows before th
 
 
 def find_files(names: Sequence[str]) -> list[Path]:
-    """Each file once, in the same order on every machine. The built-in corpus has none."""
+    """List each file once, in the same order on every machine. The built-in corpus has none."""
     if not names:
         raise UserError(
             f"no corpus is given. Set train_data to files, folders, globs or {PYTHON_DOCS}."
@@ -68,7 +68,7 @@ def _files_in(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def _corpus_in(folder: Path) -> list[Path]:
-    """The files and folders in a folder that hold its text."""
+    """Return the files and subfolders of a folder that hold its text."""
     children = sorted(folder.iterdir(), key=os.fsencode)
     children = [child for child in children if not NOT_CORPUS.fullmatch(child.name)]
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
@@ -77,7 +77,7 @@ def _corpus_in(folder: Path) -> list[Path]:
     names = {child.name for child in children}
     stems = {child.name.lower().partition(".")[0]: child for child in children}
     if "corpus" in stems and stems.keys() & {"queries", "qrels", *SCORED_NAMES}:
-        _say_once(f"{folder} holds rows to be scored, so only {stems['corpus'].name} is read")
+        _log_once(f"{folder} holds rows to be scored, so only {stems['corpus'].name} is read")
         return [stems["corpus"]]
     children = [child for child in children if not _belongs_to_another(child.name, names)]
     training = _training_files(folder, children)
@@ -92,7 +92,7 @@ def _corpus_in(folder: Path) -> list[Path]:
 
 
 def _belongs_to_another(name: str, names: set[str]) -> bool:
-    """Whether it is brat's annotations of a text, or the assets of a page that a browser saved."""
+    """Return whether a file is brat's annotations, or the assets of a saved web page."""
     if name.endswith(".ann"):
         return f"{name.removesuffix('.ann')}.txt" in names
     if name.endswith("_files"):
@@ -102,7 +102,7 @@ def _belongs_to_another(name: str, names: set[str]) -> bool:
 
 
 def _training_files(folder: Path, children: list[Path]) -> list[Path]:
-    """In a task's folder, its training file or that file's shards. In any other, nothing."""
+    """Return the training file or its shards if this is a task's folder, and otherwise []."""
     training = {child: _name_beside(child, TRAINING_NAMES) for child in children}
     scored = {child: _name_beside(child, SCORED_NAMES) for child in children}
     tasks = (set(training.values()) & set(scored.values())) - {None}
@@ -119,12 +119,12 @@ def _training_files(folder: Path, children: list[Path]) -> list[Path]:
             f"text, such as {others[0].name}. Name what to train on: {chosen[0]}, {others[0]} or "
             "both."
         )
-    _say_once(f"{folder} is split into sets, so only {chosen[0].name} is read")
+    _log_once(f"{folder} is split into sets, so only {chosen[0].name} is read")
     return chosen
 
 
 def _name_beside(path: Path, split_names: set[str]) -> tuple[str, ...] | None:
-    """The other words in the name of a split's file, as "eng" in eng.testa. None for others."""
+    """Return the other words in a split file's name, as "eng" in eng.testa, or else None."""
     name, suffix = path.name.lower(), suffix_of(path)
     if path.is_dir():
         # A company's folder called "training" holds courses.
@@ -137,5 +137,5 @@ def _name_beside(path: Path, split_names: set[str]) -> tuple[str, ...] | None:
 
 
 @cache
-def _say_once(message: str) -> None:
+def _log_once(message: str) -> None:
     log.info("%s", message)

@@ -51,7 +51,7 @@ def _has_blank_line(file: InputFile) -> bool:
 
 
 def fragments_of(file: InputFile) -> Iterator[str]:
-    """Lines of any length, in parts of bounded size. Only a line's last part ends with \\n."""
+    """Yield lines in parts of bounded size. Only a line's last part ends with \\n."""
     number = file.first_line
     with file.open_text() as text:
         for fragment in iter(lambda: text.readline(MAX_PARAGRAPH_CHARS), ""):
@@ -61,7 +61,7 @@ def fragments_of(file: InputFile) -> Iterator[str]:
 
 
 def paragraphs_of(fragments: Iterable[str], layout: TextLayout) -> Iterator[Paragraph]:
-    """The paragraphs of some lines, or of parts of lines."""
+    """Yield the paragraphs of some lines, or of parts of lines."""
     joins_lines = layout in ("wrapped", "book")
     blank_line_ends_document = layout not in ("file", "book")
     opens, mid_line, held = True, False, ""
@@ -94,7 +94,7 @@ def wikitext_paragraphs(file: InputFile, needs_blank_line: bool) -> Iterator[Par
 
 
 def doc_elements(file: InputFile) -> Iterator[str]:
-    """The text of each <doc>. The file is not well-formed XML, so only these tags are markup."""
+    """Yield the text of each <doc>. The file is not valid XML, so only these tags are markup."""
     opened = size = 0  # `opened` is the line of the open element's tag.
     body: list[str] = []
     for number, line in file.lines(checked=False):

@@ -1,4 +1,4 @@
-"""A user's file as bytes or as lines of text: compression, encodings and bad records."""
+"""Open a user's file as bytes or as lines of text, and report its bad records."""
 
 import codecs
 import copy
@@ -196,7 +196,7 @@ class InputFile:
 
     @cached_property
     def encoding(self) -> str:
-        """What a byte-order mark says, or else UTF-8, or else the `encoding` setting.
+        """The encoding of the byte-order mark, or else UTF-8, or else the `encoding` setting.
 
         No other is guessed: Czech, Turkish and Mac Roman text all pass for cp1252.
         """

@@ -1,4 +1,4 @@
-"""What came of reading a file, or a piece of one, from which `prepare` judges the whole corpus."""
+"""Statistics of reading a file or a piece of one, which `prepare` uses to check the corpus."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from data_utils.readers.reading import InputFile, Paragraph
 
 SAMPLE_PARAGRAPHS = 64
 SAMPLE_CHARS = 300  # Of each of those paragraphs.
-FEWEST_CHARS = 200  # Less tells nothing.
+FEWEST_CHARS = 200  # A shorter sample is not judged.
 FEWEST_LINES = 20
 LEAST_IN_WORDS = 0.5  # Of the characters. Prose has 0.8 to 0.97, and code under 0.5.
 WORD = re.compile(r"(?<!\S)[!-/:-@\[-`{-~]*+([a-zA-Z][a-zA-Z'-]{0,29}+)[!-/:-@\[-`{-~]*+(?!\S)")
@@ -36,7 +36,7 @@ def read_reported(
     layout: Layout | None = None,
     row_groups: range | None = None,
 ) -> Iterator[Paragraph]:
-    """The file's paragraphs. After the last of them, its report has been added to `reports`."""
+    """Yield the file's paragraphs, and then append its report to `reports`."""
     layout = layout or guess_layout(file)
     sample: list[str] = []
     chars = records = 0

@@ -1,4 +1,4 @@
-"""What is fitted on the dev set to turn a model's logits into probabilities and decisions."""
+"""Fit the temperatures and thresholds that turn logits into probabilities and decisions."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 def best_temperature(logits: np.ndarray, classes: np.ndarray) -> float:
-    """The divisor of the logits, (rows, classes), at which they fit the true classes best."""
+    """Return the temperature that minimises the log loss of logits shaped (rows, classes)."""
     from scipy.optimize import minimize_scalar
     from scipy.special import log_softmax
 
@@ -23,23 +23,23 @@ def best_temperature(logits: np.ndarray, classes: np.ndarray) -> float:
 
 
 def top_probability(logits: np.ndarray, temperature: float) -> np.ndarray:
-    """For each row of logits, the probability of its likeliest class."""
+    """Return, for each row of logits, the probability of its likeliest class."""
     scaled = logits.astype(float) / temperature
     return 1 / np.exp(scaled - scaled.max(1, keepdims=True)).sum(1)
 
 
 def best_threshold(probabilities: np.ndarray, true: np.ndarray) -> float:
-    """The threshold with the best F1. It lies halfway between two of the probabilities."""
+    """Return the threshold with the best F1. It lies halfway between two of the probabilities."""
     order = np.argsort(-probabilities, kind="stable")
     ranked = probabilities[order]
     below = np.append(ranked[1:], 0)
     f1 = 2 * true[order].cumsum(dtype=float) / (true.sum() + np.arange(1, len(ranked) + 1))
-    last = np.where(ranked > below, f1, -1).argmax()  # No threshold parts equal probabilities.
+    last = np.where(ranked > below, f1, -1).argmax()  # No threshold separates equal values.
     return float(ranked[last] + below[last]) / 2
 
 
 def platt_scaling(logits: np.ndarray, true: np.ndarray) -> list[float]:
-    """The slope and the intercept with which the logits fit best, one pair for all classes."""
+    """Fit Platt scaling, and return one slope and one intercept for all classes."""
     from scipy.optimize import minimize
     from scipy.special import expit
 

@@ -84,7 +84,7 @@ class Training(Section):
     )
     max_seq_length: Annotated[int, Field(ge=8)] | Auto = setting(
         "auto",
-        "Longer examples are cut to this many tokens; auto reads them whole, in windows if need be",
+        "Longer examples are cut to this many tokens; auto reads all of them, in windows if needed",
     )
     optimizer: Literal["adamw", "bert_adam"] = setting(
         "adamw", "adamw, or bert_adam: the BERT paper's Adam, which has no bias correction"
@@ -121,7 +121,7 @@ class Training(Section):
     min_lr: float = setting(0.0, "Stop when halving takes the learning rate below this", ge=0)
 
     def lasting(self, steps: int) -> Self:
-        """These settings, for a run of exactly so many steps."""
+        """Return these settings for a run of exactly so many steps."""
         length = {"max_epochs": None, "max_vals": 1, "val_interval": steps}
         return self.model_copy(update=length | {"patience": None, "lr_patience": None})
 
@@ -162,7 +162,7 @@ class GlueSettings(TaskReading, Training):
         {}, "Settings that differ for a task: {rte: {lr: [1e-5, 2e-5], max_epochs: 10}}"
     )
     score_seen_rows: bool = setting(
-        False, "Score your dev and test files whole, even the rows that copy training rows"
+        False, "Score your dev and test files in full, even the rows that copy training rows"
     )
     keep_models: bool = setting(False, "Keep each task's best fine-tuned model, in models/TASK")
     transfer_from: Names = setting([], "Tasks to fine-tune on first, in order, such as mnli")
@@ -204,13 +204,13 @@ class GlueSettings(TaskReading, Training):
         return validate(GlueSettings, dict(self) | self.task_settings[name] | {"task_settings": {}})
 
     def own_task(self, name: str) -> ExtraTask:
-        """A task's own block, with these settings where it has none."""
+        """Return a task's own settings, with these as the defaults."""
         task = self.extra_tasks[name]
         unset = TaskReading.model_fields.keys() - task.model_fields_set
         return task.model_copy(update={key: getattr(self, key) for key in unset})
 
     def to_share(self) -> dict[str, Any]:
-        """The settings as JSON, with each local path cut down to its last name."""
+        """Return the settings as JSON, with each local path reduced to its last part."""
         values = self.model_dump(mode="json")
         for block in [values, *values["extra_tasks"].values()]:
             for key in block.keys() & LOCATIONS:
@@ -301,7 +301,7 @@ class GlueSettings(TaskReading, Training):
 
 
 def load_settings(config: str | Path | None = None, **overrides: Any) -> GlueSettings:
-    """The settings in a .yaml or .conf file, or in the packaged one of that name, overridden."""
+    """Load settings from a .yaml or .conf file, or a packaged one, and apply the overrides."""
     values: dict[str, Any] = {}
     if config is not None:
         path = find_config(config, PACKAGED)

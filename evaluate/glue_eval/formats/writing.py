@@ -77,7 +77,8 @@ def is_formula(cell: object) -> bool:
 
 def check_fits_excel(number: int, cells: Iterable[Any]) -> None:
     """Refuse the row of this number if Excel would cut it short or leave it out."""
-    longest = max((len(cell) for cell in map(_flat, cells) if isinstance(cell, str)), default=0)
+    texts = (cell for cell in map(_flat, cells) if isinstance(cell, str))
+    longest = max((len(NEEDS_ESCAPE.sub("_x0000_", text)) for text in texts), default=0)
     if number > MAX_EXCEL_ROWS or longest > MAX_EXCEL_CHARS:
         raise UserError(
             f"row {number:,} does not fit in a workbook, which holds {MAX_EXCEL_ROWS:,} rows and "

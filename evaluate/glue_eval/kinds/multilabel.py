@@ -94,7 +94,7 @@ class Multilabel(Kind):
     def row_stats(self, gold: Sequence[Any], answers: Answers) -> np.ndarray:
         """For each class in turn, whether the row has it; then the answer; then both.
 
-        A last number counts the answer's labels that are no class of the task.
+        A last number counts the answer's labels that are not a class of the task.
         """
         numbers = {name: number for number, name in enumerate(self.classes)}
         known = [[numbers[name] for name in answer or [] if name in numbers] for answer in answers]
@@ -110,7 +110,7 @@ class Multilabel(Kind):
         }
 
     def references(self, data: TaskData) -> dict[str, Reference]:
-        """The best constant answer, and TF-IDF with thresholds that are chosen as a model's are."""
+        """Return the best constant answer, and TF-IDF with thresholds tuned like a model's."""
         if not data.train:
             return {}
         linear = replace(self, task=replace(self.task, scale=None))
@@ -177,7 +177,7 @@ class Multilabel(Kind):
         return replace(self, fitted={"thresholds": thresholds, "at_least_one": all(labels)})
 
     def _best_constant(self, labels: Sequence[Any]) -> list[str]:
-        """As many of the commonest labels as give the best score, if every row is given them."""
+        """Return the commonest labels, as many as score best when every row is given them."""
         counts = Counter(number for numbers in labels for number in numbers).most_common()
         true = np.array([count for _, count in counts])
         micro = 2 * true.cumsum() / (true.sum() + len(labels) * np.arange(1, len(true) + 1))

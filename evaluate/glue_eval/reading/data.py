@@ -1,4 +1,4 @@
-"""The examples of every task that the settings name, with labels matched to classes by name."""
+"""Load every task that the settings name. GLUE's labels are matched to classes by name."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,7 +37,7 @@ def load_data(settings: GlueSettings) -> dict[str, TaskData]:
             raise UserError(
                 f"every row of {loaded.train.files[0]} has the same label. Training needs two."
             )
-    # GLUE's sets are scored whole, as they are in published results.
+    # GLUE's sets are scored in full, as they are in published results.
     for name in settings.extra_tasks:
         loaded = data[name]
         _drop_placeholder_labels(loaded)

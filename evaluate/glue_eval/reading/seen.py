@@ -1,4 +1,4 @@
-"""Rows of a user's dev and test sets that training saw. They are answered, but not scored."""
+"""Find dev and test rows that occur in the training data. They are predicted, but not scored."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -56,7 +56,7 @@ def _is_same_file(first: Split, second: Split) -> bool:
 
 
 def are_copies(rows: Texts, among: Texts) -> list[bool]:
-    """For each row, whether it is a copy or a near copy of one of `among`."""
+    """Return, for each row, whether it is a copy or a near copy of one of `among`."""
     both = [*rows, *among]
     if any(len(texts) != 2 for texts in both):
         return copies_among(list(map(" ".join, rows)), list(map(" ".join, among)))

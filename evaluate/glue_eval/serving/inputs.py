@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from data_utils.readers import tagged
-from data_utils.readers.cells import match_keys
+from data_utils.readers.cells import Choices, match_keys
 from data_utils.readers.columns import holds_prose
 from data_utils.readers.formats import format_of
 from data_utils.readers.messages import list_names
@@ -49,10 +49,10 @@ class InputTable:
         if chunk:
             yield chunk
 
-    def find_text(self, choices: Sequence[Sequence[str]], may_detect: bool) -> list[str]:
-        """Return the first choice of columns that is present.
+    def find_text(self, choices: Choices, numbers: Sequence[str], may_detect: bool) -> list[str]:
+        """Return the first choice of columns that is present, or else `numbers` if they hold prose.
 
-        Failing that, and if it `may_detect`, return the only column, or the only ones with prose.
+        Failing that, and if it `may_detect`, return the only column, or the only one with prose.
         """
         filled = ([row for _, row in chunk if not is_empty(row)] for chunk in self.chunks())
         sample = next(filter(None, filled), [])
@@ -61,7 +61,7 @@ class InputTable:
         names = list(dict.fromkeys(key for row in sample for key in row))
         prose = [key for key in names if holds_prose(key, [row.get(key) for row in sample])]
         detected = prose if names[1:] else names
-        keys = match_keys(names, choices)
+        keys = match_keys(names, choices) or match_keys(prose, [numbers])
         if not keys and not (may_detect and len(detected) == 1):
             wanted = " with ".join(map(repr, choices[0]))
             notes = "".join(f"; {note}" for note in self.file.notes)

@@ -110,13 +110,14 @@ def _open(
     if settings.text_keys and width not in (0, len(settings.text_keys)):
         raise UserError(f"the model reads {width} text(s) of each row. Give --text-keys as many.")
     usual = tagged.WORD_KEYS if takes_words else TEXT_KEYS if task else EMBEDDED_KEYS
-    # A column's number in a training file with no header says nothing about this file.
-    named = settings.text_keys or ([] if "".join(trained).isdecimal() else trained)
+    # The column numbers of a training file with no header may mean nothing in this file.
+    numbers = trained if "".join(trained).isdecimal() and not settings.text_keys else []
+    named = settings.text_keys or ([] if numbers else trained)
     choices = [named] if settings.text_keys else [named, *usual]
     choices = [keys for keys in choices if keys and width in (0, len(keys))]
     reading = settings.reading.model_copy(update={"text_key": named[0] if named else None})
     table = InputTable(source, reading, takes_words)  # The text's name helps to find the header.
-    return table, table.find_text(choices, may_detect=width < 2 and not settings.text_keys)
+    return table, table.find_text(choices, numbers, may_detect=width < 2 and not settings.text_keys)
 
 
 def _check(

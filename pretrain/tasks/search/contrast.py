@@ -21,7 +21,7 @@ from pretrain.text.sampler import TextSource
 if TYPE_CHECKING:
     from pretrain.tasks.heads import Backbone, Head
 
-KEPT_IN_PASSAGE = 0.1  # So often `ict` leaves the sentence in, which teaches that words match.
+KEPT_IN_PASSAGE = 0.1  # How often `ict` leaves the sentence in, which teaches that words match.
 CROP_SHARES = (0.1, 0.5)  # the least and the most of a passage that a crop covers
 DELETED = 0.1  # the share of a crop's tokens that are left out
 

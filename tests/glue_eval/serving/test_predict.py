@@ -3,10 +3,13 @@
 import csv
 import datetime
 import json
+import random
 import re
 import shutil
 
 import numpy as np
+import openpyxl
+import openpyxl.utils.escape
 import pyarrow as pa
 import pytest
 import transformers
@@ -131,6 +134,118 @@ def test_the_users_rows_and_columns_stay(classifier, command, tmp_path, monkeypa
         rows[1]["prediction"] = "'=1+1"
     assert [{key: row[key] for key in rows[0]} for row in written] == rows
     assert [bool(row["prediction_2"]) for row in written] == [True, False, True]
+
+
+CELLS = [
+    "",
+    "",
+    "red cat",
+    "text",
+    "007",
+    " two  spaces",
+    "+44 20 7946",
+    "-1,200.50",
+    "- a; b",
+    'say "é"',
+    "a\r\nb",
+    "a\tb",
+]
+
+
+def save_cells(path, rows):
+    header, *body = rows
+    records = [dict(zip(header, row, strict=True)) for row in body]
+    if path.suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for row in rows:
+            book.active.append([cell.replace("\r", "_x000D_") for cell in row])
+        book.save(path)
+    elif path.suffix == ".parquet":
+        parquet.write_table(pa.Table.from_pylist(records), path)
+    elif path.suffix in (".json", ".jsonl"):
+        write(
+            path,
+            json.dumps(records) if path.suffix == ".json" else "\n".join(map(json.dumps, records)),
+        )
+    else:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file, delimiter="\t" if path.suffix == ".tsv" else ",").writerows(rows)
+    return path
+
+
+def load_cells(path):
+    if path.suffix == ".xlsx":
+        rows = openpyxl.load_workbook(path).active.values
+        return [[openpyxl.utils.escape.unescape(str(cell or "")) for cell in row] for row in rows]
+    if path.suffix in (".csv", ".tsv"):
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.reader(file, delimiter="\t" if path.suffix == ".tsv" else ","))
+    rows = read_rows(path)
+    return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+
+@pytest.mark.parametrize("source", [".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet"])
+def test_each_cell_comes_back_in_its_place(classifier, tmp_path, source):
+    for seed, suffix in enumerate([".csv", ".tsv", ".xlsx", ".jsonl", ".parquet"] * 2):
+        dice = random.Random(f"{source}{seed}")
+        header = ["text", "note", "zip"][: seed % 3 + 1]
+        dice.shuffle(header)
+        rows = [
+            header,
+            *(dice.choices(CELLS, k=len(header)) for _ in range(20)),
+            ["red"] * len(header),
+        ]
+        path = save_cells(tmp_path / f"in{source}", rows)
+        written = load_cells(pretrain.predict(classifier, path, tmp_path / f"{seed}{suffix}"))
+        assert [row[:-2] for row in written] == rows
+        assert [bool(row[-2]) for row in written] == [
+            bool(row[header.index("text")]) for row in rows
+        ]
+
+
+def test_a_workbook_comes_back_as_it_was_shown_and_no_text_becomes_a_formula(classifier, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["zip", "pay", "text", "q", "q"])
+    book.active.append([2134, 99000, "red cat", "=1+1", "@SUM(A1)"])
+    book.active["A2"].number_format, book.active["D2"].data_type = "00000", "s"
+    book.active.column_dimensions["B"].hidden = True
+    book.save(source := tmp_path / "in.xlsx")
+    header, row = load_cells(pretrain.predict(classifier, source, tmp_path / "out.csv"))
+    assert (header[:4], row[:4]) == (
+        ["zip", "text", "q", "q"],
+        ["02134", "red cat", "'=1+1", "'@SUM(A1)"],
+    )
+    sheet = openpyxl.load_workbook(
+        pretrain.predict(classifier, source, tmp_path / "out.xlsx")
+    ).active
+    assert (sheet["A2"].value, sheet["A2"].number_format) == (2134, "00000")
+    assert (sheet["C2"].value, sheet["C2"].data_type) == ("=1+1", "s")
+    with pytest.raises(pretrain.UserError, match="32,767 characters"):
+        pretrain.predict(
+            classifier, write(tmp_path / "long.txt", "red " * 9000), tmp_path / "b.xlsx"
+        )
+
+
+def test_offsets_fit_the_text_that_is_written_beside_them(kept, tmp_path):
+    source = save_cells(tmp_path / "in.csv", [["text"], ["=red the\r\nsat dog"], ["- red a cat"]])
+    for row in read_rows(pretrain.predict(kept("tagging")[0], source, tmp_path / "out.csv")):
+        found = json.loads(row["entities"])
+        assert found and all(
+            row["text"][span["start"] : span["end"]] == span["text"] for span in found
+        )
+
+
+def test_a_model_trained_without_a_header_finds_the_text(classifier, tmp_path):
+    model = shutil.copytree(classifier, tmp_path / "model")
+    task = json.loads((model / "task.json").read_bytes())
+    write(model / "task.json", json.dumps(task | {"columns": ["2"]}))
+    texts = ["red the a sat cat", "blue the a ran dog"]
+    source = save_cells(
+        tmp_path / "in.csv", [["said", "day"], *([text, "2024-03-01"] for text in texts)]
+    )
+    rows = read_rows(pretrain.predict(model, source, tmp_path / "out.csv"))
+    wanted = [answer["prediction"] for answer in pretrain.load_predictor(model)(texts)]
+    assert [row["prediction"] for row in rows] == wanted and wanted[0] != wanted[1]
 
 
 def test_typed_and_late_columns_are_kept(classifier, tmp_path, monkeypatch):
