@@ -71,13 +71,9 @@ class ModelFolder:
                     "DIR`, then give DIR instead."
                 )
         raise UserError(
-            f"{name} is no folder with a config.json. Give a run, a transformers folder or a hub "
-            "name."
+            f"there is no folder with a config.json at {name}. Give a run, a transformers folder "
+            "or a hub name."
         )
-
-    @property
-    def folder(self) -> Path:
-        return self.path
 
     @cached_property
     def config_values(self) -> dict[str, Any]:

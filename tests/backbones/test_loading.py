@@ -14,8 +14,9 @@ from backbones.backbone import make_backbone
 from backbones.configs import read_config
 from backbones.families import FAMILIES
 from backbones.folders import encoder_folder, has_config
-from backbones.loading import export_model, load_model, load_weights, pipeline_tag, save_model
+from backbones.loading import export_model, load_model, load_weights, save_model
 from data_utils.tokenizing.tokenizer import load_tokenizer
+from glue_eval.scoring.cards import write_card
 from pretrain import UserError
 
 SENTENCES = ["Oslo eagle ant .", "bee cat dog " * 9]
@@ -32,6 +33,12 @@ def for_a_task(folder):
 
 
 both_loaders = pytest.mark.parametrize("load", [for_pretraining, for_a_task])
+
+
+def pipeline_tag(folder):
+    """Write an export's model card, and return the pipeline that it names."""
+    write_card(folder, None)
+    return (folder / "README.md").read_text(encoding="utf-8").split("pipeline_tag: ")[1].split()[0]
 
 
 def config_in(folder):
@@ -97,13 +104,11 @@ def test_a_classifiers_head_is_named_and_not_claimed(
     )
     pack().logits(make_backbone(model).train(trains))
     save_model(model, tokenizer, tmp_path / "checkpoint")
-    export_model(
-        model := for_pretraining(tmp_path / "checkpoint"), tokenizer, out := tmp_path / "out"
-    )
+    export_model(for_pretraining(tmp_path / "checkpoint"), tokenizer, out := tmp_path / "out")
     assert not {"id2label", "label2id", "problem_type", "untrained_heads"} & config_in(out).keys()
     assert config_in(out)["architectures"] == ["BertForPreTraining" if trains else "BertModel"]
     assert any("cls.predictions" in name for name in load_file(out / "model.safetensors")) == trains
-    assert pipeline_tag(model) == ("fill-mask" if trains else "feature-extraction")
+    assert pipeline_tag(tmp_path / "out") == ("fill-mask" if trains else "feature-extraction")
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -310,9 +315,9 @@ def test_a_sentence_encoder_stays_one(saved, tmp_path, layout):
     model, own = for_pretraining(encoder_folder(folder)), load_tokenizer(encoder_folder(folder))
     shutil.rmtree(folder)
     save_model(model, own, tmp_path / "checkpoint")
-    export_model(model := for_pretraining(tmp_path / "checkpoint"), own, tmp_path / "out")
+    export_model(for_pretraining(tmp_path / "checkpoint"), own, tmp_path / "out")
     result = library.SentenceTransformer(str(tmp_path / "out"), device="cpu")
-    assert result.max_seq_length == 12 and pipeline_tag(model) == "sentence-similarity"
+    assert result.max_seq_length == 12 and pipeline_tag(tmp_path / "out") == "sentence-similarity"
     torch.testing.assert_close(result.encode(SENTENCES), source.encode(SENTENCES))
 
 

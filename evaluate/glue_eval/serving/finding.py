@@ -18,10 +18,6 @@ from glue_eval.scoring.outputs import MODELS, RESULTS
 ONNX_FILE = "model.onnx"
 
 
-def find_served(name: str | Path, cache_dir: str | None = None) -> Path:
-    return ModelFolder.open(name, cache_dir, for_prediction=True).path
-
-
 def description_of(folder: Path) -> dict[str, Any] | None:
     """Return a model's task.json, or the equivalent from its config. None for other models."""
     if (folder / TASK_FILE).is_file():

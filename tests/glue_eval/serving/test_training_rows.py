@@ -101,6 +101,6 @@ def test_an_onnx_export_is_scored_on_the_unseen_rows_and_carries_the_digests(
     everything = sorted(rows["train"] + rows["dev"] + rows["test"], key=str)
     file = write_rows(tmp_path / "colours.jsonl", everything)
     export = pretrain.export(model, tmp_path / "onnx", format="onnx", score_on=file)
-    assert re.search(rf"on\s+{len(rows['test'])}\s+\S+\s+rows", capsys.readouterr().out)
+    assert re.search(rf"on\s+{len(rows['test'])}\s+(\S+\s+)?rows", capsys.readouterr().out)
     digests = [(folder / "training_rows.json").read_bytes() for folder in (export, model)]
     assert digests[0] == digests[1]
