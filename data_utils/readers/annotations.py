@@ -97,7 +97,7 @@ def _adapt_label_studio_rows(table: Table) -> None:
 
 def _label_studio_value(value: Any) -> Any:
     """Return the labels in one or several values of a control. Return anything else unchanged."""
-    labels = []
+    labels: list[Any] = []
     for item in value if isinstance(value, list) else [value]:
         if not isinstance(item, dict) or not item.keys() & {
             "choices",

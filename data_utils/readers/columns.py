@@ -90,7 +90,7 @@ def _possible_labels(table: Table, keys: Sequence[str]) -> list[str]:
     usual = [key for key in keys if match_keys([key], LABEL_KEYS)]
     flags = [key for key in keys if holds_flags(cells[key]) and not BOOKKEEPING.fullmatch(key)]
     # Ids and addresses with few values are never chosen, but they make another choice doubtful.
-    repeating, rivals, others = [], [], []
+    repeating, rivals, others = list[str](), list[str](), list[str]()
     for key in keys:
         filled = list(filter(None, cells[key]))
         values = set(filled)

@@ -120,7 +120,9 @@ def _rows(file: InputFile, sheet: Any) -> Iterator[tuple[int, Cells]]:
                 formula = formulas.get((number, column)) if is_unsaved else None
                 text = Uncalculated(formula) if formula else _shown(cell)
                 above[column] = merged_until.get((number, column), number), text
-        yield number, [above[column][1] for column in columns]
+        shown = [above[column][1] for column in columns]
+        file.check_length(sum(map(len, shown)), number, "row")
+        yield number, shown
 
 
 def _shown(cell: Any) -> str:

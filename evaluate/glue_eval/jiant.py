@@ -36,7 +36,7 @@ PER_TASK = ("lr", "batch_size", "val_interval", "max_vals", "max_epochs")
 def read_conf(
     path: Path, packaged: Path, own_keys: Collection[str], overridden: Collection[str]
 ) -> dict[str, Any]:
-    """The settings in a .conf file, not yet validated. It may use `own_keys` beside jiant's."""
+    """Read a .conf file's settings, without validating them. It may also use `own_keys`."""
     conf = _parse(path, packaged)
     blocks = _take_task_blocks(conf)
     ignored = sorted(key for key in conf if key not in TRANSLATED and key not in own_keys)
@@ -59,8 +59,8 @@ def read_conf(
             values[ours] = conf[theirs]
     # A flag overrides the whole file, its blocks too.
     blocks = {
-        name: {key: one[key] for key in one if key not in overridden}
-        for name, one in blocks.items()
+        name: {key: block[key] for key in block if key not in overridden}
+        for name, block in blocks.items()
     }
     return {"task_settings": {name: block for name, block in blocks.items() if block}} | values
 
@@ -148,7 +148,7 @@ def _switch(conf: dict[str, Any], key: str, default: bool, path: Path) -> bool:
 
 
 def _parse(path: Path, packaged: Path) -> dict[str, Any]:
-    """The keys of a file and of those that it includes.
+    """Return the keys of a file and of those that it includes.
 
     pyhocon would fetch an included URL, and only warn of a missing file, so it gets our loaders.
     """

@@ -122,7 +122,8 @@ def _read_spans(table: Table, fields: Fields, affixes: Sequence[str] | None) -> 
         row.label = text, spans
 
     def tag(row: Row) -> None:
-        words, row.label = tag_words(*marked[row], chosen)
+        text, spans = marked[row]
+        words, row.label = tag_words(text, spans, chosen)
         row.texts = tuple(words)
 
     table.parse(parse)

@@ -29,7 +29,7 @@ PARQUET_ROWS_AT_ONCE = 4096
 
 def write_rows(
     path: Path,
-    rows: Iterable[Record],
+    rows: Iterable[Mapping[str, Any]],
     header: Mapping[str, str] | None = None,
     types: Mapping[str, Any] | None = None,
     encoding: str = "utf-8",
@@ -42,7 +42,9 @@ def write_rows(
     """
     suffix = path.suffix.lower()
     header = header or {}
-    table = chain([list(header.values())], ([row.get(name) for name in header] for row in rows))
+    table: Iterable[list[Any]] = chain(
+        [list(header.values())], ([row.get(name) for name in header] for row in rows)
+    )
     with ownership.writing_file(path) as draft:
         if suffix == ".parquet":
             _write_parquet(draft, rows, types or {})
@@ -107,7 +109,7 @@ def _write_delimited(file: Any, table: Iterable[list[Any]], separator: str) -> N
         cells = [f"'{cell}" if is_formula(cell) else _flat(cell) for cell in row]
         # `csv` quotes a line feed, but not a lone carriage return.
         has_return = any(isinstance(cell, str) and "\r" in cell for cell in cells)
-        quoting = csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL
         csv.writer(file, delimiter=separator, lineterminator="\n", quoting=quoting).writerow(cells)
 
 
@@ -142,7 +144,7 @@ def _write_excel(path: Path, table: Iterable[list[Any]]) -> None:
         book.save(path)  # This also removes openpyxl's temporary file.
 
 
-def _write_parquet(path: Path, rows: Iterable[Record], types: Mapping[str, Any]) -> None:
+def _write_parquet(path: Path, rows: Iterable[Mapping[str, Any]], types: Mapping[str, Any]) -> None:
     import pyarrow as pa
     from pyarrow import parquet
 

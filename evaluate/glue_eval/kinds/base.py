@@ -184,9 +184,6 @@ class Kind:
         """
         raise NotImplementedError
 
-    def answerer(self, folder: Path, settings: Any, device: "torch.device") -> Any:
-        return self.load_answerer(folder, device, settings.precision, settings.max_seq_length)
-
     # Training and predicting
 
     def encode(self, texts: Texts, tokenization: Tokenization) -> Encoded:
