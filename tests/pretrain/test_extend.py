@@ -153,7 +153,7 @@ def test_mistakes_are_named_and_change_nothing(run, months, tmp_path, command):
     new = ["--train-data", months["march"]]
     for words, named in (
         ([run], "--train-data"),
-        ([tmp_path, *new], "no run"),
+        ([tmp_path, *new], "not a run"),
         ([run, "--train-data", "absent.txt"], "absent.txt"),
         ([run, *new, "--name", "stage-1"], "--name"),
         ([run, *new, "--passes", 1, "--train-tokens", 5], "budget"),

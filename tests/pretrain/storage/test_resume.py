@@ -269,7 +269,7 @@ def test_export_replaces_only_an_export_and_keeps_what_stands_beside_it(unbroken
     assert (out / "model.safetensors").read_bytes() == (
         unbroken / "model/model.safetensors"
     ).read_bytes()
-    with pytest.raises(UserError, match="no earlier export"):
+    with pytest.raises(UserError, match="not an earlier export"):
         pretrain.export(unbroken, tmp_path)
 
 

@@ -253,7 +253,7 @@ def test_on_log_gets_every_line_and_metrics_returns_them(values, tmp_path):
     assert (
         seen == pretrain.metrics(tmp_path) == kit.metrics(tmp_path, timing=True) and len(seen) > 3
     )
-    with pytest.raises(UserError, match="no run's folder"):
+    with pytest.raises(UserError, match="not a run folder"):
         pretrain.metrics(tmp_path / "model")
 
 
