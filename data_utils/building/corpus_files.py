@@ -95,10 +95,10 @@ class CorpusFiles:
         with progress(activity, min(total, max_chars)) as bar:
             for file in self.files:
                 chars = 0
-                for opens, text in read_paragraphs(
+                for starts_document, text in read_paragraphs(
                     _open_input(file, self.reading, self._extracted)
                 ):
-                    yield opens, text
+                    yield starts_document, text
                     bar.update(len(text))
                     chars += len(text)
                     if chars * total > max_chars * sizes[file]:

@@ -100,12 +100,12 @@ def _documents(
 
     In a corpus of very few documents, each paragraph counts as a document.
     """
-    openings = (opens for opens, _ in paragraphs() if opens)
+    openings = (starts_document for starts_document, _ in paragraphs() if starts_document)
     by_paragraph = sum(islice(openings, 2 * MIN_DOCUMENTS)) < 2 * MIN_DOCUMENTS
     checksum = 0
     counts: Counter[str] = Counter()
-    for opens, text in paragraphs():
-        if opens or by_paragraph:
+    for starts_document, text in paragraphs():
+        if starts_document or by_paragraph:
             yield checksum, counts
             checksum, counts = 0, Counter()
         checksum = zlib.crc32(text.encode(), checksum)

@@ -43,7 +43,7 @@ class NextSentence(SentenceTask):
     """Does B follow A, or come from another document?"""
 
     name = "nsp"
-    class_names = ("follows", "other document")  # in the order of BERT's pretrained head
+    class_names = ("follows", "other document")  # The order of BERT's pretrained head.
     classes = 2
     keeps_junction = True
     needs = "at least two documents, of at least two sentences"

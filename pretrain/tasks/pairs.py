@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class EmbeddingTask(Task):
-    """Train the pooled vectors of whole examples. Subclasses write `views`, `head` and `score`.
+    """Train the pooled vectors of examples. Subclasses write `views`, `head` and `score`.
 
     Each group of k views is one target. A `GroupHead` gets its vectors as (k, width), and can
     compare them with those of every other group in the step, on any rank.

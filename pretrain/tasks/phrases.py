@@ -47,8 +47,8 @@ class Phrases:
         """Return a mask of the word starts that continue a phrase."""
         at = np.flatnonzero(starts)
         capital = example.flags[at] & CAPITAL != 0
-        opens_sentence = example.flags[at] & SENTENCE_START != 0
-        joined = np.append(False, capital[1:] & capital[:-1] & ~opens_sentence[1:])
+        starts_sentence = example.flags[at] & SENTENCE_START != 0
+        joined = np.append(False, capital[1:] & capital[:-1] & ~starts_sentence[1:])
         # Held-out files use the main corpus's phrases.
         store = example.segments[0].document.store
         known = self.known.get(store.key, next(iter(self.known.values())))
@@ -90,7 +90,7 @@ def _mine(store: Store, vocabulary: Vocabulary) -> np.ndarray:
     flags = np.concatenate([document.flags for document in documents])
     at = np.flatnonzero(flags & (WORD_START | SENTENCE_START))
     is_word = is_word[ids[at]]
-    opens = flags[at] & SENTENCE_START != 0
+    starts_sentence = flags[at] & SENTENCE_START != 0
     found = []
     counts = []  # For each n, the count of the n-gram at each word.
     is_valid = is_word  # Whether that n-gram has no punctuation and is in one sentence.
@@ -98,7 +98,7 @@ def _mine(store: Store, vocabulary: Vocabulary) -> np.ndarray:
         _, inverse, totals = np.unique(grams, return_inverse=True, return_counts=True)
         counts.append(totals[inverse].astype(np.float64))
         if size > 1:
-            is_valid = is_valid[:-1] & is_word[size - 1 :] & ~opens[size - 1 :]
+            is_valid = is_valid[:-1] & is_word[size - 1 :] & ~starts_sentence[size - 1 :]
             independent = [
                 counts[cut - 1][: len(grams)] * counts[size - cut - 1][cut:]
                 for cut in range(1, size)

@@ -68,7 +68,7 @@ class TermFrequency(TokenTask):
 
 
 class TfIdf(TermFrequency):
-    """As `tf`, weighted by ln(documents / documents that hold the token)."""
+    """Like `tf`, weighted by ln(documents / documents that hold the token)."""
 
     name = "tf_idf"
     scale = 2.0

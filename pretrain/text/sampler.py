@@ -53,7 +53,7 @@ class Sampler:
         starts = anchor.document.sentence_starts(anchor.start - reach, anchor.start + 2 * reach)
         nearest = min(bisect_left(starts, anchor.start), len(starts) - 1)
         while len(starts) >= len(lengths) and min(lengths) >= MIN_SEGMENT_TOKENS:
-            for first in range(nearest, -1, -1):  # back off from the document's end
+            for first in range(nearest, -1, -1):  # Move back if the document ends too soon.
                 if segments := _cut(anchor.document, starts, first, lengths):
                     return segments
             if not shrink:
