@@ -268,7 +268,8 @@ class InputFile:
         if not self.reading.skip_bad_records:
             raise UserError(f"{problem} Or set skip_bad_records to leave it out.") from None
         self.skipped += 1
-        self.first_skipped = f"which {str(problem).removeprefix(str(self.path)).lstrip(', ')}"
+        cause = str(problem).removeprefix(str(self.path)).lstrip(", ")
+        self.first_skipped = self.first_skipped or f"which {cause}"
 
     def warn_of_skipped(self) -> None:
         if self.skipped:

@@ -46,7 +46,11 @@ def records(
     if kind in ("jsonl", "json"):
         return _as_records(file, _json_lines(file) if kind == "jsonl" else _json_values(file))
     if kind == "fasttext":
-        return ((number, _fasttext_record(line)) for number, line in file.lines())
+        return (
+            (number, _fasttext_record(line))
+            for number, line in file.lines()
+            if file.verbatim or line.strip()
+        )
     return read_excel(file) if kind == "xlsx" else read_delimited(file)
 
 

@@ -10,7 +10,7 @@ from data_utils.readers.reading import InputFile, Record
 from data_utils.readers.records import is_empty, repeats_header
 from data_utils.support.errors import UserError
 
-MAX_TEXT_CHARS = 2_000_000  # A model's tokenizer needs hundreds of bytes for each character.
+MAX_TEXT_CHARS = 1_000_000  # A model's tokenizer needs hundreds of bytes for each character.
 NO_LABEL, NO_TEXT = "with no label", "with no text"
 
 
