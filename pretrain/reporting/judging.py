@@ -86,7 +86,7 @@ def _held_out_findings(
         finding = _against_start(run, name, task, history[step], history.get(0))
         if task in primary[:1]:
             finding = since_previous.get(name, finding)
-        # A task on the user's own pairs is no proxy. Its held-out set has the task's name.
+        # A task on the user's own pairs is not a proxy. Its held-out set has the task's name.
         if (run.is_embedder and name != task) or task == Distillation.name:
             finding.heading = PROXY_HEADINGS.get(finding.heading, finding.heading)
         if task in primary:

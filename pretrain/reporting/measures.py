@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from glue_eval.scoring.gain import Gain, Scores, compare
-from glue_eval.scoring.results import Stored
+from glue_eval.scoring.results import JsonRecord
 from pretrain.storage.metrics import Line
 
 
-class Measure(Stored):
+class Measure(JsonRecord):
     """One task's entry in the `metrics` of a validation."""
 
     metric: str

@@ -113,7 +113,7 @@ class StudentScoring:
         for document in map(corpus.document, range(corpus.documents)):
             starts = document.sentence_starts(1, len(document))
             for start, stop in pairwise([0, *starts, len(document)]):
-                stop = min(stop, start + self.settings.seq_length)
+                stop = min(stop, start + int(self.settings.seq_length))
                 yield self.data.tokenizer.decode(document.tokens[start:stop])
 
 

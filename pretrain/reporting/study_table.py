@@ -15,8 +15,8 @@ from pretrain.reporting.runs import FINAL, STUDENT, RunView
 START = "(starting model)"
 GUESS = "(trivial guess)"
 APART = " (as in "
-Columns = dict[str, list[float]]  # Each has a value for each seed.
-Samples = dict[str, Columns]  # By variant.
+SeedValues = dict[str, list[float]]  # By column.
+Samples = dict[str, SeedValues]  # By variant.
 LAST_COLUMNS = {"forgot": 1, "score": 2}  # By the last word of their names.
 
 LEGEND = (
@@ -81,7 +81,7 @@ def _scored(results: Results) -> dict[str, SetResult]:
     return {_column(name, role): entry for name, role, entry in results.sets()}
 
 
-def _add(columns: Columns, column: str, value: float | None) -> None:
+def _add(columns: SeedValues, column: str, value: float | None) -> None:
     if value is not None:
         columns[column].append(value)
 

@@ -7,7 +7,7 @@ from enum import StrEnum
 
 from data_utils.support import markdown
 from glue_eval.scoring.gain import Gain
-from glue_eval.scoring.results import Stored
+from glue_eval.scoring.results import JsonRecord
 from glue_eval.serving.forms import FormComparison
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ class Heading(StrEnum):
     NOT_COMPARED = "Not compared"
 
 
-class Finding(Stored):
+class Finding(JsonRecord):
     """One piece of evidence: a comparison on a fine-tuned task, or on a held-out set."""
 
     heading: Heading
@@ -35,12 +35,12 @@ class Finding(Stored):
     gain: Gain | None = None
 
 
-class NextStep(Stored):
+class NextStep(JsonRecord):
     text: str
     arguments: str  # Those of `python -m pretrain`. RUN stands for the run's folder.
 
 
-class Series(Stored):
+class Series(JsonRecord):
     """The score on a held-out set or a task, at the start and after each new text."""
 
     name: str
@@ -75,7 +75,7 @@ class Series(Stored):
         return [self.name, self.metric, *texts]
 
 
-class Retention(Stored):
+class Retention(JsonRecord):
     """What a run gained on each new text, and how much of that it has kept."""
 
     columns: list[str]  # "start", and then each stage that brought new text.
@@ -93,7 +93,7 @@ class Retention(Stored):
         )
 
 
-class Verdict(Stored):
+class Verdict(JsonRecord):
     """Did the run help? It holds no local path, so it can be shared."""
 
     format_version: int = FORMAT_VERSION

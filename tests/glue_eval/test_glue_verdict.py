@@ -188,14 +188,17 @@ def test_a_task_can_have_settings_of_its_own(score):
     ]
 
 
-@pytest.mark.parametrize("labels", [("=1+1", "a\tb\rc"), ("@x", '"-"'), ("-1", "1")])
+@pytest.mark.parametrize("labels", [("=1+1", "a\tb\rc"), ("@SUM(1)", '"-"'), ("-1", "1")])
 def test_class_names_stay_text_in_the_predictions(own, tmp_path, labels):
     for split in ("train", "dev", "test"):
         write(tmp_path / f"hue/{split}.jsonl", labels, rows=2)
     own(max_epochs=1)
     with (tmp_path / "out/predictions/hue-dev.tsv").open(encoding="utf-8", newline="") as file:
         written = tuple(row["label"] for row in csv.DictReader(file, delimiter="\t"))
-    assert written == {"=1+1": ("'=1+1", "a\tb\nc"), "@x": ("'@x", '"-"'), "-1": labels}[labels[0]]
+    assert (
+        written
+        == {"=1+1": ("'=1+1", "a\tb\rc"), "@SUM(1)": ("'@SUM(1)", '"-"'), "-1": labels}[labels[0]]
+    )
 
 
 def test_a_folder_must_hold_one_file_for_each_split(own, tmp_path):

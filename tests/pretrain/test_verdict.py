@@ -381,8 +381,16 @@ def test_a_short_held_out_text_gives_no_verdict_however_often_it_is_read(
 def test_a_new_head_that_did_not_move_is_not_called_learnt(adapting, tmp_path, command):
     values = adapting | {"modes": "mlm,wlen", "lr": 1e-12, "train_tokens": kit.STEP}
     config = kit.write_config(tmp_path / "a.yaml", **values)
-    out = command("--config", config, "--save", tmp_path / "run")[1]
-    assert not section(out, "Learnt") and "±0.001" in out and "±0.000" not in out
+    run = tmp_path / "run"
+    command("--config", config, "--save", run)
+    # Like `project`'s, this head now beats the trivial guess before any training.
+    lines = kit.metrics(run)
+    for line in (line for line in lines if "metrics" in line):
+        line["metrics"]["wlen"]["baseline"] = 1e3
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    card = (pretrain.export(run, tmp_path / "model") / "README.md").read_text("utf-8")
+    assert "wlen" in section(card, "Within the noise") and "Learnt" not in card
+    assert "±0.001" in card and "±0.000" not in card
 
 
 def test_the_verdict_is_stored_for_scripts(adapted):

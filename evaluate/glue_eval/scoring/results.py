@@ -18,13 +18,13 @@ FORMAT_VERSION = 1
 RESULTS = "results.json"
 
 
-class Stored(BaseModel):
+class JsonRecord(BaseModel):
     """A part of a JSON file that we write."""
 
     model_config = ConfigDict(extra="allow", defer_build=True)
 
 
-class SeedResult(Stored):
+class SeedResult(JsonRecord):
     seed: int | None  # None if the model was scored without fine-tuning.
     metrics: Metrics
     score: float | None
@@ -32,7 +32,7 @@ class SeedResult(Stored):
     diverged: bool
 
 
-class SetResult(Stored):
+class SetResult(JsonRecord):
     """One model's results on one dev or test set."""
 
     kind: str = ""
@@ -67,7 +67,7 @@ class SetResult(Stored):
         return ("test", self.test) if self.test else ("dev", self)
 
 
-class Results(Stored):
+class Results(JsonRecord):
     tasks: dict[str, SetResult] = {}
     extra_tasks: dict[str, SetResult] = {}
     averages: dict[str, dict[str, Any]] = {}

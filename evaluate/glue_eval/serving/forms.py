@@ -2,11 +2,11 @@
 
 from data_utils.support import markdown
 from glue_eval.scoring.gain import Gain
-from glue_eval.scoring.results import Stored
+from glue_eval.scoring.results import JsonRecord
 from glue_eval.scoring.tables import percent
 
 
-class Form(Stored):
+class Form(JsonRecord):
     """The score, with its 95% interval, the speed and the size of one form of a model."""
 
     name: str
@@ -19,7 +19,7 @@ class Form(Stored):
     megabytes: float
 
 
-class FormComparison(Stored):
+class FormComparison(JsonRecord):
     task: str | None  # None if the score is the agreement with the first form.
     measure: str  # What the score is, in words.
     part: str  # "dev" or "test"
