@@ -18,7 +18,7 @@ from data_utils.readers.labels import (
     whole_number,
 )
 from data_utils.readers.options import TaskReading
-from data_utils.readers.table import NO_LABEL, NO_TEXT, Row, Table, check_text
+from data_utils.readers.table import NO_LABEL, NO_TEXT, Row, Table
 from data_utils.readers.tagged import TAG
 from data_utils.support.errors import UserError
 
@@ -109,10 +109,7 @@ def read_labels(table: Table, keys: Sequence[str], names: Sequence[str] = ()) ->
 
     Numbers are replaced by `names`, or by the names that the file stores.
     """
-    table.drop(lambda row: not row.disputed.isdisjoint(keys), "on which the annotators disagree")
-    for row in table.rows:
-        for key in keys:
-            check_text(table.file, row.line, key, row.cells.get(key))
+    table.use_columns(keys)
     if _are_flags(table, keys):
         _read_flags(table, keys)
         return
@@ -324,7 +321,7 @@ def _set_targets(table: Table, keys: Sequence[str], classes: Classes | None) -> 
             row.cells = {key: cell for key, cell in row.cells.items() if key not in keys[1:]}
             row.cells[keys[0]] = row.label
         if not classes:
-            row.label = to_number(table, row)
+            row.label = to_number(row.label, table.path, row.line)
         elif isinstance(row.label, list):
             row.label = sorted({classes.number(name, table, row.line) for name in row.label})
         else:

@@ -8,10 +8,12 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from data_utils.readers.cells import ExcelCell, cell_text, normalize_name
 from data_utils.readers.options import LabelledColumns
-from data_utils.readers.table import Row, Table
+from data_utils.readers.table import Table
 from data_utils.support.errors import UserError, suggest
 
 # How R, pandas, databases and spreadsheets write a missing value. Each could also be a class.
@@ -129,11 +131,11 @@ def are_amounts(table: Table, key: str, labels: Sequence[str]) -> bool:
         if 0 <= min(map(int, values)) <= 1 and len(values) > 0.8 * max(map(int, values)):
             return False
     else:
-        # A scale has even steps, many steps, or ends at 1. A few such as 0.9 and 1.1 may be codes.
+        # A scale up to 10 starts below 1, or has many steps or even ones. 1.1 and 2.3 may be codes.
         is_short = all(re.fullmatch(r"-?(\d?|10)([.,]\d+)?", value) for value in values)
-        is_even = all(re.fullmatch(r"-?\d+([.,](25|5|75)0*)?", value) for value in values)
-        is_share = all(re.fullmatch(r"-?(1|0?([.,]\d+)?)", value) for value in values)
-        is_scale = is_short and (is_even or is_share or len(values) > FEW_CLASSES)
+        is_even = all(re.fullmatch(r"\d+([.,](25|5|75)0*)?", value) for value in values)
+        starts_low = any(value[0] in "-.0" for value in values)
+        is_scale = is_short and (starts_low or is_even or len(values) > 2 * FEW_CLASSES)
         is_varied = len(values) > min(len(numbers) // 2, MANY_VALUES)
         has_versions = any("." in value and f"{value}0" in values for value in values)
         if (
@@ -149,16 +151,13 @@ def are_amounts(table: Table, key: str, labels: Sequence[str]) -> bool:
     )
 
 
-def to_number(table: Table, row: Row) -> float:
-    try:
-        number = float(_ascii_digits(row.label))
-    except ValueError:
-        number = math.nan
-    if math.isfinite(number):
-        return number
+def to_number(text: str, path: Path, line: int, what: str = "label") -> float:
+    """Parse a finite number, or refuse the line. `what` names the value in the message."""
+    with suppress(ValueError):
+        if math.isfinite(number := float(_ascii_digits(text))):
+            return number
     raise UserError(
-        f"{table.path}, line {row.line}: the label {row.label!r:.40} is not a number. Write it "
-        "like 3.5, or leave it empty."
+        f"{path}, line {line}: the {what} {text!r:.40} is not a number. Write it like 3.5."
     )
 
 

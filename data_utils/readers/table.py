@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from data_utils.readers.cells import Choices, Uncalculated, has_text, is_scalar, match_keys
@@ -82,16 +83,22 @@ class Table:
             f"{fix}."
         )
 
+    def use_columns(self, keys: Sequence[str]) -> None:
+        """Check the columns that are to be read, and leave out the rows disputed in them."""
+        self.drop(lambda row: row.disputed.intersection(keys), "on which the annotators disagree")
+        for row, key in product(self.rows, keys):
+            check_text(self.file, row.line, key, row.cells.get(key))
+
     def read_texts(self, keys: Sequence[str]) -> None:
         """Set each row's `texts` from these columns."""
 
         def read(row: Row) -> None:
             for key in keys:
-                check_text(self.file, row.line, key, cell := row.cells.get(key))
-                if not is_scalar(cell):
+                if not is_scalar(cell := row.cells.get(key)):
                     raise ValueError(f"'{key}' is {cell!r:.40}, not text")
             row.texts = tuple(str(row.cells[key]) for key in keys)
 
+        self.use_columns(keys)
         self.parse(read)
         for column, key in enumerate(keys):
             if not any(has_text(row.texts[column]) for row in self.rows):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from data_utils.readers.cells import Choices, each_of, match_keys
 from data_utils.readers.formats import format_of
-from data_utils.readers.reading import MAX_RECORD_CHARS, InputFile
+from data_utils.readers.reading import MAX_RECORD_CHARS, InputFile, Record
 from data_utils.support.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,9 @@ class Sentence:
     tags: list[str]  # As the file has them, but with names for numbers where those are known.
     lines: list[int]  # Of each word.
     starts_document: bool = False  # It follows a -DOCSTART- line.
+
+    def as_row(self) -> tuple[int, Record]:
+        return self.lines[0], {"tokens": self.words, "tags": self.tags}
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """Read a table of queries, each with a passage that answers it, and a grade or a wrong passage."""
 
 import logging
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_utils.readers.annotations import read_table
 from data_utils.readers.cells import cell_text, each_of, match_keys
+from data_utils.readers.labels import label_text, to_number
 from data_utils.readers.options import Decoding, Names
-from data_utils.readers.table import Table, check_text
+from data_utils.readers.table import Table
 from data_utils.support.errors import UserError
 from data_utils.support.options import setting
 
@@ -65,10 +65,9 @@ def read_judgements(
         lambda row: not (_texts(row.cells.get(query)) and _texts(row.cells.get(passage))),
         "that lack a query or a passage",
     )
+    table.use_columns(found)
     judgements = []
     for row in table.rows:
-        for key in found:
-            check_text(table.file, row.line, key, row.cells.get(key))
         grade = read_grade(row.cells.get(grade_keys[0]), table.path, row.line) if grade_keys else 1
         wrong, *_ = [*_texts(row.cells.get(negative)), ""]
         judgements += [
@@ -88,16 +87,8 @@ def pair_keys(present: Sequence[str]) -> list[str]:
 
 
 def read_grade(cell: Any, path: Path, line: int) -> float:
-    try:
-        grade = float(cell.replace(",", ".") if isinstance(cell, str) else cell)
-    except (TypeError, ValueError):
-        grade = math.nan
-    if not math.isfinite(grade):
-        raise UserError(
-            f"{path}, line {line}: the grade is {cell!r:.40}. Give a number: 0 for a passage that "
-            "is not relevant, and 1 or more for one that is."
-        )
-    return grade
+    text = str(int(cell)) if isinstance(cell, bool) else label_text(cell)
+    return to_number(text.replace(",", "."), path, line, "grade")
 
 
 def _texts(cell: Any) -> list[str]:

@@ -111,9 +111,7 @@ def _read_conll(file: InputFile, layout: Columns) -> tuple[Table, list[list[int]
             "number of the one to learn."
         )
     sentences = list(tagged.sentences(file, layout))
-    table = Table(
-        file, ((row.lines[0], {"tokens": row.words, "tags": row.tags}) for row in sentences)
-    )
+    table = Table(file, (sentence.as_row() for sentence in sentences))
     for row in table.rows:
         row.texts, row.label = tuple(row.cells["tokens"]), row.cells["tags"]
     longest = max(table.rows, key=lambda row: len(row.texts))

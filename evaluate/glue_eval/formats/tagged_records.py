@@ -8,7 +8,7 @@ from data_utils.readers.cells import cell_text, match_keys
 from data_utils.readers.columns import LABEL_KEYS, SAMPLE_ROWS, TEXT_KEYS, find_text_keys
 from data_utils.readers.labelled import numbered_names
 from data_utils.readers.options import ExtraTask
-from data_utils.readers.table import NO_LABEL, NO_TEXT, Row, Table, check_text
+from data_utils.readers.table import NO_LABEL, NO_TEXT, Row, Table
 from data_utils.readers.tagged import DOCUMENT_START, TAG, TAG_KEYS, WORD_KEYS
 from data_utils.support.errors import UserError
 from glue_eval.formats.spans import find_affixes, in_characters, spans_in, tag_words
@@ -39,11 +39,9 @@ def read_sentences(table: Table, fields: Fields, affixes: Sequence[str] | None) 
 
     Return the affixes at which words are cut. If none are given, the table's spans decide them.
     """
-    table.drop(lambda row: fields.tags in row.disputed, "on which the annotators disagree")
+    table.use_columns([fields.words, fields.tags])
     if fields.tags in table.answer_keys and fields.tags.endswith(".responses"):
         table.drop(lambda row: row.cells[fields.tags] is None, NO_LABEL)
-    for row in table.rows:
-        check_text(table.file, row.line, fields.words, row.cells.get(fields.words))
     if fields.has_spans:
         affixes = _read_spans(table, fields, affixes)
     else:

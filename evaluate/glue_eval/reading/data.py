@@ -167,7 +167,7 @@ def _read_split(
 def _labels(data: TaskData, table: Table, order: Sequence[str] | None) -> list[float]:
     task, path, rows = data.task, table.path, table.rows
     if task.classes is None:
-        values = [to_number(table, row) for row in rows]
+        values = [to_number(row.label, path, row.line) for row in rows]
         for row, value in zip(rows, values, strict=True):
             if not STSB_RANGE[0] <= value <= STSB_RANGE[1]:
                 raise UserError(

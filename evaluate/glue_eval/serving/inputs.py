@@ -1,19 +1,21 @@
 """The file of rows that `predict` labels. It is read twice: to check it, and to answer it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from data_utils.readers import tagged
 from data_utils.readers.cells import Choices, match_keys
 from data_utils.readers.columns import holds_prose
 from data_utils.readers.formats import format_of
-from data_utils.readers.messages import list_names
 from data_utils.readers.reading import DOCUMENT_SUFFIXES, InputFile, ReadSettings, Record
 from data_utils.readers.records import is_empty, records
+from data_utils.readers.table import Table
 from data_utils.support.errors import UserError
 
 ROWS_AT_ONCE = 4096  # Rows are sorted by length within a chunk, which saves their padding.
 CHARACTERS_AT_ONCE = 500_000
+SAMPLE_ROWS = 200  # The text column is detected in so many rows.
 
 Chunk = list[tuple[int, Record]]
 
@@ -54,27 +56,20 @@ class InputTable:
 
         Failing that, and if it `may_detect`, return the only column, or the only one with prose.
         """
-        filled = ([row for _, row in chunk if not is_empty(row)] for chunk in self.chunks())
-        sample = next(filter(None, filled), [])
-        if not sample:
-            raise UserError(f"{self.file.path} holds no rows.")
-        names = list(dict.fromkeys(key for row in sample for key in row))
-        prose = [key for key in names if holds_prose(key, [row.get(key) for row in sample])]
-        detected = prose if names[1:] else names
-        keys = match_keys(names, choices) or match_keys(prose, [numbers])
-        if not keys and not (may_detect and len(detected) == 1):
-            wanted = " with ".join(map(repr, choices[0]))
-            notes = "".join(f"; {note}" for note in self.file.notes)
-            raise UserError(
-                f"{self.file.path} has no column {wanted}. Its columns are: {list_names(names)}"
-                f"{notes}. Name the text's with --text-keys."
-            )
-        return keys or detected
+        # The empty rows at the top would otherwise fill the sample.
+        rows = (row for chunk in self.chunks() for row in chunk if not is_empty(row[1]))
+        sample = list(islice(rows, SAMPLE_ROWS))
+        table = Table(self.file, sample)
+        names = table.keys
+        prose = [key for key in names if holds_prose(key, table.column(key))]
+        only = prose if names[1:] else names
+        detected = match_keys(prose, [numbers]) or (only if may_detect and len(only) == 1 else [])
+        choices = [*choices, detected] if detected else choices
+        return table.find(choices, "text", "Name the text's column with --text-keys")
 
     def _records(self) -> Iterator[tuple[int, Record]]:
         if self.conll:
-            sentences = tagged.sentences(self.file, self.conll)
-            return ((row.lines[0], {"tokens": row.words, "tags": row.tags}) for row in sentences)
+            return (sentence.as_row() for sentence in tagged.sentences(self.file, self.conll))
         if self.format == "text":
             return ((at, {"text": line.rstrip("\r\n")}) for at, line in self.file.lines())
         return records(self.file, self.format)
