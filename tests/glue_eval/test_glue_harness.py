@@ -271,7 +271,7 @@ def test_the_users_own_tasks_are_not_called_glue(score, tmp_path):
 
     (dev := tmp_path / "dev.csv").write_text("text,label\nred,warm\nblue,cooll\n", encoding="utf-8")
     with pytest.raises(
-        UserError, match=r"dev\.csv, line 3: 'cooll' is no label .* Did you mean 'cool'"
+        UserError, match=r"dev\.csv, line 3: 'cooll' is not a label .* Did you mean 'cool'"
     ):
         score(tasks=[], extra_tasks={"colour": tasks["colour"] | {"dev": dev}})
 
