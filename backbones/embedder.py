@@ -103,6 +103,7 @@ class Embedder:
             attention.install(encoder)
         return network.eval().to(self.device)
 
+    @torch.inference_mode()
     def _infer(self, network: Callable[..., Tensor], examples: Sequence[Any]) -> np.ndarray:
         pad_id = self.tokenizer.pad_token_id
         ids = TokenRows.from_lists({"input_ids": examples}, pad_id, self.max_length)

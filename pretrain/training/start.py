@@ -141,7 +141,7 @@ class Start:
         return as_embedder(own, width, min(positions, USUAL_LENGTH), settings.pooling, prompts)
 
     def size(self, settings: Settings) -> ModelSize:
-        config = self._own_config(settings, settings.seq_length)
+        config = self._own_config(settings, int(settings.seq_length))
         return ModelSize(config.hidden_size, max_length(config))
 
     def config(self, settings: Settings) -> Any:
@@ -149,7 +149,7 @@ class Start:
         from backbones.vocabulary import check_positions
 
         lengths = [settings.of_stage(stage, "seq_length") for stage in settings.stages or []]
-        longest = max(lengths, default=settings.seq_length)
+        longest = int(max(lengths, default=settings.seq_length))
         config = self._own_config(settings, longest)
         fit_config(config, settings, longest)
         if self.folder and self.trained_with:
