@@ -80,7 +80,7 @@ def test_a_slow_trial_logs_its_validations_once_a_minute(run, monkeypatch, caplo
 
 
 def test_the_search_runs_after_a_transfer_and_for_each_batch_size(score, done, monkeypatch):
-    monkeypatch.setattr("glue_eval.scoring.tuning.FEWEST_STEPS", 2)
+    monkeypatch.setattr("glue_eval.scoring.tuning.MIN_STEPS", 2)
     results = score(lr="auto", transfer_from="wnli", task_settings={"rte": {"batch_size": [8, 16]}})
     entry = results["tasks"]["rte"]
     assert (entry["score"], entry["transfer_from"], len(entry["grid"])) == (1, ["wnli"], 2)
