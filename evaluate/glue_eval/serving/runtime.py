@@ -1,6 +1,7 @@
 """Run an ONNX export with onnxruntime, in place of the torch model that it came from."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -39,19 +40,18 @@ class Session:
         self.input_names = [node.name for node in self.session.get_inputs()]
 
     def __call__(self, **inputs: torch.Tensor) -> torch.Tensor:
+        arrays = {name: inputs[name].numpy() for name in self.input_names}
         if not self.is_int8:
-            return self._run(inputs)
+            return torch.from_numpy(self.session.run(None, arrays)[0])
 
         # In int8, one scale is computed for all activations of a call. Each row is therefore run
         # alone and unpadded, so that its output does not depend on the rest of the batch.
-        def run_row(row: int, length: int) -> torch.Tensor:
-            return self._run({name: ids[row : row + 1, :length] for name, ids in inputs.items()})[0]
-
-        lengths = inputs["attention_mask"].sum(1).tolist()
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            outputs = list(pool.map(run_row, range(len(lengths)), lengths))
-        return pad_sequence(outputs, batch_first=True)
-
-    def _run(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        [output] = self.session.run(None, {name: inputs[name].numpy() for name in self.input_names})
-        return torch.from_numpy(output)
+        rows = [
+            {name: values[row : row + 1, :length] for name, values in arrays.items()}
+            for row, length in enumerate(arrays["attention_mask"].sum(1).tolist())
+        ]
+        threads = min(torch.get_num_threads(), len(rows))
+        with ThreadPoolExecutor(threads) as pool:
+            run_all = pool.map if threads > 1 else map
+            outputs = list(run_all(partial(self.session.run, None), rows))
+        return pad_sequence([torch.from_numpy(output[0]) for [output] in outputs], batch_first=True)
