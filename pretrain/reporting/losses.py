@@ -9,6 +9,7 @@ from data_utils.prepare import prepare
 from data_utils.readers.reading import ReadSettings
 from data_utils.support import markdown
 from data_utils.support.errors import UserError
+from data_utils.support.options import anchored
 from data_utils.tokenizing.tokenizer import Tokenizer
 from glue_eval.scoring.tables import verdict_in_words
 from pretrain.batching.batcher import Batcher
@@ -91,7 +92,12 @@ def _first_run(models: list[str]) -> RunFolder | None:
 def measure_losses(name: str, settings: Settings, known: DataSpec | None) -> ModelLosses:
     """Score one model on each held-out set. The other arguments are `evaluation_settings`'s."""
     log.info("Scoring %s", name)
-    settings = settings.replace(init=_weights_of(name))
+    run, weights = RunFolder(name), name
+    if run.has_begun:  # A finished run stands for its export, which may be a blend.
+        has_checkpoints = any(run.checkpoints.glob("step-*"))
+        uses_export = run.model.is_dir() and (not has_checkpoints or run.current_choice())
+        weights = str(run.model if uses_export else checkpoint.final(run.path).path)
+    settings = settings.replace(init=anchored(weights))
     start = Start.fetch(settings)
     tasks = {MLM: make_tasks(settings)[MLM]}
     style = RowFormat(*(getattr(settings, name) for name in ROW_FORMAT))
@@ -114,16 +120,6 @@ def measure_losses(name: str, settings: Settings, known: DataSpec | None) -> Mod
             raise UserError(f"{name} cannot be scored on '{scores.name}': {why}.")
         by_set[scores.name] = Measure.model_validate(scores.metrics[MLM])
     return ModelLosses(start.tokenizer.key, by_set)
-
-
-def _weights_of(name: str) -> str:
-    """Resolve a run to the weights that its verdict describes. Other names stay as they are."""
-    run = RunFolder(name)
-    if not run.has_begun:
-        return str(run.path) if run.path.exists() else name
-    if run.model.is_dir() and (not any(run.checkpoints.glob("step-*")) or run.current_choice()):
-        return str(run.model)
-    return str(checkpoint.final(run.path).path)
 
 
 def _held_out_text(

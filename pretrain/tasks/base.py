@@ -134,6 +134,7 @@ class Task:
     weight: float = 1.0
     replaces: ClassVar[tuple[str, ...]] = ()  # Tasks that are skipped in this task's steps.
     own_data: ClassVar[bool] = False  # Whether it reads its own file instead of the corpus.
+    held_out_rows: np.ndarray  # With `own_data`: the indices of its validation rows.
     # If set, the head never runs the encoder, so the run can have no other task.
     alone: ClassVar[bool] = False
     phase: ClassVar[Phase] = Phase.LABEL

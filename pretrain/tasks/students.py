@@ -105,8 +105,8 @@ class MaskedTokens(Student):
         super().__init__(teacher)
         if MLM_HEAD in untrained_heads(teacher.model):
             raise UserError(
-                "the teacher has no trained head and is no embedder, so it has nothing to teach. "
-                "Give a masked language model, an embedder, a classifier or a tagger."
+                "the teacher has no trained head and is not an embedder, so it has nothing to "
+                "teach. Give a masked language model, an embedder, a classifier or a tagger."
             )
         # A closure keeps the encoder's weights from being registered as the head's.
         self.divergence = lambda ours, theirs: mlm_divergence(encoder, ours, teacher, theirs)

@@ -184,7 +184,7 @@ class Start:
 
         config = self.config(settings)
         torch.manual_seed(settings.seed)
-        # A missing MLM head is no cause for a warning in distillation or search.
+        # Distillation and search do not need the MLM head, so a missing one draws no warning.
         is_for_search = all(isinstance(task, SearchTask) for task in tasks.values())
         quiet = bool(settings.teacher) or is_for_search
         stock = load_model(self.folder, config, quiet=quiet) if self.folder else new_model(config)

@@ -158,11 +158,14 @@ class Validator:
             scores.losses |= _mean_losses([prediction for _, prediction in by_part])
             if math.isfinite(scores.losses.get(task, math.nan)):
                 corpus = held_out.batcher.corpora[HELD_OUT]
-                tokens = sum(step.stage.step_tokens for step in self._steps[task])
+                targets = sum(prediction.targets[task] for _, prediction in by_part)
+                passes = sum(step.stage.step_tokens for step in self._steps[task]) / corpus.tokens
+                if self._tasks[task].own_data:
+                    passes = targets / len(self._tasks[task].held_out_rows)
                 scores.metrics[task] = self._metric(task, by_part) | {
                     "yardstick": self._eval_fingerprint(task, corpus),
-                    "targets": sum(prediction.targets[task] for _, prediction in by_part),
-                    "passes": 1 if self._tasks[task].own_data else round(tokens / corpus.tokens, 3),
+                    "targets": targets,
+                    "passes": round(passes, 3),
                 }
         return scores
 
