@@ -26,8 +26,8 @@ from glue_eval.finetuning.loop import finetune
 from glue_eval.finetuning.models import Candidate
 from glue_eval.kinds import kind_of
 from glue_eval.reading.data import load_data
+from glue_eval.scored_task import ScoredTask
 from glue_eval.splits import Split
-from glue_eval.tasks import ScoredTask
 
 LR, BATCH_SIZE = 3e-4, 32
 

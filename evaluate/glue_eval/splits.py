@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from data_utils.readers.cells import cell_text
 from data_utils.readers.table import NO_LABEL, Table, describe_reading
-from glue_eval.tasks import ScoredTask
+from glue_eval.scored_task import ScoredTask
 
 Texts = Sequence[tuple[str, ...]]  # For each row, one or two texts, or a sentence's words.
 

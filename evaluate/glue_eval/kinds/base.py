@@ -25,8 +25,8 @@ from data_utils.support.files import read_versioned
 from glue_eval.encoding.rows import Encoded, Tokenization, encode_texts
 from glue_eval.formats.task import read_task
 from glue_eval.formats.writing import write_table
+from glue_eval.scored_task import ScoredTask
 from glue_eval.splits import Split, TaskData, TaskFiles, Texts
-from glue_eval.tasks import TASKS, ScoredTask
 
 if TYPE_CHECKING:
     import torch
@@ -152,7 +152,7 @@ class Kind:
         matches = [task.class_of(name) for name in names]
         shared = len(set(matches) - {None})
         lacks_classes, has_others = shared < len(classes), None in matches
-        if task.name in TASKS:
+        if task.is_glue:
             fits = not lacks_classes and not has_others
         else:
             # With few names in common, the two probably spell the same classes differently.

@@ -19,8 +19,9 @@ from glue_eval.reading import sources
 from glue_eval.reading.own import load_own
 from glue_eval.reading.seen import leave_out_seen
 from glue_eval.reading.splitting import group_values
+from glue_eval.scored_task import Part, ScoredTask
 from glue_eval.splits import Split, TaskData
-from glue_eval.tasks import DIAGNOSTIC, STSB_RANGE, TASKS, Part, ScoredTask
+from glue_eval.tasks import DIAGNOSTIC, STSB_RANGE, TASKS
 
 UNLABELLED = {"", "-1", "-"}  # As GLUE's files and their copies mark a row.
 

@@ -20,12 +20,13 @@ from glue_eval.kinds import TASK_FILE, kind_of
 from glue_eval.kinds.base import Answers
 from glue_eval.reading.splitting import SPLITS
 from glue_eval.reading.training_rows import record_training_rows
+from glue_eval.scored_task import ScoredTask
 from glue_eval.scoring import cards
 from glue_eval.scoring.choosing import Selection
 from glue_eval.scoring.results import RESULTS
 from glue_eval.scoring.trials import Trials
 from glue_eval.splits import TaskData
-from glue_eval.tasks import STSB_RANGE, TASKS, ScoredTask
+from glue_eval.tasks import STSB_RANGE, TASKS
 
 log = logging.getLogger(__name__)
 
