@@ -18,16 +18,16 @@ import torch
 import transformers
 
 from backbones.device import choose_device
+from backbones.kinds import kind_of
 from backbones.model_folder import ModelFolder
+from data_utils.labelled.scored_task import ScoredTask
+from data_utils.labelled.splits import Split
 from data_utils.support import console
 from data_utils.support.console import run_command, table
 from glue_eval.config import GlueSettings, load_settings
 from glue_eval.finetuning.loop import finetune
 from glue_eval.finetuning.models import Candidate
-from glue_eval.kinds import kind_of
 from glue_eval.reading.data import load_data
-from glue_eval.scored_task import ScoredTask
-from glue_eval.splits import Split
 
 LR, BATCH_SIZE = 3e-4, 32
 

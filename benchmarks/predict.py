@@ -32,7 +32,7 @@ import pretrain
 from backbones.device import DTYPES, choose_device, choose_precision, device_name
 from data_utils.support import console
 from data_utils.support.console import table
-from glue_eval.serving.runtime import has_onnx
+from pretrain.serving.runtime import has_onnx
 
 DEVICE = choose_device("auto", 0)
 IS_GPU = DEVICE.type == "cuda"

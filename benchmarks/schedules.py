@@ -18,7 +18,7 @@ from sampling import sample_task
 from scipy import stats
 
 from data_utils.support.console import run_command, table
-from pretrain.reporting.study import Study, run_study
+from pretrain.workflows.study import Study, run_study
 
 # There is one task from each of the paper's three families: words, structure and meaning.
 BASE = {"modes": "mlm,tdr,sd,ict", "always_mlm": True, "masking": "word", "split": "97,3"}

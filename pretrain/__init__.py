@@ -9,7 +9,6 @@ from pretrain.commands.export import export
 from pretrain.commands.extend import extend
 from pretrain.commands.plan import plan
 from pretrain.commands.predict import load_predictor, predict
-from pretrain.reporting.pipeline import metrics, train
 from pretrain.storage.config import load_settings
 from pretrain.tasks.base import Context, Outcome, Score, SentenceTask, Targets, TokenTask
 from pretrain.tasks.inputs import Inputs
@@ -18,6 +17,7 @@ from pretrain.text.documents import Segment
 from pretrain.text.example import Example, Rows
 from pretrain.text.sampler import Sampler
 from pretrain.training.stopping import Stopped
+from pretrain.workflows.pipeline import metrics, train
 
 __all__ = [
     "Context",

@@ -21,7 +21,7 @@ import psutil
 
 PRELOADED = [
     "pretrain.training.loop",
-    "pretrain.reporting.report",
+    "pretrain.verdict.report",
     "glue_eval.finetuning.worker",
     "transformers.models.bert.modeling_bert",
     "transformers.models.auto.tokenization_auto",

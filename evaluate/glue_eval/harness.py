@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from backbones.model_folder import ModelFolder
+from data_utils.labelled.seen import Seen, leave_out_pretrained
+from data_utils.labelled.splits import TaskData
+from data_utils.labelled.splitting import write_split
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
 from data_utils.support.files import cache_root
 from data_utils.support.ranks import rank
 from glue_eval.config import GlueSettings, without_folders
 from glue_eval.reading.data import load_data
-from glue_eval.reading.seen import Seen, leave_out_pretrained
-from glue_eval.reading.splitting import write_split
 from glue_eval.scoring import outputs
 from glue_eval.scoring.choosing import Selection, choose, median_score
 from glue_eval.scoring.results import FORMAT_VERSION, RESULTS
@@ -26,7 +27,6 @@ from glue_eval.scoring.stats import mean, sort_key
 from glue_eval.scoring.summary import summarise
 from glue_eval.scoring.trials import BASE_WIDTH, Trial, Trials
 from glue_eval.scoring.tuning import find_rates
-from glue_eval.splits import TaskData
 from glue_eval.tasks import TASKS
 
 

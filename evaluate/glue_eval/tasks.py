@@ -1,7 +1,7 @@
 """What each GLUE task is: its columns, classes, metrics, official sizes and names."""
 
+from data_utils.labelled.scored_task import DIAGNOSTIC_NAME, Part, ScoredTask
 from data_utils.readers.cells import normalize_name
-from glue_eval.scored_task import DIAGNOSTIC_NAME, Part, ScoredTask
 
 
 def _glue(

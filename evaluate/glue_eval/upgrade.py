@@ -4,8 +4,8 @@ import filecmp
 from pathlib import Path
 from typing import Any
 
+from backbones.kinds import TASK_FILE, kind_named
 from data_utils.support import files, ownership
-from glue_eval.kinds import TASK_FILE, kind_named
 
 VERSION_1_INPUTS = (
     "model",

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pretrain.commands.arguments import command_parser, parse
-from pretrain.reporting.study import read_study, run_study
+from pretrain.workflows.study import read_study, run_study
 
 ABOUT = "Run a study. Settings given as flags apply to all its variants; --save is its folder."
 

@@ -6,14 +6,14 @@ from data_utils.readers.reading import ReadSettings
 from data_utils.support.options import Parser
 from data_utils.support.ranks import rank
 from pretrain.commands.arguments import add_flags, print_json
-from pretrain.reporting.losses import (
+from pretrain.tasks import MLM
+from pretrain.workflows.losses import (
     ROW_SETTINGS,
     evaluation_settings,
     format_losses,
     measure_losses,
     notes_on,
 )
-from pretrain.tasks import MLM
 
 log = logging.getLogger(__name__)
 

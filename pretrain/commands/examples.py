@@ -4,8 +4,8 @@ from data_utils.support.errors import UserError
 from pretrain.batching.corpora import check_paths
 from pretrain.commands.arguments import command_parser, parse, print_json
 from pretrain.planning.loading import validate_settings
-from pretrain.reporting import examples
 from pretrain.training.setup import set_up
+from pretrain.workflows import examples
 
 ANY_BUDGET = "1B"  # Examples come from a run's steps, and do not depend on how many there are.
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from data_utils.support.errors import UserError, suggest
 from pretrain.commands.arguments import command_parser
-from pretrain.reporting.exports import export_weights
+from pretrain.workflows.exports import export_weights
 
 FORMATS = ("transformers", "onnx")
 
@@ -58,7 +58,7 @@ def export(
                 "task, best, stage and blend choose among a run's checkpoints, and an ONNX export "
                 "is of a finished model. Export the checkpoint first, and then that folder to ONNX."
             )
-        from pretrain.reporting.export_onnx import export_onnx
+        from pretrain.workflows.export_onnx import export_onnx
 
         print(export_onnx(source, to, int8=int8, score_on=score_on))
         return to

@@ -22,11 +22,11 @@ from pretrain.planning.settings import Budgets, Positive, RunSettings, Settings,
 from pretrain.planning.sharing import apportion
 from pretrain.planning.sources import DEFAULT_SPLIT, named_sets
 from pretrain.planning.spec import RunSpec
-from pretrain.reporting.pipeline import train
 from pretrain.storage import checkpoint
 from pretrain.storage.config import read_file
 from pretrain.storage.run_folder import RunFolder
 from pretrain.text.documents import Corpus
+from pretrain.workflows.pipeline import train
 
 log = logging.getLogger(__name__)
 

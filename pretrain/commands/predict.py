@@ -7,11 +7,11 @@ from data_utils.support.options import validate
 from pretrain.commands.arguments import command_parser
 
 if TYPE_CHECKING:
-    from glue_eval.serving.predictor import Predictor
+    from pretrain.serving.predictor import Predictor
 
 
 def main(words: list[str]) -> None:
-    from glue_eval.serving.labelling import PredictSettings
+    from pretrain.serving.labelling import PredictSettings
 
     parser = command_parser("predict", "Add a model's answers to the rows of a file.")
     parser.usage = "%(prog)s MODEL FILE --to OUT [options]"
@@ -27,7 +27,7 @@ def main(words: list[str]) -> None:
 
 def predict(model: str | Path, file: str | Path, to: str | Path, **options: Any) -> Path:
     """Write the rows of `file` to `to`, with the model's answers. `options` are the command's."""
-    from glue_eval.serving.labelling import PredictSettings, label_file
+    from pretrain.serving.labelling import PredictSettings, label_file
 
     to = Path(to).expanduser()
     label_file(model, Path(file).expanduser(), to, validate(PredictSettings, options))
@@ -40,8 +40,8 @@ def load_predictor(model: str | Path, **options: Any) -> "Predictor":
     It takes the models that `predict` takes, and its options `device`, `role` and `cache_dir`.
     """
     from backbones.model_folder import ModelFolder
-    from glue_eval.serving.labelling import PredictSettings
-    from glue_eval.serving.predictor import predictor_for
+    from pretrain.serving.labelling import PredictSettings
+    from pretrain.serving.predictor import predictor_for
 
     settings = validate(PredictSettings, options)
     folder = ModelFolder.open(model, settings.cache_dir, for_prediction=True).path

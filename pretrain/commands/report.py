@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pretrain.commands.arguments import command_parser
-from pretrain.reporting.report import write_report
+from pretrain.verdict.report import write_report
 
 
 def main(words: list[str]) -> None:

@@ -13,8 +13,8 @@ from pretrain.commands.arguments import USAGE, command_parser, parse
 from pretrain.planning.continuation import NeedsBranch
 from pretrain.planning.loading import validate_settings
 from pretrain.planning.settings import Settings
-from pretrain.reporting.outcome import format_outcome
-from pretrain.reporting.pipeline import train
+from pretrain.verdict.outcome import format_outcome
+from pretrain.workflows.pipeline import train
 
 if TYPE_CHECKING:
     pass

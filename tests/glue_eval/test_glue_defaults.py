@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import transformers
 
+from backbones.kinds import KINDS, kind_of
+from data_utils.labelled.splits import Split, TaskData
 from data_utils.support.errors import UserError
 from glue_eval import evaluate, load_settings
 from glue_eval.finetuning import worker
 from glue_eval.harness import check
-from glue_eval.kinds import KINDS, kind_of
 from glue_eval.scoring.tables import format_results
-from glue_eval.splits import Split, TaskData
 
 FILLER = ["the", "a", "cat", "dog", "sat", "ran", "here", "there"]
 

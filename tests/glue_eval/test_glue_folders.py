@@ -8,9 +8,9 @@ import pytest
 
 import pretrain
 import released
+from backbones.kinds import read_kind
 from data_utils.support.errors import UserError
 from glue_eval import evaluate, load_settings
-from glue_eval.kinds import read_kind
 
 
 def put(path, text="precious"):

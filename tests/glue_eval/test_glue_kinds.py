@@ -7,11 +7,11 @@ import pytest
 import torch
 import transformers
 
+from backbones.kinds import KINDS, Kind, read_kind
+from backbones.kinds.base import where_finite
+from data_utils.labelled.splits import Split, TaskData
 from data_utils.support.errors import UserError
 from glue_eval.finetuning import worker
-from glue_eval.kinds import KINDS, Kind, read_kind
-from glue_eval.kinds.base import where_finite
-from glue_eval.splits import Split, TaskData
 
 
 class Counting(Kind):

@@ -10,7 +10,7 @@ import transformers
 from scipy.special import expit
 from sklearn.metrics import f1_score, precision_recall_curve
 
-from glue_eval.kinds import KINDS, kind_of, read_kind
+from backbones.kinds import KINDS, kind_of, read_kind
 
 CUES = ["blue", "green", "red"]
 FILLER = ["the", "a", "cat", "dog", "sat", "ran", "here", "there"]

@@ -10,18 +10,18 @@ import torch
 import transformers
 from seqeval.metrics import classification_report
 
+from backbones.encoding.words import EncodedWords
 from backbones.families import FAMILIES
+from backbones.kinds import KINDS, kind_of
+from data_utils.labelled.entities import entities, in_scheme
+from data_utils.labelled.splits import Split
 from data_utils.support.errors import UserError
 from glue_eval import load_settings
 from glue_eval.config import Training
-from glue_eval.encoding.words import EncodedWords
 from glue_eval.finetuning.loop import predict
 from glue_eval.finetuning.models import Candidate
-from glue_eval.formats.entities import entities, in_scheme
-from glue_eval.kinds import KINDS, kind_of
 from glue_eval.reading.data import load_data
 from glue_eval.scoring.tables import format_results
-from glue_eval.splits import Split
 
 TAGGING = kind_of(KINDS["tagging"].new_task("ner", ("O", "B-A", "I-A")))
 WORDS = ["red", "cat", "red", "dog", "the", "blue.green"]

@@ -8,12 +8,12 @@ import pytest
 import torch
 import transformers
 
+from backbones.encoding import excerpts
+from backbones.encoding.rows import Tokenization, encode_texts
+from backbones.kinds import KINDS, kind_of
 from glue_eval.config import Training
-from glue_eval.encoding import excerpts
-from glue_eval.encoding.rows import Tokenization, encode_texts
 from glue_eval.finetuning.loop import finetune, predict
 from glue_eval.finetuning.models import Candidate
-from glue_eval.kinds import KINDS, kind_of
 
 FILLER = ["the", "a", "cat", "dog", "sat", "ran", "here", "there"]
 

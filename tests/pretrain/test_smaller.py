@@ -57,7 +57,7 @@ def shrink(command, task, tmp_path):
 
 @pytest.fixture
 def without_onnx(monkeypatch):
-    monkeypatch.setattr("pretrain.reporting.students.has_onnx", lambda: False)
+    monkeypatch.setattr("pretrain.workflows.students.has_onnx", lambda: False)
 
 
 def table_in(output):

@@ -26,8 +26,8 @@ import glue_eval
 import kit
 import pretrain
 from data_utils.store import Store
-from pretrain.reporting.study_table import START
 from pretrain.training.step import Engine
+from pretrain.verdict.study_table import START
 
 ROWS = {"batch_size": 8, "seq_length": 48, "eval_rows": 32}
 TUNING = {"max_epochs": 6, "lr": 1e-2, "batch_size": 16}

@@ -9,12 +9,12 @@ import pytest
 import pytrec_eval
 
 import glue_eval
+from backbones.kinds import kind_of
+from backbones.kinds.search import Search, best_documents
+from data_utils.labelled import collection as collections
 from data_utils.readers.paths import find_files
 from data_utils.support.errors import UserError
 from glue_eval import harness
-from glue_eval.formats import collection as collections
-from glue_eval.kinds import kind_of
-from glue_eval.kinds.search import Search, best_documents
 
 MEASURES = {"ndcg@10": "ndcg_cut_10", "recall@100": "recall_100", "mrr@10": "recip_rank"}
 

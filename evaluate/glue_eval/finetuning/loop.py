@@ -13,13 +13,13 @@ from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
 from backbones.device import autocast, choose_precision, to_device
+from backbones.encoding.rows import Encoded, cut, training_batches
 from backbones.inference import batch_to_device, width_multiple
+from backbones.kinds import Kind
 from backbones.optimizer_step import clip_gradients, step_unless
 from data_utils.support.ranks import rank
 from glue_eval.config import Training
-from glue_eval.encoding.rows import Encoded, cut, training_batches
 from glue_eval.finetuning.stopping import OpenEnded, Schedule
-from glue_eval.kinds import Kind
 from glue_eval.scoring.tables import percent
 from glue_eval.scoring.trials import TrialProgress
 

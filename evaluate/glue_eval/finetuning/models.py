@@ -9,14 +9,14 @@ from typing import Any, Literal
 import torch
 from safetensors import SafetensorError
 
+from backbones.encoding.rows import Tokenization
 from backbones.families import NO_LIMIT
+from backbones.kinds import TASK_FILE, Kind, read_kind
 from backbones.model_folder import ModelFolder
 from backbones.pretrained import quiet_transformers, save_pretrained
 from backbones.task_head import load_task_model
 from data_utils.support import files
 from data_utils.support.errors import UserError
-from glue_eval.encoding.rows import Tokenization
-from glue_eval.kinds import TASK_FILE, Kind, read_kind
 
 
 class Candidate:

@@ -21,22 +21,22 @@ from backbones.device import (
     forked_rng,
     is_out_of_memory,
 )
+from backbones.encoding import excerpts
+from backbones.encoding.rows import Encoded, Windowed
+from backbones.kinds import Kind, kind_of
+from backbones.kinds.base import Answers
+from data_utils.labelled.splits import Split, TaskData
 from data_utils.support.errors import UserError
 from data_utils.support.files import digest, file_sha256
 from data_utils.support.ranks import local_rank
 from glue_eval.config import GlueSettings
-from glue_eval.encoding import excerpts
-from glue_eval.encoding.rows import Encoded, Windowed
 from glue_eval.finetuning.embeddings import only_used_rows
 from glue_eval.finetuning.loop import finetune, predict, predict_with_loss
 from glue_eval.finetuning.models import Candidate
-from glue_eval.kinds import Kind, kind_of
-from glue_eval.kinds.base import Answers
 from glue_eval.reading.training_rows import leave_out_training_rows, record_training_rows
 from glue_eval.scoring.stats import task_score
 from glue_eval.scoring.tables import percent
 from glue_eval.scoring.trials import Record, Trial, TrialProgress
-from glue_eval.splits import Split, TaskData
 
 log = logging.getLogger(__name__)
 

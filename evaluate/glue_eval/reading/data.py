@@ -5,6 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+from backbones.kinds import kind_of
+from data_utils.labelled.scored_task import Part, ScoredTask
+from data_utils.labelled.seen import leave_out_seen
+from data_utils.labelled.splits import Split, TaskData
+from data_utils.labelled.splitting import group_values
 from data_utils.readers.columns import LABEL_KEYS, TEXT_KEYS
 from data_utils.readers.formats import format_of
 from data_utils.readers.labelled import read_labels
@@ -14,13 +19,8 @@ from data_utils.readers.records import records
 from data_utils.readers.table import NO_LABEL, Row, Table
 from data_utils.support.errors import UserError
 from glue_eval.config import GlueSettings
-from glue_eval.kinds import kind_of
 from glue_eval.reading import sources
 from glue_eval.reading.own import load_own
-from glue_eval.reading.seen import leave_out_seen
-from glue_eval.reading.splitting import group_values
-from glue_eval.scored_task import Part, ScoredTask
-from glue_eval.splits import Split, TaskData
 from glue_eval.tasks import DIAGNOSTIC, STSB_RANGE, TASKS
 
 UNLABELLED = {"", "-1", "-"}  # As GLUE's files and their copies mark a row.

@@ -3,15 +3,15 @@
 import logging
 from pathlib import Path
 
+from backbones.kinds import kind_named, kind_of
+from data_utils.labelled.collection import beir_files, is_search_table
+from data_utils.labelled.splits import TaskData
+from data_utils.labelled.splitting import split_task
+from data_utils.labelled.task import read_task
 from data_utils.readers.options import ExtraTask
 from data_utils.support.errors import UserError
 from glue_eval.config import GlueSettings
-from glue_eval.formats.collection import beir_files, is_search_table
-from glue_eval.formats.task import read_task
-from glue_eval.kinds import kind_named, kind_of
 from glue_eval.reading import sources
-from glue_eval.reading.splitting import split_task
-from glue_eval.splits import TaskData
 
 log = logging.getLogger(__name__)
 

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
+from data_utils.labelled.scored_task import ScoredTask
 from data_utils.readers.cells import normalize_name
 from data_utils.support import hub
 from data_utils.support.errors import UserError
-from glue_eval.scored_task import ScoredTask
 from glue_eval.tasks import task_names
 
 HUB_REPOSITORY = "nyu-mll/glue"

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from backbones.folders import TRAINING_ROWS
+from data_utils.labelled.splits import Split, TaskData
 from data_utils.support import files
 from data_utils.support.errors import UserError
-from glue_eval.splits import Split, TaskData
 
 FORMAT_VERSION = 1
 DIGITS = 12  # A row is mistaken for one of a million others about once in 300 million times.

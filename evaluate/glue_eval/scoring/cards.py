@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from backbones.folders import MODULES
+from backbones.kinds import kind_named
 from data_utils.support import markdown, ownership
-from glue_eval.kinds import kind_named
 from glue_eval.scoring.choosing import Selection, scored_sets
 from glue_eval.scoring.tables import percent
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from glue_eval.kinds import Kind, kind_of
-from glue_eval.kinds.base import Answers
+from backbones.kinds import Kind, kind_of
+from backbones.kinds.base import Answers
+from data_utils.labelled.splits import Split, TaskData
 from glue_eval.scoring.stats import median, sort_key
 from glue_eval.scoring.trials import Record, Trial, Trials
-from glue_eval.splits import Split, TaskData
 
 
 class ScoredSet(NamedTuple):

@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from glue_eval.kinds.base import Answers, Kind
-from glue_eval.splits import Split, TaskData
+from backbones.kinds.base import Answers, Kind
+from data_utils.labelled.splits import Split, TaskData
 
 QUANTILE = 0.975
 MIN_ROWS = 30  # With fewer, two models often agree on every row, and the interval has no width.

@@ -12,20 +12,20 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, cast
 
+from backbones.kinds import TASK_FILE, kind_of
+from backbones.kinds.base import Answers
+from data_utils.labelled.scored_task import ScoredTask
+from data_utils.labelled.splits import TaskData
+from data_utils.labelled.splitting import SPLITS
 from data_utils.support import files, ownership
 from data_utils.support.errors import UserError
 from glue_eval import upgrade
 from glue_eval.config import GlueSettings
-from glue_eval.kinds import TASK_FILE, kind_of
-from glue_eval.kinds.base import Answers
-from glue_eval.reading.splitting import SPLITS
 from glue_eval.reading.training_rows import record_training_rows
-from glue_eval.scored_task import ScoredTask
 from glue_eval.scoring import cards
 from glue_eval.scoring.choosing import Selection
 from glue_eval.scoring.results import RESULTS
 from glue_eval.scoring.trials import Trials
-from glue_eval.splits import TaskData
 from glue_eval.tasks import STSB_RANGE, TASKS
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from backbones.kinds.base import Metrics
 from data_utils.support.files import read_versioned
-from glue_eval.kinds.base import Metrics
 from glue_eval.scoring.gain import Gain
 
 FORMAT_VERSION = 1

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from glue_eval.kinds.base import Kind, Metrics
+from backbones.kinds.base import Kind, Metrics
 from glue_eval.tasks import DIAGNOSTIC, TASKS
 
 # Each convention is a mean over columns, and each column a mean over (dev set, metric) pairs.

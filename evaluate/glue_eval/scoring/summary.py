@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from backbones.kinds import kind_of
+from backbones.kinds.base import Reference
 from data_utils.readers.messages import list_names
 from glue_eval.config import GlueSettings
-from glue_eval.kinds import kind_of
-from glue_eval.kinds.base import Reference
 from glue_eval.scoring.choosing import Finished, ScoredSet, Selection, median_score, scored_sets
 from glue_eval.scoring.gain import Gain, chance_score, compare, score_answers
 from glue_eval.scoring.results import Results, SetResult

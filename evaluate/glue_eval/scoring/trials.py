@@ -15,14 +15,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from backbones.kinds import kind_of
+from backbones.kinds.base import Answers, Metrics
+from data_utils.labelled.splits import TaskData
 from data_utils.support import files, ownership
 from data_utils.support.errors import UserError
 from glue_eval import upgrade
 from glue_eval.config import GlueSettings, Training
-from glue_eval.kinds import kind_of
-from glue_eval.kinds.base import Answers, Metrics
 from glue_eval.scoring.stats import sort_key, task_score
-from glue_eval.splits import TaskData
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from data_utils.labelled.splits import TaskData
 from glue_eval.scoring.sharing import run_trials
 from glue_eval.scoring.trials import Trial, Trials
-from glue_eval.splits import TaskData
 
 RATES = (3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
 RATES_TRIED = 3

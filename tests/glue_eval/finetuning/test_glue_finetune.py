@@ -12,13 +12,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from backbones.encoding.rows import Tokenization, encode_texts, training_batches
+from backbones.kinds import kind_of
 from data_utils.support.errors import UserError
 from glue_eval.config import Training
-from glue_eval.encoding.rows import Tokenization, encode_texts, training_batches
 from glue_eval.finetuning.embeddings import only_used_rows
 from glue_eval.finetuning.loop import finetune, predict
 from glue_eval.finetuning.models import Candidate
-from glue_eval.kinds import kind_of
 from glue_eval.tasks import TASKS
 
 PAIRS = [

@@ -8,10 +8,10 @@ from collections import Counter
 import pytest
 
 import kit
+from data_utils.labelled.splitting import write_split
 from data_utils.support.errors import UserError
 from glue_eval import load_settings
 from glue_eval.harness import check
-from glue_eval.reading.splitting import write_split
 
 CUES = ["red", "green", "blue"]
 FILLER = ["the", "a", "cat", "dog", "sat", "ran", "here", "there"]

@@ -7,9 +7,9 @@ import json
 import numpy as np
 import pytest
 
+from backbones.kinds import kind_of
 from data_utils.support.errors import UserError
 from glue_eval import load_settings
-from glue_eval.kinds import kind_of
 from glue_eval.reading.data import load_data
 
 TEXTS = [f"ticket number {name} came in today" for name in ("one", "two", "three", "four")]

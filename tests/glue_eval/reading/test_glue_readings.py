@@ -10,10 +10,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from backbones.kinds import kind_from, kind_of
 from data_utils.readers import table
 from data_utils.support.errors import UserError
 from glue_eval import load_settings
-from glue_eval.kinds import kind_from, kind_of
 from glue_eval.reading.data import load_data
 
 TEXTS = [f"parcel {number} has not come so far" for number in range(24)]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from glue_eval.kinds import KINDS, kind_of
+from backbones.kinds import KINDS, kind_of
 from glue_eval.scoring.gain import Scores, compare, jackknife
 from glue_eval.tasks import TASKS
 

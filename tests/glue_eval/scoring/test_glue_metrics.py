@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from glue_eval.kinds import KINDS, kind_of
+from backbones.kinds import KINDS, kind_of
 from glue_eval.scoring.stats import average, median, spread
 from glue_eval.tasks import TASKS
 

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import pretrain
 from backbones.families import FAMILIES
-from glue_eval.serving import onnx_export
+from pretrain.serving import onnx_export
 
 pytest.importorskip("onnxruntime")
 

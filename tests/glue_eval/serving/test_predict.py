@@ -18,7 +18,7 @@ from pyarrow import parquet
 import pretrain
 import released
 from glue_eval.scoring.cards import calibration_error
-from glue_eval.serving import inputs
+from pretrain.serving import inputs
 
 
 def read_rows(path):

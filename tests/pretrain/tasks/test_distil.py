@@ -72,8 +72,8 @@ def values(text):
 @pytest.fixture(autouse=True)
 def without_the_verdict(monkeypatch):
     """tests/pretrain/test_smaller.py is about the verdict."""
-    monkeypatch.setattr("pretrain.reporting.students.StudentScoring.run", lambda *_: None)
-    monkeypatch.setattr("pretrain.reporting.report.write_report", lambda *_: None)
+    monkeypatch.setattr("pretrain.workflows.students.StudentScoring.run", lambda *_: None)
+    monkeypatch.setattr("pretrain.verdict.report.write_report", lambda *_: None)
 
 
 def stock_outputs(kind, folder, documents):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import kit
-from pretrain.reporting.measures import Measure
 from pretrain.training.validation import Validator
+from pretrain.verdict.measures import Measure
 
 
 def validated(**values):

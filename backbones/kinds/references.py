@@ -1,0 +1,56 @@
+"""The TF-IDF model whose score stands beside a fine-tuned model's."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import regex
+
+from data_utils.labelled.splits import Split, TaskData, Texts
+
+MAX_ROWS = 50_000  # A larger training set is sampled, so that this takes seconds.
+# One character of a script that has no spaces, a word with its combining marks, or punctuation.
+TOKEN = r"[\u0e00-\u0eff\u3040-\u9fff]|[\w\p{M}]+|[^\w\s]"
+
+
+def tuned_tfidf(
+    data: TaskData,
+    targets: np.ndarray,
+    estimators: Iterable[Any],
+    score: Callable[[Split, Any], float],
+) -> Callable[[Texts], np.ndarray]:
+    """Return the `predict` of the scikit-learn estimator that does best on the dev set.
+
+    Each is fitted to the words and word pairs of the training texts, and to their `targets`.
+    `score` rates an estimator's predictions for a split.
+    """
+    from scipy import sparse
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    assert data.train
+    sample = np.random.default_rng(0).permutation(data.train_rows)[:MAX_ROWS]
+    train = [data.train.texts[row] for row in sample]
+    vectorizer = TfidfVectorizer(
+        tokenizer=regex.compile(TOKEN).findall,
+        token_pattern=None,
+        ngram_range=(1, 2),
+        sublinear_tf=True,
+    )
+    vectorizer.fit(text for texts in train for text in texts)
+
+    def features(texts: Texts) -> Any:
+        columns = [vectorizer.transform(column) for column in zip(*texts, strict=True)]
+        if len(columns) == 2:
+            # Most tasks over pairs turn on what the two texts share.
+            shared = columns[0].multiply(columns[1])
+            columns += [shared, abs(columns[0] - columns[1]), sparse.csr_matrix(shared.sum(1))]
+        return sparse.hstack(columns, format="csr")
+
+    dev = data.dev[data.task.name].scored
+    train_features, dev_features = features(train), features(dev.texts)
+    # An estimator that stops short of convergence is still judged by its score.
+    with warnings.catch_warnings(action="ignore"):
+        fitted = (estimator.fit(train_features, targets[sample]) for estimator in estimators)
+        best = max(fitted, key=lambda estimator: score(dev, estimator.predict(dev_features)))
+    return lambda texts: best.predict(features(texts))

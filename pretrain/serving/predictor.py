@@ -1,0 +1,145 @@
+"""Predict with a task model or an embedder, in torch or in ONNX."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from backbones.device import choose_device, choose_precision
+from backbones.embedder import Embedder
+from backbones.encoding.rows import Tokenization
+from backbones.kinds import kind_from
+from backbones.model_folder import ModelFolder
+from backbones.task_head import load_task_model
+from data_utils.labelled.splits import Texts
+from data_utils.readers.cells import has_text
+from data_utils.support.errors import UserError
+from pretrain.serving.finding import ONNX_FILE, description_of
+from pretrain.serving.runtime import Session
+
+Cells = Sequence[Sequence[Any]]  # For each row, its one or two texts as the user gave them.
+Columns = dict[str, list[Any]]
+
+
+class Predictor:
+    """Call it with a list of texts, or of pairs, to get a dict of predictions for each."""
+
+    text_count: int | None = 1  # The number of texts in each row, or None if it is unknown.
+    takes_words = False  # Whether a text may be given as a list of words.
+
+    def __init__(self, folder: Path, device: str) -> None:
+        self.folder = folder
+        self.is_onnx = (folder / ONNX_FILE).is_file()
+        if self.is_onnx and device not in ("auto", "cpu"):
+            raise UserError("an ONNX export is run on the CPU here. Leave device out.")
+        self.device = choose_device("cpu" if self.is_onnx else device, 0)
+
+    def __call__(self, texts: Sequence[str | Sequence[str]]) -> list[dict[str, Any]]:
+        if isinstance(texts, str):
+            raise UserError("give a list of texts, even if it holds only one.")
+        cells = [
+            text if isinstance(text, list | tuple) and not self.takes_words else [text]
+            for text in texts
+        ]
+        counts = set(map(len, cells))
+        if len(counts | {self.text_count or max(counts, default=1)}) > 1:
+            raise UserError(f"this model reads {self.text_count or 1} text(s) of each row.")
+        return self.answer(cells)
+
+    def answer(self, cells: Cells) -> list[dict[str, Any]]:
+        """Return the predictions for each row. A row with no text gets an empty dict."""
+        cells = [[_text(cell) for cell in row] for row in cells]
+        filled = [row for row, texts in enumerate(cells) if any(map(_has_text, texts))]
+        answers: list[dict[str, Any]] = [{} for _ in cells]
+        columns = self.columns([cells[row] for row in filled]) if filled else {}
+        for name, values in columns.items():
+            for row, value in zip(filled, values, strict=True):
+                answers[row][name] = value
+        return answers
+
+    def texts_of(self, cells: Cells) -> Texts:
+        """Convert rows to the form that `outputs` takes."""
+        return [tuple(map(str, row)) for row in cells]
+
+    def outputs(self, texts: Texts) -> np.ndarray:
+        """Return logits or vectors, of shape (predictions, width)."""
+        raise NotImplementedError
+
+    def columns(self, cells: Cells) -> Columns:
+        """Return the columns that `predict` adds to these rows, all of which have text."""
+        raise NotImplementedError
+
+
+class TaskPredictor(Predictor):
+    """Predicts with a fine-tuned model, through the same code that the harness scores it with."""
+
+    def __init__(self, folder: Path, description: dict[str, Any], device: str) -> None:
+        super().__init__(folder, device)
+        self.description = description
+        self.kind = kind_from(description)
+        self.takes_words = self.kind.takes_words
+        self.text_count = 1 if self.takes_words else len(self.kind.task.text_keys) or None
+        length = description["max_length"]
+        model = ModelFolder(folder)
+        self.tokenization = Tokenization.of_model(model, length or "auto")
+        if self.is_onnx:
+            self.model: Any = Session(folder)
+        else:
+            self.model = load_task_model(model, self.kind.auto_class).to(self.device)
+        if description.get("windows"):
+            self.tokenization = self.tokenization._replace(windows=True)
+        if self.takes_words and not length:  # Other programs may use another tag scheme.
+            self.kind = self.kind.for_finished_model(self.kind.labels)
+
+    def texts_of(self, cells: Cells) -> Texts:
+        return [self.kind.texts_of(row) for row in cells]
+
+    def outputs(self, texts: Texts) -> np.ndarray:
+        examples = self.kind.encode(texts, self.tokenization)
+        logits = examples.predict(self.model, self.device, choose_precision("auto", self.device))
+        return examples.answers(logits.numpy())
+
+    def columns(self, cells: Cells) -> Columns:
+        texts = self.texts_of(cells)
+        return self.kind.columns(self.outputs(texts), texts, cells)
+
+
+class VectorPredictor(Predictor):
+    """Encodes texts with an embedder. `role`, "query" or "document", selects the prompt."""
+
+    def __init__(self, folder: Path, device: str, role: str = "document") -> None:
+        super().__init__(folder, device)
+        self.role = role
+        self.embedder = Embedder(
+            folder, self.device, network=Session(folder) if self.is_onnx else None
+        )
+
+    def outputs(self, texts: Texts) -> np.ndarray:
+        return self.embedder.encode([" ".join(row).strip() for row in texts], self.role)
+
+    def columns(self, cells: Cells) -> Columns:
+        # Round off the digits that fp32 does not have, but Python would print.
+        return {"embedding": self.outputs(self.texts_of(cells)).astype(float).round(8).tolist()}
+
+
+def predictor_for(folder: Path, device: str = "auto", role: str = "document") -> Predictor:
+    """Return the predictor for a model. A model with no task is treated as an embedder."""
+    description = description_of(folder)
+    if description:
+        return TaskPredictor(folder, description, device)
+    return VectorPredictor(folder, device, role)
+
+
+def _text(cell: Any) -> Any:
+    """Convert a cell to a string or a list of words. None and pandas' NaN become empty."""
+    if isinstance(cell, list | tuple):
+        return [_text(word) for word in cell]
+    if cell is None or cell != cell:
+        return ""
+    # Tokenizers refuse lone surrogates.
+    return str(cell).encode(errors="replace").decode()
+
+
+def _has_text(cell: str | list[Any]) -> bool:
+    return any(map(_has_text, cell)) if isinstance(cell, list) else has_text(cell)

@@ -1,0 +1,1 @@
+"""Jobs that combine training, fine-tuning and the verdict. The commands call these."""
