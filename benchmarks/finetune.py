@@ -26,7 +26,7 @@ from data_utils.support import console
 from data_utils.support.console import run_command, table
 from glue_eval.config import GlueSettings, load_settings
 from glue_eval.finetuning.loop import finetune
-from glue_eval.finetuning.models import Candidate
+from glue_eval.finetuning.models import ModelUnderTest
 from glue_eval.reading.data import load_data
 
 LR, BATCH_SIZE = 3e-4, 32
@@ -66,7 +66,7 @@ def plain_loop(
 def harness(
     folder: Path, task: ScoredTask, split: Split, settings: GlueSettings, device: torch.device
 ) -> None:
-    candidate = Candidate(folder, settings.max_seq_length)
+    candidate = ModelUnderTest(folder, settings.max_seq_length)
     kind = kind_of(task)
     finetune(
         candidate.for_task(kind, dropout=None).to(device),

@@ -255,7 +255,7 @@ def race(size: str, job: Job, repeats: int) -> list[list[str]]:
     pipes: dict[str, Connection] = {}
     processes, context = [], multiprocessing.get_context("spawn")
 
-    def turns() -> dict[str, tuple[float, float]]:
+    def alternating_steps() -> dict[str, tuple[float, float]]:
         found = {}
         for name, pipe in list(pipes.items()):
             try:
@@ -273,8 +273,8 @@ def race(size: str, job: Job, repeats: int) -> list[list[str]]:
             processes[-1].start()
             theirs.close()
         for _ in range(WARM_UP_TURNS):
-            turns()
-        rounds = [(turns(), matrix_product_rate(job.precision)) for _ in range(repeats)]
+            alternating_steps()
+        rounds = [(alternating_steps(), matrix_product_rate(job.precision)) for _ in range(repeats)]
     finally:
         for process in processes:
             for child in (

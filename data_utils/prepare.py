@@ -22,7 +22,7 @@ from data_utils.support.files import (
     cache_root,
     locked,
     read_versioned,
-    remove_whole,
+    remove_atomically,
 )
 from data_utils.support.ranks import world_size
 from data_utils.tokenizing.tokenizer import Tokenizer
@@ -168,7 +168,7 @@ def cached_store(target: Path) -> Store | None:
                 raise UserError(f"{cause} To have it rebuilt, move your own {file} out of it.")
         log.warning("%s It is in the cache, so it is rebuilt now.", cause)
         with suppress(FileNotFoundError):
-            remove_whole(target)
+            remove_atomically(target)
     return None
 
 

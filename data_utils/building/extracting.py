@@ -13,7 +13,7 @@ from data_utils.building.progress import progress
 from data_utils.readers.extraction import document_format, read_documents, to_cache_line
 from data_utils.readers.reading import InputFile, ReadSettings
 from data_utils.support.errors import UserError
-from data_utils.support.files import written_aside
+from data_utils.support.files import atomic_write
 from data_utils.support.pool import WorkerDied, ordered_map
 from data_utils.support.ranks import rotate_by_rank
 
@@ -52,7 +52,7 @@ def _extract(reading: ReadSettings, job: tuple[Stamp, Path]) -> str | None:
     if not kind or target.exists():
         return None
     try:
-        with written_aside(target) as draft, draft.open("w", encoding="ascii") as out:
+        with atomic_write(target) as draft, draft.open("w", encoding="ascii") as out:
             for item in read_documents(file, kind):
                 if isinstance(item, UserError) and not reading.skip_bad_records:
                     raise item

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from data_utils.building.progress import progress
 from data_utils.support.errors import UserError
-from data_utils.support.files import digest, file_sha256, written_aside
+from data_utils.support.files import atomic_write, digest, file_sha256
 from data_utils.support.pool import usable_cores
 from data_utils.support.ranks import rotate_by_rank
 
@@ -80,6 +80,6 @@ def cached_hash(cache: Path, files: list[Stamp], compute: Callable[[], str], kin
                 return known
     content = compute()
     # A read-only cache may still hold the store.
-    with suppress(OSError), written_aside(memo) as draft:
+    with suppress(OSError), atomic_write(memo) as draft:
         draft.write_text(content, encoding="ascii")
     return content

@@ -93,7 +93,7 @@ class PartBuilder:
             except OSError:
                 pass  # Where locks do not work, a part may be made twice.
             if not self.cache.find(key):
-                with files.written_aside(path) as draft:
+                with files.atomic_write(path) as draft:
                     write_part(draft, checked, self.tokenizer, self.reading.presplit_sentences)
 
     def _key(self, content: str) -> str:

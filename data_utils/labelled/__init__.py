@@ -1,1 +1,1 @@
-"""The files of a task: labelled rows in, and predictions out."""
+"""A labelled task's rows: reading, splitting and de-duplicating them, and writing predictions."""

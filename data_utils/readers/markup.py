@@ -119,5 +119,7 @@ def _decoded(file: InputFile) -> str:
     with file.open_text() as stream:
         text = stream.read().lstrip("\ufeff").rstrip("\x1a")
     if "\udcff" in text:
-        raise UserError(f"{file.path} is not valid {file.encoding.upper()}. {file.encoding_mend}.")
+        raise UserError(
+            f"{file.path} is not valid {file.encoding.upper()}. {file.encoding_advice}."
+        )
     return text

@@ -235,11 +235,11 @@ class InputFile:
         before = text.partition("\udcff")[0]
         shown = before[-30:].rpartition("\n")[2]
         cause = f"a byte after {shown!r} is not valid {self.encoding.upper()}"
-        self.bad_record(line + before.count("\n"), cause, self.encoding_mend)
+        self.bad_record(line + before.count("\n"), cause, self.encoding_advice)
         return False
 
     @cached_property
-    def encoding_mend(self) -> str:
+    def encoding_advice(self) -> str:
         from charset_normalizer import from_bytes
 
         if self.reading.encoding not in (None, self.encoding):

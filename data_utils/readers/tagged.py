@@ -225,7 +225,7 @@ def _blocks(
     """Yield whether each sentence begins a document, with its numbered rows."""
     rows: list[tuple[int, list[str]]] = []
     header, number, size = None, None, 0
-    has_begun = starts_document = False
+    has_started = starts_document = False
     for line, text in file.lines(checked=False):
         row = columns.cells(text.rstrip("\n"))
         if line <= columns.header_line or row == header:  # Joined files repeat their header.
@@ -248,7 +248,7 @@ def _blocks(
             not rows and row[0].startswith("#") and not (fits and columns.is_tag(row[columns.tags]))
         ):
             continue  # It is a blank line or a comment.
-        elif not has_begun and not fits and not any(map(TAG.fullmatch, [row[0], row[-1]])):
+        elif not has_started and not fits and not any(map(TAG.fullmatch, [row[0], row[-1]])):
             log.warning(
                 "%s, line %d: %.60r is taken as a title, and left out",
                 file.path,
@@ -256,7 +256,7 @@ def _blocks(
                 text.strip(),
             )
         else:
-            has_begun, size = True, len(text) + (size if rows else 0)
+            has_started, size = True, len(text) + (size if rows else 0)
             rows.append((line, row))
             if size > MAX_RECORD_CHARS or len(rows) > MAX_SENTENCE_WORDS:
                 raise UserError(

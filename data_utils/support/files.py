@@ -53,12 +53,12 @@ def file_sha256(path: Path) -> str:
 
 
 @contextmanager
-def written_aside(target: Path, *, replace: bool = True) -> Iterator[Path]:
+def atomic_write(target: Path, *, replace: bool = True) -> Iterator[Path]:
     """Yield a draft path for a file or folder, and rename it to `target` on success.
 
     With `replace=False`, a folder that appeared in the meantime is kept and our copy is dropped.
     """
-    with naming(target), scratch_folder(target.parent) as scratch:
+    with errors_naming(target), scratch_folder(target.parent) as scratch:
         draft = scratch / target.name
         yield draft
         flush(scratch)
@@ -73,7 +73,7 @@ def written_aside(target: Path, *, replace: bool = True) -> Iterator[Path]:
 
 
 @contextmanager
-def naming(target: Path) -> Iterator[None]:
+def errors_naming(target: Path) -> Iterator[None]:
     """Make an OSError that names no file, or only a draft, name `target` instead."""
     try:
         yield
@@ -90,7 +90,7 @@ def build_once(target: Path, build: Callable[[Path], object]) -> bool:
     with locked(target):
         if target.exists():
             return False
-        with written_aside(target, replace=False) as draft:
+        with atomic_write(target, replace=False) as draft:
             draft.mkdir()
             build(draft)
     return True
@@ -121,7 +121,7 @@ def locked(target: Path, *, busy: str | None = None) -> Iterator[None]:
         lock.release()
 
 
-def remove_whole(target: Path) -> None:
+def remove_atomically(target: Path) -> None:
     """Delete a folder atomically, by renaming it first."""
     with _scratch(target.parent) as scratch:
         target.rename(scratch / target.name)
@@ -138,12 +138,12 @@ def remove_leftovers(folder: Path) -> None:
                 newest = max(path.stat().st_mtime for path in [scratch, *scratch.rglob("*")])
                 abandoned = time.time() - newest > ABANDONED_AFTER_S
             if abandoned:
-                remove_whole(scratch)
+                remove_atomically(scratch)
 
 
 def write_text(target: Path, text: str) -> None:
     """Write UTF-8 atomically, without newline translation: some records store file sizes."""
-    with written_aside(target) as draft:
+    with atomic_write(target) as draft:
         draft.write_bytes(text.encode())
 
 

@@ -71,7 +71,7 @@ def write_json(path: Path, value: Any) -> None:
 @contextmanager
 def writing_file(path: Path) -> Iterator[Path]:
     """Yield a draft path for a file, and move it to `path` on success."""
-    with files.naming(path), files.scratch_folder(path.parent) as scratch:
+    with files.errors_naming(path), files.scratch_folder(path.parent) as scratch:
         yield scratch / path.name
         files.flush(scratch)
         _install(scratch / path.name, path)
@@ -86,7 +86,7 @@ def writing_folder(path: Path, last: str | None = None) -> Iterator[Path]:
     """
     path = path.resolve()
     if not path.exists():
-        with files.written_aside(path, replace=False) as draft:
+        with files.atomic_write(path, replace=False) as draft:
             draft.mkdir()
             yield draft
             adopt(draft, [str(file.relative_to(draft)) for file in _files_in(draft)])
@@ -95,7 +95,7 @@ def writing_folder(path: Path, last: str | None = None) -> Iterator[Path]:
     require_ours(path)
     if not path.is_dir():
         raise NotOurs(path)
-    with files.naming(path), files.scratch_folder(path) as draft:
+    with files.errors_naming(path), files.scratch_folder(path) as draft:
         yield draft
         files.flush(draft)
         names = [file.relative_to(draft) for file in _files_in(draft)]

@@ -78,7 +78,7 @@ def extend(run: str | Path, **settings: Any) -> Path:
 def _train(settings: Settings) -> Path:
     model = train(settings)
     if rank() == 0:
-        saved = checkpoint.whole(RunFolder(str(settings.save)).checkpoints)
+        saved = checkpoint.list_valid_checkpoints(RunFolder(str(settings.save)).checkpoints)
         for old in saved[: -settings.keep_checkpoints]:
             old.drop_optimizer()
     return model

@@ -13,7 +13,7 @@ from data_utils.support.console import table
 from data_utils.support.options import format_count
 from pretrain.planning.sharing import interleave
 from pretrain.planning.spec import RunSpec, StageSpec, summarise
-from pretrain.tasks import together
+from pretrain.tasks import step_task_names
 from pretrain.tasks.base import Task
 
 
@@ -99,7 +99,7 @@ class Plan:
 
     def with_always(self, tasks: tuple[str, ...]) -> tuple[str, ...]:
         """Return these tasks together with those that join every step of the run."""
-        return together(self._known[name] for name in (*self.always, *tasks))
+        return step_task_names(self._known[name] for name in (*self.always, *tasks))
 
     def step_counts(self) -> list[tuple[Step, int]]:
         """Return a sample step for each entry of each stage, with the number of such steps.
@@ -119,7 +119,7 @@ class Plan:
     def _step(
         self, number: int, stage: StageSpec, offset: Offset, entry: str, lr: float = 0.0
     ) -> Step:
-        tasks = together(self._known[name] for name in (*stage.always, *entry.split("+")))
+        tasks = step_task_names(self._known[name] for name in (*stage.always, *entry.split("+")))
         trained = tuple(stage.always) if self.spec.no_aux else tasks
         return Step(number, stage, tasks, trained, lr, offset)
 

@@ -10,7 +10,7 @@ from pretrain.planning.settings import Settings, StageSettings
 from pretrain.planning.sharing import apportion, turns_before
 from pretrain.planning.sources import Source, corpus_weights
 from pretrain.planning.spec import StageSpec
-from pretrain.tasks import MLM, canonical, together, turns
+from pretrain.tasks import MLM, alternating_steps, canonical, step_task_names
 from pretrain.tasks.base import Task
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ class StageCompiler:
         budgets: dict[str, float] = defaultdict(float)
         for summed, tokens in given.tasks.items():
             if tokens:
-                entries = turns(self.tasks[name] for name in summed.split("+"))
+                entries = alternating_steps(self.tasks[name] for name in summed.split("+"))
                 for entry in entries:
                     budgets["+".join(entry)] += tokens / len(entries)
         if not budgets:
@@ -192,7 +192,7 @@ def tasks_of(
     used = {MLM: known[MLM]} if no_aux else {}
     for stage in stages:
         for entry in stage.steps:
-            names = together(known[name] for name in [*stage.always, *entry.split("+")])
+            names = step_task_names(known[name] for name in [*stage.always, *entry.split("+")])
             used |= {name: known[name] for name in names}
     for name, task in used.items():
         if task.alone and len(used) > 1:
@@ -204,7 +204,7 @@ def tasks_of(
     return used
 
 
-def watched_set(stage: str, corpus: str, sets: list[str]) -> str | None:
+def early_stopping_set(stage: str, corpus: str, sets: list[str]) -> str | None:
     """Return the validation set that selects a stage's best checkpoint.
 
     It is the one with the stage's name, or else that of its main corpus, or else the first.

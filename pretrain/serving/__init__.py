@@ -1,1 +1,1 @@
-"""A finished model at work: labelling a file, ONNX, and what each form of a model costs."""
+"""Uses a finished model: `predict`, the ONNX export, and the speed and score of each form."""

@@ -18,7 +18,7 @@ from glue_eval.scoring.outputs import MODELS, RESULTS
 ONNX_FILE = "model.onnx"
 
 
-def description_of(folder: Path) -> dict[str, Any] | None:
+def read_task_description(folder: Path) -> dict[str, Any] | None:
     """Return a model's task.json, or the equivalent from its config. None for other models."""
     if (folder / TASK_FILE).is_file():
         return read_versioned(folder / TASK_FILE, FORMAT_VERSION)
@@ -26,7 +26,7 @@ def description_of(folder: Path) -> dict[str, Any] | None:
     return (upgrade.kept_description(folder) or _from_config(model)) if model.auto_class else None
 
 
-def read_as_for(model: Path, settings: GlueSettings) -> GlueSettings:
+def reuse_training_split(model: Path, settings: GlueSettings) -> GlueSettings:
     """Return settings that read and split a task's file as when this model was fine-tuned.
 
     A new split of a file that has changed since would put training rows in the test set, where they

@@ -23,7 +23,7 @@ from data_utils.readers.table import check_text
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
 from data_utils.support.options import CommaList, setting
-from pretrain.serving.finding import description_of
+from pretrain.serving.finding import read_task_description
 from pretrain.serving.inputs import InputTable
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def label_file(model: str | Path, source: Path, to: Path, settings: PredictSetti
             "replaced. Give --to another name."
         )
     folder = ModelFolder.open(model, settings.cache_dir, for_prediction=True).path
-    task = description_of(folder)
+    task = read_task_description(folder)
     takes_words = task is not None and kind_named(task["kind"]).takes_words
     table, keys = _open(source, task, takes_words, settings)
     total, types = _check(table, keys, takes_words, suffix)

@@ -27,7 +27,7 @@ from data_utils.support.errors import UserError
 from glue_eval.scoring.cards import write_card
 from glue_eval.scoring.tables import interval, percent
 from pretrain.serving.comparison import SAMPLE_ROWS, as_rows, compare_forms, megabytes
-from pretrain.serving.finding import ONNX_FILE, description_of
+from pretrain.serving.finding import ONNX_FILE, read_task_description
 from pretrain.serving.forms import FormComparison
 from pretrain.serving.predictor import Predictor, TaskPredictor, VectorPredictor, predictor_for
 from pretrain.serving.runtime import INSTALL, has_onnx
@@ -90,7 +90,7 @@ def export_onnx(
                 "exported. Leave --int8 out."
             )
     body = markdown.join("## Compared with the model in torch", comparison.to_markdown())
-    write_card(to, description_of(to), body, _usage(export))
+    write_card(to, read_task_description(to), body, _usage(export))
     return comparison
 
 

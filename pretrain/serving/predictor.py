@@ -15,7 +15,7 @@ from backbones.task_head import load_task_model
 from data_utils.labelled.splits import Texts
 from data_utils.readers.cells import has_text
 from data_utils.support.errors import UserError
-from pretrain.serving.finding import ONNX_FILE, description_of
+from pretrain.serving.finding import ONNX_FILE, read_task_description
 from pretrain.serving.runtime import Session
 
 Cells = Sequence[Sequence[Any]]  # For each row, its one or two texts as the user gave them.
@@ -125,7 +125,7 @@ class VectorPredictor(Predictor):
 
 def predictor_for(folder: Path, device: str = "auto", role: str = "document") -> Predictor:
     """Return the predictor for a model. A model with no task is treated as an embedder."""
-    description = description_of(folder)
+    description = read_task_description(folder)
     if description:
         return TaskPredictor(folder, description, device)
     return VectorPredictor(folder, device, role)

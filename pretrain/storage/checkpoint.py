@@ -21,10 +21,10 @@ from pydantic import ValidationError
 from data_utils.support.errors import UserError
 from data_utils.support.files import (
     Damaged,
+    atomic_write,
     read_versioned,
-    remove_whole,
+    remove_atomically,
     write_json,
-    written_aside,
 )
 from pretrain.planning.spec import RunSpec
 from pretrain.storage import upgrade
@@ -112,7 +112,7 @@ class Checkpoint:
     ) -> None:
         """Create a checkpoint in `folder`. `fill` writes its tensors to the path that it gets."""
         path = folder / f"step-{progress.step:08d}"
-        with written_aside(path) as draft:
+        with atomic_write(path) as draft:
             draft.mkdir()
             fill(draft)
             manifest = {
@@ -154,7 +154,7 @@ def find(run_or_checkpoint: str | Path, *, best: bool = False) -> Checkpoint:
     if not is_ours(path):
         raise UserError(f"{run_or_checkpoint} is neither a run's folder nor a checkpoint.")
     if best:
-        lowest = best_of(whole(path / "checkpoints"))
+        lowest = best_of(list_valid_checkpoints(path / "checkpoints"))
         if not lowest:
             raise UserError(
                 f"{run_or_checkpoint} has no validated checkpoint, so it has no best one."
@@ -170,7 +170,7 @@ def find(run_or_checkpoint: str | Path, *, best: bool = False) -> Checkpoint:
 
 def of_stage(run: str | Path, name: str) -> Checkpoint:
     """Open the checkpoint at a stage's end or, if `patience` ended the stage, its best."""
-    saved = whole(Path(run).expanduser().absolute() / "checkpoints")
+    saved = list_valid_checkpoints(Path(run).expanduser().absolute() / "checkpoints")
     own = [checkpoint for checkpoint in saved if checkpoint.progress.stage == name]
     ends = [checkpoint for checkpoint in own if checkpoint.progress.ends_stage]
     found = ends[-1] if ends else best_of(own)
@@ -203,7 +203,7 @@ def newest(folder: Path) -> Checkpoint | None:
     return None
 
 
-def whole(folder: Path) -> list[Checkpoint]:
+def list_valid_checkpoints(folder: Path) -> list[Checkpoint]:
     """Return the checkpoints whose files have the right sizes, oldest first."""
     found = []
     for path in _paths(folder):
@@ -214,7 +214,11 @@ def whole(folder: Path) -> list[Checkpoint]:
 
 def prune(folder: Path, step: int, keep: int) -> None:
     """Delete the checkpoints up to `step`, except the `keep` newest, stage ends and best ones."""
-    earlier = [checkpoint for checkpoint in whole(folder) if checkpoint.progress.step <= step]
+    earlier = [
+        checkpoint
+        for checkpoint in list_valid_checkpoints(folder)
+        if checkpoint.progress.step <= step
+    ]
     bests = _best_by_set(earlier).values()
     for checkpoint in earlier[:-keep]:
         if (
@@ -222,7 +226,7 @@ def prune(folder: Path, step: int, keep: int) -> None:
             and checkpoint not in bests
             and _has_only_our_files(checkpoint.path)
         ):
-            remove_whole(checkpoint.path)
+            remove_atomically(checkpoint.path)
 
 
 def _has_only_our_files(path: Path) -> bool:

@@ -9,7 +9,7 @@ from data_utils.support.options import find_config, read_config
 from pretrain.planning.loading import Values, merged, validate_settings
 from pretrain.planning.settings import Settings
 from pretrain.storage import checkpoint, upgrade
-from pretrain.storage.run_folder import CONFIG, CONFIG_BESIDE_YOURS, RunFolder
+from pretrain.storage.run_folder import CONFIG, RESOLVED_CONFIG, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def read_file(config: str | Path | None, overrides: Mapping[str, Any] = {}) -> V
     path = find_config(config, PACKAGED)
     log.info("Reading settings from %s", path)
     values = upgrade.settings(read_config(path))
-    if path.name in (CONFIG, CONFIG_BESIDE_YOURS) and RunFolder(path.parent).has_begun:
+    if path.name in (CONFIG, RESOLVED_CONFIG) and RunFolder(path.parent).has_started:
         # A run's own config means that run, wherever it has been moved or copied to.
         values["save"] = str(path.parent)
     return values

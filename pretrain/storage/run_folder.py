@@ -8,7 +8,7 @@ from pathlib import Path
 
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
-from data_utils.support.files import naming, read_versioned, write_json, write_text
+from data_utils.support.files import errors_naming, read_versioned, write_json, write_text
 from pretrain.planning.continuation import Past
 from pretrain.planning.spec import FORMAT_VERSION, RunSpec
 from pretrain.storage import checkpoint, upgrade
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 SPEC = "run.json"
 CONFIG = "config.yaml"
 # The config is written under this name if the user has edited config.yaml.
-CONFIG_BESIDE_YOURS = "config-resolved.yaml"
+RESOLVED_CONFIG = "config-resolved.yaml"
 
 
 class RunFolder:
@@ -37,15 +37,15 @@ class RunFolder:
     @property
     def config(self) -> Path:
         """The file of the settings that the run last used."""
-        beside = self.path / CONFIG_BESIDE_YOURS
+        beside = self.path / RESOLVED_CONFIG
         return beside if beside.exists() and ownership.was_written(beside) else self.path / CONFIG
 
     @property
-    def has_begun(self) -> bool:
+    def has_started(self) -> bool:
         return (self.path / SPEC).exists()
 
     def spec(self) -> RunSpec:
-        if not self.has_begun:
+        if not self.has_started:
             raise UserError(f"{self.path} is not a run folder: it has no {SPEC}.")
         return checkpoint.read_spec(read_versioned(self.path / SPEC, FORMAT_VERSION), self.path)
 
@@ -94,9 +94,9 @@ class RunFolder:
     def begin(self, spec: RunSpec, config: str, resumed: Checkpoint | None) -> None:
         """Write the spec and the config, and truncate the log to the step being resumed."""
         write_json(self.path / SPEC, spec.model_dump(mode="json"))
-        ownership.write_text(self.path / CONFIG, config, if_edited=CONFIG_BESIDE_YOURS)
+        ownership.write_text(self.path / CONFIG, config, if_edited=RESOLVED_CONFIG)
         if ownership.is_ours(self.path / CONFIG):
-            ownership.remove(self.path / CONFIG_BESIDE_YOURS)
+            ownership.remove(self.path / RESOLVED_CONFIG)
         kept = b""
         if resumed:
             source = resumed.path.parent.parent / self.metrics.name
@@ -111,7 +111,7 @@ class RunFolder:
 
     def log_length(self, up_to: Progress | None = None) -> int:
         """Flush the log and return its length, or the length of its lines `up_to` a step."""
-        with naming(self.metrics), self.metrics.open("ab") as stream:
+        with errors_naming(self.metrics), self.metrics.open("ab") as stream:
             os.fsync(stream.fileno())
             if not up_to:
                 return stream.tell()
@@ -124,7 +124,7 @@ class RunFolder:
         return length
 
     def _spec_if_begun(self) -> RunSpec | None:
-        if not self.has_begun:
+        if not self.has_started:
             outputs = (self.metrics, self.checkpoints, self.model, self.report, self.verdict)
             for path in (self.config, *outputs):
                 if os.path.lexists(path):
@@ -135,7 +135,7 @@ class RunFolder:
             return None
         spec = self.spec()
         upgrade.adopt_run(self.path)
-        ownership.require_ours(self.report, self.verdict, self.path / CONFIG_BESIDE_YOURS)
+        ownership.require_ours(self.report, self.verdict, self.path / RESOLVED_CONFIG)
         check_destination(self.model, spec.id)
         return spec
 

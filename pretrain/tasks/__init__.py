@@ -61,14 +61,14 @@ def canonical(name: str, known: Mapping[str, Task]) -> str:
     return main
 
 
-def together(tasks: Iterable[Task]) -> tuple[str, ...]:
+def step_task_names(tasks: Iterable[Task]) -> tuple[str, ...]:
     """Return the names of a step's tasks, without those that another of them replaces."""
     by_name = {task.name: task for task in tasks}
     dropped = {name for task in by_name.values() for name in task.replaces}
     return tuple(name for name in by_name if name not in dropped)
 
 
-def turns(summed: Iterable[Task]) -> list[tuple[str, ...]]:
+def alternating_steps(summed: Iterable[Task]) -> list[tuple[str, ...]]:
     """Split a sum of tasks into alternating steps, one for each example layout.
 
     Tasks with no layout of their own run in every step.

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from backbones.backbone import Backbone
-from pretrain.tasks.groups import GroupHead, Table
+from pretrain.tasks.groups import GroupHead, SlotTable
 from pretrain.tasks.heads import linear
 
 PROJECTION_WIDTH = 128
@@ -24,7 +24,7 @@ class Contrast(GroupHead):
     def vectors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return F.normalize(self.projection(outputs).float(), dim=-1)
 
-    def compare(self, table: Table) -> tuple[Tensor, Tensor]:
+    def compare(self, table: SlotTable) -> tuple[Tensor, Tensor]:
         return self.info_nce(table.vectors)
 
     def info_nce(self, pairs: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,7 +57,7 @@ class TokenContrast(Contrast):
         means = tokens.sum(2) / is_token.sum(2).clamp(min=1)
         return torch.stack([super().vectors(rows[:, :, 0], labels), means.flip(1)], 2)
 
-    def compare(self, table: Table) -> tuple[Tensor, Tensor]:
+    def compare(self, table: SlotTable) -> tuple[Tensor, Tensor]:
         first_losses, first_predictions = self.info_nce(table.vectors[:, 0])
         second_losses, second_predictions = self.info_nce(table.vectors[:, 1])
         return (first_losses + second_losses) / 2, (first_predictions + second_predictions) / 2

@@ -18,15 +18,15 @@ Visit = Callable[[str, Tensor, Tensor], None]  # Called with a task's name, outp
 AllReduce = Callable[[Tensor], Tensor]  # Returns the sum over the ranks.
 
 
-class Table(NamedTuple):
+class SlotTable(NamedTuple):
     """The vectors and labels of all the step's targets, by slot. Unused slots hold zeros."""
 
     vectors: Tensor  # (slots, ...)
     labels: Tensor | None  # (slots, columns); the first column is 1 where the slot is filled
 
-    def summed(self, all_reduce: AllReduce) -> "Table":
+    def summed(self, all_reduce: AllReduce) -> "SlotTable":
         labels = None if self.labels is None else all_reduce(self.labels)
-        return Table(all_reduce(self.vectors), labels)
+        return SlotTable(all_reduce(self.vectors), labels)
 
 
 class GroupHead(Head):
@@ -48,14 +48,14 @@ class GroupHead(Head):
         self.candidates = candidates
         # `connect` sets these three before each step.
         self.slots = 0
-        self.cached: Table | None = None
+        self.cached: SlotTable | None = None
         self.all_reduce: AllReduce | None = None
 
     def vectors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Return each target's vectors to compare, (targets, ...), in fp32."""
         return outputs.float()
 
-    def compare(self, table: Table) -> tuple[Tensor, Tensor]:
+    def compare(self, table: SlotTable) -> tuple[Tensor, Tensor]:
         """Return each slot's loss, which must be 0 for an empty one, and its prediction."""
         raise NotImplementedError
 
@@ -73,9 +73,9 @@ class GroupHead(Head):
         total = losses.sum()
         return losses[own_slots].sum().detach() + (total - total.detach()), predictions[own_slots]
 
-    def enter(self, vectors: Tensor, labels: Tensor, table: Table | None = None) -> Table:
+    def enter(self, vectors: Tensor, labels: Tensor, table: SlotTable | None = None) -> SlotTable:
         """Write these targets into `table`, or into an empty one, without their gradient."""
-        table = table or Table(
+        table = table or SlotTable(
             vectors.new_zeros(self.slots, *vectors.shape[1:]),
             labels.new_zeros(self.slots, labels.shape[1]) if self.shares_labels else None,
         )
@@ -121,7 +121,7 @@ def connect(
             head.all_reduce = all_reduce
         else:
             need_first_pass[name] = head
-    tables: dict[str, Table] = {}
+    tables: dict[str, SlotTable] = {}
 
     def collect(name: str, outputs: Tensor, labels: Tensor) -> None:
         if name in need_first_pass:

@@ -103,7 +103,7 @@ class MaskedToken(Head):
         return self.loss(outputs[:, 0], ids), ids[:0]
 
 
-class SpanBoundary(Head):
+class SpanBoundaryHead(Head):
     """SpanBERT's head. Its labels are a token's id, and its offset within its span."""
 
     OFFSETS = 32  # Tokens further into a span share the last embedding.

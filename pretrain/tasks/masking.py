@@ -129,4 +129,4 @@ class SpanBoundary(MaskingTask):
     def head(self, encoder: "Backbone") -> "Head":
         from pretrain.tasks import heads
 
-        return heads.SpanBoundary(encoder)
+        return heads.SpanBoundaryHead(encoder)

@@ -14,7 +14,7 @@ import numpy as np
 
 from data_utils.store import CAPITAL, SENTENCE_START, WORD_START, Store
 from data_utils.support.errors import UserError
-from data_utils.support.files import cache_root, written_aside
+from data_utils.support.files import atomic_write, cache_root
 from pretrain.tasks.base import Context
 from pretrain.text.documents import sample_documents
 from pretrain.text.example import Example, Vocabulary
@@ -70,7 +70,7 @@ def _load_or_mine(store: Store, context: Context) -> np.ndarray:
     found = _mine(store, context.vocabulary)
     for place in places:
         with suppress(OSError):
-            with written_aside(place) as draft:
+            with atomic_write(place) as draft:
                 np.save(draft, found)
             return found
     log.warning(

@@ -93,9 +93,9 @@ class Corpus:
         return cls(store, int(store.offsets[first]), int(store.offsets[stop]), gaps)
 
     def document(self, number: int) -> Document:
-        return self.stored(self.first + number + bisect_right(self._documents_before, number))
+        return self.document_at(self.first + number + bisect_right(self._documents_before, number))
 
-    def stored(self, index: int) -> Document:
+    def document_at(self, index: int) -> Document:
         """Return the store's document at `index`, clipped to this corpus."""
         store = self.store
         begin, end = store.offsets[index : index + 2].tolist()
@@ -108,7 +108,7 @@ class Corpus:
         position = self.stored_position(int(rng.random() * self.tokens))
         index = int(self.store.offsets.searchsorted(position, "right")) - 1
         start = position - max(self.store.offsets.item(index), self.start)
-        return Segment(self.stored(index), start, start + 1)
+        return Segment(self.document_at(index), start, start + 1)
 
     def stored_position(self, position: int) -> int:
         """Convert a token position in this corpus to a position in the store."""

@@ -19,7 +19,7 @@ from pretrain.batching.prefetch import load_steps
 from pretrain.planning.plan import Plan, Step
 from pretrain.planning.settings import RunSettings
 from pretrain.planning.spec import StageSpec
-from pretrain.planning.stages import watched_set
+from pretrain.planning.stages import early_stopping_set
 from pretrain.storage.checkpoint import Progress
 from pretrain.tasks import MLM
 from pretrain.training.monitor import Monitor
@@ -288,7 +288,7 @@ class Trainer:
         """Update the best loss and the patience, from the current stage's validation set."""
         progress = self.progress
         stage = self.plan.step(progress.step - 1).stage
-        name = str(watched_set(stage.name, next(iter(stage.rows)), list(valid)))
+        name = str(early_stopping_set(stage.name, next(iter(stage.rows)), list(valid)))
         losses = valid[name].losses
         if not losses:
             return

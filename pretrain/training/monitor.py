@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from data_utils.support.files import naming
+from data_utils.support.files import errors_naming
 from data_utils.support.options import format_count
 from pretrain.planning.plan import Plan, Step
 from pretrain.storage.checkpoint import Progress
@@ -132,7 +132,7 @@ class Monitor:
         }
 
     def _write(self, line: Line) -> None:
-        with naming(self.path), self.path.open("ab") as stream:
+        with errors_naming(self.path), self.path.open("ab") as stream:
             stream.write(json.dumps(line, ensure_ascii=False, allow_nan=False).encode() + b"\n")
         for tracker in self.trackers:
             tracker(line)

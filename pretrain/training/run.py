@@ -32,12 +32,12 @@ def claim_folder(folder: RunFolder, settings: Settings, held: ExitStack) -> Past
     trackers.check_installed(settings)
     if folder.path.exists() and not folder.path.is_dir():
         raise UserError(f"save is {folder.path}, which is a file. Give a folder.")
-    if not folder.has_begun and not settings.load:
+    if not folder.has_started and not settings.load:
         check_paths(settings)  # A mistake should leave no folder behind.
     busy = f"another run is using {folder.path} right now."
     held.enter_context(locked(folder.path / "run", busy=busy))
     past = folder.find_past(settings.load)
-    if folder.has_begun or settings.load:
+    if folder.has_started or settings.load:
         check_paths(settings, past.spec.data if past else None)
     return past
 

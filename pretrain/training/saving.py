@@ -73,7 +73,7 @@ class Saver:
         # This raises on a node that cannot see the run's folder, which must not start another.
         self.folder.spec()
         with locked(self.folder.checkpoints):
-            saved = checkpoint.whole(self.folder.checkpoints)
+            saved = checkpoint.list_valid_checkpoints(self.folder.checkpoints)
             if all(other.progress.step != progress.step for other in saved):
                 progress.metrics_bytes = self.folder.log_length(up_to=progress)
                 progress.scaler = self.engine.scaler.state_dict()

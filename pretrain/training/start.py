@@ -120,7 +120,7 @@ class Start:
         if past and past.checkpoint:
             spec = past.spec
             models["start"] = spec.model.init and partial(starting_model, spec, settings.cache_dir)
-            for saved in checkpoint.whole(past.checkpoint.parent):
+            for saved in checkpoint.list_valid_checkpoints(past.checkpoint.parent):
                 if saved.progress.ends_stage and saved.progress.stage != last_stage:
                     models["previous"] = saved.encoder
         # A teacher from the hub that is also the starting model stays at the commit that it had.

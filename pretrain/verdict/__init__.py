@@ -1,1 +1,1 @@
-"""What people read: the verdict, the model card, the report, and the tables of a study."""
+"""The verdict on a run, and its renderings: the terminal, the model card and the report."""

@@ -6,7 +6,7 @@ from data_utils.support import markdown
 from data_utils.support.options import format_count
 from glue_eval.scoring.cards import write_card
 from pretrain.planning.spec import PlanSummary, summarise, without_folders
-from pretrain.serving.finding import description_of
+from pretrain.serving.finding import read_task_description
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.exporting import read_choice, read_origin
 from pretrain.tasks import MLM
@@ -23,7 +23,7 @@ def write_export_card(export: Path, saved: Checkpoint) -> None:
         markdown.escape(_origin(export, saved)),
         plan_table(summarise(saved.spec.stages), saved.progress.tokens),
     )
-    write_card(export, description_of(export), body)
+    write_card(export, read_task_description(export), body)
 
 
 def _verdict(export: Path, saved: Checkpoint) -> Verdict:

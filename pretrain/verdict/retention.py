@@ -7,7 +7,7 @@ from typing import NamedTuple
 from data_utils.support import markdown
 from glue_eval.scoring.results import SetResult
 from pretrain.planning.schedule import TASK_STAGE
-from pretrain.planning.stages import watched_set
+from pretrain.planning.stages import early_stopping_set
 from pretrain.storage.metrics import START
 from pretrain.tasks import MLM
 from pretrain.verdict import findings
@@ -124,7 +124,7 @@ def _periods(run: RunView, step: int, sets: list[str]) -> list[Period]:
         if periods and (corpus in seen or name == TASK_STAGE):
             periods[-1] = periods[-1]._replace(last_step=end)
         else:
-            periods.append(Period(name, end, watched_set(name, corpus, sets)))
+            periods.append(Period(name, end, early_stopping_set(name, corpus, sets)))
         seen.add(corpus)
     return periods
 

@@ -55,7 +55,7 @@ class RunView:
         self.lines = sorted(lines, key=lambda line: line["step"])
         self.tokens: int = max((line["tokens"] for line in self.lines), default=0)
         self.exported_step = exported_step(self.folder.model)
-        self.checkpoints = checkpoint.whole(self.folder.checkpoints)
+        self.checkpoints = checkpoint.list_valid_checkpoints(self.folder.checkpoints)
         self.state = UNFINISHED if self.tokens < self.plan["tokens"] else "finished"
         self.kept_step = None  # If the run ended early, the step of its best validation.
         if self.checkpoints and self.checkpoints[-1].progress.ended_early:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from backbones.folders import MODULES
 from data_utils.support.errors import UserError
-from pretrain.planning.stages import watched_set
+from pretrain.planning.stages import early_stopping_set
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.exporting import Choice, export_checkpoint
@@ -97,7 +97,7 @@ def _search_candidates(folder: RunFolder, final: Checkpoint) -> list[Weights]:
     """Return every checkpoint and, if the start is an embedder, the start and blends with it."""
     can_blend = final.spec.starts_from_embedder
     candidates = [Weights(final, 0.0)] if can_blend else []
-    for saved in checkpoint.whole(folder.checkpoints):
+    for saved in checkpoint.list_valid_checkpoints(folder.checkpoints):
         # A checkpoint from before an extension has never seen the new text.
         if saved.progress.step and saved.spec.data.train.keys() == final.spec.data.train.keys():
             if can_blend:
@@ -123,7 +123,7 @@ def _share_within_cost(run: ReadyRun, final: Checkpoint) -> float | None:
     if not (spec.optimizer.blend_cost and is_possible and run.data.valid):
         return None
     sets = list(run.data.valid)
-    names = {watched_set(stage.name, next(iter(stage.rows)), sets) for stage in spec.stages}
+    names = {early_stopping_set(stage.name, next(iter(stage.rows)), sets) for stage in spec.stages}
 
     def losses(share: float | None) -> list[float]:
         validator = validator_for(run, final, share)

@@ -14,7 +14,7 @@ from glue_eval.reading.training_rows import leave_out_training_rows
 from glue_eval.scoring.outputs import MODELS
 from pretrain.planning.settings import Settings
 from pretrain.serving import comparison, onnx_export
-from pretrain.serving.finding import read_as_for
+from pretrain.serving.finding import reuse_training_split
 from pretrain.serving.predictor import Predictor, predictor_for
 from pretrain.storage.run_folder import RunFolder
 from pretrain.workflows.finetune import harness_settings
@@ -39,7 +39,7 @@ def export_onnx(model: str | Path, to: Path, *, int8: bool, score_on: str | Path
 def _given_task(source: Predictor, task: str | Path) -> TaskData:
     """Read a task without splitting it, and leave out the rows that the model has seen."""
     settings = load_settings(tasks=[], extra_tasks=[task], max_epochs=0)
-    [data] = load_data(read_as_for(source.folder, settings)).values()
+    [data] = load_data(reuse_training_split(source.folder, settings)).values()
     comparison.answering_kind(source, data)
     leave_out_training_rows(data, source.folder)
     return data
@@ -50,7 +50,7 @@ def _task_of_its_run(source: Predictor) -> TaskData | None:
     folder = source.folder.absolute()
     is_kept = folder.parent.name == MODELS
     run = RunFolder(folder.parent.parent.parent if is_kept else folder.parent)
-    if not run.has_begun or not run.config.is_file():
+    if not run.has_started or not run.config.is_file():
         return None
     try:
         # The other settings are left unread, since `task_modules` would import the run's code.

@@ -35,7 +35,7 @@ def export_weights(
     if not (task or best or stage) and blend is None:
         choice = RunFolder(source).current_choice()
     run = RunFolder(to.resolve().parent)
-    if run.has_begun and to.resolve() == run.model:
+    if run.has_started and to.resolve() == run.model:
         # The run's scores and its report describe this folder.
         is_final = checkpoint.final(run.path).path.resolve() == saved.path.resolve()
         if task or blend is not None or not is_final or choice != run.current_choice():
@@ -74,7 +74,7 @@ def export_with_card(
 
 
 def _export_choice(run: RunFolder, choice: Choice, to: Path) -> Path:
-    checkpoints = checkpoint.whole(run.checkpoints)
+    checkpoints = checkpoint.list_valid_checkpoints(run.checkpoints)
     chosen = next(saved for saved in checkpoints if saved.progress.step == choice.step)
     return export_with_card(chosen, to, share=choice.blend, choice=choice)
 

@@ -21,7 +21,7 @@ from glue_eval.config import GlueSettings, load_settings
 from glue_eval.scoring.choosing import scored_sets
 from pretrain.batching.corpora import recorded_store
 from pretrain.planning.settings import FineTuningSettings, Settings
-from pretrain.serving.finding import read_as_for
+from pretrain.serving.finding import reuse_training_split
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.exporting import (
@@ -61,7 +61,7 @@ def harness_settings(settings: Settings) -> GlueSettings | None:
         defaults |= {"tasks": [], "extra_tasks": {"reference-or-docstring": task}}
     try:
         glue = load_settings(block.config, **defaults | values)
-        return read_as_for(Path(settings.teacher), glue) if settings.teacher else glue
+        return reuse_training_split(Path(settings.teacher), glue) if settings.teacher else glue
     except UserError as error:
         raise UserError(f"glue: {error}") from None
 
@@ -78,12 +78,12 @@ class FineTuning:
         baseline = None if self.glue.baseline == START else self.glue.baseline
         # A new run's start stands in for the model that is yet to be trained.
         is_like_start = not (settings.load or settings.tokenizer or settings.transfer_vocabulary)
-        stand_in = settings.init if is_like_start and not folder.has_begun else None
+        stand_in = settings.init if is_like_start and not folder.has_started else None
         changes = {"model": stand_in, "baseline": baseline, "save": str(folder.glue)}
         self.tasks = harness.check(self.glue.model_copy(update=changes))
 
     @classmethod
-    def asked_by(cls, settings: Settings, folder: RunFolder) -> "FineTuning | None":
+    def from_settings(cls, settings: Settings, folder: RunFolder) -> "FineTuning | None":
         glue = harness_settings(settings)
         return cls(glue, settings, folder) if glue else None
 
@@ -128,7 +128,7 @@ class FineTuning:
                 found |= {texts[at] for at in found_in(store, texts, self.settings.cache_dir)}
         return {number for number, row in enumerate(rows) if found.issuperset(row)}
 
-    def tasks_less_pretrained(self) -> dict[str, TaskData]:
+    def tasks_without_seen_rows(self) -> dict[str, TaskData]:
         """Return the tasks, with the rows that pretraining saw left out of the scores."""
         for name in () if self.glue.score_seen_rows else self.glue.extra_tasks:
             leave_out_pretrained(self.tasks[name], self.pretrained_on)
@@ -152,7 +152,7 @@ class FineTuning:
     def export_stages(self) -> list[Path]:
         """With `each_stage`, export each earlier stage's end. Returns their results' folders."""
         folders = []
-        for saved in checkpoint.whole(self.folder.checkpoints):
+        for saved in checkpoint.list_valid_checkpoints(self.folder.checkpoints):
             is_wanted = self.options.each_stage and saved.progress.ends_stage
             if is_wanted and not is_export_of(self.folder.model, saved):
                 folder = self.folder.results_folder(saved.progress.step)

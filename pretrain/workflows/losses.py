@@ -71,7 +71,7 @@ def evaluation_settings(
             for stage in stages
         ]
         owner = RunFolder(given.get("save") or "")
-        known = owner.spec().data if given.get("save") and owner.has_begun else None
+        known = owner.spec().data if given.get("save") and owner.has_started else None
     # Without a run there is nothing to resolve `auto` against, so it means the default.
     values = {key: value for key, value in (values | flags).items() if value != AUTO}
     settings = validate_settings(values, needs_budget=False)
@@ -84,7 +84,7 @@ def _first_run(models: list[str]) -> RunFolder | None:
     """Return the first run that is among the models, or holds one of them."""
     for path in (Path(name).expanduser().absolute() for name in models):
         for run in map(RunFolder, (path, *path.parents[:2])):
-            if path.exists() and run.has_begun and run.config.is_file():
+            if path.exists() and run.has_started and run.config.is_file():
                 return run
     return None
 
@@ -93,7 +93,7 @@ def measure_losses(name: str, settings: Settings, known: DataSpec | None) -> Mod
     """Score one model on each held-out set. The other arguments are `evaluation_settings`'s."""
     log.info("Scoring %s", name)
     run, weights = RunFolder(name), name
-    if run.has_begun:  # A finished run stands for its export, which may be a blend.
+    if run.has_started:  # A finished run stands for its export, which may be a blend.
         has_checkpoints = any(run.checkpoints.glob("step-*"))
         uses_export = run.model.is_dir() and (not has_checkpoints or run.current_choice())
         weights = str(run.model if uses_export else checkpoint.final(run.path).path)

@@ -61,7 +61,7 @@ def train_until(stopper: Stopper, settings: Settings, on_log: Listener | None = 
         with World(settings).joined() as world:
             if not is_alone:
                 past = world.on_rank_zero(lambda: claim_folder(folder, settings, held))
-            fine_tuning = world.rank_zero_first(lambda: FineTuning.asked_by(settings, folder))
+            fine_tuning = world.rank_zero_first(lambda: FineTuning.from_settings(settings, folder))
             run = set_up(settings, past, world, fine_tuning.find_scored if fine_tuning else None)
             scoring = world.on_every_rank(lambda: _scoring(run, folder, fine_tuning))
             log.info("%s", format_stages(run.spec.stages))

@@ -76,7 +76,7 @@ class StudentScoring:
         if rank():
             return
 
-        tasks = self.fine_tuning.tasks_less_pretrained() if self.fine_tuning else {}
+        tasks = self.fine_tuning.tasks_without_seen_rows() if self.fine_tuning else {}
         inputs = {name: _digests(data) for name, data in tasks.items()}
         stamp = {"step": exported_step(self.folder.model), "inputs": inputs, "int8": has_onnx()}
         # Fine-tuning has settings of its own, so its models are measured each time.

@@ -17,7 +17,7 @@ from glue_eval import load_settings
 from glue_eval.finetuning.worker import Worker
 from glue_eval.reading.data import load_data
 from glue_eval.scoring.sharing import run_trials
-from glue_eval.scoring.trials import Record, Trial, TrialProgress, Trials
+from glue_eval.scoring.trials import Trial, TrialProgress, TrialRecord, Trials
 
 # A second rank that begins its first run and never ends it.
 STUCK_RANK = """
@@ -45,7 +45,7 @@ def test_rank_0_does_the_free_runs_then_takes_over_from_a_dead_rank(
 ):
     monkeypatch.setenv("WORLD_SIZE", "2")
     settings, done = load_settings(data_dir=toy_glue, save=tmp_path / "out", tasks="rte"), []
-    record = Record({}, TrialProgress(), 0.0, "rank 0", "fp32", {}, {}, {})
+    record = TrialRecord({}, TrialProgress(), 0.0, "rank 0", "fp32", {}, {}, {})
     runs = Trials(
         settings,
         "model",

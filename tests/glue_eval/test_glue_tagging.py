@@ -19,7 +19,7 @@ from data_utils.support.errors import UserError
 from glue_eval import load_settings
 from glue_eval.config import Training
 from glue_eval.finetuning.loop import predict
-from glue_eval.finetuning.models import Candidate
+from glue_eval.finetuning.models import ModelUnderTest
 from glue_eval.reading.data import load_data
 from glue_eval.scoring.tables import format_results
 
@@ -197,7 +197,7 @@ def test_words_get_the_pieces_that_they_have_in_running_text(kind):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_tags_as_the_stock_model_does(make_model, family):
-    candidate = Candidate(make_model(family, head="TokenClassification"), 30)
+    candidate = ModelUnderTest(make_model(family, head="TokenClassification"), 30)
     model = candidate.for_task(TAGGING, dropout=0.0)
     stock = transformers.AutoModelForTokenClassification.from_config(
         deepcopy(model.config), attn_implementation="eager"

@@ -13,7 +13,7 @@ from backbones.encoding.rows import Tokenization, encode_texts
 from backbones.kinds import KINDS, kind_of
 from glue_eval.config import Training
 from glue_eval.finetuning.loop import finetune, predict
-from glue_eval.finetuning.models import Candidate
+from glue_eval.finetuning.models import ModelUnderTest
 
 FILLER = ["the", "a", "cat", "dog", "sat", "ran", "here", "there"]
 
@@ -41,7 +41,7 @@ def test_every_token_is_in_a_window_and_a_short_partner_is_in_each(width):
 @pytest.mark.parametrize("name", ["classification", "regression"])
 def test_windows_give_one_result_however_many_are_read_at_once(toy_model, name):
     kind = kind_of(KINDS[name].new_task("toy", "ab" if name == "classification" else None))
-    candidate = Candidate(toy_model)
+    candidate = ModelUnderTest(toy_model)
     texts = [("cat " * 100 + "red",), ("dog sat",), ("ran " * 40,)]
     examples = kind.encode(texts, candidate.tokenization)
     outputs = []
@@ -67,7 +67,7 @@ def test_excerpts_hold_the_word_that_tells_the_label(toy_model, name):
     ]
     labels = [[row % 2] if name == "multilabel" else row % 2 for row in range(len(cues))]
     kind = kind_of(KINDS[name].new_task("toy", None if name == "regression" else "ab"))
-    tokenization = Candidate(toy_model).tokenization
+    tokenization = ModelUnderTest(toy_model).tokenization
     short, sources = excerpts.cut(kind.encode(texts, tokenization), kind.targets(labels), seed=0)
     assert set(sources) == set(range(len(texts)))
     for row, source in enumerate(sources):

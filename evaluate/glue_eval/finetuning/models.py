@@ -19,7 +19,7 @@ from data_utils.support import files
 from data_utils.support.errors import UserError
 
 
-class Candidate:
+class ModelUnderTest:
     """A model that is known to load, with its tokenizer."""
 
     def __init__(self, folder: Path, max_seq_length: int | Literal["auto"] = "auto") -> None:

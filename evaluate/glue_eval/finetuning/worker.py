@@ -32,11 +32,11 @@ from data_utils.support.ranks import local_rank
 from glue_eval.config import GlueSettings
 from glue_eval.finetuning.embeddings import only_used_rows
 from glue_eval.finetuning.loop import finetune, predict, predict_with_loss
-from glue_eval.finetuning.models import Candidate
+from glue_eval.finetuning.models import ModelUnderTest
 from glue_eval.reading.training_rows import leave_out_training_rows, record_training_rows
 from glue_eval.scoring.stats import task_score
 from glue_eval.scoring.tables import percent
-from glue_eval.scoring.trials import Record, Trial, TrialProgress
+from glue_eval.scoring.trials import Trial, TrialProgress, TrialRecord
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +57,8 @@ class Worker:
         self._encoded: dict[tuple[str, str], Encoded] = {}
 
     @cached_property
-    def candidate(self) -> Candidate:
-        return Candidate(self.folder, self.settings.max_seq_length)
+    def candidate(self) -> ModelUnderTest:
+        return ModelUnderTest(self.folder, self.settings.max_seq_length)
 
     def identity(self) -> str:
         """Hash what a trial depends on besides its inputs: our code, the libraries, the device."""
@@ -94,7 +94,7 @@ class Worker:
             )
         return kind
 
-    def do(self, trial: Trial, keep_in: Path | None, start: Path | None) -> Record:
+    def do(self, trial: Trial, keep_in: Path | None, start: Path | None) -> TrialRecord:
         """Run a trial from the weights in `start`, if given, and save its model in `keep_in`."""
         began = clock()
         try:
@@ -116,7 +116,7 @@ class Worker:
     def _title(self, trial: Trial) -> str:
         return f"Baseline, {trial.title}" if self.is_baseline else trial.title
 
-    def _do(self, trial: Trial, keep_in: Path | None, start: Path | None) -> Record:
+    def _do(self, trial: Trial, keep_in: Path | None, start: Path | None) -> TrialRecord:
         data = trial.data
         kind = kind_of(data.task)
         splits = {split.digest: split for split in [*data.dev.values(), *data.test.values()]}
@@ -210,14 +210,14 @@ class Worker:
             self._encoded[key] = kind.encode(split.texts, self.candidate.tokenization)
         return self._encoded[key]
 
-    def _record(self, data: TaskData, answers: dict[str, Answers]) -> Record:
+    def _record(self, data: TaskData, answers: dict[str, Answers]) -> TrialRecord:
         """Score the predictions, which are keyed by the digest of their set, and build a record."""
         kind = kind_of(data.task)
         metrics = {
             name: kind.measure(split.scored.labels, split.of_scored(answers[split.digest]), name)
             for name, split in data.dev.items()
         }
-        return Record(
+        return TrialRecord(
             metrics=metrics,
             progress=TrialProgress(),
             seconds=0.0,

@@ -1,1 +1,1 @@
-"""The examples of GLUE's tasks and of the user's."""
+"""Loads GLUE's tasks and the user's own, as the harness's settings name them."""

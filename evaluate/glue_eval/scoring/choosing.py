@@ -8,7 +8,7 @@ from backbones.kinds import Kind, kind_of
 from backbones.kinds.base import Answers
 from data_utils.labelled.splits import Split, TaskData
 from glue_eval.scoring.stats import median, sort_key
-from glue_eval.scoring.trials import Record, Trial, Trials
+from glue_eval.scoring.trials import Trial, TrialRecord, Trials
 
 
 class ScoredSet(NamedTuple):
@@ -24,7 +24,7 @@ class ScoredSet(NamedTuple):
         """The rows that are scored."""
         return self.unfiltered.scored
 
-    def answers(self, record: Record) -> Answers:
+    def answers(self, record: TrialRecord) -> Answers:
         """Return a trial's answers to the rows that are scored."""
         answers = (
             record.dev[self.name] if self.role == "dev" else record.test[self.unfiltered.digest]
@@ -34,13 +34,13 @@ class ScoredSet(NamedTuple):
     def score(self, answers: Answers) -> float | None:
         return self.kind.score(self.kind.measure(self.split.labels, answers, self.name))
 
-    def has_collapsed(self, record: Record) -> bool:
+    def has_collapsed(self, record: TrialRecord) -> bool:
         """Return whether a trial gave every row the same answer, although the labels differ."""
         answers = self.answers(record)
         is_constant = None not in answers and self.kind.is_constant(answers)
         return is_constant and not self.kind.is_constant(self.split.labels)
 
-    def has_diverged(self, record: Record) -> bool:
+    def has_diverged(self, record: TrialRecord) -> bool:
         return None in self.answers(record) or record.progress.stopped_by == "divergence"
 
 
@@ -57,7 +57,7 @@ class Finished(NamedTuple):
     """A trial with its record."""
 
     trial: Trial
-    record: Record
+    record: TrialRecord
 
     @property
     def score(self) -> float | None:

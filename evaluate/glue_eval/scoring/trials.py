@@ -61,7 +61,7 @@ class Trial:
         """The tasks on which its model was fine-tuned first, in order."""
         return [*self.after.earlier, self.after.data] if self.after else []
 
-    def dev_score(self, record: "Record") -> float | None:
+    def dev_score(self, record: "TrialRecord") -> float | None:
         """Return the score by which trials are selected.
 
         It is computed from the answers, since stored metrics may follow an earlier definition.
@@ -85,7 +85,7 @@ class TrialProgress:
 
 
 @dataclass(frozen=True)
-class Record:
+class TrialRecord:
     """The stored result of a finished trial."""
 
     metrics: dict[str, Metrics]  # By the name of a dev set.
@@ -102,7 +102,7 @@ class Record:
 
 
 # Runs a trial, given the folder to save its weights in and the folder of its initial weights.
-Work = Callable[[Trial, Path | None, Path | None], Record]
+Work = Callable[[Trial, Path | None, Path | None], TrialRecord]
 
 
 class Trials:
@@ -129,16 +129,16 @@ class Trials:
         self.cache = cache
         self._folders: dict[Trial, Path] = {}
 
-    def record(self, trial: Trial) -> Record:
+    def record(self, trial: Trial) -> TrialRecord:
         """Return a trial's record, after running it or waiting for the rank that is running it."""
         folder = self.folder(trial)
         files.build_once(folder, lambda draft: self._run(trial, draft))
         stored = _read(folder)
         stored["progress"] = TrialProgress(**stored["progress"])
-        names = {item.name for item in fields(Record)} & stored.keys()
-        return Record(**{name: stored[name] for name in names})
+        names = {item.name for item in fields(TrialRecord)} & stored.keys()
+        return TrialRecord(**{name: stored[name] for name in names})
 
-    def with_tests(self, trial: Trial) -> Record:
+    def with_tests(self, trial: Trial) -> TrialRecord:
         """Return a trial's record with answers to the test sets. Repeats a trial that has none."""
         record = self.record(trial)
         if self._answers_tests(trial):
@@ -225,7 +225,7 @@ class Trials:
             except UserError:
                 return
             if not folder.exists():
-                with files.written_aside(folder, replace=False) as draft:
+                with files.atomic_write(folder, replace=False) as draft:
                     draft.mkdir()
                     self._run(trial, draft)
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from backbones.embedder import later_modules
-from pretrain.tasks.groups import GroupHead, Table
+from pretrain.tasks.groups import GroupHead, SlotTable
 from pretrain.tasks.heads import Backbone, Head
 
 
@@ -26,7 +26,7 @@ class InfoNCE(GroupHead):
     def vectors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return F.normalize(self.later(outputs).float(), dim=-1)
 
-    def compare(self, table: Table) -> tuple[Tensor, Tensor]:
+    def compare(self, table: SlotTable) -> tuple[Tensor, Tensor]:
         assert table.labels is not None
         filled, keys, hashes = table.labels[:, 0] == 1, table.labels[:, 1], table.labels[:, 2:]
         queries, passages = table.vectors[:, 0], table.vectors[:, 1:]

@@ -11,6 +11,7 @@ import pytest
 from data_utils.support.errors import UserError
 from data_utils.support.files import (
     Damaged,
+    atomic_write,
     build_once,
     cache_root,
     locked,
@@ -18,7 +19,6 @@ from data_utils.support.files import (
     remove_leftovers,
     write_json,
     write_text,
-    written_aside,
 )
 
 
@@ -34,7 +34,7 @@ def names(folder):
 def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path):
     target = tmp_path / "file"
     write_text(target, "old")
-    with pytest.raises(RuntimeError), written_aside(target) as draft:
+    with pytest.raises(RuntimeError), atomic_write(target) as draft:
         draft.write_text("half", encoding="utf-8")
         raise RuntimeError
     assert target.read_text(encoding="utf-8") == "old"
@@ -43,7 +43,7 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path):
 
 @pytest.mark.parametrize(("replace", "kept"), [(True, "ours"), (False, "theirs")])
 def test_a_folder_that_appeared_meanwhile_is_replaced_whole_or_kept(tmp_path, replace, kept):
-    with written_aside(tmp_path / "folder", replace=replace) as draft:
+    with atomic_write(tmp_path / "folder", replace=replace) as draft:
         fill(draft, "ours")
         assert not (tmp_path / "folder").exists()
         fill(tmp_path / "folder", "theirs")
@@ -113,6 +113,6 @@ def test_without_flock_a_job_killed_on_another_host_holds_nothing(tmp_path, monk
 def test_a_failed_write_names_its_target(tmp_path):
     with (
         pytest.raises(OSError, match=r"No space.*report\.html"),
-        written_aside(tmp_path / "report.html"),
+        atomic_write(tmp_path / "report.html"),
     ):
         raise OSError(errno.ENOSPC, "No space left on device")

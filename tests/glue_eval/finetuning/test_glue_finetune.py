@@ -18,7 +18,7 @@ from data_utils.support.errors import UserError
 from glue_eval.config import Training
 from glue_eval.finetuning.embeddings import only_used_rows
 from glue_eval.finetuning.loop import finetune, predict
-from glue_eval.finetuning.models import Candidate
+from glue_eval.finetuning.models import ModelUnderTest
 from glue_eval.tasks import TASKS
 
 PAIRS = [
@@ -39,7 +39,7 @@ FAMILIES = {
 
 
 def start(folder):
-    encoder = Candidate(folder, 128)
+    encoder = ModelUnderTest(folder, 128)
     torch.manual_seed(0)
     return encoder, encoder.for_task(RTE, dropout=0.0)
 
@@ -251,7 +251,7 @@ def test_an_output_layer_for_another_task_is_not_reused(make_model):
 
 
 def test_control_tokens_typed_in_the_text_are_text(toy_model):
-    ids = encode_texts([("cat [SEP] dog",)], Candidate(toy_model, 32).tokenization).fields[
+    ids = encode_texts([("cat [SEP] dog",)], ModelUnderTest(toy_model, 32).tokenization).fields[
         "input_ids"
     ]
     assert list(ids).count(3) == 1
@@ -265,7 +265,7 @@ def test_a_bare_cased_vocabulary_keeps_its_case(toy_model, tmp_path):
         "[UNK]\n[PAD]\n[CLS]\n[SEP]\n[MASK]\ncat\nCat\n", encoding="utf-8"
     )
     assert list(
-        encode_texts([("cat Cat",)], Candidate(folder, 32).tokenization).fields["input_ids"]
+        encode_texts([("cat Cat",)], ModelUnderTest(folder, 32).tokenization).fields["input_ids"]
     ) == [2, 5, 6, 3]
 
 
@@ -297,4 +297,4 @@ def change_the_config(folder):
 def test_a_damaged_model_is_refused(toy_model, tmp_path, damage, message):
     damage(folder := shutil.copytree(toy_model, tmp_path / "model"))
     with pytest.raises(UserError, match=message):
-        Candidate(folder, 32)
+        ModelUnderTest(folder, 32)

@@ -54,11 +54,11 @@ def test_they_are_kept_in_the_store_and_a_damaged_file_is_made_anew(values, mini
 def test_a_store_that_cannot_be_written_still_serves(
     values, minings, monkeypatch, read_only, times
 ):
-    def written_aside(target, real=phrases.written_aside):
+    def atomic_write(target, real=phrases.atomic_write):
         if read_only in target.parts:
             raise OSError(errno.EROFS, "Read-only file system")
         return real(target)
 
-    monkeypatch.setattr(phrases, "written_aside", written_aside)
+    monkeypatch.setattr(phrases, "atomic_write", atomic_write)
     assert rows(values) == rows(values) and len(minings) == times
     assert len(list(Path(values["cache_dir"]).glob("phrases/*.npy"))) == (times == 1)
