@@ -11,7 +11,7 @@ import numpy as np
 
 import pretrain
 from data_utils.support.console import table
-from pretrain.commands.extend import REPLAY
+from pretrain.workflows.extension import REPLAY
 
 Figures = dict[str, list[float]]  # Each has a value for each domain.
 BATCH_SIZE = 32  # The recipe would give the shorter runs a smaller batch than the longer.

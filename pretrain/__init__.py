@@ -6,7 +6,6 @@ The names below are the public API. Every module is private, and may change betw
 from data_utils.support.errors import UserError
 from data_utils.support.options import setting
 from pretrain.commands.export import export
-from pretrain.commands.extend import extend
 from pretrain.commands.plan import plan
 from pretrain.commands.predict import load_predictor, predict
 from pretrain.storage.config import load_settings
@@ -17,6 +16,7 @@ from pretrain.text.documents import Segment
 from pretrain.text.example import Example, Rows
 from pretrain.text.sampler import Sampler
 from pretrain.training.stopping import Stopped
+from pretrain.workflows.extension import extend
 from pretrain.workflows.pipeline import metrics, train
 
 __all__ = [

@@ -4,7 +4,6 @@ import os
 import shlex
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from data_utils.support.errors import UserError
 from data_utils.support.options import Parser
@@ -12,12 +11,8 @@ from data_utils.support.ranks import rank, world_size
 from pretrain.commands.arguments import USAGE, command_parser, parse
 from pretrain.planning.continuation import NeedsBranch
 from pretrain.planning.loading import validate_settings
-from pretrain.planning.settings import Settings
 from pretrain.verdict.outcome import format_outcome
 from pretrain.workflows.pipeline import train
-
-if TYPE_CHECKING:
-    pass
 
 
 def main(words: list[str]) -> None:
@@ -29,12 +24,12 @@ def main(words: list[str]) -> None:
         raise UserError(
             f"{refusal.cause}\nUndo that to resume, or go on in a branch:\n  {command}"
         ) from None
-    print_outcome(settings)
+    print_outcome(str(settings.save))
 
 
-def print_outcome(settings: Settings) -> None:
+def print_outcome(run: str) -> None:
     if rank() == 0:
-        print(format_outcome(Path(str(settings.save))))
+        print(format_outcome(Path(run)))
 
 
 def _branch_command(words: list[str], source: Path, run: Path) -> str:

@@ -52,7 +52,7 @@ class Progress:
     best_loss: float | None = None
     stale_validations: int = 0  # The validations since the best loss.
     ended_early: bool = False  # Whether `patience` stopped the run.
-    blend: float | None = None  # The trained weights' share, if the stored weights are a blend.
+    blend: float | None = None  # Set only by release 0.2.0, which stored blended weights.
     new_heads: list[str] = field(default_factory=list)  # The tasks with untrained heads at step 0.
     skipped_in_a_row: int = 0
     metrics_bytes: int = 0  # The length of metrics.jsonl.
@@ -111,7 +111,7 @@ class Checkpoint:
         cls, folder: Path, progress: Progress, spec: RunSpec, fill: Callable[[Path], None]
     ) -> None:
         """Create a checkpoint in `folder`. `fill` writes its tensors to the path that it gets."""
-        path = folder / f"step-{progress.step:08d}"
+        path = folder / _folder_name(progress.step)
         with atomic_write(path) as draft:
             draft.mkdir()
             fill(draft)
@@ -180,6 +180,11 @@ def of_stage(run: str | Path, name: str) -> Checkpoint:
         )
         raise UserError(f"{run} has no model of a stage '{name}'. The stages saved: {names}.")
     return Checkpoint(found.path, verify=True)
+
+
+def at_step(run: Path, step: int) -> Checkpoint:
+    """Open a run's checkpoint of that step."""
+    return Checkpoint(run / "checkpoints" / _folder_name(step), verify=True)
 
 
 def final(run: Path) -> Checkpoint:
@@ -259,6 +264,10 @@ def _best_by_set(checkpoints: list[Checkpoint]) -> dict[str, Checkpoint]:
     for checkpoint in sorted(scored, key=lambda checkpoint: checkpoint.progress.valid_loss or 0):
         best.setdefault(checkpoint.progress.early_stopping_set, checkpoint)
     return best
+
+
+def _folder_name(step: int) -> str:
+    return f"step-{step:08d}"
 
 
 def _paths(folder: Path) -> list[Path]:

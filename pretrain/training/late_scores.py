@@ -50,23 +50,26 @@ def score_exported_weights(
     from pretrain.training.monitor import Monitor
 
     final = checkpoint.final(folder.path)
-    step = final.progress.step
+    saved = checkpoint.at_step(folder.path, choice.step) if choice else final
+    step = saved.progress.step
     share = choice.blend if choice else None
-    # An embedder's held-out loss does not depend on the dense layer that its export blends.
-    if choice and (choice.step != step or (share is not None and run.spec.starts_from_embedder)):
-        return
+    if any(task.alone for task in run.plan.tasks.values()):
+        share = None  # Such a task scores its own head, which only the export blends.
     lines = [
         line for line in read_metrics(folder.metrics) if line["step"] == step and "set" in line
     ]
     logged = {(line["split"], line["set"]): line.get("blend") for line in lines}
     missing = {key for key, logged_share in logged.items() if logged_share != share}
-    missing |= {("test", name) for name in run.data.test} - logged.keys()
+    if step == final.progress.step:
+        missing |= {("test", name) for name in run.data.test} - logged.keys()
     if not missing:
         return
 
-    validator = validator_for(run, final, share)
+    validator = validator_for(run, saved, share)
     validator.sets = [each for each in validator.sets if (each.split, each.name) in missing]
-    monitor = Monitor(folder.metrics, run.plan, replace(final.progress, ends_stage=True), listeners)
+    ends_stage = saved.progress.ends_stage or step == final.progress.step
+    progress = replace(saved.progress, ends_stage=ends_stage)
+    monitor = Monitor(folder.metrics, run.plan, progress, listeners)
     for scores in validator.run(with_test=True):
         monitor.log_scores(scores, **{"blend": share} if choice else {})
     if choice:
@@ -76,7 +79,7 @@ def score_exported_weights(
 
 
 def score_new_sets(run: ReadyRun, folder: RunFolder, engine: "Engine", progress: Progress) -> None:
-    """Score the validation sets that join a run late, on the starting and the current weights."""
+    """Score the validation sets added after training began, on the earlier models."""
     from pretrain.training.monitor import Monitor
     from pretrain.training.validation import Validator
 
@@ -94,15 +97,16 @@ def score_new_sets(run: ReadyRun, folder: RunFolder, engine: "Engine", progress:
             if world.is_rank_zero:
                 Monitor(folder.metrics, run.plan, at, []).log_scores(scores)
 
-    if not run.spec.start.new_vocabulary:
-        try:
-            start = world.rank_zero_first(
-                lambda: Start.again(run.spec, run.data.tokenizer, run.settings.cache_dir)
-            )
-            log_scores(
-                replace(run, start=start).engine(world), Progress(stage=run.spec.stages[0].name)
-            )
-        except UserError as error:
-            log.warning("The starting model is not scored on the new text: %s", error)
     if not progress.needs_validation:
         log_scores(engine, progress)
+    if run.spec.start.new_vocabulary:
+        return
+    try:
+        start = world.rank_zero_first(
+            lambda: Start.again(run.spec, run.data.tokenizer, run.settings.cache_dir)
+        )
+        log_scores(replace(run, start=start).engine(world), Progress(stage=run.spec.stages[0].name))
+        if choice := world.on_rank_zero(folder.current_choice):
+            world.on_rank_zero(lambda: score_exported_weights(run, folder, choice, []))
+    except UserError as error:
+        log.warning("The starting model is not scored on the new text: %s", error)

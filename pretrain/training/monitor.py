@@ -121,6 +121,8 @@ class Monitor:
             f"{task} {score['metric']}": score["value"] for task, score in scores.metrics.items()
         }
         where = f"{scores.split} on {scores.name} at step {line['step']}"
+        if line.get("blend") is not None:
+            where += f", blend {line['blend']:g}"
         self._print(f"{where}:  {_format_values(values)}")
 
     def _new_line(self, split: str) -> Line:

@@ -40,12 +40,14 @@ def _verdict(export: Path, saved: Checkpoint) -> Verdict:
         advice = "To measure them, run python -m pretrain evaluate or python -m glue_eval."
         answer = "No scores are known for these weights."
         return Verdict(step=step, answer=answer, notes=[" ".join([*reasons, advice])])
+    run.lines = [
+        line for line in run.lines if line["step"] != step or line.get("blend") in (None, blend)
+    ]
     scored = read_choice(
         run.folder.model if step == run.exported_step else run.folder.results_folder(step)
     )
     if read_choice(export) or not scored or scored.blend in (None, 1):
         return judge(run, step)
-    run.lines = [line for line in run.lines if line["step"] != step or "blend" not in line]
     run.results_at.pop(step, None)
     verdict = judge(run, step)
     verdict.notes.append("No scores on a task are known: the run scored a blend of these weights.")

@@ -13,6 +13,7 @@ from glue_eval.scoring.tables import interval
 from pretrain.planning.spec import without_folders
 from pretrain.serving.forms import Form, FormComparison
 from pretrain.storage import checkpoint
+from pretrain.storage.exporting import read_choice
 from pretrain.storage.metrics import START
 from pretrain.tasks import MLM
 from pretrain.tasks.distil import Distillation
@@ -219,7 +220,9 @@ def _remedies(run: RunView, step: int) -> list[NextStep]:
     if best and best.progress.step != step:
         text = "Take the checkpoint with the lowest held-out loss."
         steps.append(NextStep(text=text, arguments="export RUN --to RUN-best --best"))
-    if run.spec.model.init:
+    choice = read_choice(run.folder.model)
+    is_half_blend = choice and choice.blend is not None and choice.blend <= 0.5
+    if run.spec.model.init and not is_half_blend:
         text = "Recover some of what it lost by averaging it with the starting weights."
         steps.append(NextStep(text=text, arguments="export RUN --to RUN-blend --blend 0.5"))
     return steps

@@ -47,7 +47,7 @@ def choose_export(
     The dev sets of the user's tasks decide. Without any, the held-out MLM loss does.
     """
     final = checkpoint.final(folder.path)
-    # A student must keep matching its teacher, and weights are never blended twice.
+    # A student must keep matching its teacher, and 0.2.0's checkpoints may be blends already.
     if Distillation.name in final.spec.tasks or final.progress.blend is not None:
         return None
     # Choosing on a task's only scored set would bias its score, so it needs a test set too.
@@ -68,7 +68,7 @@ def choose_export(
         share = _share_within_cost(run, final)
         candidates = [Weights(final, share), Weights(final)] if share else [Weights(final)]
     if len(candidates) == 1:
-        return None
+        return earlier
 
     def dev_score(weights: Weights) -> float:
         assert fine_tuning

@@ -40,20 +40,20 @@ def export_weights(
         is_final = checkpoint.final(run.path).path.resolve() == saved.path.resolve()
         if task or blend is not None or not is_final or choice != run.current_choice():
             raise UserError(f"{to} is for the run's own final model. Give another folder.")
-        _keep_earlier_results(run, choice.step if choice else saved.progress.step)
+        _keep_earlier_results(run, choice.step if choice else saved.progress.step, choice)
     if choice:
         return _export_choice(RunFolder(source), choice, to)
     return export_with_card(saved, to, task, blend)
 
 
 def export_final(run: RunFolder, choice: Choice | None = None) -> None:
-    """Bring the run's own export up to date. An earlier choice holds until the run trains on."""
+    """Bring the run's own export up to date. An earlier choice is kept until training continues."""
     final = checkpoint.final(run.path)
     earlier = run.current_choice()
     if earlier and choice in (None, earlier):
         return
     if choice:
-        _keep_earlier_results(run, choice.step)
+        _keep_earlier_results(run, choice.step, choice)
         _export_choice(run, choice, run.model)
     elif not is_export_of(run.model, final):
         _keep_earlier_results(run, final.progress.step)
@@ -74,20 +74,21 @@ def export_with_card(
 
 
 def _export_choice(run: RunFolder, choice: Choice, to: Path) -> Path:
-    checkpoints = checkpoint.list_valid_checkpoints(run.checkpoints)
-    chosen = next(saved for saved in checkpoints if saved.progress.step == choice.step)
+    chosen = checkpoint.at_step(run.path, choice.step)
     return export_with_card(chosen, to, share=choice.blend, choice=choice)
 
 
-def _keep_earlier_results(run: RunFolder, new_step: int) -> None:
+def _keep_earlier_results(run: RunFolder, new_step: int, new_choice: Choice | None = None) -> None:
     """Move the results of the export that is about to be replaced into the folder of its step."""
     step = exported_step(run.model)
     results = run.glue / RESULTS
-    if step not in (None, new_step) and results.is_file():
-        kept = run.results_folder(step or 0)
+    choice = read_choice(run.model)
+    old_blend, new_blend = (each.blend if each else None for each in (choice, new_choice))
+    if step is not None and (step, old_blend) != (new_step, new_blend) and results.is_file():
+        kept = run.results_folder(step)
         ownership.require_ours(kept / RESULTS)
         kept.mkdir(exist_ok=True)
         results.replace(kept / RESULTS)
         ownership.adopt(kept, [RESULTS])
-        if read_choice(run.model):  # The record says which blend these results are of.
+        if choice:  # The record says which blend these results are of.
             ownership.write_json(kept / ORIGIN, read_origin(run.model))

@@ -28,6 +28,7 @@ from pretrain.storage.exporting import (
     export_checkpoint,
     exported_step,
     is_export_of,
+    read_choice,
 )
 from pretrain.storage.metrics import START
 from pretrain.storage.origin import starting_model
@@ -76,7 +77,7 @@ class FineTuning:
         self.settings = settings
         self.folder = folder
         baseline = None if self.glue.baseline == START else self.glue.baseline
-        # A new run's start stands in for the model that is yet to be trained.
+        # The final model does not exist yet, so the tasks are checked against the start.
         is_like_start = not (settings.load or settings.tokenizer or settings.transfer_vocabulary)
         stand_in = settings.init if is_like_start and not folder.has_started else None
         changes = {"model": stand_in, "baseline": baseline, "save": str(folder.glue)}
@@ -118,14 +119,16 @@ class FineTuning:
                     )
 
     def pretrained_on(self, rows: Texts) -> set[int]:
-        """Return the numbers of the rows in the run's corpora, as after a late `score_on`."""
+        """Return the indices of the rows that occur in the pretraining text."""
         rows = _passages(rows)
         texts = [text for row in rows for text in row]
         found: set[str] = set()
-        for corpus in self.folder.spec().data.train.values():
+        for name, corpus in self.folder.spec().data.train.items():
             store = recorded_store(corpus, self.settings)
             if store:
                 found |= {texts[at] for at in found_in(store, texts, self.settings.cache_dir)}
+            else:
+                log.warning("'%s' is lost, so it cannot be searched for the scored rows", name)
         return {number for number, row in enumerate(rows) if found.issuperset(row)}
 
     def tasks_without_seen_rows(self) -> dict[str, TaskData]:
@@ -154,8 +157,9 @@ class FineTuning:
         folders = []
         for saved in checkpoint.list_valid_checkpoints(self.folder.checkpoints):
             is_wanted = self.options.each_stage and saved.progress.ends_stage
-            if is_wanted and not is_export_of(self.folder.model, saved):
-                folder = self.folder.results_folder(saved.progress.step)
+            folder = self.folder.results_folder(saved.progress.step)
+            was_scored_as_final = read_choice(folder) is not None
+            if is_wanted and not (is_export_of(self.folder.model, saved) or was_scored_as_final):
                 if not is_export_of(folder / "model", saved):
                     export_with_card(saved, folder / "model")
                 folders.append(folder)

@@ -320,3 +320,25 @@ def test_without_replay_an_extension_needs_neither_the_old_text_nor_its_store(
         status, _, err = command(*words, "--replay", 0)
         assert status == 0, err
     assert list(losses(run, "february")) == [0, 2, 4]
+
+
+def test_after_an_extension_each_export_is_described_by_its_own_scores(
+    january, first, months, tmp_path
+):
+    values = {key: first[key] for key in ("batch_size", "seq_length", "eval_rows", "split", "lr")}
+    values |= {"init": str(january / "model"), "train_data": months["february"]}
+    run = kit.train(tmp_path / "run", **values, train_tokens=BUDGET, blend_cost=0.3)
+    share = share_of_trained_weights(run)
+    trained, blended = (line["loss"]["mlm"] for line in kit.metrics(run, "valid")[-2:])
+    pretrain.extend(run, train_data=months["march"], train_tokens=2 * STEP)
+
+    # The new text is compared with what was exported before, like the old text.
+    at_the_join = {line["set"]: line for line in kit.metrics(run, "valid") if line["step"] == 30}
+    assert {name: line["blend"] for name, line in at_the_join.items()} == {
+        "february.txt": share,
+        "march": share,
+    }
+    card = (pretrain.export(run, tmp_path / "old", stage="stage-1") / "README.md").read_text(
+        "utf-8"
+    )
+    assert f"{trained:.3f}" in card and f"{blended:.3f}" not in card

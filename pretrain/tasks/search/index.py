@@ -25,7 +25,7 @@ class Spans:
 
     def segment(self, number: int) -> Segment:
         store, index, start, stop = self.table[number].tolist()
-        return Segment(self._corpora[store].stored(index), start, stop)
+        return Segment(self._corpora[store].document_at(index), start, stop)
 
     def tokens(self, numbers: range | np.ndarray | None = None) -> list[np.ndarray]:
         """Return the ids of these spans, or of all."""
