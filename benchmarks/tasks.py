@@ -22,7 +22,7 @@ from data_utils.support.console import table
 from pretrain import cli
 from pretrain.text.documents import Corpus, Document
 
-STORED = Corpus.stored
+STORED = Corpus.document_at
 
 
 @cache
@@ -70,7 +70,7 @@ def main() -> int:
     files = sorted(ours.corpus.iterdir())
     sets = json.dumps({file.name: str(file) for file in files[-ours.held_out :]})
     data = ["--train-data", *map(str, files[: -ours.held_out]), "--valid-data", sets]
-    with mock.patch.object(Corpus, "stored", shuffled) if ours.shuffled else nullcontext():
+    with mock.patch.object(Corpus, "document_at", shuffled) if ours.shuffled else nullcontext():
         status = cli.main([*data, "--save", str(ours.save), "--num-workers", "0", *flags])
     if not status:
         print(summary(ours.save))
