@@ -46,7 +46,8 @@ class FileGroup:
             yield from python_docs()
             reports.append(Report(read_as="Python's language reference and library docstrings"))
         for file in self.files:
-            yield from read_reported(_open_input(file, reading, self.extracted), reports)
+            opened = InputFile(file.path, reading, extracted=self.extracted.get(file))
+            yield from read_reported(opened, reports)
 
 
 class CorpusFiles:
@@ -95,9 +96,8 @@ class CorpusFiles:
         with progress(activity, min(total, max_chars)) as bar:
             for file in self.files:
                 chars = 0
-                for starts_document, text in read_paragraphs(
-                    _open_input(file, self.reading, self._extracted)
-                ):
+                opened = InputFile(file.path, self.reading, extracted=self._extracted.get(file))
+                for starts_document, text in read_paragraphs(opened):
                     yield starts_document, text
                     bar.update(len(text))
                     chars += len(text)
@@ -118,9 +118,3 @@ class CorpusFiles:
                 key = digest([READERS_VERSION, content, kind, suffix, self.reading.encoding])
                 paths_by_file[file] = self.cache / "extracted" / key[:2] / f"{key}.jsonl"
         return paths_by_file
-
-
-def _open_input(file: Stamp, reading: ReadSettings, extracted: dict[Stamp, Path]) -> InputFile:
-    opened = InputFile(file.path, reading)
-    opened.extracted = extracted.get(file)
-    return opened

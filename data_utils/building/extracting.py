@@ -3,6 +3,7 @@
 This runs before tokenising, so that all unreadable files are reported in one error.
 """
 
+import json
 from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from data_utils.building.hashing import Stamp, check_unchanged
 from data_utils.building.progress import progress
-from data_utils.readers.extraction import document_format, read_documents, to_cache_line
+from data_utils.readers.extraction import document_format, read_documents
 from data_utils.readers.reading import InputFile, ReadSettings
 from data_utils.support.errors import UserError
 from data_utils.support.files import atomic_write
@@ -54,9 +55,9 @@ def _extract(reading: ReadSettings, job: tuple[Stamp, Path]) -> str | None:
     try:
         with atomic_write(target) as draft, draft.open("w", encoding="ascii") as out:
             for item in read_documents(file, kind):
-                if isinstance(item, UserError) and not reading.skip_bad_records:
-                    raise item
-                out.write(to_cache_line(file, item))
+                if isinstance(item, dict) and not reading.skip_bad_records:
+                    raise UserError(f"{file.path}{item['error']}")
+                out.write(json.dumps(item) + "\n")
             check_unchanged([stamp])
     except UserError as problem:
         return str(problem)

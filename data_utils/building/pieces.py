@@ -14,7 +14,7 @@ from itertools import islice
 from typing import IO, Any
 
 from data_utils.readers.columnar import row_group_sizes
-from data_utils.readers.layout import Layout, guess_layout
+from data_utils.readers.documents import Layout, guess_layout
 from data_utils.readers.reading import InputFile, Paragraph
 from data_utils.readers.reports import Report, read_reported
 

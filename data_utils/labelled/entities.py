@@ -1,7 +1,8 @@
 """Entities in a sentence's tags, and the schemes in which tags are written."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from data_utils.readers.cells import normalize_name
@@ -11,8 +12,8 @@ from data_utils.readers.tagged import TAG
 Scheme = Literal["IOB1", "IOB2", "BIOES", "BMES", "BILOU"]
 JOINER = "\t"  # A sentence's tags are kept as one string, so that it is one answer like any other.
 FIRST, LAST = "BSU", "ESLU"  # the places that always begin an entity, and those that always end one
-# The letter of a word inside an entity, at its end, and alone.
-PLACES = {"BIOES": ("I", "E", "S"), "BMES": ("M", "E", "S"), "BILOU": ("I", "L", "U")}
+# The letters of an entity's first word, of a word inside it, of its last word, and of a lone word.
+PLACES = {"IOB1": "IIII", "IOB2": "BIIB", "BIOES": "BIES", "BMES": "BMES", "BILOU": "BILU"}
 
 
 class Entity(NamedTuple):
@@ -32,47 +33,30 @@ def spell_tag(tag: str, types: dict[str, str]) -> str | None:
 
 def entities(tags: Sequence[str]) -> list[Entity]:
     """Return the entities in tags of any scheme. As in CoNLL's scorer, a stray I- begins one."""
-    found: list[Entity] = []
-    previous = "O"
-    for at, tag in enumerate(tags):
-        if tag != "O":
-            if previous == "O" or previous[0] in LAST or tag[0] in FIRST or previous[2:] != tag[2:]:
-                found.append(Entity(tag[2:], at, at + 1))
-            else:
-                found[-1] = found[-1]._replace(stop=at + 1)
-        previous = tag
-    return found
+    cuts = [
+        at
+        for at, (left, right) in enumerate(pairwise(["O", *tags, "O"]))
+        if "O" in (left, right) or left[0] in LAST or right[0] in FIRST or left[2:] != right[2:]
+    ]
+    return [Entity(tags[at][2:], at, stop) for at, stop in pairwise(cuts) if tags[at] != "O"]
 
 
 def in_scheme(tags: Sequence[str], scheme: Scheme) -> list[str]:
+    first, inside, last, lone = PLACES[scheme]
     written = ["O"] * len(tags)
-    before = None
-    for entity in entities(tags):
-        places = "B" + "I" * (entity.stop - entity.start - 1)
-        if scheme == "IOB1" and not (
-            before and (before.type, before.stop) == (entity.type, entity.start)
-        ):
-            places = "I" * len(places)
-        elif scheme in PLACES:
-            inside, end, single = PLACES[scheme]
-            places = places[:-1].replace("I", inside) + end if places[1:] else single
-        written[entity.start : entity.stop] = [
-            f"{place}-{entity.type}" if entity.type else place for place in places
-        ]
-        before = entity
+    for name, start, stop in entities(tags):
+        places = first + inside * (stop - start - 2) + last if stop - start > 1 else lone
+        # IOB1 has a B only where an entity follows another of its type.
+        if scheme == "IOB1" and start and tags[start - 1] != "O" and tags[start - 1][2:] == name:
+            places = "B" + places[1:]
+        written[start:stop] = [f"{place}-{name}" if name else place for place in places]
     return written
 
 
-def scheme_of(sentences: Iterable[Sequence[str]]) -> Scheme:
-    """Detect the scheme from how most entities begin and end. A few are often ill-formed."""
-    firsts: Counter[str] = Counter()
-    lasts: Counter[str] = Counter()
-    for tags in sentences:
-        if any(tag[0] == "M" for tag in tags):
-            return "BMES"
-        for entity in entities(tags):
-            firsts[tags[entity.start][0]] += 1
-            lasts[tags[entity.stop - 1][0]] += 1
-    if lasts["L"] + lasts["U"]:
-        return "BILOU"
-    return "BIOES" if lasts["E"] + lasts["S"] else "IOB1" if firsts["I"] > firsts["B"] else "IOB2"
+def scheme_of(sentences: Sequence[Sequence[str]]) -> Scheme:
+    """Detect the scheme from its own letters, or else from how most entities begin."""
+    letters = {tag[0] for tags in sentences for tag in tags}
+    if letters & set("MLUES"):
+        return "BMES" if "M" in letters else "BILOU" if letters & set("LU") else "BIOES"
+    firsts = Counter(tags[entity.start][0] for tags in sentences for entity in entities(tags))
+    return "IOB1" if firsts["I"] > firsts["B"] else "IOB2"

@@ -1,46 +1,64 @@
-"""Tasks whose files hold words with tags: CoNLL's columns, or records with lists or spans."""
+"""Tagging tasks, whose files hold CoNLL's columns, tokens with tags, or texts with spans."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from data_utils.labelled.entities import JOINER, Scheme, entities, in_scheme, scheme_of, spell_tag
-from data_utils.labelled.spans import locate
+from data_utils.labelled.spans import find_affixes, in_characters, locate, spans_in, tag_words
 from data_utils.labelled.splits import Split, TaskFiles
-from data_utils.labelled.tagged_records import Fields, fields_of, read_sentences
 from data_utils.labelled.writing import column_types, write_rows
-from data_utils.readers import tagged
 from data_utils.readers.annotations import read_table
+from data_utils.readers.cells import cell_text, match_keys
+from data_utils.readers.columnar import class_names
+from data_utils.readers.columns import LABEL_KEYS, SAMPLE_ROWS, TEXT_KEYS, find_text_keys
 from data_utils.readers.messages import list_names
 from data_utils.readers.options import ExtraTask
 from data_utils.readers.reading import InputFile
-from data_utils.readers.table import Table
-from data_utils.readers.tagged import DOCUMENT_START, Columns
+from data_utils.readers.table import NO_LABEL, NO_TEXT, Row, Table
+from data_utils.readers.tagged import (
+    DOCUMENT_START,
+    TAG,
+    TAG_KEYS,
+    WORD_KEYS,
+    Columns,
+    layout_of,
+    sentences,
+)
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
 
 LONGEST_LIKELY_SENTENCE = 2000  # words
 
 
+class Fields(NamedTuple):
+    """Where a table has its words and tags, or its texts and spans."""
+
+    words: str  # It is empty for a CoNLL file.
+    tags: str
+    has_spans: bool = False
+
+
 @dataclass(frozen=True)
 class TaggedFile:
     """What is needed to write a file again, with predictions."""
 
-    layout: Fields | Columns
-    scheme: Scheme
-    word_lines: list[list[int]]  # The line of each word of each sentence.
-    lines: list[tuple[int, str]]  # Those of a CoNLL file, with their numbers.
     suffix: str
+    fields: Fields
+    conll: Columns | None = None
+    lines: Sequence[tuple[int, str]] = ()  # Those of a CoNLL file, with their numbers.
+    word_lines: Sequence[list[int]] = ()  # The line of each word of each of its sentences.
+    scheme: Scheme = "IOB2"
 
     def take(self, rows: Sequence[int]) -> "TaggedFile":
         """Return the file as it would be with only these sentences."""
-        word_lines = [self.word_lines[row] for row in rows]
-        if isinstance(self.layout, Fields):
-            return replace(self, word_lines=word_lines)
-        text = dict(self.lines)
-        header = [self.layout.header_line] if self.layout.header_line else []
+        if not self.conll:
+            return self
+        text, word_lines = dict(self.lines), [self.word_lines[row] for row in rows]
+        header = [self.conll.header_line] if self.conll.header_line else []
         numbers = header + [number for own in word_lines for number in [*own, -1]]
         lines = [(number, text.get(number, "")) for number in numbers]
         return replace(self, word_lines=word_lines, lines=lines)
@@ -48,32 +66,32 @@ class TaggedFile:
 
 def conll_columns(path: Path, options: ExtraTask) -> Columns | None:
     """Return where a CoNLL file has its words and tags, or None for any other file."""
-    words = options.text_keys[0] if options.text_keys else None
-    keys = tagged.Keys(words, options.label_key, options.tag_names)
-    return tagged.layout_of(InputFile(path, options.reading), keys)
+    file = InputFile(path, options.reading)
+    return layout_of(file, file.reading.text_key, options.label_key, options.tag_names)
+
+
+def is_tagged(table: Table, options: ExtraTask) -> bool:
+    """Return whether a table tags words, and has no class for each text that could be meant."""
+    fields = _find_fields(table, options)
+    if not fields or options.label_key:
+        return bool(fields)
+    others = [key for key in table.keys if key not in [*table.list_keys, fields.tags]]
+    return not (match_keys(others, TEXT_KEYS) and match_keys(others, LABEL_KEYS))
 
 
 def read_tagged(paths: Mapping[str, Path], options: ExtraTask) -> TaskFiles:
     """Read the sentences of a task's files, by role. A label is a sentence's IOB2 tags, joined."""
     spellings: dict[str, str] = {}
-    affixes: list[str] | None = None
+    affixes: Sequence[str] | None = None
     tables, splits = [], {}
     for role, path in paths.items():
-        layout: Fields | Columns | None = conll_columns(path, options)
-        if isinstance(layout, Columns):
-            table, word_lines = _read_conll(InputFile(path, options.reading), layout)
+        if columns := conll_columns(path, options):
+            table, source = _read_conll(InputFile(path, options.reading), columns)
         else:
             # Offsets count every character, so the cells are read exactly as they are.
             table = read_table(path, options, options.label_key, verbatim=True)
-            layout = fields_of(table, options.model_copy(update={"kind": "tagging"}))
-            if not layout:
-                raise UserError(
-                    f"{path} holds no words with tags, nor texts with spans, as a tagging task's "
-                    f"files must. Set text_keys and label_key to two of: {list_names(table.keys)}."
-                )
-            affixes = read_sentences(table, layout, affixes)
-            word_lines = [[row.line] * len(row.texts) for row in table.rows]
-        splits[role] = _split(table, layout, word_lines, spellings)
+            source, affixes = _read_records(table, options, affixes)
+        splits[role] = _split(table, source, spellings)
         tables.append(table)
 
     first, *others = (
@@ -91,45 +109,153 @@ def read_tagged(paths: Mapping[str, Path], options: ExtraTask) -> TaskFiles:
                 f"it has types that training lacks: {list_names(sorted(unseen))}"
             )
     classes = ["O", *sorted(first, key=lambda tag: (tag[2:], tag))]
-    layout = next(iter(splits.values())).source.layout
-    text_keys = [layout.words] if isinstance(layout, Fields) else []
-    label_key = layout.tags if isinstance(layout, Fields) else f"column {layout.tags + 1}"
-    files = TaskFiles.of_tables("tagging", text_keys, [label_key], classes, splits, tables)
+    words, label_key, _ = next(iter(splits.values())).source.fields
+    files = TaskFiles.of_tables(
+        "tagging", [words] if words else [], [label_key], classes, splits, tables
+    )
     return files._replace(affixes=tuple(affixes or ()))
 
 
-def _read_conll(file: InputFile, layout: Columns) -> tuple[Table, list[list[int]]]:
-    """Return a table with a row for each sentence, and the line of each of their words."""
-    if layout.rival_tags:
-        rows = [row for row in map(layout.cells, file.head.split("\n")) if len(row) == layout.width]
-        tags = [dict.fromkeys(filter(layout.is_tag, cells)) for cells in zip(*rows, strict=True)]
-        shown = [
-            f"{at + 1} ({list_names(tags[at], 5)})" for at in [*layout.rival_tags, layout.tags]
-        ]
+def _read_conll(file: InputFile, columns: Columns) -> tuple[Table, TaggedFile]:
+    """Return a table with a row for each sentence, whose `texts` are words and `label` tags."""
+    if columns.rivals:
         raise UserError(
-            f"{file.path} has tags in the columns {' and '.join(shown)}. Set label_key to the "
-            "number of the one to learn."
+            f"{file.path} has tags in the columns {' and '.join(columns.rivals)}. Set label_key to "
+            "the number of the one to learn."
         )
-    sentences = list(tagged.sentences(file, layout))
-    table = Table(file, (sentence.as_row() for sentence in sentences))
+    found = list(sentences(file, columns))
+    table = Table(file, (sentence.as_row() for sentence in found))
     for row in table.rows:
         row.texts, row.label = tuple(row.cells["tokens"]), row.cells["tags"]
     longest = max(table.rows, key=lambda row: len(row.texts))
-    if len(longest.texts) == 1 < len(sentences):
+    if len(longest.texts) == 1 < len(found):
         raise UserError(
             f"{file.path}, line {longest.line + 1}: a blank line follows every word. "
             "Leave blank lines only between sentences."
         )
     if len(longest.texts) > LONGEST_LIKELY_SENTENCE:
         file.notes.append(f"the sentence at line {longest.line} has {len(longest.texts):,} words")
-    return table, [sentence.lines for sentence in sentences]
+    lines = [(number, line.removesuffix("\n")) for number, line in file.anew().lines()]
+    fields, word_lines = (
+        Fields("", f"column {columns.tags + 1}"),
+        [sentence.lines for sentence in found],
+    )
+    return table, TaggedFile(file.suffix, fields, columns, lines, word_lines)
 
 
-def _split(
-    table: Table, layout: Fields | Columns, word_lines: list[list[int]], spellings: dict[str, str]
-) -> Split:
+def _read_records(
+    table: Table, options: ExtraTask, affixes: Sequence[str] | None
+) -> tuple[TaggedFile, Sequence[str]]:
+    """Set each row's `texts` to its words and its `label` to their tags.
+
+    Also return the affixes at which words are cut. If none are given, the spans decide them.
+    """
+    fields = _find_fields(table, options)
+    if not fields:
+        raise UserError(
+            f"{table.path} holds no words with tags, nor texts with spans, as a tagging task's "
+            f"files must. Set text_keys and label_key to two of: {list_names(table.keys)}."
+        )
+    table.use_columns([fields.words, fields.tags])
+    if fields.tags in table.answer_keys and fields.tags.endswith(".responses"):
+        table.drop(lambda row: row.cells[fields.tags] is None, NO_LABEL)
+    if fields.has_spans:
+        affixes = _read_spans(table, fields, affixes)
+    else:
+        table.parse(
+            partial(_read_tokens, fields, class_names(table.file, fields.tags, options.tag_names))
+        )
+    table.drop(lambda row: row.texts in ((), (DOCUMENT_START,)), NO_TEXT)
+    return TaggedFile(table.file.suffix, fields), affixes or ()
+
+
+def _find_fields(table: Table, options: ExtraTask) -> Fields | None:
+    """Return the columns of texts with spans, or else those of tokens with tags, or else None."""
+    lists = table.list_keys
+    named = match_keys(lists, [(options.label_key,)]) if options.label_key else lists
+    filled = {
+        key: (cell for cell in table.column(key) if cell and isinstance(cell, list))
+        for key in named
+    }
+    keys = [key for key in named if spans_in(next(filled[key], None))]
+    if len(keys) > 1:
+        raise UserError(f"{table.path} has spans in {' and in '.join(keys)}. Set label_key to one.")
+    if keys:
+        text, *others = find_text_keys(table, options)
+        if others:
+            raise UserError(f"{table.path}: spans point into one text. Set text_keys to that one.")
+        return Fields(text, keys[0], has_spans=True)
+
+    word_keys = [options.text_keys[:1]] if options.text_keys else WORD_KEYS
+    tag_keys = [(options.label_key,)] if options.label_key else TAG_KEYS
+    words = match_keys(lists, word_keys) or match_keys(table.keys, word_keys)
+    tags = match_keys(lists, tag_keys) or match_keys(table.keys, tag_keys)
+    if not words or not tags:
+        return None
+    # Where spaces separate the words or the tags, only the tags tell this from classification.
+    names = class_names(table.file, tags[0], options.tag_names)
+    sample = [_tags(cell, names) for cell in table.column(tags[0])[:SAMPLE_ROWS]]
+    tagged = [row for row in sample if len(row) > 1 and all(map(TAG.fullmatch, row))]
+    has_tags = 2 * len(tagged) > len(sample) and any("O" in row for row in tagged)
+    return Fields(words[0], tags[0]) if has_tags or {*words, *tags} <= set(lists) else None
+
+
+def _tags(cell: Any, names: Mapping[str, str]) -> list[str]:
+    tags = (
+        map(cell_text, cell) if isinstance(cell, list) else re.findall(r"[^\s,]+", cell_text(cell))
+    )
+    return [names.get(tag, tag) for tag in tags]
+
+
+def _read_tokens(fields: Fields, names: Mapping[str, str], row: Row) -> None:
+    tokens = row.cells.get(fields.words)
+    if isinstance(tokens, str) and tokens.startswith(("['", '["')):
+        raise ValueError(f"the list in '{fields.words}' is cut off or broken")
+    words = tokens if isinstance(tokens, list) else cell_text(tokens).split()
+    row.label = row.cells[fields.tags] = _tags(row.cells.get(fields.tags), names)
+    if len(words) != len(row.label):
+        raise ValueError(
+            f"{len(words)} token(s) in '{fields.words}', but {len(row.label)} in '{fields.tags}'"
+        )
+    if not all(isinstance(word, str | int | float) for word in words):
+        raise ValueError(f"'{fields.words}' holds something that is not text")
+    row.texts = tuple(str(word).strip(" ") for word in words)
+
+
+def _read_spans(table: Table, fields: Fields, affixes: Sequence[str] | None) -> Sequence[str]:
+    """A row whose cell is blank has no entities."""
+
+    def parse(row: Row) -> None:
+        text, cell = row.cells.get(fields.words), row.cells.get(fields.tags)
+        spans = spans_in(cell if isinstance(cell, list | dict) or cell_text(cell) else [])
+        if spans is None:
+            raise ValueError(
+                f"{cell!r:.40} is not a list of spans with a start, an end and a label"
+            )
+        if not isinstance(text, str):
+            raise ValueError(f"{text!r:.40} is not text")
+        row.label = text, spans
+
+    def tag(row: Row) -> None:
+        text, spans = marked[row]
+        words, row.label = tag_words(text, spans, chosen)
+        row.texts = tuple(words)
+
+    table.parse(parse)
+    given = [row.label for row in table.rows]
+    converted = in_characters(given, from_browser="Comments" in table.keys)  # As doccano writes.
+    if converted != given:
+        table.file.notes.append("the offsets count UTF-16 units, in which an emoji is two")
+    marked = dict(zip(table.rows, converted, strict=True))
+    chosen = find_affixes(converted) if affixes is None else affixes
+    table.parse(tag)
+    return chosen
+
+
+def _split(table: Table, source: TaggedFile, spellings: dict[str, str]) -> Split:
     """Spell all tags alike and convert them to IOB2. `spellings` has the types of earlier files."""
     spell = cache(partial(spell_tag, types=spellings))
+    word_lines = source.word_lines or [[row.line] * len(row.texts) for row in table.rows]
     for row, lines in zip(table.rows, word_lines, strict=True):
         for line, tag in zip(lines, row.label, strict=True):
             if not spell(tag):
@@ -140,7 +266,7 @@ def _split(
                 )
                 raise UserError(f"{table.path}, line {line}: {tag!r:.40} is not a tag. {fix}.")
         row.label = list(map(spell, row.label))
-    scheme = scheme_of(row.label for row in table.rows)
+    scheme = scheme_of([row.label for row in table.rows])
     if ill_formed := [row for row in table.rows if in_scheme(row.label, scheme) != row.label]:
         table.file.notes.append(
             f"{len(ill_formed):,} sentence(s) break the rules of {scheme}, the first at line "
@@ -148,11 +274,7 @@ def _split(
         )
     for row in table.rows:
         row.label = JOINER.join(in_scheme(row.label, "IOB2"))
-    file = table.file
-    text = file.anew().lines() if isinstance(layout, Columns) else ()
-    numbered = [(number, line.removesuffix("\n")) for number, line in text]
-    source = TaggedFile(layout, scheme, word_lines, numbered, file.suffix)
-    return replace(Split.of_table(table), source=source)
+    return replace(Split.of_table(table), source=replace(source, scheme=scheme))
 
 
 def write_tagged(stem: Path, split: Split, answers: Sequence[str | None], as_given: bool) -> Path:
@@ -161,20 +283,19 @@ def write_tagged(stem: Path, split: Split, answers: Sequence[str | None], as_giv
     The tags are put into the file's scheme, unless they are to stay `as_given`.
     """
     source: TaggedFile = split.source
-    layout = source.layout
     predicted: list[Any] = [
         answer.split(JOINER) if answer else ["O"] * len(words)
         for words, answer in zip(split.texts, answers, strict=True)
     ]
     if source.scheme != "IOB2" and not as_given:
         predicted = [in_scheme(tags, source.scheme) for tags in predicted]
-    if isinstance(layout, Columns):
+    if source.conll:
         path = stem.with_name(stem.name + (source.suffix or ".conll"))
-        ownership.write_text(path, "".join(_with_column(source, layout, predicted)))
+        ownership.write_text(path, "".join(_with_column(source, source.conll, predicted)))
         return path
 
-    if layout.has_spans:
-        texts = [record[layout.words] for record in split.records]
+    if source.fields.has_spans:
+        texts = [record[source.fields.words] for record in split.records]
         predicted = list(map(as_spans, texts, map(locate, texts, split.texts), predicted))
     records = [
         {**record, "prediction": answer}
@@ -182,9 +303,8 @@ def write_tagged(stem: Path, split: Split, answers: Sequence[str | None], as_giv
     ]
     if source.suffix != ".parquet":
         return write_rows(stem.with_name(f"{stem.name}.jsonl"), records)
-    return write_rows(
-        stem.with_name(f"{stem.name}.parquet"), records, types=column_types(records, {})
-    )
+    types = column_types(records, {})
+    return write_rows(stem.with_name(f"{stem.name}.parquet"), records, types=types)
 
 
 def as_spans(

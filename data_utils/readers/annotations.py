@@ -5,13 +5,12 @@ counts. A row that has no majority is marked as disputed.
 """
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from data_utils.readers.cells import cell_text, match_keys, normalize_name, parse_cell
 from data_utils.readers.columns import BOOKKEEPING, LABEL_KEYS
-from data_utils.readers.formats import format_of
 from data_utils.readers.options import Decoding
 from data_utils.readers.reading import InputFile, Record
 from data_utils.readers.records import records
@@ -27,9 +26,8 @@ def read_table(
     """Read a task's file. Cells that spell lists become lists, and annotations become columns."""
     if not path.is_file():
         raise UserError(f"there is no file '{path}'.")
-    file = InputFile(path, options.reading)
-    file.verbatim = verbatim
-    table = Table(file, records(file, format_of(file)))
+    file = InputFile(path, options.reading, verbatim=verbatim)
+    table = Table(file, records(file))
     _adapt_qualtrics(table)
     keys = set(table.keys)
     for key in keys:
@@ -153,14 +151,13 @@ def _adapt_argilla(table: Table) -> None:
 
 def _merge_annotators(table: Table, id_key: str) -> None:
     """Merge the rows that have the same task id into the first of them."""
-    tasks = defaultdict(list)
-    for row in table.rows:
-        tasks[cell_text(row.cells.get(id_key)) or row, str(row.cells.get("text"))].append(row)
+    tasks = table.grouped(
+        lambda row: (cell_text(row.cells.get(id_key)) or row, str(row.cells.get("text")))
+    )
     for first, *others in tasks.values():
         for key in {key for row in others for key in row.cells if not BOOKKEEPING.fullmatch(key)}:
             _vote(first, key, [row.cells.get(key, "") for row in [first, *others]])
-    firsts = {rows[0] for rows in tasks.values()}
-    table.drop(lambda row: row not in firsts, "that are merged with another annotator's row")
+    table.drop(lambda row: row not in tasks, "that are merged with another annotator's row")
 
 
 def _vote(row: Row, key: str, answers: list[Any]) -> None:

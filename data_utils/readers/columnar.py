@@ -1,13 +1,10 @@
 """Read Parquet and Arrow files, a few megabytes at a time."""
 
-import io
 import json
 import re
-import shutil
-import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from typing import IO, Any
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
 from data_utils.readers.cells import match_keys
 from data_utils.readers.reading import DataFormat, InputFile, Record
@@ -28,7 +25,7 @@ def read_columnar(
 
     number = file.first_line
     try:
-        with seekable(file) as stream:
+        with file.open_seekable() as stream:
             if kind == "parquet":
                 reader = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
                 file.schema = reader.schema_arrow
@@ -56,36 +53,23 @@ def read_columnar(
         ) from None
 
 
-def stored_class_names(file: InputFile, key: str) -> list[str]:
-    """Return the class names that Hugging Face's `datasets` stored for a column, in order."""
+def class_names(file: InputFile, key: str, given: Sequence[str]) -> dict[str, str]:
+    """Map a column's numbers to the `given` names, or to those that `datasets` stored with it."""
     with suppress(AttributeError, KeyError, TypeError, ValueError):
         feature = json.loads(file.schema.metadata[b"huggingface"])["info"]["features"][key]
         # A list of labels has them one level down.
-        return list(map(str, feature.get("feature", feature)["names"]))
-    return []
+        given = given or list(feature.get("feature", feature)["names"])
+    return {str(number): str(name) for number, name in enumerate(given)}
 
 
 def row_group_sizes(file: InputFile) -> list[tuple[int, int]]:
     """Return the rows, and the uncompressed bytes, of each row group of a Parquet file."""
     from pyarrow import parquet
 
-    with seekable(file) as stream:
+    with file.open_seekable() as stream:
         metadata = parquet.read_metadata(stream)
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     return [(group.num_rows, group.total_byte_size) for group in groups]
-
-
-@contextmanager
-def seekable(file: InputFile) -> Iterator[IO[bytes]]:
-    """Open the file for random access. A compressed one is unpacked to a temporary file."""
-    with file.open_bytes() as stream:
-        if isinstance(getattr(stream, "raw", None), io.FileIO):
-            yield stream
-        else:
-            with tempfile.TemporaryFile() as unpacked:
-                shutil.copyfileobj(stream, unpacked)
-                unpacked.seek(0)
-                yield unpacked
 
 
 def _without_nanoseconds(field: Any, is_nested: bool = False) -> Any:

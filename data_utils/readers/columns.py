@@ -8,7 +8,7 @@ from data_utils.readers.cells import cell_text, each_of, is_prose, match_keys, n
 from data_utils.readers.labels import NUMBER, whole_number
 from data_utils.readers.messages import list_names
 from data_utils.readers.options import LabelledColumns, TaskReading
-from data_utils.readers.table import NoSuchColumn, Table
+from data_utils.readers.table import Table
 from data_utils.support.errors import UserError
 
 # Pairs come first, since QNLI's pair includes a `sentence`.
@@ -71,7 +71,7 @@ def find_label_keys(table: Table, options: TaskReading, text_keys: Sequence[str]
     if len(found) > 1 and are_flags and not match_keys(found, LABEL_KEYS):
         return found
     if len(found) > 1:
-        raise NoSuchColumn(
+        raise UserError(
             f"{table.path} may have its labels in any of these columns: {list_names(found)}. Set "
             "label_key to one of them, or label_keys to several that each hold a label of a row."
         )

@@ -6,15 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from data_utils.readers import reading
-from data_utils.readers.header import (
-    SAMPLE_ROWS,
-    Cells,
-    find_header,
-    is_blank,
-    names_text,
-    table_records,
-)
-from data_utils.readers.reading import InputFile, Record
+from data_utils.readers.header import SAMPLE_ROWS, Cells, find_header, is_blank, names_text
+from data_utils.readers.reading import InputFile
 from data_utils.support.errors import UserError
 
 SEPARATORS = ",\t;|"
@@ -54,10 +47,6 @@ class Dialect(NamedTuple):
     def sample(self, text: str) -> list[Cells]:
         """Return the rows of a text that can be parsed."""
         return [row for _, row in self.rows(text.split("\n")) if isinstance(row, list)]
-
-
-def read_delimited(file: InputFile) -> Iterator[tuple[int, Record]]:
-    return table_records(file, _rows(file, dialect_of(file)))
 
 
 def dialect_of(file: InputFile) -> Dialect:
@@ -111,8 +100,9 @@ def _width(file: InputFile, dialect: Dialect) -> int:
     return len(rows[find_header(rows, file.reading.text_key)[0]])
 
 
-def _rows(file: InputFile, dialect: Dialect) -> Iterator[tuple[int, Cells]]:
+def delimited_rows(file: InputFile) -> Iterator[tuple[int, Cells]]:
     """Yield the rows that can be parsed, without blank lines at the end. Others are bad records."""
+    dialect = dialect_of(file)
     held: list[str] = []  # The lines of the row that is being parsed.
     is_fenced = file.head.startswith("```")
 

@@ -11,10 +11,9 @@ from itertools import islice
 from typing import Any
 
 from data_utils.readers.cells import ExcelCell, Uncalculated, is_prose
-from data_utils.readers.columnar import seekable
-from data_utils.readers.header import Cells, names_text, table_records
+from data_utils.readers.header import Cells, names_text
 from data_utils.readers.messages import list_names
-from data_utils.readers.reading import InputFile, Record
+from data_utils.readers.reading import InputFile
 from data_utils.support.errors import UserError
 
 MAX_UNPACKED_BYTES = 1_000_000_000
@@ -28,11 +27,11 @@ FORMAT_PART = re.compile(
 UNSUPPORTED_FORMAT = re.compile(r"[eE][+-][0#]|\?/|\[[<>=]|[0#],+(?![#0?,])")
 
 
-def read_excel(file: InputFile) -> Iterator[tuple[int, Record]]:
-    """Yield the records of the sheet that holds the data, each with its row number."""
+def excel_rows(file: InputFile) -> Iterator[tuple[int, Cells]]:
+    """Yield the rows of the sheet that holds the data, each with its row number."""
     import openpyxl
 
-    with seekable(file) as stream:
+    with file.open_seekable() as stream:
         try:
             size = sum(member.file_size for member in zipfile.ZipFile(stream).infolist())
             if size > MAX_UNPACKED_BYTES:
@@ -41,7 +40,7 @@ def read_excel(file: InputFile) -> Iterator[tuple[int, Record]]:
                     f"{MAX_UNPACKED_BYTES:,}. Split it, or save it as CSV."
                 )
             with closing(openpyxl.load_workbook(stream, read_only=True, data_only=True)) as book:
-                yield from table_records(file, _rows(file, _choose_sheet(file, book)))
+                yield from _rows(file, _choose_sheet(file, book))
         except UserError:
             raise
         except Exception as error:  # openpyxl passes on whatever its parsers raise.

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 from data_utils.readers.formats import refuse_lfs_pointer
@@ -19,8 +20,8 @@ from data_utils.readers.reading import (
 from data_utils.readers.word import ENCRYPTED_OR_OLD, read_word
 from data_utils.support.errors import UserError
 
-# An extractor yields each document as a list of paragraphs, and a UserError for each page or
-# message that it cannot read. It raises the error if the entire file is unreadable.
+# An extractor yields each document as a list of paragraphs, and a phrase for each page or
+# message that it cannot read. It raises UserError if the entire file is unreadable.
 EXTRACTORS = {
     "pdf": read_pdf,
     "docx": read_word,
@@ -65,42 +66,31 @@ def document_format_by_content(file: InputFile) -> DataFormat | None:
     return None if file.suffix.lstrip(".").isalpha() else next(matches, None)
 
 
-def read_documents(file: InputFile, kind: DataFormat) -> Iterator[str | UserError]:
-    """Yield each document's text, one paragraph per line, and an error for each bad record.
+def read_documents(file: InputFile, kind: DataFormat) -> Iterator[str | dict[str, str]]:
+    """Yield each document's text, one paragraph per line, and {"error": ...} for each bad record.
 
-    A bad record is a page, a message or the entire file. Its message starts with the file's path.
+    A bad record is a page, a message or the entire file. Its error is what follows the file's path
+    in a message, since the cache holds these items as they are, and is keyed by content.
     """
     try:
         if UNSUPPORTED_SUFFIXES.fullmatch(file.suffix):
             raise UserError(f"{file.path} has an unsupported format. Save it as PDF, DOCX or EML.")
         refuse_lfs_pointer(file)
         for item in EXTRACTORS[kind](file):
-            yield item if isinstance(item, UserError) else _joined(item)
+            yield {"error": f" {item}"} if isinstance(item, str) else _joined(item)
     except UserError as problem:
-        yield problem
+        yield {"error": str(problem).removeprefix(str(file.path))}
 
 
 def _joined(paragraphs: list[str]) -> str:
     return "\n".join(" ".join(text.split()) for text in paragraphs if any(map(str.isalnum, text)))
 
 
-def to_cache_line(file: InputFile, item: str | UserError) -> str:
-    """Encode an document or error as JSON, without the path: the cache is keyed by content."""
-    value = item if isinstance(item, str) else {"error": str(item).removeprefix(str(file.path))}
-    return json.dumps(value) + "\n"
-
-
-def _read_cache(file: InputFile, cached: Path) -> Iterator[str | UserError]:
-    with cached.open("rb") as lines:
-        for value in map(json.loads, lines):
-            yield value if isinstance(value, str) else UserError(f"{file.path}{value['error']}")
-
-
 def extracted_texts(file: InputFile, kind: DataFormat) -> Iterator[str]:
     """Yield each document's text, from the cache if possible, and report the bad records."""
-    items = _read_cache(file, file.extracted) if file.extracted else read_documents(file, kind)
-    for item in items:
-        if isinstance(item, str):
-            yield item
-        else:
-            file.bad_file(item)
+    with file.extracted.open("rb") if file.extracted else nullcontext() as cached:
+        for item in map(json.loads, cached) if cached else read_documents(file, kind):
+            if isinstance(item, str):
+                yield item
+            else:
+                file.bad_document(item["error"])

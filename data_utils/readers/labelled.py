@@ -1,13 +1,12 @@
 """Turn tables into a classification, multi-label or regression task."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from data_utils.readers import columns
 from data_utils.readers.cells import TOTAL, match_keys
-from data_utils.readers.columnar import stored_class_names
+from data_utils.readers.columnar import class_names
 from data_utils.readers.columns import NO, YES, flag_text
 from data_utils.readers.labels import (
     Classes,
@@ -18,7 +17,7 @@ from data_utils.readers.labels import (
     whole_number,
 )
 from data_utils.readers.options import TaskReading
-from data_utils.readers.table import NO_LABEL, NO_TEXT, Row, Table
+from data_utils.readers.table import NO_LABEL, NO_TEXT, Table
 from data_utils.readers.tagged import TAG
 from data_utils.support.errors import UserError
 
@@ -113,7 +112,7 @@ def read_labels(table: Table, keys: Sequence[str], names: Sequence[str] = ()) ->
     if _are_flags(table, keys):
         _read_flags(table, keys)
         return
-    named = numbered_names(table, keys[0], names)
+    named = class_names(table.file, keys[0], names)
     lists = [list(map(flag_text, cell)) for cell in table.column(keys[0]) if isinstance(cell, list)]
     is_multi_hot = len(set(map(len, lists))) == 1 < len(lists[0]) and set().union(*lists) == {
         "0",
@@ -133,11 +132,6 @@ def read_labels(table: Table, keys: Sequence[str], names: Sequence[str] = ()) ->
             )
         labels = [named.get(text, text) for text in map(label_text, items)]
         row.label = list(filter(None, labels)) if isinstance(cell, list) else labels[0]
-
-
-def numbered_names(table: Table, key: str, names: Sequence[str]) -> dict[str, str]:
-    """Map the numbers in a column to the given `names`, or else to those that the file stores."""
-    return {str(at): name for at, name in enumerate(names or stored_class_names(table.file, key))}
 
 
 def _read_rows(
@@ -276,22 +270,13 @@ def _is_placeholder(label: str | list[str], marks: set[str]) -> bool:
     return not label or (isinstance(label, str) and (label in marks or whole_number(label) == "-1"))
 
 
-def _rows_by_text(table: Table) -> list[list[Row]]:
-    rows = defaultdict(list)
-    for row in table.rows:
-        rows[row.texts].append(row)
-    return list(rows.values())
-
-
 def _merge_rows_by_text(table: Table) -> None:
     """If a file has a row for each label of a text, give the first row all of them."""
     if all(len(row.label) < 2 for row in table.rows):
-        labels = {
-            rows[0]: [name for row in rows for name in row.label] for rows in _rows_by_text(table)
-        }
-        table.drop(lambda row: row not in labels, "that add a label to an earlier row's text")
-        for row, names in labels.items():
-            row.label = list(dict.fromkeys(names))
+        texts = table.grouped(lambda row: row.texts)
+        table.drop(lambda row: row not in texts, "that add a label to an earlier row's text")
+        for first, rows in texts.items():
+            first.label = list(dict.fromkeys(name for row in rows for name in row.label))
 
 
 def _refuse_other_layouts(table: Table) -> None:
@@ -303,7 +288,7 @@ def _refuse_other_layouts(table: Table) -> None:
             f"{table.path} has a word and its tag in each row. For tagging, save it as CSV, with a "
             "blank row between sentences or a sentence_id column. Else set kind: classification."
         )
-    texts = _rows_by_text(table)
+    texts = table.grouped(lambda row: row.texts).values()
     several = [rows for rows in texts if len({row.label.casefold() for row in rows}) > 1]
     if len(several) > max(FEW * len(texts), 2):
         raise UserError(

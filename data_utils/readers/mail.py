@@ -10,7 +10,6 @@ from typing import IO, Any
 from data_utils.readers.markup import html_paragraphs
 from data_utils.readers.pdf import join_lines
 from data_utils.readers.reading import InputFile
-from data_utils.support.errors import UserError
 
 MAX_MESSAGE_BYTES = 50_000_000
 MBOX_SEPARATOR = re.compile(rb"From \S.{0,200} \w{3} +\w{3} +\d+ +\d+:\d\d")
@@ -21,7 +20,7 @@ MAIL_START = re.compile(
 QUOTE_MARKS = re.compile(r"^>[> ]*", re.MULTILINE)
 
 
-def read_mail(file: InputFile) -> Iterator[list[str] | UserError]:
+def read_mail(file: InputFile) -> Iterator[list[str] | str]:
     """Yield the paragraphs of each message's body, without headers or attachments."""
     with file.open_bytes() as stream:
         for number, content in enumerate(_split_messages(stream), 1):
@@ -30,9 +29,9 @@ def read_mail(file: InputFile) -> Iterator[list[str] | UserError]:
                     raise ValueError(f"it is over the limit of {MAX_MESSAGE_BYTES:,} bytes")
                 yield _body(email.message_from_bytes(content.removeprefix(codecs.BOM_UTF8)))
             except (ValueError, LookupError, RecursionError) as error:
-                yield UserError(
-                    f"{file.path} has an unreadable message, number {number}: {error}. Remove it, "
-                    "or save its text."
+                yield (
+                    f"has an unreadable message, number {number}: {error}. Remove it, or save its "
+                    "text."
                 )
 
 
@@ -87,12 +86,9 @@ def _decode(part: Message) -> str:
 
     content: Any = part.get_payload(decode=True)
     charset = part.get_content_charset("us-ascii")
-    try:
-        label = None if charset in ("us-ascii", "unknown-8bit") else charset
-        codec = f"whatwg-{turbohtml.parse(content, encoding=label, detect_encoding=True).encoding}"
-    except LookupError:  # The web has dropped some that mail still uses, such as UTF-7.
-        codec = charset
-    text: str = content.decode(codec).removeprefix("\ufeff")
+    label = None if charset in ("us-ascii", "unknown-8bit") else charset
+    encoding = turbohtml.parse(content, encoding=label, detect_encoding=True).encoding
+    text: str = content.decode(f"whatwg-{encoding}").removeprefix("\ufeff")
     if "\ufffd" in text and "\ufffd".encode() not in content:
         raise ValueError(f"its body is not valid {charset.upper()}")
     return text

@@ -20,8 +20,10 @@ NOT_CORPUS = re.compile(
     r"|(?i:(.*[._-])?(md5|sha\d+|(md5|sha\d+|check)sums?)(\.txt)?)"
     r"|(?i:.*\.(png|jpe?g|gif|svg|webp|ico|bmp|mp[34]|css|woff2?|ttf))"
     r"|.*\.msf|table_of_contents|dovecot[.-].*"  # The indexes of mail programs.
+    r"|(annotation|visual|tools|kb_shortcuts)\.conf"  # brat's settings.
 )
-BRAT_SETTINGS = {"annotation.conf", "visual.conf", "tools.conf", "kb_shortcuts.conf"}
+# What belongs to a file with this suffix: brat's annotations, or the assets of a saved web page.
+COMPANIONS = {".txt": ".ann", ".html": "_files", ".htm": "_files"}
 TRAINING_NAMES = {"train", "training"}
 SCORED_NAMES = {"dev", "devel", "val", "valid", "validation", "test", "testa", "testb"}
 SHARD_WORDS = {"of", "matched", "mismatched"}
@@ -74,31 +76,22 @@ def _corpus_in(folder: Path) -> list[Path]:
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         # It was saved by `datasets`.
         return [file for file in children if file.match("*.arrow") and not file.match("cache-*")]
-    names = {child.name for child in children}
     stems = {child.name.lower().partition(".")[0]: child for child in children}
     if "corpus" in stems and stems.keys() & {"queries", "qrels", *SCORED_NAMES}:
         _log_once(f"{folder} holds rows to be scored, so only {stems['corpus'].name} is read")
         return [stems["corpus"]]
-    children = [child for child in children if not _belongs_to_another(child.name, names)]
-    training = _training_files(folder, children)
-    if training:
+    companions = {
+        file.stem + COMPANIONS[file.suffix] for file in children if file.suffix in COMPANIONS
+    }
+    children = [child for child in children if child.name not in companions]
+    if training := _training_files(folder, children):
         return training
-    if "dataset_dict.json" in names:
+    if (folder / "dataset_dict.json").is_file():
         children = [child for child in children if child.is_dir()]
         if len(children) > 1:
             splits = ", ".join(map(str, children))
             raise UserError(f"{folder} holds several splits. Give one of them: {splits}.")
     return children
-
-
-def _belongs_to_another(name: str, names: set[str]) -> bool:
-    """Return whether a file is brat's annotations, or the assets of a saved web page."""
-    if name.endswith(".ann"):
-        return f"{name.removesuffix('.ann')}.txt" in names
-    if name.endswith("_files"):
-        page = name.removesuffix("_files")
-        return f"{page}.html" in names or f"{page}.htm" in names
-    return name in BRAT_SETTINGS
 
 
 def _training_files(folder: Path, children: list[Path]) -> list[Path]:

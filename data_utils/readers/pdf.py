@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from data_utils.readers.columnar import seekable
 from data_utils.readers.reading import InputFile
 from data_utils.support.errors import UserError
 
@@ -40,7 +39,7 @@ UNSPACED = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]{2}")
 Page = list[str]  # The lines of a page.
 
 
-def read_pdf(file: InputFile) -> Iterator[list[str] | UserError]:
+def read_pdf(file: InputFile) -> Iterator[list[str] | str]:
     texts, scans = _page_texts(file)
     full_text = "\n".join(texts)
     if not full_text.strip():
@@ -48,7 +47,7 @@ def read_pdf(file: InputFile) -> Iterator[list[str] | UserError]:
     if len(GARBLED.findall(full_text)) > MAX_GARBLED_FRACTION * len(full_text):
         raise UserError(f"{file.path} has fonts with no Unicode mapping. Run OCR on it.")
     for number in scans:
-        yield UserError(f"{file.path} has a scan, not text, on page {number}. Run OCR on it.")
+        yield f"has a scan, not text, on page {number}. Run OCR on it."
     compounds = set(re.findall(r"\b\w+-\w+", full_text.casefold()))
 
     def rejoin(word: re.Match[str]) -> str:
@@ -69,7 +68,7 @@ def _page_texts(file: InputFile) -> tuple[list[str], list[int]]:
 
     texts, scans, size = [], [], 0
     try:
-        with seekable(file) as stream, closing(pdfium.PdfDocument(stream)) as document:
+        with file.open_seekable() as stream, closing(pdfium.PdfDocument(stream)) as document:
             if len(document) > MAX_PAGES:
                 raise UserError(f"{file.path} is over the limit of {MAX_PAGES:,} pages. Split it.")
             for number, page in enumerate(document, 1):

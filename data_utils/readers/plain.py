@@ -50,16 +50,6 @@ def _has_blank_line(file: InputFile) -> bool:
     return False
 
 
-def fragments_of(file: InputFile) -> Iterator[str]:
-    """Yield lines in parts of bounded size. Only a line's last part ends with \\n."""
-    number = file.first_line
-    with file.open_text() as text:
-        for fragment in iter(lambda: text.readline(MAX_PARAGRAPH_CHARS), ""):
-            if file.decodable(fragment, number):
-                yield fragment.lstrip("\ufeff").rstrip("\x1a")
-            number += fragment.endswith("\n")
-
-
 def paragraphs_of(fragments: Iterable[str], layout: TextLayout) -> Iterator[Paragraph]:
     """Yield the paragraphs of some lines, or of parts of lines."""
     joins_lines = layout in ("wrapped", "book")

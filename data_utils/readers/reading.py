@@ -6,6 +6,8 @@ import io
 import json
 import logging
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -119,36 +121,40 @@ class ReadSettings(Section):
 class InputFile:
     """One of the user's files. It can be opened again and again, and it counts what was skipped.
 
-    Given a `piece` of the content, which begins on `first_line`, it reads only that, and only once.
+    Args:
+        piece: A part of the content, which begins on `first_line`. Only that is read, and once.
+        verbatim: Keep the cells' leading spaces and carriage returns, and all of a table's columns.
+        extracted: Where the cache keeps the paragraphs of a PDF or the like.
     """
 
-    extracted: Path | None = None  # Where the cache keeps the paragraphs of a PDF or the like.
-    # Whether cells keep their leading spaces and carriage returns, and a table all its columns.
-    verbatim = False
-    schema: Any = None  # Of a Parquet or Arrow file, once its reading has begun.
-
     def __init__(
-        self, path: Path, reading: ReadSettings, piece: IO[bytes] | None = None, first_line: int = 1
+        self,
+        path: Path,
+        reading: ReadSettings,
+        piece: IO[bytes] | None = None,
+        first_line: int = 1,
+        verbatim: bool = False,
+        extracted: Path | None = None,
     ) -> None:
         self.path = path
+        self.suffix = suffix_of(path)
         self.reading = reading
         self.piece = piece
         self.first_line = first_line
+        self.verbatim = verbatim
+        self.extracted = extracted
         self.skipped = 0
         self.first_skipped = ""
         self.header: dict[str, str] = {}  # A table's header cells, by column name.
+        self.schema: Any = None  # Of a Parquet or Arrow file, once its reading has begun.
         self.notes: list[str] = []  # What was left out besides rows, such as a title or a sheet.
         self._raw: IO[bytes] | None = None
 
     def anew(self, piece: IO[bytes] | None = None, first_line: int = 1) -> "InputFile":
         """Return the same file, or a piece of it, with its counts reset and its encoding kept."""
         twin = copy.copy(self)
-        InputFile.__init__(twin, self.path, self.reading, piece, first_line)
+        InputFile.__init__(twin, self.path, self.reading, piece, first_line, self.verbatim)
         return twin
-
-    @property
-    def suffix(self) -> str:
-        return suffix_of(self.path)
 
     @property
     def position(self) -> int:
@@ -175,6 +181,18 @@ class InputFile:
                 raise UserError(
                     f"{self.path} is cut off or damaged ({error}). Fetch or compress it again."
                 ) from None
+
+    @contextmanager
+    def open_seekable(self) -> Iterator[IO[bytes]]:
+        """Open the content for random access. If compressed, it is unpacked to a temporary file."""
+        with self.open_bytes() as stream:
+            if stream is self._raw:
+                yield stream
+            else:
+                with tempfile.TemporaryFile() as unpacked:
+                    shutil.copyfileobj(stream, unpacked)
+                    unpacked.seek(0)
+                    yield unpacked
 
     @contextmanager
     def open_text(self, newline: str | None = None) -> Iterator[IO[str]]:
@@ -218,15 +236,19 @@ class InputFile:
         beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
         return "utf-8" if beyond_ascii > 3 * text.count("\ufffd") else chosen
 
-    def lines(self, *, checked: bool = True) -> Iterator[tuple[int, str]]:
-        """Yield numbered lines with their endings. Unless `checked`, call `decodable` on them."""
+    def lines(self, *, checked: bool = True, part_chars: int = 0) -> Iterator[tuple[int, str]]:
+        """Yield numbered lines with their endings. Unless `checked`, call `decodable` on them.
+
+        With `part_chars`, a line of any length is read, in parts of that size.
+        """
+        number = self.first_line
         with self.open_text("" if self.verbatim else None) as text:
-            lines = iter(lambda: text.readline(MAX_RECORD_CHARS + 1), "")
-            for number, line in enumerate(lines, self.first_line):
+            while line := text.readline(part_chars or MAX_RECORD_CHARS + 1):
                 self.check_length(len(line), number)
                 if not checked or self.decodable(line, number):
                     # Joining files leaves byte-order marks inside, and DOS ends a file with ^Z.
                     yield number, line.lstrip("\ufeff").rstrip("\x1a")
+                number += line[-1] in "\r\n"
 
     def decodable(self, text: str, line: int) -> bool:
         """Return whether all of `text`, which starts on `line`, was decoded. Else report it."""
@@ -263,13 +285,12 @@ class InputFile:
         """Report a row that has too few or too many fields."""
         self.bad_record(line, cause, "Quote fields that hold the separator, or set delim")
 
-    def bad_file(self, problem: UserError) -> None:
-        """Like `bad_record`, for a file that is one document. `problem` starts with its path."""
+    def bad_document(self, problem: str) -> None:
+        """Like `bad_record`, for a document or a part of one. `problem` follows the file's path."""
         if not self.reading.skip_bad_records:
-            raise UserError(f"{problem} Or set skip_bad_records to leave it out.") from None
+            raise UserError(f"{self.path}{problem} Or set skip_bad_records to leave it out.")
         self.skipped += 1
-        cause = str(problem).removeprefix(str(self.path)).lstrip(", ")
-        self.first_skipped = self.first_skipped or f"which {cause}"
+        self.first_skipped = self.first_skipped or f"which {problem.lstrip(', ')}"
 
     def warn_of_skipped(self) -> None:
         if self.skipped:

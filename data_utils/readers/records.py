@@ -10,10 +10,10 @@ from typing import Any
 
 from data_utils.readers import reading
 from data_utils.readers.columnar import read_columnar
-from data_utils.readers.delimited import read_delimited
-from data_utils.readers.excel import read_excel
+from data_utils.readers.delimited import delimited_rows
+from data_utils.readers.excel import excel_rows
 from data_utils.readers.formats import FASTTEXT_LABEL, format_of
-from data_utils.readers.header import TEXT_NAMES
+from data_utils.readers.header import TEXT_NAMES, table_records
 from data_utils.readers.reading import DataFormat, InputFile, ReadSettings, Record
 from data_utils.support.errors import UserError
 
@@ -27,20 +27,22 @@ Values = Iterator[tuple[int, Any]]
 def read_records(path: Path, reading: ReadSettings) -> Iterator[tuple[int, Record]]:
     """Yield each record of a file, with the number of its line or row, counted from 1."""
     file = InputFile(path, reading)
-    yield from records(file, format_of(file))
+    yield from records(file)
     file.warn_of_skipped()
 
 
 def records(
     file: InputFile,
-    kind: DataFormat,
+    kind: DataFormat | None = None,
     columns: Collection[str] = (),
     row_groups: range | None = None,
 ) -> Iterator[tuple[int, Record]]:
-    """Yield the numbered records of a file in the format `kind`. Any other text is read as CSV.
+    """Yield the numbered records of a file in the format `kind`, by default the detected one.
 
-    Parquet and Arrow can read only some `columns`, and Parquet only some `row_groups`.
+    Any other text is read as CSV. Parquet and Arrow can read only some `columns`, and Parquet only
+    some `row_groups`.
     """
+    kind = kind or format_of(file)
     if kind in ("parquet", "arrow"):
         return read_columnar(file, kind, columns, row_groups)
     if kind in ("jsonl", "json"):
@@ -51,7 +53,7 @@ def records(
             for number, line in file.lines()
             if file.verbatim or line.strip()
         )
-    return read_excel(file) if kind == "xlsx" else read_delimited(file)
+    return table_records(file, excel_rows(file) if kind == "xlsx" else delimited_rows(file))
 
 
 def is_empty(record: Record) -> bool:

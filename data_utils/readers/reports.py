@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from data_utils.readers.documents import read_paragraphs
+from data_utils.readers.documents import Layout, guess_layout, read_paragraphs
 from data_utils.readers.extraction import EXTRACTORS
-from data_utils.readers.layout import Layout, guess_layout
 from data_utils.readers.reading import InputFile, Paragraph
 
 SAMPLE_PARAGRAPHS = 64

@@ -1,6 +1,7 @@
 """A task's file in memory, with an account of every row that is left out."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -13,10 +14,6 @@ from data_utils.support.errors import UserError
 
 MAX_TEXT_CHARS = 1_000_000  # A model's tokenizer needs hundreds of bytes for each character.
 NO_LABEL, NO_TEXT = "with no label", "with no text"
-
-
-class NoSuchColumn(UserError):
-    """The file lacks the texts or the labels, and may hold another kind of task."""
 
 
 @dataclass(eq=False)
@@ -49,6 +46,17 @@ class Table:
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for row in self.rows for key in row.cells))
 
+    @property
+    def list_keys(self) -> list[str]:
+        return [key for key in self.keys if any(isinstance(c, list) for c in self.column(key))]
+
+    def grouped(self, key_of: Callable[[Row], Hashable]) -> dict[Row, list[Row]]:
+        """Return the rows that have the same key, by the first of them."""
+        groups = defaultdict(list)
+        for row in self.rows:
+            groups[key_of(row)].append(row)
+        return {rows[0]: rows for rows in groups.values()}
+
     def column(self, key: str) -> list[Any]:
         return [row.cells.get(key) for row in self.rows]
 
@@ -78,7 +86,7 @@ class Table:
             return keys
         wanted = " with ".join(map(repr, choices[0])) if len(choices) == 1 else f"of {what}"
         notes = "".join(f"; {note}" for note in self.file.notes)
-        raise NoSuchColumn(
+        raise UserError(
             f"{self.path} has no column {wanted}. Its keys are: {list_names(self.keys)}{notes}. "
             f"{fix}."
         )

@@ -1,20 +1,18 @@
 """Sentences with a tag for each word, in CoNLL's columns."""
 
 import csv
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from data_utils.readers.cells import Choices, each_of, match_keys
 from data_utils.readers.formats import format_of
+from data_utils.readers.messages import list_names
 from data_utils.readers.reading import MAX_RECORD_CHARS, InputFile, Record
 from data_utils.support.errors import UserError
-
-log = logging.getLogger(__name__)
 
 WORD_KEYS = each_of("tokens words token word form text sentence")
 TAG_KEYS = each_of("ner_tags tags ner bio_tags iob_tags labels ner_tag tag label")
@@ -25,17 +23,6 @@ TAG = re.compile(r"(?P<place>[BIMESLU])(?:[-_](?P<type>\S[^\t\r\n]*))?|O", re.IG
 DOCUMENT_START = "-DOCSTART-"
 SAMPLE_LINES = 1000
 MAX_SENTENCE_WORDS = 1_000_000
-
-
-class Keys(NamedTuple):
-    """What the user says of a file. A CoNLL column goes by its header, or by its number from 1."""
-
-    words: str | None = None
-    tags: str | None = None
-    tag_names: Sequence[str] = ()  # What numbered tags mean.
-
-
-NO_KEYS = Keys()
 
 
 @dataclass(frozen=True)
@@ -61,7 +48,7 @@ class Columns:
     sentence: int | None = None  # A column of sentence numbers, in place of blank lines.
     first_count: tuple[int, str] | None = None  # Or one that counts words, and its first number.
     header_line: int = 0
-    rival_tags: Sequence[int] = ()  # Other columns of tags, if nothing says which one is meant.
+    rivals: Sequence[str] = ()  # The columns of tags, if nothing says which of them is meant.
     names: Mapping[str, str] = field(default_factory=dict)  # Of numbered tags.
 
     def is_tag(self, cell: str) -> bool:
@@ -89,15 +76,23 @@ class Columns:
         return cells
 
 
-def layout_of(file: InputFile, keys: Keys = NO_KEYS) -> Columns | None:
-    """Return where the file has its words and tags, or None if it is not a CoNLL file."""
+def layout_of(
+    file: InputFile,
+    word_key: str | None = None,
+    tag_key: str | None = None,
+    tag_names: Sequence[str] = (),
+) -> Columns | None:
+    """Return where the file has its words and tags, or None if it is not a CoNLL file.
+
+    A key is a column's header, or its number from 1. `tag_names` says what numbered tags mean.
+    """
     if format_of(file) not in ("text", "csv", "conll"):
         return None
     lines = file.head.split("\n", SAMPLE_LINES)[:SAMPLE_LINES]
-    names = {str(number): name for number, name in enumerate(keys.tag_names)}
+    names = {str(number): name for number, name in enumerate(tag_names)}
     fits = [_fit(lines, separator, names) for separator in file.reading.delim or SEPARATORS]
-    _, columns, tag_columns = max(fits, key=lambda fit: fit[0])
-    return _name_columns(file, lines, columns, tag_columns, keys) if tag_columns else None
+    _, columns, tags = max(fits, key=lambda fit: fit[0])
+    return _name_columns(file, lines, columns, tags, word_key, tag_key) if tags else None
 
 
 def _follows_csv(line: str, separator: str) -> bool:
@@ -146,14 +141,19 @@ def _fit(
 
 
 def _name_columns(
-    file: InputFile, lines: Sequence[str], columns: Columns, tags: list[int], keys: Keys
+    file: InputFile,
+    lines: Sequence[str],
+    columns: Columns,
+    tags: list[int],
+    word_key: str | None,
+    tag_key: str | None,
 ) -> Columns:
     rows = [
         (line, row)
         for line, row in enumerate(map(columns.cells, lines), 1)
         if len(row) == columns.width
     ]
-    tag_keys = [*TAG_KEYS, *([(keys.tags,)] if keys.tags and not keys.tags.isdecimal() else [])]
+    tag_keys = [*TAG_KEYS, *([(tag_key,)] if tag_key and not tag_key.isdecimal() else [])]
     headers = (row for row in islice(rows, 3) if not columns.is_tag(row[1][tags[-1]]))
     header_line, header = next((row for row in headers if match_keys(row[1], tag_keys)), (0, []))
 
@@ -183,12 +183,16 @@ def _name_columns(
     wordy = [at for at in others if at not in counted + ids]
     # CoNLL-2003 has a column of noun and verb phrases beside its entities.
     entities = [at for at in tags if not {"B-NP", "I-NP"} & set(cells[at])] or tags
-    chosen = column(keys.tags, TAG_KEYS, None)
+    chosen = column(tag_key, TAG_KEYS, None)
+    shown = [
+        f"{at + 1} ({list_names(dict.fromkeys(filter(columns.is_tag, cells[at])), 5)})"
+        for at in entities
+    ]
     return replace(
         columns,
-        words=column(keys.words, WORD_KEYS, [*wordy, *others, 0][0]),
+        words=column(word_key, WORD_KEYS, [*wordy, *others, 0][0]),
         tags=entities[-1] if chosen is None else chosen,
-        rival_tags=entities[:-1] if chosen is None else [],
+        rivals=shown if chosen is None and shown[1:] else [],
         sentence=column(None, SENTENCE_KEYS, ids[-1] if ids and not counters else None),
         first_count=(counters[0], cells[counters[0]][0]) if counters else None,
         header_line=header_line,
@@ -225,9 +229,9 @@ def _blocks(
     """Yield whether each sentence begins a document, with its numbered rows."""
     rows: list[tuple[int, list[str]]] = []
     header, number, size = None, None, 0
-    has_started = starts_document = False
+    starts_document = False
     for line, text in file.lines(checked=False):
-        row = columns.cells(text.rstrip("\n"))
+        row = columns.cells(text.rstrip("\r\n"))
         if line <= columns.header_line or row == header:  # Joined files repeat their header.
             header, row = row if line <= columns.header_line else header, []
         fits = len(row) == columns.width
@@ -242,21 +246,11 @@ def _blocks(
             rows, starts_document = [], False
         if is_renumbered:
             number = row[columns.sentence or 0]
+        has_tag = fits and columns.is_tag(row[columns.tags])
         if is_marker:
             starts_document = True
-        elif not row or (
-            not rows and row[0].startswith("#") and not (fits and columns.is_tag(row[columns.tags]))
-        ):
-            continue  # It is a blank line or a comment.
-        elif not has_started and not fits and not any(map(TAG.fullmatch, [row[0], row[-1]])):
-            log.warning(
-                "%s, line %d: %.60r is taken as a title, and left out",
-                file.path,
-                line,
-                text.strip(),
-            )
-        else:
-            has_started, size = True, len(text) + (size if rows else 0)
+        elif row and (rows or has_tag or not row[0].startswith("#")):  # It is not a comment.
+            size = len(text) + (size if rows else 0)
             rows.append((line, row))
             if size > MAX_RECORD_CHARS or len(rows) > MAX_SENTENCE_WORDS:
                 raise UserError(

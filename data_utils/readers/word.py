@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from data_utils.readers.columnar import seekable
 from data_utils.readers.reading import InputFile
 from data_utils.support.errors import UserError
 
@@ -26,7 +25,7 @@ def read_word(file: InputFile) -> Iterator[list[str]]:
             "with no password."
         )
     try:
-        with seekable(file) as stream, zipfile.ZipFile(stream) as archive:
+        with file.open_seekable() as stream, zipfile.ZipFile(stream) as archive:
             matches = filter(None, map(XML_PARTS.fullmatch, archive.namelist()))
             parts = {match[1]: archive.getinfo(match[0]) for match in matches}
             if sum(part.file_size for part in parts.values()) > MAX_XML_BYTES:

@@ -26,8 +26,7 @@ class InputTable:
     def __init__(self, path: Path, reading: ReadSettings, takes_words: bool = False) -> None:
         if not path.is_file():
             raise UserError(f"there is no file '{path}'.")
-        self.file = InputFile(path, reading)
-        self.file.verbatim = True
+        self.file = InputFile(path, reading, verbatim=True)
         self.format = format_of(self.file)
         if self.format in ("doc", "wikitext", *DOCUMENT_SUFFIXES.values()):
             raise UserError(
@@ -35,7 +34,6 @@ class InputTable:
                 "file with a row on each line."
             )
         self.conll = tagged.layout_of(self.file) if takes_words else None
-        self.file.verbatim = not self.conll
 
     def chunks(self) -> Iterator[Chunk]:
         """Yield the numbered rows in order, in chunks of bounded size."""

@@ -11,7 +11,6 @@ from data_utils.labelled.seen import leave_out_seen
 from data_utils.labelled.splits import Split, TaskData
 from data_utils.labelled.splitting import group_values
 from data_utils.readers.columns import LABEL_KEYS, TEXT_KEYS
-from data_utils.readers.formats import format_of
 from data_utils.readers.labelled import read_labels
 from data_utils.readers.labels import to_number, whole_number
 from data_utils.readers.reading import InputFile
@@ -115,7 +114,6 @@ def _load_glue(task: ScoredTask, settings: GlueSettings) -> TaskData:
 class _GlueFile(InputFile):
     """Some editions of GLUE's labelled files have short rows, which are left out and counted."""
 
-    verbatim = True
     ragged: tuple[Row, ...] = ()
 
     def ragged_row(self, line: int, cause: str) -> None:
@@ -137,8 +135,8 @@ def _read_split(
     labels: list[float] = []
     skipped = 0
     for path in files:
-        file = _GlueFile(path, reading)
-        found = list(records(file, format_of(file)))
+        file = _GlueFile(path, reading, verbatim=True)
+        found = list(records(file))
         if file.ragged and (not has_labels or len(file.ragged) > len(found)):
             raise UserError(
                 f"{path}, line {file.ragged[0].line}: {len(file.ragged):,} row(s) do not have "

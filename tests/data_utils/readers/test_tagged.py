@@ -7,7 +7,7 @@ import io
 import pytest
 
 from data_utils.readers.reading import InputFile, ReadSettings
-from data_utils.readers.tagged import Keys, layout_of, sentences
+from data_utils.readers.tagged import layout_of, sentences
 from data_utils.support.errors import UserError
 
 SENTENCES = [
@@ -51,7 +51,7 @@ def read(tmp_path):
     def read(content, name="train.txt", keys=(), **reading):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         file = InputFile(tmp_path / name, ReadSettings(**reading))
-        layout = layout_of(file, Keys(*keys))
+        layout = layout_of(file, *keys)
         return layout and list(sentences(file, layout))
 
     return read
@@ -73,7 +73,6 @@ FORMS = {
     "windows": ("\ufeff" + conll(between=" \n\n").replace("\n", "\r\n")).rstrip(),
     "utf-16": conll().encode("utf-16"),
     "gzip": gzip.compress(conll().encode()),
-    "title": "My sentences\n\n" + conll(),
     "header": "My sentences\t\nToken\tLabel\n" + conll(),
     "spreadsheet": spreadsheet([("word", "tag"), *CELLS]),
     "all quoted": spreadsheet(CELLS, delimiter="\t", quoting=csv.QUOTE_ALL),
@@ -91,6 +90,12 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_sentences(read, form):
     assert pairs(read(FORMS[form])) == SENTENCES
+
+
+def test_a_title_with_no_header_below_it_is_a_bad_record(read):
+    with pytest.raises(UserError, match=r"line 1: 'My sentences'.*skip_bad_records"):
+        read("My sentences\n\n" + conll())
+    assert pairs(read("My sentences\n\n" + conll(), skip_bad_records=True)) == SENTENCES
 
 
 def test_documents_and_lines_are_known(read):
