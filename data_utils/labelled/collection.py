@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import cast
+
+from more_itertools import chunked
 
 from data_utils.labelled.splits import Split, TaskFiles
 from data_utils.readers.annotations import read_table
@@ -25,7 +28,13 @@ from data_utils.readers.options import ExtraTask
 from data_utils.readers.reading import InputFile, ReadSettings, Record
 from data_utils.readers.records import is_empty, read_records
 from data_utils.readers.table import Table
-from data_utils.readers.text_pairs import GRADE_KEYS, pair_keys, read_grade, read_judgements
+from data_utils.readers.text_pairs import (
+    GRADE_KEYS,
+    Judgement,
+    pair_keys,
+    read_grade,
+    read_judgements,
+)
 from data_utils.support.errors import UserError
 
 DOCUMENTS_AT_ONCE = 2048
@@ -34,9 +43,9 @@ ID_KEYS = each_of("_id id doc_id query_id")
 TEXT_KEYS = each_of("text contents body document query")
 QRELS_KEYS = (each_of("query-id qid query"), each_of("corpus-id doc-id document"), GRADE_KEYS)
 # TREC's judgements have no header: a query, an unused column, a document and a grade.
-TREC_LINE = re.compile(r"\s*(\S+)[ \t]+Q?\d+[ \t]+(\S+)[ \t]+(-?[\d.]+)\s*")
-
-Grades = dict[str, dict[str, float]]  # By the query, and then by the document's id.
+TREC_LINE = re.compile(
+    r"\s*(?P<query>\S+)[ \t]+Q?\d+[ \t]+(?P<document>\S+)[ \t]+(?P<grade>-?[\d.]+)\s*"
+)
 
 
 @dataclass
@@ -54,10 +63,8 @@ class Collection:
         yield from self.more.items()
 
     def pieces(self) -> Iterator[list[str]]:
-        """Yield the texts, some at a time, in the order of `ids`."""
-        texts = (text for _, text in self.documents())
-        while piece := list(islice(texts, DOCUMENTS_AT_ONCE)):
-            yield piece
+        """Return the texts, some at a time, in the order of `ids`."""
+        return chunked((text for _, text in self.documents()), DOCUMENTS_AT_ONCE)
 
     @cached_property
     def ids(self) -> list[str]:
@@ -135,14 +142,9 @@ def is_search_table(path: Path, options: ExtraTask) -> bool:
 
 def read_beir(folder: Path, paths: Mapping[str, Path], reading: ReadSettings) -> TaskFiles:
     collection = Collection(file_named(folder, "corpus"), reading)
-    queries_file = file_named(folder, "queries")
-    assert queries_file
-    queries = dict(_texts_by_id(queries_file, reading))
-    grades = {role: _read_qrels(path, reading) for role, path in paths.items()}
-    for role, path in paths.items():
-        for name in grades[role].keys() - queries.keys():
-            raise UserError(f"{path} judges the query {name!r:.40}, which {queries_file} lacks.")
-    return _search_task(paths, grades, queries, collection, [], "BEIR's layout")
+    queries = dict(_texts_by_id(cast(Path, file_named(folder, "queries")), reading))
+    judgements = {role: _read_qrels(path, reading, queries) for role, path in paths.items()}
+    return _search_task(paths, judgements, queries, collection, [], "BEIR's layout")
 
 
 def read_plain(paths: Mapping[str, Path], options: ExtraTask) -> TaskFiles:
@@ -169,23 +171,20 @@ def read_plain(paths: Mapping[str, Path], options: ExtraTask) -> TaskFiles:
     notes = [note for table in tables.values() for note in table.notes]
     if not corpus:
         notes.append(f"only the table's own {len(ids):,} documents are searched.")
-    grades: dict[str, Grades] = {role: {} for role in paths}
-    for role in paths:
-        for row in rows[role]:
-            grades[role].setdefault(row.query, {})[ids[row.passage]] = row.grade
+    by_id = {role: [row._replace(passage=ids[row.passage]) for row in rows[role]] for role in rows}
     source = "; ".join([f"columns: {', '.join(keys)}", *map(Table.describe, tables.values())])
-    return _search_task(paths, grades, {}, collection, notes, source)
+    return _search_task(paths, by_id, {}, collection, notes, source)
 
 
 def _search_task(
     paths: Mapping[str, Path],
-    grades: Mapping[str, Grades],
+    judgements: Mapping[str, Iterable[Judgement]],
     texts: Mapping[str, str],
     collection: Collection,
     notes: list[str],
     source: str,
 ) -> TaskFiles:
-    """Build the sets. `texts` has the queries by id, unless `grades` holds the queries themselves.
+    """Build the sets. `texts` has the queries by id, unless the judgements hold their texts.
 
     Queries with no relevant document are left out, since no ranking can be wrong for them.
     """
@@ -194,9 +193,12 @@ def _search_task(
         raise UserError(f"{collection.file} gives two documents one id. Give each its own.")
     splits: dict[str, Split] = {}
     for role, path in paths.items():
+        grades: dict[str, dict[str, float]] = {}
+        for row in judgements[role]:
+            grades.setdefault(row.query, {})[row.passage] = row.grade
         relevant = {
             query: {name: grade for name, grade in judged.items() if grade > 0}
-            for query, judged in grades[role].items()
+            for query, judged in grades.items()
             if max(judged.values()) > 0
         }
         named = {name for judged in relevant.values() for name in judged}
@@ -206,7 +208,7 @@ def _search_task(
             )
         if named - ids:
             notes.append(f"{len(named - ids):,} document(s) of {path.name} are not in the corpus.")
-        if skipped := len(grades[role]) - len(relevant):
+        if skipped := len(grades) - len(relevant):
             notes.append(f"skipped {skipped:,} queries of {path.name} with no relevant document.")
         own_ids = [
             query if texts and query in ids and query not in judged else None
@@ -218,28 +220,25 @@ def _search_task(
     return TaskFiles("search", splits, None, (), notes, f"search; {len(ids):,} documents; {source}")
 
 
-def _read_qrels(path: Path, reading: ReadSettings) -> Grades:
-    file = InputFile(path, reading)
-    rows: Iterable[tuple[int, Sequence[str]]]
+def _read_qrels(
+    path: Path, reading: ReadSettings, queries: Mapping[str, str]
+) -> Iterator[Judgement]:
+    file, rows = InputFile(path, reading), _filled(path, reading)
     if format_of(file) in ("text", "csv") and TREC_LINE.fullmatch(
         file.head.lstrip().partition("\n")[0]
     ):
         lines = ((line, TREC_LINE.fullmatch(text)) for line, text in file.lines() if text.strip())
-        rows = ((line, match.groups() if match else [""] * 3) for line, match in lines)
-    else:
-        rows = (
-            (line, [_cell(row, keys) for keys in QRELS_KEYS])
-            for line, row in _filled(path, reading)
-        )
-    grades: Grades = {}
-    for line, (query, document, grade) in rows:
+        rows = ((line, match.groupdict() if match else {}) for line, match in lines)
+    for line, row in rows:
+        query, document, grade = (_cell(row, keys) for keys in QRELS_KEYS)
         if not query or not document:
             raise UserError(
                 f"{path}, line {line}: there is no query-id or no corpus-id. The file should have "
                 "the header query-id, corpus-id and score, or else TREC's four columns."
             )
-        grades.setdefault(query, {})[document] = read_grade(grade, path, line)
-    return grades
+        if query not in queries:
+            raise UserError(f"{path} judges the query {query!r:.40}, which the queries file lacks.")
+        yield Judgement(query, document, read_grade(grade, path, line), "")
 
 
 def _texts_by_id(path: Path, reading: ReadSettings) -> Iterator[tuple[str, str]]:

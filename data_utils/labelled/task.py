@@ -22,7 +22,7 @@ def read_task(paths: Mapping[str, Path], options: ExtraTask) -> TaskFiles:
         return read_tagged(paths, options)
     if not kind and len(tables[0].keys) < 2:
         tagging = "For tagging, tags must be like O and B-PER, or numbers with tag_names"
-        tables[0].find([], "labels beside its texts", f"Add one, or set delim. {tagging}")
+        tables[0].find([], "labels beside its texts", f"Add that column, or set delim. {tagging}")
     reading = read_labelled(tables, options, trains="train" in paths, ends_in_test="test" in paths)
     splits = {role: Split.of_table(table) for role, table in zip(paths, tables, strict=True)}
     return TaskFiles.of_tables(*reading, splits, tables)

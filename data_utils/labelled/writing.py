@@ -5,9 +5,11 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+from more_itertools import chunked
 
 from data_utils.readers.cells import ExcelCell
 from data_utils.readers.reading import Record
@@ -158,9 +160,8 @@ def _write_parquet(path: Path, rows: Iterable[Mapping[str, Any]], types: Mapping
     schema = pa.schema(
         {name: pa.string() if kind is None else kind for name, kind in types.items()}
     )
-    rows = iter(rows)
     with parquet.ParquetWriter(path, schema) as writer:
-        while chunk := list(islice(rows, PARQUET_ROWS_AT_ONCE)):
+        for chunk in chunked(rows, PARQUET_ROWS_AT_ONCE):
             columns = [as_array([row.get(name) for row in chunk], types[name]) for name in types]
             writer.write_table(pa.table(columns, schema=schema))
 

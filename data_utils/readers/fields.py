@@ -4,7 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
+
+from more_itertools import collapse
 
 from data_utils.readers import tagged
 from data_utils.readers.cells import TOTAL, Uncalculated, match_keys
@@ -47,7 +50,7 @@ class TextFields:
                 f"there is no '{key}', only {list_names(map(repr, record)) or 'nothing'}"
             )
         value = _at(record, key)
-        items = _flat(value)
+        items = list(collapse(value, (dict, tuple)))
         if not all(isinstance(item, str) for item in items):
             shown = "null" if value is None else f"{value!r:.40}"
             inner = [f" (text_key: {path} reads what it holds)" for path in prose_in({key: value})]
@@ -76,7 +79,11 @@ def find_text(file: InputFile, sample: list[Record], where: str) -> TextFields:
         choices = list_names(map(repr, dict.fromkeys([*names, *prose])))
         raise UserError(f"{file.path}, {where}: {problem}. Set text_key to one of: {choices}.")
 
-    items = [item for record in sample for item in _flat(_at(record, keys[0]))[:1000]]
+    items = [
+        item
+        for record in sample
+        for item in islice(collapse(_at(record, keys[0]), (dict, tuple)), 1000)
+    ]
     if len(items) > len(sample) and sum(map(_is_word, items)) > 0.8 * len(items):
         return TextFields(tuple(keys), " ")
     taken = sum(size for path, size in prose.items() if {path, path.partition(".")[0]} & {*keys})
@@ -133,11 +140,3 @@ def _at(value: Any, path: str) -> Any:
         return None
     first, _, rest = path.partition(".")
     return value[path] if path in value else _at(value.get(first), rest)
-
-
-def _flat(value: Any) -> list[Any]:
-    """Flatten nested lists. Any other value becomes a list of one item."""
-    items = [value]
-    while any(isinstance(item, list) for item in items):
-        items = [part for item in items for part in (item if isinstance(item, list) else [item])]
-    return items

@@ -114,10 +114,9 @@ def read_labels(table: Table, keys: Sequence[str], names: Sequence[str] = ()) ->
         return
     named = class_names(table.file, keys[0], names)
     lists = [list(map(flag_text, cell)) for cell in table.column(keys[0]) if isinstance(cell, list)]
-    is_multi_hot = len(set(map(len, lists))) == 1 < len(lists[0]) and set().union(*lists) == {
-        "0",
-        "1",
-    }
+    is_multi_hot = set().union(*lists) == {"0", "1"} and len(set(map(len, lists))) == 1 < len(
+        lists[0]
+    )
     for row in table.rows:
         cell: Any = row.cells.get(keys[0])
         if keys[1:]:

@@ -6,10 +6,12 @@ If two readings fit, the error names the setting that chooses between them.
 import math
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from more_itertools import map_reduce
 
 from data_utils.readers.cells import ExcelCell, cell_text, normalize_name
 from data_utils.readers.options import LabelledColumns
@@ -35,9 +37,8 @@ class Classes:
         # A column with gaps turns 1 into 1.0, but among codes such as 401.9, 250.00 is not 250.
         has_fractions = any(re.fullmatch(r".*\d\.\d*[1-9]\d*", label) for label in set(labels))
         self.spell = str if has_fractions else whole_number
-        spellings = defaultdict(list)  # The commonest comes first.
-        for label, _ in Counter(map(self.spell, labels)).most_common():
-            spellings[self._fold(label)].append(label)
+        by_count = [label for label, _ in Counter(map(self.spell, labels)).most_common()]
+        spellings = map_reduce(by_count, self._fold)
         merged = [names for names in spellings.values() if names[1:]]
         for names in merged:
             # If most classes vary, the file was typed carelessly. Otherwise IT may not be it.

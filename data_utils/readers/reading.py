@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 MAX_RECORD_CHARS = 64_000_000
 HEAD_SIZE = 1 << 18  # Guesses about a file are made from this much of it.
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-LIKELY_ENCODINGS = ["cp1252", "cp1250", "cp1251", "gb18030", "shift_jis", "euc_kr"]
+SET_ENCODING = (
+    "Set encoding if the file is in another, such as cp1252 (Western European), cp1250 (Central "
+    "European), cp1251 (Cyrillic), gb18030 (Chinese), cp932 (Japanese) or cp949 (Korean)"
+)
 
 DataFormat = Literal[
     "auto",
@@ -260,15 +263,11 @@ class InputFile:
         self.bad_record(line + before.count("\n"), cause, self.encoding_advice)
         return False
 
-    @cached_property
+    @property
     def encoding_advice(self) -> str:
-        from charset_normalizer import from_bytes
-
-        if self.reading.encoding not in (None, self.encoding):
-            return f"The file begins as {self.encoding.upper()}, whatever is set. Fix the line"
-        head = self.head_bytes.rpartition(b"\n")[0]
-        fits = [name for name in LIKELY_ENCODINGS if from_bytes(head, cp_isolation=[name])]
-        return f"Set encoding (such as {' or '.join(fits[:2]) or 'cp1252'}) if it is in another"
+        if self.reading.encoding in (None, self.encoding):
+            return SET_ENCODING
+        return f"The file begins as {self.encoding.upper()}, whatever is set. Fix the line"
 
     def bad_record(self, line: int, cause: str, fix: str = "Fix it", *, unit: str = "line") -> None:
         """Stop at a record that cannot be read or, if the user chose so, count it."""

@@ -1,10 +1,11 @@
 """A task's file in memory, with an account of every row that is left out."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
+
+from more_itertools import map_reduce
 
 from data_utils.readers.cells import Choices, Uncalculated, has_text, is_scalar, match_keys
 from data_utils.readers.messages import NOT_CALCULATED, list_names
@@ -52,10 +53,7 @@ class Table:
 
     def grouped(self, key_of: Callable[[Row], Hashable]) -> dict[Row, list[Row]]:
         """Return the rows that have the same key, by the first of them."""
-        groups = defaultdict(list)
-        for row in self.rows:
-            groups[key_of(row)].append(row)
-        return {rows[0]: rows for rows in groups.values()}
+        return {rows[0]: rows for rows in map_reduce(self.rows, key_of).values()}
 
     def column(self, key: str) -> list[Any]:
         return [row.cells.get(key) for row in self.rows]

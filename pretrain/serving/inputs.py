@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from more_itertools import constrained_batches
+
 from data_utils.readers import tagged
 from data_utils.readers.cells import Choices, match_keys
 from data_utils.readers.columns import holds_prose
@@ -16,8 +18,6 @@ from data_utils.support.errors import UserError
 ROWS_AT_ONCE = 4096  # Rows are sorted by length within a chunk, which saves their padding.
 CHARACTERS_AT_ONCE = 500_000
 SAMPLE_ROWS = 200  # The text column is detected in so many rows.
-
-Chunk = list[tuple[int, Record]]
 
 
 class InputTable:
@@ -35,19 +35,12 @@ class InputTable:
             )
         self.conll = tagged.layout_of(self.file) if takes_words else None
 
-    def chunks(self) -> Iterator[Chunk]:
-        """Yield the numbered rows in order, in chunks of bounded size."""
+    def chunks(self) -> Iterator[Sequence[tuple[int, Record]]]:
+        """Return the numbered rows in order, in chunks of bounded size."""
         self.file = self.file.anew()
-        chunk: Chunk = []
-        characters = 0
-        for line, record in self._records():
-            chunk.append((line, record))
-            characters += sum(len(cell) for cell in record.values() if isinstance(cell, str | list))
-            if len(chunk) == ROWS_AT_ONCE or characters > CHARACTERS_AT_ONCE:
-                yield chunk
-                chunk, characters = [], 0
-        if chunk:
-            yield chunk
+        return constrained_batches(
+            self._records(), CHARACTERS_AT_ONCE, ROWS_AT_ONCE, _size, strict=False
+        )
 
     def find_text(self, choices: Choices, numbers: Sequence[str], may_detect: bool) -> list[str]:
         """Return the first choice of columns that is present, or else `numbers` if they hold prose.
@@ -55,9 +48,8 @@ class InputTable:
         Failing that, and if it `may_detect`, return the only column, or the only one with prose.
         """
         # The empty rows at the top would otherwise fill the sample.
-        rows = (row for chunk in self.chunks() for row in chunk if not is_empty(row[1]))
-        sample = list(islice(rows, SAMPLE_ROWS))
-        table = Table(self.file, sample)
+        rows = (row for row in self._records() if not is_empty(row[1]))
+        table = Table(self.file, islice(rows, SAMPLE_ROWS))
         names = table.keys
         prose = [key for key in names if holds_prose(key, table.column(key))]
         only = prose if names[1:] else names
@@ -71,3 +63,7 @@ class InputTable:
         if self.format == "text":
             return ((at, {"text": line.rstrip("\r\n")}) for at, line in self.file.lines())
         return records(self.file, self.format)
+
+
+def _size(row: tuple[int, Record]) -> int:
+    return sum(len(cell) for cell in row[1].values() if isinstance(cell, str | list))
