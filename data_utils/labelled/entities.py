@@ -42,7 +42,7 @@ def entities(tags: Sequence[str]) -> list[Entity]:
 
 
 def in_scheme(tags: Sequence[str], scheme: Scheme) -> list[str]:
-    first, inside, last, lone = PLACES[scheme]
+    first, inside, last, lone = list(PLACES[scheme])
     written = ["O"] * len(tags)
     for name, start, stop in entities(tags):
         places = first + inside * (stop - start - 2) + last if stop - start > 1 else lone

@@ -185,7 +185,7 @@ def _name_columns(
     entities = [at for at in tags if not {"B-NP", "I-NP"} & set(cells[at])] or tags
     chosen = column(tag_key, TAG_KEYS, None)
     shown = [
-        f"{at + 1} ({list_names(dict.fromkeys(filter(columns.is_tag, cells[at])), 5)})"
+        f"{at + 1} ({list_names(filter(columns.is_tag, dict.fromkeys(cells[at])), 5)})"
         for at in entities
     ]
     return replace(
