@@ -7,6 +7,7 @@ GPU = HF_HUB_OFFLINE=1 PYTHONPATH=.:evaluate:$$PYTHONPATH $(or $(RUN),$(BIN)/pyt
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m pretrain --config stage.yaml
+	$(BIN)/python -m pretrain --config classify.yaml --labels builtin:demo-task --init runs/demo --save runs/demo-classifier
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 -m "not slow"

@@ -91,6 +91,13 @@ class ModelFolder:
         return "embedder" if embedder_files(self.path) else "encoder"
 
     @property
+    def has_pooled_head(self) -> bool:
+        """Whether it is a classifier in sentence-transformers' format, whose output is logits."""
+        architecture = "".join(self.config_values.get("architectures") or ())
+        is_bare = self.kind == "classifier" and not architecture.endswith("Classification")
+        return is_bare and bool(embedder_files(self.path))
+
+    @property
     def auto_class(self) -> str | None:
         """The name of the transformers class that loads its task head, if it has one."""
         unit = {"classifier": "Sequence", "tagger": "Token"}.get(self.kind)

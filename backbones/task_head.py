@@ -8,7 +8,9 @@ import transformers
 from torch import Tensor, nn
 
 from backbones import attention
+from backbones.embedder import Embedder
 from backbones.fast import speed_up
+from backbones.kinds import read_kind
 from backbones.last_layer import first_token, skip_unread
 from backbones.model_folder import ModelFolder
 from backbones.pretrained import from_config
@@ -16,12 +18,27 @@ from backbones.pretrained import from_config
 
 def load_task_model(folder: ModelFolder, auto_class: str, config: Any = None) -> Any:
     """Load a classifier or a tagger as `ModelFolder.load` does, and install our faster kernels."""
+    if config is None and folder.has_pooled_head:
+        return PooledClassifier(folder)
     model = folder.load(auto_class, config)
     speed_up(model)
     attention.install(model)
     if auto_class == "AutoModelForSequenceClassification":
         skip_unread(model, first_token)
     return model
+
+
+class PooledClassifier(nn.Module):
+    """A classifier in sentence-transformers' format, which is called as a stock classifier is."""
+
+    def __init__(self, folder: ModelFolder) -> None:
+        super().__init__()
+        self.network = Embedder(folder.path).network
+        self.config = folder.read_config()
+        self.config.id2label = dict(enumerate(read_kind(folder.path)[0].labels))
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, **_: Tensor) -> Tensor:
+        return self.network(input_ids, attention_mask)
 
 
 def new_task_model(config: Any, auto_class: str, head: Mapping[str, Any]) -> Any:

@@ -14,6 +14,18 @@ MAX_ROWS = 50_000  # A larger training set is sampled, so that this takes second
 TOKEN = r"[\u0e00-\u0eff\u3040-\u9fff]|[\w\p{M}]+|[^\w\s]"
 
 
+def word_vectorizer() -> Any:
+    """Return a scikit-learn TF-IDF vectorizer of words and word pairs, in any script."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    return TfidfVectorizer(
+        tokenizer=regex.compile(TOKEN).findall,
+        token_pattern=None,
+        ngram_range=(1, 2),
+        sublinear_tf=True,
+    )
+
+
 def tuned_tfidf(
     data: TaskData,
     targets: np.ndarray,
@@ -26,18 +38,11 @@ def tuned_tfidf(
     `score` rates an estimator's predictions for a split.
     """
     from scipy import sparse
-    from sklearn.feature_extraction.text import TfidfVectorizer
 
     assert data.train
     sample = np.random.default_rng(0).permutation(data.train_rows)[:MAX_ROWS]
     train = [data.train.texts[row] for row in sample]
-    vectorizer = TfidfVectorizer(
-        tokenizer=regex.compile(TOKEN).findall,
-        token_pattern=None,
-        ngram_range=(1, 2),
-        sublinear_tf=True,
-    )
-    vectorizer.fit(text for texts in train for text in texts)
+    vectorizer = word_vectorizer().fit(text for texts in train for text in texts)
 
     def features(texts: Texts) -> Any:
         columns = [vectorizer.transform(column) for column in zip(*texts, strict=True)]

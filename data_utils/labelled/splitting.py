@@ -51,7 +51,7 @@ def split_task(data: TaskData, kind: Stratifier, options: ExtraTask, save: str |
     digests = [_digest(texts) for texts in everything.texts]
     stored = _stored_roles(name, options, save, recipe)
     strata = [kind.strata(label) for label in everything.labels]
-    groups = _groups(everything, options.group_key)
+    groups = row_groups(everything, options.group_key)
     roles = _deal(groups, strata, digests, stored, shares, options.split_seed)
 
     rows = {role: [row for row, own in enumerate(roles) if own == role] for role in shares}
@@ -68,7 +68,8 @@ def split_task(data: TaskData, kind: Stratifier, options: ExtraTask, save: str |
     by_role = {role: [digests[row] for row in own] for role, own in rows.items()}
     data.split_record = {"format_version": FORMAT_VERSION, "recipe": recipe, "rows": by_role}
     sizes = ", ".join(f"{len(own):,} {role}" for role, own in rows.items())
-    data.note(f"{everything.files[0].name} is split into {sizes} rows, as in {SPLITS}/{name}.")
+    where = f", as in {SPLITS}/{name}" if save else ""
+    data.note(f"{everything.files[0].name} is split into {sizes} rows{where}.")
 
 
 def write_split(save: Path, data: TaskData) -> list[Path]:
@@ -110,7 +111,7 @@ def _stored_roles(
     return {}
 
 
-def _groups(split: Split, group_key: str | None) -> list[list[int]]:
+def row_groups(split: Split, group_key: str | None) -> list[list[int]]:
     """Return the rows of each group, in the order of their first rows."""
     if len(set(map(len, split.texts))) == 1 and len(split.texts[0]) == 2:
         # Both halves of a pair must match: two questions on one passage are different rows.

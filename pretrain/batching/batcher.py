@@ -129,6 +129,10 @@ class Batcher:
     def _lay_out(self, step: Step, first: int, rng: np.random.Generator) -> list[list[Example]]:
         """Return the examples of the group of rows that starts at `first`, before masking."""
         stage = step.stage
+        number = (step.done_in_stage - 1) * stage.batch_size + first
+        for name in step.tasks:
+            if examples := self.tasks[name].planned_row(number, stage.style):
+                return [examples]
         unit = self.rows_per_unit(step)
         # Any of the rows may pick the corpus, or one of two alternating corpora would be skipped.
         row = first + int(rng.random() * unit)

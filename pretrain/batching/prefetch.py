@@ -9,14 +9,20 @@ from pretrain.planning.plan import Plan, Step
 
 
 def load_steps(
-    batcher: Batcher, plan: Plan, first: int, rank: int, ranks: int, workers: int
+    batcher: Batcher,
+    plan: Plan,
+    first: int,
+    rank: int,
+    ranks: int,
+    workers: int,
+    stop: int | None = None,
 ) -> Generator[tuple[Step, list[Batch]]]:
-    """Yield each step from `first` on, with this rank's micro-batches."""
+    """Yield each step from `first` to `stop` or the end, with this rank's micro-batches."""
 
     def build(number: int) -> list[Batch]:
         return batcher.batches(plan.step(number), rank, ranks)
 
-    numbers = range(first, plan.steps)
+    numbers = range(first, stop or plan.steps)
     with closing(ordered_map(build, numbers, workers)) as built:
         for number in numbers:
             try:

@@ -16,6 +16,7 @@ USAGE = """\
 Continual multi-task pretraining for BERT-style encoders.
 
   python -m pretrain [--config FILE] [settings]      train; the same command again resumes
+  python -m pretrain --labels FILE --save RUN        a classifier, from a few labelled rows
   python -m pretrain extend   RUN --train-data NEW   add a stage on new text, replaying the old
   python -m pretrain plan     [settings] [--json]    stages, budgets and steps; needs no data
   python -m pretrain check    [settings] [--json]    a few real steps, and the whole run's cost
@@ -66,7 +67,7 @@ def parse(
     own = {action.dest for action in parser._actions} | {"config"}
     # The file and the task modules come first, since a module's tasks bring flags of their own.
     early = Parser("", add_help=False)
-    for flag in ("--config", "--save", "--load"):
+    for flag in ("--config", "--save", "--load", "--labels"):
         early.add_argument(flag)
     early.add_argument("--train-data", "--train_data", nargs="+")
     early.add_argument("--stages", nargs="+")

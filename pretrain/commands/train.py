@@ -11,20 +11,25 @@ from data_utils.support.ranks import rank, world_size
 from pretrain.commands.arguments import USAGE, command_parser, parse
 from pretrain.planning.continuation import NeedsBranch
 from pretrain.planning.loading import validate_settings
-from pretrain.verdict.outcome import format_outcome
+from pretrain.verdict.outcome import format_outcome, format_task_outcome
 from pretrain.workflows.pipeline import train
 
 
 def main(words: list[str]) -> None:
-    settings = validate_settings(parse(command_parser("", USAGE), words).values)
+    settings = validate_settings(parse(command_parser("", USAGE), words).values, trains=True)
     try:
         train(settings)
     except NeedsBranch as refusal:
+        if settings.labels:
+            raise UserError(f"{refusal.cause}\nUndo that, or give a new save folder.") from None
         command = _branch_command(words, refusal.checkpoint, Path(str(settings.save)))
         raise UserError(
             f"{refusal.cause}\nUndo that to resume, or go on in a branch:\n  {command}"
         ) from None
-    print_outcome(str(settings.save))
+    if not settings.labels:
+        print_outcome(str(settings.save))
+    elif rank() == 0:
+        print(format_task_outcome(Path(str(settings.save))))
 
 
 def print_outcome(run: str) -> None:

@@ -13,8 +13,9 @@ from data_utils.support.errors import UserError
 from data_utils.support.options import Section, anchored, split_commas, validate
 from pretrain import tasks as registry
 from pretrain.planning.schedule import INSTEAD_OF_STAGES, SHORTHANDS, PassTokens, expand_schedule
-from pretrain.planning.settings import AUTO, ScheduleSettings, Settings
+from pretrain.planning.settings import AUTO, ScheduleSettings, Settings, VocabularySettings
 from pretrain.tasks.base import Task, check_name
+from pretrain.tasks.classify import LABELS, Classify
 from pretrain.tasks.labelled import LabelledTask
 
 Values = dict[str, Any]  # Settings as they stand in a file or in flags, before validation.
@@ -22,13 +23,26 @@ Values = dict[str, Any]  # Settings as they stand in a file or in flags, before 
 SYNONYMS = ("pretrained_bert", "tokenizer_model_type", "lazy_loader", "loose_json")
 START_BLOCKS = ("for_encoder", "for_embedder")
 PATH_SUFFIXES = ("data", "_file", "_dir")  # Users' tasks declare their paths as plain strings.
+NOT_WITH_LABELS = (
+    *(name for name in ScheduleSettings.model_fields if name not in ("always_mlm", "loss_weights")),
+    *VocabularySettings.model_fields,
+    *("teacher", "pooling", "prompts", "task_embeddings", "blend_cost", "load", "patience"),
+    *("replay_data", "valid_data", "test_data", "split", "score_on"),
+)
+LABELS_NEED_TRAINING = (
+    "a run with labels plans its stages from its data as it starts, so only the training command "
+    "takes labels."
+)
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 
 
-def validate_settings(values: Values, *, needs_budget: bool = True) -> Settings:
+def validate_settings(
+    values: Values, *, needs_budget: bool = True, trains: bool = False
+) -> Settings:
     """Validate raw values, and expand the schedule into `stages`.
 
-    `auto` is kept as it is. If the values have no budget and need none, `stages` is None.
+    `auto` is kept as it is. If the values have no budget and need none, `stages` is None. That is
+    also so with `labels`, which only a command that `trains` accepts.
     """
     given = validate(_settings_class(values), values, anchor=True)
     splits = [given.split, *(stage.split for stage in given.stages or [])]
@@ -45,9 +59,27 @@ def validate_settings(values: Values, *, needs_budget: bool = True) -> Settings:
         },
     )
     settings._given_stages = given.stages
-    if needs_budget or given.stages or given.train_tokens or given.passes:
+    if given.labels and not trains:
+        raise UserError(LABELS_NEED_TRAINING)
+    if given.labels:
+        _refuse_with_labels(given)
+        return settings
+    has_budget = given.stages or given.train_tokens or given.passes
+    if needs_budget and "labels" in values and not has_budget:
+        raise UserError("the run needs your labelled rows. Give them, as in --labels tickets.xlsx.")
+    if needs_budget or has_budget:
         return settings.replace(stages=expand_schedule(settings, tasks, PassTokens()))
     return settings
+
+
+def _refuse_with_labels(given: Settings) -> None:
+    """Refuse the settings that a classifier's run would otherwise ignore."""
+    for name in NOT_WITH_LABELS:
+        if getattr(given, name) not in (Settings.model_fields[name].default, []):
+            raise UserError(
+                f"{name} does not go with labels, whose run plans and scores itself. Leave it "
+                "out, and use --config classify.yaml."
+            )
 
 
 def merged(values: Values, overrides: Values) -> Values:
@@ -188,6 +220,9 @@ def make_tasks(settings: Settings) -> dict[str, Task]:
         check_name(name)
         tasks[name] = LabelledTask(options)
         tasks[name].name = name
+    if settings.labels:
+        tasks[LABELS] = Classify(Classify.Options())
+        tasks[LABELS].name = LABELS
     return tasks
 
 

@@ -42,6 +42,11 @@ class ModelSize(NamedTuple):
 BERT_BASE = ModelSize(768, 512)
 
 
+def auto_lr(width: int) -> float:
+    """Return the peak learning rate for training all layers of a model this wide."""
+    return float(f"{TINY_LR * min(TINY_WIDTH / width, 1) ** LR_EXPONENT:.1e}")
+
+
 def resolve(
     settings: Settings,
     model_size: Callable[[Settings], ModelSize] = lambda _: BERT_BASE,
@@ -71,7 +76,7 @@ def resolve(
     needs_size = any(name not in earlier for name in automatic)
     size = model_size(choose("seq_length", LARGE_SHAPE[1])) if needs_size else BERT_BASE
     batch_size, seq_length = SMALL_SHAPE if size.width <= SMALL_WIDTH else LARGE_SHAPE
-    choose("lr", float(f"{TINY_LR * min(TINY_WIDTH / size.width, 1) ** LR_EXPONENT:.1e}"))
+    choose("lr", auto_lr(size.width))
     choose("blend_cost", BLEND_COST)
     settings = choose("seq_length", min(seq_length, size.positions))
 
@@ -104,6 +109,7 @@ def resolve(
         eval_rows=settings.eval_rows,
         no_aux=settings.no_aux,
         final_mask_rate=settings.final_mask_rate,
+        is_classifier=bool(settings.labels),
         automatic=chosen,
         stages=StageCompiler(settings, tasks, names).compile(),
     )

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from backbones.families import FAMILIES
+from data_utils.readers.options import TaskReading
 from data_utils.readers.reading import ReadSettings
 from data_utils.support.options import (
     CommaList,
@@ -176,6 +177,37 @@ class ScheduleSettings(Section):
     labelled_tasks: Annotated[dict[str, LabelledFile], Pairs] = setting(
         {}, "`name=file`: labelled data as a task"
     )
+
+
+if TYPE_CHECKING:
+
+    class LabelReading(Section):
+        group_key: str | None = None
+
+else:
+    # How a labelled file is read. The other fields of `TaskReading` are corpus settings too.
+    LabelReading = create_model(
+        "LabelReading",
+        __base__=Section,
+        **{
+            name: (field.annotation, field)
+            for name, field in TaskReading.model_fields.items()
+            if name not in ReadSettings.model_fields and not name.startswith("split")
+        },
+    )
+
+
+class LabelSource(Section):
+    labels: FilePath | None = setting(
+        None, "a labelled file or a task's folder: the run trains and ships a model for it"
+    )
+    unlabelled_tokens: Annotated[Count, Field(ge=0)] = setting(
+        300_000, "with `labels`, unlabelled text is sampled up to this many tokens"
+    )
+
+
+class LabelSettings(LabelReading, LabelSource):
+    """Labels"""
 
 
 class ModelSettings(Section):
@@ -408,6 +440,7 @@ class RunSettings(Section):
 
 SECTIONS = (
     ScheduleSettings,
+    LabelSettings,
     ModelSettings,
     VocabularySettings,
     DataSettings,
@@ -422,6 +455,7 @@ class Settings(
     DataSettings,
     VocabularySettings,
     ModelSettings,
+    LabelSettings,
     ScheduleSettings,
 ):
     """All of a run's settings. `load_settings` returns a subclass with the tasks' options too."""
@@ -439,6 +473,12 @@ class Settings(
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+    def with_stages(self, stages: list[StageSettings]) -> Self:
+        """Return these settings as if the user had given `stages`."""
+        settings = self.replace(stages=stages)
+        settings._given_stages = stages
+        return settings
 
     def section(self, kind: type[S]) -> S:
         """Return the values of one section."""

@@ -7,7 +7,7 @@ may only append stages to it. A field that may change is annotated with `MayChan
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypedDict
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
@@ -52,7 +52,10 @@ class StageSpec(Frozen):
     @classmethod
     def for_scoring(cls, style: RowFormat, batch_size: int, micro_batch_size: int | None) -> Self:
         """Return a stage with no steps, which only gives a validator its batch shape."""
-        shape = asdict(style) | {"batch_size": batch_size, "micro_batch_size": micro_batch_size}
+        shape: dict[str, Any] = asdict(style) | {
+            "batch_size": batch_size,
+            "micro_batch_size": micro_batch_size,
+        }
         return cls(
             name="", steps={}, rows={}, always=[], loss_weights={}, lr=0, rewarm=False, **shape
         )
@@ -161,6 +164,7 @@ class RunSpec(Frozen):
     no_aux: bool
     final_mask_rate: float | None
     starts_from_embedder: bool = False
+    is_classifier: bool = False  # Whether the run was given `labels`.
     automatic: dict[str, int | float] = {}  # The values chosen for settings that were `auto`.
     stages: list[StageSpec]  # As trained. A branch splits the stage in which it starts.
     asked: list[StageSpec] | None = None  # As configured, if that differs from `stages`.

@@ -59,7 +59,7 @@ def compare_forms(
         measure = f"{metric} on {len(split.texts):,} {role} rows of {data.task.name}"
         if missing := answering_kind(first, data).missing_classes:
             measure += f" (the model lacks the classes {list_names(missing)}, and gets those wrong)"
-        answers = {name: _answers(form, data, split) for name, form in forms.items()}
+        answers = {name: answers_of(form, data, split) for name, form in forms.items()}
         scores = {name: score_answers(kind, data, split, [own]) for name, own in answers.items()}
         for name, method in kind.references(data).items() if with_references else ():
             references[name] = kind.rate(split, method(split, answers[first_name]))
@@ -130,7 +130,8 @@ def answering_kind(form: Predictor, data: TaskData) -> Kind:
         ) from None
 
 
-def _answers(form: Predictor, data: TaskData, split: Split) -> Answers:
+def answers_of(form: Predictor, data: TaskData, split: Split) -> Answers:
+    """Return a model's answers to one of the sets of a task."""
     kind: Any = answering_kind(form, data)
     if isinstance(form, VectorPredictor):
         return kind.answer(form.embedder, split)

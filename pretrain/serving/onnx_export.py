@@ -101,14 +101,16 @@ def _write_fp32(source: Predictor, folder: Path, texts: Sequence[str]) -> Predic
     names = ["input_ids", "attention_mask"]
     if isinstance(source, TaskPredictor):
         tokenization = source.tokenization
-        names += ["token_type_ids"] if tokenization.segments and not source.takes_words else []
+        has_segments = tokenization.segments and not (source.takes_words or model.has_pooled_head)
+        names += ["token_type_ids"] if has_segments else []
         task = source.description | {"max_length": tokenization.max_length}
         task |= {"windows": tokenization.windows, "labels": task["labels"] and source.kind.labels}
         task.pop("scores", None)  # They are those of the model in torch.
         files.write_json(folder / TASK_FILE, task)
         write_files(folder, files_in(model.path, model.path, [TRAINING_ROWS]))
         tokenization.tokenizer.save_pretrained(folder)
-        _write_graph(_Logits(source), names, "logits", folder / ONNX_FILE)
+        network = source.model.network if model.has_pooled_head else _Logits(source)
+        _write_graph(network, names, "logits", folder / ONNX_FILE)
     elif isinstance(source, VectorPredictor):
         embedder = source.embedder
         contents = embedder_files(model.path)

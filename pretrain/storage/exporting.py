@@ -76,8 +76,8 @@ def export_checkpoint(
     with ownership.writing_folder(to, last=ORIGIN) as draft:
         try:
             export_model(model, Tokenizer(saved.encoder), draft)
-            is_distilled = Distillation.name in saved.spec.tasks
-            finish_student(draft, model, saved.tensors(checkpoint.TASKS), is_distilled=is_distilled)
+            is_student = Distillation.name in saved.spec.tasks or saved.spec.is_classifier
+            finish_student(draft, model, saved.tensors(checkpoint.TASKS), is_student=is_student)
         except SafetensorError as error:
             raise UserError(
                 f"{to} could not be written: {error}\nMake room, and run the same command again."

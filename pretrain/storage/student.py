@@ -1,4 +1,4 @@
-"""The last steps of exporting a distilled model: add its task head, and drop unused tokens."""
+"""The last steps of exporting a student or a classifier: add its head, and drop unused tokens."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from backbones.sentence import with_projection
 from data_utils.support.files import json_text
 from data_utils.tokenizing.tokenizer import Tokenizer
 from data_utils.tokenizing.trimming import write_trimmed
+from pretrain.tasks.classify import head_matrix
 from pretrain.tasks.distil import STUDENT_FILE
 
 TASK_HEAD = "distil.head.student.model."
@@ -18,14 +19,14 @@ PROJECTION = "distil.head.projection.weight"
 
 
 def finish_student(
-    folder: Path, model: Any, task_state: Mapping[str, Any], *, is_distilled: bool
+    folder: Path, model: Any, task_state: Mapping[str, Any], *, is_student: bool
 ) -> None:
     """Complete the export of `model` in `folder`, if the model is a student."""
     if not (folder / STUDENT_FILE).is_file():
         return
     student = json.loads((folder / STUDENT_FILE).read_bytes())
     (folder / STUDENT_FILE).unlink()
-    if not is_distilled:  # The file came with the starting model, which was another run's student.
+    if not is_student:  # The file came with the starting model, which was another run's student.
         return
     names = [name for name in task_state if name.startswith(TASK_HEAD)]
     head = {name.removeprefix(TASK_HEAD): task_state[name] for name in names}
@@ -33,6 +34,10 @@ def finish_student(
         model = _add_head(folder, model, head, student)
     if PROJECTION in task_state:  # A narrower embedder maps its vectors to the teacher's.
         write_files(folder, with_projection(sentence_files(folder), task_state[PROJECTION].numpy()))
+    if (matrix := head_matrix(task_state)) is not None:
+        write_files(folder, with_projection(sentence_files(folder), matrix))
+    if student["task"]:
+        (folder / TASK_FILE).write_bytes(json_text(student["task"]).encode())
     config = read_config_values(folder)
     config |= {key: rate for key, rate in student["dropout"].items() if key in config}
     if student["token_ids"]:
@@ -51,8 +56,6 @@ def _add_head(folder: Path, model: Any, head: dict[str, Any], student: dict[str,
         task_model = new_task_model(model.config, student["auto_class"], student["head"])
     task_model.load_state_dict(model.state_dict() | head, strict=False)
     save_pretrained(task_model, folder)
-    if student["task"]:
-        (folder / TASK_FILE).write_bytes(json_text(student["task"]).encode())
     return task_model
 
 

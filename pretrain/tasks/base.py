@@ -177,6 +177,10 @@ class Task:
         """
         return []
 
+    def planned_row(self, number: int, style: RowFormat) -> list[Example]:
+        """Return the examples of the stage's row `number`, if the task packs its rows itself."""
+        return []
+
     def apply(self, example: Example, rng: np.random.Generator) -> None:
         """Label or modify an example, in place."""
 

@@ -4,11 +4,12 @@ import hashlib
 import json
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from backbones.folders import TASK_FILE, TRAINING_ROWS, files_in, write_files
+from backbones.model_folder import ModelFolder
 from backbones.sentence import SentenceConfig, embedder_files
 from data_utils.support.errors import UserError
 from data_utils.support.options import setting
@@ -62,7 +63,7 @@ class Distillation(MaskingTask):
         # These config values give a model the same kind of output as the teacher.
         own = {key: value for key, value in teacher.config_values.items() if key in HEAD_KEYS}
         self.head_config = {"classifier_pooling": "cls"} | own
-        takes_mean = self.head_config["classifier_pooling"] == "mean"
+        takes_mean = self.head_config["classifier_pooling"] == "mean" or teacher.has_pooled_head
         self.pools = teacher.kind == "embedder" or (teacher.kind == "classifier" and takes_mean)
         if len(self.teachers_task.get("columns", ())) > 1:
             raise UserError(
@@ -124,6 +125,8 @@ class Distillation(MaskingTask):
         teacher = self.context.model("teacher")
         if self.teacher.kind == "embedder":
             return students.Vectors(encoder, teacher, embedder_files(self.teacher.path))
+        if self.teacher.has_pooled_head:
+            return students.PooledLogits(encoder, teacher, self)
         if self.teacher.kind == "encoder":
             return students.MaskedTokens(encoder, teacher, self.options.hidden_weight)
         return students.Logits(encoder, teacher, self)
@@ -148,16 +151,8 @@ class Distillation(MaskingTask):
     def on_export(self, folder: Path) -> None:
         teacher = self.teacher
         task = {key: value for key, value in self.teachers_task.items() if key not in TEACHERS_OWN}
-        # The student may be trained without dropout, but later fine-tuning should use it.
-        dropout = {key: rate for key, rate in teacher.config_values.items() if "dropout" in key}
-        student = {
-            "auto_class": teacher.auto_class,
-            "head": self.head_config,
-            "dropout": dropout,
-            "task": task,
-            "token_ids": self._needed_ids() if self.options.drop_unused_tokens else None,
-        }
-        (folder / STUDENT_FILE).write_bytes(json.dumps(student).encode())
+        token_ids = self._needed_ids() if self.options.drop_unused_tokens else None
+        write_files(folder, student_file(teacher, task, self.head_config, token_ids))
         # The student imitates the teacher's answers, so it must not be scored on those rows either.
         write_files(folder, files_in(teacher.path, teacher.path, [TRAINING_ROWS]))
 
@@ -165,6 +160,24 @@ class Distillation(MaskingTask):
         counts = sum(np.asarray(store.token_counts) for store in self.context.stores)
         in_prompts = [id_ for prompt in self.prompts.values() for id_ in prompt]
         return needed_ids(self.context.tokenizer, [*np.flatnonzero(counts).tolist(), *in_prompts])
+
+
+def student_file(
+    source: ModelFolder,
+    task: dict[str, Any],
+    head_config: dict[str, Any] | None = None,
+    token_ids: list[int] | None = None,
+) -> dict[str, bytes]:
+    """Return the file from which the export gives a model its task.json, head and vocabulary."""
+    student = {
+        "auto_class": source.auto_class,
+        "head": head_config,
+        # The model may be trained without dropout, but later fine-tuning should use it.
+        "dropout": {key: rate for key, rate in source.config_values.items() if "dropout" in key},
+        "task": task,
+        "token_ids": token_ids,
+    }
+    return {STUDENT_FILE: json.dumps(student).encode()}
 
 
 def _sentences(text: Segment) -> list[Segment]:

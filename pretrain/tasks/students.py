@@ -1,13 +1,14 @@
-"""The heads of `distil`, one for each kind of teacher.
+"""The heads that learn from a teacher: that of `labels`, and one of `distil` for each kind.
 
-Each head predicts two numbers per target: its agreement with the teacher, and the teacher's class,
-which is -1 when the agreement is a cosine.
+Each head of `distil` predicts two numbers per target: its agreement with the teacher, and the
+teacher's class, which is -1 when the agreement is a cosine.
 """
 
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -24,6 +25,19 @@ from pretrain.tasks.inputs import Inputs
 
 CACHE_BYTES = 2**30
 BYTES_OF_AN_ENTRY = 1024  # The overhead of a cached row in Python and torch.
+
+
+class ClassVectors(Head):
+    """Matches given distributions over the classes, by a text's cosine with a vector for each."""
+
+    def __init__(self, initial: np.ndarray, scale: float) -> None:
+        super().__init__()
+        self.class_vectors = nn.Parameter(torch.tensor(initial))
+        self.scale = scale
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.scale * F.linear(outputs[:, 0], F.normalize(self.class_vectors))
+        return divergence(logits, labels.clamp(min=1e-30).log()), logits.argmax(1)
 
 
 class Student(Head):
@@ -96,6 +110,28 @@ class Vectors(Student):
         return _relative_error(vectors, wanted), _cosines(vectors, wanted)
 
 
+class PooledLogits(Vectors):
+    """Matches a classifier whose head reads the pooled vector. The student keeps that head."""
+
+    def __init__(self, encoder: Backbone, teacher: Backbone, task: Any) -> None:
+        """`task` is the `Distillation` that this head belongs to."""
+        if encoder.width != teacher.width:
+            raise UserError(
+                "the student of this classifier keeps its head, so it must be as wide. "
+                "Use keep_layers in place of init."
+            )
+        super().__init__(encoder, teacher, sentence.embedder_files(task.teacher.path))
+        self.options = task.options
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        vectors, wanted = F.normalize(outputs[:, 0]), F.normalize(self.teacher_outputs)
+        ours, theirs = self.teachers_modules(vectors), self.teachers_modules(wanted)
+        loss = self.options.hidden_weight * _relative_error(vectors, wanted)
+        loss = loss + _softened_divergence(ours, theirs, self.options.temperature)
+        answers = theirs.argmax(1)
+        return loss, torch.stack([ours.argmax(1) == answers, answers], 1).float()
+
+
 class MaskedTokens(Student):
     """Matches an MLM's predictions and last hidden states at the masked positions."""
 
@@ -162,7 +198,7 @@ class Logits(Student):
         else:
             answers = theirs.argmax(1)
             agrees = ours.argmax(1) == answers
-        soft = self.temperature**2 * divergence(ours / self.temperature, theirs / self.temperature)
+        soft = _softened_divergence(ours, theirs, self.temperature)
         return hidden_loss + soft, torch.stack([agrees.float(), answers.float()], 1)
 
 
@@ -177,6 +213,10 @@ class HiddenStates(nn.Module):
     def forward(self, outputs: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
         states = self.projection(outputs).float()
         return self.weight * _relative_error(states, wanted), _cosines(states, wanted)
+
+
+def _softened_divergence(ours: Tensor, theirs: Tensor, temperature: float) -> Tensor:
+    return temperature**2 * divergence(ours / temperature, theirs / temperature)
 
 
 def _relative_error(vectors: Tensor, wanted: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from pretrain.planning.spec import StageSpec
 from pretrain.planning.stages import early_stopping_set
 from pretrain.storage.checkpoint import Progress
 from pretrain.tasks import MLM
+from pretrain.training.model import Model
 from pretrain.training.monitor import Monitor
 from pretrain.training.saving import Saver
 from pretrain.training.step import Engine, PreparedStep, StepResult, fetch
@@ -33,6 +34,9 @@ log = logging.getLogger(__name__)
 STEPS_BETWEEN_VALIDATIONS = 2000
 MAX_STEPS_BETWEEN_LOGS = 100
 LOG_LINES_PER_STAGE = 20
+
+# Called on every rank before any batch of a stage is built, and again on a resume within it.
+StageHook = Callable[[StageSpec, Model], None]
 
 
 class _StopRequested(Exception):
@@ -81,6 +85,7 @@ class Trainer:
     stopper: Stopper
     monitor: Monitor | None  # Only rank 0 has one.
     progress: Progress
+    before_stage: StageHook | None = None
 
     def __post_init__(self) -> None:
         self.batcher = replace(self.batcher, max_pass_tokens=self.engine.max_pass_tokens)
@@ -111,8 +116,8 @@ class Trainer:
     def _train_or_stop(self, save_first: bool) -> None:
         try:
             self._validate_and_save(save=save_first)
-            if not self.progress.ended_early:
-                self._train()
+            while not self.progress.ended_early and self.progress.step < self.plan.steps:
+                self._train(self._prepare_stage())
             # The time limit no longer matters to a finished run, but a signal does.
             reason = self._world.all_reduce_max(self.stopper.reason())
             if reason not in (0, TIME_LIMIT):
@@ -142,10 +147,20 @@ class Trainer:
             f"The run is saved at step {self.progress.step}. The same command resumes it."
         )
 
-    def _train(self) -> None:
+    def _prepare_stage(self) -> int:
+        """Call any `before_stage` hook, and return the step up to which batches can be built."""
+        if not self.before_stage:
+            return self.plan.steps
+        self._stop_if_requested()
+        self.saver.wait()  # The hook may read the previous stage's checkpoint.
+        step = self.plan.step(self.progress.step)
+        self.before_stage(step.stage, self.engine.model)
+        return step.offset.steps + step.stage.step_count
+
+    def _train(self, stop: int) -> None:
         world = self._world
         steps = load_steps(
-            self.batcher, self.plan, self.progress.step, world.rank, world.size, self.workers
+            self.batcher, self.plan, self.progress.step, world.rank, world.size, self.workers, stop
         )
         with closing(steps):
             began = time.perf_counter()
@@ -267,7 +282,8 @@ class Trainer:
 
     def _validate(self) -> None:
         progress = self.progress
-        log.info("Validating at step %d", progress.step)
+        if self.validator.sets:
+            log.info("Validating at step %d", progress.step)
         all_scores = self.validator.run(
             with_test=progress.step == self.plan.steps,
             new_heads=None if progress.step else progress.new_heads,

@@ -1,12 +1,14 @@
 """The pretraining part of a run: claim its folder, restore its state, and train."""
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from data_utils.support.errors import UserError
 from data_utils.support.files import locked
+from data_utils.support.ranks import world_size
 from pretrain.batching.corpora import check_paths
 from pretrain.batching.data import log_passes
 from pretrain.planning.continuation import Past
@@ -22,22 +24,40 @@ from pretrain.training.stopping import Stopper
 
 if TYPE_CHECKING:
     from pretrain.training.distributed import World
+    from pretrain.training.loop import StageHook
     from pretrain.training.step import Engine
 
 log = logging.getLogger(__name__)
 
 
-def claim_folder(folder: RunFolder, settings: Settings, held: ExitStack) -> Past | None:
+@contextmanager
+def claimed_and_joined(
+    folder: RunFolder, settings: Settings, held: ExitStack
+) -> Iterator[tuple["World", Past | None]]:
+    """Join the ranks, and lock the folder until `held` closes. Yield them and any earlier run."""
+    # With several ranks, lock after the process group starts, so that all see any error.
+    is_alone = world_size() == 1
+    past = _claim_folder(folder, settings, held) if is_alone else None
+
+    from pretrain.training.distributed import World
+
+    with World(settings).joined() as world:
+        if not is_alone:
+            past = world.on_rank_zero(lambda: _claim_folder(folder, settings, held))
+        yield world, past
+
+
+def _claim_folder(folder: RunFolder, settings: Settings, held: ExitStack) -> Past | None:
     """Make the quick checks, lock the folder until `held` closes, and return any earlier run."""
     trackers.check_installed(settings)
     if folder.path.exists() and not folder.path.is_dir():
         raise UserError(f"save is {folder.path}, which is a file. Give a folder.")
-    if not folder.has_started and not settings.load:
+    if not (folder.has_started or settings.load or settings.labels):
         check_paths(settings)  # A mistake should leave no folder behind.
     busy = f"another run is using {folder.path} right now."
     held.enter_context(locked(folder.path / "run", busy=busy))
     past = folder.find_past(settings.load)
-    if folder.has_started or settings.load:
+    if (folder.has_started or settings.load) and not settings.labels:
         check_paths(settings, past.spec.data if past else None)
     return past
 
@@ -49,8 +69,13 @@ def pretrain(
     world: "World",
     stopper: Stopper,
     on_log: Listener | None,
+    before_stage: "StageHook | None" = None,
+    given: Settings | None = None,
 ) -> None:
-    """Train from the run's checkpoint, if it has one, to the end of its plan."""
+    """Train from the run's checkpoint, if it has one, to the end of its plan.
+
+    `given` is stored as the run's config, if `run.settings` were derived from it.
+    """
     from pretrain.training.loop import Trainer
     from pretrain.training.monitor import Monitor
     from pretrain.training.saving import Saver
@@ -71,14 +96,16 @@ def pretrain(
     own_checkpoint = None if is_branch else resumed
 
     def begin() -> None:
-        folder.begin(run.spec, to_yaml(settings, plan.tasks), resumed)
+        folder.begin(run.spec, to_yaml(given or settings, plan.tasks), resumed)
 
     if own_checkpoint and progress.step == plan.steps and not progress.needs_validation:
-        log.info("This run is finished. To train on, use `extend` or --add-tasks.")
+        advice = "" if settings.labels else " To train on, use `extend` or --add-tasks."
+        log.info("This run is finished.%s", advice)
         world.on_rank_zero(begin)
         return
 
-    log_passes(plan, data)
+    if not settings.labels:  # Its stages do not read the corpus in passes.
+        log_passes(plan, data)
     engine = run.engine(world)
     if resumed:
         _restore(engine, resumed)
@@ -108,6 +135,7 @@ def pretrain(
             stopper=stopper,
             monitor=monitor,
             progress=progress,
+            before_stage=before_stage,
         )
         trainer.run(save_first=is_branch)  # A branch then no longer needs its parent.
 

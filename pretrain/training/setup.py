@@ -10,7 +10,7 @@ from data_utils.support.errors import UserError
 from pretrain.batching.corpora import RangeFinder, check_paths, open_corpora
 from pretrain.batching.data import Data, data_for
 from pretrain.planning.continuation import Past, continue_from
-from pretrain.planning.loading import apply_start_block, make_tasks
+from pretrain.planning.loading import LABELS_NEED_TRAINING, apply_start_block, make_tasks
 from pretrain.planning.plan import Plan
 from pretrain.planning.resolving import AUTO_SETTINGS, resolve
 from pretrain.planning.settings import AUTO, Settings
@@ -146,6 +146,8 @@ def set_up(
 
 def compile_stages(settings: Settings) -> list[StageSpec]:
     """Return a new run's stages. The model and the text are read only if they affect these."""
+    if settings.labels:
+        raise UserError(LABELS_NEED_TRAINING)
     has_auto = any(getattr(settings, name) == AUTO for name in AUTO_SETTINGS)
     has_block = settings.for_encoder or settings.for_embedder
     if not (has_auto or has_block or settings.budget_depends_on_corpus):

@@ -184,9 +184,9 @@ class Start:
 
         config = self.config(settings)
         torch.manual_seed(settings.seed)
-        # Distillation and search do not need the MLM head, so a missing one draws no warning.
+        # These runs do not need the MLM head, so a missing one draws no warning.
         is_for_search = all(isinstance(task, SearchTask) for task in tasks.values())
-        quiet = bool(settings.teacher) or is_for_search
+        quiet = bool(settings.teacher or settings.labels) or is_for_search
         stock = load_model(self.folder, config, quiet=quiet) if self.folder else new_model(config)
         if self.trained_with:
             fit_vocabulary(stock, self.trained_with, self.tokenizer)

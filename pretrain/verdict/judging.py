@@ -18,6 +18,7 @@ from pretrain.storage.metrics import START
 from pretrain.tasks import MLM
 from pretrain.tasks.distil import Distillation
 from pretrain.verdict import findings
+from pretrain.verdict.classifier import ClassifierRecord
 from pretrain.verdict.findings import METHODS, listed
 from pretrain.verdict.measures import Measure, histories
 from pretrain.verdict.retention import measure_retention
@@ -36,6 +37,8 @@ PROXY_HEADINGS = {
 def judge(run: RunView, step: int | None = None) -> Verdict:
     """Return the verdict on the weights of `step`, by default the run's `judged_step`."""
     step = run.judged_step if step is None else step
+    if run.spec.is_classifier and (record := ClassifierRecord.read(run.folder.path)):
+        return record.verdict(step)
     results = run.results_at.get(step, Results())
     baseline = without_folders(results.baseline.get("name", START))
     if baseline == START:

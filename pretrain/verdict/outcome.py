@@ -7,11 +7,12 @@ from data_utils.support import markdown, ownership
 from glue_eval.scoring.outputs import MODELS
 from glue_eval.scoring.tables import results_markdown
 from pretrain.storage.exporting import is_export_of
+from pretrain.storage.run_folder import RunFolder
 from pretrain.verdict.card import write_export_card
 from pretrain.verdict.judging import judge
 from pretrain.verdict.retention import stage_table
 from pretrain.verdict.runs import FINAL, RunView
-from pretrain.verdict.verdict import PRETRAIN
+from pretrain.verdict.verdict import PRETRAIN, Verdict
 
 
 def publish(path: Path) -> None:
@@ -61,6 +62,14 @@ def format_outcome(path: Path) -> str:
     return "\n" + markdown.to_text(
         markdown.join(*blocks, "To add new text:", markdown.code(extend))
     )
+
+
+def format_task_outcome(path: Path) -> str:
+    """Return the stored verdict of a run with `labels`, for a terminal."""
+    folder = RunFolder(path)
+    verdict = Verdict.model_validate_json(folder.verdict.read_bytes())
+    place = markdown.escape(f"The model is in {_as_typed(folder.model)}.")
+    return "\n" + markdown.to_text(markdown.join(verdict.to_markdown(_as_typed(path)), place))
 
 
 def _as_typed(path: Path) -> str:

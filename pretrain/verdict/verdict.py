@@ -104,10 +104,19 @@ class Verdict(JsonRecord):
     next_steps: list[NextStep] = []
     students: list[FormComparison] = []  # After a distillation, one for each task.
     retention: Retention | None = None
+    # With `labels`: the score as a fraction, its 95% interval, and other methods' on the same rows.
+    metric: str | None = None
+    score: float | None = None
+    low: float | None = None
+    high: float | None = None
+    rows: int | None = None
+    references: dict[str, float] = {}
+    measured_on: str | None = None  # "model", or the stage whose model was scored.
 
     def to_markdown(self, run: str = "RUN") -> str:
         """`run` is the run's folder as it is typed in a shell, for the suggested commands."""
-        blocks = [f"**Did it help? {markdown.escape(self.answer)}**"]
+        question = "Did it help?" if self.score is None else "How good is it?"
+        blocks = [f"**{question} {markdown.escape(self.answer)}**"]
         blocks += map(markdown.escape, self.notes)
         for heading in Heading:
             texts = [finding.text for finding in self.findings if finding.heading == heading]

@@ -17,11 +17,11 @@ from pretrain.serving import comparison, onnx_export
 from pretrain.serving.finding import reuse_training_split
 from pretrain.serving.predictor import Predictor, predictor_for
 from pretrain.storage.run_folder import RunFolder
-from pretrain.workflows.finetune import harness_settings
+from pretrain.workflows.finetune import SHARED_SETTINGS, harness_settings
 
 log = logging.getLogger(__name__)
 
-TASK_SETTINGS = {"score_on", "teacher", "glue", "encoding", "skip_bad_records", "cache_dir"}
+TASK_SETTINGS = {"score_on", "teacher", "glue", *SHARED_SETTINGS}
 
 
 def export_onnx(model: str | Path, to: Path, *, int8: bool, score_on: str | Path | None) -> str:

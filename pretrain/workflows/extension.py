@@ -75,6 +75,10 @@ def _extended_settings(run: str | Path, **flags: Any) -> Settings:
 
     folder = RunFolder(run)
     spec = folder.spec()
+    if spec.is_classifier:
+        raise UserError(
+            "a run with labels cannot be extended. Train a new one on all the labels and text."
+        )
     values = read_file(folder.config) | flags
     settings = validate_settings(values)
     tokenizer = load_tokenizer(checkpoint.find(folder.path).encoder, settings.cache_dir)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from backbones.kinds import kind_of
 from backbones.model_folder import ModelFolder
 from data_utils.labelled.seen import are_copies, leave_out_pretrained
 from data_utils.labelled.splits import TaskData, Texts
@@ -20,7 +21,7 @@ from glue_eval import harness
 from glue_eval.config import GlueSettings, load_settings
 from glue_eval.scoring.choosing import scored_sets
 from pretrain.batching.corpora import recorded_store
-from pretrain.planning.settings import FineTuningSettings, Settings
+from pretrain.planning.settings import FineTuningSettings, LabelReading, Settings
 from pretrain.serving.finding import reuse_training_split
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
@@ -41,7 +42,13 @@ from pretrain.workflows.exports import export_with_card
 log = logging.getLogger(__name__)
 
 # The run's settings that the harness inherits.
-SHARED_SETTINGS = {"cache_dir", "device", "encoding", "skip_bad_records"}
+SHARED_SETTINGS = {
+    "cache_dir",
+    "device",
+    "encoding",
+    "skip_bad_records",
+    *LabelReading.model_fields,
+}
 
 
 def harness_settings(settings: Settings) -> GlueSettings | None:
@@ -118,6 +125,16 @@ class FineTuning:
                         "are to be scored. Take those out of its file, or score on other rows."
                     )
 
+    def refuse_unchanged_encoder(self, trained: Mapping[str, Task]) -> None:
+        """Refuse to compare an encoder with itself. Fine-tuning does not read a dense layer."""
+        tuned = [data.task.name for data in self.own_tasks if kind_of(data.task).fine_tunes]
+        if tuned and trained.keys() == {"project"}:
+            raise UserError(
+                f"this run fits the embedder for search and leaves its encoder as it is, so it "
+                f"cannot change the score on {tuned[0]}. To gain from unlabelled text there, use "
+                "--config classify.yaml, with --labels in place of --score-on."
+            )
+
     def pretrained_on(self, rows: Texts) -> set[int]:
         """Return the indices of the rows that occur in the pretraining text."""
         rows = _passages(rows)
@@ -143,7 +160,7 @@ class FineTuning:
 
     def dev_score(self, model: Path, tasks: list[str]) -> float:
         """Return the mean dev score of a model on some of the user's tasks."""
-        changes = {
+        changes: dict[str, object] = {
             "model": str(model),
             "save": str(self.folder.glue),
             "baseline": None,

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from data_utils.support.errors import UserError
-from data_utils.support.ranks import world_size
 from pretrain.planning.plan import format_stages
 from pretrain.planning.settings import Settings
 from pretrain.storage.metrics import Line, read_metrics
 from pretrain.storage.run_folder import RunFolder
 from pretrain.tasks.distil import Distillation
 from pretrain.training.late_scores import Listener, score_exported_weights
-from pretrain.training.run import claim_folder, pretrain
+from pretrain.training.run import claimed_and_joined, pretrain
 from pretrain.training.setup import ReadyRun, set_up
 from pretrain.training.stopping import Stopper
 from pretrain.verdict.outcome import publish
 from pretrain.workflows.choosing import choose_export
+from pretrain.workflows.classify import classify
 from pretrain.workflows.exports import export_final
 from pretrain.workflows.finetune import FineTuning
 
@@ -50,17 +50,11 @@ def train_until(stopper: Stopper, settings: Settings, on_log: Listener | None = 
     """Call `train` with a given stopper, so that several runs can share one time limit."""
     if not settings.save:
         raise UserError("the run needs a folder. Give save, as in --save runs/first.")
+    if settings.labels:
+        return classify(stopper, settings, on_log)
     folder = RunFolder(settings.save)
     with ExitStack() as held:
-        # With several ranks the claim waits until they are joined, so all get any refusal.
-        is_alone = world_size() == 1
-        past = claim_folder(folder, settings, held) if is_alone else None
-
-        from pretrain.training.distributed import World
-
-        with World(settings).joined() as world:
-            if not is_alone:
-                past = world.on_rank_zero(lambda: claim_folder(folder, settings, held))
+        with claimed_and_joined(folder, settings, held) as (world, past):
             fine_tuning = world.rank_zero_first(lambda: FineTuning.from_settings(settings, folder))
             run = set_up(settings, past, world, fine_tuning.find_scored if fine_tuning else None)
             scoring = world.on_every_rank(lambda: _scoring(run, folder, fine_tuning))
@@ -83,6 +77,7 @@ def _scoring(
     """Return what scores the final model. A student is compared with its teacher."""
     if fine_tuning:
         fine_tuning.refuse_trained_rows(run.plan.tasks)
+        fine_tuning.refuse_unchanged_encoder(run.plan.tasks)
     task = run.plan.tasks.get(Distillation.name)
     if not isinstance(task, Distillation):
         return fine_tuning

@@ -9,6 +9,7 @@ import numpy as np
 
 from backbones.folders import MODULES
 from backbones.kinds import kind_named
+from backbones.model_folder import ModelFolder
 from data_utils.support import markdown, ownership
 from glue_eval.scoring.choosing import Selection, scored_sets
 from glue_eval.scoring.tables import percent
@@ -19,6 +20,12 @@ EMBEDDER_USAGE = (
     "Load it with sentence-transformers' `SentenceTransformer`, and call `encode_query` and "
     "`encode_document`. `AutoModel` alone lacks its pooling and any dense layer."
 )
+POOLED_HEAD_USAGE = """\
+import json
+from sentence_transformers import SentenceTransformer
+labels = json.load(open("THIS_FOLDER/task.json", encoding="utf-8"))["labels"]
+logits = SentenceTransformer("THIS_FOLDER").encode(["A text"])
+print([labels[best] for best in logits.argmax(1)])"""
 
 
 def write_card(
@@ -38,6 +45,8 @@ def write_card(
         title = f"{task['name']}: a {task['kind']} model"
         tag, usage = kind_named(task["kind"]).pipeline, _pipeline_usage(task)
         details = _task_details(task)
+        if ModelFolder(folder).has_pooled_head:
+            library, usage = "sentence-transformers", markdown.code(POOLED_HEAD_USAGE, "python")
     elif (folder / MODULES).is_file():
         title, library = f"A {config['model_type']} embedder", "sentence-transformers"
         tag, usage = "sentence-similarity", EMBEDDER_USAGE

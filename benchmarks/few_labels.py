@@ -1,0 +1,173 @@
+"""Runs `python -m pretrain --labels` on samples of labelled datasets, and prints a JSON line each.
+
+python benchmarks/few_labels.py --data DATA --save runs/few --cases banking77-5 roles --seeds 1 2
+python benchmarks/few_labels.py --data DATA --save runs/few --cases banking77-5 --published --test
+python benchmarks/few_labels.py --data DATA --save runs/alone -- --unlabelled-tokens 0
+
+A run gets one file, in which only the sampled rows have labels. Its model is then scored on rows
+that it never saw: a part of the training file, or with --test the dataset's test file. `covered`
+says whether the run's own interval holds that accuracy. The references are scikit-learn's, on the
+same labels. Arguments after -- go to the product.
+"""
+
+import argparse
+import csv
+import json
+import random
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+import pretrain
+
+Rows = list[tuple[str, str]]
+HELD_OUT_PER_CLASS = 20
+START = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+class Case(NamedTuple):
+    folder: str
+    per_class: int = 0  # The labels of each class; or else
+    labels: int = 0  # so many random rows.
+    classes: int | None = None  # Only so many classes have labels. The others stay in the pool.
+    long_tail: bool = False
+    wrong_share: float = 0.0
+    pool_rows: int = 0  # Give --train-data a file with so many distinct rows.
+
+
+BANKING = "intents/banking77"
+CASES = {
+    "banking77-5": Case(BANKING, per_class=5),
+    "banking77-10": Case(BANKING, per_class=10),
+    "clinc150-5": Case("intents/clinc150", per_class=5),
+    "clinc150-10": Case("intents/clinc150", per_class=10),
+    "roles": Case("biomed/abstract-roles", labels=100),
+    "clauses": Case("law/clauses", labels=150),
+    "long-tail": Case(BANKING, labels=365, long_tail=True),
+    "out-of-scope": Case(BANKING, per_class=5, classes=15),
+    "wrong-labels": Case(BANKING, per_class=5, wrong_share=0.05),
+    "million": Case(BANKING, per_class=5, pool_rows=1_000_000),
+}
+
+
+def read(folder: Path, stem: str) -> Rows:
+    [path] = folder.glob(f"{stem}.*")
+    with path.open(encoding="utf-8", newline="") as file:
+        rows: Any = csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file)
+        return [(row["text"], row["label"]) for row in rows]
+
+
+def write(path: Path, header: list[str], rows: Any) -> str:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(header)
+        writer.writerows(rows)
+    return str(path)
+
+
+def draw(case: Case, seed: int, options: argparse.Namespace) -> tuple[Rows, list[str], Rows]:
+    """Return the labelled rows, the unlabelled texts and the rows to score."""
+    folder, rng = options.data / case.folder, random.Random(seed)
+    published = read(folder, f"train_{case.per_class}") if options.published else []
+    by_class = defaultdict(list)
+    for row in sorted(set(read(folder, "train")) - set(published)):
+        by_class[row[1]].append(row)
+    names = rng.sample(sorted(by_class), len(by_class))
+    has_file = options.test or any(folder.glob("dev.*"))
+    scored = read(folder, "test" if options.test else "dev") if has_file else []
+    pool, labelled = [], list(published)
+    for rank, name in enumerate(names):
+        rows = rng.sample(by_class[name], len(by_class[name]))
+        held_out = 0 if has_file else min(HELD_OUT_PER_CLASS, len(rows) // 4)
+        scored += rows[:held_out]
+        rows = rows[held_out:]
+        if case.long_tail:
+            rows = rows[: max(len(rows) * 5 // (rank + 5), 2)]
+        count = case.per_class if not published and name in names[: case.classes] else 0
+        labelled += rows[:count]
+        pool += rows[count:]
+    rng.shuffle(pool)
+    labelled += pool[: case.labels]
+    for at in rng.sample(range(len(labelled)), round(case.wrong_share * len(labelled))):
+        text, label = labelled[at]
+        labelled[at] = (text, rng.choice([name for name in names if name != label]))
+    known = {label for _, label in labelled} if case.classes else set(names)
+    scored = [row for row in scored if row[1] in known]
+    return labelled, [text for text, _ in pool[case.labels :]], scored
+
+
+def references(labelled: Rows, scored: Rows) -> dict[str, float]:
+    from sentence_transformers import SentenceTransformer
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+
+    (texts, labels), (asked, gold) = (list(zip(*rows, strict=True)) for rows in (labelled, scored))
+    tfidf = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True).fit(texts)
+    encoders: Any = {"frozen": SentenceTransformer(START).encode, "tfidf": tfidf.transform}
+    return {
+        name: LogisticRegression(C=10, class_weight="balanced")
+        .fit(encode(list(texts)), labels)
+        .score(encode(list(asked)), gold)
+        for name, encode in encoders.items()
+    }
+
+
+def run_product(arguments: list[str], log: Path) -> dict[str, float]:
+    """Run the command, and return its time and its peak memory, sampled five times a second."""
+    began, peak, cpu = time.perf_counter(), 0, 0.0
+    with log.open("w", encoding="utf-8") as file:
+        command = [sys.executable, "-m", "pretrain", *arguments]
+        process = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT)
+        while process.poll() is None:
+            peak, cpu = max(peak, process.memory_info().rss), sum(process.cpu_times()[:4])
+            time.sleep(0.2)
+    if process.returncode:
+        sys.exit(f"The run failed; see {log}")
+    return {"seconds": time.perf_counter() - began, "cpu_seconds": cpu, "peak_gb": peak / 1e9}
+
+
+def measure(name: str, seed: int, options: argparse.Namespace) -> dict[str, float]:
+    case, folder = CASES[name], options.save / f"{name}-{seed}"
+    folder.mkdir(parents=True)
+    labelled, pool, scored = draw(case, seed, options)
+    rows = [*labelled, *((text, "") for text in pool)]
+    arguments = ["--config", "classify.yaml", "--save", str(folder / "run"), *options.flags]
+    arguments += ["--labels", write(folder / "sheet.csv", ["text", "label"], rows)]
+    if case.pool_rows:
+        texts = ([f"{pool[row % len(pool)]} (ticket {row})"] for row in range(case.pool_rows))
+        arguments += ["--train-data", write(folder / "more.csv", ["text"], texts)]
+    cost = run_product(arguments, folder / "log.txt")
+
+    answers = pretrain.load_predictor(folder / "run")([text for text, _ in scored])
+    right = [answer["prediction"] == row[1] for answer, row in zip(answers, scored, strict=True)]
+    accuracy = sum(right) / len(right)
+    verdict = json.loads((folder / "run" / "verdict.json").read_bytes())
+    stated = {key: verdict[key] for key in ("score", "low", "high")}
+    figures = {"accuracy": accuracy, **references(labelled, scored), **stated, **cost}
+    covered = stated["low"] <= accuracy <= stated["high"]
+    return {key: round(value, 3) for key, value in figures.items()} | {"covered": covered}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="holds intents/, biomed/ and law/")
+    parser.add_argument("--save", type=Path, required=True)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=["banking77-5"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1], help="one for each sample")
+    parser.add_argument("--published", action="store_true", help="take train_5 or train_10")
+    parser.add_argument("--test", action="store_true", help="score the test file")
+    parser.add_argument("flags", nargs="*")
+    options = parser.parse_args()
+    for name in options.cases:
+        for seed in options.seeds:
+            figures = measure(name, seed, options)
+            print(json.dumps({"case": name, "seed": seed, **figures}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
