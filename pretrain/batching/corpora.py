@@ -56,13 +56,13 @@ def open_corpora(
     settings: Settings,
     tokenizer: Tokenizer,
     stored: DataSpec | None = None,
-    find_scored: RangeFinder | None = None,
+    find_eval_passages: RangeFinder | None = None,
 ) -> Corpora:
     """Tokenise the text that is not yet cached, and split it.
 
     The corpora that the run has `stored` keep their names, content and splits. A new training
-    corpus loses the passages of `find_scored` and, in an extension, the documents that the earlier
-    corpora already have.
+    corpus loses the passages of `find_eval_passages` and, in an extension, the documents that the
+    earlier corpora already have.
     """
     recorded = recorded_corpora(settings, stored)
     earlier = stored.train if stored else {}
@@ -89,7 +89,7 @@ def open_corpora(
         if name and (as_trained := _as_trained_on(store, earlier[name], settings)):
             store, removed = as_trained, earlier[name].removed
         elif source in training:
-            finders = [find_scored] if find_scored else []
+            finders = [find_eval_passages] if find_eval_passages else []
             if source in extensions:
                 finders.append(lambda new: known_documents(new, stores.values()))
             for find in finders:

@@ -235,7 +235,7 @@ class Task:
         """Return the texts of each row of its own data. These rows must not be scored."""
         return []
 
-    def difficulty(self) -> tuple[int, ...]:
+    def comparison_key(self) -> tuple[int, ...]:
         """Return what must be equal, besides the options, for two scores to be comparable."""
         return ()
 

@@ -62,7 +62,7 @@ def _claim_folder(folder: RunFolder, settings: Settings, held: ExitStack) -> Pas
     return past
 
 
-def pretrain(
+def run_training(
     run: ReadyRun,
     past: Past | None,
     folder: RunFolder,

@@ -74,14 +74,14 @@ def set_up(
     settings: Settings,
     past: Past | None = None,
     world: "World | OneProcess | None" = None,
-    find_scored: RangeFinder | None = None,
+    find_eval_passages: RangeFinder | None = None,
 ) -> ReadyRun:
     """Fetch the starting model, prepare the text, and plan the run.
 
     Args:
         past: The run to resume or branch from.
         world: The ranks. Without it, the model's weights are not downloaded.
-        find_scored: Finds the passages to keep out of training because they will be scored.
+        find_eval_passages: Finds the passages to keep out of training because they will be scored.
     """
     weights = world is not None
     ranks = world or OneProcess()
@@ -91,7 +91,7 @@ def set_up(
     settings = apply_start_block(settings, is_embedder=from_embedder)
     corpora = ranks.on_every_rank(
         lambda: open_corpora(
-            settings, start.tokenizer, stored.data if stored else None, find_scored
+            settings, start.tokenizer, stored.data if stored else None, find_eval_passages
         )
     )
     settings, requested = resolve(settings, start.size, corpora, stored, ranks.size)
@@ -141,7 +141,7 @@ def set_up(
     _check_batch_fills_ranks(plan, data, ranks.size)
     if weights:
         start.config(settings)
-    return ReadyRun(_with_stored_choices(settings, plan.spec), start, plan, data)
+    return ReadyRun(_with_stored_split_and_warmups(settings, plan.spec), start, plan, data)
 
 
 def compile_stages(settings: Settings) -> list[StageSpec]:
@@ -203,7 +203,7 @@ def _check_batch_fills_ranks(plan: Plan, data: Data, ranks: int) -> None:
             )
 
 
-def _with_stored_choices(settings: Settings, spec: RunSpec) -> Settings:
+def _with_stored_split_and_warmups(settings: Settings, spec: RunSpec) -> Settings:
     """Return the settings with the split and the warm-ups that the spec has fixed."""
     stages = [
         given.model_copy(update={"rewarm": stage.rewarm})

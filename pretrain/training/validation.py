@@ -224,7 +224,7 @@ class Validator:
         text = task.identity() if task.own_data else (corpus.store.key, corpus.tokens)
         options = task.options.model_dump_json(exclude={"data", "valid_data"})
         negatives = task.rows_per_group > 1 and stage.batch_size
-        facts = (text, astuple(stage.style), negatives, options, *task.difficulty())
+        facts = (text, astuple(stage.style), negatives, options, *task.comparison_key())
         return f"{zlib.crc32(json.dumps(facts).encode()):08x}"
 
 

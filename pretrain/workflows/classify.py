@@ -31,7 +31,7 @@ from pretrain.storage import checkpoint
 from pretrain.storage.run_folder import RunFolder
 from pretrain.tasks.classify import LABELS
 from pretrain.training.late_scores import Listener
-from pretrain.training.run import claimed_and_joined, pretrain
+from pretrain.training.run import claimed_and_joined, run_training
 from pretrain.training.setup import set_up
 from pretrain.training.stopping import Stopper
 from pretrain.verdict.classifier import Measurement
@@ -85,7 +85,7 @@ def classify(stopper: Stopper, settings: Settings, on_log: Listener | None) -> P
         run = set_up(recipe.settings, past, world)
         recipe.attach(run.plan.tasks[LABELS])
         log.info("%s", format_stages(run.spec.stages))
-        pretrain(run, past, folder, world, stopper, on_log, recipe.before_stage, settings)
+        run_training(run, past, folder, world, stopper, on_log, recipe.before_stage, settings)
         world.on_rank_zero(lambda: export_final(folder))
         world.on_rank_zero(lambda: recipe.finish(run.plan.steps))
         world.on_rank_zero(lambda: publish(folder.path))

@@ -95,7 +95,7 @@ class FineTuning:
         glue = harness_settings(settings)
         return cls(glue, settings, folder) if glue else None
 
-    def find_scored(self, store: Store) -> np.ndarray:
+    def find_eval_passages(self, store: Store) -> np.ndarray:
         """Return the token ranges of the passages that hold the user's dev and test rows."""
         texts: list[str] = []
         for name in self.glue.extra_tasks:

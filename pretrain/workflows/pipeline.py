@@ -15,7 +15,7 @@ from pretrain.storage.metrics import Line, read_metrics
 from pretrain.storage.run_folder import RunFolder
 from pretrain.tasks.distil import Distillation
 from pretrain.training.late_scores import Listener, score_exported_weights
-from pretrain.training.run import claimed_and_joined, pretrain
+from pretrain.training.run import claimed_and_joined, run_training
 from pretrain.training.setup import ReadyRun, set_up
 from pretrain.training.stopping import Stopper
 from pretrain.verdict.outcome import publish
@@ -56,10 +56,12 @@ def train_until(stopper: Stopper, settings: Settings, on_log: Listener | None = 
     with ExitStack() as held:
         with claimed_and_joined(folder, settings, held) as (world, past):
             fine_tuning = world.rank_zero_first(lambda: FineTuning.from_settings(settings, folder))
-            run = set_up(settings, past, world, fine_tuning.find_scored if fine_tuning else None)
+            run = set_up(
+                settings, past, world, fine_tuning.find_eval_passages if fine_tuning else None
+            )
             scoring = world.on_every_rank(lambda: _scoring(run, folder, fine_tuning))
             log.info("%s", format_stages(run.spec.stages))
-            pretrain(run, past, folder, world, stopper, on_log)
+            run_training(run, past, folder, world, stopper, on_log)
             world.on_rank_zero(lambda: _export(run, folder, fine_tuning, on_log))
             stage_folders = world.on_rank_zero(fine_tuning.export_stages) if fine_tuning else []
         try:

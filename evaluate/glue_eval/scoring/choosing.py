@@ -74,7 +74,7 @@ class Selection:
 
 
 def choose(trials: Trials, of_task: Sequence[Trial]) -> Selection:
-    """Select the best setting and its best seed on dev, and then get their test answers."""
+    """Select the best setting and its best seed on dev, and then predict on the test set."""
     by_setting: dict[object, list[Finished]] = {}
     for trial in of_task:
         finished = Finished(trial, trials.record(trial))

@@ -66,7 +66,7 @@ class RankingTask(SearchTask):
             raise UserError(f"{self.name}_teachers names {role}, and this run has no such model.")
         self.teacher = context.model_folder("teacher") if "teacher" in self.weights else None
 
-    def difficulty(self) -> tuple[int, ...]:
+    def comparison_key(self) -> tuple[int, ...]:
         """Return the number of passages. Adding more lowers the score without any forgetting."""
         return (len(self.index.passages),)
 
