@@ -37,6 +37,10 @@ class PooledClassifier(nn.Module):
         self.config = folder.read_config()
         self.config.id2label = dict(enumerate(read_kind(folder.path)[0].labels))
 
+    @property
+    def device(self) -> Any:
+        return next(self.parameters()).device
+
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **_: Tensor) -> Tensor:
         return self.network(input_ids, attention_mask)
 

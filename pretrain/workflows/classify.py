@@ -61,6 +61,8 @@ def classify(stopper: Stopper, settings: Settings, on_log: Listener | None) -> P
     [data] = load_data(_harness_settings(settings, split=SPLIT)).values()
     if not data.train:
         raise UserError("labels is a search task. Give it as --score-on, with search.yaml.")
+    if data.scores_training_rows:
+        raise UserError("the task's dev or test file is its training file. Give only that file.")
     init = settings.init
     if not init:
         english = is_english(" ".join(row) for row in data.train.texts)

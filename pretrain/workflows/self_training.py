@@ -25,6 +25,7 @@ from backbones.kinds import kind_of
 from backbones.kinds.base import Answers
 from backbones.loading import MLM_HEAD, untrained_heads
 from backbones.model_folder import ModelFolder
+from data_utils.labelled.seen import leave_out_seen
 from data_utils.labelled.splits import Split, TaskData
 from data_utils.labelled.splitting import row_groups
 from data_utils.prepare import prepare
@@ -91,6 +92,7 @@ class SelfTraining:
         self.start = ModelFolder(Path(str(path)))
         self.tokenizer = start.tokenizer
         leave_out_training_rows(data, self.start.path)
+        leave_out_seen(replace(data, dev={}), [data.dev[self.dev_name]])  # Those rows train too.
         self.texts = world.on_every_rank(
             lambda: ClassifierTexts.read(data, settings, self.tokenizer, self.start.max_length)
         )
@@ -110,10 +112,10 @@ class SelfTraining:
             record, self.class_vectors = world.on_rank_zero(lambda: self._choose(settings))
         assert record
         self.record = record
-        left = {
+        left = {  # The user's own values stand, except that MLM needs a trained head.
             name: value
             for name, value in record.automatic.items()
-            if getattr(settings, name) in (AUTO, None) or not value
+            if getattr(settings, name) in (AUTO, None) or value is False
         }
         settings = settings.replace(**dict(reading) | left, train_data=[corpus], split=[1.0])
         self.token_dropout = 0.0 if settings.always_mlm else TOKEN_DROPOUT
@@ -199,10 +201,11 @@ class SelfTraining:
         return math.ceil(tokens / step_tokens) * step_tokens
 
     def attach(self, task: Any) -> None:
-        """Give the run's `Classify` task its texts, before the model is built."""
+        """Give the run's `Classify` task its texts, and write the record, before training."""
         self.task: Classify = task
         task.tokens, task.class_vectors = self.texts.tokens, self.class_vectors
         task.files = self._export_files()
+        self.world.on_rank_zero(lambda: self.record.write(self.folder.path))
 
     def before_stage(self, spec: StageSpec, model: Model) -> None:
         """Give the task a stage's rows and targets. This is also called on a resume within it."""
@@ -221,7 +224,7 @@ class SelfTraining:
         previous = self.stage_names[self.stage_names.index(name) - 1]
         if not stage.holds_out and not record.held_out:
             self._measure(previous)
-        record.write(self.folder.path)
+            record.write(self.folder.path)
         order = self._labelled(holds_out=stage.holds_out)
         targets = (texts.labels[:, None] == texts.names).astype(np.float32)
         if stage.label_steps:

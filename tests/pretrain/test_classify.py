@@ -143,12 +143,13 @@ def test_every_label_trains_and_no_scored_row_does(embedder, tmp_path, monkeypat
     leaked = [text for text, _ in TEST]
     write_csv(tmp_path / "task" / "train.csv", [*LABELLED, *((text, "") for text in leaked[:20])])
     write_csv(tmp_path / "task" / "dev.csv", dev := tickets(12, 4))
-    write_csv(tmp_path / "task" / "test.csv", TEST)
+    write_csv(tmp_path / "task" / "test.csv", [*TEST, dev[0], LABELLED[0]])
     more = [*UNLABELLED, *(text.upper() + "!" for text in leaked), *(text for text, _ in dev)]
     text = write_csv(tmp_path / "more.csv", [[text] for text in more], ["text"])
     seen = rows_read(monkeypatch)
     values = {"labels": str(tmp_path / "task"), "train_data": text, "init": embedder, **QUICK}
-    run = kit.train(tmp_path / "run", **values)
+    run = kit.train(tmp_path / "run", **values, freeze_layers=2)
+    assert read(run, "run.json")["model"]["freeze_layers"] == 2
 
     held_out, labelled = ({text for text, _ in rows} for rows in (dev, LABELLED))
     assert set().union(*seen.values()) <= {*CLASSES, *labelled, *held_out, *UNLABELLED}
@@ -178,6 +179,25 @@ def test_an_interrupted_run_resumes_to_the_same_weights(run, sheet, tmp_path, st
     kit.assert_same_run(run, tmp_path)
     for name in ("verdict.json", "model/task.json"):
         assert read(run, name) == read(tmp_path, name)
+
+
+@pytest.mark.slow
+def test_a_run_that_stops_before_its_first_step_resumes(run, sheet, tmp_path):
+    with pytest.raises(pretrain.Stopped):
+        kit.train(tmp_path, **sheet, time_limit=1e-6)
+    kit.assert_same_run(run, kit.train(tmp_path, **sheet))
+
+
+def test_the_harness_scores_the_export_as_predict_does(run, tmp_path):
+    import glue_eval
+
+    model = pretrain.export(run, tmp_path / "model")
+    rows = [*TEST, *((text, "loan") for text in UNLABELLED[:9])]
+    task = {"task": write_csv(tmp_path / "test.csv", rows)}
+    values = {"tasks": [], "extra_tasks": task, "max_epochs": 0, "save": tmp_path / "scores"}
+    results = glue_eval.evaluate(glue_eval.load_settings(model=model, **values))
+    found = results["extra_tasks"]["task"]["metrics"]["accuracy"]
+    assert found == pytest.approx(accuracy(run, rows))
 
 
 def test_rows_in_memory_give_the_same_run(run, sheet, tmp_path):
@@ -217,6 +237,16 @@ def test_smaller_yaml_takes_the_classifier(run, tmp_path):
         small = kit.train(tmp_path / "small", config="smaller.yaml", eval_rows=8, **values, **QUICK)
     assert read(small, "model/config.json")["num_hidden_layers"] == 1
     assert np.mean(np.array(answers(small)) == answers(run)) > 0.9
+
+
+@pytest.mark.slow
+def test_it_runs_on_a_gpu(sheet, tmp_path, any_gpu):
+    assert accuracy(kit.train(tmp_path / "run", **sheet)) > 0.9
+
+
+@pytest.mark.slow
+def test_data_workers_build_the_same_rows(run, sheet, tmp_path):
+    kit.assert_same_run(run, kit.train(tmp_path / "run", **sheet, num_workers=1))
 
 
 def test_its_own_labels_are_never_scored_again(run, sheet, tmp_path, command):
