@@ -53,7 +53,8 @@ def test_every_command_has_its_flags_and_a_new_run_plans(
     assert [word for word in words if word.startswith("--") and word not in known] == []
 
     reads_a_run = "--load" in words or "/config.yaml" in line
-    if name in ([], ["plan"], ["check"]) and not reads_a_run:
+    reads_labels = "--labels" in words  # Its stages depend on the data.
+    if name in ([], ["plan"], ["check"]) and not (reads_a_run or reads_labels):
         status, out, err = command("plan", *words)
         assert status == 0 and "stage" in out, err
 
@@ -79,12 +80,15 @@ def test_every_config_loads(block):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_every_recipe_plans_and_is_described(path):
+    (row,) = re.findall(rf"^\| `{path.name}`.*", page("from-scratch.md"), re.MULTILINE)
+    if "labels" in yaml.safe_load(path.read_bytes()):
+        assert row.endswith("| By the data |")
+        return
     study_base = yaml.safe_load(path.read_bytes()).get("base")
     if study_base:
         settings = pretrain.load_settings(**study_base)
     else:
         settings = pretrain.load_settings(path.name)
-    (row,) = re.findall(rf"^\| `{path.name}`.*", page("from-scratch.md"), re.MULTILINE)
     assert row.endswith(f"| {format_count(pretrain.plan(settings)['tokens'])} |")
 
 
