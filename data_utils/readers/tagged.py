@@ -184,10 +184,8 @@ def _name_columns(
     # CoNLL-2003 has a column of noun and verb phrases beside its entities.
     entities = [at for at in tags if not {"B-NP", "I-NP"} & set(cells[at])] or tags
     chosen = column(tag_key, TAG_KEYS, None)
-    shown = [
-        f"{at + 1} ({list_names(filter(columns.is_tag, dict.fromkeys(cells[at])), 5)})"
-        for at in entities
-    ]
+    seen = [dict.fromkeys(tag for tag in cells[at] if columns.is_tag(tag)) for at in entities]
+    shown = [f"{at + 1} ({list_names(own, 5)})" for at, own in zip(entities, seen, strict=True)]
     return replace(
         columns,
         words=column(word_key, WORD_KEYS, [*wordy, *others, 0][0]),
