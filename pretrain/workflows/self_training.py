@@ -96,6 +96,7 @@ class SelfTraining:
         self.texts = world.on_every_rank(
             lambda: ClassifierTexts.read(data, settings, self.tokenizer, self.start.max_length)
         )
+        data.unlabelled = None  # It may hold a million rows.
         if record and record.inputs != self.texts.digest:
             raise UserError(
                 "this is a different run: the labels, the unlabelled text or its budget have "
