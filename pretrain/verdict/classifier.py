@@ -114,6 +114,7 @@ class ClassifierRecord(JsonRecord):
     labels: int
     held_out_labels: int
     unlabelled: int
+    on_topic: list[int] | None = None  # If many unlabelled texts fit no class: the others' numbers.
     uses_names: bool
     cross_validation: dict[str, float]  # Each teacher's accuracy, on the starting model's vectors.
     teacher: str

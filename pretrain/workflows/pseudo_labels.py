@@ -32,6 +32,7 @@ NEIGHBOUR_WEIGHT = 0.8  # The share of a text's distribution that comes from its
 LABEL_WEIGHT = 4.0  # Of a label in that smoothing, where a prediction has 1.
 BALANCED_VARIANCE = 0.04  # Class shares whose logarithms vary less than this are taken as equal.
 SVM_SCALE = 8.0  # Turns an SVM's margins into logits.
+MOSTLY_ON_TOPIC = 0.6  # If fewer unlabelled texts resemble the labelled ones, the rest are dropped.
 FOLDS = 4
 MAX_FOLD_ROWS = 500
 # Each teacher, with the accuracy that it must gain over the first in order to be chosen. A few
@@ -116,6 +117,19 @@ class Teachers:
             for name, answers in self.predict(known, *teachers).items():
                 right[name] += int((answers[asked].argmax(1) == self.labels[asked]).sum())
         return {name: count / len(rows) for name, count in right.items()}
+
+    def on_topic(self, labelled: np.ndarray, others: np.ndarray) -> np.ndarray | None:
+        """Return those of `others` that may belong to a class, or None if most of them do.
+
+        Half of the texts that do are nearer to a labelled text than the median labelled text is to
+        another. That gives their number, and so many of the nearest are returned.
+        """
+        known = self.last[labelled[: FOLDS * MAX_FOLD_ROWS]]
+        median = np.median((known @ known.T - 2 * np.eye(len(known))).max(1))
+        nearness = (self.last[others] @ known.T).max(1)
+        count = 2 * np.count_nonzero(nearness > median)
+        is_mixed = count < MOSTLY_ON_TOPIC * len(others)
+        return np.sort(others[np.argsort(-nearness)[:count]]) if is_mixed else None
 
     def _linear(self, features: Any, known: np.ndarray) -> np.ndarray:
         """Return the sharpened probabilities of a linear model. A class with no text gets 0."""

@@ -113,6 +113,8 @@ class SelfTraining:
             record, self.class_vectors = world.on_rank_zero(lambda: self._choose(settings))
         assert record
         self.record = record
+        if record.on_topic is not None:
+            self.texts.unlabelled = np.array(record.on_topic, int)
         left = {  # The user's own values stand, except that MLM needs a trained head.
             name: value
             for name, value in record.automatic.items()
@@ -151,6 +153,9 @@ class SelfTraining:
         teacher = max(HANDICAPS, key=lambda name: scores[name] - HANDICAPS[name])
         listing = ", ".join(f"{name} {score:.1%}" for name, score in scores.items())
         log.info(f"Cross-validation: {listing}. The teacher is {teacher}.")
+        on_topic = teachers.on_topic(np.array([rows[0] for rows in groups]), texts.unlabelled)
+        if on_topic is not None:
+            log.info(f"Only {len(on_topic):,} unlabelled texts resemble the labelled ones")
 
         # A class with no training label starts from its name, even if names are not used.
         sums = vectors[0, texts.names] * (1 if uses_names else 1e-3)
@@ -172,7 +177,8 @@ class SelfTraining:
             automatic=automatic,
             labels=labels,
             held_out_labels=len(texts.held_out),
-            unlabelled=len(texts.unlabelled),
+            unlabelled=len(texts.unlabelled if on_topic is None else on_topic),
+            on_topic=None if on_topic is None else on_topic.tolist(),
             uses_names=uses_names,
             cross_validation=scores,
             teacher=teacher,

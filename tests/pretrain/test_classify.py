@@ -229,6 +229,17 @@ def test_tfidf_teaches_where_it_beats_the_encoder(embedder, tmp_path):
     assert "last round learnt from TF-IDF" in verdict["notes"][0]
 
 
+@pytest.mark.slow
+def test_text_that_fits_no_class_is_not_self_trained_on(sheet, tmp_path, monkeypatch):
+    rng = random.Random(0)
+    others = {" ".join(rng.sample(kit.WORDS, 5)) for _ in range(600)}
+    seen = rows_read(monkeypatch)
+    kit.train(tmp_path / "run", **sheet, train_data=sorted(others))
+    trained = seen["final-self-training"]
+    assert len(trained & others) < 0.25 * len(others)
+    assert len(trained & set(UNLABELLED)) > 0.5 * len(UNLABELLED)
+
+
 def test_smaller_yaml_takes_the_classifier(run, tmp_path):
     text = write_csv(tmp_path / "text.csv", [[text] for text in UNLABELLED], ["text"])
     values = {"teacher": str(run), "keep_layers": 1, "train_data": text, "train_tokens": 8000}
