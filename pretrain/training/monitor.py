@@ -69,10 +69,9 @@ class Monitor:
         if step.done_in_stage == 1:
             self._latest_losses = {}
         status = f"{step.stage.name}  step {step.number + 1}/{self.plan.steps}"
-        if write_line:
-            status += f"  {self._log_training(step)}"
+        summary = f"  {self._log_training(step)}" if write_line else ""
         if not self._bar.disable:
-            self._bar.set_description_str(step.stage.name, refresh=False)
+            self._bar.set_description_str(status, refresh=False)
             self._bar.set_postfix_str(_format_values(self._latest_losses), refresh=False)
             self._bar.update(step.tokens - self._bar.n)
         elif write_line or time.monotonic() - self._last_line_at >= LONGEST_SILENCE_S:
@@ -80,8 +79,8 @@ class Monitor:
             if step.tokens > tokens:  # The first step includes warm-up, so it is not timed.
                 seconds_per_token = (time.monotonic() - began) / (step.tokens - tokens)
                 left_s = seconds_per_token * (self.plan.tokens - step.tokens)
-                status += f"  {tqdm.format_interval(left_s)} left"
-            self._print(status)
+                summary += f"  {tqdm.format_interval(left_s)} left"
+            self._print(status + summary)
 
     def _log_training(self, step: Step) -> str:
         """Write a training line to the metrics, and return its summary for the terminal."""
