@@ -14,7 +14,6 @@ from backbones.kinds import kind_of
 from backbones.model_folder import ModelFolder
 from data_utils.labelled.splits import TaskData
 from data_utils.readers.demo_task import write_demo_task
-from data_utils.readers.paths import find_files
 from data_utils.readers.table import NO_LABEL
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
@@ -25,6 +24,7 @@ from glue_eval.config import GlueSettings, load_settings
 from glue_eval.reading.data import load_data
 from glue_eval.reading.training_rows import leave_out_training_rows
 from glue_eval.scoring.outputs import MODELS
+from pretrain.batching.corpora import check_paths
 from pretrain.planning.plan import format_stages
 from pretrain.planning.settings import AUTO, Settings
 from pretrain.storage import checkpoint
@@ -57,7 +57,7 @@ def classify(stopper: Stopper, settings: Settings, on_log: Listener | None) -> P
     if not Path(str(settings.labels)).expanduser().exists():
         raise UserError(f"labels: there is no file or folder '{settings.labels}'.")
     if settings.train_data:
-        find_files(list(settings.train_data))
+        check_paths(settings)
     [data] = load_data(_harness_settings(settings, split=SPLIT)).values()
     if not data.train:
         raise UserError("labels is a search task. Give it as --score-on, with search.yaml.")
