@@ -100,7 +100,8 @@ def _harness_settings(settings: Settings, **values: Any) -> GlueSettings:
     values = settings.model_dump(include=shared, exclude_defaults=True) | values
     if settings.text_key and not settings.train_data:
         values.setdefault("text_keys", settings.text_key)
-    return load_settings(**values | {"tasks": [], "extra_tasks": [Path(str(settings.labels))]})
+    values |= {"tasks": [], "extra_tasks": [Path(str(settings.labels))]}
+    return load_settings(**values)
 
 
 def _fine_tune(settings: Settings, folder: RunFolder) -> Path:
