@@ -1,16 +1,18 @@
 """Held-out scores that are logged outside the training loop: of other weights, or of new sets."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from data_utils.support.errors import UserError
+from pretrain.planning.settings import Settings
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint, Progress
 from pretrain.storage.exporting import Choice, blend, load_start
 from pretrain.storage.metrics import Line, read_metrics
 from pretrain.storage.run_folder import RunFolder
+from pretrain.tasks.base import Task
 from pretrain.training.setup import ReadyRun
 from pretrain.training.start import Start
 
@@ -23,21 +25,33 @@ log = logging.getLogger(__name__)
 Listener = Callable[[Line], object]
 
 
-def validator_for(run: ReadyRun, saved: Checkpoint, share: float | None = None) -> "Validator":
-    """Return a validator, on this process alone, of a checkpoint or of its blend with the start."""
+def local_engine(
+    start: Start, settings: Settings, tasks: Mapping[str, Task], share: float | None = None
+) -> "Engine":
+    """Load a model for scoring on this process alone, whether or not there are other ranks.
+
+    With a `share`, the checkpoint in `start` is blended with its run's starting model.
+    """
     from pretrain.training.distributed import World
     from pretrain.training.step import Engine
-    from pretrain.training.validation import Validator
 
-    settings = run.settings.replace(compile=False)
-    model = Start.resuming(saved, settings).model(settings, run.plan.tasks)
+    world = World(settings, alone=True)
+    model = start.model(settings.replace(compile=False), tasks)
     if share is not None:
-        blend(load_start(saved), model.encoder.model, share)
+        assert start.checkpoint
+        blend(load_start(start.checkpoint), model.encoder.model, share)
         for part in model.parts.values():
             if part.vector is not None:  # The export folds it into weights that are then blended.
                 part.vector.data *= share
-    engine = Engine(model, settings, World(settings, alone=True))
-    return Validator.of_plan(run.plan, run.data, engine, settings.eval_rows)
+    return Engine(model, settings, world)
+
+
+def validator_for(run: ReadyRun, saved: Checkpoint, share: float | None = None) -> "Validator":
+    """Return a validator, on this process alone, of a checkpoint or of its blend with the start."""
+    from pretrain.training.validation import Validator
+
+    engine = local_engine(Start.resuming(saved, run.settings), run.settings, run.plan.tasks, share)
+    return Validator.of_plan(run.plan, run.data, engine, run.settings.eval_rows)
 
 
 def score_exported_weights(

@@ -34,13 +34,12 @@ class Optimizer:
         self.parameters = model.trained_parameters()
         self.steps_begun = 0
         self._for_muon = model.layer_matrices() if settings.optimizer == "muon" else set()
-        is_apex = settings.optimizer.startswith("apex")
-        self._is_apex = is_apex
+        self._is_apex = settings.optimizer.startswith("apex")
 
         groups: dict[str, ParameterGroup] = {}
         trunk = model.trunk()
         for name, parameter in self.parameters.items():
-            if is_apex and name not in trunk:
+            if self._is_apex and name not in trunk:
                 key = name  # apex counts steps per group, so each head's tensor needs its own.
             elif name in self._for_muon:
                 key = MUON_GROUP

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from data_utils.prepare import prepare
 from data_utils.readers.reading import ReadSettings
@@ -26,11 +26,9 @@ from pretrain.tasks import MLM
 from pretrain.tasks.base import Context, Task
 from pretrain.text.documents import Corpus
 from pretrain.text.example import RowFormat, Vocabulary
+from pretrain.training.late_scores import local_engine
 from pretrain.training.start import Start
 from pretrain.verdict.measures import Measure, noise
-
-if TYPE_CHECKING:
-    from pretrain.training.step import Engine
 
 log = logging.getLogger(__name__)
 
@@ -152,15 +150,6 @@ def _held_out_text(
 def unsplit_corpus(source: Source, tokenizer: Tokenizer, settings: Settings) -> Corpus:
     store, _ = prepare(source, tokenizer, settings, settings.cache_dir)
     return Corpus(store)
-
-
-def local_engine(start: Start, settings: Settings, tasks: dict[str, Task]) -> "Engine":
-    """Load the model on this process's device, whether or not there are other ranks."""
-    from pretrain.training.distributed import World
-    from pretrain.training.step import Engine
-
-    world = World(settings, alone=True)
-    return Engine(start.model(settings.replace(compile=False), tasks), settings, world)
 
 
 def notes_on(models: dict[str, ModelLosses]) -> list[str]:

@@ -32,14 +32,14 @@ from pretrain.storage.metrics import START, Line
 from pretrain.storage.run_folder import RunFolder
 from pretrain.text.documents import Corpus
 from pretrain.text.example import RowFormat
-from pretrain.training.late_scores import validator_for
+from pretrain.training.late_scores import local_engine
 from pretrain.training.setup import OneProcess, compile_stages, set_up
 from pretrain.training.start import Start
 from pretrain.training.stopping import Stopper
 from pretrain.verdict.runs import RunView
 from pretrain.verdict.study_table import Variant, collect, study_markdown
 from pretrain.workflows.finetune import baseline_folder, harness_settings
-from pretrain.workflows.losses import local_engine, unsplit_corpus
+from pretrain.workflows.losses import unsplit_corpus
 from pretrain.workflows.pipeline import train_until
 
 log = logging.getLogger(__name__)
@@ -279,7 +279,8 @@ def _scored_again(
             step = saved.progress.step
             if step == last or (step < last and saved.progress.ends_stage):
                 share = choice.blend if choice and step == last else None
-                yield step, validator_for(run, saved, share).engine
+                start = Start.resuming(saved, run.settings)
+                yield step, local_engine(start, run.settings, run.plan.tasks, share)
 
     for step, engine in engines():
         validator = Validator.of_plan(run.plan, run.data, engine, rows, stage)
