@@ -18,7 +18,8 @@ from pretrain.storage.metrics import START
 from pretrain.tasks import MLM
 from pretrain.tasks.distil import Distillation
 from pretrain.verdict import findings
-from pretrain.verdict.classifier import ClassifierRecord
+from pretrain.verdict.classifier import classifier_verdict
+from pretrain.verdict.classifier_record import ClassifierRecord
 from pretrain.verdict.findings import METHODS, listed
 from pretrain.verdict.measures import Measure, histories
 from pretrain.verdict.retention import measure_retention
@@ -38,7 +39,7 @@ def judge(run: RunView, step: int | None = None) -> Verdict:
     """Return the verdict on the weights of `step`, by default the run's `judged_step`."""
     step = run.judged_step if step is None else step
     if run.spec.is_classifier and (record := ClassifierRecord.read(run.folder.path)):
-        return record.verdict(step)
+        return classifier_verdict(record, step)
     results = run.results_at.get(step, Results())
     baseline = without_folders(results.baseline.get("name", START))
     if baseline == START:

@@ -34,7 +34,7 @@ from pretrain.training.late_scores import Listener
 from pretrain.training.run import claimed_and_joined, run_training
 from pretrain.training.setup import set_up
 from pretrain.training.stopping import Stopper
-from pretrain.verdict.classifier import Measurement
+from pretrain.verdict.classifier import Measurement, task_verdict
 from pretrain.verdict.outcome import publish
 from pretrain.workflows.classifier_data import is_english
 from pretrain.workflows.exports import export_final
@@ -145,7 +145,7 @@ def _fine_tune(settings: Settings, folder: RunFolder) -> Path:
     references = {name: method(split, answers) for name, method in methods.items()}
     rows = "test rows" if data.scored_test else "dev rows, which also chose its settings"
     found = Measurement.of(data, split, answers, references)
-    verdict = found.verdict(0, "model", rows, [_trained_on(data), *data.notes])
+    verdict = task_verdict(found, 0, "model", rows, [_trained_on(data), *data.notes])
     ownership.write_json(folder.verdict, verdict.model_dump(mode="json"))
     return folder.model
 
