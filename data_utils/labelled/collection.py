@@ -217,7 +217,9 @@ def _search_task(
         queries: list[tuple[str, ...]] = [(texts.get(query, query),) for query in relevant]
         labels = list(relevant.values())
         splits[role] = Queries([path], queries, labels, skipped, collection, own_ids=own_ids)
-    return TaskFiles("search", splits, None, (), notes, f"search; {len(ids):,} documents; {source}")
+    return TaskFiles(
+        "search", splits, None, (), (), notes, f"search; {len(ids):,} documents; {source}"
+    )
 
 
 def _read_qrels(

@@ -72,6 +72,7 @@ class TaskFiles(NamedTuple):
     splits: dict[str, Split]  # By role: train, dev and test.
     classes: Sequence[str] | None
     text_keys: Sequence[str]
+    label_keys: Sequence[str]
     notes: list[str]
     summary: str  # One line: the columns, the kind, the classes, and the rows that are left out.
     unlabelled: Split | None = None
@@ -98,7 +99,16 @@ class TaskFiles(NamedTuple):
         unlabelled = Split([tables[0].path], [texts[row] for row in rows], [], records=records)
         notes = [note for table in tables for note in table.notes]
         summary = describe_reading(kind, text_keys, label_keys, classes, tables)
-        return cls(kind, splits, classes, text_keys, notes, summary, unlabelled if rows else None)
+        return cls(
+            kind,
+            splits,
+            classes,
+            text_keys,
+            label_keys,
+            notes,
+            summary,
+            unlabelled if rows else None,
+        )
 
 
 @dataclass(eq=False)

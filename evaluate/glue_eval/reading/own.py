@@ -19,12 +19,14 @@ log = logging.getLogger(__name__)
 def load_own(name: str, settings: GlueSettings) -> TaskData:
     options = settings.own_task(name)
     trains = settings.trains and (not options.kind or kind_named(options.kind).fine_tunes)
-    if paths := _search_paths(options):
+    if paths := search_paths(options):
         data = kind_named("search").read(name, paths, options, trains)
     elif options.kind:
-        data = kind_named(options.kind).read(name, _paths(name, options, trains), options, trains)
+        data = kind_named(options.kind).read(
+            name, task_paths(name, options, trains), options, trains
+        )
     else:
-        files = read_task(_paths(name, options, trains), options)
+        files = read_task(task_paths(name, options, trains), options)
         data = kind_named(files.kind).from_files(name, files)
     if data.summary:
         log.info("%s: %s", name, data.summary)
@@ -38,7 +40,7 @@ def load_own(name: str, settings: GlueSettings) -> TaskData:
     return data
 
 
-def _search_paths(options: ExtraTask) -> dict[str, Path]:
+def search_paths(options: ExtraTask) -> dict[str, Path]:
     """Return the judgement files of a search task, by role, or {} for any other task."""
     if options.kind not in (None, "search"):
         return {}
@@ -57,7 +59,7 @@ def _search_paths(options: ExtraTask) -> dict[str, Path]:
     return dict(zip(("dev", "test"), files, strict=False)) if is_search else {}
 
 
-def _paths(name: str, options: ExtraTask, trains: bool) -> dict[str, Path]:
+def task_paths(name: str, options: ExtraTask, trains: bool) -> dict[str, Path]:
     """Return the task's files, by role. A task that trains may lack a dev file."""
     paths = {}
     for role in ("train", "dev", "test") if trains else ("dev", "test"):
