@@ -21,6 +21,7 @@ COMMANDS = (
     "evaluate",
     "report",
     "compare",
+    "sample",
 )
 
 
