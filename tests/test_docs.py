@@ -13,6 +13,7 @@ import pretrain
 import settings_page
 from data_utils.support.options import format_count
 from glue_eval.cli import parse_flags
+from pretrain.commands.arguments import COMMON_FLAGS
 from pretrain.tasks import REGISTRY
 
 ROOT = Path(__file__).parents[1]
@@ -48,7 +49,7 @@ def test_every_command_has_its_flags_and_a_new_run_plans(
     name = [] if words[0].startswith("-") else [words.pop(0)]
     study = ["--config", "study.yaml"] if name == ["compare"] else []
     with pytest.raises(SystemExit):
-        command(*name, *study, "--help")
+        command(*name, *study, "--help-all" if (name or [""])[0] in COMMON_FLAGS else "--help")
     known = re.findall(r"--[\w-]+", capsys.readouterr().out)
     assert [word for word in words if word.startswith("--") and word not in known] == []
 

@@ -214,13 +214,23 @@ def find_config(name: str | Path, packaged: Path) -> Path:
 
 
 class Parser(argparse.ArgumentParser):
-    """An argument parser whose errors are `UserError`s, with a hint for an unknown flag."""
+    """An argument parser whose errors are `UserError`s, with a hint for an unknown flag.
 
-    def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
+    If `common` names some settings, `--help` lists only their flags, and `--help-all` every flag.
+    """
+
+    def __init__(
+        self, prog: str, description: str | None = None, common: Sequence[str] = (), **options: Any
+    ) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
+        options.setdefault("add_help", not common)
         super().__init__(
             prog, description=description, allow_abbrev=False, formatter_class=formatter, **options
         )
+        if common:
+            short: dict[str, Any] = {"const": common, "nargs": 0, "default": argparse.SUPPRESS}
+            self.add_argument("-h", "--help", action=_ShortHelp, help="show common flags", **short)
+            self.add_argument("--help-all", action="help", help="show all flags")
 
     def error(self, message: str) -> NoReturn:
         unknown = re.match(r"unrecognized arguments: (--[^ =]*)", message)
@@ -253,6 +263,17 @@ class Parser(argparse.ArgumentParser):
             group.add_argument(flag, metavar="X", help=text.replace("%", "%%"), **options)
             if "_" in name:
                 group.add_argument(f"--{name}", help=argparse.SUPPRESS, **options)
+
+
+class _ShortHelp(argparse.Action):
+    """Prints the help with only the flags that `const` names, and exits."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        for action in parser._actions:
+            if action.option_strings and action.dest not in ("help", "help_all", *self.const):
+                action.help = argparse.SUPPRESS
+        parser.print_help()
+        parser.exit()
 
 
 class _Store(argparse.Action):

@@ -18,6 +18,10 @@ DESCRIPTION = """Fine-tune and score a transformers encoder on GLUE, or on your 
 
 Finished trials are kept in --save, so the same command resumes where it stopped.
 torchrun shares them among its ranks."""
+COMMON_FLAGS = (
+    *("config", "model", "save", "baseline", "tasks", "extra_tasks", "data_dir", "label_key"),
+    *("lr", "max_epochs", "seeds", "keep_models", "device"),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
-    parser = Parser("python -m glue_eval", DESCRIPTION)
+    parser = Parser("python -m glue_eval", DESCRIPTION, COMMON_FLAGS, usage="%(prog)s [options]")
     parser.add_argument(
         "--config",
         metavar="FILE",

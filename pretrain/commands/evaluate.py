@@ -3,9 +3,8 @@
 import logging
 
 from data_utils.readers.reading import ReadSettings
-from data_utils.support.options import Parser
 from data_utils.support.ranks import rank
-from pretrain.commands.arguments import add_flags, print_json
+from pretrain.commands.arguments import add_flags, command_parser, print_json
 from pretrain.tasks import MLM
 from pretrain.workflows.losses import (
     ROW_SETTINGS,
@@ -26,12 +25,11 @@ FLAGS = ("valid_data", *ROW_SETTINGS, "precision", "device", *ReadSettings.model
 
 
 def main(words: list[str]) -> None:
-    usage = "%(prog)s MODEL [MODEL ...] --valid-data X [options]"
-    parser = Parser("python -m pretrain evaluate", ABOUT, usage=usage)
+    parser = command_parser("evaluate", ABOUT, json_flag=True)
+    parser.usage = "%(prog)s MODEL [MODEL ...] --valid-data X [options]"
     add = parser.add_argument
     add("models", nargs="+", metavar="MODEL", help="a hub name, model folder, run or checkpoint")
     add("--config", metavar="FILE", help="a run's config")
-    add("--json", action="store_true", help="print JSON")
     add_flags(parser, FLAGS, "Rows")
     options = parser.parse_args(words)
     flags = {name: value for name, value in vars(options).items() if name in FLAGS}
