@@ -62,6 +62,10 @@ def continue_from(
     stored = past.spec
     stages = _with_appended_marked(stored.asked_stages, requested.stages)
     requested = requested.replace(stages=stages)
+    if requested.model.init == stored.pinned_init:  # As in the run's own config.yaml.
+        requested = requested.replace(
+            model=requested.model.model_copy(update={"init": stored.model.init})
+        )
     differences = list(_differences(past, requested, PASSES_TOLERANCE if counts_passes else 0))
     spec = requested.replace(start=stored.start, automatic=stored.automatic | requested.automatic)
 

@@ -14,6 +14,7 @@ from data_utils.support.options import Section, anchored, split_commas, validate
 from pretrain import tasks as registry
 from pretrain.planning.schedule import INSTEAD_OF_STAGES, SHORTHANDS, PassTokens, expand_schedule
 from pretrain.planning.settings import AUTO, ScheduleSettings, Settings, VocabularySettings
+from pretrain.planning.spec import RunSpec
 from pretrain.tasks.base import Task, check_name
 from pretrain.tasks.classify import LABELS, Classify
 from pretrain.tasks.labelled import LabelledTask
@@ -226,11 +227,18 @@ def make_tasks(settings: Settings) -> dict[str, Task]:
     return tasks
 
 
-def to_yaml(settings: Settings, tasks: dict[str, Task]) -> str:
-    """Return a config that repeats the run, with no shorthands and only these tasks' options."""
+def to_yaml(settings: Settings, tasks: dict[str, Task], spec: RunSpec | None = None) -> str:
+    """Return a config that repeats the run, with no shorthands and only these tasks' options.
+
+    With the run's `spec`, a starting model from the hub is pinned to its commit.
+    """
     options = {f"{name}_{key}" for name, task in tasks.items() for key, _ in task.options}
     omitted = {*SHORTHANDS, *SYNONYMS, *START_BLOCKS, "load", "local_rank"}
     values = settings.model_dump(include={*Settings.model_fields, *options} - omitted)
     values["stages"] = [stage.model_dump(exclude_defaults=True) for stage in settings.stages or []]
     values["glue"] = settings.glue and settings.glue.model_dump(exclude_unset=True)
+    if spec and spec.start.commit:
+        values["init"] = spec.pinned_init
+        if settings.teacher == spec.model.init:
+            values["teacher"] = spec.pinned_init
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)

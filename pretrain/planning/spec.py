@@ -170,6 +170,12 @@ class RunSpec(Frozen):
     asked: list[StageSpec] | None = None  # As configured, if that differs from `stages`.
 
     @property
+    def pinned_init(self) -> str | None:
+        """The starting model's name. A hub model's has the commit that the run began with."""
+        init, commit = self.model.init, self.start.commit
+        return f"{init.partition('@')[0]}@{commit}" if init and commit else init
+
+    @property
     def asked_stages(self) -> list[StageSpec]:
         return self.asked or self.stages
 

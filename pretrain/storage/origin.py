@@ -24,7 +24,7 @@ def starting_model(spec: RunSpec, cache_dir: str | None) -> Path | None:
     else:
         model = ModelFolder.open(init, cache_dir)
         if spec.start.commit not in (None, model.commit):  # The hub has a newer version by now.
-            model = ModelFolder.open(f"{init.partition('@')[0]}@{spec.start.commit}", cache_dir)
+            model = ModelFolder.open(str(spec.pinned_init), cache_dir)
         folder = model.path
     return cut_model(folder, spec.model.keep_layers, cache_dir)
 

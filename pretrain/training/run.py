@@ -96,7 +96,7 @@ def run_training(
     own_checkpoint = None if is_branch else resumed
 
     def begin() -> None:
-        folder.begin(run.spec, to_yaml(given or settings, plan.tasks), resumed)
+        folder.begin(run.spec, to_yaml(given or settings, plan.tasks, run.spec), resumed)
 
     if own_checkpoint and progress.step == plan.steps and not progress.needs_validation:
         advice = "" if settings.labels else " To train on, use `extend` or --add-tasks."

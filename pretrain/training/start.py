@@ -124,9 +124,8 @@ class Start:
                 if saved.progress.ends_stage and saved.progress.stage != last_stage:
                     models["previous"] = saved.encoder
         # A teacher from the hub that is also the starting model stays at the commit that it had.
-        if past and past.spec.start.commit and settings.teacher == past.spec.model.init:
-            name = str(settings.teacher).partition("@")[0]
-            models["teacher"] = f"{name}@{past.spec.start.commit}"
+        if past and settings.teacher == past.spec.model.init:
+            models["teacher"] = past.spec.pinned_init
         return {role: model for role, model in models.items() if model}
 
     @property

@@ -8,13 +8,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import kit
 from backbones.loading import save_model
 from data_utils.support import hub
 from kit import Process, Rig
-from mock_hub import MockHub
-from pretrain import UserError
+from mock_hub import COMMIT, MockHub
+from pretrain import Stopped, UserError
 
 NAME, WEIGHTS = "lab/tiny", "model.safetensors"
 
@@ -191,6 +192,32 @@ def test_a_revision_is_pinned_and_its_commit_recorded(tiny, server, served, tmp_
     run = kit.train(tmp_path / "run", **tiny | values)
     assert json.loads((run / "run.json").read_text())["start"]["commit"] == commit[0]
     assert "mark" in (run / "model/config.json").read_text()
+
+
+def test_a_runs_config_repeats_it_and_resumes_it_after_the_hub_has_moved_on(
+    tiny, server, served, tmp_path
+):
+    values = tiny | {"init": NAME, "tokenizer": None, "train_tokens": 2 * kit.STEP}
+    here, elsewhere = ({"cache_dir": str(tmp_path / name)} for name in ("here", "elsewhere"))
+    first = kit.train(tmp_path / "first", **values, **here)
+    with pytest.raises(Stopped):
+        kit.train(tmp_path / "stopped", **values, **here, time_limit=1e-9)
+
+    newer = shutil.copytree(served / "models" / NAME, tmp_path / "newer")
+    weights = {name: 2 * tensor for name, tensor in load_file(newer / WEIGHTS).items()}
+    save_file(weights, newer / WEIGHTS, {"format": "pt"})
+    server.revisions["main"] = "b" * 40, newer
+    moved = kit.train(tmp_path / "moved", **values, **elsewhere)
+    assert kit.metrics(moved) != kit.metrics(first)
+
+    repeated = kit.train(tmp_path / "repeated", config=first / "config.yaml", **elsewhere)
+    kit.assert_same_run(repeated, first)
+    stopped = tmp_path / "stopped"
+    kit.train(stopped, config=stopped / "config.yaml", time_limit=None, **elsewhere)
+    kit.assert_same_run(kit.train(stopped, **values, **elsewhere), first)  # Either command works.
+    assert f"init: {NAME}@{COMMIT}" in (stopped / "config.yaml").read_text()
+    with pytest.raises(UserError, match="init was"):
+        kit.train(stopped, **values | {"init": f"{NAME}@{'b' * 40}"}, **elsewhere)
 
 
 def test_a_gated_model_asks_for_a_login_and_a_busy_hub_is_asked_again(
