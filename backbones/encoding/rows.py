@@ -119,11 +119,16 @@ class Windowed(Encoded):
         return self.windows.batch(np.concatenate(numbers), multiple)
 
     def pool(self, logits: Any, rows: np.ndarray | None = None) -> Any:
-        import torch
-
         counts = self.counts if rows is None else self.counts[rows]
         if len(logits) == len(counts):
             return logits
+        if isinstance(logits, np.ndarray):  # From onnxruntime, which runs without torch.
+            if self.takes_mean:
+                return np.add.reduceat(logits, self.firsts) / counts[:, None]
+            return np.logaddexp.reduceat(logits, self.firsts) - np.log(counts)[:, None]
+
+        import torch
+
         pooled = [
             own.mean(0) if self.takes_mean else own.logsumexp(0) - math.log(len(own))
             for own in logits.split(counts.tolist())

@@ -28,6 +28,11 @@ def top_probability(logits: np.ndarray, temperature: float) -> np.ndarray:
     return 1 / np.exp(scaled - scaled.max(1, keepdims=True)).sum(1)
 
 
+def match_quantiles(values: list[float], before: np.ndarray, after: np.ndarray) -> list[float]:
+    """Return the values that have the same ranks among `after` as `values` have among `before`."""
+    return np.interp(values, np.sort(before), np.sort(after)).tolist()
+
+
 def best_threshold(probabilities: np.ndarray, true: np.ndarray) -> float:
     """Return the threshold with the best F1. It lies halfway between two of the probabilities."""
     order = np.argsort(-probabilities, kind="stable")

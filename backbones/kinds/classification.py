@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from backbones.kinds.acceptance import Acceptance, min_familiar_logit
 from backbones.kinds.base import (
     Answers,
     Kind,
@@ -18,12 +19,18 @@ from backbones.kinds.base import (
     where_finite,
     worst_errors,
 )
-from backbones.kinds.calibration import best_temperature, top_probability
+from backbones.kinds.calibration import best_temperature, match_quantiles
 from backbones.kinds.references import tuned_tfidf
 from data_utils.labelled.splits import Split, TaskData, Texts
+from data_utils.support.errors import UserError
 
 if TYPE_CHECKING:
     import torch
+
+# The chance that a bound on the accuracy is too high for the model that was measured. A successor
+# has trained on more labels than that model, which gives it a margin of its own.
+DEV_RISK, SUCCESSOR_RISK = 0.1, 0.2
+UNKNOWN_MARGIN = 1.0  # How far the logit of "no class" lies below that of the least familiar text.
 
 
 class Classification(Kind):
@@ -43,12 +50,79 @@ class Classification(Kind):
         return cross_entropy(logits, targets, reduction="sum")
 
     def calibrate(self, outputs: np.ndarray, labels: Sequence[Any]) -> Self:
-        """Choose the temperature at which the probabilities fit the dev set best."""
+        """Fit the temperature, and the thresholds of `predict --min-accuracy`, to the dev set."""
         temperature = best_temperature(outputs, self.targets(labels))
-        return replace(self, fitted={"temperature": temperature})
+        kind = replace(self, fitted={"temperature": temperature})
+        return kind._with_acceptance(outputs, labels, DEV_RISK)
+
+    def calibrate_successor(
+        self, held_out: np.ndarray, labels: Sequence[Any], before: np.ndarray, after: np.ndarray
+    ) -> Self:
+        """Calibrate a cosine classifier that has gone on to train on its held-out labels.
+
+        Each threshold is moved so that it passes the same share of the unlabelled texts as before.
+        The softmax gains a constant logit, which takes the confidence from text unlike any class.
+
+        Args:
+            held_out: The logits of the held-out rows, from the model before it trained on them.
+            labels: The class numbers of those rows.
+            before: That model's logits for some unlabelled texts. There may be none.
+            after: The final model's logits for the same texts.
+        """
+        temperature = best_temperature(held_out, self.targets(labels))
+        unknown = min_familiar_logit(held_out.max(1)) - UNKNOWN_MARGIN
+        old = replace(self, fitted={"temperature": temperature, "unknown_logit": unknown})
+        old = old._with_acceptance(held_out, labels, SUCCESSOR_RISK)
+        if not len(before):
+            return old
+        curve = old.fitted["acceptance"]
+        unknown, floor = match_quantiles([unknown, curve["min_logit"]], before.max(1), after.max(1))
+        new = replace(self, fitted={"temperature": temperature, "unknown_logit": unknown})
+        confidences = old.probabilities(before).max(1), new.probabilities(after).max(1)
+        moved = {
+            "min_logit": floor,
+            "thresholds": match_quantiles(curve["thresholds"], *confidences),
+        }
+        return replace(new, fitted={**new.fitted, "acceptance": curve | moved})
+
+    def _with_acceptance(self, outputs: np.ndarray, labels: Sequence[Any], risk: float) -> Self:
+        right = outputs.argmax(1) == self.targets(labels)
+        curve = Acceptance.fit(outputs, self.probabilities(outputs).max(1), right, risk)
+        return replace(self, fitted={**self.fitted, "acceptance": asdict(curve)})
+
+    def probabilities(self, outputs: np.ndarray) -> np.ndarray:
+        """Return (rows, classes). With an `unknown_logit`, a row sums to less than 1."""
+        unknown = np.full(len(outputs), self.fitted.get("unknown_logit", -np.inf))
+        logits = np.column_stack([outputs, unknown]) / self.fitted.get("temperature", 1.0)
+        weights = np.exp(logits - logits.max(1, keepdims=True))
+        return (weights[:, :-1] / weights.sum(1, keepdims=True)).round(6)
 
     def confidence(self, outputs: np.ndarray, texts: Texts) -> list[float]:
-        return top_probability(outputs, self.fitted.get("temperature", 1.0)).round(6).tolist()
+        return self.probabilities(outputs).max(1).tolist()
+
+    @property
+    def acceptance(self) -> Acceptance:
+        """The model's curve of accuracy against the share accepted. A `UserError` without one."""
+        if "acceptance" not in self.fitted:
+            raise UserError(
+                "this model holds no measurement of its own accuracy, so it can promise none. "
+                "Leave --min-accuracy out, or train it again: with --labels or, for a student, "
+                "with --score-on and labelled rows that its teacher has not seen."
+            )
+        return Acceptance(**self.fitted["acceptance"])
+
+    def accepted(self, outputs: np.ndarray, accuracy: float) -> list[bool]:
+        """Return whether each answer is among those that, together, are at least this accurate."""
+        is_confident = self.probabilities(outputs).max(1) >= self.acceptance.threshold(accuracy)
+        return (is_confident & (outputs.max(1) >= self.acceptance.min_logit)).tolist()
+
+    def alternatives(self, outputs: np.ndarray, count: int) -> list[list[dict[str, Any]]]:
+        """Return the `count` likeliest classes of each row after its answer."""
+        ranks = np.argsort(-outputs, kind="stable")[:, 1 : count + 1]
+        return [
+            [{"label": self.labels[number], "confidence": float(row[number])} for number in numbers]
+            for numbers, row in zip(ranks, self.probabilities(outputs), strict=True)
+        ]
 
     def decode(self, outputs: np.ndarray, texts: Texts) -> Answers:
         return where_finite(outputs, [self.labels[best] for best in outputs.argmax(axis=1)])

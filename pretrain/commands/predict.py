@@ -1,18 +1,20 @@
 """`predict`: a file's rows, with a model's answers beside them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from tempfile import TemporaryDirectory
+from typing import Any
 
+from backbones.model_folder import ModelFolder
+from data_utils.support.errors import UserError
 from data_utils.support.options import validate
 from pretrain.commands.arguments import command_parser
-
-if TYPE_CHECKING:
-    from pretrain.serving.predictor import Predictor
+from pretrain.serving.labelling import PredictSettings, label_file, load
+from pretrain.serving.predictor import Predictor
 
 
 def main(words: list[str]) -> None:
-    from pretrain.serving.labelling import PredictSettings
-
     parser = command_parser("predict", "Add a model's answers to the rows of a file.")
     parser.usage = "%(prog)s MODEL FILE --to OUT [options]"
     add = parser.add_argument
@@ -27,22 +29,36 @@ def main(words: list[str]) -> None:
 
 def predict(model: str | Path, file: str | Path, to: str | Path, **options: Any) -> Path:
     """Write the rows of `file` to `to`, with the model's answers. `options` are the command's."""
-    from pretrain.serving.labelling import PredictSettings, label_file
-
-    to = Path(to).expanduser()
-    label_file(model, Path(file).expanduser(), to, validate(PredictSettings, options))
+    to, settings = Path(to).expanduser(), validate(PredictSettings, options)
+    with _at_stage(model, settings.stage) as source:
+        label_file(source, Path(file).expanduser(), to, settings)
     return to
 
 
-def load_predictor(model: str | Path, **options: Any) -> "Predictor":
+def load_predictor(model: str | Path, **options: Any) -> Predictor:
     """Load a model as a function from a list of texts, or of pairs, to their answers.
 
-    It takes the models that `predict` takes, and its options `device`, `role` and `cache_dir`.
+    It takes the models that `predict` takes, and its options but for those that describe a file.
     """
-    from backbones.model_folder import ModelFolder
-    from pretrain.serving.labelling import PredictSettings
-    from pretrain.serving.predictor import predictor_for
-
     settings = validate(PredictSettings, options)
-    folder = ModelFolder.open(model, settings.cache_dir, for_prediction=True).path
-    return predictor_for(folder, settings.device, settings.role)
+    with _at_stage(model, settings.stage) as source:
+        return load(
+            ModelFolder.open(source, settings.cache_dir, for_prediction=True).path, settings
+        )
+
+
+@contextmanager
+def _at_stage(model: str | Path, stage: str | None) -> Iterator[str | Path]:
+    """Yield the model itself or, given a stage of a run, a temporary export of that stage."""
+    if not stage:
+        yield model
+        return
+    from pretrain.commands.export import export
+
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        folder = export(model, Path(scratch, "model"), stage=stage)
+        if ModelFolder(folder).kind == "encoder":
+            raise UserError(
+                f"at the stage '{stage}', {model} is an encoder with no task. Leave --stage out."
+            )
+        yield folder

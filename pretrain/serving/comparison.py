@@ -87,7 +87,7 @@ def compare_forms(
                 high=min(score + margin, 1),
                 change=compare(scores[name], scores[first_name]),
                 rows_per_s=len(sample) / timed[name][1],
-                device=form.device.type,
+                device=form.device_type,
                 megabytes=megabytes(form.folder),
             )
         )

@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
-import pyarrow as pa
 from pydantic import Field
 from tqdm import tqdm
 
-from backbones.kinds import kind_named
+from backbones.kinds import kind_from, kind_named
+from backbones.kinds.classification import Classification
 from backbones.model_folder import ModelFolder
 from data_utils.labelled import writing
 from data_utils.readers import tagged
@@ -25,33 +25,22 @@ from data_utils.support.errors import UserError
 from data_utils.support.options import CommaList, setting
 from pretrain.serving.finding import read_task_description
 from pretrain.serving.inputs import InputTable
-
-if TYPE_CHECKING:
-    from pretrain.serving.predictor import Predictor
+from pretrain.serving.predictor import Predictor, TaskPredictor, predictor_for
 
 log = logging.getLogger(__name__)
 
 EMBEDDED_KEYS = [("title", "text"), ("text",), ("sentence",), ("query",)]
-ENTITY = pa.struct(
-    {
-        "text": pa.string(),
-        "type": pa.string(),
-        "start": pa.int64(),
-        "end": pa.int64(),
-        "confidence": pa.float64(),
-    }
-)
-# A column's type in Parquet goes by its name, or else by that of its values in Python.
-TYPES: dict[object, Any] = {
-    "entities": pa.list_(ENTITY),
-    "embedding": pa.list_(pa.float32()),
-    str: pa.string(),
-    float: pa.float64(),
-    list: pa.list_(pa.string()),
-}
 
 
 class PredictSettings(Decoding):
+    min_accuracy: float | None = setting(
+        None,
+        "Mark as accepted the rows that together are at least this accurate, as in 0.95",
+        gt=0,
+        lt=1,
+    )
+    top: int | None = setting(None, "Add so many next likeliest labels, as alternatives", ge=1)
+    stage: str | None = setting(None, "Use the run's model as it was at the end of this stage")
     text_keys: Annotated[list[str], CommaList] | None = setting(
         None,
         "The one or two columns of text; by default those that the model was trained on",
@@ -68,11 +57,28 @@ class PredictSettings(Decoding):
     cache_dir: str | None = setting(None, "Where hub downloads go")
 
 
-def label_file(model: str | Path, source: Path, to: Path, settings: PredictSettings) -> None:
-    """Write `to`. The files are checked before the model is loaded."""
-    suffix = to.suffix.lower()
-    if suffix not in writing.SUFFIXES:
-        raise UserError(f"the name of {to} should end in one of {', '.join(writing.SUFFIXES)}.")
+def load(folder: Path, settings: PredictSettings) -> Predictor:
+    """Return the predictor for a model. Options that it cannot honour are refused first."""
+    if settings.min_accuracy or settings.top:
+        task = read_task_description(folder)
+        kind = task and kind_from(task)
+        if not isinstance(kind, Classification):
+            raise UserError(
+                "--min-accuracy and --top are for a model that gives each row one class. Leave "
+                "them out."
+            )
+        if settings.min_accuracy:
+            kind.acceptance.threshold(settings.min_accuracy)
+    predictor = predictor_for(folder, settings.device, settings.role)
+    if isinstance(predictor, TaskPredictor):
+        predictor.min_accuracy, predictor.top = settings.min_accuracy, settings.top
+    return predictor
+
+
+def check_destination(to: Path, source: Path, suffixes: Sequence[str] = writing.SUFFIXES) -> None:
+    """Refuse to write rows to a file of another format, or to one that holds the user's work."""
+    if to.suffix.lower() not in suffixes:
+        raise UserError(f"the name of {to} should end in one of {', '.join(suffixes)}.")
     if to.is_dir() or (to.exists() and source.exists() and to.samefile(source)):
         raise UserError(f"{to} is a folder, or the input itself. Give --to a new file.")
     if to.is_symlink() or (to.exists() and not ownership.is_ours(to)):
@@ -80,18 +86,23 @@ def label_file(model: str | Path, source: Path, to: Path, settings: PredictSetti
             f"{to} was not written by this program, or has been changed since, so it is not "
             "replaced. Give --to another name."
         )
+
+
+def label_file(model: str | Path, source: Path, to: Path, settings: PredictSettings) -> None:
+    """Write `to`. The files are checked before the model is loaded."""
+    suffix = to.suffix.lower()
+    check_destination(to, source)
     folder = ModelFolder.open(model, settings.cache_dir, for_prediction=True).path
     task = read_task_description(folder)
     takes_words = task is not None and kind_named(task["kind"]).takes_words
     table, keys = _open(source, task, takes_words, settings)
     total, types = _check(table, keys, takes_words, suffix)
 
-    from pretrain.serving.predictor import predictor_for
-
-    predictor = predictor_for(folder, settings.device, settings.role)
+    predictor = load(folder, settings)
     [example] = predictor.answer([["a"] * len(keys)])
-    names = {name: _unused_name(name, types) for name in example}
-    types |= {names[name]: TYPES.get(name, TYPES.get(type(example[name]))) for name in example}
+    names = {name: unused_name(name, types) for name in example}
+    for name, value in example.items():
+        types[names[name]] = _arrow_type(name, value) if suffix == ".parquet" else None
     plan = f"Reading {' and '.join(keys)}, and adding {' and '.join(names.values())}"
     log.info("%s", "; ".join([plan, *table.file.notes]))
     header = {name: table.file.header.get(name, name) for name in types}
@@ -144,7 +155,11 @@ def _check(
                 any_text = any_text or (cell is not None and has_text(str(cell)))
             if suffix == ".xlsx":
                 writing.check_fits_excel(total, row.values())
-        types = writing.column_types([row for _, row in chunk], types)
+        rows = [row for _, row in chunk]
+        if suffix == ".parquet":
+            types = writing.column_types(rows, types)
+        else:  # Only Parquet needs types, and so pyarrow, which is slow to import.
+            types |= dict.fromkeys(key for row in rows for key in row)
     table.file.warn_of_skipped()
     if not any_text:
         raise UserError(
@@ -154,7 +169,22 @@ def _check(
     return total, {field.name: field.type for field in table.file.schema or ()} or types
 
 
-def _unused_name(name: str, taken: Mapping[str, Any]) -> str:
+def _arrow_type(name: str, value: Any) -> Any:
+    """Return an added column's type in Parquet, by its name or else by one of its values."""
+    import pyarrow as pa
+
+    text, number, offset = pa.string(), pa.float64(), pa.int64()
+    entity = {"text": text, "type": text, "start": offset, "end": offset, "confidence": number}
+    by_name = {
+        "entities": pa.list_(pa.struct(entity)),
+        "alternatives": pa.list_(pa.struct({"label": text, "confidence": number})),
+        "embedding": pa.list_(pa.float32()),
+    }
+    by_value = {str: text, float: number, bool: pa.bool_(), list: pa.list_(text)}
+    return by_name.get(name, by_value.get(type(value)))
+
+
+def unused_name(name: str, taken: Mapping[str, Any]) -> str:
     """Number the name of an added column if the user has a column of that name."""
     folded = set(map(str.casefold, taken))
     names = (f"{name}_{number}" if number > 1 else name for number in count(1))
@@ -165,22 +195,25 @@ def _answered(
     table: InputTable,
     total: int,
     keys: Sequence[str],
-    predictor: "Predictor",
+    predictor: Predictor,
     names: Mapping[str, str],
     escapes_formulas: bool,
 ) -> Iterator[Record]:
     began = time.monotonic()
-    unanswered = 0
+    unanswered = accepted = 0
     with tqdm(total=total, unit="row", leave=False, disable=None) as bar:
         for chunk in table.chunks():
             answers = predictor.answer([[row.get(key) for key in keys] for _, row in chunk])
             unanswered += answers.count({})
+            accepted += sum(answer.get("accepted", 0) for answer in answers)
             for (_, row), answer in zip(chunk, answers, strict=True):
                 if escapes_formulas and writing.is_formula(row.get(keys[0])):
                     for entity in answer.get("entities", ()):  # The text gains an apostrophe.
                         entity.update(start=entity["start"] + 1, end=entity["end"] + 1)
                 yield row | {column: answer.get(name) for name, column in names.items()}
             bar.update(len(chunk))
-    log.info(f"{total:,} rows in {time.monotonic() - began:,.1f} s on {predictor.device.type}")
+    log.info(f"{total:,} rows in {time.monotonic() - began:,.1f} s on {predictor.device_type}")
+    if "accepted" in names:
+        log.info(f"{accepted:,} of them are accepted ({accepted / total:.0%})")
     if unanswered:
         log.info(f"{unanswered:,} of them have no text, and so no answer")

@@ -46,9 +46,11 @@ def check_exportable(folder: Path, to: Path) -> None:
         raise UserError(f"an ONNX export needs three more libraries: {INSTALL}")
     if (folder / ONNX_FILE).is_file():
         raise UserError(f"{folder} is an ONNX export already. Give the model that it came from.")
-    if megabytes(ModelFolder.open(folder).path) > MAX_MEGABYTES:
+    config = ModelFolder.open(folder).config_values
+    is_half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
+    if megabytes(ModelFolder.open(folder).path) * (2 if is_half else 1) > MAX_MEGABYTES:
         raise UserError(
-            f"the model is larger than the {MAX_MEGABYTES:,} MB that an ONNX file holds. "
+            f"in fp32 the model is larger than the {MAX_MEGABYTES:,} MB that an ONNX file holds. "
             "Make it smaller first, with smaller.yaml."
         )
     is_empty = to.is_dir() and not any(to.glob("[!.]*"))

@@ -1,4 +1,4 @@
-"""Predict with a task model or an embedder, in torch or in ONNX."""
+"""Predict with a task model or an embedder, in torch or in ONNX. ONNX imports no torch."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from backbones.device import choose_device, choose_precision
-from backbones.embedder import Embedder
 from backbones.encoding.rows import Tokenization
 from backbones.kinds import kind_from
+from backbones.kinds.classification import Classification
 from backbones.model_folder import ModelFolder
-from backbones.task_head import load_task_model
 from data_utils.labelled.splits import Texts
 from data_utils.readers.cells import has_text
 from data_utils.support.errors import UserError
+from data_utils.tokenizing.exported import ExportedTokenizer
 from pretrain.serving.finding import ONNX_FILE, read_task_description
 from pretrain.serving.runtime import Session
 
@@ -33,7 +32,12 @@ class Predictor:
         self.is_onnx = (folder / ONNX_FILE).is_file()
         if self.is_onnx and device not in ("auto", "cpu"):
             raise UserError("an ONNX export is run on the CPU here. Leave device out.")
-        self.device = choose_device("cpu" if self.is_onnx else device, 0)
+        self.device: Any = "cpu"
+        if not self.is_onnx:
+            from backbones.device import choose_device
+
+            self.device = choose_device(device, 0)
+        self.device_type = str(self.device).partition(":")[0]
 
     def __call__(self, texts: Sequence[str | Sequence[str]]) -> list[dict[str, Any]]:
         if isinstance(texts, str):
@@ -74,6 +78,9 @@ class Predictor:
 class TaskPredictor(Predictor):
     """Predicts with a fine-tuned model, through the same code that the harness scores it with."""
 
+    min_accuracy: float | None = None  # With it, the answers say whether they are `accepted`.
+    top: int | None = None  # With it, they list so many `alternatives`.
+
     def __init__(self, folder: Path, description: dict[str, Any], device: str) -> None:
         super().__init__(folder, device)
         self.description = description
@@ -82,11 +89,18 @@ class TaskPredictor(Predictor):
         self.text_count = 1 if self.takes_words else len(self.kind.task.text_keys) or None
         length = description["max_length"]
         model = ModelFolder(folder)
-        self.tokenization = Tokenization.of_model(model, length or "auto")
         if self.is_onnx:
             self.model: Any = Session(folder)
         else:
+            from backbones.task_head import load_task_model
+
             self.model = load_task_model(model, self.kind.auto_class).to(self.device)
+        if self.is_onnx and length and ExportedTokenizer.exists(folder):
+            tokenizer = ExportedTokenizer(folder, split_special_tokens=True)
+            segments = "token_type_ids" in self.model.input_names
+            self.tokenization = Tokenization(tokenizer, length, length, segments)
+        else:
+            self.tokenization = Tokenization.of_model(model, length or "auto")
         if description.get("windows"):
             self.tokenization = self.tokenization._replace(windows=True)
         if self.takes_words and not length:  # Other programs may use another tag scheme.
@@ -97,18 +111,31 @@ class TaskPredictor(Predictor):
 
     def outputs(self, texts: Texts) -> np.ndarray:
         examples = self.kind.encode(texts, self.tokenization)
+        if self.is_onnx:
+            return examples.answers(examples.pool(self.model.infer(examples.model_rows)))
+
+        from backbones.device import choose_precision
+
         logits = examples.predict(self.model, self.device, choose_precision("auto", self.device))
         return examples.answers(logits.numpy())
 
     def columns(self, cells: Cells) -> Columns:
         texts = self.texts_of(cells)
-        return self.kind.columns(self.outputs(texts), texts, cells)
+        outputs = self.outputs(texts)
+        columns = self.kind.columns(outputs, texts, cells)
+        if isinstance(self.kind, Classification) and self.min_accuracy:
+            columns["accepted"] = self.kind.accepted(outputs, self.min_accuracy)
+        if isinstance(self.kind, Classification) and self.top:
+            columns["alternatives"] = self.kind.alternatives(outputs, self.top)
+        return columns
 
 
 class VectorPredictor(Predictor):
     """Encodes texts with an embedder. `role`, "query" or "document", selects the prompt."""
 
     def __init__(self, folder: Path, device: str, role: str = "document") -> None:
+        from backbones.embedder import Embedder
+
         super().__init__(folder, device)
         self.role = role
         self.embedder = Embedder(

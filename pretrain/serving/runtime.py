@@ -1,16 +1,21 @@
 """Run an ONNX export with onnxruntime, in place of the torch model that it came from."""
 
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-import torch
-from torch.nn.utils.rnn import pad_sequence
+import numpy as np
 
+from backbones.encoding.rows import cut
+from backbones.rows import TokenRows
 from data_utils.support.errors import UserError
+from data_utils.support.pool import usable_cores
 from pretrain.serving.finding import ONNX_FILE
 
+BATCH_TOKENS = 1024
 LIBRARIES = ("onnxruntime", "onnx", "onnxscript")
 INSTALL = "pip install onnx onnxruntime onnxscript"
 
@@ -20,7 +25,7 @@ def has_onnx() -> bool:
 
 
 class Session:
-    """Runs the graph. Call it with tensors named as the graph's inputs, to get its one output."""
+    """Runs the graph. `infer` takes the place of `backbones.inference.infer`."""
 
     def __init__(self, folder: Path) -> None:
         if not find_spec("onnxruntime"):
@@ -31,7 +36,7 @@ class Session:
         file = folder / ONNX_FILE
         self.is_int8 = b"DynamicQuantizeLinear" in file.read_bytes()
         # In int8 the threads share out the rows, and otherwise the work of each operator.
-        options.intra_op_num_threads = 1 if self.is_int8 else torch.get_num_threads()
+        options.intra_op_num_threads = 1 if self.is_int8 else _thread_count()
         options.log_severity_level = 3
         try:
             self.session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
@@ -39,19 +44,40 @@ class Session:
             raise UserError(f"{file} cannot be loaded ({error!s:.200}). Export it again.") from None
         self.input_names = [node.name for node in self.session.get_inputs()]
 
-    def __call__(self, **inputs: torch.Tensor) -> torch.Tensor:
-        arrays = {name: inputs[name].numpy() for name in self.input_names}
-        if not self.is_int8:
-            return torch.from_numpy(self.session.run(None, arrays)[0])
+    def infer(self, ids: TokenRows) -> np.ndarray:
+        """Return (rows, outputs) or, if the graph has an output for each token, (tokens, outputs).
 
-        # In int8, one scale is computed for all activations of a call. Each row is therefore run
-        # alone and unpadded, so that its output does not depend on the rest of the batch.
-        rows = [
-            {name: values[row : row + 1, :length] for name, values in arrays.items()}
-            for row, length in enumerate(arrays["attention_mask"].sum(1).tolist())
-        ]
-        threads = min(torch.get_num_threads(), len(rows))
+        A batch holds rows of one length, so nothing is padded. In int8, one scale is computed for
+        all activations of a call, so each row is run alone and does not depend on the others.
+        """
+
+        def run(rows: np.ndarray) -> np.ndarray:
+            batch = ids.batch(rows)
+            inputs = {name: batch[name].astype(np.int64) for name in self.input_names}
+            return self.session.run(None, inputs)[0]
+
+        batches = []
+        for length in set(ids.lengths.tolist()):
+            size = 1 if self.is_int8 else max(BATCH_TOKENS // length, 1)
+            batches += cut(np.flatnonzero(ids.lengths == length), size)
+        threads = min(_thread_count(), len(batches)) if self.is_int8 else 1
         with ThreadPoolExecutor(threads) as pool:
-            run_all = pool.map if threads > 1 else map
-            outputs = list(run_all(partial(self.session.run, None), rows))
-        return pad_sequence([torch.from_numpy(output[0]) for [output] in outputs], batch_first=True)
+            outputs = [
+                row for batch in (pool.map if threads > 1 else map)(run, batches) for row in batch
+            ]
+        return np.vstack([outputs[place] for place in np.concatenate(batches).argsort()])
+
+    def __call__(self, **inputs: Any) -> Any:
+        import torch
+
+        real = inputs["attention_mask"].numpy() > 0
+        fields = {name: inputs[name].numpy()[real] for name in inputs if name != "attention_mask"}
+        return torch.from_numpy(self.infer(TokenRows(fields, real.sum(1), 0, 0)))
+
+
+def _thread_count() -> int:
+    """Return as many threads as torch uses, or would use."""
+    if "torch" in sys.modules:
+        return sys.modules["torch"].get_num_threads()
+    wanted = os.environ.get("OMP_NUM_THREADS", "")
+    return int(wanted) if wanted.isdecimal() and int(wanted) else usable_cores()
