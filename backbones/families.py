@@ -3,6 +3,12 @@
 Packing gives silently wrong results if a family's masks or positions are mishandled, so only the
 families in `FAMILIES` are packed. The tests check that each gives the same outputs packed and
 alone. Any other encoder runs through its standard forward pass, and is described from its config.
+
+DeBERTa and MPNet add relative positions to their attention scores, so they keep transformers'
+attention with a dense mask. Among the unpacked encoders, one whose outputs depend on padding (FNet,
+ConvBERT) batches only examples of equal length. BigBird switches to full attention at its first
+short example. transformers zeroes Funnel's padding embedding on loading, so its resume is not exact
+to the bit.
 """
 
 from collections.abc import Mapping

@@ -3,6 +3,11 @@
 State that must survive a checkpoint is kept on the model. Its config lists the heads that were
 never trained, and its `side_files` attribute holds the other files of its folder, such as an
 embedder's pooling.
+
+These folders also load: a config with no `model_type` or named bert_config.json, which is taken as
+BERT's; names that start with `module.` or `_orig_mod.`; and weights inside a training script's
+dict. Tensors that have no place in the model are dropped with a warning. pytorch_model.bin is read
+with torch's weights-only loader.
 """
 
 import json

@@ -2,6 +2,11 @@
 
 A token that is in both vocabularies keeps its embedding. Any other token starts from the mean
 embedding of its pieces in the old vocabulary.
+
+A token that the old pieces cannot encode gets random values with the old rows' mean and spread. In
+a transfer, a new token's output bias is lowered by 1 for each piece beyond the first; otherwise
+thousands of new tokens would each be as likely as their pieces. Special tokens are matched by role,
+and a model that counts positions from the padding token's id must keep that id.
 """
 
 import logging

@@ -5,6 +5,10 @@
 Needs the `bench` extra. Each row is measured in a fresh process, while this one samples its memory
 and its folder. The cache is empty, except for the row in which a file has been added. `prepare` is
 timed up to the finished split, with near copies found.
+
+`datasets.map` is timed for the batched `map` alone, with a process per core, on paragraphs that are
+already in Arrow; its disk figure includes that copy. The larger corpus is ten copies of the
+smaller, so its words are soon all cached. Memory is the private memory (USS) of all processes.
 """
 
 import argparse

@@ -4,6 +4,9 @@
 
 All variants train for the same tokens on the search collection's documents. Each is then scored on
 search as it is, and on each task after fine-tuning on 100 and on 1,000 labelled rows.
+
+The variants are MLM alone, and MLM with `tdr`, `sd` and `ict` under three schedules. Intervals are
+Welch's, over three seeds of both pretraining and fine-tuning, and do not cover the choice of rows.
 """
 
 import argparse

@@ -5,6 +5,15 @@
 Each contender lives in its own process, so that none inherits another's allocator or memory. They
 take turns, a few steps at a time, and only one runs at any moment. Without a corpus, it makes up a
 text and needs no network.
+
+"Stock" is BertForMaskedLM as transformers' run_mlm example uses it: concatenated full rows, its
+collator, clipping and fused AdamW. "Masked-only head" runs its head on the masked positions alone,
+and "compiled" also puts the embeddings, each layer and the head through torch.compile. A step is 32
+rows of 128 tokens, or 8 at Base size. A ratio is the median of the ratios within each turn.
+
+Utilisation is useful FLOP/s over those of a 2048 x 2048 matrix product. Useful work per token is 6
+FLOPs for each weight of the layers, the same for the head on 15% of the tokens, and attention. Peak
+memory is the most resident memory, less the idle process, the weights and AdamW's moments.
 """
 
 import argparse

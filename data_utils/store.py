@@ -2,6 +2,27 @@
 
 `tokens` and `flags` are in file order. The per-document arrays are sorted by document hash, so the
 split that a document falls in does not depend on its position in the corpus.
+
+The files of format 2 are below. Arrays are raw and little-endian.
+
+store.json              format_version, counts, the detected formats, and `key`, a content hash
+tokenizer/              the tokenizer, for stock transformers
+parts.bin               per part, in file order: a 32-byte name, then its bytes and tokens as int64
+parts/NAME              the ids without CLS or SEP, as uint16 (uint32 above 65,536 entries); then
+                        a uint8 of flags per token; then a compressed index, which lets another
+                        store include the part
+hashes.bin              uint64 per document: the first 8 bytes of the SHA-256 of its ids, ascending
+starts.bin              int64 per document: its first token's position among those of all parts
+offsets.bin             int64, one more than the documents: their cumulative lengths
+token_counts.bin        int64 per id: its number of occurrences
+document_frequency.bin  int64 per id: the number of documents that contain it
+signatures.bin          64 bytes per document: its MinHash signature
+groups.bin              int64 per document: the lowest index among its (near) duplicates
+
+The flags are 1 for the start of a word, 2 for a capital in the raw text and 4 for the start of a
+sentence. A word starts after white space, and each punctuation mark and CJK character is a word.
+If `has_signatures` is false, the last two files are absent and are computed at each start. Format 1
+has tokens.bin and flags.bin in place of the parts.
 """
 
 import mmap

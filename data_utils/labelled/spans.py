@@ -1,4 +1,9 @@
-"""Convert entities that are given by character offsets into words with tags."""
+"""Convert entities that are given by character offsets into words with tags.
+
+A span always stays as it was marked. If at least 5% of the spans start or end inside a word, the
+parts that they leave out are stored in task.json as `affixes`, and are cut off every word in
+`predict` too. Otherwise only the marked word is cut, which `predict` cannot repeat.
+"""
 
 import re
 from bisect import bisect_left, bisect_right

@@ -2,6 +2,11 @@
 
 Each tool is recognised by fields that only it writes. Where several people answered, the majority
 counts. A row that has no majority is marked as disputed.
+
+Label Studio gives choices, taxonomies (as "Parent > Child"), ratings and spans. Its ground truth
+outranks other annotations, and cancelled ones do not count. Prodigy's rows count if their `answer`
+is "accept", and Argilla's responses if they are submitted. Qualtrics has two further header rows,
+which are omitted.
 """
 
 import json

@@ -1,4 +1,9 @@
-"""Choose a task's text and label columns. If two choices fit, refuse and name the setting."""
+"""Choose a task's text and label columns. If two choices fit, refuse and name the setting.
+
+A column could hold labels if it is named `class`, `category`, `target` or `score`, or if its values
+repeat. Failing those, any column could, except ids, dates and constants. Case, spaces and
+underscores in a name are ignored.
+"""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Read CSV and TSV files."""
+"""Read CSV and TSV files.
+
+Comma, tab, semicolon and bar are detected as separators. A TSV file is read with or without CSV
+quoting, whichever gives more rows of the right width.
+"""
 
 import csv
 import re

@@ -1,4 +1,9 @@
-"""Read the table in an Excel workbook, with each cell as the text that Excel shows."""
+"""Read the table in an Excel workbook, with each cell as the text that Excel shows.
+
+Dates are written like 2024-03-01. Hidden columns, hidden sheets and short sheets of notes are
+omitted and named, but hidden rows are read. A text that is a formula with no saved result is a bad
+record.
+"""
 
 import math
 import re

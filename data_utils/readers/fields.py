@@ -1,4 +1,9 @@
-"""Choose the fields of a corpus's records that hold the text."""
+"""Choose the fields of a corpus's records that hold the text.
+
+Without `text_key` or a field named `text`, a field is chosen if it holds over four times as much
+prose as any other in the first 128 records, or 1.5 times for a usual name such as `body`. A
+labelled task's file gives both texts of a pair, or its `tokens` joined, and never its labels.
+"""
 
 import re
 from collections import Counter

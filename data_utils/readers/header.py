@@ -1,4 +1,9 @@
-"""Find the header of a CSV file or a sheet, and turn the rows below it into records."""
+"""Find the header of a CSV file or a sheet, and turn the rows below it into records.
+
+A title, empty rows and Excel's `sep=` line may come first. The header is the first row that fills
+the columns or names a text column, and is never below a row of sentences. A first row that has a
+number or a sentence is data, and the columns are then named 1, 2 and so on.
+"""
 
 import re
 from collections import Counter

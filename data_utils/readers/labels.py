@@ -1,6 +1,25 @@
 """Decide what labels mean: classes, amounts, or a mark for "no label".
 
 If two readings fit, the error names the setting that chooses between them.
+
+Unless `unlabelled` is set, these marks are read as follows:
+
+-                 a class beside labels such as + or ++, and otherwise no label
+N/A, null, ?      no label among numbers, and refused among words
+-1                a value beside other negative numbers, beside 1 alone, or beside 0 and 1 if it has
+                  5% of the rows; no label among words or throughout a test file; otherwise refused
+None              among numbers, no label if it has under 5% of the rows, and otherwise refused
+another word      among numbers, a class if it has 5% of the rows, and otherwise refused
+
+Unless `kind` is set, the first rule that fits decides what numbers are:
+
+1. Classes, if they have leading zeros or the column is named `class` or `category`.
+2. Classes, if there are at most ten distinct integers.
+3. Amounts, if the column's name has the word `score`, `rating`, `price` or `amount`.
+4. Classes, if they are integers that count from 0 or 1 with few gaps.
+5. Amounts, if they are fractions on a scale up to 10, mostly distinct, or of over 200 values.
+
+Any others, such as the codes 401.9 and 250.01, are refused.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Extract the decoded bodies of e-mail messages from .eml and mbox files."""
+"""Extract the decoded bodies of e-mail messages from .eml and mbox files.
+
+Quoted replies are kept. Headers, including the subject, and attachments are omitted. An encrypted
+or undecodable message is a bad record.
+"""
 
 import codecs
 import email

@@ -1,4 +1,8 @@
-"""Extract the text of HTML and Markdown, without markup, menus or code blocks."""
+"""Extract the text of HTML and Markdown, without markup, menus or code blocks.
+
+Markdown also loses its front matter, link targets, images and template tags. `data_format: text`
+reads either format with its markup.
+"""
 
 import re
 import warnings

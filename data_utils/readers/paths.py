@@ -1,4 +1,10 @@
-"""Expand a corpus's paths, folders and globs into files."""
+"""Expand a corpus's paths, folders and globs into files.
+
+Folders are read recursively, in order of name, and a file that the user names is always read. A
+task's folder (a `train` file beside a `dev`, `valid` or `test` one) gives only its training file,
+so that scored rows are not pretrained on. A BEIR collection gives its corpus.jsonl, and a brat
+folder its .txt files.
+"""
 
 import glob
 import logging

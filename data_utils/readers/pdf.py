@@ -1,4 +1,8 @@
-"""Extract a PDF's text layer, without headers or line numbers, and join it into paragraphs."""
+"""Extract a PDF's text layer, without headers or line numbers, and join it into paragraphs.
+
+Text is read in its stored order, so a table's cells run together and a footnote stays where the
+page has it. A page counts as a scan if it has under 100 characters and images cover over 40% of it.
+"""
 
 import re
 import unicodedata

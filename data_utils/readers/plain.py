@@ -1,4 +1,9 @@
-"""Plain text, WikiText and WikiExtractor's output: where their documents and paragraphs end."""
+"""Plain text, WikiText and WikiExtractor's output: where their documents and paragraphs end.
+
+The layout `auto` is `wrapped` if most lines stop at one width in mid-sentence, `lines` if there is
+no blank line and most lines hold several sentences, and otherwise `blocks`. A file does not say
+whether its blank lines separate documents or paragraphs, so documents are assumed.
+"""
 
 import re
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,9 @@
-"""Split paragraphs into sentences, and very long paragraphs into chunks."""
+"""Split paragraphs into sentences, and very long paragraphs into chunks.
+
+sentencex is not told the language, so it can split after an abbreviation that is not English. A
+"sentence" of over 256 tokens is later cut between words into runs of about 48, unless the text was
+presplit.
+"""
 
 import re
 

@@ -1,4 +1,9 @@
-"""Sentences with a tag for each word, in CoNLL's columns."""
+"""Sentences with a tag for each word, in CoNLL's columns.
+
+A sentence ends at a blank line, at a new id in a column of sentence ids, or where a word counter
+restarts. Tabs, spaces, commas, semicolons or bars separate the columns. If two columns hold
+entities, `label_key` chooses one by its number from 1, and `text_keys` chooses the words.
+"""
 
 import csv
 import re

@@ -1,4 +1,8 @@
-"""Extract the text that Word shows in a .docx file, with tracked changes accepted."""
+"""Extract the text that Word shows in a .docx file, with tracked changes accepted.
+
+Tables and text boxes are read. Hidden text, ruby readings, headers, footers, footnotes, comments
+and the table of contents are omitted.
+"""
 
 import re
 import zipfile

@@ -2,6 +2,10 @@
 
 A new entry joins the first pieces of a word. It is added to the tokenizer's model, so it matches
 only at the start of a word. transformers' `add_tokens` would also match inside other words.
+
+Repeats within one document count less, and numbers are never added. A WordPiece entry is skipped if
+it would give any word of the corpus more pieces. In byte BPE each entry is one more merge, so a
+word of four pieces takes three entries.
 """
 
 import heapq

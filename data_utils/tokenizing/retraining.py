@@ -1,4 +1,7 @@
-"""Train a tokenizer on new text, with the algorithm, casing and special tokens of another."""
+"""Train a tokenizer on new text, with the algorithm, casing and special tokens of another.
+
+A new WordPiece tokenizer keeps accents and vowel signs, even if the old one strips them.
+"""
 
 import io
 import json

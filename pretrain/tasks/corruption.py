@@ -1,4 +1,9 @@
-"""Tasks that corrupt the text and predict how: corrupted tokens and shuffled trigrams."""
+"""Tasks that corrupt the text and predict how: corrupted tokens and shuffled trigrams.
+
+Corruption keeps an example's length, which would otherwise reveal the label: each insertion is
+balanced by replacing two tokens with one. `tc` reports the area under the ROC curve, because one
+class is so common that accuracy would hide what the model has learnt.
+"""
 
 from itertools import permutations
 from typing import TYPE_CHECKING

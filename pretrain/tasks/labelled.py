@@ -1,4 +1,7 @@
-"""A file of labelled texts or text pairs as a task. ERNIE's relevance task, `ir`, is one."""
+"""A file of labelled texts or text pairs as a task. ERNIE's relevance task, `ir`, is one.
+
+Rows are drawn at random with replacement, and each rank holds the file in memory.
+"""
 
 import hashlib
 import logging

@@ -1,4 +1,9 @@
-"""Replaced-token detection (ELECTRA), implemented with the public task interface."""
+"""Replaced-token detection (ELECTRA), implemented with the public task interface.
+
+The loss is the generator's MLM loss plus `rtd_weight` times the mean binary cross-entropy. In a
+step with `rtd`, the generator does the `mlm`. If that is every step, `mlm` is not scored, and the
+export has an MLM head only if the starting model had one.
+"""
 
 from typing import TYPE_CHECKING, Literal
 

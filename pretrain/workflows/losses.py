@@ -1,4 +1,8 @@
-"""Measures several models' MLM losses on the same held-out rows and masks, for `evaluate`."""
+"""Measures several models' MLM losses on the same held-out rows and masks, for `evaluate`.
+
+The masks also depend on the batch size. Text that the user names is scored in full, whether or not
+a model was trained on it. A model with no trained MLM head gets no loss.
+"""
 
 import logging
 from dataclasses import dataclass

@@ -1,4 +1,10 @@
-"""A study: a config's variants, trained over several seeds on equal tokens and scored alike."""
+"""A study: a config's variants, trained over several seeds on equal tokens and scored alike.
+
+Variants that differ in masking, row length, batch size or `eval_rows` are scored again from their
+checkpoints, on rows of the shortest length with 15% of the tokens masked one by one. Variants with
+another tokenizer or other task options get separate columns, and only their fine-tuning scores are
+compared.
+"""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""The types of results.json. docs/finetune.md describes its fields.
+"""The types of results.json. docs/formats.md describes its fields.
 
 Only the fields that the code reads are declared, and the others pass through unchanged. A field
 has a default if it is optional, or if an earlier release did not write it.

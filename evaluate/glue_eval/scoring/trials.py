@@ -1,6 +1,10 @@
 """Trials (one fine-tuning each), and the folders in which finished ones are stored.
 
 A trial's folder is written atomically, and its record holds every input that its result depends on.
+
+A baseline's records are also kept in the cache's `trials` folder, so that all runs from one
+starting model share them. They hold answers but no text or weights, and serve only the same code,
+libraries and device.
 """
 
 import hashlib
