@@ -6,7 +6,7 @@ import sys
 from data_utils.support.console import run_command
 from data_utils.support.errors import UserError, suggest
 from data_utils.support.ranks import rank
-from pretrain.commands.arguments import USAGE
+from pretrain.commands.usage import USAGE
 from pretrain.training.stopping import Stopped
 
 # Each is a module of pretrain.commands. Training is the command without a name.

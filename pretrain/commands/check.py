@@ -9,7 +9,8 @@ from data_utils.support.options import format_count
 from data_utils.support.ranks import rank
 from pretrain.batching.corpora import check_paths
 from pretrain.batching.data import log_passes, passes_over
-from pretrain.commands.arguments import command_parser, parse, print_json
+from pretrain.commands.arguments import parse, print_json
+from pretrain.commands.usage import command_parser
 from pretrain.planning.loading import validate_settings
 from pretrain.planning.plan import format_stages
 from pretrain.planning.settings import Settings

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from pretrain.commands.arguments import command_parser, parse
+from pretrain.commands.arguments import parse
+from pretrain.commands.usage import command_parser
 from pretrain.workflows.study import read_study, run_study
 
 ABOUT = "Run a study. Settings given as flags apply to all its variants; --save is its folder."

@@ -4,7 +4,8 @@ import logging
 
 from data_utils.readers.reading import ReadSettings
 from data_utils.support.ranks import rank
-from pretrain.commands.arguments import add_flags, command_parser, print_json
+from pretrain.commands.arguments import add_flags, print_json
+from pretrain.commands.usage import command_parser
 from pretrain.tasks import MLM
 from pretrain.workflows.losses import (
     ROW_SETTINGS,

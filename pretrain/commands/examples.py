@@ -2,7 +2,8 @@
 
 from data_utils.support.errors import UserError
 from pretrain.batching.corpora import check_paths
-from pretrain.commands.arguments import command_parser, parse, print_json
+from pretrain.commands.arguments import parse, print_json
+from pretrain.commands.usage import command_parser
 from pretrain.planning.loading import validate_settings
 from pretrain.training.setup import set_up
 from pretrain.workflows import examples

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from data_utils.support.errors import UserError, suggest
-from pretrain.commands.arguments import command_parser
+from pretrain.commands.usage import command_parser
 from pretrain.workflows.exports import export_weights
 
 FORMATS = ("transformers", "onnx")

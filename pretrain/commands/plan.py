@@ -1,6 +1,7 @@
 """`plan`: a run's stages, budgets and steps. It needs no data, unless a budget depends on it."""
 
-from pretrain.commands.arguments import command_parser, parse, print_json
+from pretrain.commands.arguments import parse, print_json
+from pretrain.commands.usage import command_parser
 from pretrain.planning.loading import validate_settings
 from pretrain.planning.plan import format_stages
 from pretrain.planning.settings import Settings

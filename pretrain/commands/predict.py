@@ -9,7 +9,7 @@ from typing import Any
 from backbones.model_folder import ModelFolder
 from data_utils.support.errors import UserError
 from data_utils.support.options import validate
-from pretrain.commands.arguments import command_parser
+from pretrain.commands.usage import command_parser
 from pretrain.serving.labelling import PredictSettings, label_file, load
 from pretrain.serving.predictor import Predictor
 

@@ -2,7 +2,8 @@
 
 from data_utils.prepare import prepare
 from pretrain.batching.corpora import check_paths
-from pretrain.commands.arguments import command_parser, parse, print_json
+from pretrain.commands.arguments import parse, print_json
+from pretrain.commands.usage import command_parser
 from pretrain.planning.loading import validate_settings
 from pretrain.planning.sources import all_sources, corpus_weights, training_sources
 from pretrain.training.start import Start

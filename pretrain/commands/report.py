@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pretrain.commands.arguments import command_parser
+from pretrain.commands.usage import command_parser
 from pretrain.verdict.report import write_report
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from data_utils.support.errors import UserError
-from pretrain.commands.arguments import command_parser
+from pretrain.commands.usage import command_parser
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 ABOUT = """\

@@ -8,7 +8,8 @@ from pathlib import Path
 from data_utils.support.errors import UserError
 from data_utils.support.options import Parser
 from data_utils.support.ranks import rank, world_size
-from pretrain.commands.arguments import USAGE, command_parser, parse
+from pretrain.commands.arguments import parse
+from pretrain.commands.usage import USAGE, command_parser
 from pretrain.planning.continuation import NeedsBranch
 from pretrain.planning.loading import validate_settings
 from pretrain.verdict.outcome import format_outcome, format_task_outcome
