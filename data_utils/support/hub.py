@@ -39,6 +39,8 @@ MORE_FILES = [
     "spm.model",
     "bert_config.json",
     "modules.json",
+    "task.json",  # Without it, a classifier of ours would be taken for an embedder.
+    "training_rows.json",
     "*sentence_*.json",
     f"{MODULE}/*.json",
     f"{MODULE}/*.txt",
