@@ -3,12 +3,14 @@
 import json
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -203,6 +205,13 @@ def assert_same_run(a, b):
 def write_config(path, **values):
     path.write_text(json.dumps(values, default=str), encoding="utf-8")  # JSON is YAML
     return str(path)
+
+
+def guides():
+    """Return the README and the pages in the first column of its table of guides."""
+    readme = Path(__file__).parents[1] / "README.md"
+    table = readme.read_text("utf-8").partition("| Guides |")[2]
+    return [readme, *(readme.parent / name for name in re.findall(r"\n\| \[.*?\]\((.*?)\)", table))]
 
 
 def free_port():

@@ -3,10 +3,12 @@
 A test checks that the page is up to date.
 """
 
+import re
 from pathlib import Path
 
 import yaml
 
+from data_utils.readers.options import TaskReading
 from glue_eval.config import ExtraTask, GlueSettings
 from pretrain.planning.loading import task_options_section
 from pretrain.planning.settings import SECTIONS
@@ -14,6 +16,7 @@ from pretrain.tasks import registered
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
 HEADER = "| Setting | Default | Meaning |\n|---|---|---|\n"
+READING = TaskReading.model_fields.keys() - {"split"}  # The run's `split` is another setting.
 
 
 def fields_by_heading():
@@ -34,21 +37,33 @@ def fields_by_heading():
     return fields
 
 
-def row(name, field):
-    default = ""
-    if not field.is_required() and field.default not in (None, [], {}):
-        text = yaml.safe_dump(field.default, default_flow_style=True, width=999)
-        default = f"`{text.splitlines()[0]}`"
-    return f"| `{name}` | {default} | {field.description} |\n"
+def rows(fields, described):
+    """Yield the table's rows. Settings with the same default and description share one.
+
+    The options for reading files recur. Those that are `described` already are only named.
+    """
+    names = {}
+    for name, field in fields.items():
+        default = ""
+        if not field.is_required() and field.default not in (None, [], {}):
+            text = yaml.safe_dump(field.default, default_flow_style=True, width=999)
+            default = f"`{text.splitlines()[0]}`"
+        cells = f"{default} | {field.description}"
+        if re.sub("^(ir|pairs)_", "", name) in described & READING:
+            cells = " | As under [Labels](#labels) and [Data](#data)"
+        names.setdefault(cells, []).append(f"`{name}`")
+    for cells, shared in names.items():
+        yield f"| {', '.join(shared)} | {cells} |\n"
 
 
 def page():
     text = PAGE.read_text(encoding="utf-8")
+    described = set()
     for heading, fields in fields_by_heading().items():
         start = text.index(HEADER, text.index(f"# {heading}\n")) + len(HEADER)
         end = text.index("\n\n", start - 1) + 1
-        rows = "".join(row(name, field) for name, field in fields.items())
-        text = text[:start] + rows + text[end:]
+        text = text[:start] + "".join(rows(fields, described)) + text[end:]
+        described |= fields.keys()
     return text
 
 

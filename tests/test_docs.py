@@ -13,7 +13,7 @@ import pretrain
 import settings_page
 from data_utils.support.options import format_count
 from glue_eval.cli import parse_flags
-from pretrain.commands.arguments import COMMON_FLAGS
+from pretrain.commands.usage import COMMON_FLAGS
 from pretrain.tasks import REGISTRY
 
 ROOT = Path(__file__).parents[1]
@@ -27,12 +27,14 @@ def page(name):
     return PAGES[ROOT / "docs" / name]
 
 
-def blocks(language):
-    return re.findall(f"```{language}\n(.*?)```", "".join(PAGES.values()), re.DOTALL)
+def blocks(language, pages=PAGES):
+    return re.findall(f"```{language}\n(.*?)```", "".join(map(PAGES.get, pages)), re.DOTALL)
 
 
 def commands(module):
-    return re.findall(f"-m {module} (.*)", "\n".join(blocks("sh")).replace("\\\n", " "))
+    """Return those of the reference pages. test_guides.py runs all the others."""
+    script = "\n".join(blocks("sh", [path for path in PAGES if path not in kit.guides()]))
+    return re.findall(f"-m {module} (.*)", script.replace("\\\n", " "))
 
 
 def test_the_settings_page_is_up_to_date():
@@ -81,16 +83,11 @@ def test_every_config_loads(block):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_every_recipe_plans_and_is_described(path):
-    (row,) = re.findall(rf"^\| `{path.name}`.*", page("from-scratch.md"), re.MULTILINE)
-    if "labels" in yaml.safe_load(path.read_bytes()):
-        assert row.endswith("| By the data |")
-        return
-    study_base = yaml.safe_load(path.read_bytes()).get("base")
-    if study_base:
-        settings = pretrain.load_settings(**study_base)
-    else:
-        settings = pretrain.load_settings(path.name)
-    assert row.endswith(f"| {format_count(pretrain.plan(settings)['tokens'])} |")
+    rows = re.findall(rf"^\| `{path.name}`.*", page("from-scratch.md"), re.MULTILINE)
+    assert rows or f"--config {path.name}" in "".join(blocks("sh", kit.guides()))
+    for row in rows:
+        tokens = pretrain.plan(pretrain.load_settings(path.name))["tokens"]
+        assert row.endswith(f"| {format_count(tokens)} |")
 
 
 def test_every_packaged_harness_config_is_described():
@@ -168,6 +165,6 @@ def test_links_lead_somewhere():
 
 def test_the_readme_lists_every_page_and_the_recipes_name_none_that_is_gone():
     pages = {f"docs/{path.name}" for path in ROOT.glob("docs/*.md")}
-    assert set(re.findall(r"\]\((docs/[\w-]+\.md)\) \|", PAGES[ROOT / "README.md"])) == pages
+    assert set(re.findall(r"\]\((docs/[\w-]+\.md)\)", PAGES[ROOT / "README.md"])) == pages
     for path in [*ROOT.glob("configs/*.yaml"), *ROOT.glob("examples/*.*")]:
         assert set(re.findall(r"docs/[\w-]+\.md", path.read_text("utf-8"))) <= pages, path
