@@ -1,4 +1,4 @@
-"""A Hugging Face hub on loopback that serves a folder, counts requests and can misbehave.
+"""A Hugging Face hub on loopback that serves a folder, takes uploads and can misbehave.
 
 <root>/models/<owner>/<name>/<files>      <root>/datasets/<owner>/<name>/<files>
 
@@ -9,6 +9,7 @@ with MockHub(root) as hub:
     assert hub.gets("model.safetensors") == 2
 """
 
+import base64
 import hashlib
 import json
 import math
@@ -28,6 +29,7 @@ FILE = re.compile(r"/(?P<kind>datasets/)?(?P<repo>.+?)/resolve/(?P<revision>[^/]
 API = re.compile(
     r"/api/(?P<kind>models|datasets)/(?P<repo>.+?)(/(?P<what>revision|tree)/(?P<revision>[^/]+).*)?"
 )
+UPLOAD = re.compile(r"/api/models/(?P<repo>[\w-]+/[\w-]+)/(?P<what>preupload|commit)/main")
 
 
 @dataclass
@@ -200,6 +202,34 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        """Create a repository or commit to it. Every file is sent inline, without LFS or Xet."""
+        hub, path = self.server.hub, urlsplit(self.path).path
+        hub.requests.append((self.command, path))
+        lines = self.rfile.read(int(self.headers["Content-Length"])).splitlines()
+        sent, route = [json.loads(line) for line in lines], UPLOAD.fullmatch(path)
+        if path == "/api/validate-yaml":
+            answer = {}
+        elif path == "/api/repos/create":
+            repo = f"{sent[0]['organization']}/{sent[0]['name']}"
+            (hub.root / "models" / repo).mkdir(parents=True, exist_ok=True)
+            answer = {"url": f"{hub.url}/{repo}"}
+        elif not route or not (hub.root / "models" / route["repo"]).is_dir():
+            return self._send(404, {"X-Error-Code": "RepoNotFound"})
+        elif route["what"] == "preupload":
+            mode = {"uploadMode": "regular", "shouldIgnore": False}
+            answer = {"files": [{"path": file["path"], **mode} for file in sent[0]["files"]]}
+        else:
+            for file in (entry["value"] for entry in sent if entry["key"] == "file"):
+                target = hub.root / "models" / route["repo"] / file["path"]
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(base64.b64decode(file["content"]))
+            answer = {
+                "commitUrl": f"{hub.url}/{route['repo']}/commit/{COMMIT}",
+                "commitOid": COMMIT,
+            }
+        return self._send(200, {"Content-Type": "application/json"}, json.dumps(answer).encode())
+
     def _file(self, file, commit, fault):
         if not file.is_file():
             return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
@@ -222,7 +252,7 @@ class _Handler(BaseHTTPRequestHandler):
             for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
                 self.send_header(name, str(value))
             self.end_headers()
-            if self.command == "GET":
+            if self.command != "HEAD":
                 self.wfile.write(body[: (half := len(body) // 2)])
                 # The client gives up on a line that is silent for 10 s.
                 for at in range(half, half + pause_s):
