@@ -24,7 +24,7 @@ from transformers import (
 )
 
 from backbones.families import family_of
-from backbones.folders import TRAINING_ROWS, files_in, write_files
+from backbones.folders import MODULES, TRAINING_ROWS, files_in, write_files
 from backbones.pretrained import from_config, save_pretrained
 from backbones.sentence import embedder_files
 from backbones.weights import (
@@ -36,6 +36,7 @@ from backbones.weights import (
     warn_of_unused,
 )
 from backbones.weights import MLM_HEAD as MLM_HEAD
+from data_utils.tokenizing.stock import USUAL_NAMES
 from data_utils.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger("pretrain")
@@ -127,6 +128,20 @@ def export_model(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
     else:
         architecture = type(model.base_model).__name__
     _edit_config(folder, architectures=[architecture], untrained_heads=None, side_files=None)
+    write_earlier_keys(folder)
+
+
+def write_earlier_keys(folder: Path) -> None:
+    """Add to an export what transformers 4 wrote, which servers such as TEI and fastembed read."""
+    config = json.loads((folder / "config.json").read_bytes())
+    if config["model_type"] == "modernbert":
+        layers = {"global_rope_theta": "full_attention", "local_rope_theta": "sliding_attention"}
+        rope = config["rope_parameters"]
+        _edit_config(folder, **{key: rope[layer]["rope_theta"] for key, layer in layers.items()})
+    if (folder / MODULES).is_file():
+        values = json.loads((folder / "tokenizer_config.json").read_bytes())
+        tokens = {role: values[role] for role in USUAL_NAMES if values.get(role)}
+        (folder / "special_tokens_map.json").write_bytes(json.dumps(tokens, indent=2).encode())
 
 
 def _edit_config(folder: Path, **changes: Any) -> None:

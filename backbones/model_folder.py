@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 
 from backbones.families import max_length
 from backbones.folders import TASK_FILE, encoder_folder, has_config, read_config_values
-from backbones.sentence import embedder_files
+from backbones.sentence import declared_files, embedder_files
 from data_utils.support import hub
 from data_utils.support.errors import UserError
 from data_utils.support.files import file_sha256
@@ -122,7 +122,7 @@ class ModelFolder:
         overrides = TokenizerFiles(self.path, str(self.path)).overrides()
         if overrides:
             digest.update(json.dumps(overrides, sort_keys=True).encode())
-        for name, content in sorted(embedder_files(self.path).items()):
+        for name, content in sorted(declared_files(self.path).items()):
             digest.update(name.encode() + content)
         return digest.hexdigest()
 
@@ -149,6 +149,7 @@ class ModelFolder:
         import transformers
 
         from backbones.loading import load_model, load_weights
+        from backbones.word_vectors import refuse_word_vectors
 
         is_finished = config is None
         config = self.read_config() if is_finished else config
@@ -156,6 +157,8 @@ class ModelFolder:
             return load_model(self.path, config, quiet=True)
         auto_class = getattr(transformers, head)
         model, new = load_weights(auto_class, self.path, config, other_head=not is_finished)
+        if not is_finished:
+            refuse_word_vectors(model.base_model, self.path)
         if new and is_finished and model.base_model is not model:
             raise UserError(
                 f"{self.path} has no fine-tuned head (it lacks {new[0]}). Give a fine-tuned model, "

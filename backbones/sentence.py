@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import safetensors.numpy
 
-from backbones.folders import MODULES, sentence_files
+from backbones.folders import MODULES, read_config_values, sentence_files
 from data_utils.support.errors import UserError
 
 GENERAL = "config_sentence_transformers.json"
@@ -21,14 +21,9 @@ EARLIER_MODES = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "m
 PACKAGE = "sentence_transformers.models"  # Every version of the library knows this name.
 PROJECTION = "Projection"  # The suffix of the folder of a dense layer that we fitted.
 PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
-# These models were trained with prompts that their files do not name. The keys are patterns of
-# their folders in the hub's cache.
-UNDECLARED_PROMPTS = {
-    r"models--intfloat--(multilingual-)?e5-(small|base|large)(-v2)?": {
-        "query": "query: ",
-        "document": "passage: ",
-    },
-}
+# These models were trained with prompts that their files do not name.
+E5 = r"(multilingual-)?e5-(small|base|large)(-v2)?"
+E5_PROMPTS = {"query": "query: ", "document": "passage: "}
 
 
 @dataclass(frozen=True)
@@ -43,6 +38,9 @@ class SentenceConfig:
     default_prompt: str = ""  # For a text with no role.
     pools_prompt: bool = True  # Whether the prompt's tokens count in the mean.
     max_length: int | None = None  # In tokens. Longer texts are truncated.
+    # The limits of the roles, "query" and "document", that have one of their own.
+    role_lengths: Mapping[str, int] = field(default_factory=dict)
+    truncate_dim: int | None = None  # Only this many of a vector's dimensions are kept.
     lowercases: bool = False
     similarity: str = "cosine"
 
@@ -51,12 +49,12 @@ class SentenceConfig:
         """Parse the files that `embedder_files` returns."""
         if MODULES not in files:
             return cls()
-        modules: list[dict[str, str]] = [*json.loads(files[MODULES]), {"path": ""}]
-        _, pooling, *later = modules
-        pooling_config = json.loads(files.get(f"{pooling['path']}/config.json", "{}"))
+        later = json.loads(files[MODULES])[2:]
+        pooling_config = json.loads(files.get(_pooling_file(files), "{}"))
         general = json.loads(files.get(GENERAL, "{}"))
         transformer = json.loads(files.get(TRANSFORMER, "{}"))
         prompts = general.get("prompts") or {}
+        lengths = {role: transformer.get(f"{role}_length") for role in PROMPT_NAMES}
         return cls(
             pooling=_pooling_mode(pooling_config),
             later=tuple(
@@ -66,6 +64,8 @@ class SentenceConfig:
             default_prompt=prompts.get(general.get("default_prompt_name"), ""),
             pools_prompt=pooling_config.get("include_prompt", True),
             max_length=transformer.get("max_seq_length"),
+            role_lengths={role: length for role, length in lengths.items() if length},
+            truncate_dim=general.get("truncate_dim"),
             lowercases=transformer.get("do_lower_case", False),
             similarity=general.get("similarity_fn_name") or "cosine",
         )
@@ -77,8 +77,8 @@ class SentenceConfig:
 
     @property
     def projects(self) -> bool:
-        """Whether another module, such as a dense layer, follows the pooling."""
-        return any(kind != "Normalize" for kind, _ in self.later)
+        """Whether anything but normalisation, such as a dense layer, follows the pooling."""
+        return bool(self.truncate_dim) or any(kind != "Normalize" for kind, _ in self.later)
 
     def check(self, model: str) -> None:
         """Raise an error if we do not support the embedder's pooling or similarity."""
@@ -98,15 +98,36 @@ class SentenceConfig:
         return next(filter(None, found), self.default_prompt)
 
 
-def embedder_files(folder: Path) -> dict[str, bytes]:
-    """Return the model's sentence files, with any prompts that it is known to need."""
+def declared_files(folder: Path) -> dict[str, bytes]:
+    """Return the sentence files as they are stored, plus the prompts of an e5 model from the hub.
+
+    A model's digest covers these, so they must not change between releases.
+    """
     files = sentence_files(folder)
-    general = json.loads(files.get(GENERAL, "{}"))
-    if files and not any((general.get("prompts") or {}).values()):
-        for pattern, prompts in UNDECLARED_PROMPTS.items():
-            if re.fullmatch(pattern, folder.parent.parent.name):
-                files[GENERAL] = _json(general | {"prompts": prompts})
-    return files
+    is_e5 = re.fullmatch(f"models--intfloat--{E5}", folder.parent.parent.name)
+    return _with_e5_prompts(files) if files and is_e5 else files
+
+
+def embedder_files(folder: Path) -> dict[str, bytes]:
+    """Return an embedder's sentence files, or {} for any other model, such as a cross-encoder.
+
+    What the files leave implicit is spelled out, in the form that Text Embeddings Inference and
+    every version of sentence-transformers read alike. Checkpoints and exports inherit that form.
+    """
+    files = declared_files(folder)
+    model_type = json.loads(files.get(GENERAL, "{}")).get("model_type", "SentenceTransformer")
+    if not files or model_type != "SentenceTransformer":
+        return {}
+    card = folder / "README.md"
+    has_e5_card = card.is_file() and re.search(
+        rf"(?m)^- name: {E5}\s*$".encode(), card.read_bytes()
+    )
+    if has_e5_card or re.search(f"{E5}$", folder.name):
+        files = _with_e5_prompts(files)
+    config = SentenceConfig.from_files(files)
+    if any(config.prompt(role) != config.prompts.get(role, "") for role in PROMPT_NAMES):
+        files = _with_prompts(files, {})
+    return _with_earlier_keys(files, folder)
 
 
 def as_embedder(
@@ -124,18 +145,8 @@ def as_embedder(
         files = _with_module(_with_module(files, "Pooling"), "Normalize")
         pooling = pooling or "mean"
     if pooling:
-        switches = {key: mode == pooling for key, mode in EARLIER_MODES.items()}
-        path = json.loads(files[MODULES])[1]["path"]
-        files[f"{path}/config.json"] = _json({"word_embedding_dimension": width, **switches})
-    if prompts:
-        general = json.loads(files.get(GENERAL, "{}"))
-        own = SentenceConfig.from_files(files)
-        both = {role: own.prompt(role) for role in PROMPT_NAMES} | dict(prompts)
-        others = {
-            name: text for name, text in own.prompts.items() if name not in PROMPT_NAMES["document"]
-        }
-        files[GENERAL] = _json(general | {"prompts": others | both})
-    return files
+        files[_pooling_file(files)] = _json(_pooling_config(width, pooling))
+    return _with_prompts(files, prompts) if prompts else files
 
 
 def with_projection(files: Mapping[str, bytes], matrix: np.ndarray) -> dict[str, bytes]:
@@ -168,6 +179,52 @@ def projection_in(files: Mapping[str, bytes]) -> np.ndarray | None:
     """Return the matrix that `with_projection` added, or None."""
     weights = files.get(f"{_projection_path(files)}/model.safetensors")
     return safetensors.numpy.load(weights)["linear.weight"] if weights else None
+
+
+def _with_prompts(files: Mapping[str, bytes], prompts: Mapping[str, str]) -> dict[str, bytes]:
+    """Name both roles' prompts. `encode_document` reads neither "passage" nor the default."""
+    own = SentenceConfig.from_files(files)
+    both = {role: prompts.get(role, own.prompt(role)) for role in PROMPT_NAMES}
+    synonyms = {name: both["document"] for name in PROMPT_NAMES["document"] if name in own.prompts}
+    return _updated(files, GENERAL, {"prompts": {**own.prompts, **synonyms, **both}})
+
+
+def _with_e5_prompts(files: dict[str, bytes]) -> dict[str, bytes]:
+    has_prompts = any(SentenceConfig.from_files(files).prompts.values())
+    return files if has_prompts else _updated(files, GENERAL, {"prompts": E5_PROMPTS})
+
+
+def _with_earlier_keys(files: dict[str, bytes], folder: Path) -> dict[str, bytes]:
+    """Convert the files that sentence-transformers 6 saves, which other servers cannot read."""
+    config = SentenceConfig.from_files(files)
+    tokenizer = folder / "tokenizer_config.json"
+    if not config.max_length and tokenizer.is_file():
+        limit = json.loads(tokenizer.read_bytes()).get("model_max_length")
+        if limit and limit <= read_config_values(folder).get("max_position_embeddings", 0):
+            files = _updated(files, TRANSFORMER, {"max_seq_length": limit})
+    pooling = json.loads(files.get(_pooling_file(files), "{}"))
+    if "embedding_dimension" in pooling and config.pooling in EARLIER_MODES.values():
+        earlier = _pooling_config(pooling["embedding_dimension"], config.pooling)
+        files[_pooling_file(files)] = _json(earlier | {"include_prompt": config.pools_prompt})
+    modules = json.loads(files[MODULES])
+    for module in modules:
+        if module.get("type", "").startswith("sentence_transformers."):
+            module["type"] = f"{PACKAGE}.{_class_of(module)}"
+    return files | {MODULES: _json(modules)}
+
+
+def _updated(files: Mapping[str, bytes], name: str, values: dict[str, Any]) -> dict[str, bytes]:
+    return {**files, name: _json(json.loads(files.get(name, "{}")) | values)}
+
+
+def _pooling_file(files: Mapping[str, bytes]) -> str:
+    modules = [*json.loads(files[MODULES]), {"path": ""}]
+    return f"{modules[1]['path']}/config.json"
+
+
+def _pooling_config(width: int, pooling: str) -> dict[str, Any]:
+    switches = {key: mode == pooling for key, mode in EARLIER_MODES.items()}
+    return {"word_embedding_dimension": width, **switches}
 
 
 def _projection_path(files: Mapping[str, bytes]) -> str | None:

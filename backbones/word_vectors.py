@@ -64,6 +64,16 @@ def pass_embeddings_through(model: Any) -> None:
     mark_untrained(model, MLM_HEAD)
 
 
+def refuse_word_vectors(model: Any, name: object) -> None:
+    """Refuse to fine-tune a model that `pass_embeddings_through` has emptied."""
+    additions = [weight for key, weight in model.named_parameters() if ADDITIONS.search(key)]
+    if additions and not any(weight.any() for weight in additions):
+        raise UserError(
+            f"{name} holds only word vectors for search, and its layers are empty, so it cannot be "
+            "fine-tuned. Give the model that it was made from."
+        )
+
+
 def _last_to_run(norms: list[nn.LayerNorm], encoder: Any, ids: Tensor) -> nn.LayerNorm | None:
     ran: list[Any] = []
     hooks = [norm.register_forward_pre_hook(lambda norm, _: ran.append(norm)) for norm in norms]

@@ -1,48 +1,72 @@
 """Lexical search: BM25, and latent semantic analysis (LSA) over the same stems."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator
+import unicodedata
+from collections.abc import Iterable
 from functools import cached_property
+from typing import Self
 
 import numpy as np
+import pyarrow as pa
+import regex
 import Stemmer
 from scipy import sparse
-from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
 K1, B = 1.5, 0.75  # BM25's term frequency saturation and length normalisation.
 LSA_WIDTH = 128
-STEMMER = Stemmer.Stemmer("english")
-# Chinese and Japanese have no spaces, so each of their characters counts as a word.
-UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]{{2,}}")
+STEM_LISTS = pa.large_list(pa.large_string())
+# Thai, Lao, Chinese and Japanese have no spaces, so each of their characters counts as a word.
+UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+# In the regex library, unlike in re, \w includes combining marks, such as Hindi's vowel signs.
+WORD = regex.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]{{2,}}")
 # Lucene's list, with which the published scores of BM25 are measured.
-STOP_WORDS = re.compile(
+STOP_WORDS = regex.compile(
     "an|and|are|as|at|be|but|by|for|if|in|into|is|it|no|not|of|on|or|such|that|the|their|then|"
     "there|these|they|this|to|was|will|with"
 )
 
 
 class LexicalIndex:
-    """Score queries against a fixed set of documents."""
+    """Scores queries against a fixed set of documents, given as an Arrow array of their stems."""
 
-    def __init__(self, documents: Iterable[str]) -> None:
-        self._counter = CountVectorizer(analyzer=stems, dtype=np.float32)
-        self._counts = self._counter.fit_transform(documents)
-        lengths = np.asarray(self._counts.sum(1)).ravel()
-        idf = inverse_document_frequency(self._counts)
-        self._weights = _bm25_weights(self._counts, lengths / lengths.mean(), idf).T.tocsr()
+    def __init__(self, documents: pa.LargeListArray) -> None:
+        coded = documents.flatten().dictionary_encode()
+        self._columns = {stem: at for at, stem in enumerate(coded.dictionary.to_pylist())}
+        self._counts = self._matrix(np.array(coded.indices), np.array(documents.offsets))
+        lengths = np.diff(documents.offsets)
+        half_saturation = K1 * (1 - B + B * lengths / (lengths.mean() or 1))
+        weights = self._counts.copy()
+        weights.data /= weights.data + np.repeat(half_saturation, np.diff(weights.indptr))
+        self._idf = inverse_document_frequency(self._counts)
+        weights.data *= self._idf[weights.indices]
+        self._postings = weights.T.tocsr()
 
-    def count(self, queries: Iterable[str]) -> sparse.csr_matrix:
+    @classmethod
+    def of_texts(cls, texts: Iterable[str]) -> Self:
+        return cls(pa.array(map(stems, texts), STEM_LISTS))
+
+    def count(self, queries: Iterable[str]) -> sparse.csr_array:
         """Return the stem counts, (queries, stems), that `bm25` and `lsa` take."""
-        return self._counter.transform(queries)
+        known = self._columns
+        rows = [[known[stem] for stem in stems(query) if stem in known] for query in queries]
+        columns = np.array([column for row in rows for column in row], np.int32)
+        return self._matrix(columns, np.cumsum([0, *map(len, rows)]))
 
-    def bm25(self, queries: sparse.csr_matrix) -> np.ndarray:
+    def bm25(self, queries: sparse.csr_array) -> np.ndarray:
         """Return the BM25 scores, (queries, documents)."""
-        return (queries @ self._weights).toarray()
+        used = np.unique(queries.indices)
+        return queries[:, used].toarray() @ self._postings[used]
 
-    def lsa(self, queries: sparse.csr_matrix) -> np.ndarray:
+    def cosines(self, documents: np.ndarray) -> np.ndarray:
+        """Return the cosines between the TF-IDF vectors of the documents with these indices."""
+        rows = self._counts[documents]
+        rows.data = np.log1p(rows.data) * self._idf[rows.indices]
+        products = (rows @ rows.T).toarray()
+        norms = np.sqrt(products.diagonal()).clip(1e-9)
+        return products / np.outer(norms, norms)
+
+    def lsa(self, queries: sparse.csr_array) -> np.ndarray:
         """Return the cosine similarities, (queries, documents)."""
         words, documents = self._lsa_vectors
         return normalize(queries.log1p() @ words) @ documents.T
@@ -52,56 +76,34 @@ class LexicalIndex:
         words = lsa_word_vectors(self._counts, LSA_WIDTH)
         return words, normalize(self._counts.log1p() @ words)
 
+    def _matrix(self, columns: np.ndarray, offsets: np.ndarray) -> sparse.csr_array:
+        """Count the stems of each text, given all their columns and where each text starts."""
+        shape = len(offsets) - 1, max(len(self._columns), 1)
+        offsets = offsets.astype(np.int32 if len(columns) < 2**31 else np.int64)
+        counts = sparse.csr_array((np.ones(len(columns), np.float32), columns, offsets), shape)
+        counts.sum_duplicates()
+        return counts
+
 
 def stems(text: str) -> list[str]:
     """Return a text's English stems. Words of other languages mostly stay unchanged."""
-    words = [word for word in WORD.findall(text.lower()) if not STOP_WORDS.fullmatch(word)]
-    return list(STEMMER.stemWords(words)) or [""]  # A vocabulary may not be empty.
+    words = WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+    # A stemmer must not be shared between threads, and a new one is cheap.
+    stemmer = Stemmer.Stemmer("english", 0)
+    return list(stemmer.stemWords([word for word in words if not STOP_WORDS.fullmatch(word)]))
 
 
-def bm25_in_pieces(
-    queries: list[str], pieces: Callable[[], Iterable[list[str]]]
-) -> Iterator[np.ndarray]:
-    """Yield BM25 scores, (queries, documents), for each chunk. `pieces` is iterated twice."""
-    counter = CountVectorizer(analyzer=list, dtype=np.float32)
-    query_counts = counter.fit_transform(map(stems, queries))
-    frequencies = np.zeros(query_counts.shape[1])
-    documents = words = 0
-    for texts in pieces():
-        piece = list(map(stems, texts))
-        frequencies += counter.transform(piece).getnnz(0)
-        documents += len(piece)
-        words += sum(map(len, piece))
-    idf = _idf(frequencies, documents)
-    for texts in pieces():
-        piece = list(map(stems, texts))
-        lengths = np.array(list(map(len, piece))) * documents / words
-        yield (query_counts @ _bm25_weights(counter.transform(piece), lengths, idf).T).toarray()
-
-
-def inverse_document_frequency(counts: sparse.csr_matrix) -> np.ndarray:
+def inverse_document_frequency(counts: sparse.csr_array) -> np.ndarray:
     """Return each word's IDF, given counts of shape (documents, words)."""
-    return _idf(counts.getnnz(0), counts.shape[0])
+    documents, words = counts.shape
+    frequencies = np.bincount(counts.indices, minlength=words)
+    return np.log1p((documents - frequencies + 0.5) / (frequencies + 0.5)).astype(np.float32)
 
 
-def lsa_word_vectors(counts: sparse.csr_matrix, width: int) -> np.ndarray:
+def lsa_word_vectors(counts: sparse.csr_array, width: int) -> np.ndarray:
     """Return word vectors, (words, width), whose sum over a text is its LSA embedding."""
     idf = inverse_document_frequency(counts)
     weighted = normalize(counts.log1p() @ sparse.diags(idf))
     _, _, topics = randomized_svd(weighted, width, n_iter=3, random_state=0)
     vectors = topics.T * idf[:, None]
     return np.pad(vectors, [(0, 0), (0, width - len(topics))]).astype(np.float32)
-
-
-def _idf(frequencies: np.ndarray, documents: int) -> np.ndarray:
-    return np.log1p((documents - frequencies + 0.5) / (frequencies + 0.5)).astype(np.float32)
-
-
-def _bm25_weights(
-    counts: sparse.csr_matrix, relative_lengths: np.ndarray, idf: np.ndarray
-) -> sparse.csr_matrix:
-    half_saturation = K1 * (1 - B + B * relative_lengths)
-    weights = counts.copy()
-    weights.data /= counts.data + np.repeat(half_saturation, np.diff(counts.indptr))
-    weights.data *= idf[counts.indices]
-    return weights

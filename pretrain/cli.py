@@ -18,6 +18,7 @@ COMMANDS = (
     "examples",
     "export",
     "predict",
+    "search",
     "evaluate",
     "report",
     "compare",

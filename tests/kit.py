@@ -61,6 +61,24 @@ def write_corpus(path, documents):
     return str(path)
 
 
+def as_pdf(pages, trailer=""):
+    """Each page is its lines, or raw operators. PDFium needs no table of offsets."""
+    kids = " ".join(f"{4 + 2 * number} 0 R" for number in range(len(pages)))
+    objects = [
+        "<</Type/Catalog /Pages 2 0 R>>",
+        f"<</Type/Pages /Kids [{kids}] /Count {len(pages)} /MediaBox [0 0 612 792]>>",
+        "<</Type/Font /Subtype/Type1 /BaseFont/Helvetica>>",
+    ]
+    for page in pages:
+        shown = " ".join(f"({line}) '" for line in page)
+        content = page if isinstance(page, str) else f"BT /F 10 Tf 14 TL 50 750 Td {shown} ET"
+        fonts = "/Resources <</Font <</F 3 0 R>>>>"
+        objects.append(f"<</Type/Page /Parent 2 0 R {fonts} /Contents {len(objects) + 2} 0 R>>")
+        objects.append(f"<</Length {len(content)}>> stream\n{content}\nendstream")
+    body = "".join(f"{number} 0 obj {obj} endobj\n" for number, obj in enumerate(objects, 1))
+    return f"%PDF-1.4\n{body}trailer <</Root 1 0 R {trailer}>>\n%%EOF\n".encode()
+
+
 def save_tokenizer(kind, documents, folder):
     """A WordPiece, byte BPE or SentencePiece-style tokenizer, made without any of our code."""
     from tokenizers import (

@@ -176,7 +176,12 @@ class Kind:
         """Change the last layer of a model that is about to be kept."""
 
     def load_answerer(
-        self, folder: Path, device: "torch.device", precision: str, max_length: int | str = "auto"
+        self,
+        folder: Path,
+        device: "torch.device",
+        precision: str,
+        max_length: int | str = "auto",
+        cache_dir: str | None = None,
     ) -> Callable[[Split], Answers]:
         """For a kind that does not fine-tune, load the model in `folder` to answer splits.
 

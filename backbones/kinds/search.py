@@ -1,20 +1,19 @@
-"""Search: a model's vectors rank a collection's documents for each query. Nothing is trained.
+"""Search: rank a collection's documents for each query, as the `search` command does.
 
-An answer lists the ids of a query's best documents, best first. The metrics are trec_eval's.
+Nothing is trained. An answer maps a method to the ids of the query's best documents, best first.
+The method that is scored is `fused`, and `dense` uses the vectors alone. A document has the score
+of its best passage. The metrics are trec_eval's.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
-from itertools import zip_longest
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tqdm import tqdm
 
 from backbones.kinds.base import Answers, Kind, Reference
-from data_utils.labelled.collection import Queries, beir_files, read_beir, read_plain
+from data_utils.labelled.collection import Collection, Queries, beir_files, read_beir, read_plain
 from data_utils.labelled.splits import Split, TaskData
 from data_utils.labelled.writing import write_table
 from data_utils.readers.options import ExtraTask
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 DEPTH = 100  # The documents in an answer.
 TOP = 10
 DISCOUNTS = 1 / np.log2(np.arange(TOP) + 2)
-FUSION_OFFSET = 60  # The constant of reciprocal rank fusion (Cormack et al., 2009).
+FUSED, DENSE = "fused", "dense"
 
 
 class Search(Kind):
@@ -46,53 +45,63 @@ class Search(Kind):
         return cls.from_files(name, read_plain(paths, options))
 
     def load_answerer(
-        self, folder: Path, device: "torch.device", precision: str, max_length: int | str = "auto"
+        self,
+        folder: Path,
+        device: "torch.device",
+        precision: str,
+        max_length: int | str = "auto",
+        cache_dir: str | None = None,
     ) -> Callable[[Split], Answers]:
-        from backbones.embedder import CachingEmbedder
+        from backbones.embedder import Embedder
 
-        embedder = CachingEmbedder(folder, device, precision)
+        embedder = Embedder(folder, device, precision)
         if isinstance(max_length, int):
-            embedder.max_length = min(embedder.max_length, max_length)
-        return partial(self.answer, embedder)
+            embedder.most_tokens = min(embedder.most_tokens, max_length)
+        return partial(self.answer, embedder, cache_dir=cache_dir)
 
-    def answer(self, embedder: "Embedder", split: Split) -> Answers:
-        """A document that is read in several windows has the score of its best."""
-        collection = split.source
-        queries = embedder.comparable(embedder.encode([text for (text,) in split.texts], "query"))
-        if not np.isfinite(queries).all():
+    def answer(self, embedder: "Embedder", split: Split, cache_dir: str | None = None) -> Answers:
+        from backbones.retrieval import SearchIndex, query_vectors
+
+        assert isinstance(split, Queries)
+        queries = [text for (text,) in split.texts]
+        vectors = query_vectors(embedder, queries)
+        if not np.isfinite(vectors).all():
             return [None] * len(queries)
-
-        def scores(texts: list[str]) -> np.ndarray:
-            windows = embedder.passages(texts)
-            vectors = embedder.encode_ids([window for some in windows for window in some])
-            firsts = np.cumsum([0, *map(len, windows[:-1])])
-            progress.update(len(texts))
-            return np.maximum.reduceat(queries @ embedder.comparable(vectors).T, firsts, axis=1)
-
-        with tqdm(None, "Encoding", len(collection.ids), leave=False, disable=None) as progress:
-            return best_documents(map(scores, collection.pieces()), collection.ids, _own_ids(split))
+        index = SearchIndex.build(embedder, split.source.documents, cache_dir)
+        ranker = _DocumentRanker(split.source, index.owners)
+        return [
+            {
+                FUSED: ranker.best(index.scores(query, vector, ranker.rows_of(own_id)), own_id),
+                DENSE: ranker.best(index.vectors @ vector, own_id) if vector.any() else [],
+            }
+            for query, vector, own_id in zip(queries, vectors, split.own_ids, strict=True)
+        ]
 
     def references(self, data: TaskData) -> dict[str, Reference]:
-        found: dict[str, Answers] = {}
+        from data_utils.lexical import LexicalIndex
+
+        collection = data.dev[data.task.name].source
+        lexical = cache(lambda: LexicalIndex.of_texts(item.text for item in collection.documents))
 
         def bm25(split: Split, _: Answers) -> Answers:
-            from data_utils.lexical import bm25_in_pieces
+            """Rank documents, and not their passages, as published figures for BM25 do."""
+            assert isinstance(split, Queries)
+            ranker = _DocumentRanker(collection, slice(None))
+            scores = (lexical().bm25(lexical().count(texts))[0] for texts in split.texts)
+            return [
+                {FUSED: ranker.best(np.where(row > 0, row, -np.inf), own_id)}
+                for row, own_id in zip(scores, split.own_ids, strict=True)
+            ]
 
-            if split.digest not in found:
-                pieces = bm25_in_pieces([text for (text,) in split.texts], split.source.pieces)
-                matches = (np.where(scores > 0, scores, -np.inf) for scores in pieces)
-                found[split.digest] = best_documents(matches, split.source.ids, _own_ids(split))
-            return found[split.digest]
+        def of_model(method: str) -> Reference:
+            return lambda _, answers: [answer and {FUSED: answer[method]} for answer in answers]
 
-        def fused(split: Split, answers: Answers) -> Answers:
-            return list(map(_fuse, bm25(split, answers), answers))
-
-        return {"bm25": bm25, "fused": fused}
+        return {"bm25": bm25, DENSE: of_model(DENSE), FUSED: of_model(FUSED)}
 
     def row_stats(self, gold: Sequence[Any], answers: Answers) -> np.ndarray:
         rows = []
         for grades, answer in zip(gold, answers, strict=True):
-            gains = np.array([grades.get(name, 0) for name in answer[:DEPTH]])
+            gains = np.array([grades.get(name, 0) for name in answer[FUSED]])
             ideal = np.sort(list(grades.values()))[::-1]
             hits = np.flatnonzero(gains)
             reciprocal_rank = 1 / (hits[0] + 1) if len(hits) and hits[0] < TOP else 0
@@ -107,7 +116,7 @@ class Search(Kind):
         rows = [
             (query, rank, name, grades.get(name, 0))
             for (query,), grades, answer in zip(split.texts, split.labels, answers, strict=True)
-            for rank, name in enumerate((answer or [])[:TOP], 1)
+            for rank, name in enumerate(answer[FUSED][:TOP] if answer else [], 1)
         ]
         names = ("query", "rank", "document", "grade")
         return write_table(stem, {name: [row[at] for row in rows] for at, name in enumerate(names)})
@@ -118,45 +127,24 @@ class Search(Kind):
         return {"documents": len(split.source.ids)}
 
 
-def best_documents(
-    pieces: Iterable[np.ndarray], ids: Sequence[str], excluded: Sequence[str | None] = ()
-) -> Answers:
-    """Return each query's best documents, from pieces of scores shaped (queries, documents).
+class _DocumentRanker:
+    """Turns scores into rankings of ids. `owners` has the index of the document of each score."""
 
-    A score of minus infinity means no match. Of equal scores the higher id comes first, as in
-    trec_eval, so the order of the corpus's file decides nothing. `excluded` may name a document
-    for each query to leave out.
-    """
-    by_id = sorted(range(len(ids)), key=ids.__getitem__, reverse=True)
-    places = np.argsort(by_id)
-    scores: np.ndarray = np.empty((0, 0))
-    best: np.ndarray = np.empty((0, 0), int)
-    done = 0
-    for piece in pieces:
-        new = np.broadcast_to(places[done : done + piece.shape[1]], piece.shape)
-        scores, best = (
-            (np.hstack([scores, piece]), np.hstack([best, new])) if done else (piece, new)
-        )
-        order = np.lexsort((best, -scores))[:, : DEPTH + 1]
-        scores, best = (np.take_along_axis(values, order, 1) for values in (scores, best))
-        done += piece.shape[1]
-    matched = (row[row_scores > -np.inf] for row, row_scores in zip(best, scores, strict=True))
-    rankings = ([ids[by_id[place]] for place in row] for row in matched)
-    pairs = zip_longest(rankings, excluded)
-    return [[name for name in ranking if name != own][:DEPTH] for ranking, own in pairs]
+    def __init__(self, collection: Collection, owners: np.ndarray | slice) -> None:
+        self.ids = collection.ids
+        self.numbers: dict[str | None, int] = {name: at for at, name in enumerate(self.ids)}
+        self.owners = np.array([self.numbers[item.id] for item in collection.documents])[owners]
 
+    def rows_of(self, name: str | None) -> np.ndarray:
+        return self.owners == self.numbers.get(name, -1)
 
-def _own_ids(split: Split) -> Sequence[str | None]:
-    return split.own_ids if isinstance(split, Queries) else ()
+    def best(self, scores: np.ndarray, excluded: str | None) -> list[str]:
+        from backbones.retrieval import best_first
+
+        by_id = np.full(len(self.ids), -np.inf, scores.dtype)
+        np.maximum.at(by_id, self.owners, np.where(self.rows_of(excluded), -np.inf, scores))
+        return [self.ids[number] for number in best_first(by_id, DEPTH)]
 
 
 def _dcg(gains: np.ndarray) -> float:
     return float(gains[:TOP] @ DISCOUNTS[: len(gains)])
-
-
-def _fuse(*rankings: list[str] | None) -> list[str]:
-    scores: dict[str, float] = defaultdict(float)
-    for ranking in rankings:
-        for rank, name in enumerate(ranking or [], 1):
-            scores[name] += 1 / (FUSION_OFFSET + rank)
-    return sorted(scores, key=lambda name: (scores[name], name), reverse=True)[:DEPTH]

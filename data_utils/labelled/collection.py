@@ -10,8 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import cast
 
-from more_itertools import chunked
-
 from data_utils.labelled.splits import Split, TaskFiles
 from data_utils.readers.annotations import read_table
 from data_utils.readers.cells import (
@@ -35,11 +33,11 @@ from data_utils.readers.text_pairs import (
     read_grade,
     read_judgements,
 )
+from data_utils.searchable import ID_KEYS, SearchDocument, read_searchable
 from data_utils.support.errors import UserError
 
-DOCUMENTS_AT_ONCE = 2048
+RANKING_VERSION = 2  # Increase this when the same model would rank differently.
 SAMPLE_ROWS = 20
-ID_KEYS = each_of("_id id doc_id query_id")
 TEXT_KEYS = each_of("text contents body document query")
 QRELS_KEYS = (each_of("query-id qid query"), each_of("corpus-id doc-id document"), GRADE_KEYS)
 # TREC's judgements have no header: a query, an unused column, a document and a grade.
@@ -50,46 +48,54 @@ TREC_LINE = re.compile(
 
 @dataclass
 class Collection:
-    """The documents to search. A file's are read again for each search, and never held."""
+    """The documents to search: a file of records with ids, or a folder of any documents."""
 
     file: Path | None
     reading: ReadSettings
     more: dict[str, str] = field(default_factory=dict)  # Texts that a table holds, by their id.
 
-    def documents(self) -> Iterator[tuple[str, str]]:
-        """Yield each id with its text."""
-        if self.file:
-            yield from _texts_by_id(self.file, self.reading)
-        yield from self.more.items()
-
-    def pieces(self) -> Iterator[list[str]]:
-        """Return the texts, some at a time, in the order of `ids`."""
-        return chunked((text for _, text in self.documents()), DOCUMENTS_AT_ONCE)
+    @property
+    def documents(self) -> list[SearchDocument]:
+        """In a folder, a document with no id of its own is named by its file's relative path."""
+        more = (SearchDocument("", name, text) for name, text in self.more.items())
+        return [*self._from_file, *more]
 
     @cached_property
     def ids(self) -> list[str]:
-        return [name for name, _ in self.documents()]
+        return list(dict.fromkeys(str(document.id) for document in self.documents))
 
     @cached_property
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for document in self.documents():
-            digest.update(json.dumps(document).encode())
+        for document in self.documents:
+            digest.update(json.dumps([document.id, document.text]).encode())
         return digest.hexdigest()
+
+    @cached_property
+    def _from_file(self) -> list[SearchDocument]:
+        if self.file and self.file.is_dir():
+            root = self.file.absolute()
+            return [
+                found._replace(id=found.id or Path(found.file).relative_to(root).as_posix())
+                for found in read_searchable([str(root)], self.reading)
+            ]
+        rows = list(_texts_by_id(self.file, self.reading)) if self.file else []
+        if len(dict(rows)) < len(rows):
+            raise UserError(f"{self.file} gives two documents one id. Give each its own.")
+        return [SearchDocument(str(self.file), name, text) for name, text in rows]
 
 
 @dataclass(frozen=True)
 class Queries(Split):
     """A label has the grades of a query's relevant documents. `source` is the `Collection`."""
 
-    # For each query, the document that has its id, if any. As in BEIR, it is never retrieved.
+    # For each query, the document that is the query itself, if any. It is never retrieved.
     own_ids: Sequence[str | None] = ()
 
     @cached_property
     def digest(self) -> str:
-        excluded = [self.own_ids] if any(self.own_ids) else []
-        content = json.dumps([self.texts, self.labels, self.source.digest, *excluded])
-        return hashlib.sha256(content.encode()).hexdigest()
+        inputs = [self.texts, self.labels, self.source.digest, self.own_ids, RANKING_VERSION]
+        return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
 
 def file_named(folder: Path, *stems: str) -> Path | None:
@@ -97,6 +103,11 @@ def file_named(folder: Path, *stems: str) -> Path | None:
     files = sorted(filter(Path.is_file, folder.glob("*")))
     by_stem = {file.name.lower().partition(".")[0]: file for file in reversed(files)}
     return next((by_stem[stem] for stem in stems if stem in by_stem), None)
+
+
+def _corpus_in(folder: Path) -> Path | None:
+    subfolder = folder / "corpus"
+    return file_named(folder, "corpus") or (subfolder if subfolder.is_dir() else None)
 
 
 def beir_files(folder: Path) -> dict[str, Path]:
@@ -109,7 +120,7 @@ def beir_files(folder: Path) -> dict[str, Path]:
         return {}
     dev = file_named(qrels, "dev", "validation", "valid", "train")
     files = list(filter(None, [dev, file_named(qrels, "test")]))
-    if not (files and file_named(folder, "corpus") and file_named(folder, "queries")):
+    if not (files and _corpus_in(folder) and file_named(folder, "queries")):
         raise UserError(
             f"{folder} should hold corpus.jsonl, queries.jsonl and qrels/test.tsv, and lacks one."
         )
@@ -141,7 +152,7 @@ def is_search_table(path: Path, options: ExtraTask) -> bool:
 
 
 def read_beir(folder: Path, paths: Mapping[str, Path], reading: ReadSettings) -> TaskFiles:
-    collection = Collection(file_named(folder, "corpus"), reading)
+    collection = Collection(_corpus_in(folder), reading)
     queries = dict(_texts_by_id(cast(Path, file_named(folder, "queries")), reading))
     judgements = {role: _read_qrels(path, reading, queries) for role, path in paths.items()}
     return _search_task(paths, judgements, queries, collection, [], "BEIR's layout")
@@ -149,7 +160,7 @@ def read_beir(folder: Path, paths: Mapping[str, Path], reading: ReadSettings) ->
 
 def read_plain(paths: Mapping[str, Path], options: ExtraTask) -> TaskFiles:
     """Read tables that name a document by its text or, beside a corpus file, by its id."""
-    corpus = file_named(Path(options.folder).expanduser(), "corpus") if options.folder else None
+    corpus = _corpus_in(Path(options.folder).expanduser()) if options.folder else None
     collection = Collection(corpus, options.reading)
     tables = {role: read_table(path, options) for role, path in paths.items()}
     rows = {}
@@ -157,9 +168,15 @@ def read_plain(paths: Mapping[str, Path], options: ExtraTask) -> TaskFiles:
         keys, rows[role] = read_judgements(table, options.text_keys, "text_keys")
     cells = {cell for some in rows.values() for row in some for cell in (row.passage, row.negative)}
     ids: dict[str, str] = {}
-    for name, text in collection.documents():
-        ids |= {cell: name for cell in (text, name) if cell in cells}
+    for document in collection.documents:
+        spellings = (document.text, document.text.replace("\n", " ", 1), str(document.id))
+        ids |= {cell: str(document.id) for cell in spellings if cell in cells}
     for cell in sorted(cells - ids.keys() - {""}):
+        if corpus and corpus.is_dir():
+            raise UserError(
+                f"{next(iter(paths.values()))} names the document {cell!r:.80}, which {corpus} "
+                "lacks. Name each by its path within that folder."
+            )
         if " " not in cell and cell.isascii() and any(map(str.isdigit, cell)):
             raise UserError(
                 f"{next(iter(paths.values()))} names the document {cell!r:.40}, and its text is "
@@ -189,8 +206,7 @@ def _search_task(
     Queries with no relevant document are left out, since no ranking can be wrong for them.
     """
     ids = set(collection.ids)
-    if len(ids) < len(collection.ids):
-        raise UserError(f"{collection.file} gives two documents one id. Give each its own.")
+    namesakes = {item.id: item.text for item in collection.documents if item.id in texts}
     splits: dict[str, Split] = {}
     for role, path in paths.items():
         grades: dict[str, dict[str, float]] = {}
@@ -210,8 +226,12 @@ def _search_task(
             notes.append(f"{len(named - ids):,} document(s) of {path.name} are not in the corpus.")
         if skipped := len(grades) - len(relevant):
             notes.append(f"skipped {skipped:,} queries of {path.name} with no relevant document.")
+        # BEIR drops every document with the query's id, but in many collections both are simply
+        # numbered from 1. So the document must also hold the query's text.
         own_ids = [
-            query if texts and query in ids and query not in judged else None
+            query
+            if query in namesakes and query not in judged and _holds(namesakes[query], texts[query])
+            else None
             for query, judged in relevant.items()
         ]
         queries: list[tuple[str, ...]] = [(texts.get(query, query),) for query in relevant]
@@ -220,6 +240,10 @@ def _search_task(
     return TaskFiles(
         "search", splits, None, (), (), notes, f"search; {len(ids):,} documents; {source}"
     )
+
+
+def _holds(document: str, query: str) -> bool:
+    return " ".join(query.split()) in " ".join(document.split())
 
 
 def _read_qrels(
@@ -248,7 +272,8 @@ def _texts_by_id(path: Path, reading: ReadSettings) -> Iterator[tuple[str, str]]
         name = _cell(record, ID_KEYS)
         if not name or not match_keys(list(record), TEXT_KEYS):
             raise UserError(f"{path}, line {line}: the record should have an _id and a text.")
-        yield name, f"{_cell(record, [('title',)])} {_cell(record, TEXT_KEYS)}".strip()
+        text = "\n".join([_cell(record, [("title",)]), _cell(record, TEXT_KEYS)]).strip()
+        yield name, text.encode(errors="replace").decode()
 
 
 def _filled(path: Path, reading: ReadSettings) -> Iterator[tuple[int, Record]]:

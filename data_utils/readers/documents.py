@@ -67,7 +67,7 @@ class Layout:
     has_markers: bool = False
 
 
-def _unit_of(kind: DataFormat) -> str:
+def unit_of(kind: DataFormat) -> str:
     """Return what the records of a format are numbered by."""
     return "row" if kind in ("parquet", "arrow", "xlsx") else "line"
 
@@ -90,7 +90,7 @@ def guess_layout(file: InputFile) -> Layout:
             f"{file.path} has no column of tags such as O and B-LOC. Set another data_format."
         )
     name = FORMAT_NAMES[kind]
-    if _unit_of(kind) == "line" and not file.encoding.startswith("utf-8"):
+    if unit_of(kind) == "line" and not file.encoding.startswith("utf-8"):
         name += f" in {file.encoding}"
     if kind == "text":
         chosen = file.reading.text_layout
@@ -116,7 +116,7 @@ def _conll_columns(file: InputFile, kind: DataFormat) -> tagged.Columns | None:
 
 
 def _records(file: InputFile, kind: DataFormat, name: str) -> Layout:
-    named, unit = file.reading.text_key, _unit_of(kind)
+    named, unit = file.reading.text_key, unit_of(kind)
     columns = TextFields((named, *named.split(","))).columns if named else ()
     sample, size = [], 0
     filled = (row for row in records(file, kind, columns) if not is_empty(row[1]))
@@ -168,7 +168,7 @@ def _texts(file: InputFile, layout: Layout, row_groups: range | None) -> Iterabl
     if not layout.fields:
         return plain.doc_elements(file)
     found = records(file, layout.kind, layout.fields.columns, row_groups)
-    return layout.fields.texts(file, found, _unit_of(layout.kind))
+    return layout.fields.texts(file, found, unit_of(layout.kind))
 
 
 def _document(text: str, layout: TextLayout) -> Iterable[Paragraph]:

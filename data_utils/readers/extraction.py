@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from data_utils.support.errors import UserError
 
 # An extractor yields each document as a list of paragraphs, and a phrase for each page or
 # message that it cannot read. It raises UserError if the entire file is unreadable.
-EXTRACTORS = {
+EXTRACTORS: dict[str, Callable[[InputFile], Iterator[list[str] | str]]] = {
     "pdf": read_pdf,
     "docx": read_word,
     "html": read_html,
@@ -66,17 +66,20 @@ def document_format_by_content(file: InputFile) -> DataFormat | None:
     return None if file.suffix.lstrip(".").isalpha() else next(matches, None)
 
 
-def read_documents(file: InputFile, kind: DataFormat) -> Iterator[str | dict[str, str]]:
+def read_documents(
+    file: InputFile, kind: DataFormat, by_page: bool = False
+) -> Iterator[str | dict[str, str]]:
     """Yield each document's text, one paragraph per line, and {"error": ...} for each bad record.
 
     A bad record is a page, a message or the entire file. Its error is what follows the file's path
     in a message, since the cache holds these items as they are, and is keyed by content.
+    With `by_page`, the file is a PDF, and each of its pages is a document.
     """
     try:
         if UNSUPPORTED_SUFFIXES.fullmatch(file.suffix):
             raise UserError(f"{file.path} has an unsupported format. Save it as PDF, DOCX or EML.")
         refuse_lfs_pointer(file)
-        for item in EXTRACTORS[kind](file):
+        for item in read_pdf(file, by_page) if by_page else EXTRACTORS[kind](file):
             yield {"error": f" {item}"} if isinstance(item, str) else _joined(item)
     except UserError as problem:
         yield {"error": str(problem).removeprefix(str(file.path))}
@@ -86,10 +89,10 @@ def _joined(paragraphs: list[str]) -> str:
     return "\n".join(" ".join(text.split()) for text in paragraphs if any(map(str.isalnum, text)))
 
 
-def extracted_texts(file: InputFile, kind: DataFormat) -> Iterator[str]:
+def extracted_texts(file: InputFile, kind: DataFormat, by_page: bool = False) -> Iterator[str]:
     """Yield each document's text, from the cache if possible, and report the bad records."""
     with file.extracted.open("rb") if file.extracted else nullcontext() as cached:
-        for item in map(json.loads, cached) if cached else read_documents(file, kind):
+        for item in map(json.loads, cached) if cached else read_documents(file, kind, by_page):
             if isinstance(item, str):
                 yield item
             else:

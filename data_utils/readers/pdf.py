@@ -43,7 +43,8 @@ UNSPACED = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]{2}")
 Page = list[str]  # The lines of a page.
 
 
-def read_pdf(file: InputFile) -> Iterator[list[str] | str]:
+def read_pdf(file: InputFile, by_page: bool = False) -> Iterator[list[str] | str]:
+    """Yield a phrase for each scanned page, then the paragraphs of the file or of every page."""
     texts, scans = _page_texts(file)
     full_text = "\n".join(texts)
     if not full_text.strip():
@@ -63,7 +64,10 @@ def read_pdf(file: InputFile) -> Iterator[list[str] | str]:
     for pattern in MARGIN_NUMBERS:
         _strip_line_numbers(pages, pattern)
     pages = _strip_headers([list(filter(None, page)) for page in pages])
-    yield [GARBLED.sub("", BROKEN_WORD.sub(rejoin, text)) for text in join_lines(pages)]
+    for number in scans:
+        pages.insert(number - 1, [])
+    for part in [[page] for page in pages] if by_page else [pages]:
+        yield [GARBLED.sub("", BROKEN_WORD.sub(rejoin, text)) for text in join_lines(part)]
 
 
 def _page_texts(file: InputFile) -> tuple[list[str], list[int]]:

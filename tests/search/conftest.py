@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 
@@ -33,6 +34,16 @@ def collection(tmp_path_factory):
     for name, lines in qrels.items():
         text = "query-id\tcorpus-id\tscore\n" + "".join(lines)
         (folder / "qrels" / f"{name}.tsv").write_text(text, encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def beyond_bm25(collection, tmp_path_factory):
+    """The same, with queries that only the vectors match: to BM25, `w1a_t1b` is one word."""
+    folder = shutil.copytree(collection, tmp_path_factory.mktemp("hard") / "toy")
+    lines = (folder / "queries.jsonl").read_text(encoding="utf-8").splitlines()
+    queries = [row | {"text": row["text"].replace(" ", "_")} for row in map(json.loads, lines)]
+    (folder / "queries.jsonl").write_text("\n".join(map(json.dumps, queries)), encoding="utf-8")
     return folder
 
 

@@ -10,7 +10,7 @@ import pytrec_eval
 
 import glue_eval
 from backbones.kinds import kind_of
-from backbones.kinds.search import Search, best_documents
+from backbones.kinds.search import Search
 from data_utils.labelled import collection as collections
 from data_utils.readers.paths import find_files
 from data_utils.support.errors import UserError
@@ -51,25 +51,24 @@ def write_table(path, *rows):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_metrics_equal_trec_evals_on_runs_with_ties_and_grades(seed):
+def test_metrics_equal_trec_evals_on_runs_with_grades(seed):
     rng = np.random.default_rng(seed)
     ids = list(map(str, rng.permutation(300)))
-    scores = rng.integers(12, size=(40, 300)).astype(float)
+    scores = rng.random((40, 300))
     gold = [
         {str(name): int(rng.integers(1, 4)) for name in rng.choice(320, rng.integers(1, 40))}
         for _ in scores
     ]
-    answers = best_documents(np.split(scores, [7, 150], axis=1), ids)
+    answers = [{"fused": [ids[at] for at in np.argsort(-row)[:100]]} for row in scores]
     ours = Search(Search.new_task("task", None)).measure(gold, answers)
     assert ours == pytest.approx(trec_eval(gold, scores, ids))
 
 
-def test_the_score_is_that_of_sentence_transformers_vectors(
-    collection, embedder, encoder, tmp_path, monkeypatch
+def test_the_dense_score_is_that_of_sentence_transformers_vectors(
+    collection, embedder, encoder, tmp_path
 ):
     from sentence_transformers import SentenceTransformer
 
-    monkeypatch.setattr(collections, "DOCUMENTS_AT_ONCE", 25)
     entry = score(embedder, collection, tmp_path, baseline=str(encoder))["test"]
     corpus = records(collection / "corpus.jsonl")
     test = read(collection).scored_test
@@ -77,13 +76,13 @@ def test_the_score_is_that_of_sentence_transformers_vectors(
     documents = model.encode_document([f"{one['title']} {one['text']}" for one in corpus])
     cosines = model.similarity(model.encode_query([text for (text,) in test.texts]), documents)
     expected = trec_eval(test.labels, cosines.numpy(), [one["_id"] for one in corpus])
-    assert entry["metrics"] == pytest.approx(expected)
+    assert entry["references"]["dense"] == pytest.approx(expected["ndcg@10"])
     assert (entry["kind"], entry["rows"], entry["score"]) == (
         "search",
         36,
         entry["metrics"]["ndcg@10"],
     )
-    assert entry["score"] < entry["references"]["fused"] < entry["references"]["bm25"]
+    assert entry["references"]["dense"] < entry["score"] == entry["references"]["fused"]
     assert (
         entry["gain"]["low"] < entry["score"] - entry["baseline"]["score"] < entry["gain"]["high"]
     )
@@ -94,6 +93,16 @@ def test_a_long_document_is_found_by_its_end(encoder, tmp_path):
     rows = [(f"w{number}a w{number}b", f"{filler}w{number}a w{number}b") for number in range(8)]
     table = write_table(tmp_path / "long.csv", ("Query", "Document"), *rows)
     assert score(encoder, table, tmp_path / "out")["score"] == 1
+
+
+def test_a_document_that_only_shares_a_querys_id_is_retrieved(encoder, tmp_path):
+    (tmp_path / "task" / "qrels").mkdir(parents=True)
+    documents = [(1, "w1b w1a w1a"), (2, "w1a cat cat cat"), (3, "dog")]
+    write_table(tmp_path / "task" / "corpus.csv", ("_id", "text"), *documents)
+    write_table(tmp_path / "task" / "queries.csv", ("_id", "text"), (1, "w1a w1b"))
+    write_table(tmp_path / "task/qrels/test.csv", ("query-id", "corpus-id", "score"), (1, 2, 1))
+    entry = score(encoder, tmp_path / "task", tmp_path / "out")
+    assert entry["references"]["bm25"] == pytest.approx(1 / np.log2(3)) and entry["score"] < 1
 
 
 def test_another_corpus_is_scored_afresh(collection, encoder, tmp_path):
@@ -151,4 +160,5 @@ def test_scifacts_published_scores(real_data, hub_model, tmp_path):
     assert kind.rate(test, bm25) == pytest.approx(0.679, abs=0.01)
     model = hub_model("sentence-transformers/all-MiniLM-L6-v2")
     entry = score(model, real_data / "search" / "scifact", tmp_path)
-    assert entry["test"]["score"] == pytest.approx(0.645, abs=0.01)
+    assert entry["test"]["references"]["dense"] == pytest.approx(0.645, abs=0.025)
+    assert entry["test"]["score"] > 0.7

@@ -121,8 +121,8 @@ def test_a_cross_encoder_reorders_bm25s_best(toy, encoder, tmp_path):
     assert np.corrcoef(task.ranking.scores[0, 1:9], expected)[0, 1] > 0.999
 
 
-def test_an_encoder_becomes_an_embedder_that_searches(toy, encoder, collection, tmp_path):
-    run = kit.train(tmp_path / "run", **toy, init=str(encoder), score_on=str(collection))
+def test_an_encoder_becomes_an_embedder_that_searches(toy, encoder, beyond_bm25, tmp_path):
+    run = kit.train(tmp_path / "run", **toy, init=str(encoder), score_on=str(beyond_bm25))
     test = results(run)["test"]
     assert test["gain"]["verdict"] == "better" and test["score"] > 0.6
     card = (run / "model" / "README.md").read_text(encoding="utf-8")
@@ -165,10 +165,10 @@ def test_domain_yaml_leaves_an_embedders_encoder_as_it_was(toy, embedder, tmp_pa
     np.testing.assert_allclose(Embedder(run / "model").encode(TEXTS, "query"), expected, atol=1e-5)
 
 
-def test_dev_queries_keep_the_start_where_training_harms(toy, encoder, collection, tmp_path):
+def test_dev_queries_keep_the_start_where_training_harms(toy, encoder, beyond_bm25, tmp_path):
     good = kit.train(tmp_path / "good", **toy, init=str(encoder)) / "model"
     harmful = toy | {"init": str(good), "modes": "crop", "lr": 0.5}
-    run = kit.train(tmp_path / "run", **harmful, score_on=str(collection))
+    run = kit.train(tmp_path / "run", **harmful, score_on=str(beyond_bm25))
     assert json.loads((run / "model" / "pretraining.json").read_bytes())["blend"] == 0
     assert results(run)["test"]["gain"]["mean"] == 0
     kit.train(run, **harmful)

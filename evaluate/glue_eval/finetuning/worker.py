@@ -122,7 +122,9 @@ class Worker:
         splits = {split.digest: split for split in [*data.dev.values(), *data.test.values()]}
         if not kind.fine_tunes:
             precision, max_length = self.settings.precision, self.settings.max_seq_length
-            answer = kind.load_answerer(self.folder, self.device, precision, max_length)
+            answer = kind.load_answerer(
+                self.folder, self.device, precision, max_length, self.settings.cache_dir
+            )
             return self._record(data, {key: answer(split) for key, split in splits.items()})
 
         settings = self.settings.of_task(data.task.name)

@@ -23,7 +23,7 @@ from pretrain.text.example import Example, Rows
 from pretrain.text.sampler import TextSource
 
 if TYPE_CHECKING:
-    from backbones.embedder import CachingEmbedder
+    from backbones.embedder import Embedder
     from pretrain.tasks.heads import Backbone, Head
     from pretrain.tasks.search.teachers import Teachers
 
@@ -95,11 +95,11 @@ class RankingTask(SearchTask):
         by_name = {str(name): weight for name, weight in weights.items()}
         return Teachers(self.index, by_name, models, context.tokenizer, context.cache_dir)
 
-    def start_model(self) -> "CachingEmbedder":
-        from backbones.embedder import CachingEmbedder
+    def start_model(self) -> "Embedder":
+        from backbones.embedder import Embedder
 
         folder = self.context.model_folder("start").path
-        return CachingEmbedder(folder, str(self.context.device), files=self.files)
+        return Embedder(folder, str(self.context.device), files=self.files)
 
     def score(self, outcome: Outcome) -> Score:
         """Return how often the student's top passage is the teacher's."""
@@ -236,20 +236,25 @@ class Project(LinearRanking):
                 "To change the encoder, name other tasks, as in --modes mlm."
             )
         super().set_up(context)
+        if self.config.truncate_dim:
+            raise UserError(
+                "project cannot follow the embedder's truncate_dim. Take that out of a copy of its "
+                "config_sentence_transformers.json, or name other tasks, as in --modes ict."
+            )
 
-    def start_model(self) -> "CachingEmbedder":
+    def start_model(self) -> "Embedder":
         """Load the frozen embedder. Every checkpoint has it, so a resume needs no other folder."""
-        from backbones.embedder import CachingEmbedder
+        from backbones.embedder import Embedder
 
         assert self.context.folder
         files = without_projection(self.files)
-        return CachingEmbedder(self.context.folder, str(self.context.device), files=files)
+        return Embedder(self.context.folder, str(self.context.device), files=files)
 
     def head(self, encoder: "Backbone") -> "Head":
         from pretrain.tasks.search.linear import Projection
 
         teachers = self.teachers()
-        start = cast("CachingEmbedder", teachers.models.get("start") or self.start_model())
+        start = cast("Embedder", teachers.models.get("start") or self.start_model())
         return Projection(
             encoder,
             teachers.ranking(),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from backbones.embedder import CachingEmbedder
+from backbones.embedder import Embedder
 from backbones.model_folder import ModelFolder
 from backbones.reranker import Reranker
 from data_utils.lexical import LexicalIndex
@@ -45,7 +45,7 @@ class Teachers:
         self,
         index: PassageIndex,
         weights: Mapping[str, float],
-        models: Mapping[str, CachingEmbedder | Reranker],
+        models: Mapping[str, Embedder | Reranker],
         tokenizer: Tokenizer,
         cache_dir: str | None,
     ) -> None:
@@ -60,7 +60,7 @@ class Teachers:
         models = {name: model.identity for name, model in self.models.items()}
         return Ranking(*self._cached([spans, sorted(self.weights.items()), models], self._rank))
 
-    def vectors(self, embedder: CachingEmbedder, spans: Spans, role: str) -> np.ndarray:
+    def vectors(self, embedder: Embedder, spans: Spans, role: str) -> np.ndarray:
         """Return the (spans, width) vectors. They are cached per store, so `extend` reuses them."""
 
         def of_store(part: Spans) -> np.ndarray:
@@ -74,7 +74,7 @@ class Teachers:
         parts = map(spans.of_store, range(len(spans.stores)))
         return np.concatenate([of_store(part) for part in parts if len(part)])
 
-    def _examples(self, embedder: CachingEmbedder, spans: Spans, piece: slice, role: str) -> list:
+    def _examples(self, embedder: Embedder, spans: Spans, piece: slice, role: str) -> list:
         """Return model inputs: the stored ids if the vocabulary is the same, else retokenised."""
         numbers = range(len(spans))[piece]
         # In a tokenizer that keeps spaces, a prompt changes the text's first token.
@@ -82,7 +82,7 @@ class Teachers:
         if joins or embedder.vocabulary != self.tokenizer.vocab():
             return embedder.tokenize(self._texts(spans, numbers), role)
         (*opening, closing), *_ = embedder.tokenize([""], role)
-        room = embedder.max_length - len(opening) - 1
+        room = embedder.limit(role) - len(opening) - 1
         return [[*opening, *ids[:room].tolist(), closing] for ids in spans.tokens(numbers)]
 
     def _texts(self, spans: Spans, numbers: range | None = None) -> list[str]:
@@ -115,11 +115,11 @@ class Teachers:
         scorers = {
             name: self._scorer(model)
             for name, model in self.models.items()
-            if isinstance(model, CachingEmbedder)
+            if isinstance(model, Embedder)
         }
         # A cross-encoder by itself gets its candidates from BM25.
         if "bm25" in self.weights or "lsa" in self.weights or not scorers:
-            lexical = LexicalIndex(passages)
+            lexical = LexicalIndex.of_texts(passages)
             counts = lexical.count(queries)
             if "lsa" in self.weights:
                 scorers["lsa"] = lambda piece: lexical.lsa(counts[piece])
@@ -127,7 +127,7 @@ class Teachers:
                 scorers["bm25"] = lambda piece: lexical.bm25(counts[piece])
         return scorers
 
-    def _scorer(self, embedder: CachingEmbedder) -> Scorer:
+    def _scorer(self, embedder: Embedder) -> Scorer:
         passages = embedder.comparable(self.vectors(embedder, self.index.passages, "document"))
         queries = embedder.comparable(self.vectors(embedder, self.index.queries, "query"))
         return lambda piece: queries[piece] @ passages.T
@@ -139,10 +139,10 @@ class Teachers:
             return list(arrays.values())
 
 
-def load_teacher(folder: ModelFolder, device: str) -> CachingEmbedder | Reranker:
+def load_teacher(folder: ModelFolder, device: str) -> Embedder | Reranker:
     if folder.kind == "classifier":
         return Reranker(folder, torch.device(device))
-    return CachingEmbedder(folder.path, device)
+    return Embedder(folder.path, device)
 
 
 def _rerank(

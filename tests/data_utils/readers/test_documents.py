@@ -19,29 +19,12 @@ from data_utils.readers import extraction, mail, markup, pdf, word
 from data_utils.readers.documents import read_paragraphs
 from data_utils.readers.reading import InputFile, ReadSettings
 from data_utils.support.errors import UserError
+from kit import as_pdf
 
 PICTURE = "q 500 0 0 700 0 0 cm BI /W 1 /H 1 /CS /G /BPC 8 ID x EI Q"
 LOCK = f"/Encrypt <</Filter/Standard /V 1 /R 2 /P -4 /O <{'ab' * 32}> /U <{'cd' * 32}>>>"
 FIRST = "The harbour master lights the lantern every evening before the boats come home."
 SECOND = "In winter the village gathers at the window to watch the thunder over the meadow."
-
-
-def as_pdf(pages, trailer=""):
-    """Each page is its lines, or raw operators. PDFium needs no table of offsets."""
-    kids = " ".join(f"{4 + 2 * number} 0 R" for number in range(len(pages)))
-    objects = [
-        "<</Type/Catalog /Pages 2 0 R>>",
-        f"<</Type/Pages /Kids [{kids}] /Count {len(pages)} /MediaBox [0 0 612 792]>>",
-        "<</Type/Font /Subtype/Type1 /BaseFont/Helvetica>>",
-    ]
-    for page in pages:
-        shown = " ".join(f"({line}) '" for line in page)
-        content = page if isinstance(page, str) else f"BT /F 10 Tf 14 TL 50 750 Td {shown} ET"
-        fonts = "/Resources <</Font <</F 3 0 R>>>>"
-        objects.append(f"<</Type/Page /Parent 2 0 R {fonts} /Contents {len(objects) + 2} 0 R>>")
-        objects.append(f"<</Length {len(content)}>> stream\n{content}\nendstream")
-    body = "".join(f"{number} 0 obj {obj} endobj\n" for number, obj in enumerate(objects, 1))
-    return f"%PDF-1.4\n{body}trailer <</Root 1 0 R {trailer}>>\n%%EOF\n".encode()
 
 
 def as_word(document):

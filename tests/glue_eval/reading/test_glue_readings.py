@@ -295,4 +295,5 @@ def test_trec_judgements_are_read_and_a_query_does_not_find_itself(tmp_path, lin
     (tmp_path / "qrels/test.tsv").write_text(line.format("q", "a"), "utf-8")
     data = load_data(load_settings(extra_tasks={"mine": tmp_path}))["mine"]
     assert data.dev["mine"].labels == [{"a": 1}]
-    assert kind_of(data.task).references(data)["bm25"](data.dev["mine"], []) == [["a"]]
+    bm25 = kind_of(data.task).references(data)["bm25"]
+    assert bm25(data.dev["mine"], []) == [{"fused": ["a"]}]
