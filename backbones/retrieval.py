@@ -9,20 +9,18 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from more_itertools import split_when
 
+from backbones.text_encoder import TextEncoder
 from data_utils.building.progress import progress
 from data_utils.lexical import STEM_LISTS, LexicalIndex, stems
 from data_utils.searchable import SearchDocument
 from data_utils.support.errors import UserError
 from data_utils.support.files import atomic_write, cache_root, digest
-
-if TYPE_CHECKING:
-    from backbones.embedder import Embedder
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +52,7 @@ class SearchIndex:
 
     @classmethod
     def build(
-        cls, embedder: "Embedder", documents: Sequence[SearchDocument], cache_dir: str | None
+        cls, embedder: TextEncoder, documents: Sequence[SearchDocument], cache_dir: str | None
     ) -> Self:
         """Index the documents. Only those that are not in the cache are encoded."""
         folder = cache_root(cache_dir) / "search" / digest([VERSION, embedder.pooling_key])
@@ -107,7 +105,7 @@ class SearchIndex:
         return FEEDBACK_WEIGHT * self.lexical.cosines(candidates) @ weights / weights.sum()
 
 
-def query_vectors(embedder: "Embedder", queries: Sequence[str]) -> np.ndarray:
+def query_vectors(embedder: TextEncoder, queries: Sequence[str]) -> np.ndarray:
     """Return the queries' vectors. One is zero if the model knows none of the query's words."""
     vectors = embedder.encode(queries, "query")
     vectors[[embedder.is_blank(vector, "query") for vector in vectors]] = 0
@@ -133,13 +131,13 @@ def _ends_group(document: SearchDocument, following: SearchDocument) -> bool:
     return is_boundary or document.file != following.file
 
 
-def _cached_passages(embedder: "Embedder", texts: list[str], file: Path) -> pa.Table:
+def _cached_passages(embedder: TextEncoder, texts: list[str], file: Path) -> pa.Table:
     """Return the passages of these texts from `file`, which is written if missing or damaged."""
     with suppress(OSError, pa.ArrowInvalid):
         return pa.ipc.open_file(file.read_bytes()).read_all()
     rows = [(at, passage) for at, text in enumerate(texts) for passage in embedder.passages(text)]
     passages = [passage for _, passage in rows]
-    pooled = embedder.pool(embedder.tokenize(passages, "document")) if rows else []
+    pooled = embedder.pool(embedder.rows(embedder.tokenize(passages, "document"))) if rows else []
     columns = {
         "document": pa.array([at for at, _ in rows], pa.int64()),
         "text": pa.array(passages, pa.large_string()),

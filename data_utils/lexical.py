@@ -10,8 +10,6 @@ import pyarrow as pa
 import regex
 import Stemmer
 from scipy import sparse
-from sklearn.preprocessing import normalize
-from sklearn.utils.extmath import randomized_svd
 
 K1, B = 1.5, 0.75  # BM25's term frequency saturation and length normalisation.
 LSA_WIDTH = 128
@@ -69,12 +67,12 @@ class LexicalIndex:
     def lsa(self, queries: sparse.csr_array) -> np.ndarray:
         """Return the cosine similarities, (queries, documents)."""
         words, documents = self._lsa_vectors
-        return normalize(queries.log1p() @ words) @ documents.T
+        return _unit_rows(queries.log1p() @ words) @ documents.T
 
     @cached_property
     def _lsa_vectors(self) -> tuple[np.ndarray, np.ndarray]:
         words = lsa_word_vectors(self._counts, LSA_WIDTH)
-        return words, normalize(self._counts.log1p() @ words)
+        return words, _unit_rows(self._counts.log1p() @ words)
 
     def _matrix(self, columns: np.ndarray, offsets: np.ndarray) -> sparse.csr_array:
         """Count the stems of each text, given all their columns and where each text starts."""
@@ -102,8 +100,16 @@ def inverse_document_frequency(counts: sparse.csr_array) -> np.ndarray:
 
 def lsa_word_vectors(counts: sparse.csr_array, width: int) -> np.ndarray:
     """Return word vectors, (words, width), whose sum over a text is its LSA embedding."""
+    # scikit-learn takes a second to import, and a search does not need it.
+    from sklearn.preprocessing import normalize
+    from sklearn.utils.extmath import randomized_svd
+
     idf = inverse_document_frequency(counts)
     weighted = normalize(counts.log1p() @ sparse.diags(idf))
     _, _, topics = randomized_svd(weighted, width, n_iter=3, random_state=0)
     vectors = topics.T * idf[:, None]
     return np.pad(vectors, [(0, 0), (0, width - len(topics))]).astype(np.float32)
+
+
+def _unit_rows(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)

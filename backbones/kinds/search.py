@@ -21,7 +21,7 @@ from data_utils.readers.options import ExtraTask
 if TYPE_CHECKING:
     import torch
 
-    from backbones.embedder import Embedder
+    from backbones.text_encoder import TextEncoder
 
 DEPTH = 100  # The documents in an answer.
 TOP = 10
@@ -59,7 +59,9 @@ class Search(Kind):
             embedder.most_tokens = min(embedder.most_tokens, max_length)
         return partial(self.answer, embedder, cache_dir=cache_dir)
 
-    def answer(self, embedder: "Embedder", split: Split, cache_dir: str | None = None) -> Answers:
+    def answer(
+        self, embedder: "TextEncoder", split: Split, cache_dir: str | None = None
+    ) -> Answers:
         from backbones.retrieval import SearchIndex, query_vectors
 
         assert isinstance(split, Queries)

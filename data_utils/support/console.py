@@ -17,7 +17,7 @@ from tqdm import tqdm
 from data_utils.support.errors import UserError
 from data_utils.support.ranks import rank
 
-PACKAGES = ("pretrain", "glue_eval", "data_utils")
+PACKAGES = ("pretrain", "glue_eval", "backbones", "data_utils")
 owns_process = False  # True if a command line runs as the program itself, and not inside a host.
 
 

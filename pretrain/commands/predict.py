@@ -21,7 +21,11 @@ def main(words: list[str]) -> None:
     add(
         "model", metavar="MODEL", help="a task model, a run with one, an embedder or an ONNX export"
     )
-    add("file", metavar="FILE", help="a table, or a text file with one text on each line")
+    add(
+        "file",
+        metavar="FILE",
+        help="a table, a file with a text on each line, or documents for an embedder",
+    )
     add("--to", required=True, metavar="OUT", help="a .csv, .tsv, .xlsx, .jsonl or .parquet file")
     parser.add_settings(PredictSettings)
     print(predict(**vars(parser.parse_args(words))))

@@ -5,7 +5,8 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from pretrain.commands.arguments import add_flags, command_parser, print_json
+from pretrain.commands.arguments import add_flags, print_json
+from pretrain.commands.usage import command_parser
 
 SHOWN_SETTINGS = ("text_key", "text_layout", "encoding", "delim", "sheet", "device", "cache_dir")
 WIDTH = 100

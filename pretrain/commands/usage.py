@@ -9,6 +9,7 @@ Continual multi-task pretraining for BERT-style encoders.
   python -m pretrain --config FILE [settings]         pretrain; the same command again resumes
   python -m pretrain sample                           write example files for a first run
   python -m pretrain predict  MODEL FILE --to OUT     add a model's predictions to a file's rows
+  python -m pretrain search   MODEL QUERY [--in DIR]  find the passages that match a query
   python -m pretrain extend   RUN [settings]          continue a run on new data
   python -m pretrain export   RUN --to DIR            write a model for transformers or ONNX
   python -m pretrain report   RUN [RUN ...]           write a self-contained HTML report

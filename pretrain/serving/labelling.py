@@ -15,21 +15,22 @@ from backbones.kinds.classification import Classification
 from backbones.model_folder import ModelFolder
 from data_utils.labelled import writing
 from data_utils.readers import tagged
-from data_utils.readers.cells import has_text
+from data_utils.readers.cells import each_of, has_text, match_keys
 from data_utils.readers.columns import TEXT_KEYS
 from data_utils.readers.options import Decoding
-from data_utils.readers.reading import DataFormat, Record
+from data_utils.readers.reading import DOCUMENT_SUFFIXES, DataFormat, Record, suffix_of
 from data_utils.readers.table import check_text
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
 from data_utils.support.options import CommaList, setting
 from pretrain.serving.finding import read_task_description
 from pretrain.serving.inputs import InputTable
-from pretrain.serving.predictor import Predictor, TaskPredictor, predictor_for
+from pretrain.serving.predictor import Predictor, TaskPredictor, VectorPredictor, predictor_for
 
 log = logging.getLogger(__name__)
 
 EMBEDDED_KEYS = [("title", "text"), ("text",), ("sentence",), ("query",)]
+QUERY_KEYS = each_of("query queries question")
 
 
 class PredictSettings(Decoding):
@@ -47,8 +48,11 @@ class PredictSettings(Decoding):
         min_length=1,
         max_length=2,
     )
-    role: Literal["document", "query"] = setting(
-        "document", "What the texts are, for an embedder that has a prompt for each"
+    role: Literal["document", "query"] | None = setting(
+        None, "What an embedder's texts are; by default documents, unless the column is `query`"
+    )
+    passages: bool = setting(
+        False, "With an embedder, write a row for each passage of a table, as for a folder"
     )
     data_format: DataFormat = setting("auto", "What the file is, if its name does not say")
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = setting(
@@ -69,7 +73,7 @@ def load(folder: Path, settings: PredictSettings) -> Predictor:
             )
         if settings.min_accuracy:
             kind.acceptance.threshold(settings.min_accuracy)
-    predictor = predictor_for(folder, settings.device, settings.role)
+    predictor = predictor_for(folder, settings.device, settings.role or "document")
     if isinstance(predictor, TaskPredictor):
         predictor.min_accuracy, predictor.top = settings.min_accuracy, settings.top
     return predictor
@@ -94,12 +98,22 @@ def label_file(model: str | Path, source: Path, to: Path, settings: PredictSetti
     check_destination(to, source)
     folder = ModelFolder.open(model, settings.cache_dir, for_prediction=True).path
     task = read_task_description(folder)
+    is_document = settings.data_format == "auto" and suffix_of(source) in DOCUMENT_SUFFIXES
+    if settings.passages or (not task and (is_document or source.is_dir())):
+        from pretrain.serving.search import write_passages
+
+        write_passages(model, source, to, settings)
+        return
     takes_words = task is not None and kind_named(task["kind"]).takes_words
     table, keys = _open(source, task, takes_words, settings)
     total, types = _check(table, keys, takes_words, suffix)
 
     predictor = load(folder, settings)
-    [example] = predictor.answer([["a"] * len(keys)])
+    if isinstance(predictor, VectorPredictor):
+        if not settings.role and not keys[1:] and match_keys(keys, QUERY_KEYS):
+            predictor.role = "query"
+        table.file.notes.append(predictor.embedder.describe_prompt(predictor.role))
+    example = {name: first for name, [first] in predictor.columns([["a"] * len(keys)]).items()}
     names = {name: unused_name(name, types) for name in example}
     for name, value in example.items():
         types[names[name]] = _arrow_type(name, value) if suffix == ".parquet" else None
@@ -216,4 +230,4 @@ def _answered(
     if "accepted" in names:
         log.info(f"{accepted:,} of them are accepted ({accepted / total:.0%})")
     if unanswered:
-        log.info(f"{unanswered:,} of them have no text, and so no answer")
+        log.info(f"{unanswered:,} of them have no text that the model can read, and so no answer")

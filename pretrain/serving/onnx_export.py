@@ -18,8 +18,9 @@ import torch
 from backbones.folders import TRAINING_ROWS, files_in, write_files
 from backbones.kinds import TASK_FILE
 from backbones.last_layer import first_token, skip_unread
+from backbones.loading import write_earlier_keys
 from backbones.model_folder import ModelFolder
-from backbones.sentence import embedder_files
+from backbones.sentence import PROMPT_NAMES, embedder_files
 from data_utils.labelled.splits import TaskData
 from data_utils.readers.builtin import python_docs
 from data_utils.support import files, markdown, ownership
@@ -115,11 +116,11 @@ def _write_fp32(source: Predictor, folder: Path, texts: Sequence[str]) -> Predic
         _write_graph(network, names, "logits", folder / ONNX_FILE)
     elif isinstance(source, VectorPredictor):
         embedder = source.embedder
-        contents = embedder_files(model.path)
-        write_files(folder, {name: contents[name] for name in contents if name.endswith(".json")})
-        embedder.tokenizer.model_max_length = embedder.max_length
+        write_files(folder, embedder_files(model.path))
+        embedder.tokenizer.model_max_length = max(map(embedder.limit, PROMPT_NAMES))
         embedder.tokenizer.save_pretrained(folder)
         _write_graph(embedder.network, names, "sentence_embedding", folder / ONNX_FILE)
+        write_earlier_keys(folder)
     return _checked(source, folder, texts, "fp32")
 
 

@@ -15,7 +15,7 @@ from data_utils.readers.cells import has_text
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.exported import ExportedTokenizer
 from pretrain.serving.finding import ONNX_FILE, read_task_description
-from pretrain.serving.runtime import Session
+from pretrain.serving.runtime import OnnxEmbedder, Session
 
 Cells = Sequence[Sequence[Any]]  # For each row, its one or two texts as the user gave them.
 Columns = dict[str, list[Any]]
@@ -134,20 +134,32 @@ class VectorPredictor(Predictor):
     """Encodes texts with an embedder. `role`, "query" or "document", selects the prompt."""
 
     def __init__(self, folder: Path, device: str, role: str = "document") -> None:
-        from backbones.embedder import Embedder
-
         super().__init__(folder, device)
         self.role = role
-        self.embedder = Embedder(
-            folder, self.device, network=Session(folder) if self.is_onnx else None
-        )
+        if self.is_onnx:
+            self.embedder: Any = OnnxEmbedder(folder)
+        else:
+            from backbones.embedder import Embedder
+
+            self.embedder = Embedder(folder, self.device)
 
     def outputs(self, texts: Texts) -> np.ndarray:
         return self.embedder.encode([" ".join(row).strip() for row in texts], self.role)
 
+    def answer(self, cells: Cells) -> list[dict[str, Any]]:
+        """A row whose words are all unknown to the model gets an empty dict too."""
+        return [row if row.get("embedding") else {} for row in super().answer(cells)]
+
     def columns(self, cells: Cells) -> Columns:
-        # Round off the digits that fp32 does not have, but Python would print.
-        return {"embedding": self.outputs(self.texts_of(cells)).astype(float).round(8).tolist()}
+        vectors = self.embedder.embed(
+            [" ".join(row).strip() for row in self.texts_of(cells)], self.role
+        )
+        return {"embedding": [None if row is None else as_list(row) for row in vectors]}
+
+
+def as_list(vector: np.ndarray) -> list[float]:
+    """Round off the digits that fp32 does not have, but Python would print."""
+    return vector.astype(float).round(8).tolist()
 
 
 def predictor_for(folder: Path, device: str = "auto", role: str = "document") -> Predictor:

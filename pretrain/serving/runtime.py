@@ -5,14 +5,19 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from backbones.encoding.rows import cut
+from backbones.model_folder import ModelFolder
 from backbones.rows import TokenRows
+from backbones.sentence import SentenceConfig, embedder_files
+from backbones.text_encoder import TextEncoder
 from data_utils.support.errors import UserError
+from data_utils.support.files import file_sha256
 from data_utils.support.pool import usable_cores
+from data_utils.tokenizing.exported import ExportedTokenizer
+from data_utils.tokenizing.stock import stock_tokenizer
 from pretrain.serving.finding import ONNX_FILE
 
 BATCH_TOKENS = 1024
@@ -67,12 +72,23 @@ class Session:
             ]
         return np.vstack([outputs[place] for place in np.concatenate(batches).argsort()])
 
-    def __call__(self, **inputs: Any) -> Any:
-        import torch
 
-        real = inputs["attention_mask"].numpy() > 0
-        fields = {name: inputs[name].numpy()[real] for name in inputs if name != "attention_mask"}
-        return torch.from_numpy(self.infer(TokenRows(fields, real.sum(1), 0, 0)))
+class OnnxEmbedder(TextEncoder):
+    """An exported embedder. Its graph includes the pooling and all that follows it."""
+
+    def __init__(self, folder: Path) -> None:
+        load = ExportedTokenizer if ExportedTokenizer.exists(folder) else stock_tokenizer
+        tokenizer = load(folder)
+        config = SentenceConfig.from_files(embedder_files(folder))
+        super().__init__(config, tokenizer, tokenizer.model_max_length)
+        self.folder = folder
+        self.session = Session(folder)
+
+    def pool(self, ids: TokenRows) -> np.ndarray:
+        return self.session.infer(ids)
+
+    def weights_key(self) -> object:
+        return [file_sha256(self.folder / ONNX_FILE), ModelFolder(self.folder).digest]
 
 
 def _thread_count() -> int:

@@ -4,8 +4,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from backbones.model_folder import ModelFolder
 from data_utils.labelled import writing
 from data_utils.readers.builtin import PYTHON_DOCS
@@ -17,11 +15,10 @@ from data_utils.store import is_store
 from data_utils.support.errors import UserError
 from data_utils.support.options import read_config, validate
 from pretrain.planning.spec import RunSpec
+from pretrain.serving.predictor import VectorPredictor, as_list
 from pretrain.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
-
-PASSAGE_TYPES = {"file": pa.string(), "page": pa.int64(), "id": pa.string(), "text": pa.string()}
 
 
 class Searcher:
@@ -56,7 +53,6 @@ class Searcher:
         found = read_searchable(documents, settings, cache_dir)
 
         from backbones.retrieval import SearchIndex
-        from pretrain.serving.predictor import VectorPredictor
 
         self.embedder = VectorPredictor(folder, device).embedder
         self.index = SearchIndex.build(self.embedder, found, cache_dir)
@@ -83,6 +79,8 @@ def check_query(query: str, top: int) -> None:
 
 def write_passages(model: str | Path, source: Path, to: Path, settings: Any) -> None:
     """Write a row for each passage of the documents in `source`, given `predict`'s settings."""
+    import pyarrow as pa
+
     if to.resolve().is_relative_to(source.resolve()):
         raise UserError(f"{to} would be read as a document of {source}. Give --to another folder.")
     if settings.role == "query":
@@ -94,11 +92,12 @@ def write_passages(model: str | Path, source: Path, to: Path, settings: Any) -> 
     count, width = index.vectors.shape
     log.info(f"Writing {count:,} passages; {searcher.embedder.describe_prompt('document')}")
     rows = (
-        index.passage(number) | {"embedding": vector.astype(float).round(8).tolist()}
+        index.passage(number) | {"embedding": as_list(vector)}
         for number, vector in enumerate(index.vectors)
     )
+    types = {"file": pa.string(), "page": pa.int64(), "id": pa.string(), "text": pa.string()}
     # Vector stores recognise a list of fixed length as a vector.
-    types = PASSAGE_TYPES | {"embedding": pa.list_(pa.float32(), width)}
+    types["embedding"] = pa.list_(pa.float32(), width)
     writing.write_rows(to, rows, {name: name for name in types}, types)
 
 

@@ -63,9 +63,11 @@ def search(command, embedder, folder, tmp_path):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The ids of each passage that has been encoded."""
+    """The length of each passage that has been encoded."""
     seen, pool = [], Embedder.pool
-    monkeypatch.setattr(Embedder, "pool", lambda self, ids: seen.extend(ids) or pool(self, ids))
+    monkeypatch.setattr(
+        Embedder, "pool", lambda self, ids: seen.extend(ids.lengths) or pool(self, ids)
+    )
     return seen
 
 
