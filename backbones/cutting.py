@@ -31,10 +31,13 @@ def cut_model(folder: Path, count: int | None, cache_dir: str | None) -> Path:
     depth = config.num_hidden_layers
     if count > depth:
         raise UserError(f"keep_layers is {count}, but the model has {depth} layers. Lower it.")
-    if count == depth:
+    # A classifier's last layer may only average the tokens. It is kept, and does not count.
+    mean_layer = [depth - 1] if getattr(config, "has_mean_layer", False) else []
+    last = depth - len(mean_layer) - 1
+    if count > last:
         return folder
     # A model that loses its last layer takes far longer to recover.
-    kept = [number * (depth - 1) // max(count - 1, 1) for number in range(count)]
+    kept = [number * last // max(count - 1, 1) for number in range(count)] + mean_layer
     names = {*FILES_TO_COPY, *getattr(config, "side_files", ())}
     beside = files_in(folder, folder, names) | embedder_files(folder)
 
@@ -48,7 +51,7 @@ def cut_model(folder: Path, count: int | None, cache_dir: str | None) -> Path:
             # Such a list has an entry per layer, for example its type of attention.
             if isinstance(value, list) and len(value) == depth and key not in NOT_BY_LAYER:
                 setattr(config, key, [value[layer] for layer in kept])
-        config.num_hidden_layers = count
+        config.num_hidden_layers = len(kept)
         config.to_json_file(draft / "config.json")
 
     key = digest([kept, model.digest, [content.hex() for content in beside.values()]])

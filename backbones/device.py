@@ -14,6 +14,8 @@ from data_utils.support.errors import UserError
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Only CUDA has a type for this error. The CPU's allocator and mps raise a plain RuntimeError.
 OUT_OF_MEMORY_PHRASES = ("out of memory", "can't allocate memory", "not enough memory")
+# A narrower model spends too little of its time in matrix products to gain from bf16 on a CPU.
+CPU_BF16_MIN_WIDTH = 384
 
 
 def choose_device(name: str, local_rank: int) -> torch.device:
@@ -101,6 +103,19 @@ def choose_precision(setting: str, device: torch.device, *, scales_loss: bool = 
     if has_bf16:
         return "bf16"
     return "fp16" if scales_loss else "fp32"
+
+
+def trains_in_cpu_bf16(setting: str, device: torch.device, width: int) -> bool:
+    """Return whether `precision: auto` trains a model this wide in bf16, because the CPU has units.
+
+    Prediction stays in fp32, so that a model gives the same answers on every CPU. The variable
+    PRETRAIN_CPU_BF16=0 turns this off.
+    """
+    if setting != "auto" or device.type != "cpu" or os.environ.get("PRETRAIN_CPU_BF16") == "0":
+        return False
+    units = getattr(torch.cpu, "get_capabilities", dict)()
+    has_units = any(units.get(name) for name in ("amx_bf16", "avx512_bf16"))
+    return has_units and torch.backends.mkldnn.is_available() and width >= CPU_BF16_MIN_WIDTH
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:

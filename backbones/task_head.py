@@ -13,14 +13,19 @@ from backbones.fast import speed_up
 from backbones.kinds import read_kind
 from backbones.last_layer import first_token, skip_unread
 from backbones.model_folder import ModelFolder
+from backbones.pooled_head import append_mean_layer
 from backbones.pretrained import from_config
 
 
-def load_task_model(folder: ModelFolder, auto_class: str, config: Any = None) -> Any:
+def load_task_model(
+    folder: ModelFolder, auto_class: str, config: Any = None, *, adds_mean_layer: bool = False
+) -> Any:
     """Load a classifier or a tagger as `ModelFolder.load` does, and install our faster kernels."""
     if config is None and folder.has_pooled_head:
         return PooledClassifier(folder)
     model = folder.load(auto_class, config)
+    if adds_mean_layer:
+        append_mean_layer(model)
     speed_up(model)
     attention.install(model)
     if auto_class == "AutoModelForSequenceClassification":

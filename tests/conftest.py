@@ -16,6 +16,7 @@ from pretrain.cli import main
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Results are compared to the bit, so tests run on the CPU unless they are marked `gpu`.
 os.environ["PRETRAIN_DEVICE"] = "cpu"
+os.environ["PRETRAIN_CPU_BF16"] = "0"
 # Under nohup or `&` these signals are ignored, and the tests' processes would inherit that.
 # They do not inherit a handler.
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):

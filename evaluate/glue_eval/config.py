@@ -104,7 +104,7 @@ class Training(Section):
         None, "Examples in one forward pass, if a batch does not fit", ge=1
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "fp32, bf16, fp16, or auto: bf16 on a GPU that has it, and fp16 on other GPUs"
+        "auto", "fp32, bf16, fp16, or auto to choose by device"
     )
     val_interval: Count | None = setting(
         None, "Steps between validations; by default one epoch", ge=1

@@ -25,7 +25,7 @@ from glue_eval.scoring.results import FORMAT_VERSION, RESULTS
 from glue_eval.scoring.sharing import run_trials
 from glue_eval.scoring.stats import mean, sort_key
 from glue_eval.scoring.summary import summarise
-from glue_eval.scoring.trials import BASE_WIDTH, Trial, Trials
+from glue_eval.scoring.trials import Trial, Trials, began_in_fp32
 from glue_eval.scoring.tuning import find_rates
 from glue_eval.tasks import TASKS
 
@@ -168,14 +168,17 @@ def _side(
         settings = settings.model_copy(update={"model": settings.baseline, "keep_models": False})
     model = ModelFolder.open(str(settings.model), settings.cache_dir)
     worker = Worker(settings, model.path, is_baseline)
+    if worker.trains_in_cpu_bf16 and began_in_fp32(root, model.digest):
+        worker.keep_to_fp32()
     missing_classes = {name: worker.check(task).missing_classes for name, task in data.items()}
-    config = model.read_config()
     name = without_folders(str(settings.model))
-    about = {"name": name, "sha256": model.digest, "type": config.model_type}
-    width = getattr(config, "hidden_size", BASE_WIDTH)
+    about = {"name": name, "sha256": model.digest, "type": model.read_config().model_type}
     # Many runs start from one model, so they share a baseline's trials through the cache.
     cache = cache_root(settings.cache_dir) / "trials" / worker.identity() if is_baseline else None
-    trials = Trials(worker.settings, model.digest, worker.do, root, width, cache)
+    is_embedder = model.kind == "embedder"
+    trials = Trials(
+        worker.settings, model.digest, worker.do, root, worker.width, cache, is_embedder
+    )
     return Side(data, trials, about, missing_classes)
 
 

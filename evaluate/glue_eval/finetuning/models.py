@@ -13,7 +13,9 @@ from backbones.encoding.rows import Tokenization
 from backbones.families import NO_LIMIT
 from backbones.kinds import TASK_FILE, Kind, read_kind
 from backbones.model_folder import ModelFolder
+from backbones.pooled_head import head_layers, pass_vector_through
 from backbones.pretrained import quiet_transformers, save_pretrained
+from backbones.sentence import SentenceConfig, embedder_files
 from backbones.task_head import load_task_model
 from data_utils.support import files
 from data_utils.support.errors import UserError
@@ -44,18 +46,41 @@ class ModelUnderTest:
         names = labels or [str(model.config.id2label[number]) for number in range(count)]
         return model, kind.for_finished_model(names)
 
-    def for_task(self, kind: Kind, dropout: float | None, weights: Path | None = None) -> Any:
-        """Return the model, or the one saved in `weights`, with a new output layer."""
-        config = self.folder.read_config()
+    def for_task(
+        self,
+        kind: Kind,
+        dropout: float | None,
+        weights: Path | None = None,
+        *,
+        pooled: bool = False,
+        keeps_head: bool = False,
+    ) -> Any:
+        """Return the model, ready to be fine-tuned.
+
+        Args:
+            kind: The task.
+            dropout: Replaces every dropout rate.
+            weights: The folder of a fine-tuned model to load instead.
+            pooled: Whether the head should read the embedder's sentence vector.
+            keeps_head: Whether to train the loaded output layer on, instead of a new one.
+        """
+        folder = ModelFolder(weights) if weights else self.folder
+        config = folder.read_config()
         config.update(kind.head())
         for key, value in config.to_dict().items():
             if dropout is not None and "dropout" in key and type(value) in (int, float):
                 setattr(config, key, dropout)
-        model = load_task_model(
-            ModelFolder(weights) if weights else self.folder, kind.auto_class, config
-        )
+        mean = pooled and SentenceConfig.from_files(embedder_files(folder.path)).pooling == "mean"
+        model = load_task_model(folder, kind.auto_class, config, adds_mean_layer=mean)
+        if pooled:
+            pass_vector_through(model)
+        layer = head_layers(model)[-1]
+        if keeps_head:
+            offset, factor = kind.task.scale or (0, 1)  # `save` folded these into the layer.
+            layer.weight.detach().div_(factor)
+            layer.bias.detach().sub_(offset).div_(factor)
+            return model
         # A loaded output layer may have the right size but belong to another task.
-        layer = _output_layer(model)
         torch.nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
         if layer.bias is not None:
             torch.nn.init.zeros_(layer.bias)
@@ -66,7 +91,7 @@ class ModelUnderTest:
         tokenizer, max_length, limit, _, windows = self.tokenization
         if limit < NO_LIMIT:  # transformers' pipeline needs this to truncate long texts.
             tokenizer.model_max_length = min(tokenizer.model_max_length, limit)
-        kind.before_saving(_output_layer(model))
+        kind.before_saving(head_layers(model)[-1])
         try:
             save_pretrained(model, folder)
         except SafetensorError as error:
@@ -75,9 +100,3 @@ class ModelUnderTest:
         with quiet_transformers():
             tokenizer.save_pretrained(folder)
         files.write_json(folder / TASK_FILE, kind.describe(max_length) | {"windows": windows})
-
-
-def _output_layer(model: Any) -> torch.nn.Linear:
-    body = set(model.base_model.modules())
-    head = [layer for layer in model.modules() if layer not in body]
-    return next(layer for layer in reversed(head) if isinstance(layer, torch.nn.Linear))

@@ -2,7 +2,8 @@
 
 import logging
 import platform
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from importlib import metadata
@@ -20,11 +21,14 @@ from backbones.device import (
     device_name,
     forked_rng,
     is_out_of_memory,
+    trains_in_cpu_bf16,
 )
 from backbones.encoding import excerpts
 from backbones.encoding.rows import Encoded, Windowed
 from backbones.kinds import Kind, kind_of
 from backbones.kinds.base import Answers
+from backbones.model_folder import ModelFolder
+from backbones.pooled_head import returning_features, start_from_class_means
 from data_utils.labelled.splits import Split, TaskData
 from data_utils.support.errors import UserError
 from data_utils.support.files import digest, file_sha256
@@ -36,12 +40,13 @@ from glue_eval.finetuning.models import ModelUnderTest
 from glue_eval.reading.training_rows import leave_out_training_rows, record_training_rows
 from glue_eval.scoring.stats import task_score
 from glue_eval.scoring.tables import percent
-from glue_eval.scoring.trials import Trial, TrialProgress, TrialRecord
+from glue_eval.scoring.trials import BASE_WIDTH, Trial, TrialProgress, TrialRecord
 
 log = logging.getLogger(__name__)
 
 LIBRARIES = ("continual-pretrain", "transformers", "tokenizers", "numpy", "scipy", "scikit-learn")
 MOST_UNKNOWN = 0.5  # The largest allowed fraction of unknown tokens in a task.
+CLASS_MEAN_ROWS, MIN_ROWS_PER_CLASS = 1000, 10  # The sample from which class means are taken.
 RETRY_SEED = 2**30  # XORed with the seed when a trial is retried.
 
 
@@ -52,13 +57,22 @@ class Worker:
         self.folder = folder
         self.is_baseline = is_baseline
         self.device = choose_device(settings.device, local_rank())
-        precision = choose_precision(settings.precision, self.device)
+        self.width = getattr(ModelFolder(folder).read_config(), "hidden_size", BASE_WIDTH)
+        self.trains_in_cpu_bf16 = settings.trains and trains_in_cpu_bf16(
+            settings.precision, self.device, self.width
+        )
+        self.scoring_precision = choose_precision(settings.precision, self.device)
+        precision = "bf16" if self.trains_in_cpu_bf16 else self.scoring_precision
         self.settings = settings.model_copy(update={"precision": precision})
         self._encoded: dict[tuple[str, str], Encoded] = {}
 
     @cached_property
     def candidate(self) -> ModelUnderTest:
         return ModelUnderTest(self.folder, self.settings.max_seq_length)
+
+    def keep_to_fp32(self) -> None:
+        """Undo the choice of bf16 on a CPU, to go on with work that began in fp32."""
+        self.settings = self.settings.model_copy(update={"precision": self.scoring_precision})
 
     def identity(self) -> str:
         """Hash what a trial depends on besides its inputs: our code, the libraries, the device."""
@@ -97,21 +111,41 @@ class Worker:
     def do(self, trial: Trial, keep_in: Path | None, start: Path | None) -> TrialRecord:
         """Run a trial from the weights in `start`, if given, and save its model in `keep_in`."""
         began = clock()
-        try:
-            with forked_rng(self.device):
-                record = self._do(trial, keep_in, start)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            raise UserError(
-                f"{trial.title} ran out of memory. Set a small --micro-batch-size, such as 8."
-            ) from None
+        with self._running(trial):
+            record = self._do(trial, keep_in, start)
         seconds = clock() - began
         figure = percent(task_score(kind_of(trial.data.task), record.metrics))
         if trial.steps:
             figure = "diverged" if record.loss is None else f"dev loss {record.loss:.3f}"
         log.info("%s: %s in %.0f s", self._title(trial), figure, seconds)
         return replace(record, seconds=round(seconds, 1))
+
+    def train(self, trial: Trial, keep_in: Path, resume_from: Path | None = None) -> TrialProgress:
+        """Train for `trial.steps` with no validation, and save the model in `keep_in`.
+
+        `resume_from` is a folder that an earlier call wrote, whose head is trained on too.
+        """
+        with self._running(trial):
+            model, progress = self._finetune(trial, resume_from, keeps_head=bool(resume_from))
+        self.candidate.save(model, kind_of(trial.data.task), keep_in)
+        return progress
+
+    @contextmanager
+    def _running(self, trial: Trial) -> Iterator[None]:
+        """Restore the random state afterwards, and explain a lack of memory."""
+        try:
+            with forked_rng(self.device):
+                yield
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"{trial.title} ran out of memory. Set a small --micro-batch-size, such as 8."
+            ) from None
+
+    def _scoring_settings(self, data: TaskData) -> GlueSettings:
+        settings = self.settings.of_task(data.task.name)
+        return settings.model_copy(update={"precision": self.scoring_precision})
 
     def _title(self, trial: Trial) -> str:
         return f"Baseline, {trial.title}" if self.is_baseline else trial.title
@@ -121,13 +155,13 @@ class Worker:
         kind = kind_of(data.task)
         splits = {split.digest: split for split in [*data.dev.values(), *data.test.values()]}
         if not kind.fine_tunes:
-            precision, max_length = self.settings.precision, self.settings.max_seq_length
+            precision, max_length = self.scoring_precision, self.settings.max_seq_length
             answer = kind.load_answerer(
                 self.folder, self.device, precision, max_length, self.settings.cache_dir
             )
             return self._record(data, {key: answer(split) for key, split in splits.items()})
 
-        settings = self.settings.of_task(data.task.name)
+        settings = self._scoring_settings(data)
         outputs: dict[str, Any] = {}
         loss, progress = None, TrialProgress()
         if data.train:
@@ -152,7 +186,9 @@ class Worker:
         record = self._record(data, answers)
         return replace(record, progress=progress, confidence=confidence, cut=cut, loss=loss)
 
-    def _finetune(self, trial: Trial, start: Path | None) -> tuple[Any, TrialProgress]:
+    def _finetune(
+        self, trial: Trial, start: Path | None, keeps_head: bool = False
+    ) -> tuple[Any, TrialProgress]:
         data = trial.data
         assert data.train and trial.lr and trial.batch_size and trial.seed is not None
         kind = kind_of(data.task)
@@ -161,7 +197,12 @@ class Worker:
             settings = settings.lasting(trial.steps)
         seed = trial.seed ^ RETRY_SEED if trial.is_retry else trial.seed
         torch.manual_seed(seed)
-        model = self.candidate.for_task(kind, settings.dropout, start).to(self.device)
+        pooled = trial.can_pool and not start and self.candidate.folder.kind == "embedder"
+        model = self.candidate.for_task(
+            kind, settings.dropout, start, pooled=pooled, keeps_head=keeps_head
+        ).to(self.device)
+        if pooled and kind.classes:
+            self._start_from_class_means(model, data)
 
         def validate() -> tuple[float | None, float | None]:
             fitted, outputs, loss = self._validate(model, data)
@@ -183,20 +224,34 @@ class Worker:
         )
         examples = self.encode(kind, data.train)
         labels = data.train.labels
-        is_pair = len(data.train.texts[0]) == 2
+        may_warm_up = len(data.train.texts[0]) != 2 and not keeps_head
         with only_used_rows(model, examples.fields["input_ids"]):
-            if isinstance(examples, Windowed) and not is_pair and excerpts.are_needed(examples):
+            if isinstance(examples, Windowed) and may_warm_up and excerpts.are_needed(examples):
                 short, sources = excerpts.cut(examples, kind.targets(labels), seed)
                 train(short, [labels[row] for row in sources], settings.lasting(excerpts.STEPS))
             progress = train(examples, labels, settings, keeps_best=bool(data.scored_test))
         return model, progress
+
+    def _start_from_class_means(self, model: Any, data: TaskData) -> None:
+        assert data.train
+        kind = kind_of(data.task)
+        members = kind.targets(data.train.labels)
+        if members.ndim == 1:
+            members = members[:, None] == np.arange(len(kind.classes))
+        order = np.random.default_rng(0).permutation(len(members))
+        quota = max(CLASS_MEAN_ROWS // len(kind.classes), MIN_ROWS_PER_CLASS)
+        rows = np.unique(np.concatenate([order[own > 0][:quota] for own in members[order].T]))
+        examples = self.encode(kind, data.train.take(rows.tolist()))
+        with returning_features(model):
+            features = predict(model, examples, self._scoring_settings(data))
+        start_from_class_means(model, features, members[rows])
 
     def _validate(
         self, model: Any, data: TaskData
     ) -> tuple[Kind, dict[str, np.ndarray], float | None]:
         """Return the `Kind` calibrated on dev, each dev set's outputs by digest, and the loss."""
         kind = kind_of(data.task)
-        settings = self.settings.of_task(data.task.name)
+        settings = self._scoring_settings(data)
         dev, *others = (split.scored for split in data.dev.values())
         found, loss = predict_with_loss(model, kind, self.encode(kind, dev), dev.labels, settings)
         outputs = {
@@ -224,7 +279,7 @@ class Worker:
             progress=TrialProgress(),
             seconds=0.0,
             device=device_name(self.device),
-            precision=self.settings.precision,
+            precision=self.settings.precision if data.train else self.scoring_precision,
             versions=versions(),
             dev={name: answers[split.digest] for name, split in data.dev.items()},
             test={split.digest: answers[split.digest] for split in data.test.values()},

@@ -117,6 +117,8 @@ def _task_details(task: Mapping[str, Any]) -> str:
     if "temperature" in task["fitted"]:
         divisor = f"{task['fitted']['temperature']:.3f}"
         blocks += [f"For calibrated probabilities, divide the logits by {divisor} before softmax."]
+        if (unknown := task["fitted"].get("unknown_logit")) is not None:
+            blocks[-1] += f' First append the logit {unknown:.3f}, which stands for "no class".'
     elif task["fitted"]:
         blocks += ["`fitted` in task.json has the thresholds that were chosen on dev."]
     if task.get("scores"):

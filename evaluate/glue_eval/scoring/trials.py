@@ -65,6 +65,14 @@ class Trial:
         """The tasks on which its model was fine-tuned first, in order."""
         return [*self.after.earlier, self.after.data] if self.after else []
 
+    @property
+    def can_pool(self) -> bool:
+        """Whether an embedder's head would read its sentence vector. GLUE keeps the usual head."""
+        task, train = self.data.task, self.data.train
+        if not train or task.is_glue or self.after:
+            return False
+        return not kind_of(task).takes_words and len(train.texts[0]) == 1
+
     def dev_score(self, record: "TrialRecord") -> float | None:
         """Return the score by which trials are selected.
 
@@ -124,6 +132,7 @@ class Trials:
         root: Path,
         width: int = BASE_WIDTH,
         cache: Path | None = None,
+        is_embedder: bool = False,
     ) -> None:
         self.settings = settings
         self.model_hash = model_hash
@@ -131,6 +140,7 @@ class Trials:
         self.root = root
         self.width = width
         self.cache = cache
+        self.is_embedder = is_embedder
         self._folders: dict[Trial, Path] = {}
 
     def record(self, trial: Trial) -> TrialRecord:
@@ -286,7 +296,19 @@ class Trials:
             "is_retry": trial.is_retry or None,
             "left_out": left_out or None,
             "scale": data.task.scale,
+            "pooled_head": (self.is_embedder and trial.can_pool) or None,
         }
+
+
+def began_in_fp32(root: Path, model_hash: str) -> bool:
+    """Return whether `root` holds a trial in which this model was fine-tuned in fp32."""
+    for file in root.glob(f"*/{RECORD}"):
+        with suppress(files.Damaged, KeyError):
+            stored = _read(file.parent)
+            inputs = stored["inputs"]
+            if inputs["model"] == model_hash and inputs["lr"] and stored["precision"] == "fp32":
+                return True
+    return False
 
 
 def _read(folder: Path) -> dict[str, Any]:
