@@ -83,7 +83,12 @@ class Classification(Kind):
             "min_logit": floor,
             "thresholds": match_quantiles(curve["thresholds"], *confidences),
         }
-        return replace(new, fitted={**new.fitted, "acceptance": curve | moved})
+        # Each class's mean probability, over the texts in proportion to that probability.
+        shares = new.probabilities(after)
+        sureness = ratio((shares**2).sum(0), shares.sum(0)).round(4).tolist()
+        by_class = dict(zip(self.labels, sureness, strict=True))
+        more = {"acceptance": curve | moved, "class_confidence": by_class}
+        return replace(new, fitted={**new.fitted, **more})
 
     def _with_acceptance(self, outputs: np.ndarray, labels: Sequence[Any], risk: float) -> Self:
         right = outputs.argmax(1) == self.targets(labels)

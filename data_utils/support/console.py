@@ -18,6 +18,7 @@ from data_utils.support.errors import UserError
 from data_utils.support.ranks import rank
 
 PACKAGES = ("pretrain", "glue_eval", "backbones", "data_utils")
+PROGRESS = "pretrain.progress"  # The logger whose lines are shown even by a quiet command.
 owns_process = False  # True if a command line runs as the program itself, and not inside a host.
 
 
@@ -60,6 +61,14 @@ def run_command(command: Callable[[list[str]], int | None], arguments: Sequence[
             raise
         print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+
+
+def quieten() -> None:
+    """For the rest of this command, log only warnings and the lines of `PROGRESS`."""
+    if rank() == 0:
+        for package in PACKAGES:
+            logging.getLogger(package).setLevel(logging.WARNING)
+        logging.getLogger(PROGRESS).setLevel(logging.INFO)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: int = 1) -> str:

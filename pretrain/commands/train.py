@@ -1,10 +1,13 @@
 """The command without a name: trains a run, or resumes it, and prints its verdict."""
 
+import logging
 import os
 import shlex
+import sys
 from itertools import count
 from pathlib import Path
 
+from data_utils.support import console
 from data_utils.support.errors import UserError
 from data_utils.support.options import Parser
 from data_utils.support.ranks import rank, world_size
@@ -12,12 +15,16 @@ from pretrain.commands.arguments import parse
 from pretrain.commands.usage import USAGE, command_parser
 from pretrain.planning.continuation import NeedsBranch
 from pretrain.planning.loading import validate_settings
-from pretrain.verdict.outcome import format_outcome, format_task_outcome
+from pretrain.verdict.outcome import format_outcome
 from pretrain.workflows.pipeline import train
 
 
 def main(words: list[str]) -> None:
-    settings = validate_settings(parse(command_parser("", USAGE), words).values, trains=True)
+    parser = command_parser("", USAGE)
+    add_verbose(parser)
+    parsed = parse(parser, words)
+    settings = validate_settings(parsed.values, trains=True)
+    set_verbosity(parsed.options.verbose, has_labels=bool(settings.labels))
     try:
         train(settings)
     except NeedsBranch as refusal:
@@ -27,15 +34,23 @@ def main(words: list[str]) -> None:
         raise UserError(
             f"{refusal.cause}\nUndo that to resume, or go on in a branch:\n  {command}"
         ) from None
-    if not settings.labels:
-        print_outcome(str(settings.save))
-    elif rank() == 0:
-        print(format_task_outcome(Path(str(settings.save))))
+    print_outcome(str(settings.save))
+
+
+def add_verbose(parser: Parser) -> None:
+    parser.add_argument("--verbose", action="store_true", help="show every log line and table")
+
+
+def set_verbosity(verbose: bool, *, has_labels: bool) -> None:
+    """Show only progress and warnings, unless `verbose`. A pretraining job's log file gets all."""
+    if not verbose and (has_labels or sys.stderr.isatty()):
+        console.quieten()
 
 
 def print_outcome(run: str) -> None:
     if rank() == 0:
-        print(format_outcome(Path(run)))
+        verbose = logging.getLogger("pretrain").isEnabledFor(logging.INFO)
+        print(format_outcome(Path(run), verbose=verbose))
 
 
 def _branch_command(words: list[str], source: Path, run: Path) -> str:

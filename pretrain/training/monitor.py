@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from data_utils.support.console import PROGRESS
 from data_utils.support.files import errors_naming
 from data_utils.support.options import format_count
 from pretrain.planning.plan import Plan, Step
@@ -69,18 +70,21 @@ class Monitor:
         if step.done_in_stage == 1:
             self._latest_losses = {}
         status = f"{step.stage.name}  step {step.number + 1}/{self.plan.steps}"
-        summary = f"  {self._log_training(step)}" if write_line else ""
+        values = self._log_training(step) if write_line else ""
+        shown = write_line and log.isEnabledFor(logging.INFO)
+        summary = f"  {values}" if shown else ""
         if not self._bar.disable:
             self._bar.set_description_str(status, refresh=False)
             self._bar.set_postfix_str(_format_values(self._latest_losses), refresh=False)
             self._bar.update(step.tokens - self._bar.n)
-        elif write_line or time.monotonic() - self._last_line_at >= LONGEST_SILENCE_S:
+        elif shown or time.monotonic() - self._last_line_at >= LONGEST_SILENCE_S:
             began, tokens = self._first_step
             if step.tokens > tokens:  # The first step includes warm-up, so it is not timed.
                 seconds_per_token = (time.monotonic() - began) / (step.tokens - tokens)
                 left_s = seconds_per_token * (self.plan.tokens - step.tokens)
                 summary += f"  {tqdm.format_interval(left_s)} left"
-            self._print(status + summary)
+            logging.getLogger(PROGRESS).info("%s", status + summary)
+            self._last_line_at = time.monotonic()
 
     def _log_training(self, step: Step) -> str:
         """Write a training line to the metrics, and return its summary for the terminal."""
@@ -122,7 +126,7 @@ class Monitor:
         where = f"{scores.split} on {scores.name} at step {line['step']}"
         if line.get("blend") is not None:
             where += f", blend {line['blend']:g}"
-        self._print(f"{where}:  {_format_values(values)}")
+        log.info("%s:  %s", where, _format_values(values))
 
     def _new_line(self, split: str) -> Line:
         return {
@@ -137,10 +141,6 @@ class Monitor:
             stream.write(json.dumps(line, ensure_ascii=False, allow_nan=False).encode() + b"\n")
         for tracker in self.trackers:
             tracker(line)
-
-    def _print(self, text: str) -> None:
-        log.info("%s", text)
-        self._last_line_at = time.monotonic()
 
 
 def _format_values(values: dict[str, float]) -> str:

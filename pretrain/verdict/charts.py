@@ -12,7 +12,7 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator, PercentFormatter
 
 from data_utils.support.markdown import one_line
 from pretrain.planning.spec import PlanSummary
@@ -107,6 +107,24 @@ def score_against_speed(forms: Sequence[Form]) -> str:
             axes.vlines(form.rows_per_s, 100 * form.low, 100 * form.high, colour(number))
         axes.set(xlabel="rows a second", ylabel="score, with its 95% interval")
         axes.set_xlim(0, 1.1 * max(form.rows_per_s for form in forms))
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+
+    return _render(draw, height=3)
+
+
+def accuracy_against_share(points: Sequence[tuple[float, float, float]], target: float) -> str:
+    """Plot (share accepted, accuracy, its lower bound), with a dashed line at the `target`."""
+    shares, accuracies, lows = zip(*points, strict=True)
+
+    def draw(axes: Axes) -> None:
+        axes.plot(shares, accuracies, color=colour(0), label="likely")
+        axes.fill_between(shares, lows, accuracies, color=colour(0), alpha=0.15, linewidth=0)
+        axes.plot(shares, lows, color=colour(0), linewidth=0.8, linestyle=":", label="promised")
+        axes.axhline(target, color=GREY, linestyle="--", linewidth=0.9)
+        axes.set(xlabel="share of the rows that is accepted", ylabel="accuracy of those rows")
+        axes.set(xlim=(0, 1), ylim=(min(lows[-1], *accuracies, target) - 0.03, 1))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 
     return _render(draw, height=3)

@@ -14,6 +14,7 @@ METHODS = {
     "tfidf": "TF-IDF",
     "dictionary": "a dictionary of the training entities",
     "bm25": "BM25",
+    "dense": "search by its vectors alone",
     "fused": "its fusion with BM25",
 }
 HEADINGS = {"better": Heading.BETTER, "worse": Heading.WORSE, "unclear": Heading.NOISE}
@@ -40,6 +41,7 @@ def of_task(name: str, dev: SetResult, baseline: str) -> Finding:
     references = "".join(
         f"; {METHODS.get(method, method)} scores {percent(score)}"
         for method, score in entry.references.items()
+        if (method, score) != ("fused", entry.score)  # The system that is served is that fusion.
     )
     gain = entry.gain
     if not gain:

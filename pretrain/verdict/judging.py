@@ -6,11 +6,14 @@ do. In both cases the answer names whatever got worse in the exported model.
 
 from contextlib import suppress
 
+from backbones.kinds.acceptance import Acceptance
 from data_utils.support.errors import UserError
 from data_utils.support.options import read_config
+from glue_eval.scoring.outputs import MODELS
 from glue_eval.scoring.results import Results
 from glue_eval.scoring.tables import interval
 from pretrain.planning.spec import without_folders
+from pretrain.serving.finding import read_task_description
 from pretrain.serving.forms import Form, FormComparison
 from pretrain.storage import checkpoint
 from pretrain.storage.exporting import read_choice
@@ -18,15 +21,25 @@ from pretrain.storage.metrics import START
 from pretrain.tasks import MLM
 from pretrain.tasks.distil import Distillation
 from pretrain.verdict import findings
-from pretrain.verdict.classifier import classifier_verdict
+from pretrain.verdict.classifier import (
+    accepted_share,
+    classifier_verdict,
+    state_acceptance,
+    state_score,
+)
 from pretrain.verdict.classifier_record import ClassifierRecord
 from pretrain.verdict.findings import METHODS, listed
+from pretrain.verdict.measurement import wilson_interval
 from pretrain.verdict.measures import Measure, histories
 from pretrain.verdict.retention import measure_retention
 from pretrain.verdict.runs import INT8, STUDENT, TEACHER, UNFINISHED, RunView, tasks_in
 from pretrain.verdict.verdict import Finding, Heading, NextStep, Retention, Verdict
 
 NOT_MEASURED = "The gain on a task of yours has not been measured."
+SELF_TRAIN = NextStep(
+    text="A classifier usually gains more from unlabelled text by self-training.",
+    arguments="--labels MY_TASK --train-data TEXT --save RUN-classifier",
+)
 # The training task of a student or an embedder is only a proxy for the model's quality.
 PROXY_HEADINGS = {
     Heading.BETTER: Heading.LEARNT,
@@ -55,8 +68,15 @@ def judge(run: RunView, step: int | None = None) -> Verdict:
         for name, dev in results.entries.items():
             if methods := listed(METHODS.get(key, key) for key in dev.judged[1].beaten_by):
                 sentences.append(f"On {name} it scores below {methods}.")
+    if _subjects(tasks, Heading.WORSE, Heading.NOISE) and not _subjects(tasks, Heading.BETTER):
+        # The answer is no, so a lower held-out loss shows only that the text was learnt.
+        for finding in (*held_out, *others):
+            finding.heading = (
+                Heading.LEARNT if finding.heading == Heading.BETTER else finding.heading
+            )
     verdict = Verdict(
         step=step,
+        use="" if students else _use(run, step, results),
         answer=" ".join(filter(None, sentences)),
         findings=[*tasks, *held_out, *others],
         students=students,
@@ -67,7 +87,29 @@ def judge(run: RunView, step: int | None = None) -> Verdict:
     if step == run.exported_step and run.state != UNFINISHED:
         has_harm = _subjects([*tasks, *held_out], Heading.WORSE, Heading.FORGOTTEN)
         verdict.next_steps = [*(_remedies(run, step) if has_harm else []), *_scoring_advice(run)]
+        if verdict.use and not verdict.next_steps and not _subjects(tasks, Heading.BETTER):
+            verdict.next_steps = [SELF_TRAIN]
     return verdict
+
+
+def _use(run: RunView, step: int, results: Results) -> str:
+    """Say how good the classifiers are that were fine-tuned on the user's tasks."""
+    sentences = []
+    for name, dev in results.extra_tasks.items():
+        role, entry = dev.judged
+        accuracy = entry.metrics.get("accuracy")
+        if entry.kind != "classification" or accuracy is None:
+            continue
+        ends, rows = wilson_interval(accuracy, entry.rows), f"{entry.rows:,} {role} rows"
+        sentences.append(
+            f"Fine-tuned for {name}, {state_score('accuracy', accuracy, *ends, rows)}."
+        )
+        kept = run.folder.glue / MODELS / name
+        if step == run.exported_step and f"{MODELS}/{name}" in results.files and kept.is_dir():
+            stored = (read_task_description(kept) or {}).get("fitted", {}).get("acceptance")
+            if stored and accepted_share(curve := Acceptance(**stored)):
+                sentences.append(state_acceptance(curve))
+    return " ".join(sentences)
 
 
 def _held_out_findings(
@@ -191,11 +233,11 @@ def _student_answer(comparison: FormComparison) -> list[str]:
             for opening, name in ((f"{where} the student", STUDENT), ("In int8 it", INT8))
             if name in forms
         ]
-        # The fusion with BM25 uses the teacher, so it is not a simple method.
+        # The methods that use the teacher's vectors are not simple ones.
         if methods := listed(
             METHODS.get(method, method)
             for method, score in comparison.references.items()
-            if score > forms[STUDENT].score and method != "fused"
+            if score > forms[STUDENT].score and method not in ("fused", "dense")
         ):
             sentences.append(f"The student scores below {methods}.")
     if not comparison.task:

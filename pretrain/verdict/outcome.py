@@ -28,23 +28,29 @@ def publish(path: Path) -> None:
     write_report([path])
 
 
-def format_outcome(path: Path) -> str:
-    """Return the verdict, the tables behind it and the models' locations, for a terminal."""
+def format_outcome(path: Path, *, verbose: bool) -> str:
+    """Return the verdict and the models' locations for a terminal. `verbose` adds the evidence."""
+    folder = RunFolder(path)
+    typed = _as_typed(folder.path)
+    places = markdown.escape(
+        f"The model is in {_as_typed(folder.model)}, and the report in {_as_typed(folder.report)}."
+    )
+    if has_labels(path):
+        verdict = Verdict.read(folder.verdict)
+        text = verdict.to_markdown(typed) if verbose else verdict.summary(typed)
+        return "\n" + markdown.to_text(markdown.join(text, places))
+
     run = RunView(path)
     verdict = judge(run)
-    blocks = [verdict.to_markdown(_as_typed(run.folder.path))]
-    if not verdict.retention and (table := stage_table(run)):
+    blocks = [verdict.to_markdown(typed)]
+    if verbose and not verdict.retention and (table := stage_table(run)):
         blocks += ["Each task's scores on held-out text, at each stage's end:", table]
     for stage, results in run.results.items():
         # The retention table has the scores of the earlier stages.
-        if stage == FINAL or not verdict.retention:
+        if verbose and (stage == FINAL or not verdict.retention):
             blocks += [f"Fine-tuned from {markdown.escape(stage)}:", results_markdown(results)]
 
-    folder = run.folder
-    places = (
-        f"The model is in {_as_typed(folder.model)}, and the report in {_as_typed(folder.report)}."
-    )
-    blocks.append(markdown.escape(places))
+    blocks.append(places)
     for export in filter(None, (comparison.int8 for comparison in verdict.students)):
         blocks.append(markdown.escape(f"The int8 export is in {_as_typed(folder.path / export)}."))
     for file in map(Path, run.results[FINAL].files if FINAL in run.results else []):
@@ -58,18 +64,16 @@ def format_outcome(path: Path) -> str:
                 f"To label new rows with the model that is tuned for {file.name}, or to serve it:"
             )
             blocks += [markdown.escape(title), markdown.code("\n".join(commands))]
-    extend = f"{PRETRAIN} extend {_as_typed(folder.path)} --train-data NEW_TEXT"
+    extend = f"{PRETRAIN} extend {typed} --train-data NEW_TEXT"
     return "\n" + markdown.to_text(
         markdown.join(*blocks, "To add new text:", markdown.code(extend))
     )
 
 
-def format_task_outcome(path: Path) -> str:
-    """Return the stored verdict of a run with `labels`, for a terminal."""
+def has_labels(path: Path) -> bool:
+    """Return whether a folder holds a run with `labels`. Only a classifier's has a spec."""
     folder = RunFolder(path)
-    verdict = Verdict.model_validate_json(folder.verdict.read_bytes())
-    place = markdown.escape(f"The model is in {_as_typed(folder.model)}.")
-    return "\n" + markdown.to_text(markdown.join(verdict.to_markdown(_as_typed(path)), place))
+    return folder.spec().is_classifier if folder.has_started else folder.verdict.is_file()
 
 
 def _as_typed(path: Path) -> str:

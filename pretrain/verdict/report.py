@@ -21,8 +21,10 @@ from pretrain.planning.settings import split_task_name
 from pretrain.planning.sources import name_sources
 from pretrain.planning.spec import without_folders
 from pretrain.storage import upgrade
+from pretrain.storage.run_folder import RunFolder
 from pretrain.verdict import charts
 from pretrain.verdict.card import plan_table
+from pretrain.verdict.classifier import ACCURACY
 from pretrain.verdict.judging import judge
 from pretrain.verdict.measures import histories
 from pretrain.verdict.retention import stage_table
@@ -41,13 +43,20 @@ def write_report(paths: Sequence[Path], to: Path | None = None, comparison: str 
     """
     paths = [path.expanduser().resolve() for path in paths]
     names = name_sources([(str(path),) for path in paths])
-    runs = [RunView(path, names[str(path),]) for path in paths]
-    own = runs[0].folder.report
+    runs, verdicts = [], {}
+    for path in paths:
+        folder, name = RunFolder(path), names[str(path),]
+        if folder.has_started or not folder.verdict.is_file():
+            runs.append(RunView(path, name))
+        else:  # A task model that the harness fine-tuned has only its verdict.
+            verdicts[name] = Verdict.read(folder.verdict)
+    own = RunFolder(paths[0]).report
     to = _destination(to.expanduser(), own.name) if to else own
-    page = _page(runs, comparison)
+    page = _page(runs, verdicts, comparison)
     try:
         if to == own or comparison:
-            upgrade.adopt_run(to.parent)
+            if runs:
+                upgrade.adopt_run(to.parent)
             ownership.write_text(to, page)
         else:
             files.write_text(to, page)
@@ -78,7 +87,7 @@ def _destination(to: Path, name: str) -> Path:
     return file
 
 
-def _page(runs: list[RunView], comparison: str) -> str:
+def _page(runs: list[RunView], verdicts: dict[str, Verdict], comparison: str) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
     pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     pages.filters["markdown"] = markdown.to_html
@@ -100,8 +109,9 @@ def _page(runs: list[RunView], comparison: str) -> str:
     }
     return pages.get_template("report.html.jinja").render(
         runs=runs,
+        verdicts=verdicts,
         comparison=comparison,
-        pace={title: _chart(runs, [None], [key]) for title, key in PACE.items()},
+        pace={title: _chart(runs, [None], [key]) for title, key in PACE.items() if runs},
         losses=_loss_pictures(runs, {task: name for name, task in reversed(latest)}),
         metrics={
             f"{task} {score.metric} on {name}": _chart(
@@ -176,6 +186,9 @@ def _verdict_pictures(verdict: Verdict) -> Pictures:
         )
         for found in verdict.students
     }
+    if points := verdict.accuracy_by_share:
+        chart = charts.accuracy_against_share(points, ACCURACY)
+        pictures["Accuracy against the share accepted"] = chart
     if retention := verdict.retention:
         for title, rows in (("held-out text", retention.sets), ("your tasks", retention.tasks)):
             if gains := {row.name: row.gains for row in rows}:

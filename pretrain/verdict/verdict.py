@@ -4,8 +4,11 @@ The terminal, the model card and the report all show that Markdown. `judging.py`
 """
 
 from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple, Self
 
 from data_utils.support import markdown
+from data_utils.support.files import read_versioned
 from glue_eval.scoring.gain import Gain
 from glue_eval.scoring.results import JsonRecord
 from pretrain.serving.forms import FormComparison
@@ -38,6 +41,14 @@ class Finding(JsonRecord):
 class NextStep(JsonRecord):
     text: str
     arguments: str  # Those of `python -m pretrain`. RUN stands for the run's folder.
+
+
+class AcceptedShare(NamedTuple):
+    """The accuracy of the most confident `share` of the rows, and its lower bound."""
+
+    share: float
+    accuracy: float
+    low: float
 
 
 class Series(JsonRecord):
@@ -94,12 +105,14 @@ class Retention(JsonRecord):
 
 
 class Verdict(JsonRecord):
-    """Did the run help? It holds no local path, so it can be shared."""
+    """How good the model is, and whether the run helped. It holds no local path."""
 
     format_version: int = FORMAT_VERSION
     step: int  # The step of the weights that are judged.
     answer: str
+    use: str = ""  # Without `labels`: how good the models are that were fine-tuned from it.
     notes: list[str] = []
+    details: list[str] = []  # Notes that the terminal shows only with --verbose.
     findings: list[Finding] = []
     next_steps: list[NextStep] = []
     students: list[FormComparison] = []  # After a distillation, one for each task.
@@ -112,18 +125,30 @@ class Verdict(JsonRecord):
     rows: int | None = None
     references: dict[str, float] = {}
     measured_on: str | None = None  # "model", or the stage whose model was scored.
+    accepted_share: float | None = None  # Of new rows, at 95% accuracy.
+    accuracy_by_share: list[AcceptedShare] = []
+    weak_classes: list[str] = []
+    # After `extend --labels`: whether it replaced the run's model, and that model's score.
+    promoted: bool | None = None
+    previous: float | None = None
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        return cls.model_validate(read_versioned(file, FORMAT_VERSION))
 
     def to_markdown(self, run: str = "RUN") -> str:
         """`run` is the run's folder as it is typed in a shell, for the suggested commands."""
-        question = "Did it help?" if self.score is None else "How good is it?"
-        blocks = [f"**{question} {markdown.escape(self.answer)}**"]
+        return markdown.join(self.summary(run), self.appendix())
+
+    def summary(self, run: str = "RUN") -> str:
+        """Return the Markdown that a user needs in order to act."""
+        if self.score is None:
+            answers = {"How good is it?": self.use, "Did it help?": self.answer}
+        else:
+            answers = {"How good is it?": self.answer}
+        blocks = [f"**{ask} {markdown.escape(text)}**" for ask, text in answers.items() if text]
         blocks += map(markdown.escape, self.notes)
-        for heading in Heading:
-            texts = [finding.text for finding in self.findings if finding.heading == heading]
-            blocks += [f"{heading}:", markdown.bullets(texts)] if texts else []
-        blocks += [comparison.to_markdown() for comparison in self.students]
-        if self.retention:
-            blocks.append(self.retention.to_markdown())
+        blocks += self._evidence() if self.score is None else []
         if self.next_steps:
             lines = [
                 f"# {step.text}\n{PRETRAIN} {step.arguments.replace('RUN', run)}"
@@ -131,3 +156,16 @@ class Verdict(JsonRecord):
             ]
             blocks += ["To try next:", markdown.code("\n".join(lines), "sh")]
         return markdown.join(*blocks)
+
+    def appendix(self) -> str:
+        """Return the Markdown on how a task model was trained and compared."""
+        evidence = [] if self.score is None else self._evidence()
+        return markdown.join(*evidence, *map(markdown.escape, self.details))
+
+    def _evidence(self) -> list[str]:
+        blocks = []
+        for heading in Heading:
+            texts = [finding.text for finding in self.findings if finding.heading == heading]
+            blocks += [f"{heading}:", markdown.bullets(texts)] if texts else []
+        blocks += [comparison.to_markdown() for comparison in self.students]
+        return [*blocks, self.retention.to_markdown()] if self.retention else blocks
