@@ -6,7 +6,7 @@ underscores in a name are ignored.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from data_utils.readers.cells import cell_text, each_of, is_prose, match_keys, normalize_name
@@ -38,6 +38,25 @@ DATE = re.compile(r"\d{1,4}[-/]\d\d?[-/]\d|\d\d?\.\d\d?\.\d{4}|\d\d? \w+ \d{4}")
 ADDRESS = re.compile(r"[^\s@]+@\S+")
 YES, NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
 SAMPLE_ROWS = 1000
+# The columns that `review` adds to a sheet, and the two values of the first.
+REVIEW_KEYS = ("reason", "suggestion", "confidence")
+CHECK, LABEL = "check", "label"
+
+
+def review_columns(cells: Mapping[str, Any]) -> dict[str, str]:
+    """Return the columns that `review` added to a row, by their usual names, or else {}.
+
+    Where the user has a column of the same name, ours is numbered and comes later.
+    """
+    found = {re.sub(r"_\d+$", "", key): key for key in cells if key.startswith(REVIEW_KEYS)}
+    is_ours = "suggestion" in found and cells.get(found.get("reason", "")) in (CHECK, LABEL)
+    return {name: found[name] for name in REVIEW_KEYS if name in found} if is_ours else {}
+
+
+def _users_keys(table: Table) -> list[str]:
+    """Return the columns that may hold the texts or the labels."""
+    ours = {key for row in table.rows[:SAMPLE_ROWS] for key in review_columns(row.cells).values()}
+    return [key for key in table.keys if key not in ours]
 
 
 def find_text_keys(table: Table, options: LabelledColumns) -> list[str]:
@@ -45,7 +64,7 @@ def find_text_keys(table: Table, options: LabelledColumns) -> list[str]:
     fix = "Set text_keys to the right one or two"
     if options.text_keys:
         return table.find([options.text_keys], "text", fix)
-    keys = table.keys
+    keys = _users_keys(table)
     named = match_keys(keys, TEXT_KEYS)
     if len(named) == 2:
         return named
@@ -65,7 +84,7 @@ def find_label_keys(table: Table, options: TaskReading, text_keys: Sequence[str]
     if options.label_key:
         return same_named(table, table.find([(options.label_key,)], "labels", fix)[0])
     taken = [*text_keys, *match_keys(table.keys, [(options.group_key or "",)])]
-    keys = [key for key in table.answer_keys or table.keys if key not in taken]
+    keys = [key for key in table.answer_keys or _users_keys(table) if key not in taken]
     keys = [key for key in keys if same_named(table, key)[0] == key]
     named = [key for key in keys if LABEL_NAME.fullmatch(normalize_name(key))]
     found = [] if table.answer_keys else match_keys(keys, [("gold_label",)]) or named
