@@ -30,6 +30,8 @@ class Family:
     has_next_sentence_head: bool = False
     has_discriminator: bool = False  # ELECTRA's replaced-token detection head.
     has_bert_layers: bool = True  # If so, the last layer can skip the outputs that no loss reads.
+    # Whether the embeddings feed a stack of like layers, with nothing before, between or after.
+    has_plain_stack: bool = True
     shares_layers: bool = False  # One layer is applied at several depths.
     has_token_types: bool = True
     positions_follow_padding: bool = False  # Positions start at the padding id + 1.
@@ -90,6 +92,7 @@ FAMILIES = {
     "modernbert": Family(
         ("head",),
         has_bert_layers=False,
+        has_plain_stack=False,
         has_token_types=False,
         has_window=True,
         hidden_dropouts=("embedding_dropout", "mlp_dropout"),
@@ -112,13 +115,17 @@ FAMILIES = {
     "albert": Family(
         ("predictions.dense", "predictions.activation", "predictions.LayerNorm"),
         has_bert_layers=False,
+        has_plain_stack=False,
         shares_layers=True,
         control_ids=("pad", "bos", "eos"),
         base=BASE_SIZE | {"embedding_size": 128},
     ),
-    "electra": Family(("generator_predictions",), has_discriminator=True, base=BASE_SIZE),
+    "electra": Family(
+        ("generator_predictions",), has_discriminator=True, has_plain_stack=False, base=BASE_SIZE
+    ),
     "deberta-v2": Family(  # Also v3, whose config a new model gets.
         has_bert_layers=False,
+        has_plain_stack=False,
         has_relative_positions=True,
         has_deberta_layers=True,
         base=BASE_SIZE
@@ -190,6 +197,7 @@ def _described_by(config: Any) -> Family:
     of_attention = [key for key in rates if key.startswith(("attention", "attn"))]
     return Family(
         has_bert_layers=False,
+        has_plain_stack=False,
         has_token_types=False,  # We would not know where to fold in a task embedding.
         positions_follow_padding=config.model_type in LIKE_ROBERTA,
         hidden_dropouts=tuple(key for key in rates if key not in of_attention),

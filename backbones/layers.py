@@ -1,10 +1,12 @@
-"""Find a model's stack of layers, and freeze, checkpoint or compile them."""
+"""Find a model's stack of layers, and freeze, skip, checkpoint or compile them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from data_utils.support.errors import UserError
@@ -55,6 +57,23 @@ def _check_one_stack(model: Any, layers: nn.ModuleList) -> None:
             f"the layers of {model.config.model_type} are not one stack, so the lowest cannot be "
             "told apart. Leave freeze_layers out."
         )
+
+
+@contextmanager
+def only_layers(model: Any, kept: slice, states: Tensor | None = None) -> Iterator[None]:
+    """Make a model run only these layers, on `states` in place of its embeddings if given.
+
+    Its family must have a plain stack.
+    """
+    stack = layers_of(model)
+    modules = stack._modules
+    hook = model.base_model.embeddings.register_forward_hook(lambda *_: states)
+    stack._modules = stack[kept]._modules
+    try:
+        yield
+    finally:
+        stack._modules = modules
+        hook.remove()
 
 
 def checkpoint_activations(model: Any) -> None:

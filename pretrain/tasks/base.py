@@ -104,6 +104,8 @@ class Targets:
     counts: dict[str, int] = field(default_factory=dict)
     # If set, `reads` are examples' first positions, and the head gets their pooled vectors.
     pooled: bool = False
+    # If set, the encoder skips this many of its lowest layers, and takes their outputs from here.
+    lower_layers: tuple[int, np.ndarray] | None = None  # The outputs are (rows, length, width).
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import tempfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from backbones.backbone import Backbone
+from backbones.device import to_device
 from backbones.folders import files_in
-from backbones.layers import layers_of
+from backbones.layers import layers_of, only_layers
 from data_utils.support.errors import UserError
 from pretrain.tasks.base import Task
 from pretrain.tasks.heads import Head
@@ -100,7 +102,8 @@ class Model(nn.Module):
         # The backward pass of a stacked sum would give all vectors one shared gradient buffer.
         shift = reduce(torch.add, vectors) if vectors else None
         rows = (inputs.ids, inputs.types, inputs.positions, inputs.owners)
-        outputs = self.encoder(*rows, batch.reads, shift, inputs.embeddings, inputs.offsets)
+        with self._skipping_lower_layers(batch):
+            outputs = self.encoder(*rows, batch.reads, shift, inputs.embeddings, inputs.offsets)
         by_task = {}
         for name in scored:
             places = batch.places[name].flatten()
@@ -110,6 +113,14 @@ class Model(nn.Module):
                 own = outputs.index_select(0, places)
             by_task[name] = own.unflatten(0, batch.places[name].shape)
         return by_task, results
+
+    def _skipping_lower_layers(self, batch: DeviceBatch) -> AbstractContextManager[None]:
+        for targets in batch.host.targets.values():
+            if targets.lower_layers:
+                depth, outputs = targets.lower_layers
+                states = to_device(outputs, batch.ids.device).float()
+                return only_layers(self.encoder.model, slice(depth, None), states)
+        return nullcontext()
 
     def _before(self, batch: DeviceBatch, scored: Sequence[str]) -> tuple[Inputs, ForwardResults]:
         """Call each head's `before` hook on the batch, in turn."""

@@ -172,7 +172,8 @@ class Engine:
             name: self._loss_weight(step, name) * self.world.size / total
             for name, total in targets.items()
         }
-        kind = (step.trained, *targets) if self.model.has_only_our_heads(scored) else None
+        is_predictable = self.model.has_only_our_heads(scored)
+        kind = (step.stage.name, step.trained, *targets) if is_predictable else None
         sums = torch.zeros(len(targets), device=self.world.device)
         with parallel.step(kind) if parallel else nullcontext():
             self._connect_groups(step, step.trained, scored, batches, shares)

@@ -9,7 +9,7 @@ from transformers import ElectraConfig
 
 from backbones.backbone import make_backbone
 from backbones.families import FAMILIES
-from backbones.layers import layers_of
+from backbones.layers import layers_of, only_layers
 from backbones.loading import export_model, save_model
 from pretrain import UserError
 
@@ -133,3 +133,20 @@ def test_a_companion_runs_as_its_encoder_does(small, pack, stock, tokenizer, tmp
     assert rows.logits(generator).shape == (len(rows.reads), tokenizer.size)
     assert all(parameter.requires_grad for parameter in generator.parameters())
     assert (config.hidden_dropout_prob, generator.model.config.hidden_dropout_prob) == (0.1, 0)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].has_plain_stack])
+def test_the_top_layers_give_the_same_logits_from_stored_lower_outputs(small, pack, name):
+    model, rows = small(name), pack()
+    states = torch.zeros(*rows.ids.shape, 32)
+    with only_layers(model, slice(2)):
+        for row, at in rows.examples:
+            has_types = FAMILIES[name].has_token_types
+            types = {"token_type_ids": rows.types[row, at][None]} if has_types else {}
+            states[row, at] = model.base_model(rows.ids[row, at][None], **types)[0][0].detach()
+    encoder = make_backbone(model)
+    expected = rows.logits(encoder)
+    rows.ids[:] = 5
+    with only_layers(model, slice(2, None), states):
+        torch.testing.assert_close(rows.logits(encoder), expected, atol=1e-4, rtol=1e-4)
+    assert len(layers_of(model)) == 3
