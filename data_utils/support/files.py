@@ -8,6 +8,7 @@ These functions overwrite their target, so they are for the cache and internal r
 `ownership` for folders that may hold a user's files.
 """
 
+import ctypes
 import hashlib
 import json
 import logging
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 DRAFT_PREFIX = ".partial@"
 ABANDONED_AFTER_S = 24 * 3600  # For drafts from another host, whose process cannot be probed.
+AT_FDCWD, RENAME_EXCHANGE = -100, 2  # Linux's constants. The flag has the same value on macOS.
 
 
 class Damaged(UserError):
@@ -62,14 +64,36 @@ def atomic_write(target: Path, *, replace: bool = True) -> Iterator[Path]:
         draft = scratch / target.name
         yield draft
         flush(scratch)
-        if replace and target.is_dir():
-            target.rename(scratch / f"{target.name}.old")
-        try:
-            draft.replace(target)
-        except OSError:
-            if replace or not target.exists():
-                raise
+        replaces_folder = replace and target.is_dir()
+        if not (replaces_folder and _exchange(draft, target)):
+            if replaces_folder:
+                target.rename(scratch / f"{target.name}.old")
+            try:
+                draft.replace(target)
+            except OSError:
+                if replace or not target.exists():
+                    raise
         _fsync(target.parent)
+
+
+@contextmanager
+def atomic_update(folder: Path) -> Iterator[Path]:
+    """Yield a copy of a folder to change, which takes the folder's place on success."""
+    folder = folder.resolve()
+    with atomic_write(folder) as draft:
+        if folder.exists():
+            shutil.copytree(folder, draft, symlinks=True)
+        yield draft
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders atomically. Return False if the system or the file system cannot."""
+    libc = ctypes.CDLL(None) if os.name == "posix" else None
+    one, other = os.fsencode(first), os.fsencode(second)
+    if rename := getattr(libc, "renameat2", None):
+        return rename(AT_FDCWD, one, AT_FDCWD, other, RENAME_EXCHANGE) == 0
+    rename = getattr(libc, "renamex_np", None)
+    return rename is not None and rename(one, other, RENAME_EXCHANGE) == 0
 
 
 @contextmanager
