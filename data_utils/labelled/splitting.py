@@ -48,11 +48,11 @@ def split_task(data: TaskData, kind: Stratifier, options: ExtraTask, save: str |
     if data.test or not shares["test"]:
         shares["train"] += shares.pop("test")
     recipe = {"shares": shares, "seed": options.split_seed, "group_key": options.group_key}
-    digests = [_digest(texts) for texts in everything.texts]
+    digests = [row_digest(texts) for texts in everything.texts]
     stored = _stored_roles(name, options, save, recipe)
     strata = [kind.strata(label) for label in everything.labels]
     groups = row_groups(everything, options.group_key)
-    roles = _deal(groups, strata, digests, stored, shares, options.split_seed)
+    roles = deal(groups, strata, digests, stored, shares, options.split_seed)
 
     rows = {role: [row for row, own in enumerate(roles) if own == role] for role in shares}
     if not all(rows.values()):
@@ -88,7 +88,7 @@ def write_split(save: Path, data: TaskData) -> list[Path]:
     return [folder]
 
 
-def _digest(texts: Sequence[str]) -> str:
+def row_digest(texts: Sequence[str]) -> str:
     return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:16]
 
 
@@ -163,7 +163,7 @@ def _joined(columns: Sequence[Sequence[Hashable]]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _deal(
+def deal(
     groups: Sequence[Sequence[int]],
     strata: Sequence[Sequence[Hashable]],
     digests: Sequence[str],
@@ -179,7 +179,7 @@ def _deal(
         counts = [dealt[stratum] for stratum in strata[group[0]]]
         if earlier:
             # A new row may join old groups of two sets. Those stay, and it goes to training.
-            role = min(earlier, key=ROLES.index)
+            role = min(earlier, key=list(shares).index)
         else:
             dice = random.Random(f"{seed} {digests[group[0]]}")
             role = _next_role(min(counts, key=Counter.total), shares, dice)

@@ -234,6 +234,12 @@ def prune(folder: Path, step: int, keep: int) -> None:
             remove_atomically(checkpoint.path)
 
 
+def drop_old_optimizers(folder: Path, keep: int) -> None:
+    """Delete the optimiser's state from all but the `keep` newest checkpoints."""
+    for old in list_valid_checkpoints(folder)[:-keep]:
+        old.drop_optimizer()
+
+
 def _has_only_our_files(path: Path) -> bool:
     """Return whether every file is in the manifest. Any other file belongs to the user."""
     try:

@@ -1,11 +1,13 @@
 """Turns a checkpoint into a folder for stock transformers, optionally blended with the start."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from backbones.folders import TASK_FILE
 from backbones.model_folder import ModelFolder
 from backbones.sentence import projection_in, with_projection
 from data_utils.support import ownership
@@ -39,6 +41,7 @@ def export_checkpoint(
     task: str | None = None,
     share: float | None = None,
     choice: Choice | None = None,
+    fitted: dict[str, Any] | None = None,
 ) -> Path:
     """Write a checkpoint's model to the folder `to`, without a model card, and return `to`.
 
@@ -46,6 +49,7 @@ def export_checkpoint(
         task: The task whose embedding is folded into the model. By default it is MLM's.
         share: The checkpoint's share in a blend with the starting model.
         choice: How these weights were chosen, if they are the run's own model.
+        fitted: A classifier's calibration, for its task.json.
     """
     if share is not None and not 0 <= share <= 1:
         raise UserError(
@@ -82,6 +86,9 @@ def export_checkpoint(
             raise UserError(
                 f"{to} could not be written: {error}\nMake room, and run the same command again."
             ) from None
+        if fitted:
+            described = json.loads((draft / TASK_FILE).read_bytes()) | {"fitted": fitted}
+            (draft / TASK_FILE).write_bytes(json_text(described).encode())
         (draft / ORIGIN).write_bytes(json_text(origin).encode())
     return to
 

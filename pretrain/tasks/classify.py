@@ -7,7 +7,7 @@ A stage's texts are packed into its rows in advance, so each is read exactly as 
 import heapq
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,20 @@ if TYPE_CHECKING:
     from pretrain.tasks.heads import Backbone, Head
 
 LABELS = "labels"
+PLACE = "place"  # The column with each token's position in its text, before any were deleted.
 COSINE_SCALE = 15.0  # A logit is this times the cosine of a text's vector and its class's.
 
 Tokens = tuple[np.ndarray, np.ndarray]  # A text's ids and flags.
 Placed = tuple[int, np.ndarray]  # A text's number, and which of its tokens are kept.
+
+
+class LowerLayers(NamedTuple):
+    """The outputs of an encoder's frozen layers for a run's texts, which are computed only once."""
+
+    depth: int
+    outputs: np.ndarray  # (tokens, width) in fp16: the texts end to end, with their special tokens.
+    starts: np.ndarray  # Where each text begins.
+    lengths: np.ndarray
 
 
 class Classify(Task):
@@ -31,8 +41,9 @@ class Classify(Task):
 
     # The run sets these before the model is built.
     tokens: Sequence[Tokens]
-    class_vectors: np.ndarray  # The head's initial weights, (classes, width).
+    shape: tuple[int, int]  # That of the head's weights, (classes, width).
     files: dict[str, bytes]  # What the export needs, by file name.
+    lower_layers: LowerLayers | None = None  # Set for a stage that trains only the layers above.
 
     def set_up(self, context: Context) -> None:
         self.vocabulary = context.vocabulary
@@ -60,7 +71,7 @@ class Classify(Task):
         room = count * length
         chosen: list[Placed] = []
         for text in order.tolist():
-            draws = rng.random(min(len(self.tokens[text][0]), length - FRAME))
+            draws = rng.random(len(self.tokens[text][0]))
             kept = np.flatnonzero(draws >= min(token_dropout, draws.max(initial=0)))
             room -= len(kept) + FRAME
             if room < 0:
@@ -76,18 +87,29 @@ class Classify(Task):
         for text, kept in self._rows[number % len(self._rows)]:
             ids, flags = self.tokens[text]
             document = Document(ids[kept], flags[kept], self.store, key=text)
-            examples.append(Example([Segment(document, 0, len(kept))], self.vocabulary, style))
-            examples[-1].column(self.name)[0] = text
+            example = Example([Segment(document, 0, len(kept))], self.vocabulary, style)
+            example.column(self.name)[0] = text
+            if lower := self.lower_layers:
+                example.column(PLACE)[:] = [0, *kept + 1, lower.lengths[text] - 1]
+            examples.append(example)
         return examples
 
     def targets(self, rows: Rows) -> Targets:
-        where, texts = rows.labelled(self.name)
-        return Targets(where[:, None], self._targets[texts.astype(int)], pooled=True)
+        where, numbers = rows.labelled(self.name)
+        texts = numbers.astype(int)
+        targets = Targets(where[:, None], self._targets[texts], pooled=True)
+        if lower := self.lower_layers:
+            # Padding gets the first token of the text before it.
+            owners = texts[np.searchsorted(where, np.arange(rows.ids.size), side="right") - 1]
+            places = np.nan_to_num(rows.column(PLACE)).astype(int)
+            outputs = lower.outputs[lower.starts[owners].reshape(places.shape) + places]
+            targets.lower_layers = (lower.depth, outputs)
+        return targets
 
     def head(self, encoder: "Backbone") -> "Head":
         from pretrain.tasks import students
 
-        return students.ClassVectors(self.class_vectors, COSINE_SCALE)
+        return students.ClassVectors(self.shape, COSINE_SCALE)
 
     def on_export(self, folder: Path) -> None:
         write_files(folder, self.files)

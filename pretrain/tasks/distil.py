@@ -24,8 +24,16 @@ if TYPE_CHECKING:
     from pretrain.tasks.heads import Backbone, Head
 
 STUDENT_FILE = "student.json"  # Tells the export which head and tokens the student gets.
-# The keys of the teacher's task.json that do not hold for the student.
-TEACHERS_OWN = ("scores", "dev_score", "start", "stage")
+# The keys of the teacher's task.json, and of its calibration, that do not hold for the student.
+TEACHERS_OWN = (
+    "scores",
+    "dev_score",
+    "start",
+    "stage",
+    "acceptance",
+    "unknown_logit",
+    "class_confidence",
+)
 HEAD_KEYS = ("id2label", "label2id", "problem_type", "classifier_pooling")
 # For an embedder, one text in this many is split into sentences and used as queries.
 QUERIES_ONE_IN = 3
@@ -151,6 +159,8 @@ class Distillation(MaskingTask):
     def on_export(self, folder: Path) -> None:
         teacher = self.teacher
         task = {key: value for key, value in self.teachers_task.items() if key not in TEACHERS_OWN}
+        if fitted := task.get("fitted"):
+            task["fitted"] = {key: fitted[key] for key in fitted if key not in TEACHERS_OWN}
         token_ids = self._needed_ids() if self.options.drop_unused_tokens else None
         write_files(folder, student_file(teacher, task, self.head_config, token_ids))
         # The student imitates the teacher's answers, so it must not be scored on those rows either.

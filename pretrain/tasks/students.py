@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -30,9 +29,9 @@ BYTES_OF_AN_ENTRY = 1024  # The overhead of a cached row in Python and torch.
 class ClassVectors(Head):
     """Matches given distributions over the classes, by a text's cosine with a vector for each."""
 
-    def __init__(self, initial: np.ndarray, scale: float) -> None:
+    def __init__(self, shape: tuple[int, int], scale: float) -> None:
         super().__init__()
-        self.class_vectors = nn.Parameter(torch.tensor(initial))
+        self.class_vectors = nn.Parameter(torch.ones(shape))  # The run sets their first values.
         self.scale = scale
 
     def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -51,7 +51,7 @@ PROXY_HEADINGS = {
 def judge(run: RunView, step: int | None = None) -> Verdict:
     """Return the verdict on the weights of `step`, by default the run's `judged_step`."""
     step = run.judged_step if step is None else step
-    if run.spec.is_classifier and (record := ClassifierRecord.read(run.folder.path)):
+    if run.spec.is_classifier and (record := ClassifierRecord.read(run.folder.path, step)):
         return classifier_verdict(record, step)
     results = run.results_at.get(step, Results())
     baseline = without_folders(results.baseline.get("name", START))

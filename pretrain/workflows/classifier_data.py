@@ -1,139 +1,139 @@
-"""The texts of a classifier's run: class names, labelled rows and a sample of unlabelled text."""
+"""The texts of one version of a classifier, and their vectors under any of its models."""
 
-import hashlib
-import heapq
-import logging
-import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import accumulate, chain
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import regex
+import torch
+from more_itertools import sliced
+from sklearn.preprocessing import normalize
 
-from data_utils.building.corpus_files import CorpusFiles
-from data_utils.labelled.splits import Split, TaskData
-from data_utils.near_copies import copies_among
-from data_utils.support import files
+from backbones import attention
+from backbones.fast import speed_up
+from backbones.inference import infer
+from backbones.layers import only_layers
+from backbones.model_folder import ModelFolder
+from backbones.rows import TokenRows
+from backbones.sentence import SentenceConfig, embedder_files
 from data_utils.tokenizing.tokenizer import Tokenizer
-from pretrain.planning.settings import Settings
-from pretrain.tasks.classify import Tokens
+from pretrain.storage.classifier_rows import StoredRow
+from pretrain.tasks.classify import LowerLayers
 from pretrain.text.documents import FRAME
+from pretrain.workflows.classifier_inputs import MAX_CHARACTERS
+from pretrain.workflows.pseudo_labels import Teachers
 
-log = logging.getLogger(__name__)
-
-MAX_CHARACTERS = 4000  # Of one text. A row of the longest length holds fewer.
-SHORT_TEXT_TOKENS, LONG_TOKEN_CHARACTERS = 8, 8  # These bound the sample before it is tokenised.
-MIN_UNLABELLED = 50  # Fewer texts are not worth a round of self-training.
-SHORT_ROW, LONG_ROW = 128, 256
-MAX_TRUNCATED = 0.05  # Rows are long if short ones would truncate more of the labelled texts.
-MIN_ENGLISH_STOP_WORDS = 0.2  # About 45% of the words of English prose are on that list.
 NO_LABEL = -1
+TEXTS_AT_ONCE = 2000  # This bounds the memory for token states in fp32.
 
 
-@dataclass
+def lower_depth(layers: int) -> int:
+    """Return how many of an encoder's layers count as its lower ones."""
+    return layers * 5 // 6
+
+
 class ClassifierTexts:
-    """All texts in one list, in the order of the four arrays that number them."""
+    """The class names and the rows in one list, with an array of the numbers of each part."""
 
-    texts: list[str]
-    tokens: list[Tokens]
-    labels: np.ndarray
-    seq_length: int
-    names: np.ndarray  # Each class's name, as an example of that class.
-    train: np.ndarray
-    unlabelled: np.ndarray
-    held_out: np.ndarray  # These are last, so that the early stages can take a prefix.
+    def __init__(
+        self,
+        rows: list[StoredRow],
+        tokenizer: Tokenizer,
+        seq_length: int,
+        device: torch.device,
+        precision: str,
+    ) -> None:
+        self.tokenizer, self.device, self.precision = tokenizer, device, precision
+        self.classes = sorted({str(row.label) for row in rows if row.role in ("train", "held_out")})
+        names = [StoredRow(as_words(name), name, "name", {}) for name in self.classes]
+        # The test rows come last, so that training can take a prefix.
+        self.rows = names + sorted(rows, key=lambda row: row.role == "test")
+        self.texts = [row.text[:MAX_CHARACTERS] for row in self.rows]
+        numbers: dict[str | None, int] = {name: at for at, name in enumerate(self.classes)}
+        self.labels = np.array([numbers.get(row.label, NO_LABEL) for row in self.rows])
+        self.tokens = [
+            (ids[: seq_length - FRAME], flags[: seq_length - FRAME])
+            for ids, flags in tokenizer.encode_batch(self.texts)
+        ]
+        self.lengths = np.array([len(ids) + FRAME for ids, _ in self.tokens])
 
-    @classmethod
-    def read(
-        cls, data: TaskData, settings: Settings, tokenizer: Tokenizer, longest_row: int
-    ) -> "ClassifierTexts":
-        """Collect a task's texts, and sample its unlabelled rows and `train_data`."""
-        assert data.train
-        dev = data.dev[data.task.name]
-        names = [_as_words(name) for name in data.task.classes or ()]
-        train, held_out = texts_of(data.train), texts_of(dev)
-        lengths = np.array([len(ids) + FRAME for ids, _ in tokenizer.encode_batch(train)])
-        length = settings.seq_length
-        if isinstance(length, str):
-            is_long = np.mean(lengths > SHORT_ROW) > MAX_TRUNCATED
-            length = min(LONG_ROW if is_long else SHORT_ROW, longest_row)
-        if (share := np.mean(lengths > length)) > MAX_TRUNCATED:
-            log.warning(f"{share:.0%} of the texts are cut to seq_length, {length} tokens")
+        roles = np.array([row.role for row in self.rows])
+        self.names = np.flatnonzero(roles == "name")
+        self.train = np.flatnonzero(roles == "train")
+        self.held_out = np.flatnonzero(roles == "held_out")
+        self.unlabelled = np.flatnonzero(roles == "unlabelled")
+        self.test = np.flatnonzero((roles == "test") & [bool(row.label) for row in self.rows])
+        self.trainable = np.flatnonzero(roles != "test")
 
-        tested = [text for split in data.test.values() for text in texts_of(split)]
-        own = texts_of(data.unlabelled) if data.unlabelled else []
-        budget = settings.unlabelled_tokens
-        sample = _sample(chain(own, _documents(settings)), budget)
-        are_copies = copies_among(sample, [*train, *held_out, *tested])
-        sample = [text for text, is_copy in zip(sample, are_copies, strict=True) if not is_copy]
-        sizes = (min(len(ids) + FRAME, length) for ids, _ in tokenizer.encode_batch(sample))
-        count = sum(total <= budget for total in accumulate(sizes))
-        unlabelled = sample[:count] if count >= MIN_UNLABELLED else []
+    def labelled(self, *, names: bool, holds_out: bool) -> np.ndarray:
+        """Return the numbers of the texts whose labels may be learnt."""
+        parts = [self.names] * names + [self.train]
+        return np.concatenate(parts if holds_out else [*parts, self.held_out])
 
-        parts = (names, train, unlabelled, held_out)
-        texts = list(chain(*parts))
-        labels = [range(len(names)), data.train.labels, [NO_LABEL] * len(unlabelled), dev.labels]
-        numbers = np.split(np.arange(len(texts)), np.cumsum([len(part) for part in parts[:-1]]))
-        tokens = tokenizer.encode_batch(texts)
-        return cls(texts, tokens, np.array(list(chain(*labels)), int), length, *numbers)
+    def lower_layers(self, folder: Path, depth: int) -> LowerLayers:
+        """Run the lowest layers of the encoder in `folder` on all but the test rows."""
+        model, lengths = self._load(folder), self.lengths[self.trainable]
+        outputs = np.empty((lengths.sum(), model.config.hidden_size), np.float16)
+        starts = np.cumsum(lengths) - lengths
+        with only_layers(model, slice(depth)):
+            for part in sliced(self.trainable, TEXTS_AT_ONCE):
+                states = self._infer(lambda **inputs: model(**inputs)[0], part)
+                outputs[starts[part[0]] :][: len(states)] = states
+        return LowerLayers(depth, outputs, starts, lengths)
 
-    @property
-    def digest(self) -> str:
-        return files.digest([self.texts, self.labels.tolist(), len(self.held_out)])
+    def encode(
+        self, folder: Path, numbers: np.ndarray, lower: LowerLayers | None = None
+    ) -> np.ndarray:
+        """Return two unit vectors for each of these texts, as (2, texts, width).
 
-    def token_count(self, numbers: np.ndarray) -> int:
-        """Return the positions that these texts take in the rows."""
-        return sum(min(len(self.tokens[text][0]) + FRAME, self.seq_length) for text in numbers)
+        The first is the pooled output of the encoder in `folder`. The second is the mean output of
+        its lower layers, which keeps more of a text's wording. With `lower`, only the layers above
+        those are run.
+        """
+        model = self._load(folder)
+        pools_first = SentenceConfig.from_files(embedder_files(folder)).pooling == "cls"
+        layers = model.config.num_hidden_layers
+        above = layers - (lower.depth if lower else lower_depth(layers))
+        cached = torch.from_numpy(lower.outputs).to(self.device) if lower else torch.empty(0)
+
+        def both(places: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
+            upper = lower and only_layers(model, slice(lower.depth, None), cached[places].float())
+            with upper or nullcontext():
+                outputs = model(**inputs, output_hidden_states=True)
+            mask = inputs["attention_mask"][..., None]
+            last, below = outputs[0].float(), outputs.hidden_states[-1 - above].float()
+            pooled = last[:, 0] if pools_first else (last * mask).sum(1)
+            return torch.hstack([pooled, (below * mask).sum(1)])
+
+        starts = np.cumsum(self.lengths) - self.lengths
+        places = [range(starts[text], starts[text] + self.lengths[text]) for text in numbers]
+        vectors = self._infer(both, numbers, places=places)
+        return np.stack([normalize(half) for half in np.hsplit(vectors, 2)])
+
+    def teachers(
+        self, folder: Path, numbers: np.ndarray, lower: LowerLayers | None = None
+    ) -> Teachers:
+        """Return the teachers for these texts, on the vectors of the encoder in `folder`."""
+        texts, vectors = [self.texts[text] for text in numbers], self.encode(folder, numbers, lower)
+        return Teachers(texts, vectors, self.labels[numbers], len(self.classes))
+
+    def _load(self, folder: Path) -> Any:
+        with torch.random.fork_rng([]):
+            model = ModelFolder(folder).load("AutoModel")
+        speed_up(model)
+        attention.install(model)
+        return model.to(self.device)
+
+    def _infer(self, network: Any, numbers: Any, **fields: Sequence[Any]) -> np.ndarray:
+        tokenizer = self.tokenizer
+        ids = [[tokenizer.cls_id, *self.tokens[text][0], tokenizer.sep_id] for text in numbers]
+        longest = self.lengths.max()
+        rows = TokenRows.from_lists({"input_ids": ids, **fields}, tokenizer.pad_id, longest)
+        return infer(network, rows, self.device, self.precision)
 
 
-def texts_of(split: Split) -> list[str]:
-    return [text[:MAX_CHARACTERS] for (text,) in split.texts]
-
-
-def is_english(texts: Iterable[str]) -> bool:
-    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
-
-    # A script with no spaces counts by the character.
-    words = regex.findall(r"[a-z]+(?!\p{L})|[\u0e00-\u9fff]|\p{L}+", " ".join(texts).lower())
-    return sum(word in ENGLISH_STOP_WORDS for word in words) >= MIN_ENGLISH_STOP_WORDS * len(words)
-
-
-def _as_words(name: str) -> str:
+def as_words(name: str) -> str:
     """Spell a class's name, such as card_arrival or CardArrival, as words."""
     return regex.sub(r"[_/-]+|(?<=\p{Ll})(?=\p{Lu})", " ", name).strip() or name
-
-
-def _documents(settings: Settings) -> Iterator[str]:
-    """Yield the beginning of each document of `train_data`."""
-    if not (settings.train_data and settings.unlabelled_tokens):
-        return
-    corpus = CorpusFiles(list(settings.train_data), settings, settings.cache_dir)
-    text = ""
-    for starts_document, paragraph in corpus.paragraphs("Sampling text", sys.maxsize):
-        if starts_document:
-            yield text
-        text = (paragraph if starts_document else f"{text}\n{paragraph}")[:MAX_CHARACTERS]
-    yield text
-
-
-def _sample(texts: Iterable[str], tokens: int) -> list[str]:
-    """Return distinct texts that have at least that many tokens, in bounded memory.
-
-    They are the first by their hash, so the order of the files and of their rows does not matter.
-    """
-    heap: list[tuple[int, str]] = []
-    kept: set[str] = set()
-    for text in filter(str.strip, texts):
-        if text not in kept:
-            key = hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
-            heapq.heappush(heap, (int.from_bytes(key), text))
-            kept.add(text)
-        if len(heap) > tokens // SHORT_TEXT_TOKENS:
-            kept.remove(heapq.heappop(heap)[1])
-    sample, characters = [], 0
-    for _, text in sorted(heap, reverse=True):
-        characters += min(len(text), LONG_ROW * LONG_TOKEN_CHARACTERS // 2)
-        if characters <= tokens * LONG_TOKEN_CHARACTERS:
-            sample.append(text)
-    return sample

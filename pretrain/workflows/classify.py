@@ -1,40 +1,43 @@
-"""A run with `--labels`: read the task, train its model, and write the verdict.
+"""A run with `--labels`, and `extend` on such a run: read the rows, and train a version.
 
 Single texts with one class each get the self-training recipe. Any other kind of task is fine-tuned
-by the harness, on its labels alone.
+by the harness.
 """
 
 import logging
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
+
+import regex
 
 from backbones.model_folder import ModelFolder
 from data_utils.readers.demo_task import write_demo_task
-from data_utils.readers.table import NO_LABEL
+from data_utils.readers.options import TaskReading
+from data_utils.readers.reading import ReadSettings
+from data_utils.support.console import PROGRESS
 from data_utils.support.errors import UserError
 from data_utils.support.files import cache_root
-from glue_eval.reading.data import load_data
-from pretrain.batching.corpora import check_paths
-from pretrain.planning.plan import format_stages
 from pretrain.planning.settings import Settings
 from pretrain.storage import checkpoint
+from pretrain.storage.config import load_settings
 from pretrain.storage.run_folder import RunFolder
-from pretrain.tasks.classify import LABELS
 from pretrain.training.late_scores import Listener
-from pretrain.training.run import claimed_and_joined, run_training
-from pretrain.training.setup import set_up
+from pretrain.training.run import claimed_and_joined
 from pretrain.training.stopping import Stopper
-from pretrain.verdict.outcome import publish
-from pretrain.workflows.classifier_data import is_english
-from pretrain.workflows.exports import export_final
-from pretrain.workflows.fine_tuned_task import fine_tune, harness_settings
+from pretrain.verdict.classifier_record import ClassifierRecord
+from pretrain.workflows.classifier_inputs import read_given, read_labels
+from pretrain.workflows.fine_tuned_task import fine_tune
 
-log = logging.getLogger(__name__)
+log = logging.getLogger(PROGRESS)
 
 ENGLISH_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MIN_ENGLISH_STOP_WORDS = 0.2  # About 45% of the words of English prose are on that list.
 DEMO_LABELS = "builtin:demo-task"
-SPLIT = [80, 20, 0]  # Of a task with no dev file: what trains from the start, and what is held out.
+# These describe the files of one command, so `extend` does not keep them in the run's settings.
+FILE_SETTINGS = {"labels", "train_data", *ReadSettings.model_fields, *TaskReading.model_fields}
 
 
 def classify(stopper: Stopper, settings: Settings, on_log: Listener | None) -> Path:
@@ -43,41 +46,82 @@ def classify(stopper: Stopper, settings: Settings, on_log: Listener | None) -> P
     if settings.labels == DEMO_LABELS:
         larger, smaller = map(str, write_demo_task(cache_root(settings.cache_dir)))
         settings = settings.replace(labels=smaller, train_data=settings.train_data or [larger])
-    if not Path(str(settings.labels)).expanduser().exists():
-        raise UserError(f"labels: there is no file or folder '{settings.labels}'.")
-    if settings.train_data:
-        check_paths(settings)
-    [data] = load_data(harness_settings(settings, split=SPLIT)).values()
-    if not data.train:
-        raise UserError("labels is a search task. Give it as --score-on, with search.yaml.")
-    if data.scores_training_rows:
-        raise UserError("the task's dev or test file is its training file. Give only that file.")
-    init = settings.init
-    if not init:
-        english = is_english(" ".join(row) for row in data.train.texts)
-        init = ENGLISH_MODEL if english else MULTILINGUAL_MODEL
-        log.info(f"Starting from {init}, as the text is {'' if english else 'not '}English prose")
-    elif checkpoint.is_ours(Path(init)):  # Its checkpoints may hold a head for other classes.
+    task = read_labels(settings)
+    init = settings.init or starting_model_for(task.splits["train"].texts)
+    if checkpoint.is_ours(Path(init)):  # Its checkpoints may hold a head for other classes.
         init = str(ModelFolder.open(init).path)
-    if data.task.kind != "classification" or len(data.train.texts[0]) > 1:
-        return fine_tune(settings.replace(init=init), folder)
+    settings = settings.replace(init=init)
+    if task.kind != "classification" or len(task.text_keys) > 1:
+        return fine_tune(settings, folder)
     if settings.glue:
         raise UserError("glue sets the fine-tuning of other kinds of task. Leave it out.")
-    if data.unlabelled:
-        log.info("The rows with no label are kept as unlabelled text")
-    # These rows do train the model, whatever the reader's notes say.
-    outdated = (f"{data.train.files[0].name} {NO_LABEL}", " is split into ")
-    data.notes = [note for note in data.notes if not any(part in note for part in outdated)]
+    given = read_given(task, settings)
+    del task  # It may hold a million unlabelled rows.
 
     with ExitStack() as held, claimed_and_joined(folder, settings, held) as (world, past):
-        from pretrain.workflows.self_training import SelfTraining
+        from pretrain.workflows.classifier_versions import ClassifierRun
 
-        recipe = SelfTraining(settings.replace(init=init), data, folder, past, world)
-        run = set_up(recipe.settings, past, world)
-        recipe.attach(run.plan.tasks[LABELS])
-        log.info("%s", format_stages(run.spec.stages))
-        run_training(run, past, folder, world, stopper, on_log, recipe.before_stage, settings)
-        world.on_rank_zero(lambda: export_final(folder))
-        world.on_rank_zero(lambda: recipe.finish(run.plan.steps))
-        world.on_rank_zero(lambda: publish(folder.path))
+        run, new = ClassifierRun(settings, folder, past, world), None
+        if not past:
+            new = world.on_rank_zero(lambda: run.plan_version(given, None, str(settings.labels)))
+        elif not run.versions:
+            raise UserError(f"{folder.path} holds a run without labels. Give a new save folder.")
+        elif given.digest != run.versions[0].inputs:
+            raise UserError(
+                "this is a different run: the labels, the unlabelled text or its budget have "
+                "changed.\nTo add the changes, use `python -m pretrain extend RUN --labels FILE`. "
+                "To start again, give a new save folder."
+            )
+        run.train(new, stopper, on_log)
     return folder.model
+
+
+def extend_classifier(folder: RunFolder, name: str | None, flags: dict[str, Any]) -> Path:
+    """Train a new version on more `labels` or `train_data`, or resume an unfinished one."""
+    own = {key: value for key, value in flags.items() if key not in FILE_SETTINGS}
+    settings = load_settings(folder.config, **own)
+    # The run's columns and marks still apply, but a file's encoding and sheet are its own.
+    reset = {key: field.default for key, field in ReadSettings.model_fields.items()}
+    reading = load_settings(folder.config, **reset | {"train_data": []} | flags)
+    task = None
+    if flags.get("labels"):
+        task = read_labels(
+            reading.replace(kind="classification"), ClassifierRecord.read(folder.path)
+        )
+    given = read_given(task, reading)
+    source = str(reading.labels) if task else next(iter(reading.train_data), "")
+    del task
+
+    with ExitStack() as held, claimed_and_joined(folder, settings, held) as (world, past):
+        from pretrain.workflows.classifier_versions import ClassifierRun
+
+        run, new = ClassifierRun(settings, folder, past, world), None
+        if not run.versions:
+            raise UserError(f"{folder.path} has no model yet. Run its first command again.")
+        latest = run.versions[-1]
+        is_same = not source or (given.digest == latest.inputs and name in (None, latest.name))
+        if not (is_same or latest.step):
+            raise UserError(
+                f"the version '{latest.name}' is unfinished. First finish it, with "
+                f"`python -m pretrain extend {folder.path}`."
+            )
+        if not is_same:
+            new = world.on_rank_zero(lambda: run.plan_version(given, name, source))
+        if latest.step and not new:
+            log.warning("No label and no text is new, so nothing is trained.")
+        run.train(new, Stopper(settings.time_limit), None)
+    return folder.model
+
+
+def starting_model_for(rows: Iterable[tuple[str, ...]]) -> str:
+    """Return the hub name of an embedder that suits the language of these rows."""
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+    # A script with no spaces counts by the character.
+    text = " ".join(map(" ".join, rows)).lower()
+    words = regex.findall(r"[a-z]+(?!\p{L})|[\u0e00-\u9fff]|\p{L}+", text)
+    stop_words = sum(word in ENGLISH_STOP_WORDS for word in words)
+    is_english = stop_words >= MIN_ENGLISH_STOP_WORDS * len(words)
+    model = ENGLISH_MODEL if is_english else MULTILINGUAL_MODEL
+    log.info(f"Starting from {model}, as the text is {'' if is_english else 'not '}English prose")
+    return model

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
+from data_utils.support.files import atomic_update
 from glue_eval.scoring.results import RESULTS
 from pretrain.storage import checkpoint
 from pretrain.storage.checkpoint import Checkpoint
@@ -18,6 +19,7 @@ from pretrain.storage.exporting import (
 )
 from pretrain.storage.run_folder import RunFolder
 from pretrain.verdict.card import write_export_card
+from pretrain.verdict.classifier_record import ClassifierRecord
 
 
 def export_weights(
@@ -30,6 +32,8 @@ def export_weights(
     blend: float | None,
 ) -> Path:
     """Export a checkpoint or a run for transformers. `pretrain.export` describes the arguments."""
+    if not (stage or best) and (current := ClassifierRecord.current(RunFolder(source).path)):
+        stage = current.name
     saved = checkpoint.of_stage(source, stage) if stage else checkpoint.find(source, best=best)
     choice = None
     if not (task or best or stage) and blend is None:
@@ -37,7 +41,7 @@ def export_weights(
     run = RunFolder(to.resolve().parent)
     if run.has_started and to.resolve() == run.model:
         # The run's scores and its report describe this folder.
-        is_final = checkpoint.final(run.path).path.resolve() == saved.path.resolve()
+        is_final = _own_checkpoint(run).path.resolve() == saved.path.resolve()
         if task or blend is not None or not is_final or choice != run.current_choice():
             raise UserError(f"{to} is for the run's own final model. Give another folder.")
         _keep_earlier_results(run, choice.step if choice else saved.progress.step, choice)
@@ -48,16 +52,24 @@ def export_weights(
 
 def export_final(run: RunFolder, choice: Choice | None = None) -> None:
     """Bring the run's own export up to date. An earlier choice is kept until training continues."""
-    final = checkpoint.final(run.path)
+    final = _own_checkpoint(run)
     earlier = run.current_choice()
     if earlier and choice in (None, earlier):
         return
     if choice:
         _keep_earlier_results(run, choice.step, choice)
-        _export_choice(run, choice, run.model)
+        with atomic_update(run.model) as draft:
+            _export_choice(run, choice, draft)
     elif not is_export_of(run.model, final):
         _keep_earlier_results(run, final.progress.step)
-        export_with_card(final, run.model)
+        with atomic_update(run.model) as draft:
+            export_with_card(final, draft)
+
+
+def _own_checkpoint(run: RunFolder) -> Checkpoint:
+    """Return a run's final checkpoint or, for a classifier, that of its current version."""
+    current = ClassifierRecord.current(run.path)
+    return checkpoint.of_stage(run.path, current.name) if current else checkpoint.final(run.path)
 
 
 def export_with_card(
@@ -68,7 +80,9 @@ def export_with_card(
     choice: Choice | None = None,
 ) -> Path:
     """Call `export_checkpoint`, and then write the model card."""
-    export_checkpoint(saved, to, task, share, choice)
+    version = ClassifierRecord.read(saved.path.parents[1], saved.progress.step)
+    is_calibrated = version and version.step == saved.progress.step and share in (None, 1)
+    export_checkpoint(saved, to, task, share, choice, version.fitted if is_calibrated else None)
     write_export_card(to, saved)
     return to
 

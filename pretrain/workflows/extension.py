@@ -24,6 +24,7 @@ from pretrain.storage import checkpoint
 from pretrain.storage.config import read_file
 from pretrain.storage.run_folder import RunFolder
 from pretrain.text.documents import Corpus
+from pretrain.workflows.classify import extend_classifier
 from pretrain.workflows.pipeline import train
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,8 @@ RUN_SETTINGS = (
     *(name for name in RunSettings.model_fields if name not in ("save", "load", "eval_rows")),
     *("cache_dir", "num_workers", "attention", "checkpoint_activations", "compile"),
 )
+LABEL_SETTINGS = ("labels", "label_key", "text_keys", "unlabelled", "case_sensitive")
+CLASSIFIER_SETTINGS = (*LABEL_SETTINGS, "train_data", "name")
 
 
 class NewStage(Section):
@@ -53,13 +56,25 @@ class NewStage(Section):
 
 
 def extend(run: str | Path, **settings: Any) -> Path:
-    """Add a stage on `train_data` to a run, or resume it. Returns the folder of the final model."""
+    """Add a stage on `train_data` to a run, or resume it, and return the folder of its model.
+
+    A classifier's run also takes `labels`, and keeps its model if the new one is worse.
+    """
+    folder = RunFolder(run)
+    if folder.spec().is_classifier:
+        unfit = sorted(settings.keys() - {*CLASSIFIER_SETTINGS, *RUN_SETTINGS})
+        if unfit:
+            raise UserError(f"{unfit[0]} does not apply to a classifier's run. Leave it out.")
+        return extend_classifier(folder, settings.pop("name", None), settings)
+    if "labels" in settings:
+        raise UserError(
+            f"{run} was trained without labels. To train a classifier from it, run "
+            f"`python -m pretrain --labels FILE --init {run} --save NEW_RUN`."
+        )
     extended = _extended_settings(run, **settings)
     model = train(extended)
     if rank() == 0:
-        saved = checkpoint.list_valid_checkpoints(RunFolder(run).checkpoints)
-        for old in saved[: -extended.keep_checkpoints]:
-            old.drop_optimizer()
+        checkpoint.drop_old_optimizers(folder.checkpoints, extended.keep_checkpoints)
     return model
 
 
@@ -75,10 +90,6 @@ def _extended_settings(run: str | Path, **flags: Any) -> Settings:
 
     folder = RunFolder(run)
     spec = folder.spec()
-    if spec.is_classifier:
-        raise UserError(
-            "a run with labels cannot be extended. Train a new one on all the labels and text."
-        )
     values = read_file(folder.config) | flags
     settings = validate_settings(values)
     tokenizer = load_tokenizer(checkpoint.find(folder.path).encoder, settings.cache_dir)

@@ -10,24 +10,14 @@ from data_utils.support import ownership
 from data_utils.support.errors import UserError
 from data_utils.support.ranks import rank
 from glue_eval import harness
-from glue_eval.config import GlueSettings, load_settings
+from glue_eval.config import GlueSettings
 from glue_eval.reading.data import load_data
 from glue_eval.reading.training_rows import leave_out_training_rows
 from glue_eval.scoring.outputs import MODELS
 from pretrain.planning.settings import AUTO, Settings
 from pretrain.storage.run_folder import RunFolder
 from pretrain.verdict.classifier import Measurement, task_verdict
-from pretrain.workflows.finetune import SHARED_SETTINGS
-
-
-def harness_settings(settings: Settings, **values: Any) -> GlueSettings:
-    """Return the settings with which the harness reads, or fine-tunes on, the run's labels."""
-    shared = {*SHARED_SETTINGS, "sheet", "delim"}
-    values = settings.model_dump(include=shared, exclude_defaults=True) | values
-    if settings.text_key and not settings.train_data:
-        values.setdefault("text_keys", settings.text_key)
-    values |= {"tasks": [], "extra_tasks": [Path(str(settings.labels))]}
-    return load_settings(**values)
+from pretrain.workflows.classifier_inputs import harness_settings
 
 
 def fine_tune(settings: Settings, folder: RunFolder) -> Path:

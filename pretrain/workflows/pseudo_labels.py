@@ -1,14 +1,13 @@
 """The teachers of self-training: from a few labelled texts, a class distribution for every text.
 
-A teacher is a linear model on an encoder's vectors or on TF-IDF, or the mean of both. Its answers
-may be smoothed over each text's nearest neighbours (label propagation; Zhou et al., 2004), and
-moved towards classes of equal size, as far as the classes already appear to be of equal size.
+A teacher is a linear model on an encoder's vectors or on TF-IDF. Its answers are smoothed over each
+text's nearest neighbours (label propagation; Zhou et al., 2004), and moved towards classes of equal
+size, as far as the classes already appear to be of equal size.
 """
 
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,12 +20,9 @@ from sklearn.pipeline import make_union
 from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
 
-from backbones.embedder import Embedder
-from backbones.inference import infer
 from backbones.kinds.references import word_vectorizer
-from backbones.rows import TokenRows
 
-LOWER_WEIGHT = 0.7  # Of a lower layer's mean output beside the last one's, in a teacher's features.
+LOWER_WEIGHT = 0.7  # Of the lower layers' mean output beside the pooled one, in the features.
 NEIGHBOURS = 6
 NEIGHBOUR_WEIGHT = 0.8  # The share of a text's distribution that comes from its neighbours.
 LABEL_WEIGHT = 4.0  # Of a label in that smoothing, where a prediction has 1.
@@ -34,43 +30,14 @@ BALANCED_VARIANCE = 0.04  # Class shares whose logarithms vary less than this ar
 SVM_SCALE = 8.0  # Turns an SVM's margins into logits.
 MOSTLY_ON_TOPIC = 0.6  # If fewer unlabelled texts resemble the labelled ones, the rest are dropped.
 FOLDS = 4
-MAX_FOLD_ROWS = 500
-# Each teacher, with the accuracy that it must gain over the first in order to be chosen. A few
-# labels give noisy scores, and only the encoder's teachers improve as the encoder trains.
-HANDICAPS = {
-    "neighbours": 0.0,
-    "neighbours+tfidf": 0.005,
-    "linear": 0.005,
-    "linear+tfidf": 0.01,
-    "tfidf": 0.05,
-}
-
-
-def encode(folder: Path, ids: Sequence[Any], device: torch.device) -> np.ndarray:
-    """Return two unit vectors for each list of ids, as (2, texts, width).
-
-    The first is the model's pooled output. The second is the mean output at two thirds of its
-    depth, which keeps more of a text's wording.
-    """
-    embedder = Embedder(folder, device)
-
-    def both(input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        network: Any = embedder.network
-        outputs = network.encoder(input_ids, attention_mask, output_hidden_states=True)
-        layers = (outputs[0], outputs.hidden_states[2 * (len(outputs.hidden_states) - 1) // 3])
-        last, lower = ((states.float() * attention_mask[..., None]).sum(1) for states in layers)
-        return torch.hstack([outputs[0][:, 0] if network.pooling == "cls" else last, lower])
-
-    rows = TokenRows.from_lists({"input_ids": ids}, embedder.tokenizer.pad_token_id, 0)
-    vectors = infer(both, rows, device, embedder.precision)
-    return np.stack([normalize(half) for half in np.hsplit(vectors, 2)])
+MAX_COMPARED_ROWS = 2000  # Of the labelled ones, in cross-validation and in finding the nearest.
 
 
 class Teachers:
-    """The teachers for some texts, given their `vectors` from `encode`.
+    """The teachers for some texts, given their `vectors` from `ClassifierTexts.encode`.
 
     `labels` holds each text's class, where it is known. A teacher reads only those of the texts
-    that it is fitted to.
+    that it is fitted to, and returns (texts, classes).
     """
 
     def __init__(
@@ -79,55 +46,58 @@ class Teachers:
         self.texts = texts
         self.labels = labels
         self.classes = classes
-        self.last, lower = (normalize(view - view.mean(0)) for view in vectors)
-        self.features = normalize(np.hstack([self.last, LOWER_WEIGHT * lower]))
+        self.pooled, lower = (normalize(view - view.mean(0)) for view in vectors)
+        self.features = normalize(np.hstack([self.pooled, LOWER_WEIGHT * lower]))
 
-    def predict(self, known: np.ndarray, *teachers: str) -> dict[str, np.ndarray]:
-        """Fit teachers to the texts numbered `known`, and return each one's (texts, classes).
+    def frozen(self, known: np.ndarray) -> np.ndarray:
+        """Fit a linear model to the pooled vectors of the texts numbered `known`."""
+        return self._linear(self.pooled, known)
 
-        A teacher is a key of `HANDICAPS`, or "frozen": a linear model on the pooled output alone.
+    def tfidf(self, known: np.ndarray) -> np.ndarray:
+        """Fit a linear model to their words, word pairs and character n-grams."""
+        seen = np.unique(self._tfidf[known].indices)  # No other feature can get a weight.
+        return self._linear(self._tfidf[:, seen], known)
+
+    def neighbours(self, known: np.ndarray) -> np.ndarray:
+        """Fit a linear model to both of their vectors, and smooth and balance its answers."""
+
+        def propagate(source: np.ndarray) -> np.ndarray:
+            source = source.copy()
+            source[known] = LABEL_WEIGHT * (self.labels[known, None] == np.arange(self.classes))
+            spread = source
+            for _ in range(12):
+                spread = NEIGHBOUR_WEIGHT * (self._graph @ spread) + (1 - NEIGHBOUR_WEIGHT) * source
+            return normalize(spread, "l1")
+
+        probabilities = self._linear(self.features, known)
+        shares = propagate(probabilities).mean(0)
+        strength = BALANCED_VARIANCE / max(BALANCED_VARIANCE, np.log(shares[shares > 0]).var())
+        return _balanced(propagate(_balanced(probabilities, strength)), strength)
+
+    def cross_validate(self, teacher: Any, rows: np.ndarray, always: np.ndarray) -> float:
+        """Return the accuracy of one of these methods on `rows` that it was not fitted to.
+
+        The texts in `always` join every fit.
         """
-        parts = {part for teacher in teachers for part in teacher.split("+")}
-        found = {}
-        if "frozen" in parts:
-            found["frozen"] = self._linear(self.last, known)
-        if parts & {"linear", "neighbours"}:
-            found["linear"] = self._linear(self.features, known)
-        if "neighbours" in parts:
-            found["neighbours"] = self._smoothed(found["linear"], known)
-        if "tfidf" in parts:
-            seen = np.unique(self._tfidf[known].indices)  # No other feature can get a weight.
-            found["tfidf"] = self._linear(self._tfidf[:, seen], known)
-        return {name: np.mean([found[part] for part in name.split("+")], 0) for name in teachers}
-
-    def cross_validate(
-        self, groups: Sequence[np.ndarray], always: np.ndarray, *teachers: str
-    ) -> dict[str, float]:
-        """Return each teacher's accuracy on labelled texts that it was not fitted to.
-
-        Each of the `groups` of texts stays in one fold. The texts in `always` join every fit.
-        """
-        shuffled = [groups[number] for number in np.random.default_rng(0).permutation(len(groups))]
-        by_class = sorted(shuffled[: FOLDS * MAX_FOLD_ROWS], key=lambda rows: self.labels[rows[0]])
-        rows = np.concatenate(by_class)
-        folds = np.repeat(np.arange(len(by_class)) % FOLDS, list(map(len, by_class)))
-        right = dict.fromkeys(teachers, 0)
+        rows = np.random.default_rng(0).permutation(rows)[:MAX_COMPARED_ROWS]
+        rows = rows[np.argsort(self.labels[rows], kind="stable")]
+        folds, right = np.arange(len(rows)) % FOLDS, 0
         for fold in np.unique(folds):
             asked, known = rows[folds == fold], np.append(always, rows[folds != fold])
-            for name, answers in self.predict(known, *teachers).items():
-                right[name] += int((answers[asked].argmax(1) == self.labels[asked]).sum())
-        return {name: count / len(rows) for name, count in right.items()}
+            right += int((teacher(known)[asked].argmax(1) == self.labels[asked]).sum())
+        return right / len(rows)
 
-    def on_topic(self, labelled: np.ndarray, others: np.ndarray) -> np.ndarray | None:
+    def on_topic(
+        self, known: np.ndarray, held_out: np.ndarray, others: np.ndarray
+    ) -> np.ndarray | None:
         """Return those of `others` that may belong to a class, or None if most of them do.
 
-        Half of the texts that do are nearer to a labelled text than the median labelled text is to
-        another. That gives their number, and so many of the nearest are returned.
+        Half of the texts that do are nearer to a `known` text than the median held-out text is.
+        That gives their number, and so many of the nearest are returned.
         """
-        known = self.last[labelled[: FOLDS * MAX_FOLD_ROWS]]
-        median = np.median((known @ known.T - 2 * np.eye(len(known))).max(1))
-        nearness = (self.last[others] @ known.T).max(1)
-        count = 2 * np.count_nonzero(nearness > median)
+        anchors = self.pooled[known[:: len(known) // MAX_COMPARED_ROWS + 1]]
+        typical, nearness = ((self.pooled[rows] @ anchors.T).max(1) for rows in (held_out, others))
+        count = 2 * np.count_nonzero(nearness > np.median(typical))
         is_mixed = count < MOSTLY_ON_TOPIC * len(others)
         return np.sort(others[np.argsort(-nearness)[:count]]) if is_mixed else None
 
@@ -149,19 +119,6 @@ class Teachers:
             logits = np.column_stack([np.zeros_like(logits), logits])
         probabilities[:, present] = softmax(scale * logits, axis=1)
         return probabilities
-
-    def _smoothed(self, probabilities: np.ndarray, known: np.ndarray) -> np.ndarray:
-        def propagate(source: np.ndarray) -> np.ndarray:
-            source = source.copy()
-            source[known] = LABEL_WEIGHT * (self.labels[known, None] == np.arange(self.classes))
-            spread = source
-            for _ in range(12):
-                spread = NEIGHBOUR_WEIGHT * (self._graph @ spread) + (1 - NEIGHBOUR_WEIGHT) * source
-            return normalize(spread, "l1")
-
-        shares = propagate(probabilities).mean(0)
-        strength = BALANCED_VARIANCE / max(BALANCED_VARIANCE, np.log(shares[shares > 0]).var())
-        return _balanced(propagate(_balanced(probabilities, strength)), strength)
 
     @cached_property
     def _graph(self) -> Any:

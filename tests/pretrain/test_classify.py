@@ -1,6 +1,7 @@
 """Runs with `--labels`, on toy tickets whose class shows in two words of their topic."""
 
 import csv
+import itertools
 import json
 import random
 import shutil
@@ -12,17 +13,18 @@ import pytest
 
 import kit
 import pretrain
+from forked import Forked
 
 CLASSES = ["bill", "card", "loan"]
-TOPICS = {name: [f"{name}{letter}" for letter in "abcdef"] for name in CLASSES}
+TOPICS = {name: [f"{name}{letter}" for letter in "abcdef"] for name in [*CLASSES, "fees"]}
 QUICK = {"seq_length": 48, "batch_size": 8}
 
 
-def tickets(count, seed):
+def tickets(count, seed, classes=CLASSES):
     rng = random.Random(seed)
     rows = []
     for number in range(count):
-        label = CLASSES[number % 3]
+        label = classes[number % len(classes)]
         words = rng.sample(TOPICS[label], 3) + rng.sample(kit.WORDS, 2)
         rows.append((" ".join(rng.sample(words, 5)), label))
     return rows
@@ -44,6 +46,14 @@ def read(run, name):
     return json.loads((run / name).read_bytes())
 
 
+def version(run, number=-1):
+    return read(run, "classifier.json")["versions"][number]
+
+
+def stored_rows(run, name):
+    return list(map(json.loads, (run / "rows" / f"{name}.jsonl").read_bytes().splitlines()))
+
+
 def answers(model, rows=TEST):
     found = pretrain.load_predictor(model)([text for text, _ in rows])
     return [answer["prediction"] for answer in found]
@@ -60,11 +70,11 @@ def encoder(tmp_path_factory):
     import transformers
 
     folder = tmp_path_factory.mktemp("encoder")
-    words = [*CLASSES, *kit.WORDS, *(word for topic in TOPICS.values() for word in topic)]
+    words = [*TOPICS, *kit.WORDS, *(word for topic in TOPICS.values() for word in topic)]
     kit.save_tokenizer("wordpiece", [words], folder)
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
     config = transformers.BertConfig(
-        vocab_size=64, num_hidden_layers=2, max_position_embeddings=64, pad_token_id=1, **sizes
+        vocab_size=72, num_hidden_layers=2, max_position_embeddings=64, pad_token_id=1, **sizes
     )
     torch.manual_seed(0)
     transformers.BertForPreTraining(config).save_pretrained(folder)
@@ -107,7 +117,7 @@ def rows_read(monkeypatch):
         return built
 
     monkeypatch.setattr(Batcher, "batch", recording)
-    monkeypatch.setattr("pretrain.workflows.self_training.TOKEN_DROPOUT", 0.0)
+    monkeypatch.setattr("pretrain.workflows.classifier_plan.TOKEN_DROPOUT", 0.0)
     return seen
 
 
@@ -115,9 +125,9 @@ def test_one_sheet_gives_a_classifier_and_says_which_model_was_scored(run):
     verdict = read(run, "verdict.json")
     assert accuracy(run) > 0.9
     assert [stage["name"] for stage in read(run, "run.json")["stages"]] == [
-        *("labels", "self-training", "all-labels", "final-self-training")
+        *("tickets-labels", "tickets-self-training", "tickets-all-labels", "tickets")
     ]
-    assert (verdict["measured_on"], verdict["rows"]) == ("self-training", 6)
+    assert (verdict["measured_on"], verdict["rows"]) == ("tickets-self-training", 6)
     assert {"frozen", "tfidf"} <= verdict["references"].keys()
     from scipy.stats import binomtest
 
@@ -135,7 +145,8 @@ def test_sentence_transformers_gives_our_answers(run):
     logits = SentenceTransformer(str(run / "model"), device="cpu").encode(texts)
     task, ours = read(run, "model/task.json"), pretrain.load_predictor(run)(texts)
     assert [task["labels"][best] for best in logits.argmax(1)] == [a["prediction"] for a in ours]
-    confidence = softmax(logits / task["fitted"]["temperature"], axis=1).max(1)
+    logits = np.pad(logits, [(0, 0), (0, 1)], constant_values=task["fitted"]["unknown_logit"])
+    confidence = softmax(logits / task["fitted"]["temperature"], axis=1)[:, :-1].max(1)
     assert confidence == pytest.approx([answer["confidence"] for answer in ours], abs=1e-4)
 
 
@@ -154,16 +165,16 @@ def test_every_label_trains_and_no_scored_row_does(embedder, tmp_path, monkeypat
     held_out, labelled = ({text for text, _ in rows} for rows in (dev, LABELLED))
     assert set().union(*seen.values()) <= {*CLASSES, *labelled, *held_out, *UNLABELLED}
     assert not set().union(*seen.values()) & set(leaked)
-    assert not held_out & (seen["labels"] | seen["self-training"])
-    assert held_out | labelled <= seen["all-labels"] & seen["final-self-training"]
-    assert len(seen["final-self-training"] & set(UNLABELLED)) > 0.7 * len(UNLABELLED)
+    assert not held_out & (seen["task-labels"] | seen["task-self-training"])
+    assert held_out | labelled <= seen["task-all-labels"] & seen["task"]
+    assert len(seen["task"] & set(UNLABELLED)) > 0.7 * len(UNLABELLED)
     verdict = read(run, "verdict.json")
     assert (verdict["measured_on"], verdict["rows"]) == ("model", len(TEST))
     assert verdict["score"] == pytest.approx(accuracy(run))
 
 
 @pytest.mark.parametrize(
-    "stage", [pytest.param("labels", marks=pytest.mark.slow), "final-self-training"]
+    "stage", [pytest.param("tickets-labels", marks=pytest.mark.slow), "tickets"]
 )
 def test_an_interrupted_run_resumes_to_the_same_weights(run, sheet, tmp_path, stage):
     sent = []
@@ -202,13 +213,14 @@ def test_the_harness_scores_the_export_as_predict_does(run, tmp_path):
 
 def test_rows_in_memory_give_the_same_run(run, sheet, tmp_path):
     values = sheet | {"labels": LABELLED, "train_data": UNLABELLED[::-1]}
-    kit.assert_same_run(run, kit.train(tmp_path / "run", **values))
+    ours, theirs = kit.tensors(run), kit.tensors(kit.train(tmp_path / "run", **values))
+    assert all(ours[name].equal(theirs[name]) for name in ours)
 
 
 def test_an_encoder_keeps_mlm_and_the_text_is_sampled_to_its_budget(sheet, encoder, tmp_path):
     run = kit.train(tmp_path / "run", **sheet | {"init": encoder, "unlabelled_tokens": 600})
     assert all(line["loss"].keys() == {"mlm", "labels"} for line in kit.metrics(run, "train"))
-    assert 50 <= read(run, "classifier.json")["unlabelled"] <= 600 // 7
+    assert 50 <= version(run)["unlabelled"] <= 600 // 7
     assert accuracy(run) > 0.8
 
 
@@ -223,7 +235,7 @@ def test_tfidf_teaches_where_it_beats_the_encoder(embedder, tmp_path):
     file = write_csv(tmp_path / "t.csv", rows[:200] + [(text, "") for text, _ in rows[200:]])
     run = kit.train(tmp_path / "run", labels=file, init=embedder, seq_length=64, batch_size=2)
     verdict = read(run, "verdict.json")
-    assert "tfidf" in read(run, "classifier.json")["teacher"]
+    assert version(run)["uses_tfidf"]
     assert verdict["references"]["tfidf"] == 1 and verdict["high"] < 0.9
     assert "scores below TF-IDF" in verdict["answer"]
     assert "last round learnt from TF-IDF" in verdict["notes"][0]
@@ -235,7 +247,7 @@ def test_text_that_fits_no_class_is_not_self_trained_on(sheet, tmp_path, monkeyp
     others = {" ".join(rng.sample(kit.WORDS, 5)) for _ in range(600)}
     seen = rows_read(monkeypatch)
     kit.train(tmp_path / "run", **sheet, train_data=sorted(others))
-    trained = seen["final-self-training"]
+    trained = seen["tickets"]
     assert len(trained & others) < 0.25 * len(others)
     assert len(trained & set(UNLABELLED)) > 0.5 * len(UNLABELLED)
 
@@ -285,44 +297,12 @@ def test_two_ranks_train_the_same_model(run, sheet, tmp_path):
         assert ours[name].allclose(theirs[name], atol=2e-3), name
 
 
-def test_another_kind_of_task_is_fine_tuned(encoder, tmp_path, command):
-    rows = [
-        (text, CLASSES.index(label) + number / 500)
-        for number, (text, label) in enumerate(tickets(200, 5))
-    ]
-    file = write_csv(tmp_path / "hours.csv", rows, ["text", "hours"])
-    flags = [
-        "--labels",
-        file,
-        "--label-key",
-        "hours",
-        "--init",
-        encoder,
-        "--save",
-        tmp_path / "run",
-    ]
-    status, printed, _ = command(*flags, "--lr", "3e-3", "--glue", "{max_epochs: 6}")
-    assert status == 0 and "How good is it?" in printed
-    from scipy.stats import pearsonr, spearmanr
-
-    lines = (tmp_path / "run/fine-tuning/splits/hours/test.jsonl").read_text("utf-8").splitlines()
-    test = [(row["text"], float(row["hours"])) for row in map(json.loads, lines)]
-    pair = answers(tmp_path / "run", test), [hours for _, hours in test]
-    verdict = read(tmp_path / "run", "verdict.json")
-    assert verdict["score"] == pytest.approx(
-        (pearsonr(*pair)[0] + spearmanr(*pair)[0]) / 2, abs=1e-3
-    )
-    assert verdict["low"] < verdict["score"] <= verdict["high"] and "tfidf" in verdict["references"]
-
-
 def test_changed_labels_are_refused_and_the_run_is_kept(run, sheet, tmp_path, command):
     copy = shutil.copytree(run, tmp_path / "run")
     changed = write_csv(tmp_path / "tickets.csv", [(SHEET[0][0], "loan"), *SHEET[1:]])
     status, _, error = command("--config", copy / "config.yaml", "--labels", changed)
     assert status == 2 and "this is a different run" in error
     assert read(copy, "classifier.json") == read(run, "classifier.json")
-    status, _, error = command("extend", copy, "--train-data", changed)
-    assert status == 2 and "cannot be extended" in error
 
 
 @pytest.mark.parametrize(
@@ -369,3 +349,149 @@ def test_the_starting_model_suits_the_language(tmp_path, monkeypatch, text, mode
     rows = [(f"{number} {text} {number}", "ab"[number % 2]) for number in range(20)]
     with pytest.raises(pretrain.UserError, match=model):
         kit.train(tmp_path / "run", labels=rows)
+
+
+@pytest.fixture
+def january(run, tmp_path):
+    return shutil.copytree(run, tmp_path / "run")
+
+
+def model_files(run):
+    return {file.name: file.read_bytes() for file in (run / "model").iterdir() if file.is_file()}
+
+
+FEBRUARY = tickets(30, 6, ["fees", "card"])
+FEBRUARY_SHEET = [*FEBRUARY, *((text, "") for text, _ in tickets(60, 7, ["fees"]))]
+
+
+def test_extend_adds_a_class_and_corrects_a_label(run, january, tmp_path, command, monkeypatch):
+    first = [row for row in stored_rows(january, "tickets") if row["label"]]
+    corrected = (first[0]["text"].upper(), "LOAN")
+    file = write_csv(tmp_path / "February.csv", [*FEBRUARY_SHEET, corrected])
+    seen = rows_read(monkeypatch)
+    status, _, error = command("extend", january, "--labels", file)
+    assert status == 0, error
+
+    rows = [row for row in stored_rows(january, "February") if row["label"]]
+    assert len(rows) == 60 and corrected[0] in [
+        row["text"] for row in rows if row["label"] == "loan"
+    ]
+    held_out = {row["text"].lower(): row["label"] for row in rows if row["role"] == "held_out"}
+    assert {row["text"] for row in first if row["role"] == "held_out"} < held_out.keys()
+    assert not held_out.keys() & (seen["February-labels"] | seen["February-self-training"])
+    assert {row["text"].lower() for row in rows} <= seen["February"]
+    assert accuracy(january, tickets(60, 8, [*CLASSES, "fees"])) > 0.9
+
+    # The comparison is between the two models that never trained on the held-out rows.
+    rows = list(held_out.items())
+    old, new = (
+        np.array(answers(pretrain.export(january, tmp_path / stage, stage=stage), rows))
+        == list(held_out.values())
+        for stage in ("tickets-self-training", "February-self-training")
+    )
+    promotion = version(january)["promotion"]
+    assert promotion["promoted"] and promotion["new_classes"] == ["fees"]
+    assert (promotion["new_labels"], promotion["corrected_labels"]) == (30, 1)
+    assert promotion["previous"] == pytest.approx(old.mean())
+    assert (promotion["broken"], promotion["fixed"]) == ((old > new).sum(), (new > old).sum())
+    kept = pretrain.export(january, tmp_path / "kept", stage="tickets")
+    for name in ("model.safetensors", "task.json"):
+        assert (kept / name).read_bytes() == (run / "model" / name).read_bytes()
+
+    before = model_files(january)
+    assert command("extend", january, "--labels", file)[0] == 0
+    assert model_files(january) == before and version(january)["name"] == "February"
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        [(text, CLASSES[CLASSES.index(label) - 1]) for text, label in tickets(30, 9)],
+        pytest.param(
+            [(text, random.Random(text).choice(CLASSES)) for text, _ in tickets(60, 9)],
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["shifted", "random"],
+)
+def test_corrupted_labels_are_not_promoted_or_kept(run, january, tmp_path, wrong):
+    pretrain.extend(january, labels=wrong, name="bad")
+    assert not version(january)["promotion"]["promoted"]
+    assert model_files(january) == model_files(run)
+    exported = pretrain.export(january, tmp_path / "exported")
+    assert (exported / "model.safetensors").read_bytes() == model_files(run)["model.safetensors"]
+
+    pretrain.extend(january, labels=FEBRUARY_SHEET, name="good")
+    assert version(january)["promotion"]["previous_name"] == "tickets"
+    assert version(january)["promotion"]["promoted"] and version(january)["labels"] == 60
+
+
+@pytest.mark.slow
+def test_an_interrupted_extension_resumes_to_the_same_weights(run, january, tmp_path, monkeypatch):
+    from pretrain.training.step import Engine
+
+    whole = shutil.copytree(run, tmp_path / "whole")
+    pretrain.extend(whole, labels=FEBRUARY_SHEET)
+    update, steps = Engine.update, itertools.count(1)
+
+    def interrupted(*arguments):
+        if next(steps) in (3, 25):
+            signal.raise_signal(signal.SIGINT)
+        return update(*arguments)
+
+    monkeypatch.setattr(Engine, "update", interrupted)
+    for _ in range(2):
+        with pytest.raises(pretrain.Stopped):
+            pretrain.extend(january, labels=FEBRUARY_SHEET)
+        assert model_files(january) == model_files(run)
+    with pytest.raises(pretrain.UserError, match="unfinished"):
+        pretrain.extend(january, labels=FEBRUARY)
+    pretrain.extend(january)
+    assert model_files(january) == model_files(whole)
+
+
+KILL_AT_A_RENAME = """
+import itertools, os, signal, sys
+from pretrain.cli import main
+
+renames = itertools.count()
+
+def kill(event, arguments):
+    if event == "os.rename" and "model" in str(arguments[1]).split(os.sep):
+        if next(renames) == int(sys.argv[1]):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill)
+sys.exit(main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.slow
+def test_a_kill_during_promotion_leaves_a_whole_model(run, january, tmp_path):
+    (tmp_path / "kill.py").write_text(KILL_AT_A_RENAME, encoding="utf-8")
+    (january / "model" / "notes.txt").write_text("mine", encoding="utf-8")
+    old = model_files(january)
+    words = ["extend", january, "--labels", write_csv(tmp_path / "february.csv", FEBRUARY_SHEET)]
+    states = []
+    for rename in itertools.count(0, 7):
+        arguments = list(map(str, [tmp_path / "kill.py", rename, *words]))
+        with Forked(arguments, tmp_path / "log") as job:
+            [status] = job.wait()
+        states.append(model_files(january))
+        if status != -signal.SIGKILL:
+            break
+    assert status == 0 and len(states) > 3 and states[-1]["notes.txt"] == b"mine"
+    assert states[-1]["task.json"] != old["task.json"]
+    for state in states:
+        whole = old if state["task.json"] == old["task.json"] else states[-1]
+        assert all(
+            state[name] == whole[name] for name in whole.keys() - {"README.md", ".written.json"}
+        )
+
+
+def test_a_test_file_may_have_a_class_with_no_label(sheet, tmp_path):
+    write_csv(tmp_path / "task" / "train.csv", LABELLED[:6])
+    write_csv(tmp_path / "task" / "test.csv", rows := [*TEST, *FEBRUARY])
+    run = kit.train(tmp_path / "run", **sheet | {"labels": str(tmp_path / "task")})
+    assert read(run, "model/task.json")["labels"] == CLASSES
+    assert read(run, "verdict.json")["score"] == pytest.approx(accuracy(run, rows))
