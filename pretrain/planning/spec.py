@@ -165,6 +165,7 @@ class RunSpec(Frozen):
     final_mask_rate: float | None
     starts_from_embedder: bool = False
     is_classifier: bool = False  # Whether the run was given `labels`.
+    cpu_bf16: bool = False  # Whether `precision: auto` began the run in bf16 on a CPU.
     automatic: dict[str, int | float] = {}  # The values chosen for settings that were `auto`.
     stages: list[StageSpec]  # As trained. A branch splits the stage in which it starts.
     asked: list[StageSpec] | None = None  # As configured, if that differs from `stages`.

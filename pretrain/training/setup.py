@@ -61,7 +61,8 @@ class ReadyRun:
         from pretrain.training.step import Engine
 
         model = world.on_every_rank(lambda: self.start.model(self.settings, self.plan.tasks))
-        return Engine(model, self.settings, world)
+        cpu_bf16 = self.spec.cpu_bf16 and _suits_cpu_bf16(self.settings, self.start, world)
+        return Engine(model, self.settings, world, cpu_bf16)
 
     def workers(self, world: "World") -> int:
         """Return how many processes build this rank's batches."""
@@ -122,6 +123,7 @@ def set_up(
         spec = requested.replace(
             start=start.spec(settings, stored),
             starts_from_embedder=from_embedder,
+            cpu_bf16=stored.cpu_bf16 if stored else _suits_cpu_bf16(settings, start, ranks),
             tasks={name: _task_spec(task) for name, task in used.items()},
         )
         if not past:
@@ -160,6 +162,14 @@ def compile_stages(settings: Settings) -> list[StageSpec]:
     start = Start.fetch(settings, weights=False)
     settings = apply_start_block(settings, is_embedder=start.is_embedder)
     return resolve(settings, start.size, open_corpora(settings, start.tokenizer))[1].stages
+
+
+def _suits_cpu_bf16(settings: Settings, start: Start, world: "World | OneProcess") -> bool:
+    if isinstance(world, OneProcess):
+        return False
+    from backbones.device import trains_in_cpu_bf16
+
+    return trains_in_cpu_bf16(settings.precision, world.device, start.size(settings).width)
 
 
 def _find_start(settings: Settings, past: Past | None, *, weights: bool) -> Start:

@@ -108,13 +108,16 @@ class Prediction:
 
 
 class Engine:
-    """The model on its device, with its optimiser."""
+    """The model on its device, with its optimiser. With `cpu_bf16`, only training is in bf16."""
 
-    def __init__(self, model: Model, settings: OptimiserSettings, world: World) -> None:
+    def __init__(
+        self, model: Model, settings: OptimiserSettings, world: World, cpu_bf16: bool = False
+    ) -> None:
         self.model = model.to(world.device)
         self.settings = settings
         self.world = world
-        self.precision = choose_precision(settings.precision, world.device)
+        self.scoring_precision = choose_precision(settings.precision, world.device)
+        self.precision = "bf16" if cpu_bf16 and model.runs_encoder else self.scoring_precision
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.precision == "fp16")
         self.optimizer = Optimizer(model, settings, self.precision)
         self.parallel = Parallel(model) if world.size > 1 else None
@@ -224,7 +227,8 @@ class Engine:
     def _forward_pass(self, step: Step, batch: DeviceBatch) -> Iterator[None]:
         seeds = np.random.SeedSequence([self.settings.seed, step.number, batch.host.rows.start])
         seed_dropout(self.world.device, int(seeds.generate_state(1)[0]))
-        with autocast(self.world.device, self.precision):
+        precision = self.precision if self.model.training else self.scoring_precision
+        with autocast(self.world.device, precision):
             yield
 
     def _connect_groups(
