@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from data_utils.support.errors import UserError
     from data_utils.support.options import setting
     from pretrain.commands.export import export
+    from pretrain.commands.opening import open_run
     from pretrain.commands.plan import plan
     from pretrain.commands.predict import load_predictor, predict
+    from pretrain.commands.review import review
     from pretrain.storage.config import load_settings
     from pretrain.tasks.base import Context, Outcome, Score, SentenceTask, Targets, TokenTask
     from pretrain.tasks.inputs import Inputs
@@ -28,8 +30,10 @@ _NAMES_BY_MODULE = {
     "data_utils.support.errors": ["UserError"],
     "data_utils.support.options": ["setting"],
     "pretrain.commands.export": ["export"],
+    "pretrain.commands.opening": ["open_run"],
     "pretrain.commands.plan": ["plan"],
     "pretrain.commands.predict": ["load_predictor", "predict"],
+    "pretrain.commands.review": ["review"],
     "pretrain.storage.config": ["load_settings"],
     "pretrain.tasks.base": ["Context", "Outcome", "Score", "SentenceTask", "Targets", "TokenTask"],
     "pretrain.tasks.inputs": ["Inputs"],
@@ -62,8 +66,10 @@ __all__ = [
     "load_predictor",
     "load_settings",
     "metrics",
+    "open_run",
     "plan",
     "predict",
+    "review",
     "setting",
     "train",
 ]

@@ -18,6 +18,7 @@ COMMANDS = (
     "examples",
     "export",
     "predict",
+    "review",
     "search",
     "evaluate",
     "report",

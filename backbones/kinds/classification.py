@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 
 # The chance that a bound on the accuracy is too high for the model that was measured. A successor
 # has trained on more labels than that model, which gives it a margin of its own.
-DEV_RISK, SUCCESSOR_RISK = 0.1, 0.2
-UNKNOWN_MARGIN = 1.0  # How far the logit of "no class" lies below that of the least familiar text.
+DEV_RISK, SUCCESSOR_RISK = 0.05, 0.2
+UNKNOWN_MARGIN = 2.0  # How far the logit of "no class" lies below that of the least familiar text.
 
 
 class Classification(Kind):
@@ -53,7 +53,7 @@ class Classification(Kind):
         """Fit the temperature, and the thresholds of `predict --min-accuracy`, to the dev set."""
         temperature = best_temperature(outputs, self.targets(labels))
         kind = replace(self, fitted={"temperature": temperature})
-        return kind._with_acceptance(outputs, labels, DEV_RISK)
+        return kind.with_acceptance(outputs, list(map(self.spell, labels)))
 
     def calibrate_successor(
         self, held_out: np.ndarray, labels: Sequence[Any], before: np.ndarray, after: np.ndarray
@@ -69,14 +69,16 @@ class Classification(Kind):
             before: That model's logits for some unlabelled texts. There may be none.
             after: The final model's logits for the same texts.
         """
-        temperature = best_temperature(held_out, self.targets(labels))
         unknown = min_familiar_logit(held_out.max(1)) - UNKNOWN_MARGIN
+        with_unknown = np.column_stack([held_out, np.full(len(held_out), unknown)])
+        temperature = best_temperature(with_unknown, self.targets(labels))
         old = replace(self, fitted={"temperature": temperature, "unknown_logit": unknown})
-        old = old._with_acceptance(held_out, labels, SUCCESSOR_RISK)
+        old = old.with_acceptance(held_out, list(map(self.spell, labels)), SUCCESSOR_RISK)
         if not len(before):
             return old
         curve = old.fitted["acceptance"]
-        unknown, floor = match_quantiles([unknown, curve["min_logit"]], before.max(1), after.max(1))
+        [floor] = match_quantiles([curve["min_logit"]], before.max(1), after.max(1))
+        unknown = floor - UNKNOWN_MARGIN
         new = replace(self, fitted={"temperature": temperature, "unknown_logit": unknown})
         confidences = old.probabilities(before).max(1), new.probabilities(after).max(1)
         moved = {
@@ -90,8 +92,9 @@ class Classification(Kind):
         more = {"acceptance": curve | moved, "class_confidence": by_class}
         return replace(new, fitted={**new.fitted, **more})
 
-    def _with_acceptance(self, outputs: np.ndarray, labels: Sequence[Any], risk: float) -> Self:
-        right = outputs.argmax(1) == self.targets(labels)
+    def with_acceptance(self, outputs: np.ndarray, gold: Answers, risk: float = DEV_RISK) -> Self:
+        """Return a copy whose `acceptance` is fitted to held-out rows and their class names."""
+        right = np.array(self.labels)[outputs.argmax(1)] == np.array(gold)
         curve = Acceptance.fit(outputs, self.probabilities(outputs).max(1), right, risk)
         return replace(self, fitted={**self.fitted, "acceptance": asdict(curve)})
 

@@ -9,6 +9,7 @@ Continual multi-task pretraining for BERT-style encoders.
   python -m pretrain --config FILE [settings]         pretrain; the same command again resumes
   python -m pretrain sample                           write example files for a first run
   python -m pretrain predict  MODEL FILE --to OUT     add a model's predictions to a file's rows
+  python -m pretrain review   RUN --to FILE           choose labels to check and rows to label
   python -m pretrain search   MODEL QUERY [--in DIR]  find the passages that match a query
   python -m pretrain extend   RUN [settings]          continue a run on new data
   python -m pretrain export   RUN --to DIR            write a model for transformers or ONNX
@@ -35,6 +36,7 @@ COMMON_FLAGS = {
     "skip_bad_records cache_dir json",
     "evaluate": "config valid_data seq_length masking eval_rows text_key device json",
     "predict": "to min_accuracy top stage text_keys role device",
+    "review": "to rows text_keys device",
     "extend": "labels train_data name valid_data replay passes train_tokens lr score_on device "
     "verbose",
 }

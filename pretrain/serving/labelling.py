@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 EMBEDDED_KEYS = [("title", "text"), ("text",), ("sentence",), ("query",)]
 QUERY_KEYS = each_of("query queries question")
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 
 
 class PredictSettings(Decoding):
@@ -55,9 +56,7 @@ class PredictSettings(Decoding):
         False, "With an embedder, write a row for each passage of a table, as for a folder"
     )
     data_format: DataFormat = setting("auto", "What the file is, if its name does not say")
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = setting(
-        "auto", "cpu, cuda, cuda:N, mps, or a GPU if there is one"
-    )
+    device: Device = setting("auto", "cpu, cuda, cuda:N, mps, or a GPU if there is one")
     cache_dir: str | None = setting(None, "Where hub downloads go")
 
 

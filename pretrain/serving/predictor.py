@@ -1,6 +1,6 @@
 """Predict with a task model or an embedder, in torch or in ONNX. ONNX imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,10 @@ from backbones.kinds import kind_from
 from backbones.kinds.classification import Classification
 from backbones.model_folder import ModelFolder
 from data_utils.labelled.splits import Texts
-from data_utils.readers.cells import has_text
+from data_utils.readers.cells import has_text, match_keys
+from data_utils.readers.columns import TEXT_KEYS
+from data_utils.readers.messages import list_names
+from data_utils.readers.tagged import WORD_KEYS
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.exported import ExportedTokenizer
 from pretrain.serving.finding import ONNX_FILE, read_task_description
@@ -22,9 +25,10 @@ Columns = dict[str, list[Any]]
 
 
 class Predictor:
-    """Call it with a list of texts, or of pairs, to get a dict of predictions for each."""
+    """Call it with texts, pairs or the rows of a table, to get a dict of predictions for each."""
 
     text_count: int | None = 1  # The number of texts in each row, or None if it is unknown.
+    text_keys: Sequence[str] = ()  # The columns that the model was trained on.
     takes_words = False  # Whether a text may be given as a list of words.
 
     def __init__(self, folder: Path, device: str) -> None:
@@ -39,9 +43,13 @@ class Predictor:
             self.device = choose_device(device, 0)
         self.device_type = str(self.device).partition(":")[0]
 
-    def __call__(self, texts: Sequence[str | Sequence[str]]) -> list[dict[str, Any]]:
-        if isinstance(texts, str):
+    def __call__(self, texts: Any) -> list[dict[str, Any]]:
+        if isinstance(texts, str | Mapping):
             raise UserError("give a list of texts, even if it holds only one.")
+        if hasattr(texts, "iloc"):  # Only pandas knows all its kinds of missing value.
+            texts = texts.astype(object).where(texts.notna(), None)
+            texts = texts.to_dict("records") if texts.ndim > 1 else texts
+        texts = [self._text_of(row) if isinstance(row, Mapping) else row for row in texts]
         cells = [
             text if isinstance(text, list | tuple) and not self.takes_words else [text]
             for text in texts
@@ -50,6 +58,22 @@ class Predictor:
         if len(counts | {self.text_count or max(counts, default=1)}) > 1:
             raise UserError(f"this model reads {self.text_count or 1} text(s) of each row.")
         return self.answer(cells)
+
+    def _text_of(self, row: Mapping[Any, Any]) -> Any:
+        """Return the text of a table's row, or its pair of texts."""
+        usual = WORD_KEYS if self.takes_words else TEXT_KEYS
+        choices = [
+            keys
+            for keys in (self.text_keys, *usual)
+            if keys and self.text_count in (None, len(keys))
+        ]
+        cells = {str(key): cell for key, cell in row.items()}
+        if not (keys := match_keys(list(cells), choices)):
+            raise UserError(
+                f"the rows have no column {list_names(self.text_keys or ['text'])}. Their columns "
+                f"are {list_names(list(cells))}. Give a list of the texts."
+            )
+        return [cells[key] for key in keys] if keys[1:] else cells[keys[0]]
 
     def answer(self, cells: Cells) -> list[dict[str, Any]]:
         """Return the predictions for each row. A row with no text gets an empty dict."""
@@ -85,7 +109,7 @@ class TaskPredictor(Predictor):
         super().__init__(folder, device)
         self.description = description
         self.kind = kind_from(description)
-        self.takes_words = self.kind.takes_words
+        self.takes_words, self.text_keys = self.kind.takes_words, self.kind.task.text_keys
         self.text_count = 1 if self.takes_words else len(self.kind.task.text_keys) or None
         length = description["max_length"]
         model = ModelFolder(folder)

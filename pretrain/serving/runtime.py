@@ -93,7 +93,7 @@ class OnnxEmbedder(TextEncoder):
 
 def _thread_count() -> int:
     """Return as many threads as torch uses, or would use."""
-    if "torch" in sys.modules:
-        return sys.modules["torch"].get_num_threads()
+    if torch := sys.modules.get("torch"):
+        return torch.get_num_threads()
     wanted = os.environ.get("OMP_NUM_THREADS", "")
     return int(wanted) if wanted.isdecimal() and int(wanted) else usable_cores()

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from backbones.kinds.acceptance import Acceptance
+from data_utils.readers.messages import list_names
 from glue_eval.scoring.tables import interval, percent
-from pretrain.verdict.classifier_record import ClassifierRecord
+from pretrain.verdict.classifier_record import ClassifierRecord, Promotion
 from pretrain.verdict.findings import METHODS, from_gain, listed
 from pretrain.verdict.measurement import LABELS_ALONE, WEAK_CLASSES, Measurement
 from pretrain.verdict.verdict import AcceptedShare, NextStep, Verdict
@@ -16,6 +17,7 @@ NAMES = METHODS | {
 }
 ACCURACY = 0.95  # The verdict states the share of the rows that can be accepted at this accuracy.
 USEFUL_SHARE = 0.5  # Below it, more labels are the better next step.
+MIN_HELD_OUT = 60  # Fewer held-out rows can hardly show that accuracy, even with no error.
 ROWS_PER_CLASS = 10  # With fewer scored rows, the model's confidence finds weak classes better.
 CURVE_STEP = 3  # The verdict keeps one in so many points of the acceptance curve.
 
@@ -31,6 +33,9 @@ REVIEW = NextStep(
 LABEL_MORE = NextStep(
     text="Label more rows, chosen at random, and add them.",
     arguments="extend RUN --labels MORE.csv",
+)
+CORRECT = NextStep(
+    text="Check the new labels, and add them again.", arguments="extend RUN --labels CORRECTED.csv"
 )
 
 
@@ -126,10 +131,43 @@ def classifier_verdict(record: ClassifierRecord, step: int) -> Verdict:
             notes[0] += f" The last round learnt from {NAMES[record.held_out.winner]}."
     found, stage, rows = record.test, "model", "test rows"
     if not found:
-        found, stage, rows = record.held_out, str(record.measured_stage), "held-out rows"
+        found, stage, rows = record.held_out, record.measured_stage, "held-out rows"
         notes.append(
             f"The score is that of the stage '{stage}', which had not yet seen "
             f"{record.held_out_labels:,} of the labels. The final model trained on those too, so "
             "it has no score of its own."
         )
-    return task_verdict(found, step, stage, rows, [*notes, *record.notes])
+    verdict = task_verdict(found, step, stage, rows, [*notes, *record.notes], record.fitted)
+    if verdict.accepted_share is not None and verdict.accepted_share < USEFUL_SHARE:
+        # The rows that `review` chooses improve the model, but only random ones can measure it.
+        is_unmeasured = record.held_out_labels < MIN_HELD_OUT
+        verdict.next_steps = [LABEL_MORE if is_unmeasured else REVIEW]
+    if record.promotion:
+        _add_promotion(verdict, record.name, record.promotion)
+    return verdict
+
+
+def _add_promotion(verdict: Verdict, name: str, change: Promotion) -> None:
+    """Open the verdict with whether the version `name` has replaced the run's model."""
+    verdict.promoted, verdict.previous = change.promoted, change.previous
+    earlier = f"'{change.previous_name}'"
+    comparison = (
+        f"On the same rows, {earlier} is right {change.previous:.0%} of the time. Of those rows, "
+        f"{change.broken:,} were right and are now wrong, and {change.fixed:,} were wrong and are "
+        "now right."
+    )
+    added = f"It adds {change.new_labels:,} labels and corrects {change.corrected_labels:,}."
+    if change.new_classes:
+        added += f" Its new classes are {list_names(change.new_classes)}."
+    if change.promoted:
+        verdict.answer = f"'{name}' is now the run's model. {verdict.answer}"
+        verdict.notes[:0] = [comparison, added]
+        return
+    cause = "many of its new labels look wrong" if change.labels_look_wrong else "it is worse"
+    verdict.answer = f"'{name}' was not promoted, because {cause}. {verdict.answer}"
+    kept = (
+        f"{earlier} is still the run's model, and the next extend starts from it, without these "
+        f"labels or this text. To try '{name}' anyway, give it to predict or export as --stage."
+    )
+    verdict.notes = [comparison, kept]
+    verdict.next_steps = [CORRECT]

@@ -15,6 +15,7 @@ from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.exporting import exported_step
 from pretrain.storage.metrics import read_metrics
 from pretrain.storage.run_folder import RunFolder
+from pretrain.verdict.classifier_record import ClassifierRecord
 
 FINAL = "the final model"
 UNFINISHED = "unfinished"
@@ -79,7 +80,13 @@ class RunView:
 
     @property
     def judged_step(self) -> int:
-        """The step of the final model or, during training, of the latest validation."""
+        """The step of the final model or, during training, of the latest validation.
+
+        For a classifier it is that of the latest finished version, even if it was not promoted.
+        """
+        versions = ClassifierRecord.read_all(self.folder.path)
+        if finished := [version.step for version in versions if version.step]:
+            return finished[-1]
         if self.state != UNFINISHED and self.exported_step:
             return self.exported_step
         return max((line["step"] for line in self.lines if line["split"] == "valid"), default=0)

@@ -1,12 +1,14 @@
 """Compares a distilled student with its teacher and with the cut model that it started from."""
 
+import json
 import logging
 from collections.abc import Iterator
 from itertools import islice, pairwise
 from pathlib import Path
 
 from backbones.cutting import cut_model
-from backbones.kinds import kind_of
+from backbones.kinds import TASK_FILE, kind_of
+from backbones.kinds.classification import Classification
 from data_utils.labelled.splits import TaskData
 from data_utils.support import ownership
 from data_utils.support.errors import UserError
@@ -16,7 +18,7 @@ from glue_eval.reading.training_rows import leave_out_training_rows
 from glue_eval.scoring.outputs import MODELS, TRIALS
 from pretrain.serving import comparison, onnx_export
 from pretrain.serving.forms import FormComparison
-from pretrain.serving.predictor import predictor_for
+from pretrain.serving.predictor import Predictor, predictor_for
 from pretrain.serving.runtime import INSTALL, has_onnx
 from pretrain.storage.exporting import exported_step
 from pretrain.storage.run_folder import RunFolder
@@ -100,6 +102,8 @@ class StudentScoring:
     ) -> FormComparison:
         texts = list(islice(self._sentences(), MAX_SENTENCES))
         forms = {name: predictor_for(path, self.settings.device) for name, path in folders.items()}
+        if data and not tuned_for:
+            _fit_acceptance(forms[STUDENT], data)
         to = self.folder.path / FOLDER / "-".join(filter(None, [tuned_for, "int8"]))
         if _export_int8(folders[STUDENT], to, data, texts):
             forms[INT8] = predictor_for(to, "cpu")
@@ -115,6 +119,17 @@ class StudentScoring:
             for start, stop in pairwise([0, *starts, len(document)]):
                 stop = min(stop, start + int(self.settings.seq_length))
                 yield self.data.tokenizer.decode(document.tokens[start:stop])
+
+
+def _fit_acceptance(student: Predictor, data: TaskData) -> None:
+    """Store a classifier's thresholds for `--min-accuracy`. Its teacher's do not hold for it."""
+    kind, file = comparison.answering_kind(student, data), student.folder / TASK_FILE
+    if isinstance(kind, Classification) and ownership.is_ours(file):
+        splits = [split.scored for split in (*data.dev.values(), data.scored_test) if split]
+        outputs = student.outputs([text for split in splits for text in split.texts])
+        gold = [kind.spell(label) for split in splits for label in split.labels]
+        kind = kind.with_acceptance(outputs, gold)
+        ownership.write_json(file, json.loads(file.read_bytes()) | {"fitted": kind.fitted})
 
 
 def _digests(data: TaskData) -> list[str]:
