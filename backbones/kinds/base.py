@@ -268,8 +268,11 @@ class Kind:
         """Return whether these labels, or these answers, are all the same."""
         return all(value == values[0] for value in values)
 
-    def references(self, data: TaskData) -> dict[str, Reference]:
-        """Return the simple baselines that are scored beside the model, by name."""
+    def references(self, data: TaskData, refit_on: Split | None = None) -> dict[str, Reference]:
+        """Return the simple baselines that are scored beside the model, by name.
+
+        They are fitted to the training set and tuned on dev, and then to `refit_on` if it is given.
+        """
         return {}
 
     def details(

@@ -159,7 +159,7 @@ class Classification(Kind):
             "mcc": ratio(covariance, np.sqrt(variances)),
         }
 
-    def references(self, data: TaskData) -> dict[str, Reference]:
+    def references(self, data: TaskData, refit_on: Split | None = None) -> dict[str, Reference]:
         from sklearn.svm import LinearSVC
 
         if not data.train:
@@ -168,15 +168,14 @@ class Classification(Kind):
         def spelt(numbers: Sequence[int]) -> Answers:
             return [self.spell(number) for number in numbers]
 
-        [(commonest, _)] = Counter(data.train.labels).most_common(1)
+        [(commonest, _)] = Counter((refit_on or data.train).labels).most_common(1)
         machines = (
             LinearSVC(C=cost, class_weight=weights, tol=0.01, random_state=0)
             for cost in (0.1, 0.5, 3)
             for weights in (None, "balanced")
         )
-        targets = self.targets(data.train.labels)
         tfidf = tuned_tfidf(
-            data, targets, machines, lambda dev, found: self.rate(dev, spelt(found))
+            data, self.targets, machines, lambda dev, found: self.rate(dev, spelt(found)), refit_on
         )
         return {
             "majority": lambda split, _: spelt([commonest] * len(split.texts)),

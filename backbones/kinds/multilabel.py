@@ -109,7 +109,7 @@ class Multilabel(Kind):
             "macro_f1": macro_f1(true, found, right),
         }
 
-    def references(self, data: TaskData) -> dict[str, Reference]:
+    def references(self, data: TaskData, refit_on: Split | None = None) -> dict[str, Reference]:
         """Return the best constant answer, and TF-IDF with thresholds tuned like a model's."""
         if not data.train:
             return {}
@@ -118,11 +118,13 @@ class Multilabel(Kind):
         def rate(dev: Split, margins: np.ndarray) -> float:
             return self.rate(dev, linear._with_thresholds(margins, dev.labels).decode(margins, []))
 
-        machines = (_Margins(cost) for cost in (0.03, 0.1, 0.5, 3))
-        margins_of = tuned_tfidf(data, self.targets(data.train.labels), machines, rate)
+        machines = [_Margins(cost) for cost in (0.03, 0.1, 0.5, 3)]
+        margins_of = tuned_tfidf(data, self.targets, machines, rate)
         dev = data.dev[self.task.name].scored
         tuned = linear._with_thresholds(margins_of(dev.texts), dev.labels)
-        commonest = self._best_constant(data.train.labels)
+        if refit_on:  # The thresholds stay those that were chosen on unseen rows.
+            margins_of = tuned_tfidf(data, self.targets, machines, rate, refit_on)
+        commonest = self._best_constant((refit_on or data.train).labels)
         return {
             "majority": lambda split, _: [commonest] * len(split.texts),
             "tfidf": lambda split, _: tuned.decode(margins_of(split.texts), split.texts),

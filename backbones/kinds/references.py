@@ -28,21 +28,21 @@ def word_vectorizer() -> Any:
 
 def tuned_tfidf(
     data: TaskData,
-    targets: np.ndarray,
+    targets_of: Callable[[list[Any]], np.ndarray],
     estimators: Iterable[Any],
     score: Callable[[Split, Any], float],
+    refit_on: Split | None = None,
 ) -> Callable[[Texts], np.ndarray]:
     """Return the `predict` of the scikit-learn estimator that does best on the dev set.
 
-    Each is fitted to the words and word pairs of the training texts, and to their `targets`.
-    `score` rates an estimator's predictions for a split.
+    Each is fitted to the words and word pairs of the training texts, and to the targets of their
+    labels. `score` rates an estimator's predictions for a split. The best estimator is then fitted
+    to `refit_on`, if that is given.
     """
     from scipy import sparse
 
     assert data.train
-    sample = np.random.default_rng(0).permutation(data.train_rows)[:MAX_ROWS]
-    train = [data.train.texts[row] for row in sample]
-    vectorizer = word_vectorizer().fit(text for texts in train for text in texts)
+    vectorizer = word_vectorizer()
 
     def features(texts: Texts) -> Any:
         columns = [vectorizer.transform(column) for column in zip(*texts, strict=True)]
@@ -52,10 +52,19 @@ def tuned_tfidf(
             columns += [shared, abs(columns[0] - columns[1]), sparse.csr_matrix(shared.sum(1))]
         return sparse.hstack(columns, format="csr")
 
+    def training_set(split: Split) -> tuple[Any, np.ndarray]:
+        """Fit the vocabulary to a split, and return its features and targets."""
+        rows = np.random.default_rng(0).permutation(len(split.texts))[:MAX_ROWS]
+        sample = split.take(rows.tolist())
+        vectorizer.fit(text for texts in sample.texts for text in texts)
+        return features(sample.texts), targets_of(sample.labels)
+
     dev = data.dev[data.task.name].scored
-    train_features, dev_features = features(train), features(dev.texts)
+    train, dev_features = training_set(data.train), features(dev.texts)
     # An estimator that stops short of convergence is still judged by its score.
     with warnings.catch_warnings(action="ignore"):
-        fitted = (estimator.fit(train_features, targets[sample]) for estimator in estimators)
+        fitted = (estimator.fit(*train) for estimator in estimators)
         best = max(fitted, key=lambda estimator: score(dev, estimator.predict(dev_features)))
+        if refit_on:
+            best.fit(*training_set(refit_on))
     return lambda texts: best.predict(features(texts))

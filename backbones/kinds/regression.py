@@ -68,14 +68,16 @@ class Regression(Kind):
         of_values, of_ranks = np.split(sums, 2, axis=-1)
         return {"pearson": _correlation(of_values), "spearman": _correlation(of_ranks)}
 
-    def references(self, data: TaskData) -> dict[str, Reference]:
+    def references(self, data: TaskData, refit_on: Split | None = None) -> dict[str, Reference]:
         from sklearn.linear_model import Ridge
 
         if not data.train:
             return {}
-        values = np.array(data.train.labels)
+        values = np.array((refit_on or data.train).labels)
         ridges = (Ridge(alpha) for alpha in (0.3, 1, 3, 10))
-        tfidf = tuned_tfidf(data, values, ridges, lambda dev, found: self.rate(dev, list(found)))
+        tfidf = tuned_tfidf(
+            data, np.array, ridges, lambda dev, found: self.rate(dev, list(found)), refit_on
+        )
         return {
             "majority": lambda split, _: [values.mean()] * len(split.texts),
             "tfidf": lambda split, _: tfidf(split.texts).tolist(),

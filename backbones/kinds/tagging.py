@@ -139,10 +139,10 @@ class Tagging(Kind):
     def is_constant(self, values: Sequence[Any]) -> bool:
         return len(set(JOINER.join(values).split(JOINER))) == 1
 
-    def references(self, data: TaskData) -> dict[str, Reference]:
+    def references(self, data: TaskData, refit_on: Split | None = None) -> dict[str, Reference]:
         if not data.train:
             return {}
-        dictionary = _Dictionary(data.train)
+        dictionary = _Dictionary(refit_on or data.train)
         return {
             "majority": lambda split, _: [JOINER.join("O" * len(words)) for words in split.texts],
             "dictionary": lambda split, _: [dictionary.tag(words) for words in split.texts],
