@@ -162,11 +162,18 @@ def _read_records(
     if fields.has_spans:
         affixes = _read_spans(table, fields, affixes)
     else:
+        table.drop(
+            lambda row: _is_blank(row, fields.tags) and not _is_blank(row, fields.words), NO_LABEL
+        )
         table.parse(
             partial(_read_tokens, fields, class_names(table.file, fields.tags, options.tag_names))
         )
     table.drop(lambda row: row.texts in ((), (DOCUMENT_START,)), NO_TEXT)
     return TaggedFile(table.file.suffix, fields), affixes or ()
+
+
+def _is_blank(row: Row, key: str) -> bool:
+    return row.cells.get(key) in (None, "", [])
 
 
 def _find_fields(table: Table, options: ExtraTask) -> Fields | None:
