@@ -162,18 +162,12 @@ def _read_records(
     if fields.has_spans:
         affixes = _read_spans(table, fields, affixes)
     else:
-        table.drop(
-            lambda row: _is_blank(row, fields.tags) and not _is_blank(row, fields.words), NO_LABEL
-        )
         table.parse(
             partial(_read_tokens, fields, class_names(table.file, fields.tags, options.tag_names))
         )
+        table.drop(lambda row: row.texts and not row.label, NO_LABEL)
     table.drop(lambda row: row.texts in ((), (DOCUMENT_START,)), NO_TEXT)
     return TaggedFile(table.file.suffix, fields), affixes or ()
-
-
-def _is_blank(row: Row, key: str) -> bool:
-    return row.cells.get(key) in (None, "", [])
 
 
 def _find_fields(table: Table, options: ExtraTask) -> Fields | None:
@@ -220,7 +214,7 @@ def _read_tokens(fields: Fields, names: Mapping[str, str], row: Row) -> None:
         raise ValueError(f"the list in '{fields.words}' is cut off or broken")
     words = tokens if isinstance(tokens, list) else cell_text(tokens).split()
     row.label = row.cells[fields.tags] = _tags(row.cells.get(fields.tags), names)
-    if len(words) != len(row.label):
+    if row.label and len(words) != len(row.label):
         raise ValueError(
             f"{len(words)} token(s) in '{fields.words}', but {len(row.label)} in '{fields.tags}'"
         )
