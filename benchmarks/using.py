@@ -120,7 +120,8 @@ def wrong(case: Case, seed: int, folder: Path, options: argparse.Namespace) -> F
         changed = {text for text, _ in rng.sample(labelled, round(WRONG_SHARE * len(labelled)))}
         rows = [(text, change(label) if text in changed else label) for text, label in labelled]
         run = train(folder / kind, rows, pool, options)
-        sheet = output_of("review", run, to=folder / kind / "review.csv")
+        # The checks do not depend on the trained model, so a smaller one may stand in for it.
+        sheet = output_of("review", run, "--init", START, to=folder / kind / "review.csv")
         checks = [row["text"] for row in sheet if row["reason"] == "check"]
         found = changed.intersection(checks[: round(LIST_FACTOR * len(changed))])
         figures |= {kind: len(found) / len(changed), f"{kind}_listed": len(checks)}

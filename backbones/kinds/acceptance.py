@@ -23,7 +23,7 @@ MAX_LOG_ODDS = 7.0
 # A text is unlike every class if its largest logit is below both this quantile of the held-out
 # rows', and this fraction of their median.
 UNFAMILIAR_QUANTILE, UNFAMILIAR_FRACTION = 0.1, 0.85
-COUNT_RISK = 0.1  # No bound exceeds the one that error-free rows would give, at this risk.
+COUNT_RISK = 0.05  # No bound exceeds the one that error-free rows would give, at this risk.
 HELD_OUT_ONE_IN = 5  # Of the labels of a `--labels` run.
 
 

@@ -17,7 +17,7 @@ NAMES = METHODS | {
 }
 ACCURACY = 0.95  # The verdict states the share of the rows that can be accepted at this accuracy.
 USEFUL_SHARE = 0.5  # Below it, more labels are the better next step.
-MIN_HELD_OUT = 60  # Fewer held-out rows can hardly show that accuracy, even with no error.
+MIN_HELD_OUT = 100  # Fewer held-out rows seldom show that accuracy, however good the model.
 ROWS_PER_CLASS = 10  # With fewer scored rows, the model's confidence finds weak classes better.
 CURVE_STEP = 3  # The verdict keeps one in so many points of the acceptance curve.
 
