@@ -17,7 +17,7 @@ from more_itertools import split_when
 
 from backbones.text_encoder import TextEncoder
 from data_utils.building.progress import progress
-from data_utils.lexical import STEM_LISTS, LexicalIndex, stems
+from data_utils.lexical import STEM_LISTS, LexicalIndex, stems, unit_rows
 from data_utils.searchable import SearchDocument
 from data_utils.support.errors import UserError
 from data_utils.support.files import atomic_write, cache_root, digest
@@ -29,8 +29,9 @@ GROUP_CHARS = 100_000  # The mean size of a group of documents that is cached as
 
 # These were chosen on Cranfield and on SciFact's training queries. See docs/results.md.
 DENSE_WEIGHT = 1.5  # Relative to BM25.
-CANDIDATES = 100
-FEEDBACK_WEIGHT, FEEDBACK_TEMPERATURE = 1.0, 0.03
+CANDIDATES = 100  # The passages that feedback reorders.
+FEEDBACK_TEMPERATURE = 0.05  # A hit that is 5% behind the best counts 1/e as much as it.
+WORD_FEEDBACK, VECTOR_FEEDBACK = 1.5, 0.5
 
 
 class SearchIndex:
@@ -101,8 +102,15 @@ class SearchIndex:
         return scores
 
     def _feedback(self, candidates: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Return each candidate's bonus for being similar to the best ones. None is negative."""
         weights = np.exp((scores - scores[0]) / FEEDBACK_TEMPERATURE)
-        return FEEDBACK_WEIGHT * self.lexical.cosines(candidates) @ weights / weights.sum()
+        weights /= weights.sum()
+        words = self.lexical.tfidf(candidates)
+        # Centring removes what all candidates share, which would only repeat the query.
+        vectors = unit_rows(self.vectors[candidates] - self.vectors[candidates].mean(0))
+        bonus = WORD_FEEDBACK * (words @ (weights @ words))
+        bonus += VECTOR_FEEDBACK * (vectors @ (weights @ vectors))
+        return bonus - bonus.min()
 
 
 def query_vectors(embedder: TextEncoder, queries: Sequence[str]) -> np.ndarray:

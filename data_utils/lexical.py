@@ -56,23 +56,22 @@ class LexicalIndex:
         used = np.unique(queries.indices)
         return queries[:, used].toarray() @ self._postings[used]
 
-    def cosines(self, documents: np.ndarray) -> np.ndarray:
-        """Return the cosines between the TF-IDF vectors of the documents with these indices."""
+    def tfidf(self, documents: np.ndarray) -> sparse.csr_array:
+        """Return the TF-IDF vectors, of length 1, of the documents with these indices."""
         rows = self._counts[documents]
         rows.data = np.log1p(rows.data) * self._idf[rows.indices]
-        products = (rows @ rows.T).toarray()
-        norms = np.sqrt(products.diagonal()).clip(1e-9)
-        return products / np.outer(norms, norms)
+        rows.data /= np.repeat(np.sqrt((rows * rows).sum(1)), np.diff(rows.indptr))
+        return rows
 
     def lsa(self, queries: sparse.csr_array) -> np.ndarray:
         """Return the cosine similarities, (queries, documents)."""
         words, documents = self._lsa_vectors
-        return _unit_rows(queries.log1p() @ words) @ documents.T
+        return unit_rows(queries.log1p() @ words) @ documents.T
 
     @cached_property
     def _lsa_vectors(self) -> tuple[np.ndarray, np.ndarray]:
         words = lsa_word_vectors(self._counts, LSA_WIDTH)
-        return words, _unit_rows(self._counts.log1p() @ words)
+        return words, unit_rows(self._counts.log1p() @ words)
 
     def _matrix(self, columns: np.ndarray, offsets: np.ndarray) -> sparse.csr_array:
         """Count the stems of each text, given all their columns and where each text starts."""
@@ -111,5 +110,6 @@ def lsa_word_vectors(counts: sparse.csr_array, width: int) -> np.ndarray:
     return np.pad(vectors, [(0, 0), (0, width - len(topics))]).astype(np.float32)
 
 
-def _unit_rows(vectors: np.ndarray) -> np.ndarray:
+def unit_rows(vectors: np.ndarray) -> np.ndarray:
+    """Scale each vector to length 1. A zero vector stays zero."""
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)

@@ -79,7 +79,7 @@ class Search(Kind):
             for query, vector, own_id in zip(queries, vectors, split.own_ids, strict=True)
         ]
 
-    def references(self, data: TaskData) -> dict[str, Reference]:
+    def references(self, data: TaskData, refit_on: Split | None = None) -> dict[str, Reference]:
         from data_utils.lexical import LexicalIndex
 
         collection = data.dev[data.task.name].source
