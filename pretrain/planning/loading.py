@@ -27,7 +27,7 @@ PATH_SUFFIXES = ("data", "_file", "_dir")  # Users' tasks declare their paths as
 NOT_WITH_LABELS = (
     *(name for name in ScheduleSettings.model_fields if name not in ("always_mlm", "loss_weights")),
     *VocabularySettings.model_fields,
-    *("teacher", "pooling", "prompts", "task_embeddings", "blend_cost", "load", "patience"),
+    *("pooling", "prompts", "task_embeddings", "blend_cost", "load", "patience"),
     *("replay_data", "valid_data", "test_data", "split", "score_on"),
 )
 LABELS_NEED_TRAINING = (
@@ -126,7 +126,7 @@ def _init_and_tokenizer(given: Settings) -> dict[str, str | None]:
     teacher = given.teacher
     if teacher and Path(teacher, "run.json").is_file():
         teacher = str(Path(teacher, "model"))
-    init = given.init or teacher
+    init = given.init or (None if given.labels else teacher)
     if given.pretrained_bert:
         init = init or tokenizer or DEFAULT_MODEL
     if given.keep_layers and not init:

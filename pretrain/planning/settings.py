@@ -218,7 +218,9 @@ class ModelSettings(Section):
     )
     # `distil` identifies its teacher by the weights, so the name may change.
     teacher: Annotated[FilePath | None, ANY_TIME] = setting(
-        None, "the frozen model or run that `distil` learns from; also the default of `init`"
+        None,
+        "the frozen model or run that `distil` learns from, and the default of `init`; with "
+        "`labels`, a larger embedder that helps to make the pseudo-labels",
     )
     keep_layers: Positive | None = setting(
         None, "start from this many layers of `init` or the teacher, evenly spaced"

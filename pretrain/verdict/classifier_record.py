@@ -51,6 +51,7 @@ class ClassifierRecord(JsonRecord):
     frozen_layers: int  # In self-training. Their outputs are computed only once.
     uses_names: bool  # Whether the class names are further examples.
     uses_tfidf: bool  # Whether TF-IDF is one of its teachers.
+    teacher: str | None  # An embedder whose vectors the teachers read too.
     stages: list[StagePlan]
     on_topic: list[int] | None = None  # If many unlabelled texts fit no class: the others' numbers.
     held_out: Measurement | None = None  # Set once the stages that hold labels out have ended.

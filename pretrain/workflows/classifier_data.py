@@ -85,8 +85,8 @@ class ClassifierTexts:
 
     def encode(
         self, folder: Path, numbers: np.ndarray, lower: LowerLayers | None = None
-    ) -> np.ndarray:
-        """Return two unit vectors for each of these texts, as (2, texts, width).
+    ) -> list[np.ndarray]:
+        """Return two unit vectors for each of these texts, as two arrays of (texts, width).
 
         The first is the pooled output of the encoder in `folder`. The second is the mean output of
         its lower layers, which keeps more of a text's wording. With `lower`, only the layers above
@@ -110,14 +110,11 @@ class ClassifierTexts:
         starts = np.cumsum(self.lengths) - self.lengths
         places = [range(starts[text], starts[text] + self.lengths[text]) for text in numbers]
         vectors = self._infer(both, numbers, places=places)
-        return np.stack([normalize(half) for half in np.hsplit(vectors, 2)])
+        return [normalize(half) for half in np.hsplit(vectors, 2)]
 
-    def teachers(
-        self, folder: Path, numbers: np.ndarray, lower: LowerLayers | None = None
-    ) -> Teachers:
-        """Return the teachers for these texts, on the vectors of the encoder in `folder`."""
-        texts, vectors = [self.texts[text] for text in numbers], self.encode(folder, numbers, lower)
-        return Teachers(texts, vectors, self.labels[numbers], len(self.classes))
+    def teachers(self, numbers: np.ndarray, views: list[np.ndarray]) -> Teachers:
+        texts = [self.texts[text] for text in numbers]
+        return Teachers(texts, views, self.labels[numbers], len(self.classes))
 
     def _load(self, folder: Path) -> Any:
         with torch.random.fork_rng([]):

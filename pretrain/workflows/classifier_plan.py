@@ -134,7 +134,7 @@ def frozen_in_self_training(start: ModelFolder, settings: Settings) -> int:
 def choose_teachers(texts: ClassifierTexts, start: Path, group_key: str | None) -> dict[str, bool]:
     """Cross-validate on the starting model's vectors whether the names and TF-IDF may help."""
     known = texts.labelled(names=True, holds_out=True)
-    teachers = texts.teachers(start, known)
+    teachers = texts.teachers(known, texts.encode(start, known))
     records = [texts.rows[text].cells for text in texts.train]
     split = Split([], [(texts.texts[text],) for text in texts.train], [], records=records)
     # One row of each group is enough, and keeps copies from being on both sides of a fold.

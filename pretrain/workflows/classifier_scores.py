@@ -119,7 +119,8 @@ class VersionScoring:
     def _references(self, rows: np.ndarray, *, holds_out: bool) -> dict[str, Answers]:
         """Return the answers of TF-IDF and of the frozen starting model, from the same labels."""
         known = self.texts.labelled(names=self.record.uses_names, holds_out=holds_out)
-        teachers = self.texts.teachers(self.start, np.append(known, rows))
+        both = np.append(known, rows)
+        teachers = self.texts.teachers(both, self.texts.encode(self.start, both))
         return {
             name: self.kind.decode(getattr(teachers, name)(np.arange(len(known)))[len(known) :], ())
             for name in ("frozen", "tfidf")

@@ -105,6 +105,7 @@ class ClassifierRun:
             notes=given.notes,
             automatic=automatic,
             frozen_layers=plan.frozen_in_self_training(self.start, settings),
+            teacher=settings.teacher,
             stages=[],
             **plan.choose_teachers(texts, self.start.path, settings.group_key),
         )
@@ -123,6 +124,8 @@ class ClassifierRun:
             first = world.on_rank_zero(lambda: read_rows(folder.path, versions[0].name))
         settings = self._trainer_settings(versions, first)
         run = set_up(settings, past, world)
+        if record.teacher:  # A wrong name should be reported before any training.
+            world.rank_zero_first(lambda: ModelFolder.open(str(record.teacher), settings.cache_dir))
         if new:
             world.on_rank_zero(lambda: store_rows(folder.path, record.name, rows))
             world.on_rank_zero(lambda: record.write(folder.path))
@@ -172,7 +175,7 @@ class ClassifierRun:
             for version in versions
             for stage in version.stages
         ]
-        settings = settings.replace(**dict(reading), train_data=[corpus], split=[1.0])
+        settings = settings.replace(**dict(reading), train_data=[corpus], split=[1.0], teacher=None)
         return settings.with_stages(stages)
 
     def _texts(self, rows: list[StoredRow], seq_length: int) -> ClassifierTexts:

@@ -33,6 +33,7 @@ from pretrain.workflows.fine_tuned_task import fine_tune
 log = logging.getLogger(PROGRESS)
 
 ENGLISH_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+ENGLISH_GPU_MODEL = "sentence-transformers/all-mpnet-base-v2"  # It does eight times the work.
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MIN_ENGLISH_STOP_WORDS = 0.2  # About 45% of the words of English prose are on that list.
 DEMO_LABELS = "builtin:demo-task"
@@ -47,7 +48,7 @@ def classify(stopper: Stopper, settings: Settings, on_log: Listener | None) -> P
         larger, smaller = map(str, write_demo_task(cache_root(settings.cache_dir)))
         settings = settings.replace(labels=smaller, train_data=settings.train_data or [larger])
     task = read_labels(settings)
-    init = settings.init or starting_model_for(task.splits["train"].texts)
+    init = settings.init or _default_model(settings, folder, task.splits["train"].texts)
     if checkpoint.is_ours(Path(init)):  # Its checkpoints may hold a head for other classes.
         init = str(ModelFolder.open(init).path)
     settings = settings.replace(init=init)
@@ -66,10 +67,10 @@ def classify(stopper: Stopper, settings: Settings, on_log: Listener | None) -> P
             new = world.on_rank_zero(lambda: run.plan_version(given, None, str(settings.labels)))
         elif not run.versions:
             raise UserError(f"{folder.path} holds a run without labels. Give a new save folder.")
-        elif given.digest != run.versions[0].inputs:
+        elif (given.digest, settings.teacher) != (run.versions[0].inputs, run.versions[0].teacher):
             raise UserError(
-                "this is a different run: the labels, the unlabelled text or its budget have "
-                "changed.\nTo add the changes, use `python -m pretrain extend RUN --labels FILE`. "
+                "this is a different run: the labels, the unlabelled text, its budget or the "
+                "teacher have changed.\nTo add the changes, use `python -m pretrain extend RUN --labels FILE`. "
                 "To start again, give a new save folder."
             )
         run.train(new, stopper, on_log)
@@ -113,7 +114,17 @@ def extend_classifier(folder: RunFolder, name: str | None, flags: dict[str, Any]
     return folder.model
 
 
-def starting_model_for(rows: Iterable[tuple[str, ...]]) -> str:
+def _default_model(settings: Settings, folder: RunFolder, rows: Iterable[tuple[str, ...]]) -> str:
+    """Return the model that the run began with, or else one that suits the text and the device."""
+    if folder.has_started and (earlier := folder.spec().pinned_init):
+        return earlier
+
+    from backbones.device import choose_device
+
+    return starting_model_for(rows, has_gpu=choose_device(settings.device, 0).type == "cuda")
+
+
+def starting_model_for(rows: Iterable[tuple[str, ...]], *, has_gpu: bool = False) -> str:
     """Return the hub name of an embedder that suits the language of these rows."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
@@ -122,6 +133,7 @@ def starting_model_for(rows: Iterable[tuple[str, ...]]) -> str:
     words = regex.findall(r"[a-z]+(?!\p{L})|[\u0e00-\u9fff]|\p{L}+", text)
     stop_words = sum(word in ENGLISH_STOP_WORDS for word in words)
     is_english = stop_words >= MIN_ENGLISH_STOP_WORDS * len(words)
-    model = ENGLISH_MODEL if is_english else MULTILINGUAL_MODEL
+    english = ENGLISH_GPU_MODEL if has_gpu else ENGLISH_MODEL
+    model = english if is_english else MULTILINGUAL_MODEL
     log.info(f"Starting from {model}, as the text is {'' if is_english else 'not '}English prose")
     return model

@@ -22,9 +22,9 @@ from sklearn.svm import LinearSVC
 
 from backbones.kinds.references import word_vectorizer
 
-LOWER_WEIGHT = 0.7  # Of the lower layers' mean output beside the pooled one, in the features.
-NEIGHBOURS = 6
-NEIGHBOUR_WEIGHT = 0.8  # The share of a text's distribution that comes from its neighbours.
+VIEW_WEIGHT = 0.7  # Of each further vector of a text in the features, where the first has 1.
+NEIGHBOURS = 8
+NEIGHBOUR_WEIGHT = 0.87  # The share of a text's distribution that comes from its neighbours.
 LABEL_WEIGHT = 4.0  # Of a label in that smoothing, where a prediction has 1.
 BALANCED_VARIANCE = 0.04  # Class shares whose logarithms vary less than this are taken as equal.
 SVM_SCALE = 8.0  # Turns an SVM's margins into logits.
@@ -34,23 +34,23 @@ MAX_COMPARED_ROWS = 2000  # Of the labelled ones, in cross-validation and in fin
 
 
 class Teachers:
-    """The teachers for some texts, given their `vectors` from `ClassifierTexts.encode`.
+    """The teachers for some texts, given several `views` of them, each as (texts, width).
 
     `labels` holds each text's class, where it is known. A teacher reads only those of the texts
     that it is fitted to, and returns (texts, classes).
     """
 
     def __init__(
-        self, texts: Sequence[str], vectors: np.ndarray, labels: np.ndarray, classes: int
+        self, texts: Sequence[str], views: Sequence[np.ndarray], labels: np.ndarray, classes: int
     ) -> None:
         self.texts = texts
         self.labels = labels
         self.classes = classes
-        self.pooled, lower = (normalize(view - view.mean(0)) for view in vectors)
-        self.features = normalize(np.hstack([self.pooled, LOWER_WEIGHT * lower]))
+        self.pooled, *others = (normalize(view - view.mean(0)) for view in views)
+        self.features = normalize(np.hstack([self.pooled, VIEW_WEIGHT * np.hstack(others)]))
 
     def frozen(self, known: np.ndarray) -> np.ndarray:
-        """Fit a linear model to the pooled vectors of the texts numbered `known`."""
+        """Fit a linear model to the first view of the texts numbered `known`."""
         return self._linear(self.pooled, known)
 
     def tfidf(self, known: np.ndarray) -> np.ndarray:
@@ -59,7 +59,7 @@ class Teachers:
         return self._linear(self._tfidf[:, seen], known)
 
     def neighbours(self, known: np.ndarray) -> np.ndarray:
-        """Fit a linear model to both of their vectors, and smooth and balance its answers."""
+        """Fit a linear model to all of their views, and smooth and balance its answers."""
 
         def propagate(source: np.ndarray) -> np.ndarray:
             source = source.copy()

@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import tempfile
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from sklearn.preprocessing import normalize
 
 from backbones import sentence
+from backbones.embedder import Embedder
 from backbones.folders import TRAINING_ROWS
 from backbones.model_folder import ModelFolder
 from data_utils.labelled.splits import Split, TaskData
@@ -28,7 +30,6 @@ from pretrain.tasks.distil import student_file
 from pretrain.training.distributed import World
 from pretrain.training.model import Model
 from pretrain.verdict.classifier_record import ClassifierRecord, StagePlan
-from pretrain.verdict.measurement import LABELS_ALONE
 from pretrain.workflows.classifier_plan import LABEL_REPEATS, token_dropout
 from pretrain.workflows.classifier_scores import VersionScoring, kind_for
 from pretrain.workflows.pseudo_labels import most_confident_first
@@ -122,11 +123,18 @@ class SelfTraining:
 
         # A candidate that has beaten self-training on the held-out rows becomes its teacher.
         winner = record.held_out.winner if record.held_out else None
-        source = record.stages[0 if winner == LABELS_ALONE else number - 1].name
         if winner == "frozen":
-            teachers = texts.teachers(self.scoring.start, texts.trainable)
+            views = texts.encode(self.scoring.start, texts.trainable)
+        elif number == 1 or winner:
+            views = self._first_views
         else:
-            teachers = texts.teachers(self._encoder(source), texts.trainable, self.scoring.lower)
+            # The first stage's vectors keep a round from merely confirming the one before.
+            latest = self._encoder(record.stages[number - 1].name)
+            views = [
+                texts.encode(latest, texts.trainable, self.scoring.lower)[0],
+                *self._first_views,
+            ]
+        teachers = texts.teachers(texts.trainable, views)
         if number == 1:
             found = teachers.on_topic(texts.train, texts.held_out, texts.unlabelled)
             record.on_topic = None if found is None else found.tolist()
@@ -140,6 +148,19 @@ class SelfTraining:
         targets[pool] = normalize(guesses**2, "l1")[pool]
         surest = pool[most_confident_first(guesses[pool])]
         return surest[: math.ceil(stage.unlabelled_share * len(pool))], targets
+
+    @cached_property
+    def _first_views(self) -> list[np.ndarray]:
+        """The texts' vectors after the first stage, and those of any `teacher`."""
+        texts = self.texts
+        first = self._encoder(self.record.stages[0].name)
+        views = texts.encode(first, texts.trainable, self.scoring.lower)
+        if self.record.teacher:
+            log.info(f"Encoding them with {self.record.teacher}")
+            folder = ModelFolder.open(self.record.teacher, self.settings.cache_dir).path
+            embedder = Embedder(folder, texts.device, texts.precision)
+            views.append(normalize(embedder.encode(texts.texts[: len(texts.trainable)])))
+        return views
 
     def _encoder(self, stage: str) -> Path:
         return checkpoint.of_stage(self.run, stage).encoder

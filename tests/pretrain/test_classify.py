@@ -312,7 +312,7 @@ def test_changed_labels_are_refused_and_the_run_is_kept(run, sheet, tmp_path, co
         ("--labels absent.csv --save RUN", "no file or folder 'absent.csv'"),
         ("--labels FILE --train-data absent/ --save RUN", "absent"),
         ("--labels FILE --config domain.yaml --save RUN", "does not go with labels"),
-        ("--labels FILE --teacher other --save RUN", "teacher does not go with labels"),
+        ("--labels FILE --patience 2 --save RUN", "patience does not go with labels"),
         *(
             (f"{name} --labels FILE", "only the training command")
             for name in ("plan", "check", "examples")
