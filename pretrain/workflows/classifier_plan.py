@@ -44,8 +44,8 @@ class Stage(NamedTuple):
     unlabelled_share: float = 0.0  # For a round of self-training: how much of that text it takes.
 
 
-LABELS_STAGE = Stage("-labels", holds_out=True, label_steps=100)
-WITHOUT_TEXT = (LABELS_STAGE, Stage("", holds_out=False, label_steps=50))
+LABELS_STAGE = Stage("-labels", holds_out=True, label_steps=80)
+WITHOUT_TEXT = (LABELS_STAGE, Stage("", holds_out=False, label_steps=40))
 FIRST_VERSION = (
     LABELS_STAGE,
     Stage("-self-training", holds_out=True, unlabelled_share=0.6),
@@ -57,11 +57,12 @@ LATER_VERSION = (
     Stage("-self-training", holds_out=True, unlabelled_share=0.5),
     Stage("", holds_out=False, unlabelled_share=0.9),
 )
-PASSES_PER_STEP = (0.04, 0.4)  # Keeps 100 steps between 4 and 40 passes over the labels.
+PASSES_PER_STEP = (0.05, 0.5)  # Keeps 80 steps between 4 and 40 passes over the labels.
 MIN_NEW_SHARE = 0.25  # A later version's first stage shrinks with its share of new labels, to this.
 LABEL_REPEATS = 5  # In a round of self-training.
 MIN_UNLABELLED = 50  # Fewer texts are not worth a round.
-TEXTS_PER_STEP = 32
+# A step takes the larger number of texts, or fewer down to the smaller if they exceed the tokens.
+TEXTS_PER_STEP, STEP_TOKENS = (8, 32), 1024
 TOKEN_DROPOUT = 0.15  # With MLM, the masks are the noise instead.
 TOP_LR_FACTOR = 6  # The top layers train at a higher rate when they train alone.
 SHORT_ROW, LONG_ROW = 128, 256
@@ -102,7 +103,8 @@ def automatic_settings(
 ) -> dict[str, Any]:
     """Return the values for the settings that the user left to the run."""
     is_embedder = bool(sentence.embedder_files(start.path))
-    step_tokens = TEXTS_PER_STEP * texts.lengths[texts.train].mean() * (1 - TOKEN_DROPOUT)
+    text_tokens = texts.lengths[texts.train].mean() * (1 - TOKEN_DROPOUT)
+    step_tokens = np.clip(STEP_TOKENS, *(count * text_tokens for count in TEXTS_PER_STEP))
     return {
         "always_mlm": not is_embedder and MLM_HEAD not in untrained_heads(start.load()),
         "freeze_layers": 0 if is_embedder else None,

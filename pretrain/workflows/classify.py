@@ -70,8 +70,8 @@ def classify(stopper: Stopper, settings: Settings, on_log: Listener | None) -> P
         elif (given.digest, settings.teacher) != (run.versions[0].inputs, run.versions[0].teacher):
             raise UserError(
                 "this is a different run: the labels, the unlabelled text, its budget or the "
-                "teacher have changed.\nTo add the changes, use `python -m pretrain extend RUN --labels FILE`. "
-                "To start again, give a new save folder."
+                "teacher have changed.\nTo add new labels or text, use `python -m pretrain extend "
+                "RUN --labels FILE`. To start again, give a new save folder."
             )
         run.train(new, stopper, on_log)
     return folder.model
