@@ -7,7 +7,7 @@ python benchmarks/few_labels.py --data DATA --save runs/alone -- --unlabelled-to
 A run gets one file, in which only the sampled rows have labels. Its model is then scored on rows
 that it never saw: a part of the training file, or with --test the dataset's test file. `covered`
 says whether the run's own interval holds that accuracy. The references are scikit-learn's, on the
-same labels. Arguments after -- go to the product.
+same labels. --setfit needs that package. Arguments after -- go to the product.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +35,8 @@ class Case(NamedTuple):
     folder: str
     per_class: int = 0  # The labels of each class; or else
     labels: int = 0  # so many random rows.
-    classes: int | None = None  # Only so many classes have labels. The others stay in the pool.
+    classes: int | None = None  # Only so many classes have labels.
+    pool_has_others: bool = True
     long_tail: bool = False
     wrong_share: float = 0.0
     pool_rows: int = 0  # Give --train-data a file with so many distinct rows.
@@ -51,6 +53,7 @@ CASES = {
     "long-tail": Case(BANKING, labels=365, long_tail=True),
     "out-of-scope": Case(BANKING, per_class=5, classes=15),
     "wrong-labels": Case(BANKING, per_class=5, wrong_share=0.05),
+    "eight-classes": Case(BANKING, per_class=10, classes=8, pool_has_others=False),
     "million": Case(BANKING, per_class=5, pool_rows=1_000_000),
 }
 
@@ -90,7 +93,7 @@ def draw(case: Case, seed: int, options: argparse.Namespace) -> tuple[Rows, list
             rows = rows[: max(len(rows) * 5 // (rank + 5), 2)]
         count = case.per_class if not published and name in names[: case.classes] else 0
         labelled += rows[:count]
-        pool += rows[count:]
+        pool += rows[count:] if count or case.pool_has_others else []
     rng.shuffle(pool)
     labelled += pool[: case.labels]
     for at in rng.sample(range(len(labelled)), round(case.wrong_share * len(labelled))):
@@ -131,6 +134,31 @@ def run_product(arguments: list[str], log: Path) -> dict[str, float]:
     return {"seconds": time.perf_counter() - began, "cpu_seconds": cpu, "peak_gb": peak / 1e9}
 
 
+def accuracy_of(run: Path, rows: Rows) -> float:
+    answers = pretrain.load_predictor(run)([text for text, _ in rows])
+    right = [answer["prediction"] == row[1] for answer, row in zip(answers, rows, strict=True)]
+    return round(sum(right) / len(right), 4)
+
+
+def setfit(labelled: Rows, scored: Rows, folder: Path) -> dict[str, float]:
+    """Train SetFit with 20 iterations. Its time leaves out the imports and the scoring."""
+    from datasets import Dataset
+    from setfit import SetFitModel, Trainer, TrainingArguments
+
+    began, cpu = time.perf_counter(), time.process_time()
+    model = SetFitModel.from_pretrained(START)
+    rows = Dataset.from_list([{"text": text, "label": label} for text, label in labelled])
+    arguments = TrainingArguments(
+        str(folder), num_iterations=20, save_strategy="no", report_to="none"
+    )
+    with redirect_stdout(sys.stderr):
+        Trainer(model, arguments, train_dataset=rows).train()
+    seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+    answers = model.predict([text for text, _ in scored])
+    right = sum(answer == row[1] for answer, row in zip(answers, scored, strict=True))
+    return {"setfit": right / len(scored), "setfit_seconds": seconds, "setfit_cpu_seconds": cpu}
+
+
 def measure(name: str, seed: int, options: argparse.Namespace) -> dict[str, float]:
     case, folder = CASES[name], options.save / f"{name}-{seed}"
     folder.mkdir(parents=True)
@@ -143,25 +171,31 @@ def measure(name: str, seed: int, options: argparse.Namespace) -> dict[str, floa
         arguments += ["--train-data", write(folder / "more.csv", ["text"], texts)]
     cost = run_product(arguments, folder / "log.txt")
 
-    answers = pretrain.load_predictor(folder / "run")([text for text, _ in scored])
-    right = [answer["prediction"] == row[1] for answer, row in zip(answers, scored, strict=True)]
-    accuracy = sum(right) / len(right)
+    accuracy = accuracy_of(folder / "run", scored)
     verdict = json.loads((folder / "run" / "verdict.json").read_bytes())
     stated = {key: verdict[key] for key in ("score", "low", "high")}
     figures = {"accuracy": accuracy, **references(labelled, scored), **stated, **cost}
+    if options.setfit:
+        figures |= setfit(labelled, scored, folder / "setfit")
     covered = stated["low"] <= accuracy <= stated["high"]
     return {key: round(value, 3) for key, value in figures.items()} | {"covered": covered}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that every benchmark on these samples takes."""
     parser.add_argument("--data", type=Path, required=True, help="holds intents/, biomed/ and law/")
     parser.add_argument("--save", type=Path, required=True)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=["banking77-5"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1], help="one for each sample")
     parser.add_argument("--published", action="store_true", help="take train_5 or train_10")
     parser.add_argument("--test", action="store_true", help="score the test file")
     parser.add_argument("flags", nargs="*")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=["banking77-5"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1], help="one for each sample")
+    parser.add_argument("--setfit", action="store_true", help="train SetFit too")
+    add_arguments(parser)
     options = parser.parse_args()
     for name in options.cases:
         for seed in options.seeds:
