@@ -238,7 +238,7 @@ def test_tfidf_teaches_where_it_beats_the_encoder(embedder, tmp_path):
     assert version(run)["uses_tfidf"]
     assert verdict["references"]["tfidf"] == 1 and verdict["high"] < 0.9
     assert "scores below TF-IDF" in verdict["answer"]
-    assert "last round learnt from TF-IDF" in verdict["notes"][0]
+    assert "learnt from TF-IDF" in " ".join(verdict["details"])
 
 
 @pytest.mark.slow
