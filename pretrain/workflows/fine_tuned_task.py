@@ -148,8 +148,8 @@ class FineTunedTask:
         from pretrain.verdict.report import write_report
 
         train, held_out = self.train, self.held_out.scored
-        self._run_stage(LABELS, train, self.label_steps(train))
         frozen = FrozenReference(self.data, self.start.path, self.worker.device)
+        self._run_stage(LABELS, train, self.label_steps(train))
 
         def measure(
             split: Split, answers: Answers, refit_on: Split | None = None, **others: Answers
