@@ -24,6 +24,7 @@ MAX_LOG_ODDS = 7.0
 # rows', and this fraction of their median.
 UNFAMILIAR_QUANTILE, UNFAMILIAR_FRACTION = 0.1, 0.85
 COUNT_RISK = 0.05  # No bound exceeds the one that error-free rows would give, at this risk.
+FAR_OFF = 5  # If it would take so many times the rows, the model is at fault and not their number.
 HELD_OUT_ONE_IN = 5  # Of the labels of a `--labels` run.
 
 
@@ -81,7 +82,7 @@ class Acceptance:
             if mean > accuracy
         ]
         checked = f"it was checked on {self.rows:,} labelled rows that it did not train on"
-        if not estimates and self.rows > error_free:
+        if self.rows > error_free and min(estimates, default=math.inf) > FAR_OFF * self.rows:
             return (
                 f"the model cannot promise {100 * accuracy:g}% accuracy: {checked}, and even its "
                 f"most confident answers are right only about {max(self.accuracies):.0%} of the "
