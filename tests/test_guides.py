@@ -215,3 +215,33 @@ def test_the_readme_and_the_guides_run_as_typed(workspace, capsys):
     stages = {line["stage"] for line in kit.metrics(Path("runs/ernie2"), "valid")}
     assert stages == {"capitals", "keywords", "order", "distance", "discourse"}
     assert json.loads(Path("runs/ernie2-glue/results.json").read_bytes())["tasks"]["rte"]["rows"]
+
+
+@pytest.mark.slow
+def test_each_job_computes_on_a_gpu(workspace, any_gpu, capsys):
+    def gpu_work():
+        if any_gpu:
+            return any_gpu.calls["linear"]
+        return torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+
+    def run(flags):
+        before = gpu_work()
+        out = run_line(f"python -m pretrain {flags}", capsys)
+        assert gpu_work() > before, flags
+        return out
+
+    run_line("python -m pretrain sample", capsys)
+    run("review new-tickets.csv --to first.csv --rows 4")
+    assert len(read_rows("first.csv")) == 4
+
+    run("--config classify.yaml --labels tickets.csv --save run --num-workers 0")
+    run("review run --to sheet.csv --rows 10")
+    classes = {row["label"] for row in read_rows("clauses.csv")}
+    assert {row["suggestion"] for row in read_rows("sheet.csv")} & classes
+    run("extend run --labels february.csv")
+    verdict = json.loads(Path("run/verdict.json").read_bytes())
+    assert verdict["promoted"] in (True, False) and 0 <= verdict["low"] <= verdict["high"] <= 1
+
+    Path("documents/odd.md").write_text("The zebra is made of recycled plastic.", "utf-8")
+    hits = json.loads(run(f"search {EMBEDDER} 'zebra plastic' --in documents --json"))
+    assert hits[0]["file"].endswith("odd.md")
