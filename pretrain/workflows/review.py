@@ -3,6 +3,7 @@
 import heapq
 import logging
 import random
+import shlex
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -24,6 +25,7 @@ from pretrain.storage.classifier_rows import StoredRow, read_rows
 from pretrain.storage.origin import starting_model
 from pretrain.storage.run_folder import RunFolder
 from pretrain.verdict.classifier_record import ClassifierRecord
+from pretrain.verdict.verdict import PRETRAIN
 from pretrain.workflows.classify import starting_model_for
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,8 @@ def write_review(source: Path, to: Path, settings: ReviewSettings) -> None:
     check_destination(to, source, SUFFIXES)
     if source.is_dir():
         _review_run(RunFolder(source), to, settings)
+        words = shlex.join(["extend", str(source), "--labels", str(to)])
+        log.info(f"Then add it with: {PRETRAIN} {words}")
     else:
         _review_text(source, to, settings)
 
@@ -90,7 +94,8 @@ def _review_text(source: Path, to: Path, settings: ReviewSettings) -> None:
 
     entries = [Entry(pool[row], LABEL) for row in cluster_centres(vectors, settings.rows)]
     _write(to, entries, text_key, label_key(pool[0].cells))
-    log.info(f"Then train with: python -m pretrain --labels {to} --train-data {source} --save RUN")
+    words = shlex.join(["--labels", str(to), "--train-data", str(source), "--save", "RUN"])
+    log.info(f"Then train with: {PRETRAIN} {words}")
 
 
 def _review_run(run: RunFolder, to: Path, settings: ReviewSettings) -> None:
@@ -136,7 +141,6 @@ def _review_run(run: RunFolder, to: Path, settings: ReviewSettings) -> None:
         for row, answer in zip(chosen, answers, strict=True):
             entries.append(Entry(row, LABEL, answer["prediction"], answer["confidence"]))
     _write(to, entries, record.text_key, record.label_key)
-    log.info(f"Then add it with: python -m pretrain extend {run.path} --labels {to}")
 
 
 def _was_checked(row: StoredRow) -> bool:
