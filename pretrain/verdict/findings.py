@@ -37,6 +37,8 @@ def of_task(name: str, dev: SetResult, baseline: str) -> Finding:
     role, entry = dev.judged
     metrics = list(entry.metrics)
     metric = metrics[0] if len(metrics) == 1 or entry.kind == "search" else "score"
+    if entry.kind == "classification" and metrics == ["accuracy", "macro_f1"]:
+        metric = "score (the mean of accuracy and macro F1)"
     opening = f"{name}, {role} {'F1' if 'recall' in metrics else metric}"
     references = "".join(
         f"; {METHODS.get(method, method)} scores {percent(score)}"

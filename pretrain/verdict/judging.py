@@ -183,7 +183,7 @@ def _task_answer(tasks: list[Finding], held_out: list[Finding], baseline: str) -
         return [unknown, harm] if unsound else []
     word = "No" if not better else "In part" if worse or level or harm or unsound else "Yes"
     caveat = f"The comparison on {unsound} is unsound." if unsound else ""
-    return [f"{word}: on your tasks, it {', and '.join(clauses)}.", harm, caveat]
+    return [f"{word}: it {', and '.join(clauses)}.", harm, caveat]
 
 
 def _harm(held_out: list[Finding]) -> str:

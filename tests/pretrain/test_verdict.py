@@ -204,7 +204,7 @@ def test_the_start_is_the_default_baseline_and_a_model_that_stood_still_gains_no
         results["extra_tasks"]["mine"]["gain"]["mean"] == 0
         and results["baseline"]["name"] == "start"
     )
-    answer = "No: on your tasks, it shows no gain over the starting model beyond the noise on mine."
+    answer = "No: it shows no gain over the starting model beyond the noise on mine."
     card = tmp_path / "run/model/README.md"
     assert (
         answer in out
