@@ -145,7 +145,9 @@ def _cached_passages(embedder: TextEncoder, texts: list[str], file: Path) -> pa.
         return pa.ipc.open_file(file.read_bytes()).read_all()
     rows = [(at, passage) for at, text in enumerate(texts) for passage in embedder.passages(text)]
     passages = [passage for _, passage in rows]
-    pooled = embedder.pool(embedder.rows(embedder.tokenize(passages, "document"))) if rows else []
+    pooled: Any = []
+    if passages:
+        pooled = embedder.pool(embedder.rows(embedder.tokenize(passages, "document")))
     columns = {
         "document": pa.array([at for at, _ in rows], pa.int64()),
         "text": pa.array(passages, pa.large_string()),

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from more_itertools import split_into
 
 from backbones.rows import TokenRows
 from backbones.sentence import PROMPT_NAMES, SentenceConfig
@@ -75,20 +74,20 @@ class TextEncoder:
 
         A long document gets the mean of its passages' vectors. A long query is truncated.
         """
-        parts = [self.passages(text, role) or [text] for text in texts]
-        if long := sum(len(passages) > 1 for passages in parts):
-            outcome = (
-                "is truncated"
-                if role == "query"
-                else "gets the mean of its passages' vectors. --passages writes a row per passage"
-            )
-            log.warning(f"{long:,} text(s) are over {self.limit(role)} tokens, so each {outcome}.")
-        parts = [[text] for text in texts] if role == "query" else parts
-        vectors = self.encode([passage for passages in parts for passage in passages], role)
-        rows = (np.array(some) for some in split_into(vectors, map(len, parts)))
-        # Averaging shortens vectors, so the mean is scaled back to their length.
-        means = (_scaled(some.mean(0), np.linalg.norm(some, axis=1).mean()) for some in rows)
-        return [None if self.is_blank(vector, role) else vector for vector in means]
+        examples = self.tokenize(texts, role)
+        vectors = self.encode_ids(examples)
+        full = [row for row, ids in enumerate(examples) if len(ids) == self.limit(role)]
+        long = {row: cut for row in full if len(cut := self.passages(texts[row], role)) > 1}
+        over = f"{len(long):,} text(s) are over {self.limit(role)} tokens, so each"
+        if long and role == "query":
+            log.warning(f"{over} is truncated.")
+        elif long:
+            log.warning(f"{over} gets its passages' mean vector. --passages writes a row for each.")
+            for row, passages in long.items():
+                parts = self.encode(passages, role)
+                # Averaging shortens vectors, so the mean is scaled back to their length.
+                vectors[row] = _scaled(parts.mean(0), np.linalg.norm(parts, axis=1).mean())
+        return [None if self.is_blank(vector, role) else vector for vector in vectors]
 
     def is_blank(self, vector: np.ndarray, role: str) -> bool:
         """Return whether this is the vector of an empty text, as unknown words give in `words`."""

@@ -1,4 +1,4 @@
-"""Scores recipes for search on folders in BEIR's layout, through the product's own commands.
+"""Score the served search after each recipe, on folders in BEIR's layout.
 
 python benchmarks/search.py --data scifact cranfield --init MODEL --save runs/search
 python benchmarks/search.py --data cranfield --init MODEL --save runs/tasks \
@@ -19,11 +19,12 @@ from data_utils.support.console import table
 SMALL_STEPS = {"lr": 1e-3, "batch_size": 32, "seq_length": 128}
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
+    "project": {"modes": "project"},
     **{task: {"modes": task, **SMALL_STEPS} for task in ("mlm", "ict", "crop", "rank", "words")},
     "mixture": {"modes": "ict,crop,rank", **SMALL_STEPS},
     "staged": {"modes": "crop,ict,rank", "schedule": "continual", **SMALL_STEPS},
 }
-COLUMNS = ["Start", "Result", "Gain", "Low", "High", "BM25", "Start + BM25", "Result + BM25"]
+COLUMNS = ["Start", "Result", "Gain", "Low", "High", "BM25", "Start, dense", "Result, dense"]
 
 
 def measure(data: Path, save: Path, settings: dict[str, Any]) -> list[float]:
@@ -34,8 +35,8 @@ def measure(data: Path, save: Path, settings: dict[str, Any]) -> list[float]:
     entry = entry.get("test", entry)
     start, gain = entry["baseline"], entry["gain"]
     scores = [start["score"], entry["score"], gain["mean"], gain["low"], gain["high"]]
-    scores += [entry["references"]["bm25"], start["references"]["fused"]]
-    return [100 * score for score in [*scores, entry["references"]["fused"]]]
+    scores += [entry["references"]["bm25"], start["references"]["dense"]]
+    return [100 * score for score in [*scores, entry["references"]["dense"]]]
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ blend_cost: auto
 task_passes: 10
 replay_share: 0.15
 
-# MLM would harm an embedder's vectors, so one is adapted for search, as by search.yaml.
+# MLM would harm an embedder's vectors, so a dense layer after it is fitted for search.
 for_embedder:
   {modes: project, always_mlm: false, train_tokens: 2M, batch_size: 64, seq_length: 128, lr: 1e-3,
    micro_batch_size: null, blend_cost: 0}

@@ -1,9 +1,10 @@
-# Turn unlabelled text into an embedder for search in it. docs/search.md is the guide.
+# Search your documents, and score the search on your queries. docs/search.md is the guide.
 #   python -m pretrain --config search.yaml --train-data MY_TEXT --score-on MY_QUERIES --save runs/mine
 init: sentence-transformers/all-MiniLM-L6-v2
 
-# A trained embedder stays as it is, and a dense layer after it learns the corpus.
-for_embedder: {modes: project, batch_size: 64, seq_length: 128, lr: 1e-3}
+# A trained embedder stays as it is, because no training without labels has improved on its fusion
+# with BM25. Given --train-tokens 2M or --teacher, a dense layer after it learns the corpus.
+for_embedder: {modes: project, train_tokens: 0, batch_size: 64, seq_length: 128, lr: 1e-3}
 # Any other encoder is given word vectors that are fitted to the corpus.
 for_encoder: {modes: words, train_tokens: 8M, batch_size: 128, seq_length: 128, lr: 2e-3}
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 
+MOST_CHARS_PER_TOKEN = 100
 # The places to cut, best first: a sentence's end at a line break, any sentence's end, a space.
 SENTENCE_END = r"""[.!?।؟]["'”’)\]]*\s|[。！？]"""
 BOUNDARIES = tuple(map(re.compile, (r"[.!?।؟。！？]\s*\n", SENTENCE_END, r"\n", r"\s")))
@@ -15,7 +16,8 @@ def cut_passages(text: str, count_tokens: Callable[[str], int], max_tokens: int)
     Only the white space between them is dropped. A text with no tokens gives no passage.
     """
     text = text.strip()
-    pieces = min(math.ceil(count_tokens(text) / max_tokens), len(text))
+    is_huge = len(text) > MOST_CHARS_PER_TOKEN * max_tokens  # It is halved without being counted.
+    pieces = 2 if is_huge else min(math.ceil(count_tokens(text) / max_tokens), len(text))
     if pieces <= 1:
         return [text] * pieces
     middle, reach = len(text) * (pieces // 2) // pieces, len(text) // pieces // 3

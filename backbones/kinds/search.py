@@ -8,6 +8,7 @@ of its best passage. The metrics are trec_eval's.
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from data_utils.labelled.collection import Collection, Queries, beir_files, read
 from data_utils.labelled.splits import Split, TaskData
 from data_utils.labelled.writing import write_table
 from data_utils.readers.options import ExtraTask
+from data_utils.support.files import cache_root
 
 if TYPE_CHECKING:
     import torch
@@ -57,11 +59,12 @@ class Search(Kind):
         embedder = Embedder(folder, device, precision)
         if isinstance(max_length, int):
             embedder.most_tokens = min(embedder.most_tokens, max_length)
-        return partial(self.answer, embedder, cache_dir=cache_dir)
+        return partial(self.answer, embedder, cache_dir=str(cache_root(cache_dir)))
 
     def answer(
         self, embedder: "TextEncoder", split: Split, cache_dir: str | None = None
     ) -> Answers:
+        """Rank for each query. Without a `cache_dir`, the index is not kept."""
         from backbones.retrieval import SearchIndex, query_vectors
 
         assert isinstance(split, Queries)
@@ -69,7 +72,8 @@ class Search(Kind):
         vectors = query_vectors(embedder, queries)
         if not np.isfinite(vectors).all():
             return [None] * len(queries)
-        index = SearchIndex.build(embedder, split.source.documents, cache_dir)
+        with TemporaryDirectory() as scratch:
+            index = SearchIndex.build(embedder, split.source.documents, cache_dir or scratch)
         ranker = _DocumentRanker(split.source, index.owners)
         return [
             {

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import cast
 
 from data_utils.labelled.splits import Split, TaskFiles
@@ -75,9 +76,11 @@ class Collection:
     def _from_file(self) -> list[SearchDocument]:
         if self.file and self.file.is_dir():
             root = self.file.absolute()
+            with TemporaryDirectory() as scratch:
+                documents = read_searchable([str(root)], self.reading, scratch)
             return [
                 found._replace(id=found.id or Path(found.file).relative_to(root).as_posix())
-                for found in read_searchable([str(root)], self.reading)
+                for found in documents
             ]
         rows = list(_texts_by_id(self.file, self.reading)) if self.file else []
         if len(dict(rows)) < len(rows):

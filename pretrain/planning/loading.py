@@ -23,6 +23,13 @@ Values = dict[str, Any]  # Settings as they stand in a file or in flags, before 
 
 SYNONYMS = ("pretrained_bert", "tokenizer_model_type", "lazy_loader", "loose_json")
 START_BLOCKS = ("for_encoder", "for_embedder")
+NO_TRAINING = {
+    "modes": "untrained",
+    "train_tokens": 1,
+    "batch_size": 8,
+    "seq_length": 32,
+    "split": "1",
+}
 PATH_SUFFIXES = ("data", "_file", "_dir")  # Users' tasks declare their paths as plain strings.
 NOT_WITH_LABELS = (
     *(name for name in ScheduleSettings.model_fields if name not in ("always_mlm", "loss_weights")),
@@ -103,14 +110,27 @@ def _without_overridden(block: Values, overrides: Values) -> Values:
     for name in ("stages", *INSTEAD_OF_STAGES):
         if overrides.get(name) and split_commas(overrides[name]) != split_commas(block.get(name)):
             return {}
+    if overrides.get("modes") and block.get("train_tokens") == 0:
+        block = _without_budget(block)
     return {key: value for key, value in merged(block, overrides).items() if key not in overrides}
 
 
-def apply_start_block(settings: Settings, *, is_embedder: bool) -> Settings:
-    """Return the settings with their `for_embedder` or `for_encoder` block applied."""
+def _without_budget(block: Values) -> Values:
+    return {key: value for key, value in block.items() if key != "train_tokens"}
+
+
+def apply_start_block(
+    settings: Settings, *, is_embedder: bool, has_trained: bool = False
+) -> Settings:
+    """Return the settings with their `for_embedder` or `for_encoder` block applied.
+
+    A block with a budget of 0 trains nothing, unless the run has a teacher or `has_trained` before.
+    """
     block = settings.for_embedder if is_embedder else settings.for_encoder
     if not block:
         return settings
+    if block.get("train_tokens") == 0:
+        block = _without_budget(block) if settings.teacher or has_trained else block | NO_TRAINING
     names = settings.model_fields_set - {*START_BLOCKS}
     values = {name: getattr(settings, name) for name in names}
     return validate_settings(merged(values | {"stages": settings.given_stages}, block))

@@ -84,6 +84,8 @@ class StageCompiler:
         step_tokens = self._step_tokens(given)
         steps = {}
         for entry, tokens in self._budgets(given).items():
+            if entry in self.tasks and not self.tasks[entry].trains:
+                tokens = step_tokens
             exact = tokens / step_tokens
             if exact < 1:
                 log.warning(

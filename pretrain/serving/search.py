@@ -14,8 +14,8 @@ from data_utils.searchable import read_searchable
 from data_utils.store import is_store
 from data_utils.support.errors import UserError
 from data_utils.support.options import read_config, validate
-from pretrain.planning.spec import RunSpec
 from pretrain.serving.predictor import VectorPredictor, as_list
+from pretrain.storage import checkpoint
 from pretrain.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -116,13 +116,15 @@ def _documents_of(run: RunFolder, config: dict[str, Any]) -> list[str]:
     fix = "Name the documents to search with --in FOLDER."
     if not run.has_started:
         raise UserError(f"this model is not a run, so it has no documents of its own. {fix}")
-    spec: RunSpec = run.spec()
-    paths = [path for corpus in spec.data.train.values() for path in corpus.paths]
-    paths = [
-        path for path in paths if path not in (PYTHON_DOCS, *(config.get("replay_data") or ()))
-    ]
+    corpora = run.spec().data.train
+    if any(is_store(path) for corpus in corpora.values() for path in corpus.paths):
+        # `extend` names the token store of text that has changed. Older checkpoints name its files.
+        for saved in reversed(checkpoint.list_valid_checkpoints(run.checkpoints)):
+            corpora = corpora | saved.spec.data.train
+    replayed = [PYTHON_DOCS, *config.get("replay_data", ())]
+    paths = [path for corpus in corpora.values() for path in corpus.paths if path not in replayed]
     if not paths or any(map(is_store, paths)):
-        raise UserError(f"the run does not record the files of all its text. {fix}")
+        raise UserError(f"the run was not given files of documents. {fix}")
     try:
         find_files(paths)
     except UserError as error:

@@ -139,6 +139,7 @@ class Task:
     held_out_rows: np.ndarray  # With `own_data`: the indices of its validation rows.
     # If set, the head never runs the encoder, so the run can have no other task.
     alone: ClassVar[bool] = False
+    trains: ClassVar[bool] = True  # If not, each stage has one step, and nothing is validated.
     phase: ClassVar[Phase] = Phase.LABEL
     # The next three apply to a task that defines `views`.
     rows_per_group: int = 1  # The number of rows that a group's examples are spread over.

@@ -100,7 +100,8 @@ class Trainer:
         """Train to the end of the plan. If the run ends early, the last step is saved."""
         parameters = self.engine.model.trained_parameters().values()
         size = format_count(sum(parameter.numel() for parameter in parameters))
-        log.info("Training %s parameters in %s", size, self.engine.precision)
+        if any(task.trains for task in self.plan.tasks.values()):
+            log.info("Training %s parameters in %s", size, self.engine.precision)
         first_step = self.progress.step
         try:
             self._train_or_stop(save_first)

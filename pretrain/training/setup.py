@@ -20,6 +20,7 @@ from pretrain.planning.stages import StageCompiler, tasks_of
 from pretrain.storage import upgrade
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.tasks.base import Context, Task
+from pretrain.tasks.search.untrained import Untrained
 from pretrain.text.example import Vocabulary
 from pretrain.training.start import Start
 
@@ -89,7 +90,8 @@ def set_up(
     stored = past.spec if past else None
     start = ranks.rank_zero_first(lambda: _find_start(settings, past, weights=weights))
     from_embedder = stored.starts_from_embedder if stored else start.is_embedder
-    settings = apply_start_block(settings, is_embedder=from_embedder)
+    has_trained = stored is not None and Untrained.name not in stored.tasks
+    settings = apply_start_block(settings, is_embedder=from_embedder, has_trained=has_trained)
     corpora = ranks.on_every_rank(
         lambda: open_corpora(
             settings, start.tokenizer, stored.data if stored else None, find_eval_passages

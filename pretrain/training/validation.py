@@ -64,7 +64,7 @@ class Validator:
         `active` names the task embeddings that are added to its input.
         """
         self.engine = engine
-        self._tasks = data.batcher.tasks
+        self._tasks = {name: task for name, task in data.batcher.tasks.items() if task.trains}
         self._active = active
         self._batcher = replace(
             data.batcher, seed=0, held_out=True, max_pass_tokens=engine.max_pass_tokens

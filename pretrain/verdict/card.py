@@ -10,6 +10,7 @@ from pretrain.serving.finding import read_task_description
 from pretrain.storage.checkpoint import Checkpoint
 from pretrain.storage.exporting import read_choice, read_origin
 from pretrain.tasks import MLM
+from pretrain.tasks.search.untrained import Untrained
 from pretrain.verdict.judging import judge
 from pretrain.verdict.runs import RunView
 from pretrain.verdict.verdict import Verdict
@@ -59,6 +60,8 @@ def _origin(export: Path, saved: Checkpoint) -> str:
     start = without_folders(spec.model.init) if spec.model.init else "scratch"
     if spec.start.commit:
         start += f" (commit {spec.start.commit})"
+    if Untrained.name in spec.tasks:
+        return f"These are the weights of {start}, unchanged."
     sentences = [
         f"Trained from {start} with continual-pretrain, for {progress.step:,} of {spec.steps:,} "
         f"planned steps ({progress.tokens:,} tokens)."

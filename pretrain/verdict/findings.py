@@ -32,8 +32,13 @@ def from_gain(subject: str, text: str, gain: Gain) -> Finding:
     return Finding(heading=heading, subject=subject, text=text, gain=gain)
 
 
-def of_task(name: str, dev: SetResult, baseline: str) -> Finding:
-    """Describe the harness's result on a task. `baseline` names the other model in words."""
+def scores_of(name: str, dev: SetResult) -> str:
+    """State a model's score on a task, beside those of the simple methods."""
+    opening, references = _opening_and_references(name, dev)
+    return f"{opening}: {percent(dev.judged[1].score)}{references}"
+
+
+def _opening_and_references(name: str, dev: SetResult) -> tuple[str, str]:
     role, entry = dev.judged
     metrics = list(entry.metrics)
     metric = metrics[0] if len(metrics) == 1 or entry.kind == "search" else "score"
@@ -45,6 +50,13 @@ def of_task(name: str, dev: SetResult, baseline: str) -> Finding:
         for method, score in entry.references.items()
         if (method, score) != ("fused", entry.score)  # The system that is served is that fusion.
     )
+    return opening, references
+
+
+def of_task(name: str, dev: SetResult, baseline: str) -> Finding:
+    """Describe the harness's result on a task. `baseline` names the other model in words."""
+    entry = dev.judged[1]
+    opening, references = _opening_and_references(name, dev)
     gain = entry.gain
     if not gain:
         text = f"{opening}: {percent(entry.score)}, with no baseline{references}"

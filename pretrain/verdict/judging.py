@@ -20,6 +20,7 @@ from pretrain.storage.exporting import read_choice
 from pretrain.storage.metrics import START
 from pretrain.tasks import MLM
 from pretrain.tasks.distil import Distillation
+from pretrain.tasks.search.untrained import Untrained
 from pretrain.verdict import findings
 from pretrain.verdict.classifier import (
     accepted_share,
@@ -40,6 +41,7 @@ SELF_TRAIN = NextStep(
     text="A classifier usually gains more from unlabelled text by self-training.",
     arguments="--labels MY_TASK --train-data TEXT --save RUN-classifier",
 )
+SEARCH = NextStep(text="Search the documents.", arguments='search RUN "a question"')
 # The training task of a student or an embedder is only a proxy for the model's quality.
 PROXY_HEADINGS = {
     Heading.BETTER: Heading.LEARNT,
@@ -54,6 +56,8 @@ def judge(run: RunView, step: int | None = None) -> Verdict:
     if run.spec.is_classifier and (record := ClassifierRecord.read(run.folder.path, step)):
         return classifier_verdict(record, step)
     results = run.results_at.get(step, Results())
+    if Untrained.name in run.spec.tasks:
+        return _untrained_verdict(run, step, results)
     baseline = without_folders(results.baseline.get("name", START))
     if baseline == START:
         baseline = "the starting model" if run.spec.model.init else "the untrained model"
@@ -90,6 +94,17 @@ def judge(run: RunView, step: int | None = None) -> Verdict:
         if verdict.use and not verdict.next_steps and not _subjects(tasks, Heading.BETTER):
             verdict.next_steps = [SELF_TRAIN]
     return verdict
+
+
+def _untrained_verdict(run: RunView, step: int, results: Results) -> Verdict:
+    """Describe a run that keeps its starting embedder, and so has only scores to report."""
+    scores = [findings.scores_of(name, dev) for name, dev in results.entries.items()]
+    return Verdict(
+        step=step,
+        use=" ".join(f"{text}." for text in scores),
+        answer="Nothing was trained: search fuses the starting embedder with BM25.",
+        next_steps=[SEARCH, *_scoring_advice(run)],
+    )
 
 
 def _use(run: RunView, step: int, results: Results) -> str:

@@ -50,6 +50,8 @@ def choose_export(
     # A student must keep matching its teacher, and 0.2.0's checkpoints may be blends already.
     if Distillation.name in final.spec.tasks or final.progress.blend is not None:
         return None
+    if not any(task.trains for task in run.plan.tasks.values()):
+        return None
     # Choosing on a task's only scored set would bias its score, so it needs a test set too.
     tasks = [data for data in fine_tuning.own_tasks if data.scored_test] if fine_tuning else []
     search_tasks = [data for data in tasks if data.task.kind == "search"]

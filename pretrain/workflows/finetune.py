@@ -128,9 +128,9 @@ class FineTuning:
     def refuse_unchanged_encoder(self, trained: Mapping[str, Task]) -> None:
         """Refuse to compare an encoder with itself. Fine-tuning does not read a dense layer."""
         tuned = [data.task.name for data in self.own_tasks if kind_of(data.task).fine_tunes]
-        if tuned and trained.keys() == {"project"}:
+        if tuned and trained.keys() <= {"project", "untrained"}:
             raise UserError(
-                f"this run fits the embedder for search and leaves its encoder as it is, so it "
+                f"this run is for search, and leaves the embedder's encoder as it is, so it "
                 f"cannot change the score on {tuned[0]}. To gain from unlabelled text there, use "
                 "--config classify.yaml, with --labels in place of --score-on."
             )

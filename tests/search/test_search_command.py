@@ -215,3 +215,33 @@ def test_a_clause_is_found_on_its_page_of_a_real_contract(command, real_data, hu
     hit = next(hit for hit in hits if hit["page"])
     page = pypdfium2.PdfDocument(hit["file"])[hit["page"] - 1]
     assert "governing law" in page.get_textpage().get_text_bounded().lower()
+
+
+def test_a_run_from_an_embedder_trains_nothing_and_searches_its_documents(
+    command, embedder, collection, folder, tmp_path
+):
+    run, more = tmp_path / "run", tmp_path / "more"
+    given = ("--config", "search.yaml", "--init", embedder, "--train-data", folder, "--save", run)
+    status, out, log = command(*given, "--score-on", collection)
+    test = json.loads((run / "glue/results.json").read_bytes())["extra_tasks"]["toy"]["test"]
+    assert status == 0 and "Nothing was trained" in out and f"{100 * test['score']:.1f}" in out, log
+    assert command(*given, "--score-on", collection)[0] == 0
+    write(more / "new.txt", "The dog has w9a w9b.")
+    write(folder / "late.txt", "The cat has w8a w8b.")
+    pretrain.extend(run, train_data=str(more))
+    assert max(line["step"] for line in pretrain.metrics(run)) == 2
+    assert (Embedder(run / "model").encode([FILLER]) == Embedder(embedder).encode([FILLER])).all()
+    for query, name in (("w3a w3b", "terms.pdf"), ("w8a", "late.txt"), ("w9a w9b", "new.txt")):
+        assert place(pretrain.open_run(run).search(query)[0])[0] == name
+
+    moved = folder.rename(tmp_path / "moved")
+    status, _, err = command("search", run, "w3a")
+    assert status == 2 and str(folder) in err and "--in" in err
+    assert "terms.pdf, page 4" in command("search", run, "w3a w3b", "--in", moved, "--top", 1)[1]
+
+
+@pytest.mark.parametrize("flags", [("--modes", "project"), ("--train-tokens", "2M")])
+def test_a_named_task_or_a_budget_trains_an_embedder(command, embedder, collection, flags):
+    given = ("--config", "search.yaml", "--init", embedder, "--train-data", collection, "--json")
+    [stage] = json.loads(command("plan", *given, *flags)[1])["stages"]
+    assert stage["tasks"] == {"project": pytest.approx(2e6, rel=0.01)} and stage["lr"] == 1e-3

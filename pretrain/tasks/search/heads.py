@@ -2,11 +2,23 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from backbones.embedder import later_modules
 from pretrain.tasks.groups import GroupHead, SlotTable
 from pretrain.tasks.heads import Backbone, Head
+
+
+class NoLoss(Head):
+    """Freezes the encoder. Its one weight exists because an optimiser needs something to step."""
+
+    def __init__(self, encoder: Backbone) -> None:
+        super().__init__()
+        encoder.requires_grad_(False)
+        self.unused = nn.Parameter(torch.zeros(()))
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return self.unused * 0, labels
 
 
 class InfoNCE(GroupHead):
