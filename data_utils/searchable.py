@@ -61,7 +61,7 @@ def read_searchable(
             problems += [file.name + content["problem"]] if content["problem"] else []
             bar.update(file.size)
     listed = "".join(f"\n  {problem}" for problem in problems[:MAX_LISTED_FILES])
-    if not documents:
+    if not any(document.text for document in documents):
         raise UserError(f"there is no text to search in {', '.join(paths)}.{listed}")
     if problems and not reading.skip_bad_records:
         raise UserError(
@@ -85,7 +85,7 @@ def _cached_content(stamp: Stamp, reading: ReadSettings, cache: Path) -> dict[st
     with suppress(OSError, ValueError):
         return dict(json.loads(target.read_bytes()))
     file = InputFile(stamp.path, reading)
-    documents = [(name, text.strip(), page) for name, text, page in _read(file) if text.strip()]
+    documents = [(name, text.strip(), page) for name, text, page in _read(file)]
     more = f" It has {file.skipped:,} bad records." if file.skipped > 1 else ""
     content = {"documents": documents, "problem": file.skipped and f", {file.first_skipped}{more}"}
     check_unchanged([stamp])
