@@ -81,18 +81,18 @@ class Acceptance:
             for share, mean, low in zip(self.shares, self.accuracies, self.lows, strict=True)
             if mean > accuracy
         ]
-        checked = f"it was checked on {self.rows:,} labelled rows that it did not train on"
         if self.rows > error_free and min(estimates, default=math.inf) > FAR_OFF * self.rows:
             return (
-                f"the model cannot promise {100 * accuracy:g}% accuracy: {checked}, and even its "
-                f"most confident answers are right only about {max(self.accuracies):.0%} of the "
-                "time. It needs more labels, or more consistent ones."
+                f"the model cannot promise {100 * accuracy:g}% accuracy. On {self.rows:,} held-out "
+                f"rows, even its surest answers are right only about {max(self.accuracies):.0%} of "
+                "the time. It needs more labels, or more consistent ones."
             )
         needed = 10 * math.ceil(max(min(estimates, default=error_free), 1.2 * self.rows) / 10)
         return (
-            f"there are too few labels to promise {100 * accuracy:g}% accuracy: {checked}, and it "
-            f"would take about {needed:,}. With --labels, that is "
-            f"{HELD_OUT_ONE_IN * (needed - self.rows):,} more labels, of rows chosen at random."
+            f"there are too few labels to promise {100 * accuracy:g}% accuracy. That would take "
+            f"about {needed:,} held-out rows, and there are {self.rows:,}. --labels holds out a "
+            f"fifth, so label about {HELD_OUT_ONE_IN * (needed - self.rows):,} more rows, chosen "
+            "at random."
         )
 
 

@@ -83,7 +83,7 @@ def compare_forms(
             Form(
                 name=name,
                 score=score,
-                low=score - margin,
+                low=score - margin if data else max(score - margin, 0),
                 high=min(score + margin, 1),
                 change=compare(scores[name], scores[first_name]),
                 rows_per_s=len(sample) / timed[name][1],

@@ -83,7 +83,7 @@ def task_verdict(
     verdict = Verdict(
         step=step,
         answer=f"I{score[1:]}.",
-        details=["The range in brackets is a 95% confidence interval.", *notes],
+        details=["The range after the score, at the top, is its 95% confidence interval.", *notes],
         next_steps=[PREDICT],
         measured_on=measured_on,
         **found.model_dump(include={"metric", "score", "low", "high", "rows", "references"}),

@@ -4,6 +4,7 @@ The page can be written while a run is training. It is made to be shared, so it 
 """
 
 import math
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,7 +32,7 @@ from pretrain.verdict.retention import stage_table
 from pretrain.verdict.runs import RunView
 from pretrain.verdict.verdict import Verdict
 
-HEADING = b"<h1>Pretraining report</h1>"
+HEADING = re.compile(rb"<h1>(Pretraining|Task model) report</h1>")
 PACE = {"learning rate": "lr", "gradient norm": "grad_norm", "tokens per second": "tokens_per_s"}
 Pictures = dict[str, str]  # Data URLs by title.
 
@@ -74,7 +75,7 @@ def _destination(to: Path, name: str) -> Path:
     file = to / name if to.is_dir() else to
     if file.is_file() and file.stat().st_size:
         with file.open("rb") as stream:
-            if HEADING not in stream.read(1 << 14):
+            if not HEADING.search(stream.read(1 << 14)):
                 raise UserError(
                     f"{file} exists and is not an earlier report, so it is not replaced. "
                     "Give a new .html file."

@@ -4,7 +4,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from backbones.folders import MODULES
+from backbones.folders import MODULES, TASK_FILE
 from data_utils.support.errors import UserError
 from data_utils.support.files import read_versioned
 from glue_eval.scoring.results import Results
@@ -47,6 +47,7 @@ class RunView:
         self.has_own_start = not self.spec.start.new_vocabulary
         encoders = [self.folder.model, *self.folder.checkpoints.glob(f"*/{checkpoint.ENCODER}")]
         self.is_embedder = any((folder / MODULES).exists() for folder in encoders)
+        self.is_embedder &= not (self.folder.model / TASK_FILE).exists()
         stages = self.plan["stages"]
         ends = accumulate(stage["steps"] for stage in stages)
         self.stage_ends = {stage["name"]: end for stage, end in zip(stages, ends, strict=True)}

@@ -16,7 +16,9 @@ from pretrain.planning.settings import Settings
 from pretrain.serving import comparison, onnx_export
 from pretrain.serving.finding import reuse_training_split
 from pretrain.serving.predictor import Predictor, predictor_for
+from pretrain.storage.classifier_rows import read_rows
 from pretrain.storage.run_folder import RunFolder
+from pretrain.verdict.classifier_record import ClassifierRecord
 from pretrain.workflows.finetune import SHARED_SETTINGS, harness_settings
 
 log = logging.getLogger(__name__)
@@ -30,10 +32,20 @@ def export_onnx(model: str | Path, to: Path, *, int8: bool, score_on: str | Path
     onnx_export.check_exportable(folder, to)
     source = predictor_for(folder, "cpu")
     data = _given_task(source, score_on) if score_on else _task_of_its_run(source)
-    table = markdown.to_text(onnx_export.export_onnx(source, to, data, int8=int8).to_markdown())
+    texts = _texts_of_its_run(folder)
+    found = onnx_export.export_onnx(source, to, data, texts, int8=int8)
+    table = markdown.to_text(found.to_markdown())
     if not data:
-        table += "\nThose texts are built in. To score on your own labelled rows, give --score-on."
+        origin = "the run's" if texts else "built in"
+        table += f"\nThose texts are {origin}. To score on your own labelled rows, give --score-on."
     return table
+
+
+def _texts_of_its_run(model: Path) -> list[str]:
+    """Return the texts of a classifier's run, if the model is in one."""
+    run = model.absolute().parent
+    record = ClassifierRecord.current(run)
+    return [row.text for row in read_rows(run, record.name)] if record else []
 
 
 def _given_task(source: Predictor, task: str | Path) -> TaskData:
