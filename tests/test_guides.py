@@ -183,7 +183,7 @@ def run_line(line, capsys):
 def test_the_readme_and_the_guides_run_as_typed(workspace, capsys):
     port, outputs = str(kit.free_port()), {}
     for page in kit.guides():
-        if page.name in ("classify.md", "search.md"):  # These are being rewritten.
+        if page.name in ("classify.md",):  # It is being rewritten.
             continue
         blocks = re.findall(r"```(sh|python)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
         assert blocks, f"{page.name} has no commands"
