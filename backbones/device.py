@@ -113,7 +113,7 @@ def trains_in_cpu_bf16(setting: str, device: torch.device, width: int) -> bool:
     """
     if setting != "auto" or device.type != "cpu" or os.environ.get("PRETRAIN_CPU_BF16") == "0":
         return False
-    units = getattr(torch.cpu, "get_capabilities", dict)()
+    units: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     has_units = any(units.get(name) for name in ("amx_bf16", "avx512_bf16"))
     return has_units and torch.backends.mkldnn.is_available() and width >= CPU_BF16_MIN_WIDTH
 

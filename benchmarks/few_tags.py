@@ -18,6 +18,7 @@ import math
 import random
 import time
 from pathlib import Path
+from typing import Any
 
 import pretrain
 from data_utils.labelled.splits import Split, TaskData
@@ -93,7 +94,7 @@ def main() -> None:
         began = time.process_time()
         model = train(method, values | {"save": str(options.save / method)})
         seconds = round(time.process_time() - began)
-        tagger = pretrain.load_predictor(model)
+        tagger: Any = pretrain.load_predictor(model)
         answers = tagger.kind.decode(tagger.outputs(scored.texts), scored.texts)
         f1 = round(100 * tagger.kind.rate(scored, answers), 1)
         print(json.dumps({"method": method, "f1": f1, "cpu_seconds": seconds}), flush=True)

@@ -123,7 +123,7 @@ class FineTunedTask:
                 include={"seed", "seq_length", *TRAINING_SETTINGS} - {"micro_batch_size"}
             ),
         }
-        record = {"inputs": inputs, "cpu_bf16": self.worker.trains_in_cpu_bf16}
+        record: dict[str, Any] = {"inputs": inputs, "cpu_bf16": self.worker.trains_in_cpu_bf16}
         if not file.is_file():
             if folder.has_started:
                 raise UserError(f"{folder.path} holds another run. Give a new save folder.")

@@ -214,3 +214,13 @@ def test_a_folder_with_another_model_is_refused(tagging, encoder, tmp_path):
     with pytest.raises(pretrain.UserError, match="Give a new save folder"):
         train(tmp_path, **tagging[0])
     assert not (tmp_path / "fine-tuning").exists()
+
+
+@pytest.mark.slow
+def test_it_runs_on_a_gpu(encoder, tmp_path, any_gpu):
+    embedder = shutil.copytree(encoder, tmp_path / "embedder")
+    write_files(embedder, sentence.as_embedder({}, 32, 24))
+    rng = random.Random(0)
+    rows = [{"text": text_with([cue] * 4, rng), "labels": [cue, "any"]} for cue in CUES * 20]
+    file = write(tmp_path / "hues.jsonl", rows)
+    assert train(tmp_path / "run", file, embedder, device="cuda")["score"] > 0.8
