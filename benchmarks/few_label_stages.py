@@ -13,6 +13,7 @@ import json
 import sys
 import time
 from contextlib import redirect_stdout
+from typing import Any
 from unittest.mock import patch
 
 from few_labels import CASES, START, accuracy_of, add_arguments, draw, write
@@ -51,7 +52,7 @@ def main() -> None:
     labelled, pool, scored = draw(CASES[options.case], options.seed, options)
     labels = write(folder / "labels.csv", ["text", "label"], labelled)
     text = write(folder / "text.csv", ["text"], [[text] for text in pool])
-    changes = {
+    changes: dict[str, Any] = {
         "alone": labels_alone(options.steps[0]),
         "mlm": labels_alone(options.steps[1]),
         "summed": {

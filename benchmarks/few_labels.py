@@ -87,10 +87,11 @@ def draw(case: Case, seed: int, options: argparse.Namespace) -> tuple[Rows, list
     for rank, name in enumerate(names):
         rows = rng.sample(by_class[name], len(by_class[name]))
         held_out = 0 if has_file else min(HELD_OUT_PER_CLASS, len(rows) // 4)
+        if case.long_tail:  # The scored rows have the same tail.
+            rows = rows[: len(rows) * 7 // (rank + 7)]
+            held_out = len(rows) // 4
         scored += rows[:held_out]
         rows = rows[held_out:]
-        if case.long_tail:
-            rows = rows[: max(len(rows) * 5 // (rank + 5), 2)]
         count = case.per_class if not published and name in names[: case.classes] else 0
         labelled += rows[:count]
         pool += rows[count:] if count or case.pool_has_others else []

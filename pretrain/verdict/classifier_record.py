@@ -53,7 +53,7 @@ class ClassifierRecord(JsonRecord):
     uses_tfidf: bool  # Whether TF-IDF is one of its teachers.
     teacher: str | None  # An embedder whose vectors the teachers read too.
     stages: list[StagePlan]
-    on_topic: list[int] | None = None  # If many unlabelled texts fit no class: the others' numbers.
+    off_topic: list[int] = []  # The numbers of the texts that seem to belong to no class.
     held_out: Measurement | None = None  # Set once the stages that hold labels out have ended.
     # The rest is set once the last stage has ended.
     step: int | None = None

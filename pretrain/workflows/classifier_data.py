@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import regex
 import torch
-from more_itertools import sliced
 from sklearn.preprocessing import normalize
 
 from backbones import attention
@@ -26,7 +25,7 @@ from pretrain.workflows.classifier_inputs import MAX_CHARACTERS
 from pretrain.workflows.pseudo_labels import Teachers
 
 NO_LABEL = -1
-TEXTS_AT_ONCE = 2000  # This bounds the memory for token states in fp32.
+TOKENS_AT_ONCE = 20_000  # This bounds the memory for token states in fp32.
 
 
 def lower_depth(layers: int) -> int:
@@ -78,7 +77,7 @@ class ClassifierTexts:
         outputs = np.empty((lengths.sum(), model.config.hidden_size), np.float16)
         starts = np.cumsum(lengths) - lengths
         with only_layers(model, slice(depth)):
-            for part in sliced(self.trainable, TEXTS_AT_ONCE):
+            for part in np.array_split(self.trainable, len(outputs) // TOKENS_AT_ONCE + 1):
                 states = self._infer(lambda **inputs: model(**inputs)[0], part)
                 outputs[starts[part[0]] :][: len(states)] = states
         return LowerLayers(depth, outputs, starts, lengths)

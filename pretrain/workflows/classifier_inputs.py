@@ -245,7 +245,7 @@ def _with_roles(
     stored: dict[str, str] = {row_digest([text]): role for text, role in roles.items()}
     # If each class has only one row, some classes must be held out entirely.
     for strata in ([[row.label] for row in rows], [[None]] * len(rows)):
-        dealt = deal(groups, strata, digests, stored, SHARES, seed=0)
+        dealt: list[Any] = deal(groups, strata, digests, stored, SHARES, seed=0)
         if set(dealt) == SHARES.keys():
             return [row._replace(role=role) for row, role in zip(rows, dealt, strict=True)]
     raise UserError(
@@ -259,7 +259,7 @@ def as_task(rows: list[StoredRow], settings: Settings) -> TaskData:
     file = Path(str(settings.labels))
     classes = sorted({row.label for row in rows if row.label})
     numbers = {name: number for number, name in enumerate(classes)}
-    splits = {}
+    splits: dict[str, Split] = {}
     for name, role in ROLES.items():
         if own := [row for row in rows if row.role == role and row.label]:
             texts, labels = [(row.text,) for row in own], [numbers[str(row.label)] for row in own]

@@ -48,13 +48,13 @@ LABELS_STAGE = Stage("-labels", holds_out=True, label_steps=80)
 WITHOUT_TEXT = (LABELS_STAGE, Stage("", holds_out=False, label_steps=40))
 FIRST_VERSION = (
     LABELS_STAGE,
-    Stage("-self-training", holds_out=True, unlabelled_share=0.6),
-    Stage("-all-labels", holds_out=False, unlabelled_share=0.8),
+    Stage("-self-training", holds_out=True, unlabelled_share=0.7),
+    Stage("-all-labels", holds_out=False, unlabelled_share=0.85),
     Stage("", holds_out=False, unlabelled_share=1.0),
 )
 LATER_VERSION = (
     LABELS_STAGE,
-    Stage("-self-training", holds_out=True, unlabelled_share=0.5),
+    Stage("-self-training", holds_out=True, unlabelled_share=0.6),
     Stage("", holds_out=False, unlabelled_share=0.9),
 )
 PASSES_PER_STEP = (0.05, 0.5)  # Keeps 80 steps between 4 and 40 passes over the labels.
@@ -133,7 +133,7 @@ def frozen_in_self_training(start: ModelFolder, settings: Settings) -> int:
     return lower_depth(config.num_hidden_layers)
 
 
-def choose_teachers(texts: ClassifierTexts, start: Path, group_key: str | None) -> dict[str, bool]:
+def choose_teachers(texts: ClassifierTexts, start: Path, group_key: str | None) -> dict[str, Any]:
     """Cross-validate on the starting model's vectors whether the names and TF-IDF may help."""
     known = texts.labelled(names=True, holds_out=True)
     teachers = texts.teachers(known, texts.encode(start, known))

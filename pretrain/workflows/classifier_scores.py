@@ -44,7 +44,8 @@ class VersionScoring:
         if record.stages[0].name != record.measured_stage:
             references[LABELS_ALONE] = self._answers(record, record.stages[0].name, rows)
         answers = self._answers(record, record.measured_stage, rows)
-        return Measurement.of(self.data, *self.data.dev.values(), answers, references)
+        [split] = self.data.dev.values()
+        return Measurement.of(self.data, split, answers, references)
 
     def finish(self, previous: ClassifierRecord | None) -> None:
         """Add the calibration, the score on any test file and the promotion to the record."""

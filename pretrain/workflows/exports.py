@@ -81,8 +81,9 @@ def export_with_card(
 ) -> Path:
     """Call `export_checkpoint`, and then write the model card."""
     version = ClassifierRecord.read(saved.path.parents[1], saved.progress.step)
-    is_calibrated = version and version.step == saved.progress.step and share in (None, 1)
-    export_checkpoint(saved, to, task, share, choice, version.fitted if is_calibrated else None)
+    is_final = share in (None, 1) and version and version.step == saved.progress.step
+    fitted = version.fitted if version and is_final else None
+    export_checkpoint(saved, to, task, share, choice, fitted)
     write_export_card(to, saved)
     return to
 

@@ -28,9 +28,9 @@ NEIGHBOUR_WEIGHT = 0.87  # The share of a text's distribution that comes from it
 LABEL_WEIGHT = 4.0  # Of a label in that smoothing, where a prediction has 1.
 BALANCED_VARIANCE = 0.04  # Class shares whose logarithms vary less than this are taken as equal.
 SVM_SCALE = 8.0  # Turns an SVM's margins into logits.
-MOSTLY_ON_TOPIC = 0.6  # If fewer unlabelled texts resemble the labelled ones, the rest are dropped.
+MOSTLY_ON_TOPIC = 0.6  # If more of the unlabelled texts belong to a class, all are taken to.
 FOLDS = 4
-MAX_COMPARED_ROWS = 2000  # Of the labelled ones, in cross-validation and in finding the nearest.
+MAX_COMPARED_ROWS = 2000  # In cross-validation.
 
 
 class Teachers:
@@ -64,10 +64,7 @@ class Teachers:
         def propagate(source: np.ndarray) -> np.ndarray:
             source = source.copy()
             source[known] = LABEL_WEIGHT * (self.labels[known, None] == np.arange(self.classes))
-            spread = source
-            for _ in range(12):
-                spread = NEIGHBOUR_WEIGHT * (self._graph @ spread) + (1 - NEIGHBOUR_WEIGHT) * source
-            return normalize(spread, "l1")
+            return normalize(self._spread(source), "l1")
 
         probabilities = self._linear(self.features, known)
         shares = propagate(probabilities).mean(0)
@@ -87,19 +84,22 @@ class Teachers:
             right += int((teacher(known)[asked].argmax(1) == self.labels[asked]).sum())
         return right / len(rows)
 
-    def on_topic(
-        self, known: np.ndarray, held_out: np.ndarray, others: np.ndarray
-    ) -> np.ndarray | None:
-        """Return those of `others` that may belong to a class, or None if most of them do.
+    def off_topic(self, known: np.ndarray, held_out: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """Return those of `others` that seem to belong to no class, unless most belong to one.
 
-        Half of the texts that do are nearer to a `known` text than the median held-out text is.
-        That gives their number, and so many of the nearest are returned.
+        A unit of mass spreads from each `known` text over the neighbours. Half of the texts that
+        belong to a class get more of it than the median held-out text, which gives their number.
         """
-        anchors = self.pooled[known[:: len(known) // MAX_COMPARED_ROWS + 1]]
-        typical, nearness = ((self.pooled[rows] @ anchors.T).max(1) for rows in (held_out, others))
-        count = 2 * np.count_nonzero(nearness > np.median(typical))
+        mass = self._spread(np.isin(np.arange(len(self.labels)), known).astype(np.float32))
+        count = 2 * np.count_nonzero(mass[others] > np.median(mass[held_out]))
         is_mixed = count < MOSTLY_ON_TOPIC * len(others)
-        return np.sort(others[np.argsort(-nearness)[:count]]) if is_mixed else None
+        return others[np.argsort(-mass[others], kind="stable")[count:]] if is_mixed else others[:0]
+
+    def _spread(self, source: np.ndarray) -> np.ndarray:
+        spread = source
+        for _ in range(12):
+            spread = NEIGHBOUR_WEIGHT * (self._graph @ spread) + (1 - NEIGHBOUR_WEIGHT) * source
+        return spread
 
     def _linear(self, features: Any, known: np.ndarray) -> np.ndarray:
         """Return the sharpened probabilities of a linear model. A class with no text gets 0."""

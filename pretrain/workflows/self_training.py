@@ -36,6 +36,8 @@ from pretrain.workflows.pseudo_labels import most_confident_first
 
 log = logging.getLogger(PROGRESS)
 
+OFF_TOPIC_SMOOTHING = 0.5
+
 
 class SelfTraining:
     """The stage hook of one version's training. Every rank has one.
@@ -134,19 +136,21 @@ class SelfTraining:
                 texts.encode(latest, texts.trainable, self.scoring.lower)[0],
                 *self._first_views,
             ]
-        teachers = texts.teachers(texts.trainable, views)
+        teachers, pool = texts.teachers(texts.trainable, views), texts.unlabelled
         if number == 1:
-            found = teachers.on_topic(texts.train, texts.held_out, texts.unlabelled)
-            record.on_topic = None if found is None else found.tolist()
+            record.off_topic = teachers.off_topic(texts.train, texts.held_out, pool).tolist()
             record.write(self.run)
-        pool = texts.unlabelled if record.on_topic is None else np.array(record.on_topic, int)
 
         methods = [teachers.neighbours, *[teachers.tfidf] * record.uses_tfidf]
         if winner:
             methods = [teachers.tfidf if winner == "tfidf" else teachers.frozen]
         guesses = np.mean([method(self._labelled(stage)) for method in methods], axis=0)
         targets[pool] = normalize(guesses**2, "l1")[pool]
-        surest = pool[most_confident_first(guesses[pool])]
+        # Leaving these texts out costs accuracy. Smoothing their targets keeps the model unsure.
+        targets[record.off_topic] += OFF_TOPIC_SMOOTHING * (
+            1 / len(texts.names) - targets[record.off_topic]
+        )
+        surest = pool[most_confident_first(targets[pool])]
         return surest[: math.ceil(stage.unlabelled_share * len(pool))], targets
 
     @cached_property

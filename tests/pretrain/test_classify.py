@@ -242,14 +242,17 @@ def test_tfidf_teaches_where_it_beats_the_encoder(embedder, tmp_path):
 
 
 @pytest.mark.slow
-def test_text_that_fits_no_class_is_not_self_trained_on(sheet, tmp_path, monkeypatch):
+def test_the_model_stays_unsure_of_unlabelled_text_that_fits_no_class(sheet, tmp_path):
     rng = random.Random(0)
-    others = {" ".join(rng.sample(kit.WORDS, 5)) for _ in range(600)}
-    seen = rows_read(monkeypatch)
-    kit.train(tmp_path / "run", **sheet, train_data=sorted(others))
-    trained = seen["tickets"]
-    assert len(trained & others) < 0.25 * len(others)
-    assert len(trained & set(UNLABELLED)) > 0.5 * len(UNLABELLED)
+    others = sorted({" ".join(rng.sample(kit.WORDS, 5)) for _ in range(600)})
+    run = kit.train(tmp_path / "run", **sheet, train_data=others)
+    predict = pretrain.load_predictor(run)
+    strange, familiar = (
+        [answer["confidence"] for answer in predict(texts)]
+        for texts in (others, [text for text, _ in TEST])
+    )
+    assert accuracy(run) > 0.9
+    assert np.quantile(strange, 0.9) < np.quantile(familiar, 0.2)
 
 
 def test_smaller_yaml_takes_the_classifier(run, tmp_path):
