@@ -174,6 +174,9 @@ def run_line(line, capsys):
     capsys.readouterr()
     status = PROGRAMS[module](flags)
     out, err = capsys.readouterr()
+    if "--min-accuracy" in flags:  # The guide says that the sample is too small for this.
+        assert status == 2 and "promise" in err, err
+        return out
     assert status == 0, err
     for flag in {"--save", "--to"} & set(flags):
         assert Path(flags[flags.index(flag) + 1]).exists()
@@ -183,8 +186,6 @@ def run_line(line, capsys):
 def test_the_readme_and_the_guides_run_as_typed(workspace, capsys):
     port, outputs = str(kit.free_port()), {}
     for page in kit.guides():
-        if page.name in ("classify.md",):  # It is being rewritten.
-            continue
         blocks = re.findall(r"```(sh|python)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
         assert blocks, f"{page.name} has no commands"
         names = {"__name__": "__main__"}
