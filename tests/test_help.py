@@ -25,7 +25,7 @@ def test_help_is_short_and_help_all_has_the_rest(name, capsys):
     short = listed_flags(capsys, main, *words, "--help")
     assert len(short) <= 16
     if "--help-all" in short:
-        assert len(short) > 5 and short < listed_flags(capsys, main, *words, "--help-all")
+        assert {"--help-all"} < short < listed_flags(capsys, main, *words, "--help-all")
 
 
 @pytest.mark.parametrize(
