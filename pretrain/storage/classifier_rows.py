@@ -16,6 +16,8 @@ class StoredRow(NamedTuple):
     label: str | None
     role: Role
     cells: Mapping[str, Any]  # All of the user's columns. A text from `train_data` has none.
+    # If a correction changed the label: the one that the user's main file may still have.
+    outdated_label: str | None = None
 
 
 def read_rows(run: Path, version: str) -> list[StoredRow]:

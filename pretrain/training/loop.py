@@ -153,7 +153,8 @@ class Trainer:
         if not self.before_stage:
             return self.plan.steps
         self._stop_if_requested()
-        self.saver.wait()  # The hook may read the previous stage's checkpoint.
+        # The hook may read the previous stage's checkpoint, on any rank.
+        self._world.on_rank_zero(self.saver.wait)
         step = self.plan.step(self.progress.step)
         self.before_stage(step.stage, self.engine.model)
         return step.offset.steps + step.stage.step_count

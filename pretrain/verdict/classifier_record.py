@@ -88,6 +88,8 @@ class ClassifierRecord(JsonRecord):
         return None
 
     def write(self, run: Path) -> None:
-        versions = {version.name: version for version in [*self.read_all(run), self]}
+        """Store this version after the finished ones. Any other unfinished one was abandoned."""
+        finished = [version for version in self.read_all(run) if version.step]
+        versions = {version.name: version for version in [*finished, self]}
         dumps = [version.model_dump(mode="json") for version in versions.values()]
         ownership.write_json(run / RECORD, {"format_version": FORMAT_VERSION, "versions": dumps})

@@ -23,7 +23,7 @@ from data_utils.labelled.splitting import deal, group_values, row_digest, row_gr
 from data_utils.labelled.task import read_task
 from data_utils.labelled.writing import is_formula
 from data_utils.near_copies import copies_among
-from data_utils.readers.columns import LABEL, review_columns
+from data_utils.readers.columns import CHECK, LABEL, review_columns
 from data_utils.readers.labels import fold_label
 from data_utils.readers.table import NO_LABEL
 from data_utils.support import files
@@ -183,16 +183,14 @@ def join_labels(
         for row in given.labelled
     ]
     roles = {text_identity(row): row.role for row in earlier}
-    replaced = {text_identity(row) for row in new if row.role in SHARES}
-    rows = [row for row in earlier if text_identity(row) not in replaced]
-    rows += [row for row in new if row.role in SHARES]
+    rows = _updated(earlier, [row for row in new if row.role in SHARES])
     if len({row.label for row in rows}) < 2:
         raise UserError(f"every row of {settings.labels} has the same label. Training needs two.")
 
     has_dev = any(row.role == "held_out" for row in new)
     for row in rows:
         # The rows that `review` chose are the hardest ones, so they would bias the score.
-        if has_dev or (earlier and _was_chosen(row)):
+        if has_dev or (earlier and review_reason(row) == LABEL):
             roles.setdefault(text_identity(row), row.role)
     rows = _with_roles(rows, roles, settings) + [row for row in new if row.role == "test"]
 
@@ -214,8 +212,40 @@ def join_labels(
     ]
 
 
-def _was_chosen(row: StoredRow) -> bool:
-    return row.cells.get(review_columns(row.cells).get("reason", "")) == LABEL
+def _updated(earlier: list[StoredRow], new: list[StoredRow]) -> list[StoredRow]:
+    """Return the earlier rows, with the new ones in place of those that have the same text."""
+    by_text = {text_identity(row): row for row in earlier}
+    stored = {(text_identity(row), row.label) for row in earlier}
+    known = [row for row in new if text_identity(row) in by_text]
+    unchanged = [row for row in known if (text_identity(row), row.label) in stored]
+    # The user's main file mostly repeats its labels. It may lack the corrections made elsewhere.
+    is_main_file = 2 * len(unchanged) > len(known) and not any(map(review_reason, known))
+
+    rows, replaced = [], set()
+    for row in new:
+        text = text_identity(row)
+        old = by_text.get(text)
+        if old and is_main_file and row.label == old.outdated_label:
+            continue
+        # A label that was checked and left says nothing about other copies of its text.
+        was_left = review_reason(row) == CHECK and (text, row.label) in stored
+        was_left = was_left and row.label != row.cells[review_columns(row.cells)["suggestion"]]
+        replaced.add((text, row.label if was_left else None))
+        if old and not is_main_file:
+            outdated = old.outdated_label or old.label
+            row = row._replace(outdated_label=None if outdated == row.label else outdated)
+        rows.append(row)
+    kept = (
+        row
+        for row in earlier
+        if replaced.isdisjoint((text_identity(row), label) for label in (None, row.label))
+    )
+    return [*kept, *rows]
+
+
+def review_reason(row: StoredRow) -> str | None:
+    """Return why `review` listed a row, if it has come back in such a sheet."""
+    return row.cells.get(review_columns(row.cells).get("reason", ""))
 
 
 def label_changes(rows: list[StoredRow], earlier: list[StoredRow]) -> tuple[np.ndarray, np.ndarray]:
@@ -239,7 +269,8 @@ def _with_roles(
     rows: list[StoredRow], roles: dict[str, Role], settings: Settings
 ) -> list[StoredRow]:
     """Hold out a share of the rows that have no role yet. Copies and groups stay together."""
-    split = Split([], [(row.text,) for row in rows], [], records=[row.cells for row in rows])
+    texts, records = [(row.text,) for row in rows], [row.cells for row in rows]
+    split = Split([Path(str(settings.labels))], texts, [], records=records)
     groups = row_groups(split, settings.group_key)
     digests = [row_digest([text_identity(row)]) for row in rows]
     stored: dict[str, str] = {row_digest([text]): role for text, role in roles.items()}

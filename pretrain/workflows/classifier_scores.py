@@ -18,7 +18,8 @@ from pretrain.verdict.measurement import LABELS_ALONE, Measurement
 from pretrain.workflows.classifier_data import ClassifierTexts
 from pretrain.workflows.classifier_inputs import label_changes
 
-CALIBRATION_TEXTS = 1000  # Unlabelled ones, which show how much surer the final model is.
+# Unlabelled texts show how much surer the final model is, if there are enough of them.
+MIN_CALIBRATION_TEXTS, CALIBRATION_TEXTS = 100, 1000
 SIGNIFICANCE = 0.05
 
 
@@ -50,7 +51,8 @@ class VersionScoring:
     def finish(self, previous: ClassifierRecord | None) -> None:
         """Add the calibration, the score on any test file and the promotion to the record."""
         record, texts = self.record, self.texts
-        sample = texts.unlabelled[:CALIBRATION_TEXTS]
+        has_enough = len(texts.unlabelled) >= MIN_CALIBRATION_TEXTS
+        sample = texts.unlabelled[: CALIBRATION_TEXTS if has_enough else 0]
         logits = self._logits(record.measured_stage, np.append(texts.held_out, sample))
         held_out, before = np.split(logits, [len(texts.held_out)])
         after = self._logits(record.name, sample) if len(sample) else before

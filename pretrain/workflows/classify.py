@@ -85,7 +85,7 @@ def extend_classifier(folder: RunFolder, name: str | None, flags: dict[str, Any]
     reset = {key: field.default for key, field in ReadSettings.model_fields.items()}
     reading = load_settings(folder.config, **reset | {"train_data": []} | flags)
     task = None
-    if flags.get("labels"):
+    if flags.get("labels") is not None:
         task = read_labels(
             reading.replace(kind="classification"), ClassifierRecord.read(folder.path)
         )

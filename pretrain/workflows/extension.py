@@ -61,6 +61,11 @@ def extend(run: str | Path, **settings: Any) -> Path:
     A classifier's run also takes `labels`, and keeps its model if the new one is worse.
     """
     folder = RunFolder(run)
+    if not folder.has_started and folder.verdict.exists():
+        raise UserError(
+            "extend takes labels only if each row has one text and one class. For this kind of "
+            "task, train a new run on all the labels."
+        )
     if folder.spec().is_classifier:
         unfit = sorted(settings.keys() - {*CLASSIFIER_SETTINGS, *RUN_SETTINGS})
         if unfit:

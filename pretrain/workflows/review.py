@@ -26,6 +26,7 @@ from pretrain.storage.origin import starting_model
 from pretrain.storage.run_folder import RunFolder
 from pretrain.verdict.classifier_record import ClassifierRecord
 from pretrain.verdict.verdict import PRETRAIN
+from pretrain.workflows.classifier_inputs import review_reason
 from pretrain.workflows.classify import starting_model_for
 
 log = logging.getLogger(__name__)
@@ -129,7 +130,7 @@ def _review_run(run: RunFolder, to: Path, settings: ReviewSettings) -> None:
         Entry(labelled[row - len(classes)], CHECK, classes[suggestion], confidence)
         for _, row, suggestion, confidence in suspect_labels(known, vectors, labels, len(classes))
     ]
-    suspects.sort(key=lambda entry: _was_checked(entry.row))
+    suspects.sort(key=lambda entry: review_reason(entry.row) == CHECK)
     entries = suspects[: max(settings.rows - len(pool), (settings.rows + 1) // 2)]
     if left_out := len(suspects) - len(entries):
         log.info(f"{left_out:,} more labels are doubtful. A larger --rows lists them.")
@@ -141,11 +142,6 @@ def _review_run(run: RunFolder, to: Path, settings: ReviewSettings) -> None:
         for row, answer in zip(chosen, answers, strict=True):
             entries.append(Entry(row, LABEL, answer["prediction"], answer["confidence"]))
     _write(to, entries, record.text_key, record.label_key)
-
-
-def _was_checked(row: StoredRow) -> bool:
-    """Return whether the row has already come back from a sheet, as a label to check."""
-    return row.cells.get(review_columns(row.cells).get("reason", "")) == CHECK
 
 
 def _sample(rows: Iterable[StoredRow]) -> list[StoredRow]:

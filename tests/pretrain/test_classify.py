@@ -498,3 +498,28 @@ def test_a_test_file_may_have_a_class_with_no_label(sheet, tmp_path):
     run = kit.train(tmp_path / "run", **sheet | {"labels": str(tmp_path / "task")})
     assert read(run, "model/task.json")["labels"] == CLASSES
     assert read(run, "verdict.json")["score"] == pytest.approx(accuracy(run, rows))
+
+
+@pytest.mark.slow
+def test_the_old_file_does_not_undo_a_correction(sheet, tmp_path):
+    text, label = LABELLED[0]
+    wrong = [(text, "loan"), *LABELLED[1:], (UNLABELLED[0], "")]
+    file = write_csv(tmp_path / "t.csv", wrong)
+    run = kit.train(tmp_path / "run", **sheet | {"labels": file})
+    # One unlabelled row is too few to move the thresholds.
+    assert len(set(read(run, "model/task.json")["fitted"]["acceptance"]["thresholds"])) > 1
+    pretrain.extend(run, labels=[(text, label)], name="corrected")
+    pretrain.extend(run, labels=write_csv(tmp_path / "t.csv", wrong + FEBRUARY), name="grown")
+    assert [row["label"] for row in stored_rows(run, "grown") if row["text"] == text] == [label]
+    assert version(run)["promotion"]["corrected_labels"] == 0
+
+
+@pytest.mark.slow
+def test_other_labels_may_follow_a_command_that_failed_before_training(
+    sheet, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("pretrain.training.step.Engine.__init__", lambda *_: 1 / 0)
+        kit.train(tmp_path / "run", **sheet)
+    run = kit.train(tmp_path / "run", **sheet | {"labels": LABELLED})
+    assert [each["name"] for each in read(run, "classifier.json")["versions"]] == ["labels"]
