@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from pydantic import create_model
 
 from data_utils.support.options import Parser, Section
-from pretrain.commands.usage import command_parser as command_parser
 from pretrain.planning.loading import Values, load_task_modules, merged, task_options_section
 from pretrain.planning.settings import SECTIONS, Settings
 from pretrain.storage.config import read_file
