@@ -39,7 +39,7 @@ class Case(NamedTuple):
     pool_has_others: bool = True
     long_tail: bool = False
     wrong_share: float = 0.0
-    pool_rows: int = 0  # Give --train-data a file with so many distinct rows.
+    pool_rows: int = 0  # Add so many distinct unlabelled rows to the file.
 
 
 BANKING = "intents/banking77"
@@ -166,10 +166,8 @@ def measure(name: str, seed: int, options: argparse.Namespace) -> dict[str, floa
     labelled, pool, scored = draw(case, seed, options)
     rows = [*labelled, *((text, "") for text in pool)]
     arguments = ["--config", "classify.yaml", "--save", str(folder / "run"), *options.flags]
+    rows += ((f"{pool[row % len(pool)]} (ticket {row})", "") for row in range(case.pool_rows))
     arguments += ["--labels", write(folder / "sheet.csv", ["text", "label"], rows)]
-    if case.pool_rows:
-        texts = ([f"{pool[row % len(pool)]} (ticket {row})"] for row in range(case.pool_rows))
-        arguments += ["--train-data", write(folder / "more.csv", ["text"], texts)]
     cost = run_product(arguments, folder / "log.txt")
 
     accuracy = accuracy_of(folder / "run", scored)

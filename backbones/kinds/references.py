@@ -26,6 +26,13 @@ def word_vectorizer() -> Any:
     )
 
 
+def character_vectorizer() -> Any:
+    """Return a scikit-learn TF-IDF vectorizer of the character n-grams within words."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    return TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
+
+
 def tuned_tfidf(
     data: TaskData,
     targets_of: Callable[[list[Any]], np.ndarray],

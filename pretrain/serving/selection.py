@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 from sklearn.cluster import KMeans
-from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import normalize
 
 from backbones.kinds.calibration import best_temperature
+from backbones.kinds.references import character_vectorizer
 
 SHARPNESS = 3.0  # The kernel is exp(SHARPNESS x (cosine - 1)).
 TFIDF_SHARE = 0.25  # Of that cosine, when labels are checked.
@@ -45,8 +45,7 @@ def suspect_labels(
 
     The first `classes` texts are the classes' names, which serve only as evidence.
     """
-    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
-    tfidf = characters.fit_transform(texts)
+    tfidf = character_vectorizer().fit_transform(texts)
     found = []
     for rows in _blocks(len(labels), classes):
         wording = (tfidf[rows] @ tfidf[rows].T).toarray()

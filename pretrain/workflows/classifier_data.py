@@ -1,5 +1,6 @@
 """The texts of one version of a classifier, and their vectors under any of its models."""
 
+import gc
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -116,6 +117,7 @@ class ClassifierTexts:
         return Teachers(texts, views, self.labels[numbers], len(self.classes))
 
     def _load(self, folder: Path) -> Any:
+        gc.collect()  # A model has reference cycles, which would keep the earlier ones in memory.
         with torch.random.fork_rng([]):
             model = ModelFolder(folder).load("AutoModel")
         speed_up(model)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import regex
@@ -23,6 +23,7 @@ from data_utils.labelled.splitting import deal, group_values, row_digest, row_gr
 from data_utils.labelled.task import read_task
 from data_utils.labelled.writing import is_formula
 from data_utils.near_copies import copies_among
+from data_utils.readers.cells import has_text
 from data_utils.readers.columns import CHECK, LABEL, review_columns
 from data_utils.readers.labels import fold_label
 from data_utils.readers.table import NO_LABEL
@@ -42,6 +43,7 @@ from pretrain.workflows.finetune import SHARED_SETTINGS
 
 log = logging.getLogger(PROGRESS)
 
+T = TypeVar("T")
 MAX_CHARACTERS = 4000  # Of one text. A row of the longest length holds fewer.
 # These bound the sample of unlabelled text before it is tokenised.
 SHORT_TEXT_TOKENS, LONG_TOKEN_CHARACTERS, COUNTED_CHARACTERS = 8, 8, 1024
@@ -109,7 +111,9 @@ def read_given(task: TaskFiles | None, settings: Settings) -> GivenRows:
         # Those rows are not skipped here, but kept as unlabelled text.
         unlabelled = f"{task.splits['train'].files[0].name} {NO_LABEL}"
         given.notes = [note for note in task.notes if unlabelled not in note]
-    given.unlabelled = sample_unlabelled(own, settings)
+    given.unlabelled = sample_unlabelled(
+        chain(own, _documents(settings)), settings.unlabelled_tokens
+    )
     return given
 
 
@@ -136,16 +140,15 @@ def _documents(settings: Settings) -> Iterator[StoredRow]:
     yield StoredRow(text, None, "unlabelled", {})
 
 
-def sample_unlabelled(rows: Iterable[StoredRow], settings: Settings) -> list[StoredRow]:
-    """Sample these rows and `train_data`, for at least `unlabelled_tokens`, in bounded memory.
+def sample_unlabelled(rows: Iterable[StoredRow], tokens: int) -> list[StoredRow]:
+    """Return a sample of the rows that has at least that many tokens, in bounded memory.
 
     The distinct texts are ordered by their hash, so the order of the rows does not matter.
     """
-    tokens = settings.unlabelled_tokens
     heap: list[tuple[int, str]] = []
     kept: dict[str, StoredRow] = {}
-    for row in chain(rows, _documents(settings)):
-        if row.text.strip() and row.text not in kept:
+    for row in rows:
+        if has_text(row.text) and row.text not in kept:
             key = hashlib.blake2b(row.text.encode(errors="replace"), digest_size=8).digest()
             heapq.heappush(heap, (int.from_bytes(key), row.text))
             kept[row.text] = row
@@ -153,10 +156,11 @@ def sample_unlabelled(rows: Iterable[StoredRow], settings: Settings) -> list[Sto
             del kept[heapq.heappop(heap)[1]]
     sample = [kept[text] for _, text in sorted(heap, reverse=True)]
     sizes = (min(len(row.text), COUNTED_CHARACTERS) for row in sample)
-    return _within(sample, sizes, tokens * LONG_TOKEN_CHARACTERS)
+    return within_budget(sample, sizes, tokens * LONG_TOKEN_CHARACTERS)
 
 
-def _within(rows: list[StoredRow], sizes: Iterable[int], budget: int) -> list[StoredRow]:
+def within_budget(rows: list[T], sizes: Iterable[int], budget: int) -> list[T]:
+    """Return the first rows whose sizes fit the budget."""
     return rows[: sum(total <= budget for total in accumulate(sizes))]
 
 
@@ -269,9 +273,7 @@ def _with_roles(
     rows: list[StoredRow], roles: dict[str, Role], settings: Settings
 ) -> list[StoredRow]:
     """Hold out a share of the rows that have no role yet. Copies and groups stay together."""
-    texts, records = [(row.text,) for row in rows], [row.cells for row in rows]
-    split = Split([Path(str(settings.labels))], texts, [], records=records)
-    groups = row_groups(split, settings.group_key)
+    groups = row_groups(as_split(rows, settings), settings.group_key)
     digests = [row_digest([text_identity(row)]) for row in rows]
     stored: dict[str, str] = {row_digest([text]): role for text, role in roles.items()}
     # If each class has only one row, some classes must be held out entirely.
@@ -285,19 +287,26 @@ def _with_roles(
     )
 
 
+def as_split(rows: list[StoredRow], settings: Settings) -> Split:
+    """Return the rows' texts and cells, without their labels."""
+    records = [row.cells for row in rows]
+    return Split([Path(str(settings.labels))], [(row.text,) for row in rows], [], records=records)
+
+
 def as_task(rows: list[StoredRow], settings: Settings) -> TaskData:
     """Return the labelled rows as a task, whose dev set is the held-out rows."""
-    file = Path(str(settings.labels))
     classes = sorted({row.label for row in rows if row.label})
     numbers = {name: number for number, name in enumerate(classes)}
     splits: dict[str, Split] = {}
     for name, role in ROLES.items():
         if own := [row for row in rows if row.role == role and row.label]:
-            texts, labels = [(row.text,) for row in own], [numbers[str(row.label)] for row in own]
-            split = Split([file], texts, labels, records=[row.cells for row in own])
+            labels = [numbers[str(row.label)] for row in own]
+            split = replace(as_split(own, settings), labels=labels)
             groups = group_values(split, settings.group_key) if settings.group_key else ()
             splits[name] = replace(split, groups=groups)
-    return TaskData.of_user(Classification.new_task(file.stem, classes), splits)
+    return TaskData.of_user(
+        Classification.new_task(Path(str(settings.labels)).stem, classes), splits
+    )
 
 
 def join_unlabelled(
@@ -315,4 +324,4 @@ def join_unlabelled(
     rows = [row for row, is_copy in zip(rows, are_copies, strict=True) if not is_copy]
     tokens = tokenizer.encode_batch([row.text[:MAX_CHARACTERS] for row in rows])
     sizes = (min(len(ids) + FRAME, int(settings.seq_length)) for ids, _ in tokens)
-    return _within(rows, sizes, settings.unlabelled_tokens)
+    return within_budget(rows, sizes, settings.unlabelled_tokens)

@@ -22,7 +22,6 @@ from backbones import sentence
 from backbones.families import family_of
 from backbones.loading import MLM_HEAD, untrained_heads
 from backbones.model_folder import ModelFolder
-from data_utils.labelled.splits import Split
 from data_utils.labelled.splitting import row_groups
 from data_utils.support.errors import UserError
 from data_utils.tokenizing.tokenizer import Tokenizer
@@ -32,7 +31,7 @@ from pretrain.storage.classifier_rows import StoredRow
 from pretrain.text.documents import FRAME
 from pretrain.verdict.classifier_record import ClassifierRecord, StagePlan
 from pretrain.workflows.classifier_data import ClassifierTexts, lower_depth
-from pretrain.workflows.classifier_inputs import MAX_CHARACTERS
+from pretrain.workflows.classifier_inputs import MAX_CHARACTERS, as_split
 
 log = logging.getLogger(__name__)
 
@@ -133,14 +132,15 @@ def frozen_in_self_training(start: ModelFolder, settings: Settings) -> int:
     return lower_depth(config.num_hidden_layers)
 
 
-def choose_teachers(texts: ClassifierTexts, start: Path, group_key: str | None) -> dict[str, Any]:
+def choose_teachers(texts: ClassifierTexts, start: Path, settings: Settings) -> dict[str, Any]:
     """Cross-validate on the starting model's vectors whether the names and TF-IDF may help."""
     known = texts.labelled(names=True, holds_out=True)
     teachers = texts.teachers(known, texts.encode(start, known))
-    records = [texts.rows[text].cells for text in texts.train]
-    split = Split([], [(texts.texts[text],) for text in texts.train], [], records=records)
+    groups = row_groups(
+        as_split([texts.rows[text] for text in texts.train], settings), settings.group_key
+    )
     # One row of each group is enough, and keeps copies from being on both sides of a fold.
-    rows = len(texts.names) + np.array([group[0] for group in row_groups(split, group_key)])
+    rows = len(texts.names) + np.array([group[0] for group in groups])
     if len(rows) < 2:
         return {"uses_names": True, "uses_tfidf": False}
     with_names = teachers.cross_validate(teachers.frozen, rows, texts.names)

@@ -107,7 +107,7 @@ class ClassifierRun:
             frozen_layers=plan.frozen_in_self_training(self.start, settings),
             teacher=settings.teacher,
             stages=[],
-            **plan.choose_teachers(texts, self.start.path, settings.group_key),
+            **plan.choose_teachers(texts, self.start.path, settings),
         )
         new_share = sum(map(len, label_changes(rows, earlier))) / labels if previous else None
         record.stages = plan.plan_stages(record, texts, settings, new_share)

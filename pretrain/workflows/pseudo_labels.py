@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from scipy import sparse
 from scipy.special import softmax
-from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_union
 from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
 
-from backbones.kinds.references import word_vectorizer
+from backbones.kinds.references import character_vectorizer, word_vectorizer
+from pretrain.serving.selection import centred
 
 VIEW_WEIGHT = 0.7  # Of each further vector of a text in the features, where the first has 1.
 NEIGHBOURS = 8
@@ -46,7 +46,7 @@ class Teachers:
         self.texts = texts
         self.labels = labels
         self.classes = classes
-        self.pooled, *others = (normalize(view - view.mean(0)) for view in views)
+        self.pooled, *others = map(centred, views)
         self.features = normalize(np.hstack([self.pooled, VIEW_WEIGHT * np.hstack(others)]))
 
     def frozen(self, known: np.ndarray) -> np.ndarray:
@@ -136,8 +136,8 @@ class Teachers:
 
     @cached_property
     def _tfidf(self) -> Any:
-        characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
-        return normalize(make_union(word_vectorizer(), characters).fit_transform(self.texts))
+        vectorizer = make_union(word_vectorizer(), character_vectorizer())
+        return normalize(vectorizer.fit_transform(self.texts))
 
 
 def _balanced(probabilities: np.ndarray, strength: float) -> np.ndarray:

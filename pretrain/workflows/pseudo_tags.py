@@ -6,7 +6,7 @@ only a word's spelling, whose mistakes are different (co-training; Blum and Mitc
 
 import sys
 from collections.abc import Iterator
-from itertools import accumulate, chain
+from itertools import chain
 
 import numpy as np
 from more_itertools import split_after
@@ -21,7 +21,7 @@ from data_utils.labelled.seen import are_copies
 from data_utils.labelled.splits import Split, TaskData, Texts
 from pretrain.planning.settings import Settings
 from pretrain.storage.classifier_rows import StoredRow
-from pretrain.workflows.classifier_inputs import sample_unlabelled
+from pretrain.workflows.classifier_inputs import sample_unlabelled, within_budget
 
 SENTENCE_ENDS = set(".!?。！？")
 TEMPERATURE = 2.0  # A tagger that was trained on few labels is overconfident.
@@ -43,13 +43,13 @@ def unlabelled_sentences(
             for part in split_after(words, SENTENCE_ENDS.__contains__) if is_long else [words]:
                 yield StoredRow(" ".join(part), None, "unlabelled", {})
 
-    rows = sample_unlabelled(sentences(), settings.replace(train_data=[]))
+    rows = sample_unlabelled(sentences(), settings.unlabelled_tokens)
     sample = [tuple(row.text.split()) for row in rows]
     known = [data.train, *data.dev.values(), *data.test.values()]
     copies = are_copies(sample, [words for split in known for words in split.texts])
     sample = [words for words, is_copy in zip(sample, copies, strict=True) if not is_copy]
     sizes = (len(tokenization.tokenizer.tokenize(" ".join(words))) for words in sample)
-    return sample[: sum(total <= settings.unlabelled_tokens for total in accumulate(sizes))]
+    return within_budget(sample, sizes, settings.unlabelled_tokens)
 
 
 def _paragraphs(settings: Settings) -> Iterator[str]:

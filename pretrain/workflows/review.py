@@ -1,11 +1,8 @@
 """Writes a sheet for a person: the labels to check, and the rows to label next."""
 
-import heapq
 import logging
-import random
 import shlex
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -13,7 +10,7 @@ import numpy as np
 
 from backbones.model_folder import ModelFolder
 from data_utils.labelled.writing import write_rows
-from data_utils.readers.cells import cell_text, has_text, match_keys
+from data_utils.readers.cells import cell_text, match_keys
 from data_utils.readers.columns import CHECK, LABEL, REVIEW_KEYS, TEXT_KEYS, review_columns
 from data_utils.readers.options import Decoding
 from data_utils.support.errors import UserError
@@ -26,14 +23,14 @@ from pretrain.storage.origin import starting_model
 from pretrain.storage.run_folder import RunFolder
 from pretrain.verdict.classifier_record import ClassifierRecord
 from pretrain.verdict.verdict import PRETRAIN
-from pretrain.workflows.classifier_inputs import review_reason
+from pretrain.workflows.classifier_inputs import review_reason, sample_unlabelled
 from pretrain.workflows.classify import starting_model_for
 
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".xlsx", ".csv", ".jsonl")
-# Rows to label are chosen from a sample of at most this size, by the beginning of each text.
-MAX_POOL_ROWS, MAX_POOL_CHARACTERS, READ_CHARACTERS = 20_000, 1_500_000, 1000
+# Rows to label are chosen from a sample of about this size, by the beginning of each text.
+POOL_TOKENS, READ_CHARACTERS = 200_000, 1000
 
 
 class ReviewSettings(Decoding):
@@ -76,11 +73,12 @@ def _review_text(source: Path, to: Path, settings: ReviewSettings) -> None:
         return next(iter(match_keys(list(cells), [(LABEL,)])), LABEL)
 
     records = (cells for chunk in table.chunks() for _, cells in chunk)
-    pool = _sample(
+    rows = (
         StoredRow(cell_text(cells.get(text_key)), None, "unlabelled", cells)
         for cells in records
         if not cell_text(cells.get(label_key(cells)))
     )
+    pool = sample_unlabelled(rows, POOL_TOKENS)
     table.file.warn_of_skipped()
     if not pool:
         raise UserError(
@@ -110,7 +108,7 @@ def _review_run(run: RunFolder, to: Path, settings: ReviewSettings) -> None:
     labelled = [row for row in stored if row.role in ("train", "held_out")]
     # Copies of a row would vouch for each other.
     labelled = list({(row.text, row.label): row for row in labelled}.values())
-    pool = _sample(row for row in stored if row.role == "unlabelled")
+    pool = sample_unlabelled((row for row in stored if row.role == "unlabelled"), POOL_TOKENS)
 
     from pretrain.serving.selection import most_informative, suspect_labels
     from pretrain.workflows.classifier_data import as_words
@@ -144,16 +142,6 @@ def _review_run(run: RunFolder, to: Path, settings: ReviewSettings) -> None:
     _write(to, entries, record.text_key, record.label_key)
 
 
-def _sample(rows: Iterable[StoredRow]) -> list[StoredRow]:
-    """Return a random sample of the rows, with distinct texts, in bounded memory."""
-    rng = random.Random(0)
-    filled = (row for row in rows if has_text(row.text))
-    sample = heapq.nsmallest(MAX_POOL_ROWS, filled, key=lambda _: rng.random())
-    sample = list({row.text: row for row in sample}.values())
-    sizes = accumulate(min(len(row.text), READ_CHARACTERS) for row in sample)
-    return sample[: sum(size <= MAX_POOL_CHARACTERS for size in sizes)]
-
-
 def _encode(folder: Path, texts: Sequence[str], settings: ReviewSettings) -> np.ndarray:
     from backbones.device import choose_device
     from backbones.embedder import Embedder
@@ -176,9 +164,8 @@ def _write(to: Path, entries: list[Entry], text_key: str, label_key: str) -> Non
     for row, *_ in entries:
         stale = review_columns(row.cells).values()
         cells = {key: cell for key, cell in row.cells.items() if key not in stale}
-        if (
-            text_key not in cells
-        ):  # It came from another file, which may call that column otherwise.
+        # A row from another file may have its text under another name.
+        if text_key not in cells:
             cells = {key: cell for key, cell in cells.items() if cell != row.text}
         cells |= {text_key: row.text, label_key: row.label or ""}
         rows.append({renamed.get(key, key): cell for key, cell in cells.items()})

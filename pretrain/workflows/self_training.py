@@ -19,7 +19,7 @@ from backbones import sentence
 from backbones.embedder import Embedder
 from backbones.folders import TRAINING_ROWS
 from backbones.model_folder import ModelFolder
-from data_utils.labelled.splits import Split, TaskData
+from data_utils.labelled.splits import TaskData
 from data_utils.support.console import PROGRESS
 from glue_eval.reading.training_rows import record_training_rows
 from pretrain.planning.settings import Settings
@@ -30,6 +30,7 @@ from pretrain.tasks.distil import student_file
 from pretrain.training.distributed import World
 from pretrain.training.model import Model
 from pretrain.verdict.classifier_record import ClassifierRecord, StagePlan
+from pretrain.workflows.classifier_inputs import as_split
 from pretrain.workflows.classifier_plan import LABEL_REPEATS, token_dropout
 from pretrain.workflows.classifier_scores import VersionScoring, kind_for
 from pretrain.workflows.pseudo_labels import most_confident_first
@@ -177,8 +178,8 @@ class SelfTraining:
         # With this similarity, the head's outputs are not normalised.
         files[sentence.GENERAL] = json.dumps({"similarity_fn_name": "dot"}).encode()
         files |= student_file(start, kind_for(self.record).describe(length) | {"fitted": {}})
-        texts = [(row.text,) for row in self.texts.rows if row.role in ("train", "held_out")]
-        labelled = TaskData(self.scoring.data.task, Split([], texts, []))
+        rows = [row for row in self.texts.rows if row.role in ("train", "held_out")]
+        labelled = TaskData(self.scoring.data.task, as_split(rows, self.settings))
         with tempfile.TemporaryDirectory() as scratch:
             record_training_rows(Path(scratch), labelled, start.path)
             return files | {TRAINING_ROWS: Path(scratch, TRAINING_ROWS).read_bytes()}
