@@ -26,7 +26,7 @@ from pretrain.workflows.classifier_inputs import MAX_CHARACTERS
 from pretrain.workflows.pseudo_labels import Teachers
 
 NO_LABEL = -1
-TOKENS_AT_ONCE = 20_000  # This bounds the memory for token states in fp32.
+TOKENS_AT_ONCE = 10_000  # This bounds the memory for token states in fp32.
 
 
 def lower_depth(layers: int) -> int:

@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import logging
+import pickle
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -114,7 +115,8 @@ def read_given(task: TaskFiles | None, settings: Settings) -> GivenRows:
     given.unlabelled = sample_unlabelled(
         chain(own, _documents(settings)), settings.unlabelled_tokens
     )
-    return given
+    # The originals lie scattered among the rows of a large file, and would pin all their memory.
+    return pickle.loads(pickle.dumps(given))
 
 
 def _rows_of(split: Split, role: Role, task: TaskFiles) -> Iterator[StoredRow]:

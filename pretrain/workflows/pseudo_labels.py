@@ -46,12 +46,14 @@ class Teachers:
         self.texts = texts
         self.labels = labels
         self.classes = classes
-        self.pooled, *others = map(centred, views)
-        self.features = normalize(np.hstack([self.pooled, VIEW_WEIGHT * np.hstack(others)]))
+        self.width = views[0].shape[1]
+        self.features = np.hstack([centred(view) for view in views])
+        self.features[:, self.width :] *= VIEW_WEIGHT
+        normalize(self.features, copy=False)
 
     def frozen(self, known: np.ndarray) -> np.ndarray:
         """Fit a linear model to the first view of the texts numbered `known`."""
-        return self._linear(self.pooled, known)
+        return self._linear(normalize(self.features[:, : self.width]), known)
 
     def tfidf(self, known: np.ndarray) -> np.ndarray:
         """Fit a linear model to their words, word pairs and character n-grams."""
