@@ -69,7 +69,7 @@ class Acceptance:
         if point is not None:
             return self.thresholds[point]
         best = math.floor(100 * max(self.lows)) / 100
-        other = f" --min-accuracy {best:g} is the most that it can promise now." if best else ""
+        other = f" For its surest rows, it can now promise --min-accuracy {best:g}." if best else ""
         raise UserError(f"{self.shortfall(accuracy)}{other}")
 
     def shortfall(self, accuracy: float) -> str:
@@ -92,7 +92,7 @@ class Acceptance:
             f"there are too few labels to promise {100 * accuracy:g}% accuracy. That would take "
             f"about {needed:,} held-out rows, and there are {self.rows:,}. --labels holds out a "
             f"fifth, so label about {HELD_OUT_ONE_IN * (needed - self.rows):,} more rows, chosen "
-            "at random."
+            "at random. That is a rough estimate."
         )
 
 

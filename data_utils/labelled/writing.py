@@ -137,7 +137,7 @@ def _write_excel(path: Path, table: Iterable[list[Any]]) -> None:
         return cell
 
     book = Workbook(write_only=True)
-    sheet = book.create_sheet("Predictions")
+    sheet = book.create_sheet("Rows")
     try:
         for number, row in enumerate(table):
             check_fits_excel(number, row)

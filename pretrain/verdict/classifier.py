@@ -31,7 +31,7 @@ REVIEW = NextStep(
     arguments="review RUN --to review.xlsx",
 )
 LABEL_MORE = NextStep(
-    text="Label more rows, chosen at random, and add them.",
+    text="Label more rows, chosen at random, in a file such as MORE.csv, and add them.",
     arguments="extend RUN --labels MORE.csv",
 )
 CORRECT = NextStep(
@@ -152,19 +152,21 @@ def _add_promotion(verdict: Verdict, name: str, change: Promotion) -> None:
     verdict.promoted, verdict.previous = change.promoted, change.previous
     earlier = f"'{change.previous_name}'"
     comparison = (
-        f"On the same rows, {earlier} is right {change.previous:.0%} of the time. Of those rows, "
-        f"{change.broken:,} were right and are now wrong, and {change.fixed:,} were wrong and are "
-        "now right."
+        f"On the same rows, {earlier} is right {change.previous:.0%} of the time. Rows that "
+        f"were right and are now wrong: {change.broken:,}. Rows that were wrong and are now right: "
+        f"{change.fixed:,}."
     )
     added = f"It adds {change.new_labels:,} labels and corrects {change.corrected_labels:,}."
     if change.new_classes:
         added += f" Its new classes are {list_names(change.new_classes)}."
     if change.promoted:
-        verdict.answer = f"'{name}' is now the run's model. {verdict.answer}"
+        verdict.answer = f"The new version, '{name}', is now the run's model. {verdict.answer}"
         verdict.notes[:0] = [comparison, added]
         return
     cause = "many of its new labels look wrong" if change.labels_look_wrong else "it is worse"
-    verdict.answer = f"'{name}' was not promoted, because {cause}. {verdict.answer}"
+    verdict.answer = (
+        f"The new version, '{name}', was not promoted, because {cause}. {verdict.answer}"
+    )
     kept = (
         f"{earlier} is still the run's model, and the next extend starts from it, without these "
         f"labels or this text. To try '{name}' anyway, give it to predict or export as --stage."

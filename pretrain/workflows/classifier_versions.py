@@ -87,7 +87,7 @@ class ClassifierRun:
         unlabelled = len(texts.unlabelled) if len(texts.unlabelled) >= plan.MIN_UNLABELLED else 0
         logging.getLogger(PROGRESS).info(
             f"Learning from {labels:,} labels and {unlabelled:,} unlabelled texts. "
-            f"{len(texts.held_out):,} of the labels first score the model, and then train it too."
+            f"{len(texts.held_out):,} labels are held out for scoring; the final model uses all."
         )
         automatic = plan.automatic_settings(texts, self.start, length, self.world.size)
         automatic = previous.automatic if previous else automatic

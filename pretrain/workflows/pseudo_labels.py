@@ -127,7 +127,11 @@ class Teachers:
         """The symmetrically normalised adjacency matrix of the nearest neighbours."""
         features = torch.from_numpy(self.features)
         count, size = min(NEIGHBOURS, len(features) - 1), len(features)
-        nearest = [(block @ features.T).topk(count + 1) for block in features.split(512)]
+        cosines = torch.empty(512, size)  # A new array for each block would fragment the heap.
+        nearest = [
+            torch.mm(block, features.T, out=cosines[: len(block)]).topk(count + 1)
+            for block in features.split(len(cosines))
+        ]
         weights = torch.cat([block.values[:, 1:] for block in nearest]).clamp(min=1e-3) ** 3
         targets = torch.cat([block.indices[:, 1:] for block in nearest])
         places = (np.arange(size).repeat(count), targets.flatten().numpy())

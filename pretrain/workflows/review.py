@@ -181,5 +181,5 @@ def _write(to: Path, entries: list[Entry], text_key: str, label_key: str) -> Non
     checks = sum(entry.reason == CHECK for entry in entries)
     log.info(
         f"The sheet has {checks:,} labels to check and {len(entries) - checks:,} rows to label. "
-        f"Correct or fill in its column '{renamed.get(label_key, label_key)}'."
+        f"Correct or fill in its column '{renamed.get(label_key, label_key)}', starting at the top."
     )

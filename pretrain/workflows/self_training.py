@@ -74,7 +74,7 @@ class SelfTraining:
         if not number and self.is_untrained:
             self._initialise(model)
         if stage.unlabelled_share and record.frozen_layers and not self.scoring.lower:
-            log.info(f"Encoding {len(self.texts.trainable):,} texts")
+            log.info("Encoding the texts")
             first = self._encoder(record.stages[0].name)
             self.scoring.lower = self.texts.lower_layers(first, record.frozen_layers)
         self.task.lower_layers = self.scoring.lower
