@@ -55,15 +55,18 @@ def file_sha256(path: Path) -> str:
 
 
 @contextmanager
-def atomic_write(target: Path, *, replace: bool = True) -> Iterator[Path]:
+def atomic_write(
+    target: Path, *, replace: bool = True, keeps_modes: bool = False
+) -> Iterator[Path]:
     """Yield a draft path for a file or folder, and rename it to `target` on success.
 
     With `replace=False`, a folder that appeared in the meantime is kept and our copy is dropped.
+    With `keeps_modes`, private files stay private.
     """
     with errors_naming(target), scratch_folder(target.parent) as scratch:
         draft = scratch / target.name
         yield draft
-        flush(scratch)
+        flush(scratch, keeps_modes)
         replaces_folder = replace and target.is_dir()
         if not (replaces_folder and _exchange(draft, target)):
             if replaces_folder:
@@ -80,10 +83,13 @@ def atomic_write(target: Path, *, replace: bool = True) -> Iterator[Path]:
 def atomic_update(folder: Path) -> Iterator[Path]:
     """Yield a copy of a folder to change, which takes the folder's place on success."""
     folder = folder.resolve()
-    with atomic_write(folder) as draft:
+    with atomic_write(folder, keeps_modes=True) as draft:
         if folder.exists():
             shutil.copytree(folder, draft, symlinks=True)
-        yield draft
+        try:
+            yield draft
+        except UserError as error:
+            raise UserError(str(error).replace(str(draft), str(folder))) from None
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -203,11 +209,11 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
         yield scratch
 
 
-def flush(scratch: Path) -> None:
+def flush(scratch: Path, keeps_modes: bool = False) -> None:
     """Sync the drafts to disk, so that a power cut after the rename cannot leave empty files."""
     file_mode = scratch.stat().st_mode & 0o666
     for path in scratch.rglob("*"):
-        if path.is_file():
+        if path.is_file() and not keeps_modes:
             with suppress(OSError):  # Some libraries write private files. Some mounts lack modes.
                 path.chmod(file_mode)
         _fsync(path)

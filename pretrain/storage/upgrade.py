@@ -81,7 +81,7 @@ def run_record(stored: Stored, run: Path) -> Stored:
         "automatic": {
             **{name: asked[0][name] for name in ("lr", "batch_size", "seq_length")},
             "train_tokens": sum(map(_tokens, main)),
-            "blend_cost": 0,
+            "blend_cost": 0.0,
         },
         "stages": stages,
         "asked": None if stages == asked else asked,

@@ -63,7 +63,7 @@ MIN_UNLABELLED = 50  # Fewer texts are not worth a round.
 # A step takes the larger number of texts, or fewer down to the smaller if they exceed the tokens.
 TEXTS_PER_STEP, STEP_TOKENS = (8, 32), 1024
 TOKEN_DROPOUT = 0.15  # With MLM, the masks are the noise instead.
-TOP_LR_FACTOR = 6  # The top layers train at a higher rate when they train alone.
+TOP_LR_FACTOR, MAX_TOP_LR = 6, 1e-3  # The top layers take a higher rate when they train alone.
 SHORT_ROW, LONG_ROW = 128, 256
 MAX_TRUNCATED = 0.05  # Rows are long if short ones would truncate more of the labelled texts.
 NAMES_HANDICAP = 0.02  # The class names are dropped if they cost more accuracy than this.
@@ -166,6 +166,8 @@ def plan_stages(
     step_tokens = int(settings.batch_size) * int(settings.seq_length)
     # The special tokens are never deleted.
     lengths = texts.lengths - token_dropout(settings) * (texts.lengths - FRAME)
+    lr = float(settings.lr)
+    top_lr = max(min(TOP_LR_FACTOR * lr, MAX_TOP_LR), lr)
     stages = []
     for stage in recipe if record.unlabelled else WITHOUT_TEXT:
         labelled = texts.labelled(names=record.uses_names, holds_out=stage.holds_out)
@@ -180,7 +182,7 @@ def plan_stages(
         plan = StagePlan(
             name=record.name + stage.suffix,
             tokens=math.ceil(tokens / step_tokens) * step_tokens,
-            lr=float(settings.lr) * (TOP_LR_FACTOR if trains_top else 1),
+            lr=top_lr if trains_top else lr,
             holds_out=stage.holds_out,
             unlabelled_share=stage.unlabelled_share,
         )

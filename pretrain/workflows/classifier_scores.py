@@ -20,7 +20,7 @@ from pretrain.workflows.classifier_inputs import label_changes
 
 # Unlabelled texts show how much surer the final model is, if there are enough of them.
 MIN_CALIBRATION_TEXTS, CALIBRATION_TEXTS = 100, 1000
-SIGNIFICANCE = 0.05
+LIKELIHOOD_RATIO = 20  # By which chance must explain the labels better, for them to be wrong.
 
 
 class VersionScoring:
@@ -149,11 +149,12 @@ def kind_for(record: ClassifierRecord) -> Classification:
 def _are_contradicted(
     kind: Classification, fitted: Mapping[str, Any], logits: np.ndarray, rows: list[StoredRow]
 ) -> bool:
-    """Return whether the labels agree with a model less than halfway from chance to its confidence.
+    """Return whether the labels agree with a model as if by chance, and not as it is confident.
 
     Rows that are merely hard pass, since the model is not confident of them.
     """
     agreeing = sum(a == row.label for a, row in zip(kind.decode(logits, ()), rows, strict=True))
     confidence = np.mean(Classification(kind.task, fitted=fitted).confidence(logits, ()))
-    halfway = (confidence + 1 / logits.shape[1]) / 2
-    return bool(binom.cdf(agreeing, len(rows), halfway) < SIGNIFICANCE)
+    chance = 1 / logits.shape[1]
+    by_chance, as_expected = binom.logpmf(agreeing, len(rows), [chance, max(confidence, chance)])
+    return bool(by_chance - as_expected > np.log(LIKELIHOOD_RATIO))

@@ -245,7 +245,7 @@ def test_tfidf_teaches_where_it_beats_the_encoder(embedder, tmp_path):
 def test_the_model_stays_unsure_of_unlabelled_text_that_fits_no_class(sheet, tmp_path):
     rng = random.Random(0)
     others = sorted({" ".join(rng.sample(kit.WORDS, 5)) for _ in range(600)})
-    run = kit.train(tmp_path / "run", **sheet, train_data=others)
+    run = kit.train(tmp_path / "run", **sheet, train_data=others, lr=4e-3)
     predict = pretrain.load_predictor(run)
     strange, familiar = (
         [answer["confidence"] for answer in predict(texts)]

@@ -150,7 +150,7 @@ def test_a_promise_that_the_labels_cannot_support_is_refused(run, tmp_path, comm
     assert status == 2 and not (tmp_path / "out.csv").exists()
     needed = int(re.search(r"would take about ([\d,]+)", error)[1].replace(",", ""))
     assert 0.999**needed <= 0.05  # So many rows with no error would be evidence.
-    assert command(*words, re.search(r"--min-accuracy ([\d.]+) is", error)[1])[0] == 0
+    assert command(*words, re.search(r"promise --min-accuracy (0\.\d+)", error)[1])[0] == 0
     assert command(*words, 95)[0] == 2
 
 

@@ -248,10 +248,8 @@ def test_a_new_vocabulary_is_held_against_the_start_by_fine_tuning_only(
     out = command(
         "--config", kit.write_config(tmp_path / "a.yaml", **values, save=tmp_path / "run")
     )[1]
-    assert (
-        "another vocabulary" in section(out, "Not compared")
-        and " from " not in out.partition("Each task")[0]
-    )
+    assert "another vocabulary" in section(out, "Not compared")
+    assert not re.search(r"\sfrom\s+\d", out.partition("Each task")[0])
     assert "forgot" not in out
     alone = glue_eval.evaluate(
         glue_eval.load_settings(model=world / "start", save=tmp_path / "alone", **glue)

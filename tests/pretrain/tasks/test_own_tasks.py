@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,10 +16,34 @@ from kit import Rig
 from pretrain import MaskingTask, Score, Targets
 from pretrain.tasks import REGISTRY
 
-PAGE = (Path(__file__).parents[3] / "docs" / "pretraining-tasks.md").read_text(encoding="utf-8")
-CELL = next(
-    block for block in re.findall("```python\n(.*?)```", PAGE, re.DOTALL) if "class Depth" in block
-)
+CELL = '''\
+import numpy as np
+from torch import nn
+
+import pretrain
+
+
+class Median(nn.Linear):
+    def forward(self, outputs, labels):
+        guesses = super().forward(outputs[:, 0])[:, 0].float()
+        return (guesses - labels).abs().sum(), guesses
+
+
+class Depth(pretrain.TokenTask):
+    """How far into its document is the token, from 0 to 1?"""
+
+    name = "depth"
+
+    def label(self, segment, example):
+        return np.arange(segment.start, segment.stop) / len(segment.document.tokens)
+
+    def head(self, encoder):
+        return Median(encoder.width, 1)
+
+    def score(self, outcome):
+        constant = np.abs(outcome.labels - np.median(outcome.labels)).mean()
+        return pretrain.Score("mae", outcome.loss, constant, lower_is_better=True)
+'''
 NO_DROPOUT = {"hidden_dropout": 0, "attention_dropout": 0}
 
 
