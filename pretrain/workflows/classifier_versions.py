@@ -73,7 +73,8 @@ class ClassifierRun:
         name = plan.version_name(name, source, self.versions)
         earlier = read_rows(self.folder.path, previous.name) if previous else []
         labelled = join_labels(given, earlier, settings, self.start.path)
-        settings = plan.with_automatic(settings, previous.automatic if previous else {})
+        automatic = previous.automatic if previous else {}
+        settings = plan.with_automatic(settings, automatic)
         length = plan.row_length(
             labelled, self.tokenizer, settings.seq_length, self.start.max_length
         )
@@ -89,9 +90,9 @@ class ClassifierRun:
             f"Learning from {labels:,} labels and {unlabelled:,} unlabelled texts. "
             f"{len(texts.held_out):,} labels are held out for scoring; the final model uses all."
         )
-        automatic = plan.automatic_settings(texts, self.start, length, self.world.size)
-        automatic = previous.automatic if previous else automatic
-        settings = plan.with_automatic(settings, automatic)
+        if not automatic:
+            automatic = plan.automatic_settings(texts, self.start, length, self.world.size)
+            settings = plan.with_automatic(settings, automatic)
         record = ClassifierRecord(
             name=name,
             inputs=given.digest,
