@@ -153,8 +153,6 @@ class Trainer:
         if not self.before_stage:
             return self.plan.steps
         self._stop_if_requested()
-        # The hook may read the previous stage's checkpoint, on any rank.
-        self._world.on_rank_zero(self.saver.wait)
         step = self.plan.step(self.progress.step)
         self.before_stage(step.stage, self.engine.model)
         return step.offset.steps + step.stage.step_count
@@ -262,7 +260,8 @@ class Trainer:
             is_best = progress.valid_loss is not None and progress.valid_loss == progress.best_loss
             if progress.step and (is_best or progress.ends_stage or progress.ended_early):
                 save = True
-        if save and (progress.ended_early or progress.step == self.plan.steps):
+        # A hook may read the previous stage's checkpoint at once, on any rank.
+        if save and (self.before_stage or progress.ended_early or progress.step == self.plan.steps):
             self._save_and_wait()
         elif save and self._world.is_rank_zero:
             self.saver.save(progress, background=True)
