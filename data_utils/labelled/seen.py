@@ -23,7 +23,7 @@ def leave_out_seen(data: TaskData, training: Sequence[Split]) -> None:
                 data.note(f"{split.files[0].name} is the training file, so no row is unseen.")
                 continue
             rows = {row for row, copies in enumerate(are_copies(split.texts, seen)) if copies}
-            sets[name] = _without(data, split, rows, "copy training rows")
+            sets[name] = leave_out_rows(data, split, rows, "copy training rows")
 
 
 def leave_out_pretrained(data: TaskData, seen: Seen) -> None:
@@ -34,16 +34,17 @@ def leave_out_pretrained(data: TaskData, seen: Seen) -> None:
         for name, split in sets.items():
             if split.labels:
                 rows = seen(split.texts) - split.left_out
-                sets[name] = _without(data, split, rows, "were in the pretraining text")
+                sets[name] = leave_out_rows(data, split, rows, "were in the pretraining text")
 
 
-def _without(data: TaskData, split: Split, rows: set[int], why: str) -> Split:
+def leave_out_rows(data: TaskData, split: Split, rows: set[int], why: str) -> Split:
+    """Return the split with these rows left out of its score. `why` says what they do."""
     if not rows:
         return split
     if len(rows | split.left_out) == len(split.texts):
         raise UserError(
             f"the rows of {split.files[0]} {why}, so none is left to score. Give rows that "
-            "training lacks, or set score_seen_rows to score these."
+            "training lacks. In the fine-tuning harness, score_seen_rows scores these."
         )
     data.note(
         f"{len(rows):,} row(s) of {split.files[0].name} {why}, and are left out of the score."

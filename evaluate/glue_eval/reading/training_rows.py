@@ -5,14 +5,13 @@ short, and hold no text.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from backbones.folders import TRAINING_ROWS
-from data_utils.labelled.splits import Split, TaskData
+from data_utils.labelled.seen import leave_out_rows
+from data_utils.labelled.splits import TaskData
 from data_utils.support import files
-from data_utils.support.errors import UserError
 
 FORMAT_VERSION = 1
 DIGITS = 12  # A row is mistaken for one of a million others about once in 300 million times.
@@ -56,17 +55,7 @@ def leave_out_training_rows(data: TaskData, model: Path) -> None:
             used = trained if may_select else trained | selected
             rows = {row for row, digest in enumerate(digests) if digest in used} - split.left_out
             if rows and split.labels:
-                sets[name] = _without(data, split, rows)
-
-
-def _without(data: TaskData, split: Split, rows: set[int]) -> Split:
-    if len(rows | split.left_out) == len(split.texts):
-        raise UserError(
-            f"every row of {split.files[0]} trained or chose this model, so none is left to score. "
-            "Give other rows, or set score_seen_rows to score these."
-        )
-    data.note(f"{len(rows):,} row(s) trained or chose this model, and are not scored.")
-    return replace(split, left_out=split.left_out | rows)
+                sets[name] = leave_out_rows(data, split, rows, "trained or chose this model")
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def score(model, file, save, **options):
     """Score a finished model on a file, and return the number of rows that the notes leave out."""
     settings = load_settings(model=model, extra_tasks=[file], max_epochs=0, save=save, **options)
     results = evaluate(settings)
-    counts = re.findall(r"(\d+) row\(s\) trained or chose", " ".join(results["notes"]))
+    counts = re.findall(r"(\d+) row\(s\) of \S+ trained or chose", " ".join(results["notes"]))
     return results["extra_tasks"]["colours"]["score"], sum(map(int, counts))
 
 
