@@ -87,7 +87,9 @@ class Acceptance:
                 f"rows, even its surest answers are right only about {max(self.accuracies):.0%} of "
                 "the time. It needs more labels, or more consistent ones."
             )
-        needed = 10 * math.ceil(max(min(estimates, default=error_free), 1.2 * self.rows) / 10)
+        # Very few rows give an erratic estimate. It is then assumed that half will be accepted.
+        estimate = min(estimates) if self.rows > error_free else 2 * error_free
+        needed = 10 * math.ceil(max(estimate, 1.2 * self.rows) / 10)
         return (
             f"there are too few labels to promise {100 * accuracy:g}% accuracy. That would take "
             f"about {needed:,} held-out rows, and there are {self.rows:,}. --labels holds out a "

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from more_itertools import chunked
+from more_itertools import chunked, spy
 
 from data_utils.readers.cells import ExcelCell
 from data_utils.readers.reading import Record
@@ -26,6 +26,7 @@ FORMULA = re.compile(
 # Excel's escape for control characters, which XML cannot hold, and for text that looks like it.
 NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 MAX_EXCEL_ROWS, MAX_EXCEL_CHARS = 1_048_575, 32_767
+MEASURED_ROWS, MAX_COLUMN_WIDTH = 100, 80  # The first rows of a workbook set its column widths.
 PARQUET_ROWS_AT_ONCE = 4096
 
 
@@ -118,6 +119,7 @@ def _write_delimited(file: Any, table: Iterable[list[Any]], separator: str) -> N
 def _write_excel(path: Path, table: Iterable[list[Any]]) -> None:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
+    from openpyxl.utils import get_column_letter
 
     def as_cell(value: Any) -> Any:
         if isinstance(value, ExcelCell):
@@ -138,6 +140,10 @@ def _write_excel(path: Path, table: Iterable[list[Any]]) -> None:
 
     book = Workbook(write_only=True)
     sheet = book.create_sheet("Rows")
+    first_rows, table = spy(table, MEASURED_ROWS)
+    for number, column in enumerate(zip(*first_rows, strict=True), 1):
+        width = min(max(len(str(cell)) for cell in column) + 2, MAX_COLUMN_WIDTH)
+        sheet.column_dimensions[get_column_letter(number)].width = width
     try:
         for number, row in enumerate(table):
             check_fits_excel(number, row)

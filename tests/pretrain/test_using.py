@@ -182,6 +182,11 @@ def test_review_lists_wrong_labels_and_a_new_class(run, tmp_path, command, suffi
     assert [row["reason_2"] for row in rows] == ["check"] * 2 + ["label"] * 10
     assert all(not row["reason"] and row["suggestion"] in CLASSES for row in others)
     assert "fraud" in [ANSWERS[row["message"]] for row in others]
+    if suffix == ".xlsx":
+        column = openpyxl.load_workbook(sheet).active.column_dimensions[
+            "ABC"[HEADER.index("message")]
+        ]
+        assert column.width > max(len(row["message"]) for row in rows)
 
     # A suggestion is not a label, and a filled-in sheet is neither ambiguous nor overwritten.
     from data_utils.labelled.task import read_task
@@ -225,6 +230,7 @@ def test_review_picks_the_first_rows_and_they_train_quietly(quick, tmp_path, com
     status, out, err = command(*words)
     assert status == 0 and out.count("How good is it?") == 1 and "loss" not in out + err
     assert "too few labels" in " ".join(out.split()) and "--labels MORE.csv" in out
+    assert "about 120 held-out rows, and there are 5" in " ".join(out.split())
     assert "text: message; label: label" in err and len(err.splitlines()) < 10
     assert "interval of the gain" not in out and "It trained on all 30" not in out
     assert "It trained on all 30" in command(*words, "--verbose")[1]
