@@ -1,6 +1,8 @@
 """Scores a version of a classifier, and decides whether it replaces the current one."""
 
+import logging
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from scipy.stats import binom
 from backbones.kinds.base import Answers
 from backbones.kinds.classification import Classification
 from data_utils.labelled.splits import TaskData
+from data_utils.support.console import PROGRESS
 from pretrain.storage import checkpoint
 from pretrain.storage.classifier_rows import StoredRow, read_rows
 from pretrain.tasks.classify import LowerLayers, head_matrix
@@ -17,6 +20,8 @@ from pretrain.verdict.classifier_record import ClassifierRecord, Promotion
 from pretrain.verdict.measurement import LABELS_ALONE, Measurement
 from pretrain.workflows.classifier_data import ClassifierTexts
 from pretrain.workflows.classifier_inputs import label_changes
+
+log = logging.getLogger(PROGRESS)
 
 # Unlabelled texts show how much surer the final model is, if there are enough of them.
 MIN_CALIBRATION_TEXTS, CALIBRATION_TEXTS = 100, 1000
@@ -36,7 +41,15 @@ class VersionScoring:
     ) -> None:
         self.run, self.start, self.record, self.texts, self.data = run, start, record, texts, data
         self.kind = kind_for(record)
-        self.lower: LowerLayers | None = None  # It holds for this version's stages only.
+
+    @cached_property
+    def lower(self) -> LowerLayers | None:
+        """The outputs of the layers that stay as this version's first stage left them, if any."""
+        if not (self.record.unlabelled and self.record.frozen_layers):
+            return None
+        log.info("Encoding the texts")
+        first = checkpoint.of_stage(self.run, self.record.stages[0].name)
+        return self.texts.lower_layers(first.encoder, self.record.frozen_layers)
 
     def held_out(self) -> Measurement:
         """Score the last model that has not seen the held-out labels, and the other candidates."""

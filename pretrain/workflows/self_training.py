@@ -73,11 +73,7 @@ class SelfTraining:
         stage = record.stages[number]
         if not number and self.is_untrained:
             self._initialise(model)
-        if stage.unlabelled_share and record.frozen_layers and not self.scoring.lower:
-            log.info("Encoding the texts")
-            first = self._encoder(record.stages[0].name)
-            self.scoring.lower = self.texts.lower_layers(first, record.frozen_layers)
-        self.task.lower_layers = self.scoring.lower
+        self.task.lower_layers = self.scoring.lower if stage.unlabelled_share else None
 
         rng = np.random.default_rng([self.settings.seed, number])
         guessed, targets = self.world.on_rank_zero(lambda: self._targets(number))
