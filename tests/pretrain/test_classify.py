@@ -242,6 +242,21 @@ def test_tfidf_teaches_where_it_beats_the_encoder(embedder, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_teachers_vectors_change_the_pseudo_labels(run, sheet, encoder, tmp_path):
+    with pytest.raises(pretrain.UserError, match="absent"):
+        kit.train(tmp_path / "run", **sheet, teacher=str(tmp_path / "absent"))
+    taught = kit.train(tmp_path / "run", **sheet, teacher=encoder)
+    assert accuracy(taught) > 0.8
+
+    def weights(run, stage):
+        folder = pretrain.export(run, tmp_path / f"{stage}-{run == taught}", stage=stage)
+        return (folder / "model.safetensors").read_bytes()
+
+    assert weights(taught, "tickets-labels") == weights(run, "tickets-labels")
+    assert weights(taught, "tickets") != weights(run, "tickets")
+
+
+@pytest.mark.slow
 def test_the_model_stays_unsure_of_unlabelled_text_that_fits_no_class(sheet, tmp_path):
     rng = random.Random(0)
     others = sorted({" ".join(rng.sample(kit.WORDS, 5)) for _ in range(600)})
