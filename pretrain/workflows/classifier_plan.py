@@ -53,11 +53,12 @@ FIRST_VERSION = (
 )
 LATER_VERSION = (
     LABELS_STAGE,
-    Stage("-self-training", holds_out=True, unlabelled_share=0.6),
-    Stage("", holds_out=False, unlabelled_share=0.9),
+    Stage("-self-training", holds_out=True, unlabelled_share=0.7),
+    Stage("", holds_out=False, unlabelled_share=1.0),
 )
 PASSES_PER_STEP = (0.05, 0.5)  # Keeps 80 steps between 4 and 40 passes over the labels.
-MIN_NEW_SHARE = 0.25  # A later version's first stage shrinks with its share of new labels, to this.
+# A later version's first stage is shorter if under half of the labels are new, down to this share.
+MIN_LABELS_STAGE = 0.25
 LABEL_REPEATS = 5  # In a round of self-training.
 MIN_UNLABELLED = 50  # Fewer texts are not worth a round.
 # A step takes the larger number of texts, or fewer down to the smaller if they exceed the tokens.
@@ -177,7 +178,7 @@ def plan_stages(
             least, most = (passes * one_pass for passes in PASSES_PER_STEP)
             tokens = stage.label_steps * min(max(step_tokens, least), most)
         if stage is LABELS_STAGE and new_share is not None:
-            tokens *= max(new_share, MIN_NEW_SHARE)
+            tokens *= np.clip(2 * new_share, MIN_LABELS_STAGE, 1)
         trains_top = record.frozen_layers and not stage.label_steps
         plan = StagePlan(
             name=record.name + stage.suffix,
