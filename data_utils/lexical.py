@@ -11,11 +11,11 @@ import regex
 import Stemmer
 from scipy import sparse
 
+from data_utils.readers.cells import UNSPACED
+
 K1, B = 1.5, 0.75  # BM25's term frequency saturation and length normalisation.
 LSA_WIDTH = 128
 STEM_LISTS = pa.large_list(pa.large_string())
-# Thai, Lao, Chinese and Japanese have no spaces, so each of their characters counts as a word.
-UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 # In the regex library, unlike in re, \w includes combining marks, such as Hindi's vowel signs.
 WORD = regex.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]{{2,}}")
 # Lucene's list, with which the published scores of BM25 are measured.

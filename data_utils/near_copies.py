@@ -15,6 +15,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from data_utils.readers.cells import UNSPACED
+
 SIGNATURE_BYTES = 64
 BANDS = 16  # Four bytes each. A pair with similarity 0.7 is compared 99% of the time.
 ROW_SHINGLE = 3  # Words.
@@ -29,8 +31,6 @@ CHUNK_TOKENS = 1 << 16  # Small enough for the hashes to stay in the CPU cache.
 MULTIPLIERS = np.array(
     [pow(0x9E3779B1, 2 * place + 1, 2**32) for place in range(SIGNATURE_BYTES)], np.uint32
 )
-# Chinese, Japanese and Thai have no spaces, so each of their characters is taken as a word.
-UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 WORD = re.compile(f"[{UNSPACED}]|(?:[^\\W{UNSPACED}]|[\u0300-\u036f\u0900-\u0dff])+")
 
 

@@ -8,10 +8,11 @@ import numpy as np
 import regex
 
 from data_utils.labelled.splits import Split, TaskData, Texts
+from data_utils.readers.cells import UNSPACED
 
 MAX_ROWS = 50_000  # A larger training set is sampled, so that this takes seconds.
 # One character of a script that has no spaces, a word with its combining marks, or punctuation.
-TOKEN = r"[\u0e00-\u0eff\u3040-\u9fff]|[\w\p{M}]+|[^\w\s]"
+TOKEN = rf"[{UNSPACED}]|[\w\p{{M}}]+|[^\w\s]"
 
 
 def word_vectorizer() -> Any:

@@ -11,8 +11,10 @@ from typing import Any
 
 Choices = Sequence[Sequence[str]]  # Groups of column names, in order of preference.
 
+# Thai, Lao, Chinese and Japanese have no spaces, so each of their characters counts as a word.
+UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 # Four words in a row, or a run of a script that has no spaces.
-PROSE = re.compile(r"([^\W\d]\S*\s+){3}[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{8}")
+PROSE = re.compile(rf"([^\W\d]\S*\s+){{3}}[^\W\d]|[{UNSPACED}]{{8}}")
 TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)  # It stands below a spreadsheet's rows.
 # NumPy, and so `datasets`, writes a list with no commas, which Python would read as one string.
 ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++\.?\d*+"""

@@ -13,6 +13,7 @@ from typing import Any
 import regex
 
 from backbones.model_folder import ModelFolder
+from data_utils.readers.cells import UNSPACED
 from data_utils.readers.demo_task import write_demo_task
 from data_utils.readers.options import TaskReading
 from data_utils.readers.reading import ReadSettings
@@ -130,7 +131,7 @@ def starting_model_for(rows: Iterable[tuple[str, ...]], *, has_gpu: bool = False
 
     # A script with no spaces counts by the character.
     text = " ".join(map(" ".join, rows)).lower()
-    words = regex.findall(r"[a-z]+(?!\p{L})|[\u0e00-\u9fff]|\p{L}+", text)
+    words = regex.findall(rf"[a-z]+(?!\p{{L}})|[{UNSPACED}]|\p{{L}}+", text)
     stop_words = sum(word in ENGLISH_STOP_WORDS for word in words)
     is_english = stop_words >= MIN_ENGLISH_STOP_WORDS * len(words)
     english = ENGLISH_GPU_MODEL if has_gpu else ENGLISH_MODEL
