@@ -131,11 +131,12 @@ def classifier_verdict(record: ClassifierRecord, step: int) -> Verdict:
             notes[0] += f" The last round learnt from {NAMES[record.held_out.winner]}."
     found, stage, rows = record.test, "model", "test rows"
     if not found:
-        found, stage, rows = record.held_out, record.measured_stage, "held-out rows"
+        found = record.held_out.for_successor(record.labels, record.held_out_labels)
+        stage, rows = record.measured_stage, "held-out rows"
         notes.append(
             f"The score is that of the stage '{stage}', which had not yet seen "
             f"{record.held_out_labels:,} of the labels. The final model trained on those too, so "
-            "it has no score of its own."
+            "it has no score of its own. The interval's upper end allows for its gain."
         )
     verdict = task_verdict(found, step, stage, rows, [*notes, *record.notes], record.fitted)
     if verdict.accepted_share is not None and verdict.accepted_share < USEFUL_SHARE:

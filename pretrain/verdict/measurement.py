@@ -95,6 +95,13 @@ class Measurement(JsonRecord):
             },
         )
 
+    def for_successor(self, labels: int, held_out: int) -> "Measurement":
+        """Widen the interval for a model that went on to train on the `held_out` labels too.
+
+        That model is usually better. The upper end assumes that errors fall as 1 / `labels`.
+        """
+        return self.model_copy(update={"high": self.high + (1 - self.high) * held_out / labels})
+
     @property
     def winner(self) -> str | None:
         """The best of the references that beat the model beyond the noise, if any does."""

@@ -177,6 +177,7 @@ class FineTunedTask:
             found, scored, rows = measure(test, answers, everything), "model", "test rows"
         else:
             found = measure(held_out, answers, None, **others)
+            found = found.for_successor(len(everything.texts), len(self.held_out.texts))
             scored, rows = stage, "held-out rows"
             notes[0] += (
                 f" The score is that of the stage '{stage}', which had not yet seen "

@@ -121,6 +121,16 @@ def rows_read(monkeypatch):
     return seen
 
 
+def assert_wilson_interval_with_room_above(verdict, labels):
+    """The final model trained on more labels than the scored one, so it may make fewer errors."""
+    from scipy.stats import binomtest
+
+    rows = verdict["rows"]
+    low, high = binomtest(round(rows * verdict["score"]), rows).proportion_ci(method="wilson")
+    assert verdict["low"] == pytest.approx(low, abs=1e-4)
+    assert 1 - verdict["high"] == pytest.approx((1 - high) * (labels - rows) / labels, abs=1e-4)
+
+
 def test_one_sheet_gives_a_classifier_and_says_which_model_was_scored(run):
     verdict = read(run, "verdict.json")
     assert accuracy(run) > 0.9
@@ -129,10 +139,7 @@ def test_one_sheet_gives_a_classifier_and_says_which_model_was_scored(run):
     ]
     assert (verdict["measured_on"], verdict["rows"]) == ("tickets-self-training", 6)
     assert {"frozen", "tfidf"} <= verdict["references"].keys()
-    from scipy.stats import binomtest
-
-    wilson = binomtest(round(6 * verdict["score"]), 6).proportion_ci(method="wilson")
-    assert (verdict["low"], verdict["high"]) == pytest.approx(wilson, abs=1e-4)
+    assert_wilson_interval_with_room_above(verdict, labels=30)
     card = (run / "model" / "README.md").read_text(encoding="utf-8")
     assert "no score of its own" in card and "SentenceTransformer(" in card
 
@@ -237,6 +244,7 @@ def test_tfidf_teaches_where_it_beats_the_encoder(embedder, tmp_path):
     verdict = read(run, "verdict.json")
     assert version(run)["uses_tfidf"]
     assert verdict["references"]["tfidf"] == 1 and verdict["high"] < 0.9
+    assert_wilson_interval_with_room_above(verdict, labels=200)
     assert "scores below TF-IDF" in verdict["answer"]
     assert "learnt from TF-IDF" in " ".join(verdict["details"])
 
