@@ -80,9 +80,12 @@ def accept(case: Case, seed: int, folder: Path, options: argparse.Namespace) -> 
     accepted = [row for row in answers if row["accepted"] == "True"]
     in_scope = [row for row in accepted if row["label"]]
     refused = 1 - (len(accepted) - len(in_scope)) / len(strangers) if strangers else None
+    verdict = json.loads((run / "verdict.json").read_bytes())
     return {
-        "accuracy": accuracy(answers[: len(scored)]),
-        "stated_share": json.loads((run / "verdict.json").read_bytes())["accepted_share"],
+        "accuracy": accuracy((answers or predict(run, scored))[: len(scored)]),
+        "stated_low": verdict["low"],
+        "stated_high": verdict["high"],
+        "stated_share": verdict["accepted_share"],
         "accepted_share": len(in_scope) / len(scored),
         "accepted_accuracy": accuracy(in_scope),
         "out_of_scope_refused": refused,

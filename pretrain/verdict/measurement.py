@@ -98,9 +98,11 @@ class Measurement(JsonRecord):
     def for_successor(self, labels: int, held_out: int) -> "Measurement":
         """Widen the interval for a model that went on to train on the `held_out` labels too.
 
-        That model is usually better. The upper end assumes that errors fall as 1 / `labels`.
+        On average its errors fall in proportion to the labels. That varies between runs, so the
+        upper end allows for the same fall twice.
         """
-        return self.model_copy(update={"high": self.high + (1 - self.high) * held_out / labels})
+        errors = (1 - self.high) * (1 - held_out / labels) ** 2
+        return self.model_copy(update={"high": 1 - errors})
 
     @property
     def winner(self) -> str | None:

@@ -128,7 +128,7 @@ def assert_wilson_interval_with_room_above(verdict, labels):
     rows = verdict["rows"]
     low, high = binomtest(round(rows * verdict["score"]), rows).proportion_ci(method="wilson")
     assert verdict["low"] == pytest.approx(low, abs=1e-4)
-    assert 1 - verdict["high"] == pytest.approx((1 - high) * (labels - rows) / labels, abs=1e-4)
+    assert 1 - verdict["high"] == pytest.approx((1 - high) * (1 - rows / labels) ** 2, abs=1e-4)
 
 
 def test_one_sheet_gives_a_classifier_and_says_which_model_was_scored(run):
