@@ -24,7 +24,7 @@ MAX_LOG_ODDS = 7.0
 # rows', and this fraction of their median.
 UNFAMILIAR_QUANTILE, UNFAMILIAR_FRACTION = 0.1, 0.85
 COUNT_RISK = 0.05  # No bound exceeds the one that error-free rows would give, at this risk.
-FAR_OFF = 5  # If it would take so many times the rows, the model is at fault and not their number.
+MAX_GROWTH = 3  # No more than so many times the rows are asked for, as they also improve the model.
 HELD_OUT_ONE_IN = 5  # Of the labels of a `--labels` run.
 
 
@@ -81,14 +81,16 @@ class Acceptance:
             for share, mean, low in zip(self.shares, self.accuracies, self.lows, strict=True)
             if mean > accuracy
         ]
-        if self.rows > error_free and min(estimates, default=math.inf) > FAR_OFF * self.rows:
+        if self.rows > error_free and not estimates:
             return (
                 f"the model cannot promise {100 * accuracy:g}% accuracy. On {self.rows:,} held-out "
-                f"rows, even its surest answers are right only about {max(self.accuracies):.0%} of "
+                f"rows, even its surest answers are right only about {max(self.accuracies):.1%} of "
                 "the time. It needs more labels, or more consistent ones."
             )
         # Very few rows give an erratic estimate. It is then assumed that half will be accepted.
-        estimate = min(estimates) if self.rows > error_free else 2 * error_free
+        estimate = 2 * error_free
+        if self.rows > error_free:
+            estimate = min(*estimates, MAX_GROWTH * self.rows)
         needed = 10 * math.ceil(max(estimate, 1.2 * self.rows) / 10)
         return (
             f"there are too few labels to promise {100 * accuracy:g}% accuracy. That would take "

@@ -120,6 +120,16 @@ def test_the_promise_holds_for_a_model_whose_confidence_is_misleading():
     assert np.mean(chosen) > 0.5
 
 
+@pytest.mark.parametrize(("wrong", "cause"), [(2, "too few labels"), (40, "more consistent ones")])
+def test_a_refusal_blames_the_model_only_if_it_is_below_the_accuracy(wrong, cause):
+    classification = kind_named("classification")
+    kind = classification(classification.new_task("task", list("ab")))
+    logits = np.column_stack([np.linspace(3, 4, 80), np.zeros(80)])
+    labels = np.random.default_rng(0).permutation(80) < wrong
+    with pytest.raises(pretrain.UserError, match=cause):
+        kind.calibrate(logits, labels.astype(int)).accepted(logits, 0.95)
+
+
 def test_predict_accepts_its_own_kind_of_text_and_lists_the_next_labels(run, tmp_path, command):
     file = write_csv(tmp_path / "new.csv", [*TEST, *STRANGE, ("", "")], ["message", "true"])
     flags = ["--min-accuracy", 0.9, "--top", 5]
