@@ -111,6 +111,7 @@ print(resident_pages() - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_host_that_predicts_still_returns_its_freed_memory(tmp_path):
     folder = save_model(tmp_path, "bert", "ForSequenceClassification")
     host = subprocess.run([sys.executable, "-c", HOST, folder], capture_output=True, text=True)

@@ -75,6 +75,7 @@ def test_excerpts_hold_the_word_that_tells_the_label(toy_model, name):
         assert cues[source] in tokenization.tokenizer.convert_ids_to_tokens(telling)
 
 
+@pytest.mark.slow
 def test_a_label_after_token_2000_is_learnt(t4, score, tmp_path):
     dice = random.Random(0)
     with (tmp_path / "long.jsonl").open("w") as file:

@@ -218,6 +218,7 @@ def test_the_harness_scores_the_export_as_predict_does(run, tmp_path):
     assert found == pytest.approx(accuracy(run, rows))
 
 
+@pytest.mark.slow
 def test_rows_in_memory_give_the_same_run(run, sheet, tmp_path):
     values = sheet | {"labels": LABELLED, "train_data": UNLABELLED[::-1]}
     ours, theirs = kit.tensors(run), kit.tensors(kit.train(tmp_path / "run", **values))

@@ -129,6 +129,7 @@ def test_one_stage_forgets_what_a_pretrained_start_knew_and_says_so_first(adapte
     assert str(adapted.parent) not in (adapted / "model/README.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_every_advised_command_works_as_typed(
     adapting, adapted, world, tmp_path, monkeypatch, command
 ):

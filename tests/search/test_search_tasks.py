@@ -221,7 +221,8 @@ def test_a_run_resumes_exactly_and_is_extended(toy, start, request, tmp_path):
     assert not np.allclose(Embedder(model).encode(["query passage"]), before, atol=1e-4)
 
 
-@pytest.mark.parametrize("modes", ["ict,rank", pytest.param("words", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("modes", ["ict,rank", "words"])
+@pytest.mark.slow
 def test_two_ranks_give_one_ranks_weights(toy, encoder, tmp_path, modes):
     values = toy | {"init": str(encoder), "modes": modes, "lr": 1e-3, "adam_eps": 1e-3}
     words = [word for key, value in values.items() for word in (f"--{key}", value)]

@@ -80,6 +80,7 @@ def test_four_ranks_download_once_for_each_cache_however_slowly(two_nodes, serve
     assert (hub.fetch(NAME, tmp_path / "b") / WEIGHTS).exists() and server.requests == []
 
 
+@pytest.mark.slow
 def test_nodes_that_share_a_cache_download_once(two_nodes, server):
     statuses, outputs = two_nodes(1, ["shared", "shared"])
     assert (statuses, server.gets(WEIGHTS)) == ([0, 0], 1), outputs

@@ -139,6 +139,7 @@ def test_check_needs_no_module_that_windows_lacks(flags, command, monkeypatch):
 
 
 @pytest.mark.parametrize("best_backend", ["nccl", "gloo"])
+@pytest.mark.slow
 def test_gpus_use_the_backend_that_torch_has_and_hear_why_it_fails(tmp_path, best_backend):
     script = tmp_path / "join.py"
     script.write_text(FAILING_TO_JOIN, encoding="utf-8")

@@ -109,6 +109,7 @@ def raising(error):
     return act
 
 
+@pytest.mark.slow
 def test_a_closed_log_ends_nothing_and_a_hang_up_then_saves(endless, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
